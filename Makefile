@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint unit bench protos
+
+demo: .venv/.installed
+	$(BIN)/gpuyard demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-cache
+
+unit: .venv/.installed
+	$(BIN)/pytest tests/unit
+
+bench: .venv/.installed
+	$(BIN)/python -m benchmarks.agent
+
+protos: .venv/.installed
+	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src src/gpuyard/kubelet/*.proto
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[sandbox,dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""The node's loop: discover, check the driver, validate and offer."""

@@ -1,0 +1,1 @@
+"""gpuyard's Kubernetes resources and the names that users see."""

@@ -1,0 +1,16 @@
+"""Names that more than one component must agree on."""
+
+GROUP = "gpuyard.io"
+API_VERSION = f"{GROUP}/v1alpha1"
+NAMESPACE = "gpuyard-system"
+
+# The agent's DaemonSet, service account and field manager.
+AGENT = "gpuyard-agent"
+AGENT_PORT = 9400
+
+GPU_RESOURCE = "nvidia.com/gpu"
+
+# On a node with no NVIDIA card, where it keeps the agent away. The value is the ID of the boot
+# during which the agent looked.
+NO_GPU_LABEL = f"{GROUP}/no-gpu"
+SIMULATED_LABEL = f"{GROUP}/simulated"

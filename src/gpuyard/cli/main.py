@@ -1,0 +1,47 @@
+"""The `gpuyard` command: finds subcommands, and turns errors into messages and exit statuses."""
+
+import importlib
+from typing import Any
+
+import click
+
+from gpuyard import __version__
+from gpuyard.errors import GpuyardError, UsageError
+
+# Each name is a module of this package that defines `command`. The summaries are kept here so
+# that `gpuyard --help` imports none of them.
+COMMANDS = {
+    "inspect": "Show this machine's GPUs, labels and resources.",
+    "install": "Install or upgrade gpuyard on a cluster.",
+    "sandbox": "Run a local cluster with simulated or real GPUs.",
+    "demo": "Run a GPU pod in a throwaway sandbox.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__package__}.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except GpuyardError as error:
+            failure = click.ClickException(f"{error.message}\n{error.next_step}".rstrip())
+            failure.exit_code = 2 if isinstance(error, UsageError) else 1
+            raise failure from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gpuyard")
+def main() -> None:
+    """NVIDIA GPUs under Kubernetes with one agent, one controller and one command."""

@@ -1,0 +1,1 @@
+"""The adapters for a machine: sysfs, procfs, the driver's files, NVML and CUDA."""

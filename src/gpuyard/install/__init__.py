@@ -1,0 +1,1 @@
+"""The objects that put gpuyard on a cluster."""

@@ -1,0 +1,1 @@
+"""The adapter for kubelet's device-plugin and pod-resources sockets."""

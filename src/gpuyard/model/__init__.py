@@ -1,0 +1,1 @@
+"""Pure values: GPUs, what a node offers, and its labels."""

@@ -1,0 +1,1 @@
+"""A local cluster with real Kubernetes and simulated GPUs."""
