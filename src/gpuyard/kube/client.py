@@ -1,0 +1,256 @@
+"""The API server's verbs."""
+
+import builtins
+import logging
+import random
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, Self, TypeVar
+
+import msgspec
+
+from gpuyard.kube import kinds
+from gpuyard.kube.connection import Connection
+from gpuyard.kube.errors import KubeError, NotFound, refusal
+from gpuyard.kube.kinds import Kind
+from gpuyard.kube.objects import MetadataOnly, Slim
+from gpuyard.kube.transport import JSON, Request, Transport, lines
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PAGE_SIZE = 500
+# The server ends each watch after a time in this range, so that clients do not all return at once.
+_WATCH_SECONDS = (180, 300)
+
+
+class Selection(NamedTuple):
+    """The objects that a list or a watch is about."""
+
+    kind: Kind
+    into: type
+    namespace: str | None = None
+    labels: str | None = None
+    fields: str | None = None
+
+    def request(self, verb: Literal["list", "watch"], query: Mapping[str, str]) -> Request:
+        query = {"labelSelector": self.labels or "", "fieldSelector": self.fields or "", **query}
+        form = "PartialObjectMetadataList" if verb == "list" else "PartialObjectMetadata"
+        return Request(
+            f"{verb} {self.kind.plural}",
+            "GET",
+            self.kind.path(namespace=self.namespace),
+            {name: value for name, value in query.items() if value},
+            accept=f"{JSON};as={form};g=meta.k8s.io;v=v1" if self.into is MetadataOnly else JSON,
+        )
+
+
+class _ListMeta(Slim, frozen=True):
+    resource_version: str = ""
+    more: str = msgspec.field(default="", name="continue")
+
+
+class _Page(Slim, frozen=True):
+    metadata: _ListMeta
+    items: tuple[msgspec.Raw, ...] | None
+
+
+class _Event(Slim, frozen=True):
+    type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
+    object: msgspec.Raw
+
+
+class _Version(Slim, frozen=True):
+    git_version: str
+
+
+class Client:
+    """Use it with `async with`. Calls raise a KubeError at the latest after `deadline` seconds.
+
+    `manager` is the name under which the server records the fields that this client writes.
+    """
+
+    _transport: Transport
+
+    def __init__(
+        self, connection: Connection, manager: str = "gpuyard", *, deadline: float = 30
+    ) -> None:
+        self._connection = connection
+        self._manager = manager
+        self._deadline = deadline
+
+    async def __aenter__(self) -> Self:
+        self._transport = Transport(self._connection, self._manager)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._transport.close()
+
+    async def version(self) -> str:
+        """The server's version, such as `v1.34.3-eks-1a2b3c`."""
+        request = Request("read the cluster's version", "GET", "/version")
+        return (await self._call(request, _Version)).git_version
+
+    async def get(self, kind: Kind, name: str, into: type[T], *, namespace: str | None = None) -> T:
+        request = Request(f"get {kind.kind} {name}", "GET", kind.path(name, namespace))
+        return await self._call(request, into)
+
+    async def list(
+        self,
+        kind: Kind,
+        into: type[T],
+        *,
+        namespace: str | None = None,
+        labels: str | None = None,
+        fields: str | None = None,
+    ) -> builtins.list[T]:
+        """With no namespace, from all of them. What does not fit `into` is logged and left out."""
+        found = []
+        async for _, items in self.pages(Selection(kind, into, namespace, labels, fields)):
+            found += [each for raw in items if (each := decode_item(kind, raw, into)) is not None]
+        return found
+
+    async def apply(
+        self, manifest: Mapping[str, Any], *, subresource: str | None = None, dry_run: bool = False
+    ) -> dict[str, Any]:
+        """Server-side and forced. Fields that this manager applied before and omits now go away."""
+        kind, metadata = kinds.of(manifest), manifest["metadata"]
+        query = {"fieldManager": self._manager, "force": "true"}
+        request = Request(
+            f"apply {kind.kind} {metadata['name']}",
+            "PATCH",
+            kind.path(metadata["name"], metadata.get("namespace"), subresource),
+            {**query, "dryRun": "All"} if dry_run else query,
+            manifest,
+            "application/apply-patch+yaml",
+        )
+        return await self._call(request, dict[str, Any])
+
+    async def patch(
+        self,
+        kind: Kind,
+        name: str,
+        patch: Mapping[str, Any],
+        *,
+        namespace: str | None = None,
+        subresource: str | None = None,
+    ) -> dict[str, Any]:
+        """A JSON merge patch: None removes a key, and a list replaces the whole list."""
+        request = Request(
+            f"patch {kind.kind} {name}",
+            "PATCH",
+            kind.path(name, namespace, subresource),
+            {"fieldManager": self._manager},
+            patch,
+            "application/merge-patch+json",
+        )
+        return await self._call(request, dict[str, Any])
+
+    async def create(self, manifest: Mapping[str, Any]) -> dict[str, Any]:
+        kind, metadata = kinds.of(manifest), manifest["metadata"]
+        request = Request(
+            f"create {kind.kind} {metadata.get('name', '')}".rstrip(),
+            "POST",
+            kind.path(namespace=metadata.get("namespace")),
+            {"fieldManager": self._manager},
+            manifest,
+        )
+        return await self._call(request, dict[str, Any])
+
+    async def delete(
+        self, kind: Kind, name: str, *, namespace: str | None = None, uid: str | None = None
+    ) -> None:
+        """Succeeds if it is gone already. Raises Conflict if `uid` is not that object's."""
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": uid}}
+        path = kind.path(name, namespace)
+        request = Request(f"delete {kind.kind} {name}", "DELETE", path, body=options)
+        with suppress(NotFound):
+            await self._transport.read(request, self._deadline)
+
+    async def evict(self, name: str, *, namespace: str, uid: str | None = None) -> None:
+        """Like `delete`, but raises TooManyRequests at once if a disruption budget says no."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name, "namespace": namespace},
+            "deleteOptions": {"preconditions": {"uid": uid}},
+        }
+        request = Request(
+            f"evict Pod {namespace}/{name}",
+            "POST",
+            kinds.POD.path(name, namespace, "eviction"),
+            body=eviction,
+            waits_when_throttled=False,
+        )
+        with suppress(NotFound):
+            await self._transport.read(request, self._deadline)
+
+    async def pages(
+        self, selection: Selection
+    ) -> AsyncIterator[tuple[str, tuple[msgspec.Raw, ...]]]:
+        """One snapshot in parts: the version to watch from, and some undecoded objects."""
+        more = ""
+        while True:
+            request = selection.request("list", {"limit": str(_PAGE_SIZE), "continue": more})
+            page = await self._call(request, _Page)
+            yield page.metadata.resource_version, page.items or ()
+            if not (more := page.metadata.more):
+                return
+
+    async def watch(
+        self, selection: Selection, since: str, on_event: Callable[[str, msgspec.Raw], None]
+    ) -> None:
+        """Passes on each event's type and undecoded object, until the server ends the stream."""
+        seconds = random.randint(*_WATCH_SECONDS)
+        query = {
+            "watch": "true",
+            "resourceVersion": since,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(seconds),
+        }
+        request = selection.request("watch", query)
+        async with self._transport.open(request, seconds + self._deadline) as response:
+            async for line in lines(response.content.iter_any()):
+                event = decode(request.action, line, _Event)
+                if event.type == "ERROR":
+                    raise refusal(request.action, bytes(event.object))
+                on_event(event.type, event.object)
+
+    async def _call(self, request: Request, into: type[T]) -> T:
+        return decode(request.action, await self._transport.read(request, self._deadline), into)
+
+
+def decode(action: str, data: bytes | msgspec.Raw, into: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=into)
+    except (ValueError, RecursionError) as error:
+        raise KubeError(
+            f"Cannot {action}: the answer is not what was expected: {error}.",
+            "Check that the address is that of a Kubernetes API server.",
+        ) from error
+
+
+def decode_item(kind: Kind, raw: msgspec.Raw, into: type[T]) -> T | None:
+    """None, and a warning, for an object that does not fit: it must not hide all the others."""
+    try:
+        return msgspec.json.decode(raw, type=into)
+    except (ValueError, RecursionError) as error:
+        log.warning("Ignoring %s %s: %s", kind.kind, identify(raw)[0], error)
+        return None
+
+
+class _Names(Slim, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
+
+
+class _Identity(Slim, frozen=True):
+    metadata: _Names
+
+
+def identify(raw: msgspec.Raw) -> tuple[str, str]:
+    """An object's key (`name` or `namespace/name`) and its resource version."""
+    names = decode("identify an object", raw, _Identity).metadata
+    return f"{names.namespace}/{names.name}".lstrip("/"), names.resource_version

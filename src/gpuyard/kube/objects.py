@@ -1,0 +1,111 @@
+"""The few fields of Kubernetes' own objects that gpuyard reads.
+
+Decoding drops the rest, which keeps caches small and quiet. Never write one of these back.
+"""
+
+import msgspec
+
+
+class Slim(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
+    """Base of decoded objects. They hold no cycles, so the garbage collector can skip them."""
+
+
+class Reference(Slim, frozen=True):
+    """Names an object, as an owner or as the subject of an Event."""
+
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    namespace: str = ""
+
+
+class Meta(Slim, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    generation: int = 0
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    owner_references: tuple[Reference, ...] = ()
+
+
+class MetadataOnly(Slim, frozen=True):
+    """Any object. Lists and watches into this type ask the server for nothing but metadata."""
+
+    metadata: Meta = Meta()
+
+
+class Condition(Slim, frozen=True):
+    """Without the heartbeat time, which would make every report from kubelet a change."""
+
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    last_transition_time: str | None = None
+
+
+class Taint(Slim, frozen=True):
+    key: str = ""
+    value: str = ""
+    effect: str = ""
+
+
+class NodeSpec(Slim, frozen=True):
+    taints: tuple[Taint, ...] = ()
+    unschedulable: bool = False
+
+
+class NodeInfo(Slim, frozen=True):
+    boot_id: str = msgspec.field(default="", name="bootID")
+    container_runtime_version: str = ""
+    kubelet_version: str = ""
+    kernel_version: str = ""
+    os_image: str = ""
+
+
+class NodeStatus(Slim, frozen=True):
+    capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
+    conditions: tuple[Condition, ...] = ()
+    node_info: NodeInfo = NodeInfo()
+
+
+class Node(Slim, frozen=True):
+    metadata: Meta = Meta()
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+
+class Resources(Slim, frozen=True):
+    limits: dict[str, str] = {}
+    requests: dict[str, str] = {}
+
+
+class Container(Slim, frozen=True):
+    name: str = ""
+    resources: Resources = Resources()
+
+
+class PodSpec(Slim, frozen=True):
+    node_name: str = ""
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+
+
+class PodStatus(Slim, frozen=True):
+    phase: str = ""
+    reason: str = ""
+    message: str = ""
+    start_time: str | None = None
+    conditions: tuple[Condition, ...] = ()
+
+
+class Pod(Slim, frozen=True):
+    metadata: Meta = Meta()
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
