@@ -1,0 +1,56 @@
+"""Runs the vector add on one GPU, and says what its outcome means."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from gpuyard.host.child import python_module, run_briefly
+from gpuyard.model.hardware import Problem
+
+SECONDS = 60.0
+
+_OUT_OF_MEMORY = "2"
+_DEVICE_UNAVAILABLE = "46"
+_SYSTEM_NOT_READY = "802"
+
+
+async def check(
+    uuid: str, environment: Mapping[str, str], seconds: float = SECONDS
+) -> Literal["Passed", "Simulated"] | Problem:
+    command = python_module("gpuyard.host.cuda.vector_add")
+    only_this = {**environment, "CUDA_VISIBLE_DEVICES": uuid, "CUDA_CACHE_DISABLE": "1"}
+    try:
+        finished = await run_briefly(command, seconds, only_this)
+    except TimeoutError:
+        return _failed(uuid, f"it did not finish within {seconds:g} s")
+    match finished.output.strip().rpartition("\n")[2].split():
+        case ["passed"]:
+            return "Passed"
+        case ["simulated"]:
+            return "Simulated"
+        case ["wrong", count]:
+            return _failed(uuid, f"{count} sums were wrong")
+        case ["error", code, *_] if code == _SYSTEM_NOT_READY:
+            return Problem(
+                "FabricNotReady",
+                "CUDA is waiting for the NVSwitch fabric. If this lasts, check that "
+                "nvidia-fabricmanager runs on the node, in the driver's version.",
+                passing=True,
+            )
+        case ["error", code, *_] if code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE):
+            return Problem(
+                "GpuBusy",
+                f"{uuid} has no room for the CUDA check. If this lasts, look at its processes "
+                "and compute mode with `nvidia-smi`.",
+                passing=True,
+            )
+        case ["error", code, function, *name]:
+            return _failed(uuid, " ".join([function, "returned", code, *name]))
+        case _:
+            return _failed(uuid, finished.complaint)
+
+
+def _failed(uuid: str, cause: str) -> Problem:
+    return Problem(
+        "ValidationFailed",
+        f"A CUDA vector add failed on {uuid}: {cause}. Look for Xid lines in the node's `dmesg`.",
+    )

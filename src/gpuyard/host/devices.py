@@ -1,0 +1,100 @@
+"""Makes the device nodes that the driver leaves to its first user.
+
+NVIDIA's libraries load `nvidia-uvm` and create nodes on first use, in the caller's /dev. A pod's
+/dev is private and most pods may not create nodes, so the agent does it for them on the node.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpuyard.host.child import run_briefly
+from gpuyard.host.pci import DEVICES
+from gpuyard.host.root import Root, link
+from gpuyard.model.hardware import Problem
+
+_CONTROL_MINOR = 255
+_MODPROBE_SECONDS = 30
+
+Nodes = dict[str, tuple[int, int]]
+
+
+def majors(root: Root) -> dict[str, int]:
+    characters = root.read("/proc/devices").partition("Block devices")[0]
+    found = {name: int(n) for n, name in re.findall(r"(\d+) (nvidia\S*)", characters)}
+    # Before branch 550 the main device was registered under this name.
+    if "nvidia-frontend" in found:
+        found["nvidia"] = found["nvidia-frontend"]
+    return found
+
+
+async def load_uvm(root: Root, driver_root: str) -> Problem | None:
+    """Load the module that CUDA needs, with the modprobe that knows where the driver's are."""
+    if "nvidia-uvm" in majors(root):
+        return None
+    failure = "the node has no modprobe"
+    for tree in (Root(root / driver_root), root):
+        programs = (f"{folder}/modprobe" for folder in ("/sbin", "/usr/sbin", "/usr/bin"))
+        if program := next((each for each in programs if tree.locate(each).is_file()), None):
+            command = ["chroot", str(tree.path), program, "nvidia-uvm"]
+            try:
+                failure = (await run_briefly(command, _MODPROBE_SECONDS)).complaint
+            except OSError as error:
+                failure = str(error) or "modprobe did not finish"
+            break
+    if "nvidia-uvm" in majors(root):
+        return None
+    return Problem(
+        "UvmNotLoaded",
+        f"CUDA needs the nvidia-uvm kernel module, which did not load: {failure}. "
+        "Run `modprobe nvidia-uvm` on the node, and read `dmesg` if that fails.",
+    )
+
+
+def wanted_nodes(root: Root, minors: Iterable[int]) -> Nodes:
+    """Major and minor by path below /dev, for the modules that are loaded."""
+    known = majors(root)
+    nodes: Nodes = {}
+    if main := known.get("nvidia"):
+        nodes["nvidiactl"] = main, _CONTROL_MINOR
+        nodes |= {f"nvidia{minor}": (main, minor) for minor in minors}
+    if uvm := known.get("nvidia-uvm"):
+        nodes |= {"nvidia-uvm": (uvm, 0), "nvidia-uvm-tools": (uvm, 1)}
+    return nodes
+
+
+def make_nodes(root: Root, dev: Path, nodes: Nodes) -> None:
+    """Create in `dev` what is missing or has a stale number, with the module's own permissions."""
+    parameters = dict(re.findall(r"(\w+): (\d+)", root.read("/proc/driver/nvidia/params")))
+    for name, (major, minor) in nodes.items():
+        path, number = dev / name, os.makedev(major, minor)
+        if not (path.is_char_device() and path.stat().st_rdev == number):
+            draft = path.with_name(f".{path.name}.draft")
+            draft.parent.mkdir(exist_ok=True)
+            draft.unlink(missing_ok=True)
+            os.mknod(draft, stat.S_IFCHR, number)
+            os.chown(draft, *(int(parameters.get(f"DeviceFile{id}", 0)) for id in ("UID", "GID")))
+            draft.chmod(int(parameters.get("DeviceFileMode", 0o666)))
+            draft.replace(path)
+        # systemd rebuilds a container's device rules from these links whenever it reloads, and
+        # udev makes none for NVIDIA's nodes. Without them, running containers lose their GPU.
+        by_number = dev / f"char/{major}:{minor}"
+        if not by_number.exists():
+            link(by_number, f"../{name}")
+
+
+def common_nodes(root: Root) -> tuple[str, ...]:
+    """The nodes that every GPU container gets."""
+    names = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
+    return _present(root, (f"/dev/{name}" for name in names))
+
+
+def card_nodes(root: Root, address: str, minor: int) -> tuple[str, ...]:
+    rendering = (f"/dev/dri/{name}" for name in root.names(f"{DEVICES}/{address}/drm"))
+    return f"/dev/nvidia{minor}", *_present(root, rendering)
+
+
+def _present(root: Root, paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(path for path in paths if (root / path).exists())

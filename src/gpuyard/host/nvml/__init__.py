@@ -1,0 +1,1 @@
+"""NVML, behind a child process: `client` is the parent's side, `worker` and `calls` the child's."""

@@ -1,0 +1,107 @@
+"""What the NVML child can be asked. Each function is documented on `client.Nvml`."""
+
+import ctypes
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from itertools import combinations
+from typing import Any
+
+import pynvml as nvml
+
+from gpuyard.model.hardware import Gpu
+from gpuyard.model.topology import Link
+
+_SWITCH = "switch"
+
+
+def start() -> None:
+    nvml.nvmlInit()
+
+
+def versions() -> tuple[str, tuple[int, int]]:
+    cuda = nvml.nvmlSystemGetCudaDriverVersion_v2()
+    return nvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10)
+
+
+def describe(address: str) -> Gpu:
+    card = handle(address)
+    mig_mode = optional(nvml.nvmlDeviceGetMigMode, card)
+    # Cards that share the CPU's memory report none of their own.
+    memory = optional(nvml.nvmlDeviceGetMemoryInfo, card)
+    virtualization = optional(nvml.nvmlDeviceGetVirtualizationMode, card)
+    return Gpu(
+        uuid=nvml.nvmlDeviceGetUUID(card),
+        index=nvml.nvmlDeviceGetIndex(card),
+        minor=nvml.nvmlDeviceGetMinorNumber(card),
+        name=nvml.nvmlDeviceGetName(card),
+        memory_bytes=memory.total if memory else 0,
+        compute_capability=nvml.nvmlDeviceGetCudaComputeCapability(card),
+        mig_capable=mig_mode is not None,
+        mig_enabled=bool(mig_mode and mig_mode[0]),
+        virtual=virtualization == nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+        clique=_clique(card),
+    )
+
+
+def ping(address: str) -> None:
+    optional(nvml.nvmlDeviceGetMemoryInfo, handle(address))
+
+
+def processes(address: str) -> list[int]:
+    running = optional(nvml.nvmlDeviceGetComputeRunningProcesses, handle(address))
+    return [process.pid for process in running or ()]
+
+
+def links(*addresses: str) -> list[Link]:
+    cards = {address: handle(address) for address in addresses}
+    peers = {address: _nvlink_peers(card) for address, card in cards.items()}
+    found = []
+    for a, b in combinations(addresses, 2):
+        distance = optional(nvml.nvmlDeviceGetTopologyCommonAncestor, cards[a], cards[b])
+        nvlinks = peers[a][b] + min(peers[a][_SWITCH], peers[b][_SWITCH])
+        found.append(
+            Link((a, b), nvml.NVML_TOPOLOGY_SYSTEM if distance is None else distance, nvlinks)
+        )
+    return found
+
+
+def handle(address: str) -> Any:
+    return nvml.nvmlDeviceGetHandleByPciBusId(address)
+
+
+def optional(function: Callable[..., Any], *arguments: object) -> Any:
+    """The function's result, or None where this card, driver or user cannot have one."""
+    try:
+        return function(*arguments)
+    except (
+        nvml.NVMLError_NotSupported,
+        nvml.NVMLError_FunctionNotFound,
+        nvml.NVMLError_InvalidArgument,
+        nvml.NVMLError_NoPermission,
+    ):
+        return None
+
+
+def _clique(card: Any) -> str:
+    """The multi-node NVLink domain that the card has joined, if any."""
+    fabric = nvml.c_nvmlGpuFabricInfo_t()
+    optional(nvml.nvmlDeviceGetGpuFabricInfo, card, ctypes.byref(fabric))
+    joined = fabric.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status
+    if not (joined and any(fabric.clusterUuid)):
+        return ""
+    return f"{uuid.UUID(bytes=bytes(fabric.clusterUuid))}.{fabric.cliqueId}"
+
+
+def _nvlink_peers(card: Any) -> Counter[str]:
+    """Active links by the PCI address at their far end. All NVSwitches count as one peer."""
+    peers: Counter[str] = Counter()
+    for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+        if not optional(nvml.nvmlDeviceGetNvLinkState, card, link):
+            continue
+        kind = optional(nvml.nvmlDeviceGetNvLinkRemoteDeviceType, card, link)
+        if kind == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            peers[_SWITCH] += 1
+        elif pci := optional(nvml.nvmlDeviceGetNvLinkRemotePciInfo, card, link):
+            peers[f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"] += 1
+    return peers

@@ -1,0 +1,129 @@
+"""Calls NVML in a child process, with a deadline on every call.
+
+An NVML call can hang for good, and a loaded library outlives a driver upgrade. Ending the child
+cures both, and the next call starts another.
+"""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from gpuyard.host.child import kill, python_module
+from gpuyard.model.hardware import Gpu
+from gpuyard.model.topology import Link
+
+T = TypeVar("T")
+
+CALL_SECONDS = 5.0
+# Without persistence mode the driver brings each card up on first contact, which takes seconds.
+FIRST_CONTACT_SECONDS = 30.0
+
+
+class NvmlError(Exception):
+    """`kind` is nvidia-ml-py's name for the error, such as GpuIsLost."""
+
+    def __init__(self, kind: str, text: str) -> None:
+        super().__init__(text)
+        self.kind = kind
+
+
+class NvmlTimeout(NvmlError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__("Deadline", f"no answer within {seconds:g} s")
+        self.seconds = seconds
+
+
+class _Reply(msgspec.Struct):
+    value: Any = None
+    error: tuple[str, str] | None = None
+
+
+class Nvml:
+    """Cards are named by PCI address, so that one bad card is never in the way of another."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.environment = environment
+        self._process: asyncio.subprocess.Process | None = None
+        self._contacted: set[str] = set()
+        self._turn = asyncio.Lock()
+
+    async def versions(self) -> tuple[str, tuple[int, int]]:
+        """The driver's version, and the newest CUDA that it supports."""
+        return await self._call(tuple[str, tuple[int, int]], "versions")
+
+    async def describe(self, address: str) -> Gpu:
+        return await self._call(Gpu, "describe", address)
+
+    async def ping(self, address: str) -> None:
+        """Raise unless the card itself answers."""
+        await self._call(object, "ping", address)
+
+    async def processes(self, address: str) -> list[int]:
+        """The IDs of the processes that compute on the card."""
+        return await self._call(list[int], "processes", address)
+
+    async def links(self, addresses: Sequence[str]) -> list[Link]:
+        return await self._call(list[Link], "links", *addresses)
+
+    def close(self) -> None:
+        """Let go of the driver."""
+        if self._process:
+            kill(self._process)
+        self._process = None
+        self._contacted.clear()
+
+    async def _call(self, into: type[T], function: str, *arguments: object) -> T:
+        async with self._turn:
+            try:
+                reply = await self._ask(function, arguments)
+            except EOFError:
+                # A child that was killed from outside says nothing about the card.
+                try:
+                    reply = await self._ask(function, arguments)
+                except EOFError:
+                    raise NvmlError("Crashed", "its process crashed") from None
+        if reply.error:
+            raise NvmlError(*reply.error)
+        return msgspec.convert(reply.value, into)
+
+    async def _ask(self, function: str, arguments: Sequence[object]) -> _Reply:
+        if not self._process:
+            self._process = await asyncio.create_subprocess_exec(
+                *python_module("gpuyard.host.nvml.worker"),
+                env={**os.environ, **self.environment},
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                limit=2**22,
+            )
+            await self._exchange("start", (), FIRST_CONTACT_SECONDS, vital=True)
+        card = str(arguments[0]) if arguments else ""
+        first = bool(card) and card not in self._contacted
+        reply = await self._exchange(
+            function, arguments, FIRST_CONTACT_SECONDS if first else CALL_SECONDS
+        )
+        self._contacted.add(card)
+        return reply
+
+    async def _exchange(
+        self, function: str, arguments: Sequence[object], seconds: float, *, vital: bool = False
+    ) -> _Reply:
+        process = self._process
+        if not (process and process.stdin and process.stdout):
+            raise EOFError
+        try:
+            async with asyncio.timeout(seconds):
+                process.stdin.write(msgspec.json.encode([function, *arguments]) + b"\n")
+                line = await process.stdout.readuntil()
+            reply = msgspec.json.decode(line, type=_Reply)
+            if vital and reply.error:
+                raise NvmlError(*reply.error)
+        except BaseException as error:
+            # Also when cancelled: the late answer would be taken for the next call's.
+            self.close()
+            if isinstance(error, TimeoutError):
+                raise NvmlTimeout(seconds) from None
+            raise
+        return reply

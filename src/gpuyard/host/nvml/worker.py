@@ -1,0 +1,34 @@
+"""The NVML child: reads `[function, arguments...]` lines and answers each with a line."""
+
+import ctypes
+import os
+import signal
+import sys
+
+import msgspec
+import pynvml
+
+from gpuyard.host.nvml import calls
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    # A child stuck in a call would not notice its input closing, and would hold the driver.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The library may print, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    for line in sys.stdin.buffer:
+        function, *arguments = msgspec.json.decode(line)
+        try:
+            reply = {"value": getattr(calls, function)(*arguments)}
+        except pynvml.NVMLError as error:
+            reply = {"error": (type(error).__name__.removeprefix("NVMLError_"), str(error))}
+        answers.write(msgspec.json.encode(reply) + b"\n")
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The PCI bus, from sysfs."""
+
+import os
+
+from gpuyard.host.root import Root
+from gpuyard.model.hardware import PciDevice
+
+DEVICES = "/sys/bus/pci/devices"
+
+
+def pci_devices(root: Root) -> list[PciDevice]:
+    """In address order. Reads only what the kernel has cached, so a dead card cannot block it."""
+    found = (_read(root, address) for address in root.names(DEVICES))
+    return [device for device in found if device]
+
+
+def _read(root: Root, address: str) -> PciDevice | None:
+    folder = f"{DEVICES}/{address}"
+
+    def number(name: str, default: int = 0) -> int:
+        return int(root.read(f"{folder}/{name}") or str(default), 0)
+
+    if not (vendor := number("vendor")):
+        return None  # Removed since it was listed.
+    driver = root / f"{folder}/driver"
+    numa_node = number("numa_node", -1)
+    return PciDevice(
+        address=address,
+        vendor=vendor,
+        device=number("device"),
+        device_class=number("class") >> 8,
+        subsystem_vendor=number("subsystem_vendor"),
+        subsystem_device=number("subsystem_device"),
+        numa_node=numa_node if numa_node >= 0 else None,
+        driver=os.path.basename(os.path.realpath(driver)) if driver.is_symlink() else "",
+        sriov=number("sriov_totalvfs") > 0,
+    )

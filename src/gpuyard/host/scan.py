@@ -1,0 +1,85 @@
+"""One look at a machine's cards and driver. It changes nothing."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpuyard.host.child import driver_environment
+from gpuyard.host.driver import ROOTS, DriverFiles, find_driver, kernel_module
+from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
+from gpuyard.host.pci import pci_devices
+from gpuyard.host.root import Root
+from gpuyard.model import problems
+from gpuyard.model.hardware import Card, Driver, Hardware, PciDevice, Problem
+
+
+class Scanner:
+    """Keeps one NVML child between scans, for as long as the driver's files stay the same."""
+
+    def __init__(
+        self,
+        root: Root,
+        scratch: Path,
+        driver_root: str | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.root = root
+        self.files: DriverFiles | None = None
+        self.nvml = Nvml({})
+        self._scratch = scratch
+        self._driver_root = driver_root
+        self._environment = environment or {}
+
+    def cards(self) -> list[PciDevice]:
+        return [device for device in pci_devices(self.root) if device.is_nvidia_gpu]
+
+    async def scan(self, avoid: Mapping[str, Problem] | None = None) -> Hardware:
+        """Cards whose address is in `avoid` are not touched, and get the problem given there."""
+        found = self.cards()
+        machine = self.root.read("/sys/class/dmi/id/product_name")
+        module = kernel_module(self.root)
+        self._use(find_driver(self.root.path, self._driver_root))
+        searched = (self._driver_root,) if self._driver_root else ROOTS
+        version = self.files.version if self.files else None
+        problem = problems.driver_problem(found, module, version, searched)
+        if module and self.files and not problem:
+            try:
+                driver = Driver(*await self.nvml.versions(), root=self.files.root)
+            except NvmlError as error:
+                problem = problems.nvml_failed(str(error))
+            else:
+                cards = [await self._card(pci, module, avoid or {}) for pci in found]
+                return Hardware(cards=tuple(cards), driver=driver, machine=machine)
+        self.nvml.close()
+        cards = [Card(pci, problem=problem) for pci in found]
+        return Hardware(cards=tuple(cards), problem=problem, machine=machine)
+
+    def _use(self, files: DriverFiles | None) -> None:
+        if files and files != self.files:
+            self.nvml.close()
+            self.nvml.environment = {
+                **self._environment,
+                **driver_environment(self.root, files, self._scratch),
+            }
+        self.files = files
+
+    async def _card(
+        self, pci: PciDevice, module: problems.KernelModule, avoid: Mapping[str, Problem]
+    ) -> Card:
+        if pci.driver != "nvidia":
+            return Card(pci, problem=problems.not_in_driver(pci, module))
+        if pci.address in avoid:
+            return Card(pci, problem=avoid[pci.address])
+        try:
+            return Card(pci, await self.nvml.describe(pci.address))
+        except NvmlError as error:
+            if error.kind == "NotFound":
+                return Card(pci, problem=problems.not_in_driver(pci, module))
+            return Card(pci, problem=card_problem(pci.address, error))
+
+
+def card_problem(address: str, error: NvmlError) -> Problem:
+    if isinstance(error, NvmlTimeout):
+        return problems.hung(address, error.seconds)
+    if error.kind == "GpuIsLost":
+        return problems.lost(address)
+    return problems.unreadable(address, str(error))

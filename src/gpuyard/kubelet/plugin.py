@@ -1,0 +1,173 @@
+"""The device plugin for one resource: serves kubelet, and registers again when it restarts."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from grpclib.const import Cardinality, Handler, Status
+from grpclib.exceptions import GRPCError
+from grpclib.server import Server, Stream
+
+from gpuyard.kubelet import deviceplugin_pb2 as pb
+from gpuyard.kubelet.rpc import KubeletError, call
+from gpuyard.model.offer import Device
+
+log = logging.getLogger(__name__)
+
+# A restarted kubelet fails the GPU pods that it admits before we are back, so retries are brisk.
+_RETRY_SECONDS = 0.1
+_STREAM_SECONDS = 5
+_OPTIONS = pb.DevicePluginOptions(get_preferred_allocation_available=True)
+
+
+class Allocator(Protocol):
+    """Kubelet waits for these, so they answer from memory."""
+
+    def prefer(self, free: Sequence[Device], required: Sequence[Device], size: int) -> list[str]:
+        """The IDs of the devices to give a container that wants `size`."""
+
+    def allocate(self, devices: Sequence[Device]) -> pb.ContainerAllocateResponse:
+        """What a container needs to use `devices`."""
+
+
+class DevicePlugin:
+    """`on_change` is called when kubelet connects or goes, and when `trouble` changes."""
+
+    def __init__(
+        self, directory: Path, resource: str, allocator: Allocator, on_change: Callable[[], None]
+    ) -> None:
+        self.resource = resource
+        self.devices: dict[str, Device] = {}
+        self.trouble = ""
+        self._socket = directory / f"gpuyard-{resource.rpartition('/')[2]}.sock"
+        self._allocator = allocator
+        self._on_change = on_change
+        self._streams: set[asyncio.Event] = set()
+        self._streams_changed = asyncio.Event()
+
+    @property
+    def connected(self) -> bool:
+        return bool(self._streams)
+
+    def offer(self, devices: Sequence[Device]) -> None:
+        if list(devices) != list(self.devices.values()):
+            self.devices = {device.id: device for device in devices}
+            self.announce()
+
+    def announce(self) -> None:
+        """Send kubelet the list again."""
+        for due in self._streams:
+            due.set()
+
+    async def run(self) -> None:
+        """Serve until cancelled.
+
+        Kubelet's stream ends when kubelet does, so no watch on its directory is needed. The next
+        kubelet deletes our socket as it starts, which is why each attempt listens anew.
+        """
+        while True:
+            server = Server([self])
+            try:
+                await server.start(path=str(self._socket))
+                try:
+                    await self._register()
+                    await self._until(connected=False)
+                    log.info("Kubelet stopped watching %s", self.resource)
+                finally:
+                    server.close()
+                    self._socket.unlink(missing_ok=True)
+            except (KubeletError, OSError) as error:
+                self._report(str(error) or "Kubelet did not ask for the devices.")
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _register(self) -> None:
+        request = pb.RegisterRequest(
+            version="v1beta1",
+            endpoint=self._socket.name,
+            resource_name=self.resource,
+            options=_OPTIONS,
+        )
+        kubelet = self._socket.with_name("kubelet.sock")
+        await call(kubelet, "/v1beta1.Registration/Register", request, pb.Empty)
+        async with asyncio.timeout(_STREAM_SECONDS):
+            await self._until(connected=True)
+        log.info("Registered %s with kubelet", self.resource)
+        self._report("")
+
+    async def _until(self, *, connected: bool) -> None:
+        while self.connected != connected:
+            self._streams_changed.clear()
+            await self._streams_changed.wait()
+
+    def _report(self, trouble: str) -> None:
+        if trouble != self.trouble:
+            self.trouble = trouble
+            self._on_change()
+
+    def __mapping__(self) -> dict[str, Handler]:
+        def unary(answer: Callable[[Any], object], request: type, reply: type) -> Handler:
+            async def handle(stream: Stream[Any, Any]) -> None:
+                await stream.send_message(answer(await stream.recv_message()))
+
+            return Handler(handle, Cardinality.UNARY_UNARY, request, reply)
+
+        methods = {
+            "GetDevicePluginOptions": unary(lambda _: _OPTIONS, pb.Empty, pb.DevicePluginOptions),
+            "ListAndWatch": Handler(
+                self._list_and_watch, Cardinality.UNARY_STREAM, pb.Empty, pb.ListAndWatchResponse
+            ),
+            "GetPreferredAllocation": unary(
+                self._prefer, pb.PreferredAllocationRequest, pb.PreferredAllocationResponse
+            ),
+            "Allocate": unary(self._allocate, pb.AllocateRequest, pb.AllocateResponse),
+        }
+        return {f"/v1beta1.DevicePlugin/{name}": handler for name, handler in methods.items()}
+
+    async def _list_and_watch(self, stream: Stream[pb.Empty, pb.ListAndWatchResponse]) -> None:
+        await stream.recv_message()
+        due = asyncio.Event()
+        self._streams.add(due)
+        try:
+            self._streams_changed.set()
+            self._on_change()
+            while True:
+                due.clear()
+                devices = map(_message, self.devices.values())
+                await stream.send_message(pb.ListAndWatchResponse(devices=devices))
+                await due.wait()
+        finally:
+            self._streams.remove(due)
+            self._streams_changed.set()
+            self._on_change()
+
+    def _prefer(self, request: pb.PreferredAllocationRequest) -> pb.PreferredAllocationResponse:
+        reply = pb.PreferredAllocationResponse()
+        for container in request.container_requests:
+            available = set(container.available_deviceIDs)
+            free = [d for d in self.devices.values() if d.id in available and d.healthy]
+            required = [d for d in free if d.id in container.must_include_deviceIDs]
+            ids = self._allocator.prefer(free, required, container.allocation_size)
+            reply.container_responses.add(deviceIDs=ids)
+        return reply
+
+    def _allocate(self, request: pb.AllocateRequest) -> pb.AllocateResponse:
+        reply = pb.AllocateResponse()
+        for container in request.container_requests:
+            for id in container.devices_ids:
+                if id not in self.devices or not self.devices[id].healthy:
+                    raise GRPCError(
+                        Status.FAILED_PRECONDITION,
+                        f"{id} is no longer on offer; `kubectl describe gpunode` says why",
+                    )
+            devices = [self.devices[id] for id in container.devices_ids]
+            reply.container_responses.append(self._allocator.allocate(devices))
+        return reply
+
+
+def _message(device: Device) -> pb.Device:
+    message = pb.Device(ID=device.id, health="Healthy" if device.healthy else "Unhealthy")
+    if device.numa_node is not None:
+        message.topology.nodes.add(ID=device.numa_node)
+    return message

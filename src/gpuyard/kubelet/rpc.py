@@ -1,0 +1,35 @@
+"""One gRPC call to one of kubelet's sockets."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from google.protobuf.message import Message
+from grpclib.client import Channel, UnaryUnaryMethod
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+
+from gpuyard.errors import GpuyardError
+
+Reply = TypeVar("Reply", bound=Message)
+
+_SECONDS = 10
+
+
+class KubeletError(GpuyardError):
+    pass
+
+
+async def call(socket: Path, method: str, request: Message, reply: type[Reply]) -> Reply:
+    """Connects anew each time: calls are rare, and kubelet may have restarted since the last."""
+    channel = Channel(path=str(socket))
+    try:
+        unary = UnaryUnaryMethod(channel, method, type(request), reply)
+        return await unary(request, timeout=_SECONDS)
+    except GRPCError as error:
+        raise KubeletError(f"Kubelet refused {method}: {error.message}.") from error
+    except (OSError, ProtocolError, StreamTerminatedError) as error:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise KubeletError(
+            f"Kubelet does not answer on {socket}: {cause}.", "Check that kubelet is running."
+        ) from error
+    finally:
+        channel.close()

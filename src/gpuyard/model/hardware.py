@@ -1,0 +1,78 @@
+"""A machine's cards and driver, as observed at one moment."""
+
+from msgspec import Struct
+
+NVIDIA = 0x10DE
+VGA_CONTROLLER = 0x0300
+THREE_D_CONTROLLER = 0x0302
+
+
+class Problem(Struct, frozen=True):
+    """Why something cannot be used. `message` gives the cause and the next step."""
+
+    reason: str
+    message: str
+    # Expected to pass with no one's help, so not worth a warning.
+    passing: bool = False
+
+
+class PciDevice(Struct, frozen=True, kw_only=True):
+    address: str
+    vendor: int
+    device: int
+    device_class: int
+    subsystem_vendor: int = 0
+    subsystem_device: int = 0
+    numa_node: int | None = None
+    driver: str = ""
+    sriov: bool = False
+
+    @property
+    def is_nvidia_gpu(self) -> bool:
+        return self.vendor == NVIDIA and self.device_class in (VGA_CONTROLLER, THREE_D_CONTROLLER)
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    """What the driver says of a card."""
+
+    uuid: str
+    index: int
+    minor: int
+    name: str
+    memory_bytes: int
+    compute_capability: tuple[int, int]
+    mig_capable: bool = False
+    mig_enabled: bool = False
+    virtual: bool = False
+    clique: str = ""
+
+    @property
+    def memory_mib(self) -> int:
+        return self.memory_bytes // 2**20
+
+
+class Card(Struct, frozen=True):
+    """An NVIDIA GPU on the PCI bus.
+
+    `gpu` is None if the driver has never described it. A card that fails later keeps its `gpu`,
+    so that its device ID and the node's labels stay as they were.
+    """
+
+    pci: PciDevice
+    gpu: Gpu | None = None
+    problem: Problem | None = None
+
+
+class Driver(Struct, frozen=True):
+    version: str
+    cuda_version: tuple[int, int]
+    root: str
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    """`problem` is the driver's, and is then each card's problem too."""
+
+    cards: tuple[Card, ...] = ()
+    driver: Driver | None = None
+    problem: Problem | None = None
+    machine: str = ""

@@ -1,0 +1,112 @@
+"""The labels of NVIDIA's GPU feature discovery, so that existing node selectors keep working."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from gpuyard.api.names import GROUP
+from gpuyard.model.hardware import THREE_D_CONTROLLER, VGA_CONTROLLER, Card, Driver, Gpu, Hardware
+
+# The first compute capability of each family. NVIDIA's tools call the gaps "undefined".
+_FAMILIES = {
+    (1, 0): "tesla",
+    (2, 0): "fermi",
+    (3, 0): "kepler",
+    (4, 0): "undefined",
+    (5, 0): "maxwell",
+    (6, 0): "pascal",
+    (7, 0): "volta",
+    (7, 5): "turing",
+    (8, 0): "ampere",
+    (8, 9): "ada-lovelace",
+    (9, 0): "hopper",
+    (10, 0): "blackwell",
+    (11, 0): "undefined",
+    (12, 0): "blackwell",
+    (13, 0): "rubin",
+    (14, 0): "undefined",
+}
+_MODES = {THREE_D_CONTROLLER: "compute", VGA_CONTROLLER: "graphics"}
+
+
+def label_value(text: str) -> str:
+    """`text` as a valid label value, with its words joined the way NVIDIA joins them."""
+    words = re.sub(r"[^A-Za-z0-9\-_. ]", "", text).split()
+    return "-".join(words).strip("-_.")[:63].rstrip("-_.")
+
+
+def gpu_labels(hardware: Hardware) -> dict[str, str]:
+    if not hardware.cards:
+        return {}
+    labels = {"gpu.present": "true"}
+    gpus = [card.gpu for card in hardware.cards if card.gpu]
+    if hardware.driver:
+        labels |= _driver_labels(hardware.driver)
+    if gpus:
+        labels |= _model_labels(_main_model(gpus))
+        labels |= _node_labels([card for card in hardware.cards if card.gpu], gpus)
+        labels["gpu.machine"] = label_value(hardware.machine) or "unknown"
+    return {f"nvidia.com/{key}": value for key, value in labels.items()} | _mixed_labels(gpus)
+
+
+def _driver_labels(driver: Driver) -> dict[str, str]:
+    major, minor, revision = [*driver.version.split("."), "", ""][:3]
+    cuda_major, cuda_minor = map(str, driver.cuda_version)
+    return {
+        "cuda.driver-version.full": driver.version,
+        "cuda.driver-version.major": major,
+        "cuda.driver-version.minor": minor,
+        "cuda.driver-version.revision": revision,
+        "cuda.driver.major": major,
+        "cuda.driver.minor": minor,
+        "cuda.driver.rev": revision,
+        "cuda.runtime-version.full": f"{cuda_major}.{cuda_minor}",
+        "cuda.runtime-version.major": cuda_major,
+        "cuda.runtime-version.minor": cuda_minor,
+        "cuda.runtime.major": cuda_major,
+        "cuda.runtime.minor": cuda_minor,
+    }
+
+
+def _main_model(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The GPUs that `gpu.product` describes: the most numerous model, then the largest."""
+    counts = Counter(gpu.name for gpu in gpus)
+    main = max(gpus, key=lambda gpu: (counts[gpu.name], gpu.memory_bytes, gpu.name))
+    return [gpu for gpu in gpus if gpu.name == main.name]
+
+
+def _model_labels(gpus: Sequence[Gpu]) -> dict[str, str]:
+    capability = gpus[0].compute_capability
+    first_of_family = max((first for first in _FAMILIES if first <= capability), default=None)
+    return {
+        "gpu.product": label_value(gpus[0].name),
+        "gpu.count": str(len(gpus)),
+        # Cards of one model differ when only some have ECC on.
+        "gpu.memory": str(min(gpu.memory_mib for gpu in gpus)),
+        "gpu.compute.major": str(capability[0]),
+        "gpu.compute.minor": str(capability[1]),
+        "gpu.family": _FAMILIES[first_of_family] if first_of_family else "undefined",
+        "gpu.replicas": "0" if all(gpu.mig_enabled for gpu in gpus) else "1",
+        "gpu.sharing-strategy": "none",
+    }
+
+
+def _node_labels(cards: Sequence[Card], gpus: Sequence[Gpu]) -> dict[str, str]:
+    modes = {_MODES[card.pci.device_class] for card in cards}
+    cliques = {gpu.clique for gpu in gpus} - {""}
+    labels = {
+        "gpu.mode": modes.pop() if len(modes) == 1 else "unknown",
+        "mig.capable": str(any(gpu.mig_capable for gpu in gpus)).lower(),
+        "mig.strategy": "mixed",
+        "mps.capable": "false",
+        "vgpu.present": str(any(gpu.virtual for gpu in gpus)).lower(),
+    }
+    if len(cliques) == 1:
+        labels["gpu.clique"] = cliques.pop()
+    return labels
+
+
+def _mixed_labels(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """NVIDIA's labels have room for one model, so a node with several gets a count for each."""
+    counts = Counter(label_value(f"count.{label_value(gpu.name)}") for gpu in gpus)
+    return {f"{GROUP}/{key}": str(n) for key, n in counts.items()} if len(counts) > 1 else {}

@@ -1,0 +1,122 @@
+"""The ways in which a driver or a card can be unusable, each with its cause and next step."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from gpuyard.model.hardware import PciDevice, Problem
+
+NOT_IN_DRIVER = "GpuNotInDriver"
+PASSED_THROUGH = "GpuPassedThrough"
+HUNG = "GpuNotResponding"
+
+# NVIDIA hands out PCI device IDs in order of architecture.
+_FIRST_TURING = 0x1E00
+_FIRST_BLACKWELL = 0x2900
+
+
+class KernelModule(Struct, frozen=True):
+    """The loaded `nvidia` module."""
+
+    version: str
+    open_source: bool
+
+
+def driver_problem(
+    cards: Sequence[PciDevice],
+    module: KernelModule | None,
+    library_version: str | None,
+    searched: Sequence[str],
+) -> Problem | None:
+    """What can be told to be wrong before NVML is loaded."""
+    if module is None:
+        return _no_module(cards, library_version, searched)
+    if library_version is None:
+        return Problem(
+            "DriverFilesMissing",
+            f"Kernel module {module.version} is loaded, but libnvidia-ml.so.1 is not under "
+            f"{', '.join(searched)}. Install the driver's libraries, or name their directory "
+            "with --driver-root.",
+        )
+    if library_version != module.version:
+        return Problem(
+            "DriverMismatch",
+            f"The kernel module is {module.version} but the libraries are {library_version}. "
+            "Reboot if the driver was just upgraded; otherwise install matching versions.",
+        )
+    return None
+
+
+def _no_module(
+    cards: Sequence[PciDevice], library_version: str | None, searched: Sequence[str]
+) -> Problem:
+    if held := [card.address for card in cards if card.driver == "nouveau"]:
+        return Problem(
+            "NouveauLoaded",
+            f"The nouveau driver holds {', '.join(held)}, so NVIDIA's cannot load. "
+            "Blacklist nouveau and reboot.",
+        )
+    if library_version is None:
+        return Problem(
+            "DriverMissing",
+            "No NVIDIA driver: its kernel module is not loaded, and libnvidia-ml.so.1 is not "
+            f"under {', '.join(searched)}. Install it, or name its directory with --driver-root.",
+        )
+    needs = {needed_flavour(card) for card in cards} - {None}
+    hint = f" These cards need the {needs.pop()} module." if len(needs) == 1 else ""
+    return Problem(
+        "DriverNotLoaded",
+        f"Driver {library_version} is installed, but its kernel module is not loaded.{hint} "
+        "Run `modprobe nvidia`, and read `dmesg` if that fails.",
+    )
+
+
+def needed_flavour(card: PciDevice) -> str | None:
+    """The only flavour of kernel module that can drive this card, or None if both can."""
+    if card.device < _FIRST_TURING:
+        return "proprietary"
+    return "open" if card.device >= _FIRST_BLACKWELL else None
+
+
+def not_in_driver(card: PciDevice, module: KernelModule) -> Problem:
+    """Explain a card that PCI shows and the driver does not."""
+    name = f"{card.address} ({card.vendor:04x}:{card.device:04x})"
+    if card.driver == "vfio-pci":
+        return Problem(PASSED_THROUGH, f"{name} is bound to vfio-pci, for a virtual machine.", True)
+    loaded = "open" if module.open_source else "proprietary"
+    needed = needed_flavour(card)
+    if card.driver not in ("", "nvidia"):
+        why = f"it is bound to {card.driver}. Unbind it, or blacklist that driver and reboot"
+    elif needed not in (None, loaded):
+        why = f"it needs the {needed} kernel module, and the {loaded} one is loaded. Install that"
+    else:
+        why = "the driver did not take it up. Look for NVRM lines about it in `dmesg`"
+    return Problem(
+        NOT_IN_DRIVER, f"PCI has {name}, which driver {module.version} cannot use: {why}."
+    )
+
+
+def lost(address: str) -> Problem:
+    return Problem(
+        "GpuLost",
+        f"{address} has fallen off the PCI bus. Reboot the node, and have the card serviced if "
+        "it happens again.",
+    )
+
+
+def hung(address: str, seconds: float) -> Problem:
+    return Problem(
+        HUNG,
+        f"{address} did not answer NVML within {seconds:g} s. Look for Xid lines in `dmesg`, and "
+        "reboot the node if it does not come back.",
+    )
+
+
+def unreadable(address: str, error: str) -> Problem:
+    return Problem(
+        "GpuUnreadable", f"NVML cannot read {address}: {error}. Look for Xid lines in `dmesg`."
+    )
+
+
+def nvml_failed(error: str) -> Problem:
+    return Problem("NvmlFailed", f"NVML did not start: {error}. See what `nvidia-smi` says there.")
