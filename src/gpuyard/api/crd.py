@@ -1,0 +1,65 @@
+"""The CustomResourceDefinitions, made from the resources' types."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpuyard.api import gpunode, names
+from gpuyard.api.schema import structural
+
+
+def definitions() -> list[dict[str, Any]]:
+    ready = f'.status.conditions[?(@.type=="{gpunode.READY}")]'
+    return [
+        definition(
+            "GpuNode",
+            "gpunodes",
+            "The GPUs of the Node of the same name, and how they are doing.",
+            fields={"status": gpunode.GpuNodeStatus},
+            columns={
+                "Ready": f"{ready}.status",
+                "GPUs": ".status.summary",
+                "Driver": ".status.driver.version",
+                "Reason": f"{ready}.reason",
+            },
+        )
+    ]
+
+
+def definition(
+    kind: str,
+    plural: str,
+    description: str,
+    *,
+    fields: Mapping[str, type],
+    columns: Mapping[str, str],
+) -> dict[str, Any]:
+    """A cluster-scoped resource. `fields` types its spec and status; `columns` are JSONPaths."""
+    properties = {
+        "apiVersion": {"type": "string"},
+        "kind": {"type": "string"},
+        "metadata": {"type": "object"},
+        **{name: structural(model) for name, model in fields.items()},
+    }
+    schema = {"type": "object", "description": description, "properties": properties}
+    version = {
+        "name": names.API_VERSION.rpartition("/")[2],
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            *({"name": name, "type": "string", "jsonPath": path} for name, path in columns.items()),
+            {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+        ],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{names.GROUP}"},
+        "spec": {
+            "group": names.GROUP,
+            "scope": "Cluster",
+            "names": {"kind": kind, "plural": plural, "singular": kind.lower()},
+            "versions": [version],
+        },
+    }

@@ -1,0 +1,92 @@
+"""msgspec types as the structural schemas that a CRD needs.
+
+msgspec's own JSON Schema will not do: the API server refuses `$ref`, `anyOf` with null, `const` and
+an `enum` with no type. Defaults stay out, so that the types remain the one place that has them.
+"""
+
+import inspect
+from typing import Any
+
+from msgspec import inspect as types
+
+Schema = dict[str, Any]
+
+_LIMITS = {
+    types.StrType: {"min_length": "minLength", "max_length": "maxLength", "pattern": "pattern"},
+    types.ListType: {"min_length": "minItems", "max_length": "maxItems"},
+    types.VarTupleType: {"min_length": "minItems", "max_length": "maxItems"},
+    types.DictType: {"min_length": "minProperties", "max_length": "maxProperties"},
+}
+
+
+def structural(model: Any) -> Schema:
+    """Raises TypeError for a type that no structural schema can describe."""
+    return _convert(types.type_info(model), ())
+
+
+def _convert(info: types.Type, parents: tuple[type, ...]) -> Schema:
+    schema: Schema
+    match info:
+        case types.Metadata():
+            return _convert(info.type, parents) | (info.extra_json_schema or {})
+        case types.StructType() if info.cls not in parents and info.tag is None:
+            return _struct(info, (*parents, info.cls))
+        case types.UnionType():
+            return _union(info, parents)
+        case types.ListType() | types.VarTupleType():
+            schema = {"type": "array", "items": _convert(info.item_type, parents)}
+        case types.DictType():
+            schema = {"type": "object", "additionalProperties": _convert(info.value_type, parents)}
+        case _:
+            schema = _scalar(info)
+    limits = {name: getattr(info, key) for key, name in _LIMITS.get(type(info), {}).items()}
+    return schema | {name: value for name, value in limits.items() if value is not None}
+
+
+def _struct(info: types.StructType, parents: tuple[type, ...]) -> Schema:
+    schema: Schema = {"type": "object"}
+    if info.cls.__doc__:
+        schema["description"] = inspect.cleandoc(info.cls.__doc__)
+    schema["properties"] = {each.encode_name: _convert(each.type, parents) for each in info.fields}
+    if required := [each.encode_name for each in info.fields if each.required]:
+        schema["required"] = required
+    return schema
+
+
+def _union(info: types.UnionType, parents: tuple[type, ...]) -> Schema:
+    choices = [_convert(each, parents) for each in info.types if each != types.NoneType()]
+    nullable = {"nullable": True} if info.includes_none else {}
+    if len(choices) == 1:
+        return choices[0] | nullable
+    if sorted(each.get("type", "") for each in choices) == ["integer", "string"]:
+        return {"x-kubernetes-int-or-string": True, **nullable}
+    raise TypeError(f"a structural schema cannot describe {info}; a union may be of int and str")
+
+
+def _scalar(info: types.Type) -> Schema:
+    match info:
+        case types.StrType():
+            return {"type": "string"}
+        case types.BoolType():
+            return {"type": "boolean"}
+        case types.IntType():
+            return {"type": "integer", "format": "int64", **_bounds(info)}
+        case types.FloatType():
+            return {"type": "number", **_bounds(info)}
+        case types.LiteralType() if all(type(each) is str for each in info.values):
+            return {"type": "string", "enum": list(info.values)}
+        case types.LiteralType() if all(type(each) is int for each in info.values):
+            return {"type": "integer", "enum": list(info.values)}
+        case types.AnyType():
+            return {"x-kubernetes-preserve-unknown-fields": True}
+    raise TypeError(f"a structural schema cannot describe {info}")
+
+
+def _bounds(info: types.IntType | types.FloatType) -> Schema:
+    schema = {"minimum": info.ge, "maximum": info.le, "multipleOf": info.multiple_of}
+    # In OpenAPI 3.0, which CRDs follow, exclusiveness is a flag and not a second bound.
+    if info.gt is not None:
+        schema |= {"minimum": info.gt, "exclusiveMinimum": True}
+    if info.lt is not None:
+        schema |= {"maximum": info.lt, "exclusiveMaximum": True}
+    return {name: value for name, value in schema.items() if value is not None}

@@ -1,0 +1,29 @@
+"""What the commands that talk to a cluster share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from gpuyard.kube import kubeconfig
+from gpuyard.kube.client import Client
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def options(command: F) -> F:
+    """Adds the parameters `kubeconfig` and `context`."""
+    command = click.option(
+        "--context", metavar="NAME", help="The kubeconfig's context.  [default: its current one]"
+    )(command)
+    return click.option(
+        "--kubeconfig",
+        type=click.Path(path_type=Path),
+        help="The kubeconfig file.  [default: $KUBECONFIG, or ~/.kube/config]",
+    )(command)
+
+
+def client(path: Path | None, context: str | None) -> Client:
+    """For `async with`, from the values of those two options."""
+    return Client(kubeconfig.load(path, context))

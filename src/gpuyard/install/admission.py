@@ -1,0 +1,85 @@
+"""What an agent may write. RBAC cannot say "its own Node", so an admission policy does."""
+
+from typing import Any
+
+from gpuyard.api import names
+
+_LABEL_PREFIXES = ["nvidia.com/", "feature.node.kubernetes.io/", f"{names.GROUP}/"]
+_RESOURCE_PREFIXES = ["nvidia.com/"]
+_NODE_CLAIM = "authentication.kubernetes.io/node-name"
+
+
+def _under(prefixes: list[str]) -> str:
+    return f"{prefixes}.exists(prefix, key.startsWith(prefix))"
+
+
+# For each part of a Node, which of its keys may change. Fields that Kubernetes adds later are
+# refused without being named here.
+_MAY_CHANGE = {
+    "spec": "false",
+    "metadata": "key in ['labels', 'annotations', 'managedFields', 'resourceVersion']",
+    "metadata.labels": _under(_LABEL_PREFIXES),
+    "metadata.annotations": _under(_LABEL_PREFIXES),
+    "status": "key in ['capacity', 'allocatable']",
+    "status.capacity": _under(_RESOURCE_PREFIXES),
+    "status.allocatable": _under(_RESOURCE_PREFIXES),
+}
+
+
+def policy_spec() -> dict[str, Any]:
+    """The spec of the ValidatingAdmissionPolicy."""
+    account = f"system:serviceaccount:{names.NAMESPACE}:{names.AGENT}"
+    variables = {"node": f"request.userInfo.?extra[?'{_NODE_CLAIM}'][?0].orValue('')"}
+    validations = [
+        _rule("variables.node != ''", "'this token is not bound to a pod on a node'"),
+        _rule(
+            "request.name == variables.node",
+            "'the agent of node ' + variables.node + ' may write only its own Node and GpuNode'",
+        ),
+    ]
+    for part, allowed in _MAY_CHANGE.items():
+        name = part.rpartition(".")[2]
+        variables |= _refused_keys(name, part, allowed)
+        validations.append(
+            _rule(
+                f"request.resource.resource != 'nodes' || size(variables.{name}) == 0",
+                f"'an agent may not change ' + variables.{name}[0] + ' in the {part} of its Node'",
+            )
+        )
+    return {
+        "failurePolicy": "Fail",
+        "matchConstraints": {
+            "resourceRules": [_writes("", "nodes"), _writes(names.GROUP, "gpunodes")]
+        },
+        "matchConditions": [
+            {"name": "agent", "expression": f"request.userInfo.username == '{account}'"}
+        ],
+        "variables": [{"name": name, "expression": each} for name, each in variables.items()],
+        "validations": validations,
+    }
+
+
+def _refused_keys(name: str, part: str, allowed: str) -> dict[str, str]:
+    """Variables that leave, in `name`, the keys of `part` that change although they may not."""
+    path = part.replace(".", ".?")
+    new, old = f"variables.new_{name}", f"variables.old_{name}"
+    written = f"{new}.filter(key, !(key in {old}) || {old}[key] != {new}[key])"
+    removed = f"{old}.filter(key, !(key in {new}))"
+    return {
+        f"new_{name}": f"dyn(object).?{path}.orValue({{}})",
+        f"old_{name}": f"dyn(oldObject).?{path}.orValue({{}})",
+        name: f"({written} + {removed}).filter(key, !({allowed}))",
+    }
+
+
+def _rule(holds: str, message: str) -> dict[str, str]:
+    return {"expression": holds, "messageExpression": message, "reason": "Forbidden"}
+
+
+def _writes(group: str, resource: str) -> dict[str, list[str]]:
+    return {
+        "apiGroups": [group],
+        "apiVersions": ["*"],
+        "resources": [resource, f"{resource}/status"],
+        "operations": ["CREATE", "UPDATE", "DELETE"],
+    }
