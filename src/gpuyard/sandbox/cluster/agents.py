@@ -1,0 +1,54 @@
+"""gpuyard's agents, as the sandbox sees them through the API."""
+
+from typing import Any
+
+from gpuyard.api import names
+from gpuyard.errors import GpuyardError
+from gpuyard.sandbox.cluster.api import Api, is_ready
+from gpuyard.sandbox.cluster.waiting import wait
+
+_PODS = f"/api/v1/namespaces/{names.NAMESPACE}/pods"
+
+
+def wait_for_gpus(api: Api, node: str, count: int) -> None:
+    def allocatable() -> int:
+        status = (api.get(f"/api/v1/nodes/{node}") or {}).get("status", {})
+        return int(status.get("allocatable", {}).get(names.GPU_RESOURCE, 0))
+
+    wait(f"the GPUs of node {node}", lambda: allocatable() >= count, lambda: _explain(api, node))
+
+
+def restart(api: Api, node: str) -> None:
+    old = [pod["metadata"]["name"] for pod in _pods(api, node)]
+    if not old:
+        raise GpuyardError(
+            f"Node {node} runs no agent.",
+            "A node has one if it has an NVIDIA card and `gpuyard install` was run.",
+        )
+    for name in old:
+        api.send("DELETE", f"{_PODS}/{name}")
+
+    def replaced() -> bool:
+        pods = _pods(api, node)
+        return bool(pods) and all(p["metadata"]["name"] not in old and is_ready(p) for p in pods)
+
+    wait(f"a new agent on node {node}", replaced, lambda: _explain(api, node))
+
+
+def _pods(api: Api, node: str) -> list[Any]:
+    label = f"app.kubernetes.io/name={names.AGENT}"
+    return api.items(f"{_PODS}?labelSelector={label}&fieldSelector=spec.nodeName={node}")
+
+
+def _explain(api: Api, node: str) -> str:
+    status = (api.get(f"/apis/{names.API_VERSION}/gpunodes/{node}") or {}).get("status", {})
+    unmet = [each for each in status.get("conditions", ()) if each["status"] != "True"]
+    if unmet:
+        return "\n".join(f"{each['type']}: {each.get('message', each['reason'])}" for each in unmet)
+    for pod in _pods(api, node):
+        name = pod["metadata"]["name"]
+        if log := api.get(f"{_PODS}/{name}/log?tailLines=20"):
+            return f"The log of {name} ends with:\n{log}"
+        events = f"/api/v1/events?fieldSelector=involvedObject.name={name}"
+        return "\n".join([f"{name} has not started:", *(e["message"] for e in api.items(events))])
+    return "No agent was scheduled there."

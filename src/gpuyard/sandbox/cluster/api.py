@@ -1,0 +1,55 @@
+"""The few blocking requests that the sandbox makes of its own API server."""
+
+import http.client
+import json
+import ssl
+from contextlib import closing
+from typing import Any
+
+from gpuyard.errors import GpuyardError
+from gpuyard.sandbox.cluster.state import State
+
+
+class Api:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._port = state.record().port
+        self._tls = ssl.create_default_context(cafile=state.pki / "ca.crt")
+        self._tls.load_cert_chain(state.pki / "admin.crt", state.pki / "admin.key")
+
+    def get(self, path: str) -> Any:
+        """The JSON or text at `path`, or None while there is none. Fails if the sandbox ended."""
+        try:
+            return self.send("GET", path)
+        except GpuyardError:
+            self._state.first_process()
+            return None
+
+    def items(self, path: str) -> list[Any]:
+        return list((self.get(path) or {}).get("items", ()))
+
+    def send(self, method: str, path: str, body: object = None) -> Any:
+        media = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        content = None if body is None else json.dumps(body)
+        server = http.client.HTTPSConnection("127.0.0.1", self._port, timeout=30, context=self._tls)
+        try:
+            with closing(server):
+                server.request(method, path, content, {"Content-Type": media})
+                response = server.getresponse()
+                text = response.read().decode(errors="replace")
+        except (OSError, http.client.HTTPException) as error:
+            raise GpuyardError(
+                f"The API server of sandbox {self._state.name} does not answer: {error}.",
+                f"See the logs in {self._state.logs}.",
+            ) from error
+        is_json = response.getheader("Content-Type") == "application/json"
+        answer = json.loads(text) if is_json else text
+        if response.status >= 400:
+            cause = answer.get("message") if is_json else text
+            raise GpuyardError(f"The API server refused {method} {path}: {cause}")
+        return answer
+
+
+def is_ready(resource: Any) -> bool:
+    conditions = resource.get("status", {}).get("conditions", ())
+    return any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)

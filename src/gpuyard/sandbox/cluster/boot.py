@@ -1,0 +1,77 @@
+"""The program that makes a control plane's or a node's namespaces and becomes their first process.
+
+A node's process namespace lies inside the control plane's, so the end of the control plane's
+first process is the end of everything.
+"""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+import msgspec
+
+from gpuyard.errors import GpuyardError
+from gpuyard.sandbox.cluster import cgroups, filesystem, linux, network, relay, state, supervisor
+from gpuyard.sandbox.cluster.plan import STARTED, ControlPlanePlan, NodePlan, Plan
+from gpuyard.sandbox.cluster.process import Process
+
+
+def _boot_control_plane(plan: ControlPlanePlan) -> None:
+    network.enter_control_plane()
+    _become_first_process(plan)
+    linux.mount("proc", "/proc", "proc")
+    relay.start(socket.socket(fileno=plan.listener), network.API_PORT)
+
+
+def _boot_node(plan: NodePlan) -> None:
+    network.enter_node(network.Link(plan.number), plan.control_plane)
+    with linux.namespace(plan.control_plane, "pid") as outer:
+        linux.setns(outer, linux.NEWPID)
+    # Only children enter that namespace. This one is awaited, since a zombie that is left to the
+    # host would keep the namespace from ever ending.
+    if os.fork():
+        os.wait()
+        os._exit(0)
+    _become_first_process(plan)
+    socket.sethostname(plan.name)
+    filesystem.enter(plan)
+
+
+def _become_first_process(plan: Plan) -> None:
+    linux.unshare(linux.NEWPID)
+    if os.fork():
+        os._exit(0)
+    # /proc is still the host's, so it gives the pid that the host knows.
+    state.save(Path(plan.process_file), Process.find("self"))
+    os.close(plan.lock)
+    linux.unshare(linux.NEWNS | linux.NEWUTS | linux.NEWIPC | linux.NEWCGROUP)
+    linux.mount("none", "/", flags=linux.REC | linux.SLAVE)  # from here no mount reaches the host
+
+
+def _let_go_of_caller(logs: Path) -> None:
+    log = os.open(logs / "init.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.write(1, STARTED)
+    for source, target in ((null, 0), (log, 1), (log, 2)):
+        os.dup2(source, target)
+
+
+def main() -> None:
+    plan = msgspec.json.decode(sys.stdin.buffer.read(), type=ControlPlanePlan | NodePlan)
+    try:
+        cgroups.join(plan.cgroups)
+        if isinstance(plan, NodePlan):
+            _boot_node(plan)
+        else:
+            _boot_control_plane(plan)
+    except PermissionError as error:
+        sys.exit(f"{error}. In a container, the sandbox needs it to be privileged.")
+    except (GpuyardError, OSError) as error:
+        sys.exit(str(error))
+    _let_go_of_caller(Path(plan.logs))
+    supervisor.run(plan.services, Path(plan.logs), {"PATH": plan.path})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""etcd, the API server, the controller manager and the scheduler."""
+
+import os
+import socket
+
+from gpuyard.sandbox.cluster import cgroups, network
+from gpuyard.sandbox.cluster.api import Api
+from gpuyard.sandbox.cluster.plan import ControlPlanePlan, Service, launch
+from gpuyard.sandbox.cluster.state import State
+from gpuyard.sandbox.cluster.waiting import tail, wait
+from gpuyard.sandbox.programs import Programs
+
+_ETCD_PORT = 2379
+_ADMINS = "system:masters"
+_API_HOSTS = (
+    "127.0.0.1",
+    network.CONTROL_PLANE,
+    network.API_SERVICE,
+    "localhost",
+    "kubernetes",
+    "kubernetes.default",
+    "kubernetes.default.svc",
+    "kubernetes.default.svc.cluster.local",
+)
+
+
+def start(state: State, programs: Programs, listener: socket.socket, lock: int) -> None:
+    """Starts the programs, without waiting for them."""
+    record = state.record()
+    _write_credentials(state, record.port)
+    state.logs.mkdir()
+    groups = cgroups.below(record.cgroups, "control-plane")
+    cgroups.create([*record.cgroups, *groups])
+    plan = ControlPlanePlan(
+        process_file=str(state.process_file),
+        lock=lock,
+        cgroups=groups,
+        services=_services(state, programs),
+        logs=str(state.logs),
+        path=os.defpath,
+        listener=listener.fileno(),
+    )
+    launch("the control plane", plan, [listener.fileno()])
+
+
+def wait_for_api(state: State) -> None:
+    api = Api(state)
+    wait(
+        "the API server",
+        lambda: api.get("/readyz") and api.get("/api/v1/namespaces/kube-system"),
+        lambda: "\n".join(tail(state.logs / f"{name}.log") for name in ("etcd", "kube-apiserver")),
+    )
+
+
+def wait_for_controllers(state: State) -> None:
+    """Until then the API server refuses pods, or kubelet cannot mount their credentials."""
+    api, default = Api(state), "/api/v1/namespaces/default"
+    wait(
+        "the controller manager",
+        lambda: (
+            api.get(f"{default}/serviceaccounts/default")
+            and api.get(f"{default}/configmaps/kube-root-ca.crt")
+        ),
+        lambda: tail(state.logs / "kube-controller-manager.log"),
+    )
+
+
+def _write_credentials(state: State, port: int) -> None:
+    from gpuyard.sandbox.cluster import pki
+
+    state.pki.mkdir()
+    authority = pki.Authority.create(state.pki)
+    authority.issue("kube-apiserver", _ADMINS, _API_HOSTS).write(state.pki, "apiserver")
+    authority.issue("service-accounts").write(state.pki, "service-accounts")
+    admin = authority.issue("admin", _ADMINS)
+    admin.write(state.pki, "admin")
+    config = authority.kubeconfig(f"gpuyard-{state.name}", f"https://127.0.0.1:{port}", admin)
+    pki.write_secret(state.directory / "kubeconfig", config)
+    # As administrators, these two can start before the API server has created their roles.
+    for name in ("kube-controller-manager", "kube-scheduler"):
+        pair = authority.issue(f"system:{name}", _ADMINS)
+        config = authority.kubeconfig(name, f"https://127.0.0.1:{network.API_PORT}", pair)
+        pki.write_secret(state.pki / f"{name}.conf", config)
+
+
+def _services(state: State, programs: Programs) -> list[Service]:
+    def service(name: str, after_port: int | None, *flags: str) -> Service:
+        return Service(name, [str(programs.path(name)), *flags], after_port=after_port)
+
+    def client(name: str, *flags: str) -> Service:
+        config = f"--kubeconfig={state.pki}/{name}.conf"
+        alone = "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200"
+        return service(name, network.API_PORT, config, *alone, "--kube-api-burst=400", *flags)
+
+    return [
+        service(
+            "etcd",
+            None,
+            f"--data-dir={state.directory}/etcd",
+            f"--listen-client-urls=http://127.0.0.1:{_ETCD_PORT}",
+            f"--advertise-client-urls=http://127.0.0.1:{_ETCD_PORT}",
+            "--listen-peer-urls=http://127.0.0.1:2380",
+            "--unsafe-no-fsync",
+        ),
+        service("kube-apiserver", _ETCD_PORT, *_api_server_flags(state)),
+        client(
+            "kube-controller-manager",
+            f"--root-ca-file={state.pki}/ca.crt",
+            f"--service-account-private-key-file={state.pki}/service-accounts.key",
+            # Its default is a directory of the host, which it would create.
+            f"--flex-volume-plugin-dir={state.directory}/volume-plugins",
+        ),
+        client("kube-scheduler"),
+    ]
+
+
+def _api_server_flags(state: State) -> list[str]:
+    pki = state.pki
+    return [
+        f"--etcd-servers=http://127.0.0.1:{_ETCD_PORT}",
+        f"--advertise-address={network.CONTROL_PLANE}",
+        f"--secure-port={network.API_PORT}",
+        f"--service-cluster-ip-range={network.SERVICES}",
+        f"--tls-cert-file={pki}/apiserver.crt",
+        f"--tls-private-key-file={pki}/apiserver.key",
+        f"--client-ca-file={pki}/ca.crt",
+        "--authorization-mode=Node,RBAC",
+        "--enable-admission-plugins=NodeRestriction",
+        "--allow-privileged",
+        "--service-account-issuer=https://kubernetes.default.svc.cluster.local",
+        f"--service-account-key-file={pki}/service-accounts.crt",
+        f"--service-account-signing-key-file={pki}/service-accounts.key",
+        f"--kubelet-certificate-authority={pki}/ca.crt",
+        f"--kubelet-client-certificate={pki}/apiserver.crt",
+        f"--kubelet-client-key={pki}/apiserver.key",
+        "--kubelet-preferred-address-types=InternalIP",
+    ]

@@ -1,0 +1,117 @@
+"""What a node's containerd and kubelet are told."""
+
+import json
+import uuid
+from pathlib import Path
+
+from gpuyard.sandbox import images, rootfs
+from gpuyard.sandbox.cluster import cgroups, network
+from gpuyard.sandbox.cluster.plan import Service
+from gpuyard.sandbox.cluster.spec import NodeSpec
+from gpuyard.sandbox.cluster.state import State
+from gpuyard.sandbox.programs import Programs
+
+CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
+# Kubelet starts once this exists. Without its images or its API server it would back off.
+KUBELET_GATE = "/run/sandbox/start-kubelet"
+_KUBERNETES = "/etc/kubernetes"
+
+
+def program(programs: Programs, name: str) -> str:
+    """Where a node finds one of the programs."""
+    return _on_node(programs, programs.path(name))
+
+
+def services(programs: Programs, link: network.Link) -> list[Service]:
+    kubelet = [
+        program(programs, "kubelet"),
+        f"--config={_KUBERNETES}/kubelet.json",
+        f"--kubeconfig={_KUBERNETES}/kubelet.conf",
+        f"--node-ip={link.node}",
+    ]
+    return [
+        Service("containerd", [program(programs, "containerd")]),
+        Service("kubelet", kubelet, after_path=KUBELET_GATE),
+    ]
+
+
+def write(root: Path, spec: NodeSpec, link: network.Link, state: State, programs: Programs) -> None:
+    from gpuyard.sandbox.cluster import pki
+
+    unified = cgroups.unified(state.record().cgroups)
+    files = {
+        "/etc/machine-id": f"{uuid.uuid4().hex}\n",
+        "/etc/hostname": f"{spec.name}\n",
+        "/etc/hosts": f"127.0.0.1 localhost\n{link.node} {spec.name}\n",
+        "/etc/resolv.conf": "",
+        "/etc/containerd/config.toml": _containerd(programs, cdi=spec.cdi, unified=unified),
+        "/etc/cni/net.d/10-sandbox.conflist": json.dumps(_pod_network(link), indent=2),
+        f"{_KUBERNETES}/kubelet.json": json.dumps(_kubelet(), indent=2),
+    }
+    for name, content in files.items():
+        file = Path(f"{root}{name}")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(content)
+    directory = Path(f"{root}{_KUBERNETES}")
+    authority = pki.Authority(state.pki)
+    pair = authority.issue(f"system:node:{spec.name}", "system:nodes", [spec.name, link.node])
+    pair.write(directory, "kubelet")
+    (directory / "ca.crt").write_bytes(authority.certificate)
+    server = f"https://{network.CONTROL_PLANE}:{network.API_PORT}"
+    pki.write_secret(directory / "kubelet.conf", authority.kubeconfig("kubelet", server, pair))
+
+
+def _on_node(programs: Programs, path: Path) -> str:
+    return str(rootfs.PROGRAMS / path.relative_to(programs.directory))
+
+
+def _containerd(programs: Programs, *, cdi: bool, unified: bool) -> str:
+    # Cgroup v2 gives no controllers to groups below one that has processes, as the caller's has.
+    return f"""\
+version = 2
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{images.PAUSE}"
+enable_cdi = {json.dumps(cdi)}
+disable_cgroup = {json.dumps(unified)}
+disable_apparmor = true
+restrict_oom_score_adj = true
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "{_on_node(programs, programs.cni_directory)}"
+"""
+
+
+def _pod_network(link: network.Link) -> dict[str, object]:
+    addresses = {
+        "type": "host-local",
+        "subnet": link.pods,
+        "routes": [{"dst": network.CLUSTER}],
+        "dataDir": "/run/cni/addresses",  # so that a reboot frees them
+    }
+    return {
+        "cniVersion": "1.0.0",
+        "name": "sandbox",
+        "plugins": [{"type": "ptp", "ipam": addresses}],
+    }
+
+
+def _kubelet() -> dict[str, object]:
+    return {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": f"unix://{CONTAINERD_SOCKET}",
+        "authentication": {"x509": {"clientCAFile": f"{_KUBERNETES}/ca.crt"}},
+        "tlsCertFile": f"{_KUBERNETES}/kubelet.crt",
+        "tlsPrivateKeyFile": f"{_KUBERNETES}/kubelet.key",
+        # The rest keeps kubelet from managing, or judging, a machine that is not its own.
+        "cgroupsPerQOS": False,
+        "enforceNodeAllocatable": [],
+        "failSwapOn": False,
+        "makeIPTablesUtilChains": False,
+        "resolvConf": "",
+        "oomScoreAdj": 0,
+        "localStorageCapacityIsolation": False,
+        "evictionHard": {"memory.available": "1Mi"},
+        "imageGCHighThresholdPercent": 100,  # an image that was collected could not be pulled
+    }

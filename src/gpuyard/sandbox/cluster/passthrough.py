@@ -1,0 +1,49 @@
+"""Giving a `host` node the machine's own GPUs and driver."""
+
+import os
+import stat
+from pathlib import Path
+
+from gpuyard.errors import GpuyardError
+from gpuyard.host.driver import find_driver
+from gpuyard.sandbox.cluster.plan import Bind
+
+
+def driver_files() -> list[str]:
+    driver = find_driver(Path("/"))
+    if driver is None:
+        raise GpuyardError(
+            "A `host` node needs this machine's NVIDIA driver, and none was found.",
+            "Run `gpuyard inspect` to see what is missing, or use simulated GPUs.",
+        )
+    return driver.paths()
+
+
+def protect(root: Path) -> None:
+    """Tells the agent never to change a GPU's settings. The node has no modprobe either."""
+    marker = root / "etc/gpuyard/read-only"
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+
+
+def copy_devices(source: Path, target: Path) -> None:
+    """Makes the NVIDIA device nodes of the /dev at `source` again in the one at `target`."""
+    for device in (*source.glob("nvidia*"), *source.glob("nvidia*/*")):
+        found = device.stat()
+        if stat.S_ISCHR(found.st_mode):
+            copy = target / device.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            os.mknod(copy, found.st_mode, found.st_rdev)
+            copy.chmod(stat.S_IMODE(found.st_mode))
+
+
+def mirror(paths: list[str]) -> tuple[list[Bind], dict[str, str]]:
+    """The read-only mounts and symbolic links that show each of these files at its own path."""
+    binds, links = [], {}
+    for path in map(Path, paths):
+        # A link that leads through others' links, such as /etc/alternatives, would dangle.
+        if path.is_symlink() and os.path.normpath(path.parent / path.readlink()) in paths:
+            links[str(path)] = str(path.readlink())
+        elif path.exists():
+            binds.append(Bind(str(path.resolve()), str(path)))
+    return binds, links

@@ -1,0 +1,73 @@
+"""What a caller may ask of a sandbox, checked before anything is made."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuyard.errors import UsageError
+from gpuyard.sandbox.simulator.machine import Driver
+from gpuyard.sandbox.simulator.spec import parse_gpus
+
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+
+# A node needs its own of these, so no mount may cover one.
+_NODE_DIRECTORIES = (
+    "/bin /sbin /lib /lib64 /usr/bin /usr/sbin /usr/lib /etc /opt/sandbox /run /tmp /var/run "
+    "/var/log /var/lib/kubelet /var/lib/containerd /proc /sys /dev"
+)
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    """One node. `gpus` is `MODEL:COUNT`, several of them joined by `+`, `host` or `none`.
+
+    `driver` is the simulated driver that the node starts with, and `cdi` is containerd's setting.
+    """
+
+    name: str
+    gpus: str
+    cdi: bool = True
+    labels: Mapping[str, str] = field(default_factory=dict)
+    driver: Driver | None = Driver()  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        check_name("node", self.name)
+        parse_gpus(self.gpus)
+
+
+def parse_node(text: str) -> NodeSpec:
+    """Reads `NAME=GPUS`."""
+    name, equals, gpus = text.partition("=")
+    if not equals:
+        raise UsageError(
+            f"{text!r} does not describe a node.", "Write NAME=GPUS, such as gpu-1=h100-80gb:2."
+        )
+    return NodeSpec(name, gpus)
+
+
+def check_name(what: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} cannot name a {what}.",
+            "Use up to 63 lower-case letters, digits and inner hyphens.",
+        )
+
+
+def check_distinct(nodes: Iterable[NodeSpec]) -> None:
+    names = [node.name for node in nodes]
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"Two nodes are named {name}.", "Give each node its own name.")
+
+
+def check_mount(directory: Path) -> None:
+    """Refuses an absolute path that nodes cannot be given at the same place."""
+    if not directory.is_dir():
+        raise UsageError(f"Cannot mount {directory}: it is not a directory.", "Check the path.")
+    for own in _NODE_DIRECTORIES.split():
+        if Path(own).is_relative_to(directory):
+            raise UsageError(
+                f"Cannot mount {directory}: it would hide the nodes' own {own}.",
+                "Mount a directory further down.",
+            )

@@ -1,0 +1,159 @@
+"""A sandbox's directory: all that a later command needs to use the sandbox, or to remove it."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from gpuyard.errors import GpuyardError
+from gpuyard.sandbox.cluster import cgroups, linux
+from gpuyard.sandbox.cluster.cgroups import Group
+from gpuyard.sandbox.cluster.process import Process
+from gpuyard.sandbox.cluster.spec import check_name
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """Saved before anything outside the directory is made, so that `down` can undo all of it."""
+
+    cgroups: list[Group]
+    port: int
+    programs: str
+    mounts: list[str]
+    image: str
+    archives: list[str]
+
+
+def home() -> Path:
+    return Path(os.environ.get("GPUYARD_SANDBOX_DIR") or "/var/lib/gpuyard-sandbox").resolve()
+
+
+def names() -> list[str]:
+    return sorted(file.parent.name for file in home().glob("*/sandbox.json"))
+
+
+@dataclass(frozen=True)
+class State:
+    directory: Path
+
+    @staticmethod
+    def named(name: str) -> "State":
+        check_name("sandbox", name)
+        return State(home() / name)
+
+    @property
+    def name(self) -> str:
+        return self.directory.name
+
+    @property
+    def record_file(self) -> Path:
+        return self.directory / "sandbox.json"
+
+    @property
+    def process_file(self) -> Path:
+        return self.directory / "process.json"
+
+    @property
+    def pki(self) -> Path:
+        return self.directory / "pki"
+
+    @property
+    def logs(self) -> Path:
+        return self.directory / "logs"
+
+    @property
+    def images(self) -> Path:
+        """The archives that every node imports, in the order of their names."""
+        return self.directory / "images"
+
+    @property
+    def nodes(self) -> Path:
+        return self.directory / "nodes"
+
+    def record(self) -> Record:
+        return msgspec.json.decode(self.record_file.read_bytes(), type=Record)
+
+    def first_process(self) -> Process:
+        """The process whose end is the end of the sandbox."""
+        process = Process.recorded(self.process_file)
+        if process is None:
+            raise GpuyardError(
+                f"Sandbox {self.name} is not running.",
+                f"Start it anew with `gpuyard sandbox up --name {self.name}`.",
+            )
+        return process
+
+    @contextmanager
+    def lock(self) -> Iterator[int]:
+        """Held while processes or cgroups are made or removed.
+
+        A process being started inherits it until it has recorded itself. So whoever gets the
+        lock finds every process, even if the command that started one was killed meanwhile.
+        """
+        descriptor = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if not os.path.samestat(os.fstat(descriptor), self.directory.stat()):
+                raise GpuyardError(f"Another command replaced sandbox {self.name}.", "Try again.")
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def claim(self) -> Iterator[int]:
+        """Gives the directory, empty and locked, unless a running sandbox has it."""
+        self.directory.parent.mkdir(parents=True, exist_ok=True)
+        self.directory.mkdir(mode=0o700, exist_ok=True)
+        with self.lock() as descriptor:
+            if Process.recorded(self.process_file):
+                raise GpuyardError(
+                    f"Sandbox {self.name} is already running.",
+                    f"Choose another --name, or run `gpuyard sandbox down --name {self.name}`.",
+                )
+            self.clear()
+            yield descriptor
+
+    def clear(self) -> None:
+        """Ends the processes, and removes the cgroups and files. The lock must be held."""
+        if self.record_file.exists():
+            if process := Process.recorded(self.process_file):
+                process.kill()
+            cgroups.remove(self.record().cgroups)
+        elif {entry.name for entry in self.directory.iterdir()} - {"sandbox.draft"}:
+            raise GpuyardError(
+                f"{self.directory} holds files that are not a sandbox's.",
+                "Choose another --name or GPUYARD_SANDBOX_DIR.",
+            )
+        empty(self.directory, last=self.record_file.name)
+
+
+def save(file: Path, value: object) -> None:
+    """Writes JSON so that a reader, or a kill, never meets half of it."""
+    draft = file.with_suffix(".draft")
+    draft.write_bytes(msgspec.json.encode(value))
+    draft.replace(file)
+
+
+def empty(directory: Path, last: str = "") -> None:
+    """Deletes what a directory holds, but never through a mount or a symbolic link.
+
+    The entry named `last` outlasts all others, should this be interrupted.
+    """
+    if directory.is_symlink():
+        directory.unlink()
+    for mount in linux.mount_table():
+        if mount.point.is_relative_to(directory):
+            raise GpuyardError(
+                f"Cannot delete {directory}: something is mounted at {mount.point}.",
+                "Unmount it, then try again.",
+            )
+    if directory.exists():
+        for entry in sorted(os.scandir(directory), key=lambda entry: entry.name == last):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry)
+            else:
+                os.unlink(entry)
