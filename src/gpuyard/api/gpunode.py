@@ -11,7 +11,7 @@ READY = "Ready"
 GpuState = Literal["Ready", "Waiting", "Unusable"]
 
 
-class GpuStatus(Model, kw_only=True):
+class GpuStatus(Model, frozen=True, kw_only=True):
     """One NVIDIA card on the PCI bus, whether or not the driver can use it."""
 
     address: Annotated[str, doc("PCI address.")]
@@ -25,7 +25,7 @@ class GpuStatus(Model, kw_only=True):
     numa_node: Annotated[int | None, doc("The NUMA node that it is attached to.")] = None
 
 
-class DriverStatus(Model, kw_only=True):
+class DriverStatus(Model, frozen=True, kw_only=True):
     """The NVIDIA driver in use."""
 
     version: str
@@ -33,7 +33,7 @@ class DriverStatus(Model, kw_only=True):
     root: Annotated[str, doc("The directory on the node that holds its files.")]
 
 
-class GpuNodeStatus(Model, kw_only=True):
+class GpuNodeStatus(Model, frozen=True, kw_only=True):
     """Written by the node's agent."""
 
     conditions: Conditions = ()

@@ -15,7 +15,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defa
     """Base of the resources' types: snake_case in Python, camelCase on the wire."""
 
 
-class Condition(Model, kw_only=True):
+class Condition(Model, frozen=True, kw_only=True):
     """One aspect of an object's state, in Kubernetes' standard form."""
 
     type: str

@@ -53,6 +53,11 @@ class Scanner:
         cards = [Card(pci, problem=problem) for pci in found]
         return Hardware(cards=tuple(cards), problem=problem, machine=machine)
 
+    def driver_changed(self) -> bool:
+        """Whether the files of the last scan are gone, as after an upgrade. Costs one `stat`."""
+        library = self.files.libraries.get("libnvidia-ml.so.1") if self.files else None
+        return library is not None and not (self.root / library).exists()
+
     def _use(self, files: DriverFiles | None) -> None:
         if files and files != self.files:
             self.nvml.close()

@@ -82,7 +82,7 @@ def _agent_rights() -> list[Manifest]:
         ("", "nodes/status", ["patch"]),
         ("", "pods", ["list"]),
         ("", "events", ["create"]),
-        (names.GROUP, "gpunodes", ["get", "create", "patch", "delete"]),
+        (names.GROUP, "gpunodes", ["get", "list", "watch", "create", "patch", "delete"]),
         (names.GROUP, "gpunodes/status", ["patch"]),
     ]
     rules = [

@@ -33,7 +33,7 @@ class Allocator(Protocol):
 
 
 class DevicePlugin:
-    """`on_change` is called when kubelet connects or goes, and when `trouble` changes."""
+    """`on_change` is called when kubelet connects or goes, or `devices` or `trouble` change."""
 
     def __init__(
         self, directory: Path, resource: str, allocator: Allocator, on_change: Callable[[], None]
@@ -55,6 +55,7 @@ class DevicePlugin:
         if list(devices) != list(self.devices.values()):
             self.devices = {device.id: device for device in devices}
             self.announce()
+            self._on_change()
 
     def announce(self) -> None:
         """Send kubelet the list again."""

@@ -1,6 +1,7 @@
 """A machine's cards and driver, as observed at one moment."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 NVIDIA = 0x10DE
 VGA_CONTROLLER = 0x0300
@@ -30,6 +31,11 @@ class PciDevice(Struct, frozen=True, kw_only=True):
     @property
     def is_nvidia_gpu(self) -> bool:
         return self.vendor == NVIDIA and self.device_class in (VGA_CONTROLLER, THREE_D_CONTROLLER)
+
+    @property
+    def passed_through(self) -> bool:
+        """Whether someone has set it aside for a virtual machine."""
+        return self.driver == "vfio-pci"
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
@@ -76,3 +82,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
     driver: Driver | None = None
     problem: Problem | None = None
     machine: str = ""
+
+    def failed(self, problem: Problem) -> "Hardware":
+        """The same machine, with a problem that takes every card."""
+        cards = tuple(replace(card, problem=problem) for card in self.cards)
+        return replace(self, cards=cards, problem=problem)

@@ -7,7 +7,6 @@ from msgspec import Struct
 from gpuyard.model.hardware import PciDevice, Problem
 
 NOT_IN_DRIVER = "GpuNotInDriver"
-PASSED_THROUGH = "GpuPassedThrough"
 HUNG = "GpuNotResponding"
 
 # NVIDIA hands out PCI device IDs in order of architecture.
@@ -81,8 +80,8 @@ def needed_flavour(card: PciDevice) -> str | None:
 def not_in_driver(card: PciDevice, module: KernelModule) -> Problem:
     """Explain a card that PCI shows and the driver does not."""
     name = f"{card.address} ({card.vendor:04x}:{card.device:04x})"
-    if card.driver == "vfio-pci":
-        return Problem(PASSED_THROUGH, f"{name} is bound to vfio-pci, for a virtual machine.", True)
+    if card.passed_through:
+        return Problem("GpuPassedThrough", f"{name} is kept for a virtual machine.", passing=True)
     loaded = "open" if module.open_source else "proprietary"
     needed = needed_flavour(card)
     if card.driver not in ("", "nvidia"):
@@ -120,3 +119,11 @@ def unreadable(address: str, error: str) -> Problem:
 
 def nvml_failed(error: str) -> Problem:
     return Problem("NvmlFailed", f"NVML did not start: {error}. See what `nvidia-smi` says there.")
+
+
+def not_writable(error: OSError) -> Problem:
+    return Problem(
+        "NodeNotWritable",
+        f"Cannot write {error.filename}: {error.strerror}. Check that the node's /dev and /run "
+        "have room, and that the agent runs privileged.",
+    )

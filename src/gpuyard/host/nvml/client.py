@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 CALL_SECONDS = 5.0
 # Without persistence mode the driver brings each card up on first contact, which takes seconds.
-FIRST_CONTACT_SECONDS = 30.0
+FIRST_CONTACT_SECONDS = 15.0
 
 
 class NvmlError(Exception):
@@ -47,6 +47,7 @@ class Nvml:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
         self._process: asyncio.subprocess.Process | None = None
+        self._killed: asyncio.subprocess.Process | None = None
         self._contacted: set[str] = set()
         self._turn = asyncio.Lock()
 
@@ -72,18 +73,23 @@ class Nvml:
         """Let go of the driver."""
         if self._process:
             kill(self._process)
-        self._process = None
+            self._killed, self._process = self._process, None
         self._contacted.clear()
+
+    async def wait_closed(self) -> None:
+        """Wait until the last child is gone. One that is stuck in the kernel may never be."""
+        if self._killed:
+            await self._killed.wait()
 
     async def _call(self, into: type[T], function: str, *arguments: object) -> T:
         async with self._turn:
             try:
                 reply = await self._ask(function, arguments)
-            except EOFError:
+            except (EOFError, ConnectionError):
                 # A child that was killed from outside says nothing about the card.
                 try:
                     reply = await self._ask(function, arguments)
-                except EOFError:
+                except (EOFError, ConnectionError):
                     raise NvmlError("Crashed", "its process crashed") from None
         if reply.error:
             raise NvmlError(*reply.error)

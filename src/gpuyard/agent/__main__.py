@@ -1,0 +1,78 @@
+"""The agent's process, as its DaemonSet starts it."""
+
+import argparse
+import asyncio
+import fcntl
+import logging
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from gpuyard import __version__
+from gpuyard.agent import probes
+from gpuyard.agent.loop import Agent, Settings
+from gpuyard.api import names
+from gpuyard.errors import GpuyardError
+from gpuyard.host.root import Root
+from gpuyard.kube.client import Client
+from gpuyard.kube.connection import Connection
+
+log = logging.getLogger("gpuyard.agent")
+
+_LOCK = "/run/gpuyard/agent.lock"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python3 -m gpuyard.agent", description=__doc__)
+    parser.add_argument("--injection", choices=["auto", "cdi", "mounts"], default="auto")
+    parser.add_argument("--driver-root", help="the driver's directory on the node")
+    parser.add_argument("--host-root", type=Path, default="/host", help="where the node's / is")
+    arguments = parser.parse_args()
+    if not (node_name := os.environ.get("NODE_NAME")):
+        parser.error(
+            "NODE_NAME is not set. The agent runs in the pod that `gpuyard install` makes."
+        )
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log.info("gpuyard agent %s on %s", __version__, node_name)
+    root = Root(arguments.host_root)
+    try:
+        _become_the_only_agent(root)
+        with tempfile.TemporaryDirectory(prefix="gpuyard-") as scratch:
+            settings = Settings(
+                node_name=node_name,
+                root=root,
+                scratch=Path(scratch),
+                injection=arguments.injection,
+                driver_root=arguments.driver_root,
+            )
+            asyncio.run(_serve(settings))
+    except (GpuyardError, OSError) as error:
+        sys.exit(f"The agent cannot start: {error}")
+
+
+def _become_the_only_agent(root: Root) -> None:
+    """A pod that was deleted by force may still be running. The lock lasts as long as we do."""
+    path = root.locate(_LOCK)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    fcntl.flock(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
+
+
+async def _serve(settings: Settings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with Client(Connection.in_cluster(), manager=names.AGENT) as client:
+        agent = Agent(settings, client)
+        answers = {"/healthz": agent.not_alive, "/readyz": agent.not_ready}
+        async with probes.serving(names.AGENT_PORT, answers), asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(agent.run())
+            await stop.wait()
+            await agent.stop_serving()
+            running.cancel()
+    log.info("Stopped")
+
+
+if __name__ == "__main__":
+    main()

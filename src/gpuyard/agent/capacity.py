@@ -1,0 +1,123 @@
+"""Keeps the Node's allocatable GPUs equal to what kubelet would admit right now.
+
+Kubelet reports devices only on a 10 s tick. Until then the scheduler either leaves new GPUs
+unused, or binds pods to withdrawn ones, and kubelet fails those pods for good.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+
+from gpuyard.agent.wake import Wake
+from gpuyard.kube import kinds
+from gpuyard.kube.cache import Cache
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import KubeError
+from gpuyard.kube.objects import Node, Pod
+from gpuyard.kubelet.plugin import DevicePlugin
+from gpuyard.kubelet.resources import PodResources
+from gpuyard.kubelet.rpc import KubeletError
+
+log = logging.getLogger(__name__)
+
+# Kubelet allows its pod-resources socket 100 calls a second.
+_RETRY_SECONDS = (0.02, 2.0)
+# How long the scheduler gets to bind what it had decided before it saw no GPUs here.
+_QUIET_SECONDS = 1.0
+
+
+class Capacity:
+    """`settled` says that kubelet and the Node both have the plugins' current lists."""
+
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        nodes: Cache[Node],
+        plugins: Mapping[str, DevicePlugin],
+        kubelet: PodResources,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.settled = False
+        self.wake = Wake()
+        self._client = client
+        self._name = name
+        self._nodes = nodes
+        self._plugins = plugins
+        self._kubelet = kubelet
+        self._on_change = on_change
+        self._holding = False
+        self._zero_since: float | None = None
+
+    def changed(self) -> None:
+        """Call when a plugin's list or connection has changed."""
+        self.settled = False
+        self.wake()
+
+    async def run(self) -> None:
+        first, slowest = _RETRY_SECONDS
+        pause = first
+        while True:
+            try:
+                settled = await self._sync()
+            except (KubeError, KubeletError) as error:
+                settled = False
+                log.debug("%s", error)
+            if settled != self.settled:
+                self.settled = settled
+                self._on_change()
+            if await self.wake.wait(None if settled else pause):
+                pause = first
+            elif (pause := min(2 * pause, slowest)) == slowest:
+                for plugin in self._plugins.values():
+                    plugin.announce()
+
+    async def _sync(self) -> bool:
+        if not (node := self._nodes.get(self._name)):
+            return False
+        # ListAndWatch has no acknowledgement, so kubelet is asked what it has.
+        serving = not self._holding and any(p.connected for p in self._plugins.values())
+        known = await self._kubelet.allocatable() if serving else {}
+        capacity, allocatable, settled = {}, {}, True
+        for name, plugin in self._plugins.items():
+            healthy = {id for id, device in plugin.devices.items() if device.healthy}
+            confirmed = known.get(name, set()) if plugin.connected else set()
+            capacity[name] = str(len(plugin.devices))
+            allocatable[name] = str(0 if self._holding else len(healthy & confirmed))
+            settled &= self._holding or (plugin.connected and healthy == confirmed)
+        status = node.status
+        if self._holding:
+            offered = any(status.allocatable.get(name, "0") != "0" for name in allocatable)
+            self._zero_since = None if offered else self._zero_since or time.monotonic()
+        if capacity.items() - status.capacity.items() or (
+            allocatable.items() - status.allocatable.items()
+        ):
+            patch = {"status": {"capacity": capacity, "allocatable": allocatable}}
+            await self._client.patch(kinds.NODE, self._name, patch, subresource="status")
+        return settled
+
+    async def hold_off(self) -> None:
+        """Return once no pod is on its way to this node's GPUs, and none can be sent.
+
+        The Node is told that there are none, while kubelet still admits the pods already bound.
+        If kubelet's tick restores the count meanwhile, the wait starts over. Nothing needs to be
+        undone: zero is the truth once we have gone, until the next agent says otherwise.
+        """
+        self._holding = True
+        self.wake()
+        while not (self._quiet() and not await self._pods_arriving() and self._quiet()):
+            await asyncio.sleep(0.1)
+
+    def _quiet(self) -> bool:
+        return time.monotonic() - (self._zero_since or float("inf")) >= _QUIET_SECONDS
+
+    async def _pods_arriving(self) -> bool:
+        fields = f"spec.nodeName={self._name},status.phase=Pending"
+        return any(
+            name in self._plugins
+            for pod in await self._client.list(kinds.POD, Pod, fields=fields)
+            if not pod.status.start_time  # Kubelet sets it on admission.
+            for container in (*pod.spec.init_containers, *pod.spec.containers)
+            for name in container.resources.limits
+        )

@@ -1,0 +1,136 @@
+"""Keeps the agent's picture of the hardware current."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuyard.agent.state import State
+from gpuyard.agent.wake import Wake
+from gpuyard.host import devices
+from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
+from gpuyard.host.scan import Scanner, card_problem
+from gpuyard.model import problems
+from gpuyard.model.hardware import Card, Hardware, Problem
+from gpuyard.model.topology import Link
+
+log = logging.getLogger(__name__)
+
+_PING_SECONDS = 2.0
+_RESYNC_SECONDS = 30.0
+# While something is wrong, full scans come this often at first, and slow down to the second.
+_RETRY_SECONDS = (0.5, 5.0)
+
+
+class Discovery:
+    """`hardware` is None until the first scan. `on_change` is called after each."""
+
+    def __init__(self, scanner: Scanner, state: State, on_change: Callable[[], None]) -> None:
+        self.hardware: Hardware | None = None
+        self.links: list[Link] = []
+        self.last_scan = time.monotonic()
+        self.wake = Wake()
+        self._scanner = scanner
+        self._state = state
+        self._on_change = on_change
+        self._linked: set[str] = set()
+        self._hung: dict[str, Problem] = {}
+
+    async def run(self) -> None:
+        first, slowest = _RETRY_SECONDS
+        retry = first
+        async with asyncio.TaskGroup() as self._probes:
+            for card in self._state.cards.values():
+                self._note_hang(card.pci.address, card.problem)
+            try:
+                while True:
+                    hardware = self.hardware = await self._scan()
+                    self.last_scan = time.monotonic()
+                    self._on_change()
+                    wrong = any(c.problem and not c.problem.passing for c in hardware.cards)
+                    retry = min(retry * 1.5, slowest) if wrong else first
+                    await self._watch(hardware, retry if wrong else _RESYNC_SECONDS)
+            finally:
+                self._scanner.nvml.close()
+
+    async def _scan(self) -> Hardware:
+        hardware = await self._scanner.scan(avoid=self._hung)
+        if hardware.driver and (problem := await self._prepare(hardware, hardware.driver.root)):
+            hardware = hardware.failed(problem)
+        for card in hardware.cards:
+            self._note_hang(card.pci.address, card.problem)
+        await self._learn_links([card.pci.address for card in hardware.cards if not card.problem])
+        self._state.cards = remember(hardware.cards, self._state.cards)
+        return replace(hardware, cards=tuple(self._state.cards.values()))
+
+    async def _prepare(self, hardware: Hardware, driver_root: str) -> Problem | None:
+        root = self._scanner.root
+        if problem := await devices.load_uvm(root, driver_root):
+            return problem
+        nodes = devices.wanted_nodes(root, (card.gpu.minor for card in hardware.cards if card.gpu))
+        try:
+            # The node's for pods, and our own for the CUDA check.
+            for dev in (root / "/dev", Path("/dev")):
+                devices.make_nodes(root, dev, nodes)
+        except OSError as error:
+            return problems.not_writable(error)
+        return None
+
+    async def _learn_links(self, addresses: list[str]) -> None:
+        if len(addresses) < 2 or self._linked.issuperset(addresses):
+            return
+        self._linked = set(addresses)
+        try:
+            self.links = await self._scanner.nvml.links(addresses)
+        except NvmlError as error:
+            log.warning("Cannot read the topology (%s). It is only a hint, so going on.", error)
+
+    async def _watch(self, hardware: Hardware, seconds: float) -> None:
+        """Return after `seconds`, or sooner if a cheap look says that a full scan is due."""
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            if await self.wake.wait(min(left, _PING_SECONDS)) or self._scanner.driver_changed():
+                return
+            for address in (card.pci.address for card in hardware.cards if not card.problem):
+                try:
+                    await self._scanner.nvml.ping(address)
+                except NvmlError as error:
+                    self._note_hang(address, card_problem(address, error))
+                    return
+
+    def _note_hang(self, address: str, problem: Problem | None) -> None:
+        if problem and problem.reason == problems.HUNG and address not in self._hung:
+            self._hung[address] = problem
+            self._probes.create_task(self._outlast_hang(address))
+
+    async def _outlast_hang(self, address: str) -> None:
+        """Try the card from a child of its own, so that the other cards never wait behind it."""
+        while True:
+            await asyncio.sleep(_PING_SECONDS)
+            nvml = Nvml(self._scanner.nvml.environment)
+            try:
+                await nvml.ping(address)
+                break
+            except NvmlTimeout:
+                await nvml.wait_closed()
+            except NvmlError:
+                break  # An answer, if a bad one: the scan will say what it means.
+            finally:
+                nvml.close()
+        del self._hung[address]
+        self.wake()
+
+
+def remember(seen: tuple[Card, ...], known: dict[str, Card]) -> dict[str, Card]:
+    """`seen` by address, with the identities and the vanished cards that only `known` has."""
+    cards = {at: replace(card, problem=problems.lost(at)) for at, card in known.items() if card.gpu}
+    for card in seen:
+        before = known.get(card.pci.address)
+        same = before and before.pci.device == card.pci.device
+        if before and same and not card.gpu and not card.pci.passed_through:
+            card = replace(card, gpu=before.gpu)
+        cards[card.pci.address] = card
+    return dict(sorted(cards.items()))

@@ -1,0 +1,118 @@
+"""Gets GPUs into containers, through CDI or through plain devices and mounts. No hook runs."""
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from gpuyard.api.names import GROUP
+from gpuyard.host.devices import card_nodes, common_nodes
+from gpuyard.host.driver import DriverFiles
+from gpuyard.host.root import Root, link, write_atomically
+from gpuyard.kubelet import deviceplugin_pb2 as pb
+from gpuyard.model.container import ENVIRONMENT, Edits, Mount, Needs, library_directories
+from gpuyard.model.offer import Device
+from gpuyard.model.topology import Link
+from gpuyard.planner.allocation import prefer
+
+Mode = Literal["cdi", "mounts"]
+
+CDI_KIND = f"{GROUP}/gpu"
+CDI_SPEC = "/run/cdi/gpuyard.json"
+LINKS = "/run/gpuyard/driver"
+
+
+def choose_mode(wanted: str, runtime: str) -> Mode:
+    """CDI only where it is known to be on: containerd 1.7 has it off, and then ignores it."""
+    if wanted != "auto":
+        return "cdi" if wanted == "cdi" else "mounts"
+    return "cdi" if re.match(r"cri-o://|containerd://v?([2-9]|\d\d)", runtime) else "mounts"
+
+
+def describe(root: Root, files: DriverFiles, devices: Sequence[Device]) -> Needs:
+    libraries = [
+        Mount(path, f"{directory}/{name}")
+        for directory in library_directories(platform.machine())
+        for name, path in files.libraries.items()
+    ]
+    others = [Mount(path, container_path) for container_path, path in files.others.items()]
+    return Needs(
+        Edits(env=ENVIRONMENT, mounts=(*libraries, *others), device_nodes=common_nodes(root)),
+        {d.id: Edits(device_nodes=card_nodes(root, d.address, d.minor)) for d in devices},
+    )
+
+
+def cdi_spec(needs: Needs) -> dict[str, Any]:
+    def edits(of: Edits) -> dict[str, Any]:
+        options = ["ro", "nosuid", "nodev", "rbind", "rprivate"]
+        parts = {
+            "env": [f"{name}={value}" for name, value in of.env],
+            "deviceNodes": [{"path": path, "permissions": "rw"} for path in of.device_nodes],
+            "mounts": [
+                {"hostPath": m.host_path, "containerPath": m.container_path, "options": options}
+                for m in of.mounts
+            ],
+        }
+        return {key: value for key, value in parts.items() if value}
+
+    return {
+        "cdiVersion": "0.5.0",
+        "kind": CDI_KIND,
+        "devices": [{"name": id, "containerEdits": edits(of)} for id, of in needs.devices.items()],
+        "containerEdits": edits(needs.common),
+    }
+
+
+class Injection:
+    """Answers kubelet's Allocate and GetPreferredAllocation."""
+
+    def __init__(self, root: Root) -> None:
+        self.mode: Mode = "mounts"
+        self.links: Sequence[Link] = ()
+        self._root = root
+        self._needs = Needs(Edits(), {})
+        self._common = pb.ContainerAllocateResponse()
+
+    def prepare(self, files: DriverFiles, devices: Sequence[Device]) -> None:
+        """Put on the node what `devices` need. Call it before they are offered.
+
+        Both modes are prepared, because kubelet replays a container's first answer at each of
+        its restarts, whatever the mode is by then.
+        """
+        needs = describe(self._root, files, devices)
+        if devices:
+            spec = msgspec.json.format(msgspec.json.encode(cdi_spec(needs)))
+            write_atomically(self._root.locate(CDI_SPEC), spec)
+        # A replayed answer may name files that an upgrade has removed, and the runtime creates
+        # a missing source as a directory. Through these links it cannot do that in /usr/lib.
+        folder = self._root.locate(LINKS)
+        for path in {mount.host_path for mount in needs.common.mounts}:
+            link(folder / os.path.basename(path), path)
+        self._needs = needs
+        self._common = pb.ContainerAllocateResponse(envs=dict(needs.common.env))
+        for mount in needs.common.mounts:
+            self._common.mounts.add(
+                host_path=f"{LINKS}/{os.path.basename(mount.host_path)}",
+                container_path=mount.container_path,
+                read_only=True,
+            )
+
+    def allocate(self, devices: Sequence[Device]) -> pb.ContainerAllocateResponse:
+        reply = pb.ContainerAllocateResponse()
+        if self.mode == "cdi":
+            for device in devices:
+                reply.cdi_devices.add(name=f"{CDI_KIND}={device.id}")
+            return reply
+        reply.CopyFrom(self._common)
+        for path in self._needs.device_nodes(device.id for device in devices):
+            reply.devices.add(container_path=path, host_path=path, permissions="rw")
+        return reply
+
+    def prefer(self, free: Sequence[Device], required: Sequence[Device], size: int) -> list[str]:
+        ids = {device.address: device.id for device in free}
+        scores = {frozenset(link.ends): link.score for link in self.links}
+        chosen = prefer(list(ids), [device.address for device in required], size, scores)
+        return [ids[address] for address in chosen]

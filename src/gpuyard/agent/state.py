@@ -1,0 +1,60 @@
+"""What the agent remembers on the node. It fills gaps, and is never trusted over the hardware."""
+
+import logging
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuyard.host.root import Root, write_atomically
+from gpuyard.model.hardware import Card
+
+log = logging.getLogger(__name__)
+
+PATH = "/var/lib/gpuyard/state.json"
+_LARGEST_BYTES = 2**20
+
+
+class Proof(msgspec.Struct, frozen=True):
+    """Why a GPU may be offered under this driver: Passed, Simulated or InUse."""
+
+    driver_version: str
+    outcome: str
+
+
+class State(msgspec.Struct, kw_only=True):
+    """A stored format: fields may be added, with defaults, and never change their meaning."""
+
+    version: int = 1
+    boot_id: str = ""
+    # By PCI address. They keep IDs and labels steady while a card or the driver is away.
+    cards: dict[str, Card] = {}
+    # By UUID, for this boot.
+    proofs: dict[str, Proof] = {}
+
+
+def boot_id(root: Root) -> str:
+    return root.read("/proc/sys/kernel/random/boot_id")
+
+
+def load(root: Root, present: set[str]) -> State:
+    """After a reboot only identities are kept, of the cards whose address is still `present`."""
+    path, boot = root.locate(PATH), boot_id(root)
+    try:
+        with path.open("rb") as file:
+            state = msgspec.json.decode(file.read(_LARGEST_BYTES), type=State)
+    except FileNotFoundError:
+        state = State()
+    except (OSError, ValueError, RecursionError) as error:
+        log.warning("Cannot read %s (%s). Starting from the hardware alone.", PATH, error)
+        state = State()
+    if state.boot_id == boot:
+        return state
+    cards = {at: replace(card, problem=None) for at, card in state.cards.items() if at in present}
+    return State(boot_id=boot, cards=cards)
+
+
+def save(root: Root, state: State) -> None:
+    try:
+        write_atomically(root.locate(PATH), msgspec.json.encode(state))
+    except OSError as error:
+        log.warning("Cannot write %s (%s). The next agent will validate again.", PATH, error)

@@ -1,0 +1,110 @@
+"""What a machine would offer as a node, worked out with no cluster."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuyard.host.features import feature_labels
+from gpuyard.host.root import Root
+from gpuyard.host.scan import Scanner
+from gpuyard.model.hardware import Card, Driver, Hardware, Problem
+from gpuyard.model.offer import offer
+
+_NO_CARD = Problem("NoGpu", "PCI shows no NVIDIA GPU. To try simulated ones, use --simulate.")
+
+
+class InspectedGpu(Struct, frozen=True, kw_only=True, rename="camel"):
+    """Past `pci_id`, the fields are None for a card that the driver does not describe."""
+
+    address: str
+    pci_id: str
+    numa_node: int | None
+    index: int | None = None
+    uuid: str | None = None
+    product: str | None = None
+    memory_mib: int | None = None
+    compute_capability: str | None = None
+    mig: str | None = None
+    problem: Problem | None = None
+
+
+class InspectedDriver(Struct, frozen=True, rename="camel"):
+    version: str
+    cuda_version: str
+    root: str
+
+
+class Inspection(Struct, frozen=True, kw_only=True, rename="camel"):
+    """`labels` are about the GPUs, and `features` about the rest of the machine."""
+
+    gpus: list[InspectedGpu]
+    driver: InspectedDriver | None
+    problem: Problem | None
+    labels: dict[str, str]
+    features: dict[str, str]
+    resources: dict[str, int]
+
+    @property
+    def ok(self) -> bool:
+        found = (self.problem, *(gpu.problem for gpu in self.gpus))
+        return all(problem is None or problem.passing for problem in found)
+
+
+def inspect(
+    machine: Path = Path("/"),
+    *,
+    driver_root: str | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Inspection:
+    """It changes nothing, and no CUDA check runs. `environment` is for the NVML child."""
+    root = Root(machine)
+    with tempfile.TemporaryDirectory(prefix="gpuyard-") as scratch:
+        hardware = asyncio.run(_scan(Scanner(root, Path(scratch), driver_root, environment)))
+    offered = offer(hardware)
+    return Inspection(
+        gpus=[_gpu(card) for card in hardware.cards],
+        driver=_driver(hardware.driver) if hardware.driver else None,
+        problem=hardware.problem if hardware.cards else _NO_CARD,
+        labels=offered.labels,
+        features=feature_labels(root),
+        resources=offered.allocatable,
+    )
+
+
+async def _scan(scanner: Scanner) -> Hardware:
+    try:
+        return await scanner.scan()
+    finally:
+        scanner.nvml.close()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(scanner.nvml.wait_closed(), 1)
+
+
+def _driver(driver: Driver) -> InspectedDriver:
+    return InspectedDriver(driver.version, ".".join(map(str, driver.cuda_version)), driver.root)
+
+
+def _gpu(card: Card) -> InspectedGpu:
+    pci, gpu = card.pci, card.gpu
+    known = InspectedGpu(
+        address=pci.address,
+        pci_id=f"{pci.vendor:04x}:{pci.device:04x}",
+        numa_node=pci.numa_node,
+        problem=card.problem,
+    )
+    if not gpu:
+        return known
+    return replace(
+        known,
+        index=gpu.index,
+        uuid=gpu.uuid,
+        product=gpu.name,
+        memory_mib=gpu.memory_mib,
+        compute_capability=".".join(map(str, gpu.compute_capability)),
+        mig=("on" if gpu.mig_enabled else "off") if gpu.mig_capable else "unsupported",
+    )
