@@ -1,0 +1,171 @@
+"""A driver's files, laid out as NVIDIA's packages and images lay them out."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Literal
+
+from gpuyard.errors import GpuyardError, UsageError
+
+from . import elf, models
+from .store import DIRECTORY
+
+if TYPE_CHECKING:
+    from .schema import Card, Installation
+
+CONTAINER_ROOT = "/run/nvidia/driver"
+
+# By the number that ends their SONAME. The rest carry the driver's whole version there.
+_LIBRARIES = {
+    "0": "EGL_nvidia GLX_nvidia",
+    "1": "cuda cudadebugger GLESv1_CM_nvidia nvcuvid nvidia-allocator nvidia-cfg nvidia-encode"
+    " nvidia-fbc nvidia-ml nvidia-opencl nvidia-opticalflow nvidia-ptxjitcompiler nvoptix"
+    " vdpau_nvidia",
+    "2": "GLESv2_nvidia",
+    "4": "nvidia-nvvm",
+    None: "nvidia-eglcore nvidia-glcore nvidia-glsi nvidia-glvkspirv nvidia-gpucomp nvidia-pkcs11"
+    " nvidia-pkcs11-openssl3 nvidia-rtcore nvidia-tls",
+}
+_PROGRAMS = ("cuda-mps-control", "cuda-mps-server", "debugdump", "persistenced")
+_LOADER_FILES = {
+    "glvnd/egl_vendor.d/10_nvidia.json": ("ICD", "libEGL_nvidia.so.0"),
+    "vulkan/icd.d/nvidia_icd.json": ("ICD", "libGLX_nvidia.so.0"),
+    "vulkan/implicit_layer.d/nvidia_layers.json": ("layer", "libGLX_nvidia.so.0"),
+}
+
+
+@dataclass(frozen=True)
+class Driver:
+    version: str = "580.178.04"
+    module_version: str | None = None  # of the loaded module, where it differs from the files'
+    flavour: Literal["open", "proprietary"] | None = None  # None: what suits the cards
+    root: str = "/"
+    loaded: bool = True
+
+    def __post_init__(self) -> None:
+        for version in (self.version, self.module_version or self.version):
+            if not re.fullmatch(r"[0-9]{3,4}(\.[0-9]{1,4}){1,2}", version):
+                raise UsageError(f"{version!r} is no driver version.", "Write it as 580.178.04.")
+        if self.flavour not in ("open", "proprietary", None):
+            raise UsageError(f"No module is called {self.flavour!r}.", "Use open or proprietary.")
+        if not self.root.startswith("/") or ".." in self.root.split("/"):
+            raise UsageError(
+                f"The driver root {self.root!r} is not a plain absolute path.",
+                f"Give it as the node sees it, such as {CONTAINER_ROOT}.",
+            )
+
+
+def suitable_flavour(cards: Sequence[Card]) -> str:
+    needs = {tuple(models.load(card["model"])["modules"]) for card in cards}
+    return "proprietary" if ("proprietary",) in needs and ("open",) not in needs else "open"
+
+
+def _directories(driver_root: str) -> tuple[PurePosixPath, ...]:
+    """Where libraries, programs, firmware and shared data go, relative to the machine's root."""
+    names = ["lib64", "bin", "firmware", "share"]
+    if driver_root in ("/", CONTAINER_ROOT):
+        names = [f"usr/lib/{os.uname().machine}-linux-gnu", "usr/bin", "lib/firmware", "usr/share"]
+    return tuple(PurePosixPath(driver_root.lstrip("/"), name) for name in names)
+
+
+def library_directory(root: Path, driver_root: str) -> Path:
+    return root / _directories(driver_root)[0]
+
+
+def install(root: Path, installed: Installation, cards: Sequence[Card]) -> None:
+    """Write the files, and list them in `installed`."""
+    version = installed["version"]
+    libraries, programs, firmware, shared = _directories(installed["root"])
+    files = {libraries / name: content for name, content in _libraries(version).items()}
+    files[programs / "nvidia-smi"] = _nvidia_smi(cards, installed["flavour"])
+    for name in _PROGRAMS:
+        files[programs / f"nvidia-{name}"] = b'#!/bin/sh\necho "$0 is not simulated." >&2\nexit 1\n'
+    for name in ("gsp_ga10x.bin", "gsp_tu10x.bin"):
+        files[firmware / "nvidia" / version / name] = b""
+    for name, (kind, library) in _LOADER_FILES.items():
+        manifest = {"file_format_version": "1.0.0", kind: {"library_path": library}}
+        files[shared / name] = json.dumps(manifest).encode()
+    if installed["root"] == CONTAINER_ROOT:
+        path = PurePosixPath(CONTAINER_ROOT.lstrip("/"), "sbin/modprobe")
+        files[path] = _modprobe(root, path)
+    for path, content in files.items():
+        _place(inside(root, path), content)
+    installed["files"] = [str(path) for path in files]
+
+
+def install_modprobe(root: Path) -> None:
+    path = PurePosixPath("sbin/modprobe")
+    _place(inside(root, path), _modprobe(root, path))
+
+
+def remove(root: Path, files: Iterable[str]) -> None:
+    for name in files:
+        path = inside(root, PurePosixPath(name))
+        path.unlink(missing_ok=True)
+        # A driver's own root goes with it, but the node keeps /run, /usr and their like.
+        for parent in path.parents:
+            if parent == root or parent.parent == root:
+                break
+            if not parent.is_dir() or any(parent.iterdir()):
+                break
+            parent.rmdir()
+
+
+def inside(root: Path, path: PurePosixPath) -> Path:
+    """Where a node's path lies. An absolute link in the node would lead to the host's files."""
+    parent = (root / path).parent.resolve()
+    if not parent.is_relative_to(root):
+        raise GpuyardError(
+            f"/{path.parent} in the simulated machine {root} is a link that leads out to {parent}.",
+            "Make it a directory or a relative link.",
+        )
+    return parent / path.name
+
+
+def _libraries(version: str) -> dict[str, bytes | str]:
+    """Files' contents and links' targets by name, each after what it points to."""
+    files: dict[str, bytes | str] = {"nvoptix.bin": b""}
+    for number, names in _LIBRARIES.items():
+        for name in names.split():
+            real, soname = f"lib{name}.so.{version}", f"lib{name}.so.{number or version}"
+            files[real] = elf.shared_object(soname, version, os.uname().machine)
+            files.setdefault(soname, real)
+            files[f"lib{name}.so"] = soname
+    return files
+
+
+def _script(name: str, placeholder: str, value: str) -> bytes:
+    text = (Path(__file__).parent / "scripts" / name).read_text()
+    return text.replace(placeholder, value).encode()
+
+
+def _modprobe(root: Path, path: PurePosixPath) -> bytes:
+    way = os.path.relpath(root / DIRECTORY, inside(root, path).parent)
+    return _script("modprobe", "@SIMULATOR@", way)
+
+
+def _nvidia_smi(cards: Sequence[Card], flavour: str) -> bytes:
+    lines = [
+        f"gpu {card['minor']} '{model['answers']['nvmlDeviceGetName']}' {card['uuid']}"
+        for card in cards
+        if flavour in (model := models.load(card["model"]))["modules"]
+    ]
+    return _script("nvidia-smi", "@GPUS@", "\n".join(lines))
+
+
+def _place(path: Path, content: bytes | str) -> None:
+    """Replace a file as a package manager does: whoever has the old one open keeps it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    new = path.with_name(f".{path.name}.new")
+    new.unlink(missing_ok=True)
+    if isinstance(content, str):
+        new.symlink_to(content)
+    else:
+        new.write_bytes(content)
+        new.chmod(0o755 if content.startswith((b"#!", b"\x7fELF")) else 0o644)
+    new.replace(path)

@@ -1,0 +1,263 @@
+"""A simulated machine, and everything that a test or a person can do to it."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from gpuyard.errors import GpuyardError, UsageError
+
+from . import driver as driver_files
+from . import faults, kernel, mig, models, nodes, partition, spec, topology
+from .driver import Driver
+from .store import Holds, Store, call_name
+
+if TYPE_CHECKING:
+    from .schema import Card, Installation, Module, Rule, State
+
+__all__ = ["Driver", "Machine"]
+
+_COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
+_USUAL_DRIVER = Driver()
+
+
+class Machine:
+    """The machine in the directory `root`. Any process may open it, also while the node runs.
+
+    `gpu` is always a card's position in PCI order. That is its NVML index too, unless the loaded
+    module cannot drive an earlier card.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = Path(root).resolve()
+        self._store = Store(str(self.root))
+        if not self._store.exists():
+            raise GpuyardError(
+                f"{self.root} holds no simulated GPUs.", "Choose a node that was given some."
+            )
+
+    @classmethod
+    def create(
+        cls,
+        root: Path,
+        cards: Sequence[str],
+        *,
+        seed: str,
+        driver: Driver | None = _USUAL_DRIVER,
+        scratch: bool = False,
+    ) -> Machine:
+        """Build a machine. A `scratch` one runs no node: it has nvidia-uvm and needs no /dev."""
+        spec.check_cards(tuple(cards))
+        root = Path(root).resolve()
+        store = Store(str(root))
+        if root == Path("/") or store.exists():
+            raise GpuyardError(f"{root} already belongs to a machine.", "Use a new directory.")
+        os.makedirs(store.directory, exist_ok=True)
+        built, switches = topology.build(cards, seed)
+        store.write(
+            {
+                "scratch": scratch,
+                "booted": scratch,
+                "cards": built,
+                "switches": switches,
+                "installed": None,
+                "module": None,
+                "fabric_ready": True,
+                "resettable": True,
+                "events": [],
+                "rules": [],
+            }
+        )
+        machine = cls(root)
+        driver_files.install_modprobe(root)
+        if driver:
+            machine.install_driver(driver)
+        else:
+            machine.remove_driver()
+        return machine
+
+    @property
+    def uuids(self) -> list[str]:
+        return [card["uuid"] for card in self._store.read()["cards"]]
+
+    def mounts(self) -> list[tuple[Path, str]]:
+        """Bind mounts to make over the node's /proc and /sys, as (source, target in the node)."""
+        # Nothing can be created in those two, so a kernel without PCI has all its buses covered.
+        pci = "/sys/bus/pci" if os.path.isdir("/sys/bus/pci") else "/sys/bus"
+        targets = (pci, "/sys/module", "/proc/devices", "/proc/driver")
+        return [(Path(self._store.directory + target), target) for target in targets]
+
+    def boot(self) -> None:
+        """Do what a boot does. The first one leaves the driver as it was given, flaws and all."""
+        driver_files.install_modprobe(self.root)
+        with self._store.edit() as state:
+            installed, module = state["installed"], state["module"]
+            if installed and not state["booted"]:
+                driver_files.install(self.root, installed, state["cards"])  # /run was emptied
+            elif installed and installed["root"].startswith("/run/"):
+                self._set_files(state, None)
+                module = None
+            elif installed:
+                module = {"version": installed["version"], "flavour": installed["flavour"]}
+            state["booted"] = state["fabric_ready"] = True
+            state["rules"] = []
+            for card in state["cards"]:
+                faults.clear(card)
+            self._load(state, module)
+
+    def install_driver(self, driver: Driver = _USUAL_DRIVER) -> None:
+        """Replace the driver's files, and the module too unless the right one is loaded."""
+        with self._store.edit() as state:
+            flavour = driver.flavour or driver_files.suitable_flavour(state["cards"])
+            root = "/" + os.path.normpath(driver.root).lstrip("/")
+            self._set_files(
+                state, {"version": driver.version, "flavour": flavour, "root": root, "files": []}
+            )
+            version = driver.module_version or driver.version
+            module: Module = {"version": version, "flavour": flavour}
+            if driver.loaded and module == state["module"]:
+                nodes.create(self.root, state)
+            else:
+                self._load(state, module if driver.loaded else None)
+
+    def remove_driver(self) -> None:
+        with self._store.edit() as state:
+            self._load(state, None)
+            self._set_files(state, None)
+
+    def fault(self, gpu: int, kind: str, code: int | None = None) -> None:
+        """Inject `xid` with its code, `lost`, `ecc` or `hang`, or `clear` them."""
+        with self._store.edit() as state:
+            _card(state, gpu)
+            faults.inject(state, gpu, kind, code)
+
+    def miscompute(self, gpu: int, on: bool = True) -> None:
+        """Have the card get a sum wrong, and report no error."""
+        with self._edit(gpu) as card:
+            card["miscomputes"] = on
+
+    def set_fabric(self, ready: bool) -> None:
+        """Until the fabric manager is ready, CUDA answers 802."""
+        with self._store.edit() as state:
+            state["fabric_ready"] = ready
+
+    def set_compute_mode(
+        self, gpu: int, mode: Literal["default", "exclusive", "prohibited"]
+    ) -> None:
+        if mode not in _COMPUTE_MODES:
+            raise UsageError(f"{mode!r} is no compute mode.", f"Use {', '.join(_COMPUTE_MODES)}.")
+        with self._edit(gpu) as card:
+            card["compute_mode"] = _COMPUTE_MODES[mode]
+
+    def set_processes(
+        self, gpu: int, pids: Sequence[int], *, device: str | None = None, graphics: bool = False
+    ) -> None:
+        """Say which processes use the card, or the MIG device on it with the UUID `device`."""
+        with self._edit(gpu) as card:
+            device = device or card["uuid"]
+            if device not in (card["uuid"], *(each["uuid"] for _, each in mig.devices(card))):
+                raise UsageError(f"GPU {gpu} has no MIG device {device}.", "Partition it first.")
+            kept = [each for each in card["processes"] if each["device"] != device]
+            card["processes"] = kept
+            kept.extend({"pid": pid, "device": device, "graphics": graphics} for pid in pids)
+
+    def contexts_created(self, gpu: int) -> int:
+        """How many CUDA contexts the card and its MIG devices have ever had."""
+        return _card(self._store.read(), gpu)["contexts"]
+
+    def partition(self, gpu: int, profiles: Sequence[str]) -> list[str]:
+        """Turn MIG on with just these devices, and return their UUIDs in the same order.
+
+        A name may split its instance, as in `1c.3g.40gb`, or fix its start, as in `1g.10gb@3`.
+        """
+        with self._edit(gpu) as card:
+            if card["processes"]:
+                raise GpuyardError(f"GPU {gpu} is in use.", "End its processes first.")
+            return partition.apply(card, profiles)
+
+    def reset(self, gpu: int) -> None:
+        """Do what `nvidia-smi -r` does: clear faults and instances, and apply a pending mode."""
+        with self._edit(gpu) as card, closing(Holds(self._store)) as holds:
+            if not self._store.read()["resettable"]:
+                raise GpuyardError(f"GPU {gpu} cannot be reset in this machine.", "Reboot it.")
+            if card["processes"] or holds.held_by_others(card["uuid"]):
+                raise GpuyardError(f"GPU {gpu} is in use.", "End its processes and NVML clients.")
+            faults.clear(card)
+            mig.reset(card)
+
+    def set_resettable(self, resettable: bool) -> None:
+        """A virtual machine may not reset its cards, so Ampere's MIG mode waits for a reboot."""
+        with self._store.edit() as state:
+            state["resettable"] = resettable
+
+    def fail_call(
+        self, name: str, code: int, *, gpu: int | None = None, times: int | None = None
+    ) -> None:
+        """Have an NVML or CUDA function return `code` and do nothing, always or a few times."""
+        self._add_rule({"call": name, "gpu": gpu, "seconds": 0, "code": code, "times": times})
+
+    def delay_call(
+        self, name: str, seconds: float, *, gpu: int | None = None, times: int | None = None
+    ) -> None:
+        """Have an NVML or CUDA function wait before it does its work."""
+        self._add_rule({"call": name, "gpu": gpu, "seconds": seconds, "code": 0, "times": times})
+
+    def restore_calls(self) -> None:
+        with self._store.edit() as state:
+            state["rules"] = []
+
+    def _add_rule(self, rule: Rule) -> None:
+        from . import cuda
+        from .nvml import library
+
+        known = {call_name(symbol) for symbol in (*library.symbols(), *cuda.symbols())}
+        rule["call"] = call_name(rule["call"])
+        if rule["call"] not in known:
+            near = difflib.get_close_matches(rule["call"], known, n=1, cutoff=0)
+            raise UsageError(f"{rule['call']!r} is not simulated.", f"The nearest is {near[0]}.")
+        if rule["seconds"] < 0 or (rule["times"] is not None and rule["times"] < 1):
+            raise UsageError("A delay or a count is too small.", "Give positive numbers.")
+        with self._store.edit() as state:
+            if rule["gpu"] is not None:
+                _card(state, rule["gpu"])
+            state["rules"].append(rule)
+
+    @contextmanager
+    def _edit(self, gpu: int) -> Iterator[Card]:
+        with self._store.edit() as state:
+            yield _card(state, gpu)
+            kernel.publish(self._store, state)
+
+    def _set_files(self, state: State, installed: Installation | None) -> None:
+        stale = set(state["installed"]["files"] if state["installed"] else ())
+        if installed:
+            driver_files.install(self.root, installed, state["cards"])
+            stale -= set(installed["files"])
+        driver_files.remove(self.root, stale)
+        state["installed"] = installed
+
+    def _load(self, state: State, module: Module | None) -> None:
+        """Unload the kernel modules, with all that they remember, and load `module`."""
+        nodes.remove(self.root)
+        for card in state["cards"]:
+            flavours = models.load(card["model"])["modules"]
+            card["driven"] = module is not None and module["flavour"] in flavours
+            card["processes"] = []
+            card["compute_mode"] = card["volatile_ecc"] = 0
+            mig.reset(card)
+        # The real module refuses to load when it finds no card that it can drive.
+        state["module"] = module if any(card["driven"] for card in state["cards"]) else None
+        kernel.publish(self._store, state, uvm=state["scratch"])
+        nodes.create(self.root, state)
+
+
+def _card(state: State, gpu: int) -> Card:
+    count = len(state["cards"])
+    if not 0 <= gpu < count:
+        choices = f"Its GPUs are 0 to {count - 1}." if count else "It has none at all."
+        raise UsageError(f"This machine has no GPU {gpu}.", choices)
+    return state["cards"][gpu]

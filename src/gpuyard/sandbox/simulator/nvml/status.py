@@ -1,0 +1,18 @@
+"""NVML's return codes."""
+
+SUCCESS = 0
+UNINITIALIZED = 1
+INVALID_ARGUMENT = 2
+NOT_SUPPORTED = 3
+NOT_FOUND = 6
+INSUFFICIENT_SIZE = 7
+DRIVER_NOT_LOADED = 9
+TIMEOUT = 10
+GPU_IS_LOST = 15
+RESET_REQUIRED = 16
+LIB_RM_VERSION_MISMATCH = 18
+IN_USE = 19
+INSUFFICIENT_RESOURCES = 23
+
+# nvidia-ml-py has its own words for the others.
+MESSAGES = {IN_USE: b"In use by another client", INSUFFICIENT_RESOURCES: b"Insufficient resources"}

@@ -1,0 +1,129 @@
+"""The shapes of the model files and of a machine's state.
+
+Both are plain dictionaries, so that the stand-ins start without importing `typing`.
+Import this module for type checking only.
+"""
+
+from typing import Any, TypedDict
+
+
+class Profile(TypedDict):
+    index: int  # NVML_GPU_INSTANCE_PROFILE_*, which only the call that describes a profile takes
+    id: int  # what every other call takes
+    name: str
+    slices: int
+    limit: int
+    memory: int  # MiB
+    multiprocessors: int
+    engines: dict[str, int]
+    starts: list[int]  # in memory slices, as is size
+    size: int
+
+
+class MigTable(TypedDict):
+    memory_slices: int
+    needs_reset: bool
+    profiles: list[Profile]
+
+
+class NvLink(TypedDict):
+    links: int
+    version: int
+    switches: int  # 0 for cards that are bridged in pairs
+    switch_device: str
+
+
+class Model(TypedDict):
+    source: str
+    pci: dict[str, str]  # sysfs files
+    modules: list[str]  # the flavours of kernel module that can drive it
+    memory: dict[str, int]
+    nvlink: NvLink | None
+    mig: MigTable | None
+    answers: dict[str, Any]
+
+
+class ComputeInstance(TypedDict):
+    serial: int
+    id: int
+    uuid: str
+    slices: int
+    start: int
+
+
+class GpuInstance(TypedDict):
+    serial: int
+    id: int
+    profile: Profile
+    start: int
+    computes: list[ComputeInstance]
+
+
+class Process(TypedDict):
+    pid: int
+    device: str  # the UUID of a card or of a MIG device
+    graphics: bool
+
+
+class Card(TypedDict):
+    model: str
+    uuid: str
+    capability: int  # 90 for 9.0
+    address: str
+    numa: int
+    pcie_switch: int
+    minor: int
+    links: list[str]  # the PCI address at the far end of each NVLink
+    driven: bool  # by the module that is loaded now
+    lost: bool
+    hung: bool
+    miscomputes: bool
+    volatile_ecc: int
+    aggregate_ecc: int
+    compute_mode: int
+    processes: list[Process]
+    contexts: int
+    mig: bool
+    pending_mig: bool
+    instances: list[GpuInstance]
+    serial: int  # counts instances, so that the handle of a destroyed one never works again
+
+
+class Module(TypedDict):
+    version: str
+    flavour: str
+
+
+class Installation(TypedDict):
+    version: str
+    flavour: str
+    root: str
+    files: list[str]
+
+
+class Event(TypedDict):
+    serial: int
+    gpu: int
+    type: int
+    data: int
+
+
+class Rule(TypedDict):
+    call: str
+    gpu: int | None
+    seconds: float
+    code: int
+    times: int | None
+
+
+class State(TypedDict):
+    scratch: bool
+    booted: bool
+    cards: list[Card]
+    switches: dict[str, str]  # PCI address to device ID
+    installed: Installation | None
+    module: Module | None
+    fabric_ready: bool
+    resettable: bool
+    events: list[Event]
+    rules: list[Rule]
