@@ -73,3 +73,11 @@ def listed():
         return array[: count.value]
 
     return listed
+
+
+@pytest.fixture
+def modprobe():
+    def modprobe(root, *arguments):
+        return subprocess.run([root / "sbin/modprobe", *arguments], capture_output=True).returncode
+
+    return modprobe

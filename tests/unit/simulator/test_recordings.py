@@ -7,10 +7,10 @@ import pytest
 
 def plain(value):
     if isinstance(value, ctypes.Structure):
-        return {name: plain(getattr(value, name)) for name, _ in value._fields_}
+        return {name: plain(getattr(value, name)) for name, *_ in value._fields_}
     if isinstance(value, list | tuple | ctypes.Array):
         return [plain(item) for item in value]
-    return getattr(value, "value", value)
+    return value.decode() if isinstance(value, bytes) else getattr(value, "value", value)
 
 
 def ask(nvml, key, listed):

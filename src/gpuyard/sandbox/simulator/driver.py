@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING, Literal
 
 from gpuyard.errors import GpuyardError, UsageError
 
-from . import elf, models
+from . import elf, kernel, models
 from .store import DIRECTORY
 
 if TYPE_CHECKING:
     from .schema import Card, Installation
 
 CONTAINER_ROOT = "/run/nvidia/driver"
+
+# By path in the machine: a file's content, a symbolic link's target, or a hard link's other path.
+_Files = dict[PurePosixPath, bytes | str | Path]
 
 # By the number that ends their SONAME. The rest carry the driver's whole version there.
 _LIBRARIES = {
@@ -53,7 +56,7 @@ class Driver:
                 raise UsageError(f"{version!r} is no driver version.", "Write it as 580.178.04.")
         if self.flavour not in ("open", "proprietary", None):
             raise UsageError(f"No module is called {self.flavour!r}.", "Use open or proprietary.")
-        if not self.root.startswith("/") or ".." in self.root.split("/"):
+        if self.root != "/" + os.path.normpath(f"/{self.root}").lstrip("/"):
             raise UsageError(
                 f"The driver root {self.root!r} is not a plain absolute path.",
                 f"Give it as the node sees it, such as {CONTAINER_ROOT}.",
@@ -81,7 +84,7 @@ def install(root: Path, installed: Installation, cards: Sequence[Card]) -> None:
     """Write the files, and list them in `installed`."""
     version = installed["version"]
     libraries, programs, firmware, shared = _directories(installed["root"])
-    files = {libraries / name: content for name, content in _libraries(version).items()}
+    files: _Files = {libraries / name: content for name, content in _libraries(version).items()}
     files[programs / "nvidia-smi"] = _nvidia_smi(cards, installed["flavour"])
     for name in _PROGRAMS:
         files[programs / f"nvidia-{name}"] = b'#!/bin/sh\necho "$0 is not simulated." >&2\nexit 1\n'
@@ -91,8 +94,7 @@ def install(root: Path, installed: Installation, cards: Sequence[Card]) -> None:
         manifest = {"file_format_version": "1.0.0", kind: {"library_path": library}}
         files[shared / name] = json.dumps(manifest).encode()
     if installed["root"] == CONTAINER_ROOT:
-        path = PurePosixPath(CONTAINER_ROOT.lstrip("/"), "sbin/modprobe")
-        files[path] = _modprobe(root, path)
+        files |= _container_tools(root)
     for path, content in files.items():
         _place(inside(root, path), content)
     installed["files"] = [str(path) for path in files]
@@ -139,14 +141,26 @@ def _libraries(version: str) -> dict[str, bytes | str]:
     return files
 
 
-def _script(name: str, placeholder: str, value: str) -> bytes:
+def _container_tools(root: Path) -> _Files:
+    """modprobe, and what it needs to run with the driver container's files as its root."""
+    top = PurePosixPath(CONTAINER_ROOT.lstrip("/"))
+    files: _Files = {
+        top / "sbin/modprobe": _modprobe(root, top / "sbin/modprobe"),
+        top / DIRECTORY / "proc/devices": root / DIRECTORY / "proc/devices",
+    }
+    if (busybox := inside(root, PurePosixPath("bin/busybox"))).is_file():
+        files[top / "bin/sh"] = busybox
+    return files
+
+
+def _script(name: str, **values: object) -> bytes:
     text = (Path(__file__).parent / "scripts" / name).read_text()
-    return text.replace(placeholder, value).encode()
+    return re.sub("@([A-Z_]+)@", lambda match: str(values[match[1]]), text).encode()
 
 
 def _modprobe(root: Path, path: PurePosixPath) -> bytes:
     way = os.path.relpath(root / DIRECTORY, inside(root, path).parent)
-    return _script("modprobe", "@SIMULATOR@", way)
+    return _script("modprobe", SIMULATOR=way, UVM_MAJOR=kernel.UVM_MAJOR)
 
 
 def _nvidia_smi(cards: Sequence[Card], flavour: str) -> bytes:
@@ -155,16 +169,19 @@ def _nvidia_smi(cards: Sequence[Card], flavour: str) -> bytes:
         for card in cards
         if flavour in (model := models.load(card["model"]))["modules"]
     ]
-    return _script("nvidia-smi", "@GPUS@", "\n".join(lines))
+    return _script("nvidia-smi", GPUS="\n".join(lines))
 
 
-def _place(path: Path, content: bytes | str) -> None:
+def _place(path: Path, content: bytes | str | Path) -> None:
     """Replace a file as a package manager does: whoever has the old one open keeps it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     new = path.with_name(f".{path.name}.new")
     new.unlink(missing_ok=True)
     if isinstance(content, str):
         new.symlink_to(content)
+    elif isinstance(content, Path):
+        path.unlink(missing_ok=True)  # renaming one link of a file to another does nothing
+        new.hardlink_to(content)
     else:
         new.write_bytes(content)
         new.chmod(0o755 if content.startswith((b"#!", b"\x7fELF")) else 0o644)

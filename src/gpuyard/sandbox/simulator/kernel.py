@@ -71,9 +71,9 @@ def _module(state: State, module: Module, uvm: bool) -> dict[str, str]:
     users = uvm + sum(len(card["processes"]) for card in state["cards"])
     files = {
         "proc/devices": _devices(nvidia=True, uvm=uvm),
-        "devices-with-uvm": _devices(nvidia=True, uvm=True),  # for the modprobe script
         "proc/driver/nvidia-caps/mig-minors": _mig_minors(),
         f"{_DRIVER}/version": f"NVRM version: NVIDIA UNIX {banner}  Release Build\n",
+        f"{_DRIVER}/params": "DeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\n",
         f"{_DRIVER}/capabilities/mig/config": _capability(1, 0o400),
         f"{_DRIVER}/capabilities/mig/monitor": _capability(2),
         "sys/module/nvidia/version": version + "\n",

@@ -74,10 +74,9 @@ class Machine:
         )
         machine = cls(root)
         driver_files.install_modprobe(root)
+        kernel.publish(store, store.read())
         if driver:
             machine.install_driver(driver)
-        else:
-            machine.remove_driver()
         return machine
 
     @property
@@ -113,9 +112,9 @@ class Machine:
         """Replace the driver's files, and the module too unless the right one is loaded."""
         with self._store.edit() as state:
             flavour = driver.flavour or driver_files.suitable_flavour(state["cards"])
-            root = "/" + os.path.normpath(driver.root).lstrip("/")
             self._set_files(
-                state, {"version": driver.version, "flavour": flavour, "root": root, "files": []}
+                state,
+                {"version": driver.version, "flavour": flavour, "root": driver.root, "files": []},
             )
             version = driver.module_version or driver.version
             module: Module = {"version": version, "flavour": flavour}

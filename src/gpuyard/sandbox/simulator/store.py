@@ -62,7 +62,8 @@ class Store:
 
     def uvm_loaded(self) -> bool:
         # Kept outside the state, because the modprobe script sets it.
-        return os.path.isdir(os.path.join(self.directory, "sys/module/nvidia_uvm"))
+        with open(os.path.join(self.directory, "proc/devices"), "rb") as devices:
+            return b"nvidia-uvm" in devices.read()
 
     def admit(self, symbol: str, gpus: Collection[int], *, again: bool = False) -> State:
         """Hold a call up while a card of its hangs, then delay or fail it if a rule says so.
