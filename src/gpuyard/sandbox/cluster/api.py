@@ -43,7 +43,7 @@ class Api:
                 f"See the logs in {self._state.logs}.",
             ) from error
         is_json = response.getheader("Content-Type") == "application/json"
-        answer = json.loads(text) if is_json else text
+        answer: Any = json.loads(text) if is_json else text
         if response.status >= 400:
             cause = answer.get("message") if is_json else text
             raise GpuyardError(f"The API server refused {method} {path}: {cause}")

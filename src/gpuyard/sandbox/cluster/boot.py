@@ -36,6 +36,7 @@ def _boot_node(plan: NodePlan) -> None:
     _become_first_process(plan)
     socket.sethostname(plan.name)
     filesystem.enter(plan)
+    linux.forbid_module_changes()
 
 
 def _become_first_process(plan: Plan) -> None:

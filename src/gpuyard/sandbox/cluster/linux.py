@@ -24,6 +24,9 @@ SLAVE = 1 << 19
 SHARED = 1 << 20
 _DETACH = 2
 
+_PR_CAPBSET_DROP = 24
+_CAP_SYS_MODULE = 16
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -88,6 +91,11 @@ def detach(target: str | Path) -> None:
 def pivot_root(new: Path, old: Path) -> None:
     _check(_libc.pivot_root(os.fsencode(new), os.fsencode(old)), "pivot_root")
     os.chdir("/")
+
+
+def forbid_module_changes() -> None:
+    """No program started from here on, however privileged, can load or unload a kernel module."""
+    _check(_libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(_CAP_SYS_MODULE), 0, 0, 0), "prctl")
 
 
 def _check(result: int, action: str) -> None:

@@ -1,5 +1,6 @@
 """One node: its files, its boots, and commands inside it."""
 
+import os
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -88,9 +89,10 @@ class Node:
         self, argv: Sequence[str], *, stdin: IO[bytes] | None = None, check: bool = True
     ) -> "subprocess.CompletedProcess[str]":
         """Runs a command as root inside the node, and captures what it prints."""
-        enter = ["nsenter", f"-t{self._first_process().pid}", "-m", "-u", "-i", "-n", "-p", "--"]
+        pid = self._first_process().pid
+        enter = [str(self._programs.path("busybox")), "nsenter", f"-t{pid}", "-m", "-u", "-i"]
         result = subprocess.run(
-            [self._programs.path("busybox"), *enter, *argv],
+            [*enter, "-n", "-p", "--", _which(argv[0], pid), *argv[1:]],
             stdin=stdin or subprocess.DEVNULL,
             env={"PATH": rootfs.PATH},
             capture_output=True,
@@ -229,6 +231,14 @@ class Node:
 
     def _path(self, path: str) -> Path:
         return Path(f"{self.root}{path}")
+
+
+def _which(command: str, pid: int) -> str:
+    """Its path on the node. For a bare name busybox would run its own, even a real modprobe."""
+    if "/" in command:
+        return command
+    paths = [f"{directory}/{command}" for directory in rootfs.PATH.split(":")]
+    return next((path for path in paths if os.path.lexists(f"/proc/{pid}/root{path}")), paths[-1])
 
 
 def _free_number(state: State, name: str) -> int:
