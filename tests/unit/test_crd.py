@@ -1,0 +1,77 @@
+from typing import Annotated, Literal
+
+import jsonschema
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuyard.api import crd
+from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus
+from gpuyard.api.meta import Model, condition, doc
+from gpuyard.api.schema import structural
+
+
+class Part(Model):
+    """A part.
+
+    With more to say.
+    """
+
+    long_name: str
+    count: Annotated[int | None, doc("How many.")] = None
+
+
+class Tree(Model):
+    children: "tuple[Tree, ...]"
+
+
+def test_a_struct_has_wire_names_descriptions_and_required_fields():
+    assert structural(Part) == {
+        "type": "object",
+        "description": "A part.\n\nWith more to say.",
+        "properties": {
+            "longName": {"type": "string"},
+            "count": {
+                "type": "integer",
+                "format": "int64",
+                "nullable": True,
+                "description": "How many.",
+            },
+        },
+        "required": ["longName"],
+    }
+
+
+def test_a_fields_description_wins_over_its_types_and_rules_pass_through():
+    rules = {"x-kubernetes-validations": [{"rule": "self.longName != ''"}]}
+    schema = structural(Annotated[Part, doc("Mine."), msgspec.Meta(extra_json_schema=rules)])
+    assert schema == structural(Part) | rules | {"description": "Mine."}
+
+
+@pytest.mark.parametrize("model", [Tree, bytes, bool | str, Literal["a", 1], tuple[int, str]])
+def test_refuses_what_a_structural_schema_cannot_say(model):
+    with pytest.raises(TypeError, match="cannot describe"):
+        structural(model)
+
+
+@given(
+    st.builds(
+        GpuNodeStatus,
+        conditions=st.tuples(st.builds(condition, st.text(), st.booleans(), st.text())),
+        gpus=st.tuples(
+            st.builds(
+                GpuStatus,
+                address=st.text(),
+                state=st.sampled_from(["Ready", "Waiting", "Unusable"]),
+                reason=st.text(),
+                index=st.none() | st.integers(0, 15),
+            )
+        ),
+        resources=st.dictionaries(st.text(), st.integers(0, 99)),
+    )
+)
+def test_every_status_fits_the_schema(status):
+    (version,) = crd.definitions()[0]["spec"]["versions"]
+    encoded = msgspec.json.decode(msgspec.json.encode({"status": status}))
+    jsonschema.Draft4Validator(version["schema"]["openAPIV3Schema"]).validate(encoded)

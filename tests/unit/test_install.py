@@ -1,0 +1,78 @@
+import json
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from gpuyard.cli.main import main
+from gpuyard.errors import GpuyardError
+from gpuyard.install import apply, manifests
+from gpuyard.install.manifests import InstallOptions
+
+
+@pytest.fixture
+def install(tmp_path):
+    environment = {"KUBECONFIG": str(tmp_path / "absent")}
+    return lambda *args: CliRunner().invoke(main, ["install", *args], env=environment)
+
+
+def test_a_dry_run_needs_no_cluster_and_prints_the_same_in_both_formats(install):
+    as_yaml = install("--image", "a/b:1", "--dry-run").stdout
+    as_json = install("--image", "a/b:1", "--dry-run", "-o", "json").stdout
+    expected = manifests.objects(InstallOptions(image="a/b:1"))
+    assert list(yaml.safe_load_all(as_yaml)) == json.loads(as_json)["items"] == expected
+    assert not any(isinstance(token, yaml.AliasToken) for token in yaml.scan(as_yaml))
+
+
+def test_options_reach_the_agent_as_they_were_typed(install):
+    options = ["--image=a/b:1", "--injection=cdi", "--driver-root=/opt/$(NODE_NAME) x"]
+    secrets = ["--image-pull-secret=one", "--image-pull-secret=two", "--image-pull-secret=one"]
+    *_, daemon_set = yaml.safe_load_all(install(*options, *secrets, "--dry-run").stdout)
+    pod = daemon_set["spec"]["template"]["spec"]
+    (agent,) = pod["containers"]
+    assert agent["image"] == "a/b:1"
+    assert agent["args"] == ["--injection", "cdi", "--driver-root", "/opt/$$(NODE_NAME) x"]
+    assert pod["imagePullSecrets"] == [{"name": "one"}, {"name": "two"}]
+
+
+@pytest.mark.parametrize(
+    ("argument", "said"),
+    [
+        ("--image=", "not an image reference"),
+        ("--image=a b", "not an image reference"),
+        ("--image=https://registry.invalid/a", "not an image reference"),
+        ("--driver-root=relative", "not an absolute path"),
+        ("--image-pull-secret=No_Good", "name of a Secret"),
+        ("--injection=hooks", "not one of"),
+        ("--timeout=0", "not in the range"),
+        ("--output=json", "goes with --dry-run"),
+    ],
+)
+def test_bad_usage_is_refused_before_a_cluster_is_looked_for(install, argument, said):
+    result = install("--image=a/b:1", argument)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert said in result.stderr
+
+
+def test_a_missing_kubeconfig_is_an_error_with_a_next_step(install):
+    result = install("--image=a/b:1")
+    assert result.exit_code == 1
+    assert "Pass --kubeconfig" in result.stderr
+
+
+def test_the_agent_gets_no_rights_before_their_limits_exist():
+    order = [each["kind"] for each in manifests.objects(InstallOptions(image="a"))]
+    assert order.index("ValidatingAdmissionPolicyBinding") < order.index("ClusterRoleBinding")
+
+
+@pytest.mark.parametrize(("nodes", "budget"), [(0, 2), (10, 2), (11, "10%"), (5000, "10%")])
+def test_an_upgrade_has_room_for_two_nodes_or_a_tenth(nodes, budget):
+    *_, daemon_set = manifests.objects(InstallOptions(image="a"), nodes=nodes)
+    assert daemon_set["spec"]["updateStrategy"]["rollingUpdate"] == {"maxUnavailable": budget}
+
+
+@pytest.mark.parametrize("version", ["v1.29.15-eks-1a2b", "v1.9.0", "unknown"])
+def test_refuses_an_older_kubernetes(version):
+    apply.check_version("v1.30.0+k3s1")
+    with pytest.raises(GpuyardError, match=r"needs 1\.30 or later"):
+        apply.check_version(version)
