@@ -1,0 +1,180 @@
+"""`gpuyard install` on a real control plane. The Nodes have no kubelet: the tests play its part."""
+
+import asyncio
+import json
+from dataclasses import replace
+from typing import Any
+
+import pytest
+from click.testing import CliRunner
+
+from gpuyard.api import names
+from gpuyard.cli.main import main
+from gpuyard.errors import GpuyardError
+from gpuyard.install import apply, manifests, rollout
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+
+HERE = {"namespace": names.NAMESPACE}
+OPTIONS = manifests.InstallOptions(image="first")
+
+
+@pytest.fixture(scope="module")
+def sandbox(start_sandbox):
+    with start_sandbox(install=False) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+async def client(sandbox):
+    async with Client(sandbox.connection()) as client:
+        yield client
+
+
+def install(sandbox, *args):
+    return CliRunner().invoke(main, ["install", "--kubeconfig", str(sandbox.kubeconfig), *args])
+
+
+def thing(kind, name, **fields):
+    metadata = {"name": name, **fields.pop("metadata", {})}
+    return {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": metadata, **fields}
+
+
+async def eventually(attempt):
+    async with asyncio.timeout(60):
+        while not (result := await attempt()):
+            await asyncio.sleep(0.05)
+    return result
+
+
+def test_installs_the_sandboxs_image_and_a_repeat_changes_nothing(sandbox):
+    def stored():
+        listed = install(sandbox, "--dry-run").stdout
+        items = json.loads(sandbox.kubectl("get", "-f-", "-ojson", stdin=listed).stdout)["items"]
+        return [each | {"status": None, "metadata": identity(each["metadata"])} for each in items]
+
+    def identity(metadata):
+        return metadata["uid"], metadata.get("generation"), metadata["labels"]
+
+    result = install(sandbox)
+    assert result.exit_code == 0, result.output
+    assert result.stdout.startswith("gpuyard is installed.")
+    before = stored()
+    assert (
+        before[-1]["spec"]["template"]["spec"]["containers"][0]["image"] == sandbox.images.gpuyard
+    )
+    assert install(sandbox).exit_code == 0
+    assert stored() == before
+
+
+def test_outside_a_sandbox_it_asks_for_an_image(sandbox):
+    annotate, key = ("annotate", "namespace", "kube-system"), "gpuyard.io/sandbox-image"
+    sandbox.kubectl(*annotate, f"{key}-")
+    result = install(sandbox)
+    sandbox.kubectl(*annotate, f"{key}={sandbox.images.gpuyard}")
+    assert result.exit_code == 2
+    assert "pass it as --image" in result.stderr
+
+
+class TestRollout:
+    @pytest.fixture(autouse=True)
+    async def _nodes(self, sandbox, client):
+        room = {"cpu": "8", "memory": "8Gi", "pods": "10"}
+        linux = {"kubernetes.io/os": "linux"}
+        for name, labels in {
+            "broken": linux,
+            "good-1": linux,
+            "good-2": linux,
+            "no-gpu": linux | {names.NO_GPU_LABEL: "boot"},
+            "windows": {"kubernetes.io/os": "windows"},
+        }.items():
+            fields = {
+                "metadata": {"labels": labels},
+                "spec": {"taints": [{"key": "spot", "effect": "NoExecute"}]},
+                "status": {"capacity": room},
+            }
+            await client.create(thing(kinds.NODE, name, **fields))
+        await apply.install(client, OPTIONS)
+        yield
+        sandbox.kubectl("delete", "-n", names.NAMESPACE, "daemonset,gpunodes", "--all")
+        sandbox.kubectl("delete", "nodes", "broken", "good-1", "good-2", "no-gpu", "windows")
+        sandbox.kubectl("delete", "-n", names.NAMESPACE, "pods", "--all", "--force")
+
+    async def play_kubelets(self, sandbox, client, image, unready):
+        """Runs pods until each GPU node has one of `image`. Each node keeps its given state."""
+
+        async def step():
+            seen = {}
+            for pod in await client.list(kinds.POD, dict[str, Any], **HERE):
+                name, node = pod["metadata"]["name"], pod["spec"].get("nodeName")
+                if "deletionTimestamp" in pod["metadata"]:
+                    sandbox.kubectl("delete", "-n", names.NAMESPACE, "pod", name, "--force")
+                elif node and pod["status"]["phase"] == "Pending":
+                    status = pod_status(node not in unready, unready.get(node, {"running": {}}))
+                    await client.patch(kinds.POD, name, status, subresource="status", **HERE)
+                elif node:
+                    seen[node] = pod["spec"]["containers"][0]["image"]
+            return seen == dict.fromkeys(["broken", "good-1", "good-2"], image)
+
+        await eventually(step)
+
+    async def test_waits_until_every_gpu_node_is_ready(self, sandbox, client):
+        lines = []
+        waiting = asyncio.create_task(rollout.wait(client, 120, progress=lines.append))
+        await self.play_kubelets(sandbox, client, "first", {})
+        assert await waiting == 3
+        assert lines[-1] == "3 of 3 agents up to date, 3 ready"
+
+    async def test_one_unready_node_does_not_block_an_upgrade(self, sandbox, client):
+        unready = {"broken": {"running": {}}}
+        await self.play_kubelets(sandbox, client, "first", unready)
+        await apply.install(client, replace(OPTIONS, image="second"))
+        await self.play_kubelets(sandbox, client, "second", unready)
+        assert [line.split(":")[0] for line in await rollout.obstacles(client)] == ["broken"]
+
+    async def test_a_timeout_says_which_nodes_are_not_ready_and_why(self, sandbox, client):
+        pulling = {"waiting": {"reason": "ErrImagePull", "message": "no such image"}}
+        await self.play_kubelets(
+            sandbox, client, "first", {"broken": {"running": {}}, "good-1": pulling}
+        )
+        cause = {
+            "type": "Ready",
+            "status": "False",
+            "reason": "NoDriver",
+            "message": "Install one.",
+        }
+        driver = {"version": "580.1", "cudaVersion": "13.0", "root": "/"}
+        status = {"conditions": [cause], "summary": "8xH200", "driver": driver}
+        for name in ("broken", "good-1"):
+            await client.apply(thing(kinds.GPU_NODE, name))
+            await client.apply(thing(kinds.GPU_NODE, name, status=status), subresource="status")
+
+        with pytest.raises(GpuyardError) as caught:
+            await rollout.wait(client, 0.1)
+        assert caught.value.message.splitlines()[1:] == [
+            "  broken: NoDriver: Install one.",
+            "  good-1: ErrImagePull: no such image",
+        ]
+        head, row = map(str.split, sandbox.kubectl("get", "gpunode/broken").stdout.splitlines())
+        assert head == ["NAME", "READY", "GPUS", "DRIVER", "REASON", "AGE"]
+        assert row[:-1] == ["broken", "False", "8xH200", "580.1", "NoDriver"]
+
+    async def test_names_a_node_that_has_no_room(self, client):
+        full = {"labels": {"kubernetes.io/os": "linux"}}
+        await client.create(thing(kinds.NODE, "full", metadata=full))
+
+        async def named():
+            lines = await rollout.obstacles(client)
+            return [each for each in lines if each.startswith("full: Unschedulable")]
+
+        (line,) = await eventually(named)
+        await client.delete(kinds.NODE, "full")
+        assert "Insufficient memory" in line
+
+
+def pod_status(ready, state):
+    container = {"name": "agent", "image": "", "imageID": "", "ready": ready, "state": state}
+    conditions = [{"type": "Ready", "status": str(ready)}]
+    return {
+        "status": {"phase": "Running", "conditions": conditions, "containerStatuses": [container]}
+    }

@@ -1,0 +1,156 @@
+"""What an agent's real, pod-bound token may and may not do."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from gpuyard.api import names
+from gpuyard.kube import errors, events, kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.connection import Credentials, tls_context
+from gpuyard.kube.objects import MetadataOnly, Node, Pod, Reference
+from tests.cluster.test_install import eventually, thing
+
+
+@pytest.fixture(scope="module")
+def sandbox(start_sandbox):
+    with start_sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def tokens(sandbox):
+    """The token of a pod on the node `own`, and one that is bound to nothing."""
+    metadata = {"labels": {"pool": "a"}, "annotations": {"note": "a"}}
+    status = {"capacity": {"cpu": "8"}}
+    spec = {
+        "nodeName": "own",
+        "serviceAccountName": names.AGENT,
+        "tolerations": [{"operator": "Exists"}],
+        "containers": [{"name": "c", "image": "none"}],
+    }
+    for each in (
+        thing(kinds.NODE, "own", metadata=metadata, status=status),
+        thing(kinds.NODE, "other"),
+        thing(kinds.GPU_NODE, "other"),
+        thing(kinds.POD, "p", metadata={"namespace": names.NAMESPACE}, spec=spec),
+    ):
+        sandbox.kubectl("create", "-f-", stdin=json.dumps(each))
+    create = partial(sandbox.kubectl, "create", "token", "-n", names.NAMESPACE, names.AGENT)
+    bound = create("--bound-object-kind=Pod", "--bound-object-name=p")
+    return bound.stdout.strip(), create().stdout.strip()
+
+
+def holder(sandbox, token):
+    async def credentials(refused):
+        return Credentials(tls_context(None, verify=False), token)
+
+    return Client(replace(sandbox.connection(), credentials=credentials), names.AGENT)
+
+
+@pytest.fixture
+async def agent(sandbox, tokens):
+    async def enforced():
+        # The API server takes up a new policy within a second or so.
+        try:
+            await agent.apply(thing(kinds.NODE, "other"), dry_run=True)
+        except errors.Forbidden as error:
+            return "only its own" in error.message
+        return False
+
+    async with holder(sandbox, tokens[0]) as agent:
+        await eventually(enforced)
+        yield agent
+
+
+async def test_an_agent_can_do_its_job(sandbox, agent):
+    keys = ["nvidia.com/gpu.present", "feature.node.kubernetes.io/rdma.capable", "gpuyard.io/x"]
+    ours = dict.fromkeys(keys, "true")
+    await agent.apply(thing(kinds.NODE, "own", metadata={"labels": ours, "annotations": ours}))
+    for count in ("8", "0", None):
+        both = {part: {"nvidia.com/gpu": count} for part in ("capacity", "allocatable")}
+        await agent.patch(kinds.NODE, "own", {"status": both}, subresource="status")
+        (node,) = await agent.list(kinds.NODE, Node, fields="metadata.name=own")
+        assert node.status.allocatable.get("nvidia.com/gpu") == count
+    assert node.metadata.labels == ours | {"pool": "a"}
+    assert (await agent.apply(thing(kinds.NODE, "own")))["metadata"]["labels"] == {"pool": "a"}
+
+    owner = Reference("v1", "Node", "own", node.metadata.uid)
+    await agent.apply(thing(kinds.GPU_NODE, "own", metadata={"ownerReferences": [owner]}))
+    await agent.apply(thing(kinds.GPU_NODE, "own", status={"summary": "x"}), subresource="status")
+    found = await agent.get(kinds.GPU_NODE, "own", MetadataOnly)
+    assert found.metadata.owner_references == (owner,)
+    await agent.delete(kinds.GPU_NODE, "own")
+
+    assert len(await agent.list(kinds.POD, Pod, fields="spec.nodeName=own")) == 1
+    await events.record(agent, owner, "Working", "Said the agent.", warning=False, source="agent")
+    assert "Said the agent." in sandbox.kubectl("describe", "node", "own").stdout
+
+
+OWNER = {"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "gone"}
+
+
+@pytest.mark.parametrize(
+    ("subresource", "patch", "key"),
+    [
+        (None, {"metadata": {"labels": {"new": "b"}}}, "new"),
+        (None, {"metadata": {"labels": {"pool": "b"}}}, "pool"),
+        (None, {"metadata": {"labels": None}}, "pool"),
+        (None, {"metadata": {"labels": {"not-nvidia.com/x": "b"}}}, "not-nvidia.com/x"),
+        (None, {"metadata": {"annotations": {"note": None}}}, "note"),
+        (None, {"metadata": {"finalizers": ["gpuyard.io/x"]}}, "finalizers"),
+        (None, {"metadata": {"ownerReferences": [OWNER]}}, "ownerReferences"),
+        (None, {"spec": {"unschedulable": True}}, "unschedulable"),
+        (None, {"spec": {"taints": [{"key": "nvidia.com/x", "effect": "NoExecute"}]}}, "taints"),
+        ("status", {"metadata": {"labels": {"pool": "b"}}}, "pool"),
+        ("status", {"status": {"capacity": {"cpu": "9"}}}, "cpu"),
+        ("status", {"status": {"allocatable": {"gpuyard.io/x": "1"}}}, "gpuyard.io/x"),
+        ("status", {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}, "conditions"),
+        ("status", {"status": {"nodeInfo": {"bootID": "b"}}}, "nodeInfo"),
+    ],
+)
+async def test_an_agent_cannot_change_the_rest_of_its_node(agent, subresource, patch, key):
+    with pytest.raises(errors.Forbidden, match=f"may not change {key} in"):
+        await agent.patch(kinds.NODE, "own", patch, subresource=subresource)
+
+
+async def test_an_agent_cannot_write_for_another_node(agent):
+    label = {"metadata": {"labels": {"nvidia.com/x": "y"}}}
+    capacity = {"status": {"capacity": {"nvidia.com/gpu": "1"}}}
+    report = thing(kinds.GPU_NODE, "other", status={"summary": "x"})
+    for write in (
+        partial(agent.patch, kinds.NODE, "other", label),
+        partial(agent.patch, kinds.NODE, "other", capacity, subresource="status"),
+        partial(agent.apply, thing(kinds.GPU_NODE, "new")),
+        partial(agent.create, thing(kinds.GPU_NODE, "", metadata={"generateName": "own"})),
+        partial(agent.patch, kinds.GPU_NODE, "other", label),
+        partial(agent.apply, report, subresource="status"),
+        partial(agent.delete, kinds.GPU_NODE, "other"),
+    ):
+        with pytest.raises(errors.Forbidden, match="agent of node own may write only its own"):
+            await write()
+
+
+@pytest.mark.usefixtures("agent")
+async def test_a_token_that_names_no_node_can_write_none(sandbox, tokens):
+    async with holder(sandbox, tokens[1]) as stray:
+        with pytest.raises(errors.Forbidden, match="not bound to a pod"):
+            await stray.apply(thing(kinds.GPU_NODE, "own"))
+
+
+@pytest.mark.parametrize(
+    "right", ["delete nodes", "create nodes", "create pods", "delete pods", "get secrets"]
+)
+def test_an_agent_has_no_further_rights(sandbox, right):
+    account = f"--as=system:serviceaccount:{names.NAMESPACE}:{names.AGENT}"
+    ask = "auth", "can-i", *right.split(), "-n", names.NAMESPACE, account
+    assert sandbox.kubectl(*ask, check=False).stdout.strip() == "no"
+
+
+def test_the_api_server_finds_no_fault_in_the_policys_expressions(sandbox):
+    policy = f"validatingadmissionpolicy/{names.AGENT}"
+    sandbox.kubectl("wait", "--for=jsonpath={.status.observedGeneration}", policy)
+    status = json.loads(sandbox.kubectl("get", policy, "-ojson").stdout)["status"]
+    assert status["typeChecking"] == {}
