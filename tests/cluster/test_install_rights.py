@@ -8,10 +8,13 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.kube import errors, events, kinds
+from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Credentials, tls_context
 from gpuyard.kube.objects import MetadataOnly, Node, Pod, Reference
 from tests.cluster.test_install import eventually, thing
+from tests.cluster.test_kube import running
+from tests.unit.kube.scripted import until
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +68,7 @@ async def agent(sandbox, tokens):
         yield agent
 
 
-async def test_an_agent_can_do_its_job(sandbox, agent):
+async def test_an_agent_can_do_its_job(sandbox, agent, caplog):
     keys = ["nvidia.com/gpu.present", "feature.node.kubernetes.io/rdma.capable", "gpuyard.io/x"]
     ours = dict.fromkeys(keys, "true")
     await agent.apply(thing(kinds.NODE, "own", metadata={"labels": ours, "annotations": ours}))
@@ -82,7 +85,12 @@ async def test_an_agent_can_do_its_job(sandbox, agent):
     await agent.apply(thing(kinds.GPU_NODE, "own", status={"summary": "x"}), subresource="status")
     found = await agent.get(kinds.GPU_NODE, "own", MetadataOnly)
     assert found.metadata.owner_references == (owner,)
-    await agent.delete(kinds.GPU_NODE, "own")
+    cache = Cache(agent, kinds.GPU_NODE, MetadataOnly, fields="metadata.name=own")
+    async with running(cache):
+        await until(cache.values)
+        await agent.delete(kinds.GPU_NODE, "own")
+        await until(lambda: not cache.values())
+    assert not caplog.text
 
     assert len(await agent.list(kinds.POD, Pod, fields="spec.nodeName=own")) == 1
     await events.record(agent, owner, "Working", "Said the agent.", warning=False, source="agent")

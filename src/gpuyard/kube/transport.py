@@ -1,6 +1,7 @@
 """HTTP to the API server: credentials, deadlines, back-pressure and framing."""
 
 import asyncio
+import os
 import socket
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -143,6 +144,14 @@ def _unreachable(server: str, action: str, error: Exception) -> Unreachable:
         cause = f"the proxy answered {error.status} {error.message}"
     elif isinstance(error, TimeoutError):
         cause = "it did not answer in time"
+    elif isinstance(error, aiohttp.ClientConnectorError):
+        # asyncio words each of these as "Connect call failed".
+        inner = error.os_error
+        plain = isinstance(inner, ConnectionError) and inner.errno
+        told = os.strerror(plain) if plain else inner.strerror or "the connection was closed"
+        cause = f"connecting to {error.host} failed: {told}"
+    elif isinstance(error, aiohttp.ClientPayloadError) and error.__cause__:
+        cause = "the connection broke"
     else:
         cause = str(error).rstrip(".") or type(error).__name__
-    return Unreachable(f"Cannot {action}: no answer from the API server {server}: {cause}.", advice)
+    return Unreachable(f"Cannot {action} at {server}: {cause}.", advice)

@@ -97,7 +97,7 @@ async def test_keeps_its_contents_while_the_server_is_away_and_resumes(server, c
     server.answer(page(node("a"), version="5"), stream(then="hang"))
     await server.request(1)
     await server.stop()
-    await until(lambda: "Cannot connect" in caplog.text)
+    await until(lambda: "Connection refused" in caplog.text)
     assert list(labels(cache)) == ["a"]
 
     server.answer(stream(event("DELETED", node("a", "6")), then="hang"))

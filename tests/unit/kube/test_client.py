@@ -51,7 +51,7 @@ async def test_a_silent_server_runs_into_the_deadline(server, answers):
 
 async def test_names_the_address_of_a_server_that_is_not_there(server, client):
     await server.stop()
-    with pytest.raises(errors.Unreachable, match=f"127.0.0.1:{server.port}") as caught:
+    with pytest.raises(errors.Unreachable, match=f":{server.port}: .*Connection refused") as caught:
         await client.version()
     assert "cluster is running" in caught.value.next_step
 
