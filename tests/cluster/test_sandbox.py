@@ -1,4 +1,4 @@
-"""What a running sandbox offers, on one with two nodes and nothing installed."""
+"""What a running sandbox offers, on one with two nodes that starts with nothing installed."""
 
 import gzip
 import json
@@ -14,7 +14,9 @@ import pytest
 from gpuyard.api.names import SIMULATED_LABEL
 from gpuyard.errors import GpuyardError
 from gpuyard.sandbox import images
-from gpuyard.sandbox.cluster import NodeSpec, Sandbox, passthrough
+from gpuyard.sandbox.cluster import NodeSpec, Sandbox, agents, passthrough, waiting
+from gpuyard.sandbox.cluster.api import Api
+from gpuyard.sandbox.cluster.state import State
 from gpuyard.sandbox.cluster.waiting import wait
 from gpuyard.sandbox.programs import Programs
 
@@ -279,3 +281,19 @@ def test_a_reboot_ends_processes_and_keeps_the_disk(sandbox, servers):
     assert (node.root / "var/lib/durable").exists()
     command = ["wget", "-qO-", f"{servers['cpu']}:8080"]
     assert output_of(sandbox, "after-reboot", "gpu", command) == "on-cpu\n"
+
+
+async def test_waiting_for_gpus_ends_with_the_agents_reason(sandbox, monkeypatch):
+    """Last, since it installs. Async, since callers may have an event loop running."""
+    sandbox.node("gpu").machine.remove_driver()
+    sandbox.install()
+    reason = '-ojsonpath={.status.conditions[?(@.type=="DriverReady")].message}'
+
+    def message():
+        return sandbox.kubectl("get", "gpunode/gpu", reason, check=False).stdout
+
+    wait("the agent's verdict", message, str)
+    monkeypatch.setattr(waiting, "SECONDS", 0)
+    with pytest.raises(GpuyardError, match="the GPUs of node gpu") as raised:
+        agents.wait_for_gpus(Api(State.named(sandbox.name)), "gpu", 1)
+    assert message() in raised.value.next_step

@@ -164,12 +164,13 @@ def fetch(directory: Path) -> None:
 
 @contextmanager
 def download_bars() -> Iterator[programs.Progress]:
-    """A progress callback that shows a bar for each download, while there are any."""
+    """A progress callback that shows a bar for each download, and leaves a line when it ends."""
     bars = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
+        progress.TextColumn("Fetching {task.description}", markup=False),
         progress.BarColumn(),
         progress.DownloadColumn(),
         console=console(stderr=True),
+        transient=True,
     )
     tasks: dict[str, progress.TaskID] = {}
 
@@ -177,10 +178,16 @@ def download_bars() -> Iterator[programs.Progress]:
         if what not in tasks:
             tasks[what] = bars.add_task(what)
             bars.start()
+        elif tasks[what] not in bars.task_ids:
+            return
         bars.update(tasks[what], completed=done, total=total or None)
+        if 0 < total <= done:
+            bars.remove_task(tasks[what])
+            bars.console.print(f"Fetched {what}")
+            if not bars.tasks:
+                bars.live.stop()  # so that what is printed next is not drawn over
 
     try:
         yield update
     finally:
-        if tasks:
-            bars.stop()
+        bars.live.stop()

@@ -104,6 +104,8 @@ def _kubelet() -> dict[str, object]:
         "authentication": {"x509": {"clientCAFile": f"{_KUBERNETES}/ca.crt"}},
         "tlsCertFile": f"{_KUBERNETES}/kubelet.crt",
         "tlsPrivateKeyFile": f"{_KUBERNETES}/kubelet.key",
+        # There is no DNS. With no address at all, kubelet would warn of that for every pod.
+        "clusterDNS": ["127.0.0.1"],
         # The rest keeps kubelet from managing, or judging, a machine that is not its own.
         "cgroupsPerQOS": False,
         "enforceNodeAllocatable": [],
