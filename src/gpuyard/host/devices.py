@@ -32,10 +32,10 @@ def majors(root: Root) -> dict[str, int]:
 
 async def load_uvm(root: Root, driver_root: str) -> Problem | None:
     """Load the module that CUDA needs, with the modprobe that knows where the driver's are."""
-    if "nvidia-uvm" in majors(root):
-        return None
     failure = "the node has no modprobe"
-    for tree in (Root(root / driver_root), root):
+    for tree in (Root(root / each) for each in dict.fromkeys((driver_root, "/"))):
+        if "nvidia-uvm" in majors(root):
+            break
         programs = (f"{folder}/modprobe" for folder in ("/sbin", "/usr/sbin", "/usr/bin"))
         if program := next((each for each in programs if tree.locate(each).is_file()), None):
             command = ["chroot", str(tree.path), program, "nvidia-uvm"]
@@ -43,7 +43,6 @@ async def load_uvm(root: Root, driver_root: str) -> Problem | None:
                 failure = (await run_briefly(command, _MODPROBE_SECONDS)).complaint
             except OSError as error:
                 failure = str(error) or "modprobe did not finish"
-            break
     if "nvidia-uvm" in majors(root):
         return None
     return Problem(

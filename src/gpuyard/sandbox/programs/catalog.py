@@ -22,6 +22,7 @@ class Pin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sha256: str
     files: tuple[str, ...]
     format: str = "conda"
+    platform: str = "linux-64"
 
 
 class Pins(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

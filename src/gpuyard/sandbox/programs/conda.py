@@ -92,7 +92,7 @@ async def _download(pin: Pin, archive: Path, progress: Progress) -> None:
             "Fetching the sandbox's programs needs py-rattler.", "Install gpuyard[sandbox]."
         ) from None
 
-    url = f"{Channel('conda-forge').base_url.rstrip('/')}/linux-64/{archive.name}"
+    url = f"{Channel('conda-forge').base_url.rstrip('/')}/{pin.platform}/{archive.name}"
     client = Client([RetryMiddleware(3)], timeout=_DOWNLOAD_SECONDS)
     progress(pin.name, 0, pin.size)
     with archive.open("wb") as file:
@@ -118,7 +118,7 @@ def _unpack(pin: Pin, archive: Path, into: Path) -> None:
     placeholders = {path["_path"]: path.get("prefix_placeholder") for path in paths}
     for name in pin.files:
         target = into / name
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         (unpacked / name).resolve().rename(target)
         if placeholder := placeholders[name]:
             target.write_bytes(relocate(target.read_bytes(), placeholder.encode()))

@@ -1,0 +1,1 @@
+"""Speed and memory, measured on a sandbox. Each module prints its figures beside their targets."""

@@ -1,0 +1,102 @@
+"""`gpuyard demo`: a short tour, on a sandbox that is removed afterwards."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import click
+
+from gpuyard.api.names import GPU_RESOURCE
+from gpuyard.cli.output import console
+from gpuyard.cli.sandbox import download_bars
+from gpuyard.errors import GpuyardError
+from gpuyard.host.inspection import inspect
+from gpuyard.sandbox.cluster import NodeSpec, Sandbox
+from gpuyard.sandbox.cluster.sandbox import check_machine
+
+_SIMULATED = "h100-80gb:2"
+_POD_SECONDS = 120
+_SHOW_WHAT_ARRIVED = """
+nvidia-smi -L
+echo "Devices:" /dev/nvidia*
+echo "Driver: " /usr/lib64/libcuda.so*
+echo "CUDA vector add: $(python3 -m gpuyard.host.cuda.vector_add)"
+"""
+# A simulated libcuda is a stand-in for the agent alone: nothing computes in a pod.
+_SHOW_WITHOUT_CUDA = _SHOW_WHAT_ARRIVED.rsplit("echo", 1)[0]
+
+
+class _Stage:
+    """A sandbox, and the narration of what happens on it."""
+
+    def __init__(self) -> None:
+        self.out = console()
+        self._started = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self.out.print(f"{time.monotonic() - self._started:5.1f} s  {text}", style="bold")
+
+    def show(self, text: str) -> None:
+        for line in text.strip().splitlines():
+            self.out.print(f"{'':9}{line}", soft_wrap=True)
+
+
+@click.command("demo")
+@click.option("--simulate", is_flag=True, help="Use simulated GPUs even if there is a real one.")
+@click.option(
+    "--binaries",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="Use the programs that `gpuyard sandbox fetch` put there, and no network.",
+)
+def command(simulate: bool, binaries: Path | None) -> None:
+    """Start a sandbox, run a pod that asks for a GPU, show what it got, and clean up."""
+    check_machine()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    stage = _Stage()
+    real = not simulate and bool(inspect().resources.get(GPU_RESOURCE))
+    stage.say("Using this machine's real GPU" if real else f"Using simulated GPUs ({_SIMULATED})")
+    node = NodeSpec("gpu-1", "host" if real else _SIMULATED)
+    with download_bars() as bars:
+        sandbox = Sandbox.up(
+            f"demo-{os.getpid()}", [node], binaries=binaries, progress=bars, report=stage.say
+        )
+    try:
+        _a_pod_gets_a_gpu(stage, sandbox, real=real)
+    finally:
+        sandbox.down()
+    stage.say(f"Cleaned up. The GPU was {'real' if real else 'simulated, so no CUDA ran'}.")
+
+
+def _a_pod_gets_a_gpu(stage: _Stage, sandbox: Sandbox, *, real: bool) -> None:
+    stage.say(f"Running a pod that asks for {GPU_RESOURCE}: 1")
+    script = _SHOW_WHAT_ARRIVED if real else _SHOW_WITHOUT_CUDA
+    _create_pod(sandbox, "first", GPU_RESOURCE, script)
+    _wait_for(sandbox, "first", "Succeeded")
+    stage.say("The pod ran, and received:")
+    stage.show(sandbox.kubectl("logs", "first").stdout)
+    stage.say("kubectl get gpunodes")
+    stage.show(sandbox.kubectl("get", "gpunodes").stdout)
+
+
+def _create_pod(sandbox: Sandbox, name: str, resource: str, script: str) -> None:
+    container = {
+        "name": name,
+        "image": sandbox.images.gpuyard,
+        "command": ["sh", "-ec", script.replace("$(", "$$(")],
+        "resources": {"limits": {resource: 1}},
+    }
+    spec = {"restartPolicy": "Never", "containers": [container]}
+    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+    sandbox.kubectl("create", "-f", "-", stdin=json.dumps(manifest))
+
+
+def _wait_for(sandbox: Sandbox, pod: str, phase: str) -> None:
+    wanted = f"--for=jsonpath={{.status.phase}}={phase}"
+    if sandbox.kubectl(
+        "wait", wanted, f"--timeout={_POD_SECONDS}s", f"pod/{pod}", check=False
+    ).returncode:
+        described = sandbox.kubectl("describe", "pod", pod).stdout
+        raise GpuyardError(f"The demo's pod did not reach {phase}:\n{described}")

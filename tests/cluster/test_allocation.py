@@ -1,0 +1,203 @@
+"""Pods get GPUs, and keep getting them through restarts and faults."""
+
+import json
+import os
+import re
+import signal
+import threading
+
+import pytest
+
+from gpuyard.kube import kinds
+from gpuyard.sandbox.cluster import NodeSpec
+from tests.cluster.helpers import Cluster, eventually, is_ready, pod
+
+UUID = re.compile(r"GPU-[0-9a-f-]{36}")
+
+
+@pytest.fixture(scope="module")
+def running(start_sandbox):
+    nodes = NodeSpec("two", "h100-80gb:2"), NodeSpec("four", "a30:4"), NodeSpec("cpu", "none")
+    with start_sandbox(*nodes) as sandbox, Cluster(sandbox) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running):
+    running.wait_allocatable("two", 2)
+    running.wait_allocatable("four", 4)
+    yield running
+    running.clear()
+
+
+def gpus_of(cluster, name):
+    return UUID.findall(cluster.shell(name, "nvidia-smi -L"))
+
+
+def uuids(cluster, node):
+    return [gpu["uuid"] for gpu in cluster.report(node)["gpus"]]
+
+
+def test_two_pods_get_different_gpus_and_a_third_waits_its_turn(cluster):
+    first, second = cluster.start(pod("two")), cluster.start(pod("two"))
+    freed = gpus_of(cluster, first)
+    assert sorted(freed + gpus_of(cluster, second)) == sorted(uuids(cluster, "two"))
+
+    third = cluster.create(pod("two"))
+    assert "Insufficient nvidia.com/gpu" in cluster.wait_unschedulable(third)
+    cluster.delete(first)
+    cluster.wait_phase(third, "Running")
+    assert gpus_of(cluster, third) == freed
+
+
+def test_a_pod_with_two_gpus_gets_a_pair_joined_by_nvlink(cluster):
+    alone = gpus_of(cluster, cluster.start(pod("four")))
+    pair = gpus_of(cluster, cluster.start(pod("four", gpus=2)))
+    all_four = uuids(cluster, "four")
+    assert alone == all_four[:1]
+    assert sorted(pair) == sorted(all_four[2:])
+
+
+def test_kubelet_learns_the_numa_node_of_each_gpu(cluster):
+    cluster.start(pod("four", gpus=4))
+    root = cluster.sandbox.node("four").root
+    checkpoint = root / "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+    entries = json.loads(checkpoint.read_text())["Data"]["PodDeviceEntries"]
+    by_numa = {numa: set(ids) for numa, ids in entries[-1]["DeviceIDs"].items()}
+    all_four = uuids(cluster, "four")
+    assert by_numa == {"0": set(all_four[:2]), "1": set(all_four[2:])}
+
+
+def test_the_node_is_labelled_and_its_report_says_that_no_cuda_ran(cluster):
+    validated = cluster.wait_reason("two", "Validated", "Simulated")
+    assert "no CUDA ran" in validated["message"]
+    labels = eventually(lambda: (got := cluster.labels("two")).get("nvidia.com/gpu.count") and got)
+    assert labels.items() >= {
+        ("gpuyard.io/simulated", "true"),
+        ("nvidia.com/gpu.present", "true"),
+        ("nvidia.com/gpu.product", "NVIDIA-H100-80GB-HBM3"),
+        ("nvidia.com/gpu.count", "2"),
+        ("feature.node.kubernetes.io/pci-10de.present", "true"),
+        ("feature.node.kubernetes.io/pci-0302_10de.present", "true"),
+        ("feature.node.kubernetes.io/kernel-version.major", os.uname().release.split(".")[0]),
+    }
+
+
+def test_the_agent_takes_itself_off_a_node_with_no_card(cluster):
+    boot = cluster.node("cpu")["status"]["nodeInfo"]["bootID"]
+    eventually(lambda: cluster.labels("cpu").get("gpuyard.io/no-gpu") == boot)
+    eventually(lambda: cluster.agent("cpu") is None)
+    assert not cluster.get(kinds.GPU_NODE, "cpu")
+    assert not [key for key in cluster.labels("cpu") if key.startswith("nvidia.com/")]
+
+
+def test_feature_labels_are_left_to_nfd_where_it_runs(cluster):
+    def set_annotation(value):
+        annotations = {"nfd.node.kubernetes.io/feature-labels": value}
+        cluster.api("patch", kinds.NODE, "four", {"metadata": {"annotations": annotations}})
+
+    def features():
+        return [key for key in cluster.labels("four") if key.startswith("feature.node")]
+
+    set_annotation("pci-10de.present")
+    eventually(lambda: features() == ["feature.node.kubernetes.io/pci-10de.present"])
+    set_annotation(None)
+    eventually(lambda: len(features()) > 1)
+
+
+def test_a_deleted_report_and_a_removed_label_come_back(cluster):
+    cluster.api("delete", kinds.GPU_NODE, "two")
+    patch = {"metadata": {"labels": {"nvidia.com/gpu.product": None}}}
+    cluster.api("patch", kinds.NODE, "two", patch)
+    cluster.wait_reason("two", "Ready", "Offered")
+    eventually(lambda: "nvidia.com/gpu.product" in cluster.labels("two"))
+
+
+def test_a_killed_agent_leaves_running_pods_alone_and_new_ones_work(cluster):
+    machine = cluster.sandbox.node("two").machine
+    old = cluster.start(pod("two"))
+    before, held = cluster.container(old), gpus_of(cluster, old)
+    contexts = [machine.contexts_created(gpu) for gpu in (0, 1)]
+
+    (agent,) = cluster.processes("two", "gpuyard.agent")
+    os.kill(agent, signal.SIGKILL)
+    eventually(lambda: cluster.agent("two")["status"]["containerStatuses"][0]["restartCount"])
+    eventually(lambda: is_ready(cluster.agent("two")))
+
+    new = cluster.start(pod("two"))
+    assert gpus_of(cluster, new) not in ([], held)
+    assert (cluster.container(old), gpus_of(cluster, old)) == (before, held)
+    assert [machine.contexts_created(gpu) for gpu in (0, 1)] == contexts
+
+
+def test_a_killed_nvml_process_is_replaced_and_withdraws_nothing(cluster):
+    before = cluster.condition("two", "Ready")
+    (worker,) = cluster.processes("two", "gpuyard.host.nvml.worker")
+    os.kill(worker, signal.SIGKILL)
+    eventually(lambda: set(cluster.processes("two", "gpuyard.host.nvml.worker")) - {worker})
+    cluster.start(pod("two", gpus=2))
+    assert cluster.condition("two", "Ready") == before
+
+
+def test_a_kubelet_restart_leaves_running_pods_alone_and_new_ones_work(cluster):
+    old = cluster.start(pod("two"))
+    before, held = cluster.container(old), gpus_of(cluster, old)
+    agent = cluster.processes("two", "gpuyard.agent")
+
+    cluster.sandbox.node("two").restart("kubelet")
+
+    new = cluster.start(pod("two"))
+    assert gpus_of(cluster, new) not in ([], held)
+    assert (cluster.container(old), gpus_of(cluster, old)) == (before, held)
+    assert cluster.processes("two", "gpuyard.agent") == agent
+
+
+def test_a_planned_restart_fails_none_of_the_pods_that_arrive_during_it(cluster):
+    agent = cluster.agent("four")["metadata"]["uid"]
+    restart = threading.Thread(target=cluster.sandbox.node("four").restart, args=("agent",))
+    pods = []
+
+    def unfinished():
+        phases = {name: cluster.pod(name)["status"]["phase"] for name in pods}
+        assert "Failed" not in phases.values()
+        return [name for name, phase in phases.items() if phase != "Succeeded"]
+
+    restart.start()
+    while restart.is_alive():
+        # A pod every half second, so that a GPU is free for some of them at each stage.
+        if len(unfinished()) < 8:
+            pods.append(cluster.create(pod("four", "nvidia-smi -L")))
+        restart.join(0.5)
+
+    for name in pods:
+        cluster.wait_phase(name, "Succeeded")
+    assert cluster.agent("four")["metadata"]["uid"] != agent
+    assert any(cluster.events(name, "FailedScheduling") for name in pods)
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("lost", "GpuLost"), ("hang", "GpuNotResponding")])
+def test_one_failed_card_does_not_stop_the_others(cluster, fault, reason):
+    machine = cluster.sandbox.node("four").machine
+    failed, *others = uuids(cluster, "four")
+    labels = cluster.labels("four")
+
+    machine.fault(0, fault)
+    try:
+        cluster.wait_allocatable("four", 3)
+        assert "3 of 4 GPUs are usable" in cluster.wait_reason("four", "Ready", reason)["message"]
+        eventually(lambda: cluster.events("four", reason))
+        cluster.sandbox.node("four").restart("agent")
+        assert sorted(gpus_of(cluster, cluster.start(pod("four", gpus=3)))) == sorted(others)
+        assert cluster.labels("four") == labels
+    finally:
+        machine.fault(0, "clear")
+    assert gpus_of(cluster, cluster.start(pod("four"))) == [failed]
+
+
+def test_gpus_come_back_after_a_reboot_and_are_validated_again(cluster):
+    node = cluster.sandbox.node("two")
+    before, contexts = uuids(cluster, "two"), node.machine.contexts_created(1)
+    node.reboot()
+    eventually(lambda: node.machine.contexts_created(1) > contexts)
+    eventually(lambda: is_ready(cluster.agent("two")))
+    assert sorted(gpus_of(cluster, cluster.start(pod("two", gpus=2)))) == sorted(before)
