@@ -60,8 +60,10 @@ async def until_allocatable(sandbox, *steps):
 def start_to_allocatable(cluster, count, *, validate):
     """From the start of the agent's process, by the kernel's record, to the Node's full count."""
     name = cluster.agent("gpu")["metadata"]["name"]
+    (old,) = cluster.processes("gpu", "gpuyard.agent")
     cluster.api("delete", kinds.POD, name, namespace="gpuyard-system")
-    cluster.wait_allocatable("gpu", 0)
+    eventually(lambda: not Path(f"/proc/{old}").exists(), every=0.01)
+    assert cluster.allocatable("gpu") == 0
     if validate:
         (cluster.sandbox.node("gpu").root / "var/lib/gpuyard/state.json").unlink()
     offered = asyncio.run(until_allocatable(cluster.sandbox, (GPU, count)))
@@ -98,8 +100,8 @@ def agent_processes(cluster):
 
 
 def pss_mib(pids):
-    lines = (line for pid in pids for line in Path(f"/proc/{pid}/smaps_rollup").open())
-    return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+    totals = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
+    return sum(int(text.partition("\nPss:")[2].split()[0]) for text in totals) / 1024
 
 
 def idle_cpu_percent(pids, seconds):

@@ -62,6 +62,8 @@ def archive(tmp_path_factory):
     files = [
         *(path for pattern in tools for path in Path("/usr/bin").glob(pattern)),
         *Path(f"/usr/lib/{multiarch}").glob("*.*"),
+        # JAX compiles with these parts of the CUDA toolkit.
+        *(Path("/usr/local/cuda", part) for part in ("bin/ptxas", "bin/nvlink", "nvvm/libdevice")),
         *Path("/usr/lib64").glob("ld-*"),
         *map(Path, ("/usr/include", "/usr/lib/gcc", "/usr/libexec/gcc", f"/usr/lib/{python}")),
     ]

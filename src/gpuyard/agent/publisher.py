@@ -19,7 +19,7 @@ from gpuyard.kube import events, kinds
 from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import KubeError
-from gpuyard.kube.objects import Meta, Node, Reference, Slim
+from gpuyard.kube.objects import GpuNode, Node, Reference
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +27,6 @@ _NFD_ANNOTATION = "nfd.node.kubernetes.io/feature-labels"
 _RETRY_SECONDS = (0.25, 10.0)
 # Validation changes the status several times within a moment; those changes go out as one.
 _SPACING_SECONDS = 0.2
-
-
-class GpuNode(Slim, frozen=True):
-    metadata: Meta = Meta()
-    status: GpuNodeStatus = GpuNodeStatus()
 
 
 class Publisher:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpuyard.api import gpunode, names
+from gpuyard.api import gpunode, names, policy
 from gpuyard.api.schema import structural
 
 
@@ -14,14 +14,27 @@ def definitions() -> list[dict[str, Any]]:
             "GpuNode",
             "gpunodes",
             "The GPUs of the Node of the same name, and how they are doing.",
-            fields={"status": gpunode.GpuNodeStatus},
+            fields={"spec": gpunode.GpuNodeSpec, "status": gpunode.GpuNodeStatus},
             columns={
                 "Ready": f"{ready}.status",
                 "GPUs": ".status.summary",
                 "Driver": ".status.driver.version",
+                "Policy": ".status.policy.name",
                 "Reason": f"{ready}.reason",
             },
-        )
+        ),
+        definition(
+            "GpuPolicy",
+            "gpupolicies",
+            "How the GPUs of the nodes that it selects are driven, cut and shared.",
+            fields={"spec": policy.PolicySpec, "status": policy.PolicyStatus},
+            columns={
+                "Ready": f"{ready}.status",
+                "Nodes": ".status.nodes",
+                "Applied": ".status.applied",
+                "Reason": f"{ready}.reason",
+            },
+        ),
     ]
 
 

@@ -2,11 +2,15 @@
 
 from typing import Annotated, Literal
 
+from msgspec import field
+
 from gpuyard.api.meta import Conditions, Model, doc
+from gpuyard.api.mig import Instance, Profile, Wanted
 
 DRIVER_READY = "DriverReady"
 VALIDATED = "Validated"
 READY = "Ready"
+POLICY_APPLIED = "PolicyApplied"
 
 GpuState = Literal["Ready", "Waiting", "Unusable"]
 
@@ -23,6 +27,13 @@ class GpuStatus(Model, frozen=True, kw_only=True):
     product: Annotated[str, doc("The model's name.")] = ""
     memory_mib: Annotated[int, doc("Total memory in MiB.")] = 0
     numa_node: Annotated[int | None, doc("The NUMA node that it is attached to.")] = None
+    pci_id: Annotated[str, doc("Vendor and device, such as 10de:2330.")] = ""
+    pci_subsystem_id: str = ""
+    compute_capability: str = ""
+    mig: Annotated[
+        Literal["unsupported", "off", "on", "pending-on", "pending-off"], doc("The MIG mode.")
+    ] = "unsupported"
+    instances: tuple[Instance, ...] = ()
 
 
 class DriverStatus(Model, frozen=True, kw_only=True):
@@ -33,13 +44,69 @@ class DriverStatus(Model, frozen=True, kw_only=True):
     root: Annotated[str, doc("The directory on the node that holds its files.")]
 
 
+class HostStatus(Model, frozen=True, kw_only=True):
+    """What choosing a driver image depends on, and what would stop one from loading."""
+
+    os_id: str = ""
+    os_version: str = ""
+    ostree_version: str = ""
+    kernel: str = ""
+    secure_boot: bool = False
+
+
+class AppliedPolicy(Model, frozen=True, kw_only=True):
+    """The policy that the node runs, which is its last good one if the newest was refused."""
+
+    name: str
+    generation: int
+
+
+class LayoutStatus(Model, frozen=True, kw_only=True):
+    """The MIG layout that was asked for, and how far it has come."""
+
+    name: str
+    state: Literal["pending", "rebooting", "success", "failed"]
+    message: Annotated[str, doc("What it waits for, or why it failed.")] = ""
+    blocked_by: Annotated[tuple[str, ...], doc("Pods in the way, as namespace/name.")] = ()
+    generation: Annotated[int, doc("The GpuNode generation that this is about.")] = 0
+
+
+class Withdrawal(Model, frozen=True, kw_only=True):
+    """Asks the controller for a placeholder pod that takes `count` units of `resource`."""
+
+    resource: str
+    count: int
+    id: Annotated[str, doc("New for each attempt.")]
+
+
 class GpuNodeStatus(Model, frozen=True, kw_only=True):
     """Written by the node's agent."""
 
     conditions: Conditions = ()
     summary: Annotated[str, doc("The GPUs by model, such as `8 x NVIDIA H200`.")] = ""
     gpus: tuple[GpuStatus, ...] = ()
+    profiles: Annotated[dict[str, tuple[Profile, ...]], doc("MIG profiles by product.")] = field(
+        default_factory=dict
+    )
     driver: DriverStatus | None = None
-    resources: Annotated[dict[str, int], doc("Healthy devices by resource name.")] = {}  # noqa: RUF012
+    host: HostStatus = HostStatus()
+    policy: AppliedPolicy | None = None
+    layout: LayoutStatus | None = None
+    resources: Annotated[dict[str, int], doc("Healthy devices by resource name.")] = field(
+        default_factory=dict
+    )
+    holders: Annotated[
+        dict[str, tuple[str, ...]], doc("Pods, as namespace/name, by GPU or slice UUID.")
+    ] = field(default_factory=dict)
+    withdrawals: tuple[Withdrawal, ...] = ()
     injection: Annotated[str, doc("How containers get their GPUs: `cdi` or `mounts`.")] = ""
     agent_version: str = ""
+
+
+class GpuNodeSpec(Model, frozen=True, kw_only=True):
+    """What the controller asks of the node's agent."""
+
+    release_driver: Annotated[bool, doc("Withdraw every GPU and let go of the driver.")] = False
+    on_demand: Annotated[
+        dict[str, Wanted], doc("By GPU UUID, under the layout on-demand. Others stay as they are.")
+    ] = field(default_factory=dict)

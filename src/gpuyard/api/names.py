@@ -7,6 +7,9 @@ NAMESPACE = "gpuyard-system"
 # The agent's DaemonSet, service account and field manager.
 AGENT = "gpuyard-agent"
 AGENT_PORT = 9400
+# The controller's Deployment, service account, Lease and field manager.
+CONTROLLER = "gpuyard-controller"
+CONTROLLER_PORT = 9401
 
 GPU_RESOURCE = "nvidia.com/gpu"
 
@@ -14,3 +17,9 @@ GPU_RESOURCE = "nvidia.com/gpu"
 # during which the agent looked.
 NO_GPU_LABEL = f"{GROUP}/no-gpu"
 SIMULATED_LABEL = f"{GROUP}/simulated"
+# On placeholder pods, with the ID of their withdrawal.
+PLACEHOLDER_LABEL = f"{GROUP}/placeholder"
+PLACEHOLDER_PRIORITY = "gpuyard-placeholder"
+
+LAYOUT_LABEL = "nvidia.com/mig.config"
+LAYOUT_STATE_LABEL = "nvidia.com/mig.config.state"

@@ -60,7 +60,10 @@ def _union(info: types.UnionType, parents: tuple[type, ...]) -> Schema:
         return choices[0] | nullable
     if sorted(each.get("type", "") for each in choices) == ["integer", "string"]:
         return {"x-kubernetes-int-or-string": True, **nullable}
-    raise TypeError(f"a structural schema cannot describe {info}; a union may be of int and str")
+    if sorted(each.get("type", "") for each in choices) == ["array", "string"]:
+        # As in mig-parted's `devices`. No type says that, so it is checked when it is read.
+        return {"x-kubernetes-preserve-unknown-fields": True, **nullable}
+    raise TypeError(f"a structural schema cannot describe {info}; str may join int or a list")
 
 
 def _scalar(info: types.Type) -> Schema:

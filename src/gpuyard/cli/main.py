@@ -13,6 +13,13 @@ from gpuyard.errors import GpuyardError, UsageError
 COMMANDS = {
     "inspect": "Show this machine's GPUs, labels and resources.",
     "install": "Install or upgrade gpuyard on a cluster.",
+    "uninstall": "Remove gpuyard, and all that it made, from a cluster.",
+    "apply": "Check a policy file, show its effect on each node, and apply it.",
+    "import": "Turn the configuration of NVIDIA's stack into policies.",
+    "migrate": "Move a node over from NVIDIA's stack.",
+    "mig": "Plan, apply, check or export MIG layouts with no cluster.",
+    "host": "Prepare this machine for NVIDIA's driver.",
+    "simulate": "Replay a workload trace against ways of cutting GPUs.",
     "sandbox": "Run a local cluster with simulated or real GPUs.",
     "demo": "Run a GPU pod in a throwaway sandbox.",
 }
@@ -36,9 +43,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except GpuyardError as error:
-            failure = click.ClickException(f"{error.message}\n{error.next_step}".rstrip())
-            failure.exit_code = 2 if isinstance(error, UsageError) else 1
-            raise failure from error
+            click.echo(f"Error: {error.message}\n{error.next_step}".rstrip(), err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

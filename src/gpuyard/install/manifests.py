@@ -80,7 +80,8 @@ def _agent_rights() -> list[Manifest]:
     rights = [
         ("", "nodes", ["get", "list", "watch", "patch"]),
         ("", "nodes/status", ["patch"]),
-        ("", "pods", ["list"]),
+        ("", "pods", ["list", "watch"]),
+        (names.GROUP, "gpupolicies", ["list", "watch"]),
         ("", "events", ["create"]),
         (names.GROUP, "gpunodes", ["get", "list", "watch", "create", "patch", "delete"]),
         (names.GROUP, "gpunodes/status", ["patch"]),

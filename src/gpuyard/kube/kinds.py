@@ -59,6 +59,16 @@ ADMISSION_POLICY_BINDING = Kind(
 CRD = Kind(
     "apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", False
 )
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments", True)
+SERVICE = Kind("v1", "Service", "services", True)
+PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", False)
+RUNTIME_CLASS = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", False)
+DISRUPTION_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", True)
+IMAGE_STREAM = Kind("image.openshift.io/v1", "ImageStream", "imagestreams", True)
+SECURITY_CONSTRAINTS = Kind(
+    "security.openshift.io/v1", "SecurityContextConstraints", "securitycontextconstraints", False
+)
+GPU_POLICY = Kind(names.API_VERSION, "GpuPolicy", "gpupolicies", False)
 GPU_NODE = Kind(names.API_VERSION, "GpuNode", "gpunodes", False)
 
 _KNOWN = {(each.api_version, each.kind): each for each in vars().values() if isinstance(each, Kind)}

@@ -3,7 +3,13 @@
 Decoding drops the rest, which keeps caches small and quiet. Never write one of these back.
 """
 
+from typing import Any
+
 import msgspec
+
+from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus
+from gpuyard.api.policy import PolicyStatus
+from gpuyard.model.policy import Policy, read_policy
 
 
 class Slim(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
@@ -88,13 +94,16 @@ class Resources(Slim, frozen=True):
 
 class Container(Slim, frozen=True):
     name: str = ""
+    image: str = ""
     resources: Resources = Resources()
+    restart_policy: str = ""
 
 
 class PodSpec(Slim, frozen=True):
     node_name: str = ""
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
+    overhead: dict[str, str] = {}
 
 
 class PodStatus(Slim, frozen=True):
@@ -109,3 +118,29 @@ class Pod(Slim, frozen=True):
     metadata: Meta = Meta()
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
+
+    @property
+    def key(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def finished(self) -> bool:
+        """Whether the scheduler has stopped counting its requests."""
+        return self.status.phase in ("Succeeded", "Failed")
+
+
+class GpuNode(Slim, frozen=True):
+    metadata: Meta = Meta()
+    spec: GpuNodeSpec = GpuNodeSpec()
+    status: GpuNodeStatus = GpuNodeStatus()
+
+
+class GpuPolicy(Slim, frozen=True):
+    """`spec` stays undecoded, so that a policy that does not fit can be named and refused."""
+
+    metadata: Meta = Meta()
+    spec: dict[str, Any] = {}
+    status: PolicyStatus = PolicyStatus()
+
+    def read(self) -> Policy:
+        return read_policy(self.metadata.name, self.metadata.generation, self.spec)

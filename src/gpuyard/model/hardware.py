@@ -3,6 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.api.mig import Instance, Profile
+
 NVIDIA = 0x10DE
 VGA_CONTROLLER = 0x0300
 THREE_D_CONTROLLER = 0x0302
@@ -49,6 +51,10 @@ class Gpu(Struct, frozen=True, kw_only=True):
     compute_capability: tuple[int, int]
     mig_capable: bool = False
     mig_enabled: bool = False
+    # Whether the other mode has been set, and waits for a reset.
+    mig_pending: bool = False
+    profiles: tuple[Profile, ...] = ()
+    instances: tuple[Instance, ...] = ()
     virtual: bool = False
     clique: str = ""
 

@@ -53,21 +53,21 @@ class Nvml:
 
     async def versions(self) -> tuple[str, tuple[int, int]]:
         """The driver's version, and the newest CUDA that it supports."""
-        return await self._call(tuple[str, tuple[int, int]], "versions")
+        return await self.call(tuple[str, tuple[int, int]], "calls.versions")
 
     async def describe(self, address: str) -> Gpu:
-        return await self._call(Gpu, "describe", address)
+        return await self.call(Gpu, "calls.describe", address)
 
     async def ping(self, address: str) -> None:
         """Raise unless the card itself answers."""
-        await self._call(object, "ping", address)
+        await self.call(object, "calls.ping", address)
 
     async def processes(self, address: str) -> list[int]:
         """The IDs of the processes that compute on the card."""
-        return await self._call(list[int], "processes", address)
+        return await self.call(list[int], "calls.processes", address)
 
     async def links(self, addresses: Sequence[str]) -> list[Link]:
-        return await self._call(list[Link], "links", *addresses)
+        return await self.call(list[Link], "calls.links", *addresses)
 
     def close(self) -> None:
         """Let go of the driver."""
@@ -81,21 +81,24 @@ class Nvml:
         if self._killed:
             await self._killed.wait()
 
-    async def _call(self, into: type[T], function: str, *arguments: object) -> T:
+    async def call(
+        self, into: type[T], function: str, *arguments: object, seconds: float = CALL_SECONDS
+    ) -> T:
+        """Run `module.function` of this package in the child. A card's address goes first."""
         async with self._turn:
             try:
-                reply = await self._ask(function, arguments)
+                reply = await self._ask(function, arguments, seconds)
             except (EOFError, ConnectionError):
                 # A child that was killed from outside says nothing about the card.
                 try:
-                    reply = await self._ask(function, arguments)
+                    reply = await self._ask(function, arguments, seconds)
                 except (EOFError, ConnectionError):
                     raise NvmlError("Crashed", "its process crashed") from None
         if reply.error:
             raise NvmlError(*reply.error)
         return msgspec.convert(reply.value, into)
 
-    async def _ask(self, function: str, arguments: Sequence[object]) -> _Reply:
+    async def _ask(self, function: str, arguments: Sequence[object], seconds: float) -> _Reply:
         if not self._process:
             self._process = await asyncio.create_subprocess_exec(
                 *python_module("gpuyard.host.nvml.worker"),
@@ -104,11 +107,11 @@ class Nvml:
                 stdout=asyncio.subprocess.PIPE,
                 limit=2**22,
             )
-            await self._exchange("start", (), FIRST_CONTACT_SECONDS, vital=True)
+            await self._exchange("calls.start", (), FIRST_CONTACT_SECONDS, vital=True)
         card = str(arguments[0]) if arguments else ""
         first = bool(card) and card not in self._contacted
         reply = await self._exchange(
-            function, arguments, FIRST_CONTACT_SECONDS if first else CALL_SECONDS
+            function, arguments, max(seconds, FIRST_CONTACT_SECONDS) if first else seconds
         )
         self._contacted.add(card)
         return reply

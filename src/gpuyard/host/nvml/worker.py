@@ -1,14 +1,13 @@
 """The NVML child: reads `[function, arguments...]` lines and answers each with a line."""
 
 import ctypes
+import importlib
 import os
 import signal
 import sys
 
 import msgspec
 import pynvml
-
-from gpuyard.host.nvml import calls
 
 _PR_SET_PDEATHSIG = 1
 
@@ -21,7 +20,9 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     for line in sys.stdin.buffer:
-        function, *arguments = msgspec.json.decode(line)
+        name, *arguments = msgspec.json.decode(line)
+        module, function = name.split(".")
+        calls = importlib.import_module(f"{__package__}.{module}")
         try:
             reply = {"value": getattr(calls, function)(*arguments)}
         except pynvml.NVMLError as error:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from gpuyard.kube.connection import Connection
 
 _IMAGE_ANNOTATION = f"{GROUP}/sandbox-image"
-_EXTRA_MODULES = ("cryptography", "pyroute2", "rattler")
+_EXTRA_MODULES = ("cryptography", "pyroute2")
 
 
 class NoSandbox(GpuyardError):

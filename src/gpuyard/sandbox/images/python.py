@@ -27,7 +27,15 @@ _STANDARD_LIBRARY = f"/usr/{sys.platlibdir}/{_PYTHON}"
 _SITE_PACKAGES = f"/usr/local/lib/{_PYTHON}/site-packages"
 PACKAGE = f"{_SITE_PACKAGES}/gpuyard"
 
-_DISTRIBUTIONS = ("aiohttp", "grpclib", "msgspec", "nvidia-ml-py", "protobuf", "PyYAML")
+_DISTRIBUTIONS = (
+    "aiohttp",
+    "grpclib",
+    "msgspec",
+    "nvidia-ml-py",
+    "prometheus-client",
+    "protobuf",
+    "PyYAML",
+)
 _BUILD_FILES = {".c", ".h", ".hash", ".pxd", ".pxi", ".pyc", ".pyi", ".pyx", ".typed"}
 _UNUSED_MODULES = re.compile(
     r"""(site|dist)-packages | sitecustomize | config-.* | tests? | _x?test.* | _?xx.*

@@ -1,0 +1,52 @@
+"""MIG: what a card can be cut into, and how it is cut now."""
+
+from typing import Annotated
+
+from msgspec import field
+
+from gpuyard.api.meta import Model, doc
+
+
+class Profile(Model, frozen=True, kw_only=True):
+    """A shape of GPU instance, as the card describes it."""
+
+    name: Annotated[str, doc("Such as `3g.40gb` or `1g.10gb+me`.")]
+    id: Annotated[int, doc("The profile ID that nvidia-smi shows.")]
+    compute_slices: int
+    size: Annotated[int, doc("How many memory slices it covers.")]
+    starts: Annotated[tuple[int, ...], doc("The memory slices at which it may begin.")]
+    max_count: Annotated[int, doc("The most instances of it that one card can hold.")]
+    memory_mib: int
+    multiprocessors: int
+    copy_engines: int = 0
+    decoders: int = 0
+    encoders: int = 0
+    jpeg_engines: int = 0
+    ofa_engines: int = 0
+
+
+class Slice(Model, frozen=True, kw_only=True):
+    """A compute instance: the MIG device that a pod gets."""
+
+    uuid: str
+    name: Annotated[str, doc("Its instance's profile, or `1c.3g.40gb` for a part of one.")]
+    id: Annotated[int, doc("The compute instance ID.")]
+    compute_slices: int
+    multiprocessors: int = 0
+
+
+class Instance(Model, frozen=True, kw_only=True):
+    """A GPU instance. It usually holds one slice that fills it; with none it is unusable."""
+
+    id: Annotated[int, doc("The GPU instance ID.")]
+    profile: str
+    start: int
+    size: int
+    slices: tuple[Slice, ...] = ()
+
+
+class Wanted(Model, frozen=True, kw_only=True):
+    """How one card should be cut."""
+
+    mig: bool
+    slices: Annotated[dict[str, int], doc("Counts by slice name.")] = field(default_factory=dict)
