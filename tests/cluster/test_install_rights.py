@@ -162,3 +162,16 @@ def test_the_api_server_finds_no_fault_in_the_policys_expressions(sandbox):
     sandbox.kubectl("wait", "--for=jsonpath={.status.observedGeneration}", policy)
     status = json.loads(sandbox.kubectl("get", policy, "-ojson").stdout)["status"]
     assert status["typeChecking"] == {}
+
+
+async def test_an_agent_cannot_write_the_spec_of_its_gpunode(sandbox, agent):
+    asks = {"spec": {"releaseDriver": True}}
+    with pytest.raises(errors.Forbidden, match="may not change the spec"):
+        await agent.create(thing(kinds.GPU_NODE, "own", **asks))
+    await agent.apply(thing(kinds.GPU_NODE, "own"))
+    sandbox.kubectl("patch", "gpunode/own", "--type=merge", "-p", json.dumps(asks))
+    await agent.apply(thing(kinds.GPU_NODE, "own", status={"summary": "x"}), subresource="status")
+    await agent.apply(thing(kinds.GPU_NODE, "own", metadata={"labels": {"a": "b"}}))
+    with pytest.raises(errors.Forbidden, match="may not change the spec"):
+        await agent.patch(kinds.GPU_NODE, "own", {"spec": None})
+    await agent.delete(kinds.GPU_NODE, "own")

@@ -14,7 +14,7 @@ from gpuyard.cli import cluster
 from gpuyard.cli.output import console, print_json
 from gpuyard.errors import UsageError
 from gpuyard.install import apply, manifests, rollout
-from gpuyard.install.manifests import Injection, InstallOptions
+from gpuyard.install.options import Injection, InstallOptions
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import MetadataOnly

@@ -36,6 +36,12 @@ def policy_spec() -> dict[str, Any]:
             "request.name == variables.node",
             "'the agent of node ' + variables.node + ' may write only its own Node and GpuNode'",
         ),
+        _rule(
+            "request.resource.resource != 'gpunodes' || object == null"
+            " || dyn(object).?spec.orValue({})"
+            " == (oldObject == null ? {} : dyn(oldObject).?spec.orValue({}))",
+            "'an agent may not change the spec of its GpuNode'",
+        ),
     ]
     for part, allowed in _MAY_CHANGE.items():
         name = part.rpartition(".")[2]

@@ -1,0 +1,69 @@
+"""What an installation can be asked for, checked before anything is made."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from gpuyard.api import names
+from gpuyard.errors import UsageError
+
+Injection = Literal["auto", "cdi", "mounts"]
+Platform = Literal["plain", "eks", "aks", "openshift", "microk8s", "k3s", "rke2"]
+
+MOST_CONTROLLERS = 9
+IMAGE = r"[\w\[][\w.:/@+\[\]-]*"
+OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+TAINT_KEY = rf"({OBJECT_NAME}/)?[A-Za-z0-9]([\w.-]{{0,61}}[A-Za-z0-9])?"
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstallOptions:
+    """`driver_root` is a directory on the nodes. With none, agents look in the usual places.
+
+    `tolerate` holds further taint keys for the controller. The agent tolerates every taint.
+    """
+
+    image: str
+    image_pull_secrets: tuple[str, ...] = ()
+    platform: Platform = "plain"
+    injection: Injection = "auto"
+    driver_root: str | None = None
+    controller_replicas: int = 1
+    tolerate: tuple[str, ...] = ()
+    runtime_class: bool = True
+    service_monitor: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(IMAGE, self.image, re.ASCII) or "//" in self.image:
+            raise UsageError(
+                f"{self.image!r} is not an image reference.", "Write it as REGISTRY/NAME:TAG."
+            )
+        for secret in self.image_pull_secrets:
+            if not re.fullmatch(OBJECT_NAME, secret):
+                raise UsageError(
+                    f"{secret!r} cannot be the name of a Secret.",
+                    f"Name one in the namespace {names.NAMESPACE}.",
+                )
+        for key in self.tolerate:
+            if not re.fullmatch(TAINT_KEY, key, re.ASCII):
+                raise UsageError(
+                    f"{key!r} is not a taint's key.", "Give the key alone, with no value or effect."
+                )
+        _check_choice("an injection mode", self.injection, get_args(Injection))
+        _check_choice("a platform", self.platform, get_args(Platform))
+        if not 1 <= self.controller_replicas <= MOST_CONTROLLERS:
+            raise UsageError(
+                f"{self.controller_replicas} is not a number of controllers.",
+                f"Ask for 1 to {MOST_CONTROLLERS}.",
+            )
+        root = self.driver_root
+        if root is not None and not (root.startswith("/") and root.isprintable()):
+            raise UsageError(
+                f"The driver root {root!r} is not an absolute path.",
+                "Give the directory as the nodes see it, such as /run/nvidia/driver.",
+            )
+
+
+def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{value!r} is not {what}.", f"Use one of {', '.join(choices)}.")

@@ -1,0 +1,155 @@
+"""The agent's DaemonSet and the controller's Deployment."""
+
+from typing import Any
+
+from gpuyard.api import names
+from gpuyard.install.options import InstallOptions
+from gpuyard.install.parts import NAME_LABEL, PART_OF, Manifest, labelled, manifest
+from gpuyard.kube import kinds
+
+# What GPU nodes are usually tainted with, so that a cluster of nothing else has a controller. The
+# last is a cordon: the controller must be able to come back and lift its own.
+_TOLERATED = (
+    names.GPU_RESOURCE,
+    "sku",
+    "kubernetes.azure.com/scalesetpriority",
+    "node.kubernetes.io/unschedulable",
+)
+_NOBODY = 65534
+
+
+def agent(options: InstallOptions, nodes: int) -> Manifest:
+    pod = agent_pod(options)
+    # An agent that is rightly unready, as over a broken driver, holds one place in this budget for
+    # good, so there must be a second. A percentage alone is one place on up to ten nodes.
+    budget = "10%" if nodes > 10 else 2
+    strategy = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": budget}}
+    return _workload(kinds.DAEMON_SET, names.AGENT, pod, updateStrategy=strategy)
+
+
+def agent_pod(options: InstallOptions) -> dict[str, Any]:
+    args = ["--injection", options.injection]
+    if options.driver_root:
+        # Kubelet expands $(NAME) in arguments, and turns $$ into $.
+        args += ["--driver-root", options.driver_root.replace("$", "$$")]
+    security: dict[str, Any] = {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True}
+    if options.platform == "openshift":
+        security["seLinuxOptions"] = {"type": "spc_t", "level": "s0"}
+    container = _container("agent", options, names.AGENT_PORT) | {
+        "args": args,
+        "env": [
+            _field("NODE_NAME", "spec.nodeName"),
+            # Importing aiohttp parses the system's CA bundle twice. The agent trusts none of it.
+            {"name": "SSL_CERT_FILE", "value": "/dev/null"},
+        ],
+        # No memory limit: the CUDA contexts of validation count against it, and grow with the node.
+        "resources": {"requests": {"cpu": "10m", "memory": "96Mi"}},
+        "securityContext": security,
+        "volumeMounts": [
+            {"name": "host", "mountPath": "/host", "mountPropagation": "HostToContainer"},
+            {"name": "tmp", "mountPath": "/tmp"},
+        ],
+    }
+    may_have_gpus = {"nodeSelectorTerms": [_without(names.NO_GPU_LABEL)]}
+    return _pod(names.AGENT, options, container) | {
+        "priorityClassName": "system-node-critical",
+        "affinity": {
+            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": may_have_gpus}
+        },
+        "tolerations": [{"operator": "Exists"}],
+        "hostPID": True,
+        "volumes": [
+            {"name": "host", "hostPath": {"path": "/", "type": "Directory"}},
+            {"name": "tmp", "emptyDir": {}},
+        ],
+    }
+
+
+def controller(options: InstallOptions) -> Manifest:
+    secrets = ",".join(dict.fromkeys(options.image_pull_secrets))
+    container = _container("controller", options, names.CONTROLLER_PORT) | {
+        "env": [
+            _field("POD_NAME", "metadata.name"),
+            {"name": "GPUYARD_IMAGE", "value": options.image},
+            {"name": "GPUYARD_IMAGE_PULL_SECRETS", "value": secrets},
+        ],
+        "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
+        "securityContext": {
+            "runAsNonRoot": True,
+            # OpenShift gives each namespace a range of users, and refuses any other.
+            **({} if options.platform == "openshift" else {"runAsUser": _NOBODY}),
+            "readOnlyRootFilesystem": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    preferred = "preferredDuringSchedulingIgnoredDuringExecution"
+    no_gpu = {"weight": 100, "preference": _without("nvidia.com/gpu.present")}
+    peers = {
+        "labelSelector": {"matchLabels": {NAME_LABEL: names.CONTROLLER}},
+        "topologyKey": "kubernetes.io/hostname",
+    }
+    pod = _pod(names.CONTROLLER, options, container) | {
+        "priorityClassName": "system-cluster-critical",
+        "affinity": {
+            "nodeAffinity": {preferred: [no_gpu]},
+            "podAntiAffinity": {preferred: [{"weight": 50, "podAffinityTerm": peers}]},
+        },
+        "tolerations": [
+            {"key": key, "operator": "Exists"} for key in (*_TOLERATED, *options.tolerate)
+        ],
+    }
+    return _workload(kinds.DEPLOYMENT, names.CONTROLLER, pod, replicas=options.controller_replicas)
+
+
+def _workload(kind: kinds.Kind, name: str, pod: dict[str, Any], **spec: Any) -> Manifest:
+    spec |= {
+        "selector": {"matchLabels": {NAME_LABEL: name}},
+        "template": {"metadata": {"labels": {NAME_LABEL: name, **PART_OF}}, "spec": pod},
+    }
+    return labelled(manifest(kind, name, spec=spec), {NAME_LABEL: name})
+
+
+def _pod(account: str, options: InstallOptions, container: dict[str, Any]) -> dict[str, Any]:
+    secrets = [{"name": name} for name in dict.fromkeys(options.image_pull_secrets)]
+    return {
+        "serviceAccountName": account,
+        "nodeSelector": {"kubernetes.io/os": "linux"},
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": 30,
+        **({"imagePullSecrets": secrets} if secrets else {}),
+        "containers": [container],
+    }
+
+
+def _container(name: str, options: InstallOptions, port: int) -> dict[str, Any]:
+    return {
+        "name": name,
+        "image": options.image,
+        "imagePullPolicy": "IfNotPresent",
+        "command": ["python3", "-m", f"gpuyard.{name}"],
+        "ports": [{"name": "http", "containerPort": port}],
+        # Kubelet asks for readiness as soon as this passes, without waiting for that probe's turn.
+        "startupProbe": _probe("/healthz", period=1, failures=120) | {"initialDelaySeconds": 1},
+        "livenessProbe": _probe("/healthz", period=20, failures=3),
+        "readinessProbe": _probe("/readyz", period=5, failures=1),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _probe(path: str, *, period: int, failures: int) -> dict[str, Any]:
+    return {
+        "httpGet": {"path": path, "port": "http"},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _field(name: str, path: str) -> dict[str, Any]:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def _without(label: str) -> dict[str, Any]:
+    return {"matchExpressions": [{"key": label, "operator": "DoesNotExist"}]}
