@@ -11,11 +11,11 @@ import tempfile
 from pathlib import Path
 
 from gpuyard import __version__
-from gpuyard.agent import probes
 from gpuyard.agent.loop import Agent, Settings
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
 from gpuyard.host.root import Root
+from gpuyard.kube import probes
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Connection
 
