@@ -6,13 +6,14 @@ cures both, and the next call starts another.
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
 from gpuyard.host.child import kill, python_module
 from gpuyard.model.hardware import Gpu
+from gpuyard.model.health import Event
 from gpuyard.model.topology import Link
 
 T = TypeVar("T")
@@ -41,12 +42,31 @@ class _Reply(msgspec.Struct):
     error: tuple[str, str] | None = None
 
 
+class _EventPipe(asyncio.Protocol):
+    def __init__(self, nvml: "Nvml") -> None:
+        self._nvml, self._listening, self._rest = nvml, nvml.listening, b""
+
+    def data_received(self, data: bytes) -> None:
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        for line in lines:
+            self._nvml.on_event(msgspec.json.decode(line, type=Event))
+
+    def eof_received(self) -> None:
+        # The child has died. A call may have noticed first, and started another.
+        if self._nvml.listening is self._listening:
+            self._nvml.close()
+
+
 class Nvml:
     """Cards are named by PCI address, so that one bad card is never in the way of another."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
+        self.on_event: Callable[[Event], object] = lambda event: None
+        # The cards whose events the present child reports: see `telemetry.listen`.
+        self.listening: set[str] = set()
         self._process: asyncio.subprocess.Process | None = None
+        self._events: asyncio.ReadTransport | None = None
         self._killed: asyncio.subprocess.Process | None = None
         self._contacted: set[str] = set()
         self._turn = asyncio.Lock()
@@ -74,7 +94,10 @@ class Nvml:
         if self._process:
             kill(self._process)
             self._killed, self._process = self._process, None
+        if self._events:
+            self._events.close()
         self._contacted.clear()
+        self.listening = set()
 
     async def wait_closed(self) -> None:
         """Wait until the last child is gone. One that is stuck in the kernel may never be."""
@@ -100,13 +123,7 @@ class Nvml:
 
     async def _ask(self, function: str, arguments: Sequence[object], seconds: float) -> _Reply:
         if not self._process:
-            self._process = await asyncio.create_subprocess_exec(
-                *python_module("gpuyard.host.nvml.worker"),
-                env={**os.environ, **self.environment},
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                limit=2**22,
-            )
+            await self._spawn()
             await self._exchange("calls.start", (), FIRST_CONTACT_SECONDS, vital=True)
         card = str(arguments[0]) if arguments else ""
         first = bool(card) and card not in self._contacted
@@ -115,6 +132,24 @@ class Nvml:
         )
         self._contacted.add(card)
         return reply
+
+    async def _spawn(self) -> None:
+        ours, theirs = os.pipe()
+        try:
+            self._events, _ = await asyncio.get_running_loop().connect_read_pipe(
+                lambda: _EventPipe(self), os.fdopen(ours, "rb", buffering=0)
+            )
+            self._process = await asyncio.create_subprocess_exec(
+                *python_module("gpuyard.host.nvml.worker"),
+                str(theirs),
+                env={**os.environ, **self.environment},
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                pass_fds=[theirs],
+                limit=2**22,
+            )
+        finally:
+            os.close(theirs)
 
     async def _exchange(
         self, function: str, arguments: Sequence[object], seconds: float, *, vital: bool = False

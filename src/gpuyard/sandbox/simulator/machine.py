@@ -129,10 +129,21 @@ class Machine:
             self._set_files(state, None)
 
     def fault(self, gpu: int, kind: str, code: int | None = None) -> None:
-        """Inject `xid` with its code, `lost`, `ecc` or `hang`, or `clear` them."""
+        """Inject one of `faults.KINDS`: `xid` with its code, `lost` and so on, or `clear` them."""
         with self._store.edit() as state:
             _card(state, gpu)
             faults.inject(state, gpu, kind, code)
+
+    def fault_slice(self, gpu: int, device: str, code: int) -> None:
+        """Raise an Xid that is confined to the MIG device with the UUID `device`."""
+        with self._store.edit() as state:
+            _card(state, gpu)
+            faults.raise_xid(state, gpu, code, device)
+
+    def set_load(self, gpu: int, percent: int, *, device: str | None = None) -> None:
+        """Say how busy the card is, or the MIG device on it with the UUID `device`."""
+        with self._edit(gpu) as card:
+            card["load"][device or card["uuid"]] = percent
 
     def miscompute(self, gpu: int, on: bool = True) -> None:
         """Have the card get a sum wrong, and report no error."""

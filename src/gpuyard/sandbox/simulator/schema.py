@@ -80,6 +80,12 @@ class Card(TypedDict):
     miscomputes: bool
     volatile_ecc: int
     aggregate_ecc: int
+    remap_pending: bool
+    remap_failed: bool
+    links_down: list[int]
+    fabric_failed: bool
+    symptoms: dict[str, int]  # answers that replace the model's while a fault lasts
+    load: dict[str, int]  # percent, by the UUID of the card or of a MIG device
     compute_mode: int
     processes: list[Process]
     contexts: int
@@ -106,6 +112,7 @@ class Event(TypedDict):
     gpu: int
     type: int
     data: int
+    instances: list[int]  # the IDs of a GPU instance and a compute instance, or none
 
 
 class Rule(TypedDict):

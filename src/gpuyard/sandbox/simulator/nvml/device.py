@@ -24,7 +24,7 @@ def from_table(call: Call, device: Target, *selectors: int) -> Any:
     key = f"{call.symbol}({','.join(map(str, selectors))})" if selectors else call.symbol
     require(key in device.model["answers"], status.INVALID_ARGUMENT)
     require(not (device.card["mig"] and key in _NOT_UNDER_MIG), status.NOT_SUPPORTED)
-    match device.model["answers"][key]:
+    match device.card["symptoms"].get(key, device.model["answers"][key]):
         case None:
             raise Failure(status.NOT_SUPPORTED)
         case {"error": code}:
@@ -121,4 +121,5 @@ def remapped_rows(call: Call, device: Target) -> tuple[int, int, bool, bool]:
     """Rows for corrected and for uncorrected errors, whether one is pending, whether one failed."""
     card = device.card
     require(card["capability"] >= models.AMPERE, status.NOT_SUPPORTED)
-    return 0, card["aggregate_ecc"], card["volatile_ecc"] > 0, False
+    pending = card["remap_pending"] or card["volatile_ecc"] > 0
+    return 0, card["aggregate_ecc"], pending, card["remap_failed"]

@@ -49,8 +49,9 @@ def wait(call: Call, number: int, data: object, milliseconds: int) -> None:
             if event["type"] & types and event["serial"] > seen:
                 watched[event["gpu"]] = types, event["serial"]
                 found = {"eventType": event["type"], "eventData": event["data"]}
-                whole = {"gpuInstanceId": NO_INSTANCE, "computeInstanceId": NO_INSTANCE}
-                fill(data, {"device": handle(GPU, event["gpu"])} | found | whole)
+                instance, compute = event["instances"] or (NO_INSTANCE, NO_INSTANCE)
+                place = {"gpuInstanceId": instance, "computeInstanceId": compute}
+                fill(data, {"device": handle(GPU, event["gpu"])} | found | place)
                 return
         left = deadline - time.monotonic()
         require(left > 0, status.TIMEOUT)

@@ -52,6 +52,8 @@ def _far_end(device: Target, link: int) -> str:
 @export("nvmlDeviceGetNvLinkState", "gn")
 def link_state(call: Call, device: Target, link: int) -> bool:
     address = _far_end(device, link)
+    if link in device.card["links_down"]:
+        return False
     return not any(card["lost"] for card in call.state["cards"] if card["address"] == address)
 
 
@@ -80,5 +82,6 @@ def fabric_info(call: Call, device: Target) -> dict[str, object]:
     state = _FABRIC_COMPLETED if device.card["links"] else _NO_FABRIC
     if not call.state["fabric_ready"]:
         state = _FABRIC_IN_PROGRESS
+    result = status.TIMEOUT if device.card["fabric_failed"] else status.SUCCESS
     # The cluster's UUID is all zeros unless NVLink spans several machines.
-    return {"state": state, "status": status.SUCCESS, "cliqueId": 0, "clusterUuid": [0] * 16}
+    return {"state": state, "status": result, "cliqueId": 0, "clusterUuid": [0] * 16}

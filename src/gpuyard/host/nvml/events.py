@@ -1,0 +1,75 @@
+"""In the NVML child: a thread that waits for the driver's events and writes them to the parent."""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from functools import cache
+from typing import Any
+
+import msgspec
+import pynvml as nvml
+
+from gpuyard.host.nvml.calls import handle, optional
+from gpuyard.model.health import Event
+
+_WANTED = nvml.nvmlEventTypeXidCriticalError | nvml.nvmlEventTypeDoubleBitEccError
+_WHOLE_CARD = 0xFFFFFFFF
+_WAIT_MILLISECONDS = 1000
+
+_addresses: dict[int | None, str] = {}
+
+
+@cache
+def watch(address: str) -> None:
+    card = handle(address)
+    _addresses[_identity(card)] = address
+    if types := _WANTED & (optional(nvml.nvmlDeviceGetSupportedEventTypes, card) or 0):
+        optional(nvml.nvmlDeviceRegisterEvents, card, types, _event_set())
+
+
+@cache
+def start() -> None:
+    """The child's one argument is the descriptor of the pipe for events."""
+    threading.Thread(target=_relay, args=(_event_set(), int(sys.argv[1])), daemon=True).start()
+
+
+@cache
+def _event_set() -> Any:
+    return nvml.nvmlEventSetCreate()
+
+
+def _identity(card: Any) -> int | None:
+    # Asking a card for its address would fail just when it matters: once it is lost.
+    return ctypes.cast(card, ctypes.c_void_p).value
+
+
+def _relay(event_set: Any, pipe: int) -> None:
+    failing = False
+    while True:
+        try:
+            _send(pipe, _event(nvml.nvmlEventSetWait_v2(event_set, _WAIT_MILLISECONDS)))
+            failing = False
+        except nvml.NVMLError_Timeout:
+            failing = False
+        except nvml.NVMLError:
+            # A lost card can fail the wait itself, at once and every time.
+            if not failing:
+                _send(pipe, Event(""))
+            failing = True
+            time.sleep(0.25)
+
+
+def _event(data: Any) -> Event:
+    address = _addresses.get(_identity(data.device), "")
+    if data.eventType != nvml.nvmlEventTypeXidCriticalError:
+        return Event(address)
+    if data.gpuInstanceId == _WHOLE_CARD:
+        return Event(address, data.eventData)
+    compute = None if data.computeInstanceId == _WHOLE_CARD else data.computeInstanceId
+    return Event(address, data.eventData, data.gpuInstanceId, compute)
+
+
+def _send(pipe: int, event: Event) -> None:
+    os.write(pipe, msgspec.json.encode(event) + b"\n")

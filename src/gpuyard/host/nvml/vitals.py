@@ -1,0 +1,98 @@
+"""In the NVML child: a card's vital signs."""
+
+import ctypes
+from typing import Any, Literal
+
+import pynvml as nvml
+
+from gpuyard.host.nvml.calls import handle, optional
+from gpuyard.model.health import Vitals
+
+_RESTING = range(nvml.NVML_PSTATE_5, nvml.NVML_PSTATE_15 + 1)
+
+
+def read(address: str) -> Vitals:
+    card = handle(address)
+    # NVML answers much of the rest from its cache, even for a card that is gone.
+    optional(nvml.nvmlDeviceGetMemoryInfo, card)
+    pending, failed = _remaps(card)
+    # The width is read between two looks at the power state, which may change at any moment.
+    resting = _resting(card)
+    width = optional(nvml.nvmlDeviceGetCurrPcieLinkWidth, card)
+    widest = optional(nvml.nvmlDeviceGetMaxPcieLinkWidth, card)
+    links = _nvlinks(card)
+    down = tuple(link for link, up in enumerate(links) if not up)
+    return Vitals(
+        uncorrectable_ecc=optional(
+            nvml.nvmlDeviceGetTotalEccErrors,
+            card,
+            nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+            nvml.NVML_VOLATILE_ECC,
+        ),
+        remap_pending=pending,
+        remap_failed=failed,
+        pcie_width=width or None,
+        pcie_max_width=widest or None,
+        resting=resting or (width != widest and _resting(card)),
+        # MIG mode turns a card's NVLinks off.
+        nvlinks_down=None if not links or (down and _in_mig_mode(card)) else down,
+        switched=any(links) and _leads_to_switch(card, links.index(True)),
+        # A card that was passed through without its NVLinks has no fabric to wait for.
+        fabric=_fabric(card) if links else None,
+        slowdown=_slowdown(card),
+    )
+
+
+def _remaps(card: Any) -> tuple[bool | None, bool | None]:
+    if rows := optional(nvml.nvmlDeviceGetRemappedRows, card):
+        return bool(rows[2]), bool(rows[3])
+    pending = optional(nvml.nvmlDeviceGetRetiredPagesPendingStatus, card)
+    return None if pending is None else bool(pending), None
+
+
+def _resting(card: Any) -> bool:
+    return optional(nvml.nvmlDeviceGetPerformanceState, card) in _RESTING
+
+
+def _in_mig_mode(card: Any) -> bool:
+    return any(optional(nvml.nvmlDeviceGetMigMode, card) or ())
+
+
+def _nvlinks(card: Any) -> list[bool]:
+    """Whether each is up."""
+    links = []
+    for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+        state = optional(nvml.nvmlDeviceGetNvLinkState, card, link)
+        if state is None:
+            break
+        # Any other state is up, or asleep to save power.
+        links.append(state != nvml.NVML_FEATURE_DISABLED)
+    return links
+
+
+def _leads_to_switch(card: Any, link: int) -> bool:
+    kind = optional(nvml.nvmlDeviceGetNvLinkRemoteDeviceType, card, link)
+    return bool(kind == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH)
+
+
+def _fabric(card: Any) -> Literal["starting", "ready", "failed"] | None:
+    fabric = nvml.c_nvmlGpuFabricInfo_t()
+    optional(nvml.nvmlDeviceGetGpuFabricInfo, card, ctypes.byref(fabric))
+    if fabric.state == nvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
+        return None
+    if fabric.state != nvml.NVML_GPU_FABRIC_STATE_COMPLETED:
+        return "starting"
+    if fabric.status == nvml.NVML_ERROR_NOT_SUPPORTED:
+        return None
+    return "failed" if fabric.status else "ready"
+
+
+def _slowdown(card: Any) -> Literal["none", "thermal", "power-brake"] | None:
+    # The newer name of this call is missing before driver 535.
+    reasons = optional(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
+    if reasons is None:
+        return None
+    # The general HwSlowdown bit also shows during a change of clocks, so it proves nothing.
+    if reasons & nvml.nvmlClocksEventReasonHwThermalSlowdown:
+        return "thermal"
+    return "power-brake" if reasons & nvml.nvmlClocksEventReasonHwPowerBrakeSlowdown else "none"

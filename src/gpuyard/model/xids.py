@@ -1,0 +1,82 @@
+"""The driver's error codes, classed by the first action that NVIDIA's Xid catalogue asks for.
+
+Follows the catalogue of October 2025. Codes that it lists as unused, or gives no action for, are
+left out unless their meaning is plain.
+"""
+
+from collections.abc import Iterable
+from typing import Literal
+
+Kind = Literal["application", "reset", "service", "harmless"]
+
+_NAMES: dict[Kind, dict[str, Iterable[int]]] = {
+    "application": {
+        "a program stalled the GPU": (8,),
+        "bad command stream": (11, 25, 32),
+        "exception in a kernel": (13,),
+        "bad memory access": (31,),
+        "copy engine error": (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136)),
+        "a program was stopped after its own fault": (43,),
+        "a program's work was cleaned up": (45,),
+        "video engine error": (60, 68, 83, 84, 88, 89, 96, 97, 98),
+        "graphics class error": (69,),
+        "corrupt data was sent to the GPU": (80,),
+        "JPEG engine error": (82, *range(99, 106)),
+        "optical flow engine error": (86, 139),
+        "memory error, contained to one program": (94,),
+    },
+    "harmless": {
+        "firmware notice": (37, 38),
+        "fault during a context switch": (44,),
+        # The vitals tell whether it needs a reset.
+        "a memory row was marked for replacement": (63,),
+        "illegal access by the driver": (66, 67),
+        "many corrected memory errors": (92,),
+        "InfoROM wear limit passed": (93,),
+        "test message": (106, 107),
+        "corrected error on the link to the CPU": (121,),
+        "NVLink privilege error": (137,),
+        "CUDA fast path error": (141,),
+        "deep learning accelerator error": (152, 153),
+        "recovery advice for another Xid": (154,),
+        "a unit could not be retired": (157, 161),
+        "a memory channel was marked for retirement": (160,),
+        "power smoothing notice": range(162, 166),
+        "details of an Xid 48": (171, 172),
+    },
+    "reset": {
+        "the GPU stopped processing": (46,),
+        "double-bit memory error": (48,),
+        "a microcontroller halted": (62, 169),
+        "NVLink error": (74, *range(144, 151), 155),
+        "the GPU fell off the bus": (79,),
+        "memory error, not contained": (95,),
+        "a context switch timed out": (109,),
+        "security fault": (110,),
+        "the GPU's firmware did not answer": (119,),
+        "error in the GPU's firmware": (120,),
+        "link training failed": (136,),
+        "memory error, not recovered": (140,),
+        "the GPU failed to initialise": (143,),
+        "key rotation failed": (151,),
+        "a unit was marked for retirement": (156,),
+        "fatal timeout": (158,),
+        "fatal PCIe timeout": (167,),
+    },
+    "service": {
+        "auxiliary power is not connected": (54,),
+        "a bad memory row could not be replaced": (64,),
+        "the vGPU does not suit the host's driver": (78,),
+    },
+}
+
+CATALOGUE: dict[int, tuple[str, Kind]] = {
+    code: (name, kind)
+    for kind, names in _NAMES.items()
+    for name, codes in names.items()
+    for code in codes
+}
+
+# A card that still needs its reset after one of these fails CUDA work or shows it in its vitals.
+# Xids 144 to 150 are often not fatal, and NVML leaves out the detail that would tell.
+SETTLED_BY_A_TEST = frozenset({46, 62, 79, 109, 119, 120, 143, *range(144, 151), 158, 167, 169})

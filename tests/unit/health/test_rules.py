@@ -1,0 +1,85 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from gpuyard.model.health import Vitals, best, classify, faults, xid_fault
+
+WELL = Vitals(
+    uncorrectable_ecc=0,
+    remap_pending=False,
+    remap_failed=False,
+    pcie_width=16,
+    pcie_max_width=16,
+    nvlinks_down=(),
+    switched=True,
+    fabric="ready",
+    slowdown="none",
+)
+
+
+def reasons(now, first=WELL):
+    return [fault.reason for fault in faults(now, first)]
+
+
+@pytest.mark.parametrize("code", [13, 31, 43, 45, 68, 69, 94])
+def test_an_applications_own_xid_is_no_fault(code):
+    assert classify(code).kind == "application"
+    assert xid_fault(code) is None
+
+
+@pytest.mark.parametrize(
+    ("code", "recovery"),
+    [(48, "reset"), (74, "reset"), (95, "reset"), (79, "retest"), (119, "retest"), (64, "service")],
+)
+def test_a_cards_xid_says_what_recovery_takes(code, recovery):
+    fault = xid_fault(code)
+    assert fault.recovery == recovery
+    assert f"Xid {code}: {classify(code).name}." in fault.message
+
+
+def test_an_unknown_xid_withdraws_the_card_until_it_is_tested():
+    assert xid_fault(987).recovery == "retest"
+
+
+def test_a_card_that_can_tell_nothing_has_no_faults():
+    assert reasons(Vitals(), Vitals()) == reasons(Vitals()) == reasons(WELL, Vitals()) == []
+
+
+def test_a_narrow_slot_and_unused_nvlinks_are_no_fault():
+    always = replace(WELL, pcie_width=8, nvlinks_down=(4, 5))
+    assert reasons(always, always) == []
+    assert reasons(replace(always, pcie_width=4, nvlinks_down=(3, 4, 5)), always) == [
+        "NvLinkDown",
+        "PcieLinkNarrowed",
+    ]
+
+
+def test_a_resting_card_may_narrow_its_link():
+    assert reasons(replace(WELL, pcie_width=1, resting=True)) == []
+
+
+def test_a_starting_fabric_is_a_wait_that_hides_no_fault():
+    starting = replace(WELL, fabric="starting", nvlinks_down=(0, 1))
+    assert [fault.passing for fault in faults(starting, WELL)] == [True]
+    assert reasons(replace(starting, slowdown="thermal")) == ["ThermalSlowdown", "FabricStarting"]
+
+
+def test_links_that_come_up_late_are_watched_from_then_on():
+    first = replace(WELL, pcie_width=1, nvlinks_down=(0, 1, 2), switched=False)
+    first = best(first, replace(WELL, nvlinks_down=(2,)))
+    worse = replace(WELL, pcie_width=8, nvlinks_down=(1, 2))
+    assert reasons(worse, best(first, worse)) == ["NvLinkDown", "PcieLinkNarrowed"]
+
+
+links = st.builds(
+    Vitals,
+    pcie_width=st.none() | st.sampled_from([1, 4, 8, 16]),
+    nvlinks_down=st.none() | st.sets(st.integers(0, 3)).map(tuple),
+    switched=st.booleans(),
+)
+
+
+@given(links, links)
+def test_learning_from_a_reading_never_excuses_it(first, now):
+    assert set(reasons(now, first)) <= set(reasons(now, best(first, now)))

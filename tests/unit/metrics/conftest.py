@@ -1,0 +1,1 @@
+from tests.unit.rigs import build  # noqa: F401
