@@ -11,6 +11,8 @@ from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.model.policy import Policy, read_policy
 
+NVIDIA_PREFIX = "nvidia.com/"
+
 
 class Slim(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
     """Base of decoded objects. They hold no cycles, so the garbage collector can skip them."""
@@ -104,6 +106,7 @@ class PodSpec(Slim, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     overhead: dict[str, str] = {}
+    image_pull_secrets: tuple[Reference, ...] = ()
 
 
 class PodStatus(Slim, frozen=True):
@@ -127,6 +130,31 @@ class Pod(Slim, frozen=True):
     def finished(self) -> bool:
         """Whether the scheduler has stopped counting its requests."""
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        """Whether any container has a GPU, a slice or a replica. Those always come with a limit."""
+        return any(
+            resource.startswith(NVIDIA_PREFIX) and amount != "0"
+            for container in self.spec.init_containers + self.spec.containers
+            for resource, amount in container.resources.limits.items()
+        )
+
+    @property
+    def of_daemon_set(self) -> bool:
+        return any(owner.kind == "DaemonSet" for owner in self.metadata.owner_references)
+
+
+class LeaseSpec(Slim, frozen=True):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+    lease_transitions: int = 0
+    renew_time: str | None = None
+
+
+class Lease(Slim, frozen=True):
+    metadata: Meta = Meta()
+    spec: LeaseSpec = LeaseSpec()
 
 
 class GpuNode(Slim, frozen=True):

@@ -1,0 +1,1 @@
+"""The cluster's loops, which run in whichever replica holds the Lease."""

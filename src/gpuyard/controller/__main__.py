@@ -1,0 +1,66 @@
+"""The controller's process, as its Deployment starts it."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import sys
+
+from prometheus_client import Gauge, generate_latest
+
+from gpuyard import __version__
+from gpuyard.api import names
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.leader import lead
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import probes
+from gpuyard.kube.client import Client
+from gpuyard.kube.connection import Connection
+from gpuyard.kube.lease import Election
+
+log = logging.getLogger("gpuyard.controller")
+
+_LEADING = Gauge("gpuyard_controller_leading", "1 in the replica that holds the Lease, else 0.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python3 -m gpuyard.controller", description=__doc__)
+    parser.parse_args()
+    for name in ("POD_NAME", "GPUYARD_IMAGE"):
+        if not os.environ.get(name):
+            parser.error(f"{name} is not set. This runs in the pod that `gpuyard install` makes.")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log.info("gpuyard controller %s", __version__)
+    try:
+        asyncio.run(_serve(os.environ["POD_NAME"], os.environ["GPUYARD_IMAGE"]))
+    except (GpuyardError, OSError) as error:
+        sys.exit(f"The controller cannot start: {error}")
+
+
+async def _serve(pod_name: str, image: str) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with Client(Connection.in_cluster(), manager=names.CONTROLLER) as client:
+
+        async def serve_term() -> None:
+            # New caches each time: nothing is decided on a view from before another's term.
+            with _LEADING.track_inprogress():
+                await lead(Cluster(client, image, pod_name))
+
+        election = Election(client, names.NAMESPACE, names.CONTROLLER, pod_name)
+        # A task that fails ends the process, so to answer at all is to be alive.
+        answers = {"/healthz": lambda: "", "/readyz": lambda: election.trouble}
+        async with (
+            probes.serving(names.CONTROLLER_PORT, answers, generate_latest),
+            asyncio.TaskGroup() as tasks,
+        ):
+            running = tasks.create_task(election.run(serve_term))
+            await stop.wait()
+            running.cancel()
+    log.info("Stopped")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""What runs in the replica that holds the Lease."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.layouts import LayoutEvictions
+from gpuyard.controller.placeholders import Placeholders
+from gpuyard.controller.policies import Policies
+from gpuyard.controller.reboots import Reboots
+
+
+class Controller(Protocol):
+    async def run(self) -> None: ...
+
+
+CONTROLLERS: tuple[Callable[[Cluster], Controller], ...] = (
+    Placeholders,
+    Policies,
+    LayoutEvictions,
+    Reboots,
+)
+
+
+async def lead(cluster: Cluster) -> None:
+    """Runs until cancelled. Controllers are made only once the caches are complete."""
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(cluster.run())
+        await cluster.synced()
+        for controller in CONTROLLERS:
+            tasks.create_task(controller(cluster).run())
