@@ -6,6 +6,7 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 from gpuyard.api import names
@@ -72,13 +73,12 @@ class Placeholders:
                 await self._replace(gpu_node, wanted[name], found.get(name))
                 tries[name].count += 1
                 tries[name].next_at = time.monotonic() + back_off(tries[name].count)
-        for each in asked:
-            if not _is_sound(each):
-                message = (
-                    f"The withdrawal {each.id!r} of {each.count} {each.resource!r} is ignored. It "
-                    f"needs a label value as its ID, a count from 1 and a resource in {NVIDIA_PREFIX}"
-                )
-                await self._cluster.record(gpu_node, "BadWithdrawal", message, warning=True)
+        for each in filterfalse(_is_sound, asked):
+            message = (
+                f"The withdrawal {each.id!r} of {each.count} {each.resource!r} is ignored. It "
+                f"needs a label value as ID, a count from 1, and a resource under {NVIDIA_PREFIX}."
+            )
+            await self._cluster.record(gpu_node, "BadWithdrawal", message, warning=True)
         return min((tries[name].next_at - time.monotonic() for name in lacking), default=None)
 
     async def _replace(self, gpu_node: GpuNode, withdrawal: Withdrawal, old: Pod | None) -> None:
