@@ -1,10 +1,11 @@
 """The CustomResourceDefinitions, made from the resources' types."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from gpuyard.api import gpunode, names, policy
-from gpuyard.api.schema import structural
+from gpuyard.api.schema import Schema, structural
 
 
 def definitions() -> list[dict[str, Any]]:
@@ -30,6 +31,7 @@ def definitions() -> list[dict[str, Any]]:
             fields={"spec": policy.PolicySpec, "status": policy.PolicyStatus},
             columns={
                 "Ready": f"{ready}.status",
+                "Priority": ".spec.priority",
                 "Nodes": ".status.nodes",
                 "Applied": ".status.applied",
                 "Reason": f"{ready}.reason",
@@ -60,7 +62,10 @@ def definition(
         "storage": True,
         "subresources": {"status": {}},
         "additionalPrinterColumns": [
-            *({"name": name, "type": "string", "jsonPath": path} for name, path in columns.items()),
+            *(
+                {"name": name, "type": _column_type(schema, path), "jsonPath": path}
+                for name, path in columns.items()
+            ),
             {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
         ],
         "schema": {"openAPIV3Schema": schema},
@@ -76,3 +81,10 @@ def definition(
             "versions": [version],
         },
     }
+
+
+def _column_type(schema: Schema, path: str) -> str:
+    """Raises KeyError for a path to no field, whose column would be blank for ever."""
+    for step in re.sub(r"\[.*?\]", "", path).split(".")[1:]:
+        schema = schema.get("items", schema)["properties"][step]
+    return str(schema["type"])

@@ -5,8 +5,10 @@ an `enum` with no type. Defaults stay out, so that the types remain the one plac
 """
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Meta
 from msgspec import inspect as types
 
 Schema = dict[str, Any]
@@ -17,6 +19,15 @@ _LIMITS = {
     types.VarTupleType: {"min_length": "minItems", "max_length": "maxItems"},
     types.DictType: {"min_length": "minProperties", "max_length": "maxProperties"},
 }
+
+
+def checked(rules: Mapping[str, str], **bounds: int) -> Meta:
+    """CEL rules with their messages, and the `bounds` by which the API server judges their cost.
+
+    Only the API server checks these. Decoding does not.
+    """
+    validations = [{"rule": rule, "message": message} for rule, message in rules.items()]
+    return Meta(extra_json_schema={"x-kubernetes-validations": validations, **bounds})
 
 
 def structural(model: Any) -> Schema:
@@ -59,7 +70,8 @@ def _union(info: types.UnionType, parents: tuple[type, ...]) -> Schema:
     if len(choices) == 1:
         return choices[0] | nullable
     if sorted(each.get("type", "") for each in choices) == ["integer", "string"]:
-        return {"x-kubernetes-int-or-string": True, **nullable}
+        bounds = {k: each[k] for each in choices for k in ("minimum", "maximum") if k in each}
+        return {"x-kubernetes-int-or-string": True, **bounds, **nullable}
     if sorted(each.get("type", "") for each in choices) == ["array", "string"]:
         # As in mig-parted's `devices`. No type says that, so it is checked when it is read.
         return {"x-kubernetes-preserve-unknown-fields": True, **nullable}
