@@ -9,10 +9,14 @@ from typing import Any
 
 import pynvml as nvml
 
+from gpuyard.host.nvml import mig
+from gpuyard.host.nvml.handles import handle as handle
+from gpuyard.host.nvml.handles import optional as optional
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.topology import Link
 
 _SWITCH = "switch"
+_COMPUTING = nvml.nvmlDeviceGetComputeRunningProcesses
 
 
 def start() -> None:
@@ -30,15 +34,21 @@ def describe(address: str) -> Gpu:
     # Cards that share the CPU's memory report none of their own.
     memory = optional(nvml.nvmlDeviceGetMemoryInfo, card)
     virtualization = optional(nvml.nvmlDeviceGetVirtualizationMode, card)
+    memory_bytes = memory.total if memory else 0
+    enabled, pending = map(bool, mig_mode or (False, False))
+    profiles = mig.profiles(address, enabled, memory_bytes) if mig_mode else ()
     return Gpu(
         uuid=nvml.nvmlDeviceGetUUID(card),
         index=nvml.nvmlDeviceGetIndex(card),
         minor=nvml.nvmlDeviceGetMinorNumber(card),
         name=nvml.nvmlDeviceGetName(card),
-        memory_bytes=memory.total if memory else 0,
+        memory_bytes=memory_bytes,
         compute_capability=nvml.nvmlDeviceGetCudaComputeCapability(card),
         mig_capable=mig_mode is not None,
-        mig_enabled=bool(mig_mode and mig_mode[0]),
+        mig_enabled=enabled,
+        mig_pending=pending != enabled,
+        profiles=profiles,
+        instances=mig.instances(card, profiles, memory_bytes) if enabled else (),
         virtual=virtualization == nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
         clique=_clique(card),
     )
@@ -49,8 +59,25 @@ def ping(address: str) -> None:
 
 
 def processes(address: str) -> list[int]:
-    running = optional(nvml.nvmlDeviceGetComputeRunningProcesses, handle(address))
-    return [process.pid for process in running or ()]
+    # Under MIG only root may ask the card itself, but anyone may ask its slices.
+    card = handle(address)
+    found = (pid for device in (card, *mig.devices(card)) for pid in _pids(device, _COMPUTING))
+    return list(dict.fromkeys(found))
+
+
+def users(address: str) -> dict[str, list[int]]:
+    """Documented on `host.reslice.users`."""
+    card = handle(address)
+    kinds = _COMPUTING, nvml.nvmlDeviceGetGraphicsRunningProcesses
+    # The card is asked last, or a process that ended meanwhile would seem to use all of it.
+    found = {nvml.nvmlDeviceGetUUID(device): _pids(device, *kinds) for device in mig.devices(card)}
+    on_slices = {pid for pids in found.values() for pid in pids}
+    found[nvml.nvmlDeviceGetUUID(card)] = [p for p in _pids(card, *kinds) if p not in on_slices]
+    return {device: pids for device, pids in found.items() if pids}
+
+
+def _pids(device: Any, *listings: Callable[[Any], Any]) -> list[int]:
+    return sorted({each.pid for listing in listings for each in optional(listing, device) or ()})
 
 
 def links(*addresses: str) -> list[Link]:
@@ -64,23 +91,6 @@ def links(*addresses: str) -> list[Link]:
             Link((a, b), nvml.NVML_TOPOLOGY_SYSTEM if distance is None else distance, nvlinks)
         )
     return found
-
-
-def handle(address: str) -> Any:
-    return nvml.nvmlDeviceGetHandleByPciBusId(address)
-
-
-def optional(function: Callable[..., Any], *arguments: object) -> Any:
-    """The function's result, or None where this card, driver or user cannot have one."""
-    try:
-        return function(*arguments)
-    except (
-        nvml.NVMLError_NotSupported,
-        nvml.NVMLError_FunctionNotFound,
-        nvml.NVMLError_InvalidArgument,
-        nvml.NVMLError_NoPermission,
-    ):
-        return None
 
 
 def _clique(card: Any) -> str:

@@ -1,4 +1,4 @@
-"""The models of card, read from the files in data/."""
+"""The models of card, from gpuyard's catalog and the files in data/."""
 
 from __future__ import annotations
 
@@ -12,35 +12,34 @@ if TYPE_CHECKING:
 
     from .schema import Model
 
-NAMES = (
-    "t4",
-    "gtx-1080-ti",
-    "l4",
-    "a30",
-    "a100-40gb",
-    "a100-80gb",
-    "h100-80gb",
-    "h200-141gb",
-    "b200",
-)
 AMPERE, HOPPER = 80, 90  # compute capabilities
 
 
-def _read(name: str) -> Any:
-    with open(os.path.join(os.path.dirname(__file__), "data", f"{name}.json"), "rb") as file:
+def _read(path: str) -> Any:
+    with open(os.path.join(os.path.dirname(__file__), path), "rb") as file:
         return json.load(file)
+
+
+# Read as a file, because importing `gpuyard.model.catalog` would slow every client's start.
+_CATALOG = _read("../../model/catalog.json")
+NAMES = tuple(_CATALOG)
 
 
 @cache
 def common_answers() -> dict[str, Any]:
     """Every NVML call that is answered from a table, with the answer of a model that is silent."""
-    return dict(_read("common"))
+    return dict(_read("data/common.json"))
 
 
 @cache
 def load(name: str) -> Model:
-    model: Model = _read(name)
-    model["answers"] = common_answers() | model["answers"]
+    card = _CATALOG[name]
+    model: Model = card | _read(f"data/{name}.json")
+    identity = {
+        "nvmlDeviceGetName": card["name"],
+        "nvmlDeviceGetCudaComputeCapability": card["capability"],
+    }
+    model["answers"] = common_answers() | identity | model["answers"]
     return model
 
 

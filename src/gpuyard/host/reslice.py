@@ -1,0 +1,204 @@
+"""Carries out a plan's steps on a card.
+
+Nothing is remembered between them: whatever a kill interrupts, the next plan finishes.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from gpuyard.errors import GpuyardError
+from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
+from gpuyard.host.root import Root
+from gpuyard.model.hardware import Card, Gpu
+from gpuyard.planner.steps import (
+    CreateInstance,
+    CreateSlice,
+    DestroyInstance,
+    DestroySlice,
+    SetMode,
+    Step,
+)
+
+READ_ONLY = "/etc/gpuyard/read-only"
+WRITE_SECONDS = 60.0
+# On Ampere a change of mode resets the card.
+MODE_SECONDS = 180.0
+
+_RELEASE_SECONDS = 10
+_AMPERE = 8
+# The driver's own daemons, as /proc cuts their names. They always have the cards open, and NVML
+# gets them out of the way itself.
+_DAEMONS = ("nvidia-persiste", "nv-fabricmanage", "nvidia-imex")
+_DRM = "/sys/module/nvidia_drm"
+
+
+class Blocked(GpuyardError):
+    """Someone holds the device. Plan and try again later."""
+
+
+class NeedsReboot(GpuyardError):
+    """The wanted mode is pending until the card is reset or the machine reboots."""
+
+
+async def users(nvml: Nvml, card: Card) -> dict[str, list[int]]:
+    """The IDs of the processes that compute or draw, by the UUID of their slice or GPU."""
+    return await nvml.call(dict[str, list[int]], "calls.users", card.pci.address)
+
+
+def capability_minors(root: Root, gpu: Gpu) -> dict[str, tuple[int, int]]:
+    """By slice UUID, the minors of its instance's capability node and of its own."""
+    if not gpu.instances:
+        return {}
+    table = root.read("/proc/driver/nvidia-caps/mig-minors")
+    minors = dict(re.findall(rf"gpu{gpu.minor}/(\S+)/access (\d+)", table))
+    try:
+        return {
+            each.uuid: (int(minors[f"gi{outer.id}"]), int(minors[f"gi{outer.id}/ci{each.id}"]))
+            for outer in gpu.instances
+            for each in outer.slices
+        }
+    except KeyError as error:
+        raise GpuyardError(
+            f"/proc/driver/nvidia-caps/mig-minors does not list gpu{gpu.minor}/{error.args[0]}.",
+            "Check that the nvidia kernel module is loaded.",
+        ) from None
+
+
+async def apply(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> None:
+    """Raises Blocked, NeedsReboot or GpuyardError at the first step that fails.
+
+    A change of mode closes `nvml`. The caller must close any other client of its own first.
+    """
+    if not steps or not card.gpu:
+        return
+    if (root / READ_ONLY).exists():
+        raise GpuyardError(
+            f"GPU {card.gpu.index} was left as it is, because this machine has {READ_ONLY}.",
+            "Remove that file to allow changes to its GPUs.",
+        )
+    change = _Change(root, nvml, card, card.gpu)
+    step: Step = SetMode(not card.gpu.mig_enabled)
+    try:
+        # Before any slice is given up for a mode that could not be had.
+        if step in steps and (holders := await change.holders()):
+            raise change.blocked(step, holders)
+        for step in steps:
+            await change.perform(step)
+    except NvmlError as error:
+        raise await change.explain(step, error) from None
+
+
+class _Change:
+    def __init__(self, root: Root, nvml: Nvml, card: Card, gpu: Gpu) -> None:
+        self._root, self._nvml, self._card, self._gpu = root, nvml, card, gpu
+
+    async def perform(self, step: Step) -> None:
+        match step:
+            case SetMode():
+                await self._set_mode(step)
+            case DestroySlice(uuid=uuid):
+                await self._write("destroy_slice", uuid)
+            case DestroyInstance(profile, start):
+                await self._write("destroy_instance", profile.id, start)
+            case CreateInstance(profile, start):
+                await self._write("create_instance", profile.id, start, profile.size)
+            case CreateSlice(profile, start, size, count):
+                try:
+                    await self._write("create_slice", profile.id, start, size, count)
+                except NvmlTimeout:
+                    raise
+                except NvmlError:
+                    # The driver refuses this if the instance holds other slices.
+                    with contextlib.suppress(NvmlError):
+                        await self._write("destroy_instance", profile.id, start)
+                    raise
+
+    async def _write(self, function: str, *arguments: object) -> None:
+        address = self._card.pci.address
+        await self._nvml.call(object, f"mig.{function}", address, *arguments, seconds=WRITE_SECONDS)
+
+    async def _set_mode(self, step: SetMode) -> None:
+        address = self._card.pci.address
+        await self._release()
+        try:
+            hitch = await self._nvml.call(
+                str, "mig.set_mode", address, step.enabled, seconds=MODE_SECONDS
+            )
+        finally:
+            # Its handles may not have outlived the change.
+            await self._release()
+        now = await self._nvml.describe(address)
+        if now.mig_enabled == step.enabled and not now.mig_pending:
+            return
+        if hitch == "InUse":
+            raise self.blocked(step, await self.holders())
+        if now.mig_enabled == step.enabled or not now.mig_pending:
+            raise NvmlError(hitch, f"the mode reads back unchanged ({hitch or 'no error'})")
+        idle = "" if step.enabled else ", and has no slices until then"
+        raise NeedsReboot(
+            f"GPU {now.index} will {step} only when it is reset{idle}.",
+            f"Reboot the machine, or run `nvidia-smi -r -i {now.index}` where that is allowed.",
+        )
+
+    async def _release(self) -> None:
+        self._nvml.close()
+        # A child that is stuck in the kernel still holds the card, and the driver will say so.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._nvml.wait_closed(), _RELEASE_SECONDS)
+
+    async def holders(self) -> list[str]:
+        """What is known to stand in the way of a change of mode."""
+        working = (pid for pids in (await users(self._nvml, self._card)).values() for pid in pids)
+        hidden = await asyncio.to_thread(_openers, self._root, self._gpu.minor)
+        found = self._named({*working, *hidden})
+        # With modesetting off the module leaves the cards closed.
+        drm = (self._root / _DRM).exists() and self._root.read(f"{_DRM}/parameters/modeset") != "N"
+        if drm and self._gpu.compute_capability[0] == _AMPERE:
+            found.append("the kernel module nvidia_drm")
+        return found
+
+    def _named(self, pids: Iterable[int]) -> list[str]:
+        names = {pid: self._root.read(f"/proc/{pid}/comm") for pid in sorted(pids)}
+        return [f"process {pid} ({n})" if n else f"process {pid}" for pid, n in names.items()]
+
+    def blocked(self, step: Step, holders: Sequence[str]) -> Blocked:
+        who = ", ".join(holders) or "another client of the driver, such as DCGM or a display server"
+        return Blocked(
+            f"GPU {self._gpu.index} cannot {step} while it is held by {who}.",
+            "Stop or unload what holds it.",
+        )
+
+    async def explain(self, step: Step, error: NvmlError) -> GpuyardError:
+        if error.kind == "InUse":
+            holders = []
+            with contextlib.suppress(NvmlError):
+                if isinstance(step, DestroySlice):
+                    holders = self._named((await users(self._nvml, self._card)).get(step.uuid, ()))
+                elif isinstance(step, SetMode):
+                    holders = await self.holders()
+            return self.blocked(step, holders)
+        advice = "Run this as root." if error.kind == "NoPermission" else "Read `dmesg` for why."
+        return GpuyardError(f"GPU {self._gpu.index} could not {step}: {error}.", advice)
+
+
+def _openers(root: Root, minor: int) -> list[int]:
+    """Who has the card's node open, but for the driver's daemons and our own children."""
+    found = []
+    for pid in filter(str.isdigit, root.names("/proc")):
+        # The links are read and never followed: an open file may lie on a server that is down.
+        for number in root.names(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                target = os.readlink(root / f"/proc/{pid}/fd/{number}")
+                if target.removesuffix(" (deleted)").endswith(f"/dev/nvidia{minor}"):
+                    found.append(int(pid))
+                    break
+    ours = f"\nPPid:\t{os.getpid()}\n"
+    return [
+        pid
+        for pid in found
+        if root.read(f"/proc/{pid}/comm") not in _DAEMONS
+        and ours not in root.read(f"/proc/{pid}/status")
+    ]
