@@ -31,4 +31,4 @@ async def listen(nvml: Nvml, addresses: Iterable[str]) -> None:
         listening.add(address)
     if nvml.listening.intersection(new):
         with suppress(NvmlError):
-            await nvml.call(object, "events.start")
+            await nvml.call(object, "events.start", start=False)

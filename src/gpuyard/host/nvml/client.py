@@ -37,6 +37,11 @@ class NvmlTimeout(NvmlError):
         self.seconds = seconds
 
 
+class NvmlClosed(NvmlError):
+    def __init__(self) -> None:
+        super().__init__("Closed", "the driver is not in use")
+
+
 class _Reply(msgspec.Struct):
     value: Any = None
     error: tuple[str, str] | None = None
@@ -105,24 +110,36 @@ class Nvml:
             await self._killed.wait()
 
     async def call(
-        self, into: type[T], function: str, *arguments: object, seconds: float = CALL_SECONDS
+        self,
+        into: type[T],
+        function: str,
+        *arguments: object,
+        seconds: float = CALL_SECONDS,
+        start: bool = True,
     ) -> T:
-        """Run `module.function` of this package in the child. A card's address goes first."""
+        """Run `module.function` of this package in the child. A card's address goes first.
+
+        Without `start`, raises NvmlClosed where it would have to start a child.
+        """
         async with self._turn:
             try:
-                reply = await self._ask(function, arguments, seconds)
+                reply = await self._ask(function, arguments, seconds, start)
             except (EOFError, ConnectionError):
                 # A child that was killed from outside says nothing about the card.
                 try:
-                    reply = await self._ask(function, arguments, seconds)
+                    reply = await self._ask(function, arguments, seconds, start)
                 except (EOFError, ConnectionError):
                     raise NvmlError("Crashed", "its process crashed") from None
         if reply.error:
             raise NvmlError(*reply.error)
-        return msgspec.convert(reply.value, into)
+        return msgspec.convert(reply.value, into, str_keys=True)
 
-    async def _ask(self, function: str, arguments: Sequence[object], seconds: float) -> _Reply:
+    async def _ask(
+        self, function: str, arguments: Sequence[object], seconds: float, start: bool
+    ) -> _Reply:
         if not self._process:
+            if not start:
+                raise NvmlClosed
             await self._spawn()
             await self._exchange("calls.start", (), FIRST_CONTACT_SECONDS, vital=True)
         card = str(arguments[0]) if arguments else ""

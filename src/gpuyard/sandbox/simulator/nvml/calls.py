@@ -63,6 +63,8 @@ class Session:
         self.users = 0
         self.holds = Holds(store)
         self.event_sets: dict[int, dict[int, tuple[int, int]]] = {}
+        # GPM's buffers: when each was filled, and the load then.
+        self.samples: dict[int, tuple[float, float] | None] = {}
 
 
 class Call:

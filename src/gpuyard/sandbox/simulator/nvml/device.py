@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 NO_INSTANCE = 0xFFFFFFFF
 
 _PROCESS_MEMORY = 256 << 20
-_NOT_UNDER_MIG = ("nvmlDeviceGetUtilizationRates",)
+_NOT_UNDER_MIG = ("nvmlDeviceGetEncoderUtilization", "nvmlDeviceGetDecoderUtilization")
 
 
 def from_table(call: Call, device: Target, *selectors: int) -> Any:

@@ -7,7 +7,7 @@ from functools import cache
 
 from .. import cvalues, kernel, models
 from ..store import Failure, Store
-from . import calls, device, events, instances, links, status, system  # noqa: F401  (they export)
+from . import activity, calls, device, events, instances, links, status, system  # noqa: F401
 from .calls import Call, Export, Listing, Session, Target, require
 
 TYPE_CHECKING = False
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..schema import State
+
+# Importing the modules above is what exports their functions.
 
 _HANDLES = {
     "g": (calls.GPU,),

@@ -1,0 +1,87 @@
+"""Joins cards, readings and pods. A device is a whole card, or one GPU instance of a MIG card."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from gpuyard.agent.metrics.view import Sample, View
+from gpuyard.api.mig import Instance
+from gpuyard.host.root import Root
+from gpuyard.model.hardware import Gpu
+from gpuyard.model.holders import Holder
+from gpuyard.model.readings import Values
+
+# The systemd cgroup driver writes the UID with underscores.
+_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+_IN_MOUNTS = re.compile(r"/pods/([0-9a-f-]{36})/etc-hosts /etc/hosts ")
+_LEAST_ACTIVITY = {"DEV_GPU_UTIL": 1, "PROF_GR_ENGINE_ACTIVE": 0.001}
+
+
+def pod_uid(root: Root, pid: int) -> str:
+    """Of the pod that a process runs in, or empty."""
+    # A kubelet with cgroupsPerQOS off gives pods no cgroups of their own.
+    found = _IN_CGROUP.search(root.read(f"/proc/{pid}/cgroup")) or _IN_MOUNTS.search(
+        root.read(f"/proc/{pid}/mountinfo")
+    )
+    return found[1].replace("_", "-") if found else ""
+
+
+class Device(Struct, frozen=True):
+    instance: Instance | None
+    values: Values
+    holders: list[Holder]
+    # Bytes, where the card tells them, for each pod with a process here. The processes of no known
+    # pod are under "". None if the card does not list its processes.
+    memory: dict[str, int | None] | None
+
+    @property
+    def owner(self) -> Holder | None:
+        """The container whose work the device's figures show, if it can only be one."""
+        split = self.instance is not None and len(self.instance.slices) > 1
+        alone = len(self.holders) == 1 and not self.holders[0].shares and not split
+        return self.holders[0] if alone else None
+
+    @property
+    def absent_pods(self) -> set[str]:
+        """Those that hold the device and certainly have no process on it."""
+        if self.memory is None or "" in self.memory:
+            return set()
+        return {holder.pod for holder in self.holders} - self.memory.keys()
+
+    @property
+    def idle_pods(self) -> set[str]:
+        active = [
+            self.values[name] >= least
+            for name, least in _LEAST_ACTIVITY.items()
+            if name in self.values
+        ]
+        if active and not any(active):
+            return {holder.pod for holder in self.holders}
+        # Work with no process in sight was done by one that has come and gone.
+        return set() if active and not self.memory else self.absent_pods
+
+
+def devices(gpu: Gpu, sample: Sample | None, view: View) -> Iterator[Device]:
+    for instance in gpu.instances or (None,):
+        # Under the MIG strategy `none`, a pod holds a MIG card by the card's own UUID.
+        uuids = {gpu.uuid, *(each.uuid for each in instance.slices)} if instance else {gpu.uuid}
+        holders = [holder for holder in view.holders or () if holder.uuid in uuids]
+        if sample is None:
+            yield Device(instance, {}, holders, None)
+            continue
+        reading = sample.reading
+        values = reading.instances.get(instance.id, {}) if instance else reading.card
+        yield Device(instance, values, holders, _memory(sample, instance, view))
+
+
+def _memory(sample: Sample, instance: Instance | None, view: View) -> dict[str, int | None] | None:
+    if sample.reading.processes is None:
+        return None
+    memory: dict[str, int | None] = {}
+    for process in sample.reading.processes:
+        if process.instance == (instance.id if instance else None):
+            pod = view.pod_uids.get(sample.owners[process.pid], "")
+            so_far, more = memory.get(pod, 0), process.memory_bytes
+            memory[pod] = None if so_far is None or more is None else so_far + more
+    return memory

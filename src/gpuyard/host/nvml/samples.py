@@ -1,0 +1,194 @@
+"""In the NVML child: everything that the metrics need of a card, in one call."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml as nvml
+
+from gpuyard.host.nvml.calls import handle
+from gpuyard.model.readings import Process, Reading, Values
+
+_MIB = 2**20
+_NO_INSTANCE = _ALL_LINKS = 0xFFFFFFFF
+# NVML wants more than 0.1 s between two profiling samples.
+_SHORTEST_SECONDS = 0.15
+# GPM gives percentages and MiB/s.
+_PROFILED = {
+    "PROF_GR_ENGINE_ACTIVE": (nvml.NVML_GPM_METRIC_GRAPHICS_UTIL, 0.01),
+    "PROF_PIPE_TENSOR_ACTIVE": (nvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, 0.01),
+    "PROF_DRAM_ACTIVE": (nvml.NVML_GPM_METRIC_DRAM_BW_UTIL, 0.01),
+    "PROF_PCIE_TX_BYTES": (nvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC, _MIB),
+    "PROF_PCIE_RX_BYTES": (nvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC, _MIB),
+}
+# The member of nvmlValue_t for each nvmlValueType_t.
+_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+
+# By address: when the NVLinks' traffic was last read, and what it was.
+_traffic: dict[str, tuple[float, float]] = {}
+# By address, then by the UUID of the card or of an instance's first slice.
+_profilers: dict[str, dict[str, "_Profiler"]] = {}
+
+
+def read(address: str) -> Reading:
+    """Rates cover the time since the last call, so the first call has none."""
+    card = handle(address)
+    parts = dict(_instances(card)) or {None: card}
+    values = {number: _memory(device) for number, device in parts.items()}
+    for number, profiled in _profile(address, card, parts):
+        values[number] |= profiled
+    whole = values.pop(None, {}) | _sensors(card) | _fields(address, card) | _licence(card)
+    instances = {number: each for number, each in values.items() if number is not None}
+    return Reading(whole, instances, _processes(card))
+
+
+def _ask(function: Callable[..., Any], *arguments: object) -> Any:
+    """One value that fails, in whatever way, must not cost the others."""
+    try:
+        return function(*arguments)
+    except nvml.NVMLError_GpuIsLost:
+        raise
+    except nvml.NVMLError:
+        return None
+
+
+def _instances(card: Any) -> Iterator[tuple[int | None, Any]]:
+    """A MIG device in each GPU instance. Those of one instance share its memory."""
+    for index in reversed(range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)):
+        device = _ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, index)
+        if device and (number := _ask(nvml.nvmlDeviceGetGpuInstanceId, device)) is not None:
+            yield number, device
+
+
+def _memory(device: Any) -> Values:
+    if not (memory := _ask(nvml.nvmlDeviceGetMemoryInfo, device, nvml.nvmlMemory_v2)):
+        return {}
+    return {
+        "DEV_FB_FREE": memory.free // _MIB,
+        "DEV_FB_USED": memory.used // _MIB,
+        "DEV_FB_RESERVED": memory.reserved // _MIB,
+    }
+
+
+def _sensors(card: Any) -> Values:
+    values = {
+        "DEV_SM_CLOCK": _ask(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_SM),
+        "DEV_MEM_CLOCK": _ask(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_MEM),
+        "DEV_GPU_TEMP": _ask(nvml.nvmlDeviceGetTemperature, card, nvml.NVML_TEMPERATURE_GPU),
+        "DEV_TOTAL_ENERGY_CONSUMPTION": _ask(nvml.nvmlDeviceGetTotalEnergyConsumption, card),
+        "DEV_PCIE_REPLAY_COUNTER": _ask(nvml.nvmlDeviceGetPcieReplayCounter, card),
+    }
+    if (milliwatts := _ask(nvml.nvmlDeviceGetPowerUsage, card)) is not None:
+        values["DEV_POWER_USAGE"] = milliwatts / 1000
+    if rates := _ask(nvml.nvmlDeviceGetUtilizationRates, card):
+        values |= {"DEV_GPU_UTIL": rates.gpu, "DEV_MEM_COPY_UTIL": rates.memory}
+    if encoder := _ask(nvml.nvmlDeviceGetEncoderUtilization, card):
+        values["DEV_ENC_UTIL"] = encoder[0]
+    if decoder := _ask(nvml.nvmlDeviceGetDecoderUtilization, card):
+        values["DEV_DEC_UTIL"] = decoder[0]
+    if rows := _ask(nvml.nvmlDeviceGetRemappedRows, card):
+        values["DEV_CORRECTABLE_REMAPPED_ROWS"] = rows[0]
+        values["DEV_UNCORRECTABLE_REMAPPED_ROWS"] = rows[1]
+        values["DEV_ROW_REMAP_FAILURE"] = rows[3]
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _fields(address: str, card: Any) -> Values:
+    wanted = [
+        nvml.NVML_FI_DEV_MEMORY_TEMP,
+        (nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, _ALL_LINKS),
+        (nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, _ALL_LINKS),
+    ]
+    if not (fields := _ask(nvml.nvmlDeviceGetFieldValues, card, wanted)):
+        return {}
+    temperature, sent, received = (
+        None if field.nvmlReturn else getattr(field.value, _MEMBERS[field.valueType])
+        for field in fields
+    )
+    # Some cards without the sensor answer 0.
+    values = {"DEV_MEMORY_TEMP": temperature} if temperature else {}
+    if sent is not None and received is not None:
+        now, kib = time.monotonic(), sent + received
+        then, before = _traffic.get(address, (now, kib))
+        _traffic[address] = now, kib
+        if now > then and kib >= before:
+            values["DEV_NVLINK_BANDWIDTH_TOTAL"] = round((kib - before) / (now - then) / 1000)
+    return values
+
+
+def _licence(card: Any) -> Values:
+    if _ask(nvml.nvmlDeviceGetVirtualizationMode, card) != nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU:
+        return {}
+    if not (found := _ask(nvml.nvmlDeviceGetGridLicensableFeatures, card)):
+        return {}
+    features = found.gridLicensableFeatures[: found.licensableFeaturesCount]
+    return {"DEV_VGPU_LICENSE_STATUS": int(any(feature.featureState for feature in features))}
+
+
+def _processes(card: Any) -> list[Process] | None:
+    computing = _ask(nvml.nvmlDeviceGetComputeRunningProcesses, card)
+    if computing is None:
+        return None
+    drawing = _ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, card) or []
+    # A process that does both is in both lists, each time with all its memory.
+    memory = {(each.pid, each.gpuInstanceId): each.usedGpuMemory for each in drawing + computing}
+    return [
+        Process(pid, used, None if instance == _NO_INSTANCE else instance)
+        for (pid, instance), used in memory.items()
+    ]
+
+
+def _profile(
+    address: str, card: Any, parts: dict[int | None, Any]
+) -> Iterator[tuple[int | None, Values]]:
+    support = _ask(nvml.nvmlGpmQueryDeviceSupport, card)
+    if not (support and support.isSupportedDevice):
+        return
+    numbers = {_ask(nvml.nvmlDeviceGetUUID, device): number for number, device in parts.items()}
+    profilers = _profilers.setdefault(address, {})
+    for gone in profilers.keys() - numbers.keys():
+        profilers.pop(gone).free()
+    for uuid, number in numbers.items():
+        if uuid not in profilers and (new := _ask(_Profiler)):
+            profilers[uuid] = new
+        if uuid in profilers:
+            yield number, _ask(profilers[uuid].read, card, number) or {}
+
+
+class _Profiler:
+    """GPM gives averages between two samples. The two buffers take turns."""
+
+    def __init__(self) -> None:
+        self._older, self._newer = nvml.nvmlGpmSampleAlloc(), nvml.nvmlGpmSampleAlloc()
+        self._taken: float | None = None
+        self._values: Values = {}
+
+    def read(self, card: Any, instance: int | None) -> Values:
+        before = self._taken
+        if before is not None and time.monotonic() - before < _SHORTEST_SECONDS:
+            return self._values
+        if instance is None:
+            nvml.nvmlGpmSampleGet(card, self._older)
+        else:
+            nvml.nvmlGpmMigSampleGet(card, instance, self._older)
+        self._older, self._newer, self._taken = self._newer, self._older, time.monotonic()
+        self._values = {} if before is None else self._compare()
+        return self._values
+
+    def free(self) -> None:
+        nvml.nvmlGpmSampleFree(self._older)
+        nvml.nvmlGpmSampleFree(self._newer)
+
+    def _compare(self) -> Values:
+        request = nvml.c_nvmlGpmMetricsGet_t()
+        request.version, request.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, len(_PROFILED)
+        request.sample1, request.sample2 = self._older, self._newer
+        for metric, (number, _) in zip(request.metrics, _PROFILED.values(), strict=False):
+            metric.metricId = number
+        nvml.nvmlGpmMetricsGet(request)
+        return {
+            name: round(metric.value * scale, 6)
+            for metric, (name, (_, scale)) in zip(request.metrics, _PROFILED.items(), strict=False)
+            if not metric.nvmlReturn and math.isfinite(metric.value)
+        }
