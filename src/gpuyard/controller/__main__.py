@@ -29,13 +29,14 @@ def main() -> None:
             parser.error(f"{name} is not set. This runs in the pod that `gpuyard install` makes.")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     log.info("gpuyard controller %s", __version__)
+    secrets = [it for it in os.environ.get("GPUYARD_IMAGE_PULL_SECRETS", "").split(",") if it]
     try:
-        asyncio.run(_serve(os.environ["POD_NAME"], os.environ["GPUYARD_IMAGE"]))
+        asyncio.run(_serve(os.environ["POD_NAME"], os.environ["GPUYARD_IMAGE"], secrets))
     except (GpuyardError, OSError) as error:
         sys.exit(f"The controller cannot start: {error}")
 
 
-async def _serve(pod_name: str, image: str) -> None:
+async def _serve(pod_name: str, image: str, pull_secrets: list[str]) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -43,7 +44,7 @@ async def _serve(pod_name: str, image: str) -> None:
 
         async def serve_term() -> None:
             # New caches each time: nothing is decided on a view from before another's term.
-            await lead(Cluster(client, image, pod_name))
+            await lead(Cluster(client, image, pull_secrets))
 
         election = Election(client, names.NAMESPACE, names.CONTROLLER, pod_name)
         # A task that fails ends the process, so to answer at all is to be alive.

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuyard.api import names
@@ -26,11 +26,12 @@ _REPEAT_EVENTS_SECONDS = 600
 
 
 class Cluster:
-    """`image` is gpuyard's own, and `pod_name` this process's pod. Nodes are given by name."""
+    """`image` is gpuyard's own, and `pull_secrets` are for it. Nodes are given by name."""
 
-    def __init__(self, client: Client, image: str, pod_name: str = "") -> None:
+    def __init__(self, client: Client, image: str, pull_secrets: Sequence[str] = ()) -> None:
         self.client = client
         self.image = image
+        self.pull_secrets = pull_secrets
         self.nodes = Cache(client, kinds.NODE, Node, on_change=self._node_changed)
         self.gpu_nodes = Cache(client, kinds.GPU_NODE, GpuNode, on_change=self._gpu_node_changed)
         self.policies = Cache(client, kinds.GPU_POLICY, GpuPolicy, on_change=self._policy_changed)
@@ -41,7 +42,6 @@ class Cluster:
             kinds.GPU_POLICY: self.policies,
             kinds.POD: self.pods,
         }
-        self._pod_name = pod_name
         self._by_key: defaultdict[Kind, list[Callback]] = defaultdict(list)
         self._by_node: defaultdict[Kind, list[Callback]] = defaultdict(list)
         self._pods_by_node = Index()
@@ -82,12 +82,6 @@ class Cluster:
 
     def policy_of(self, node: str) -> Choice:
         return self._choices.get(node, Choice())
-
-    @property
-    def pull_secrets(self) -> list[str]:
-        """The Secrets with which `image` was pulled for this process."""
-        own = self.pods.get(f"{names.NAMESPACE}/{self._pod_name}")
-        return [secret.name for secret in own.spec.image_pull_secrets] if own else []
 
     async def record(
         self, subject: Subject, reason: str, message: str, *, warning: bool = False

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse
@@ -128,7 +129,7 @@ def _node_of(pod: Pod) -> str:
 
 
 def _manifest(
-    gpu_node: GpuNode, withdrawal: Withdrawal, image: str, pull_secrets: list[str]
+    gpu_node: GpuNode, withdrawal: Withdrawal, image: str, pull_secrets: Sequence[str]
 ) -> dict[str, Any]:
     node = gpu_node.metadata.name
     owner = {"apiVersion": names.API_VERSION, "kind": kinds.GPU_NODE.kind, "name": node}

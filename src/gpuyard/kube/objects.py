@@ -106,7 +106,6 @@ class PodSpec(Slim, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     overhead: dict[str, str] = {}
-    image_pull_secrets: tuple[Reference, ...] = ()
 
 
 class PodStatus(Slim, frozen=True):
