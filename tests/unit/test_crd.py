@@ -75,3 +75,13 @@ def test_every_status_fits_the_schema(status):
     (version,) = crd.definitions()[0]["spec"]["versions"]
     encoded = msgspec.json.decode(msgspec.json.encode({"status": status}))
     jsonschema.Draft4Validator(version["schema"]["openAPIV3Schema"]).validate(encoded)
+
+
+def test_a_printer_column_has_the_type_of_its_field_and_cannot_miss_one():
+    def columns(**paths):
+        made = crd.definition("A", "as", "", fields={"spec": Part}, columns=paths)
+        return [each["type"] for each in made["spec"]["versions"][0]["additionalPrinterColumns"]]
+
+    assert columns(Name=".spec.longName", Count=".spec.count") == ["string", "integer", "date"]
+    with pytest.raises(KeyError):
+        columns(Name=".spec.name")

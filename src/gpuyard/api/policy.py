@@ -9,6 +9,7 @@ from gpuyard.api.schema import checked
 
 ON_DEMAND = "on-demand"
 MOST_REPLICAS = 1000
+MOST_RULES = 64
 
 # The API server's share of model.policy.mistakes, so that kubectl refuses them too.
 RESOURCE = r"nvidia\.com/(gpu|mig-[A-Za-z0-9_.-]+)"
@@ -45,7 +46,6 @@ _ONE_RULE_EACH = checked(
             "two rules share the same devices; give each its own gpus"
         )
     },
-    maxItems=64,
 )
 _SLICES_NEED_MIG = checked(
     {
@@ -162,7 +162,7 @@ class PolicySpec(Model, frozen=True, kw_only=True):
     ] = "auto"
     driver: DriverSettings = DriverSettings()
     mig: Mig = field(default_factory=Mig)
-    sharing: Annotated[tuple[Sharing, ...], _ONE_RULE_EACH] = ()
+    sharing: Annotated[tuple[Sharing, ...], Meta(max_length=MOST_RULES), _ONE_RULE_EACH] = ()
     exclude: Annotated[
         tuple[GpuReference, ...], doc("Indices or UUIDs of GPUs that are never offered or cut.")
     ] = ()

@@ -5,6 +5,7 @@ Keys are always text.
 """
 
 import codecs
+import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,6 +38,12 @@ _INTEGERS = {
     16: re.compile(r"[-+]?0[xX][0-9a-fA-F]{1,16}"),
 }
 _FLOAT = re.compile(r"[-+]?(\.[0-9]{1,99}|[0-9]{1,99}(\.[0-9]{0,99})?)([eE][-+]?[0-9]{1,2})?")
+_JSON_ESCAPE = re.compile(r"\\\\|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})")
+_PASTED = {
+    "```": "Remove Markdown's ``` lines.",
+    "\xa0": "Replace the no-break spaces, which come from web pages, with plain ones.",
+    "\t": "Indent with spaces, not tabs.",
+}
 _HARMLESS_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq")} | {None, "!"}
 
 
@@ -86,6 +93,11 @@ def read(path: Path | str) -> list[Document]:
     return found
 
 
+def read_all(paths: Iterable[str]) -> list[Document]:
+    """A file that is named twice is read once."""
+    return [document for path in dict.fromkeys(paths) for document in read(path)]
+
+
 def embedded(text: Document) -> Document:
     """The file that a string holds, as in a ConfigMap, with the lines of the outer file."""
     if not isinstance(text.value, str):
@@ -116,6 +128,19 @@ def _unlisted(documents: Iterable[Document]) -> Iterator[Document]:
             yield each
 
 
+def _yaml_escape(match: re.Match[str]) -> str:
+    """JSON spells some characters as two surrogates, which YAML refuses."""
+    character = json.loads(f'"{match[0]}"')
+    return f"\\U{ord(character):08x}"
+
+
+def _advice(text: str, index: int) -> str:
+    """The parser often stops a line after the cause."""
+    near = "\n".join(text.split("\n")[max(index - 1, 0) : index + 1])
+    found = (advice for sign, advice in _PASTED.items() if sign in near)
+    return next(found, "Check quotes, brackets and indentation.")
+
+
 def _plain(text: str) -> Any:
     if text in _WORDS:
         return _WORDS[text]
@@ -137,17 +162,17 @@ class _Parser:
         self._values = 0
 
     def parse(self, text: str) -> list[Document]:
+        if text.lstrip().startswith("{"):
+            text = _JSON_ESCAPE.sub(_yaml_escape, text)
         try:
             self._events = yaml.parse(text, _LOADER)
             found = [
                 self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent)
             ]
         except yaml.MarkedYAMLError as error:
-            line = self._line(error.problem_mark.line if error.problem_mark else 0)
-            cause = " ".join(filter(None, [error.problem, error.context]))
-            raise self._error(
-                line, f"this is not YAML: {cause}.", "Check quotes, brackets and indentation."
-            ) from error
+            index = error.problem_mark.line if error.problem_mark else 0
+            message = f"this is not YAML: {' '.join(filter(None, [error.problem, error.context]))}."
+            raise self._error(self._line(index), message, _advice(text, index)) from error
         except yaml.reader.ReaderError as error:
             line = self._line(text.encode().count(b"\n", 0, error.position))
             raise self._error(line, "this holds a control character.", "Remove it.") from error
@@ -172,7 +197,8 @@ class _Parser:
             self._count(line, depth + 1, each.children.values())
 
     def _node(self, event: Any, depth: int) -> Document:
-        line = self._line(event.start_mark.line)
+        index = event.start_mark.line
+        line = self._line(index)
         if isinstance(event, yaml.AliasEvent):
             if (node := self._anchors.get(event.anchor or "")) is None:
                 message = f"*{event.anchor} refers to no anchor that ends above it."
@@ -184,7 +210,7 @@ class _Parser:
             raise self._error(line, f"the tag {event.tag} is not supported.", "Remove it.")
         if isinstance(event, yaml.ScalarEvent):
             value = event.value if event.style or event.tag else _plain(event.value)
-            block_line = self._line(event.start_mark.line + 1) if event.style == "|" else 0
+            block_line = self._line(index + 1) if event.style == "|" else 0
             node = Document(self._file, line, value, written=event.value, block_line=block_line)
         elif isinstance(event, yaml.SequenceStartEvent):
             items = list(self._within(depth))

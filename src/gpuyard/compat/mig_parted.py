@@ -13,10 +13,10 @@ from gpuyard.compat import documents
 from gpuyard.compat.documents import Document
 from gpuyard.compat.strict import InvalidFileError, convert, remark
 from gpuyard.errors import GpuyardError
+from gpuyard.model import profiles
 
 Layouts = dict[str, tuple[LayoutEntry, ...]]
 
-_SLICE = re.compile(r"([0-9]c\.)?[0-9]g\.[0-9]{1,4}gb([+-][a-z][a-z0-9.,]*)?")
 _FILTER = re.compile(r"0[xX][0-9A-Fa-f]{1,8}(:0[xX][0-9A-Fa-f]{1,8})?")
 
 
@@ -61,7 +61,7 @@ def entry_mistakes(entry: LayoutEntry) -> Iterator[tuple[str, str]]:
     if not entry.mig_enabled and entry.mig_devices:
         yield "mig-devices", "slices need `mig-enabled: true`."
     for name in entry.mig_devices or {}:
-        if not _SLICE.fullmatch(name):
+        if not profiles.parse(name):
             yield "mig-devices", f"{name!r} is no slice name. Write it as 1g.10gb or 1g.10gb+me."
     filters = entry.device_filter
     for each in [filters] if isinstance(filters, str) else filters:

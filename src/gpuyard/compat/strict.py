@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -26,8 +26,14 @@ class Remark(msgspec.Struct, frozen=True, order=True):
     key: str
     message: str
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
     def __str__(self) -> str:
-        return ": ".join(filter(None, [f"{self.file}:{self.line}", self.key, self.message]))
+        text = ": ".join(filter(None, [self.place, self.key, self.message]))
+        # Keys are users' text: they may neither start a line nor steer the terminal.
+        return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 class InvalidFileError(GpuyardError):
@@ -44,27 +50,28 @@ class InvalidFileError(GpuyardError):
 
 
 def remark(document: Document, path: Steps, message: str) -> Remark:
-    return Remark(document.file, document.line_of(path), dotted(path), message)
+    node = document.at(*path)
+    return Remark(node.file, node.line, dotted(path), message)
 
 
 def dotted(path: Steps) -> str:
-    steps = (
-        f"[{step!r}]" if isinstance(step, int) or not step.isprintable() else f".{step}"
-        for step in path
-    )
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
     return "".join(steps).removeprefix(".")
 
 
-def convert(document: Document, model: type[T]) -> T:
-    """Raises InvalidFileError. A key with no value counts as absent, as it does for kubectl."""
+def convert(document: Document, model: type[T], path: Steps = ()) -> T:
+    """What is at `path`. Raises InvalidFileError.
+
+    A key with no value counts as absent, as it does for kubectl.
+    """
     checker = _Checker(document, _type_info(model))
-    value = checker.check(document, checker.root, ())
+    value = checker.check(document.at(*path), checker.root, path)
     if checker.remarks:
         raise InvalidFileError(checker.remarks)
     return msgspec.convert(value, model)
 
 
-_type_info = cache(types.type_info)
+_type_info: Callable[[Any], types.Type] = cache(types.type_info)
 
 
 class _Checker:
@@ -101,10 +108,11 @@ class _Checker:
         absent = [name for name in fields if node.at(name).value is None]
         meant = set()
         for key in node.value.keys() - fields.keys():
-            near = _nearest(key, fields)
-            places = [dotted(each) for each in _keys(self.root, ()) if each[-1] == key]
+            near = nearest(key, fields)
+            homes = [dotted(each[:-1]) for each in _keys(self.root, ()) if each[-1] == key]
+            places = [f"under {each}" if each else "at the top" for each in homes]
             if places and not (near and _folded(near) == _folded(key)):
-                advice = f"It belongs at {' or '.join(places)}."
+                advice = f"It belongs {' or '.join(places)}."
             elif near:
                 advice = f"Did you mean {near}?"
                 meant.add(near)
@@ -206,11 +214,11 @@ def _mismatch(node: Document, choices: list[types.Type]) -> str:
     allowed = [
         str(v) for each in choices if isinstance(each, types.LiteralType) for v in each.values
     ]
-    near = _nearest(node.written, allowed)
+    near = nearest(node.written, allowed)
     return f"give {_wanted(choices)}, not {found}.{f' Did you mean {near}?' if near else ''}"
 
 
-def _nearest(word: str, words: Iterable[str]) -> str:
+def nearest(word: str, words: Iterable[str]) -> str:
     folded = {_folded(each): each for each in words}
     close = difflib.get_close_matches(_folded(word[:100]), folded, n=1, cutoff=0.7)
     return folded[close[0]] if close else ""
