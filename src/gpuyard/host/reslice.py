@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from gpuyard.errors import GpuyardError
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
@@ -74,11 +74,7 @@ async def apply(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> No
     """
     if not steps or not card.gpu:
         return
-    if (root / READ_ONLY).exists():
-        raise GpuyardError(
-            f"GPU {card.gpu.index} was left as it is, because this machine has {READ_ONLY}.",
-            "Remove that file to allow changes to its GPUs.",
-        )
+    check_writable(root)
     change = _Change(root, nvml, card, card.gpu)
     step: Step = SetMode(not card.gpu.mig_enabled)
     try:
@@ -89,6 +85,32 @@ async def apply(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> No
             await change.perform(step)
     except NvmlError as error:
         raise await change.explain(step, error) from None
+
+
+def check_writable(root: Root) -> None:
+    if (root / READ_ONLY).exists():
+        raise GpuyardError(
+            f"No GPU of this machine is changed, because it has {READ_ONLY}.",
+            "Remove that file to allow it.",
+        )
+
+
+def waiting(root: Root, gpu: Gpu, blocked_by: Set[str], pids: Mapping[str, list[int]]) -> Blocked:
+    """The error for a plan that is blocked by the processes that `users` found."""
+    holders = _named(root, {pid for uuid in (*blocked_by, gpu.uuid) for pid in pids.get(uuid, ())})
+    names = [each.name for i in gpu.instances for each in i.slices if each.uuid in blocked_by]
+    return Blocked(
+        f"GPU {gpu.index} cannot finish its layout while {', '.join(names) or 'it'} is in use by "
+        f"{', '.join(holders)}.",
+        "Try again when that has ended.",
+    )
+
+
+async def release(nvml: Nvml) -> None:
+    """Let go of the driver. A child that is stuck in the kernel is not waited for long."""
+    nvml.close()
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(nvml.wait_closed(), _RELEASE_SECONDS)
 
 
 class _Change:
@@ -122,14 +144,14 @@ class _Change:
 
     async def _set_mode(self, step: SetMode) -> None:
         address = self._card.pci.address
-        await self._release()
+        await release(self._nvml)
         try:
             hitch = await self._nvml.call(
                 str, "mig.set_mode", address, step.enabled, seconds=MODE_SECONDS
             )
         finally:
             # Its handles may not have outlived the change.
-            await self._release()
+            await release(self._nvml)
         now = await self._nvml.describe(address)
         if now.mig_enabled == step.enabled and not now.mig_pending:
             return
@@ -143,26 +165,16 @@ class _Change:
             f"Reboot the machine, or run `nvidia-smi -r -i {now.index}` where that is allowed.",
         )
 
-    async def _release(self) -> None:
-        self._nvml.close()
-        # A child that is stuck in the kernel still holds the card, and the driver will say so.
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._nvml.wait_closed(), _RELEASE_SECONDS)
-
     async def holders(self) -> list[str]:
         """What is known to stand in the way of a change of mode."""
         working = (pid for pids in (await users(self._nvml, self._card)).values() for pid in pids)
         hidden = await asyncio.to_thread(_openers, self._root, self._gpu.minor)
-        found = self._named({*working, *hidden})
+        found = _named(self._root, {*working, *hidden})
         # With modesetting off the module leaves the cards closed.
         drm = (self._root / _DRM).exists() and self._root.read(f"{_DRM}/parameters/modeset") != "N"
         if drm and self._gpu.compute_capability[0] == _AMPERE:
             found.append("the kernel module nvidia_drm")
         return found
-
-    def _named(self, pids: Iterable[int]) -> list[str]:
-        names = {pid: self._root.read(f"/proc/{pid}/comm") for pid in sorted(pids)}
-        return [f"process {pid} ({n})" if n else f"process {pid}" for pid, n in names.items()]
 
     def blocked(self, step: Step, holders: Sequence[str]) -> Blocked:
         who = ", ".join(holders) or "another client of the driver, such as DCGM or a display server"
@@ -176,12 +188,18 @@ class _Change:
             holders = []
             with contextlib.suppress(NvmlError):
                 if isinstance(step, DestroySlice):
-                    holders = self._named((await users(self._nvml, self._card)).get(step.uuid, ()))
+                    found = await users(self._nvml, self._card)
+                    holders = _named(self._root, found.get(step.uuid, ()))
                 elif isinstance(step, SetMode):
                     holders = await self.holders()
             return self.blocked(step, holders)
         advice = "Run this as root." if error.kind == "NoPermission" else "Read `dmesg` for why."
         return GpuyardError(f"GPU {self._gpu.index} could not {step}: {error}.", advice)
+
+
+def _named(root: Root, pids: Iterable[int]) -> list[str]:
+    names = {pid: root.read(f"/proc/{pid}/comm") for pid in sorted(pids)}
+    return [f"process {pid} ({name})" if name else f"process {pid}" for pid, name in names.items()]
 
 
 def _openers(root: Root, minor: int) -> list[int]:

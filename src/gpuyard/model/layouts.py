@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpuyard.api.mig import Profile, Wanted
@@ -10,7 +10,7 @@ from gpuyard.api.policy import LayoutEntry
 from gpuyard.errors import GpuyardError
 from gpuyard.model import geometry
 from gpuyard.model.hardware import Card, Gpu, PciDevice
-from gpuyard.model.profiles import Shape, parse, slice_name
+from gpuyard.model.profiles import Shape, parse, slice_counts, slice_name
 
 _DISABLED, _ENABLED, _BALANCED = "all-disabled", "all-enabled", "all-balanced"
 # How many instances of each size all-balanced has, by the card's compute slices.
@@ -53,6 +53,28 @@ def built_ins(gpu: Gpu) -> dict[str, Wanted]:
         counts[f"all-{profile.name.replace('+', '.')}"] = {profile.name: profile.max_count}
     cut = {name: Wanted(mig=True, slices=slices) for name, slices in counts.items()}
     return {_DISABLED: Wanted(mig=False)} | cut
+
+
+def entries_of(cards: Sequence[Card]) -> list[LayoutEntry]:
+    """How the cards are cut now, as a layout with one entry for those that are cut alike."""
+    ids = {c.gpu.index: f"0x{c.pci.device:04X}{c.pci.vendor:04X}" for c in cards if c.gpu}
+    alike = defaultdict(list)
+    for gpu in sorted((card.gpu for card in cards if card.gpu), key=lambda gpu: gpu.index):
+        alike[gpu.mig_enabled, tuple(sorted(slice_counts(gpu).items()))].append(gpu.index)
+    filtered = len(alike) > 1 and len(set(ids.values())) > 1
+    entries = []
+    for (enabled, counts), indices in alike.items():
+        models = sorted({ids[index] for index in indices})
+        every = all(index in indices for index in ids if ids[index] in models)
+        entries.append(
+            LayoutEntry(
+                devices="all" if every else tuple(indices),
+                mig_enabled=enabled,
+                mig_devices=dict(counts),
+                device_filter=() if not filtered else tuple(models) if models[1:] else models[0],
+            )
+        )
+    return entries
 
 
 def checked(gpu: Gpu, wanted: Wanted) -> Wanted:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Literal
 
 from gpuyard.errors import GpuyardError, UsageError
 
-from . import elf, kernel, models
+from . import elf, kernel, mig, models
 from .store import DIRECTORY
 
 if TYPE_CHECKING:
-    from .schema import Card, Installation
+    from .schema import Card, Installation, State
 
 CONTAINER_ROOT = "/run/nvidia/driver"
 
@@ -100,6 +100,15 @@ def install(root: Path, installed: Installation, cards: Sequence[Card]) -> None:
     installed["files"] = [str(path) for path in files]
 
 
+def update_nvidia_smi(root: Path, state: State) -> None:
+    """A pod cannot see the machine's state, so the script itself lists the MIG devices."""
+    if installed := state["installed"]:
+        path = inside(root, _directories(installed["root"])[1] / "nvidia-smi")
+        script = _nvidia_smi(state["cards"], installed["flavour"])
+        if path.is_file() and path.read_bytes() != script:
+            _place(path, script)
+
+
 def install_modprobe(root: Path) -> None:
     path = PurePosixPath("sbin/modprobe")
     _place(inside(root, path), _modprobe(root, path))
@@ -164,11 +173,15 @@ def _modprobe(root: Path, path: PurePosixPath) -> bytes:
 
 
 def _nvidia_smi(cards: Sequence[Card], flavour: str) -> bytes:
-    lines = [
-        f"gpu {card['minor']} '{model['answers']['nvmlDeviceGetName']}' {card['uuid']}"
-        for card in cards
-        if flavour in (model := models.load(card["model"]))["modules"]
-    ]
+    lines = []
+    for card in cards:
+        if flavour in (model := models.load(card["model"]))["modules"]:
+            name = model["answers"]["nvmlDeviceGetName"]
+            lines.append(f"gpu {card['minor']} '{name}' {card['uuid']}")
+        for instance, compute in mig.devices(card):
+            minor = kernel.instance_minor(card["minor"], instance["id"])
+            name = mig.device_name(instance["profile"], compute["slices"])
+            lines.append(f"mig {minor} {minor + 1 + compute['id']} {name} {compute['uuid']}")
     return _script("nvidia-smi", GPUS="\n".join(lines))
 
 

@@ -104,7 +104,7 @@ def _card(card: Card, module: Module) -> dict[str, str]:
     mig = f"{_DRIVER}/capabilities/gpu{card['minor']}/mig"
     files = {f"{_DRIVER}/gpus/{card['address']}/information": text, f"{mig}/": ""}
     for instance in card["instances"]:
-        minor = _instance_minor(card["minor"], instance["id"])
+        minor = instance_minor(card["minor"], instance["id"])
         files[f"{mig}/gi{instance['id']}/access"] = _capability(minor)
         for compute in instance["computes"]:
             path = f"{mig}/gi{instance['id']}/ci{compute['id']}/access"
@@ -112,7 +112,7 @@ def _card(card: Card, module: Module) -> dict[str, str]:
     return files
 
 
-def _instance_minor(gpu_minor: int, instance: int) -> int:
+def instance_minor(gpu_minor: int, instance: int) -> int:
     return 3 + 135 * gpu_minor + 9 * instance
 
 
@@ -125,7 +125,7 @@ def _mig_minors() -> str:
     lines = ["config 1\n", "monitor 2\n"]
     for gpu in range(32):
         for instance in range(15):
-            name, minor = f"gpu{gpu}/gi{instance}", _instance_minor(gpu, instance)
+            name, minor = f"gpu{gpu}/gi{instance}", instance_minor(gpu, instance)
             lines.append(f"{name}/access {minor}\n")
             lines += (f"{name}/ci{n}/access {minor + 1 + n}\n" for n in range(8))
     return "".join(lines)

@@ -241,6 +241,7 @@ class Machine:
         with self._store.edit() as state:
             yield _card(state, gpu)
             kernel.publish(self._store, state)
+            driver_files.update_nvidia_smi(self.root, state)
 
     def _set_files(self, state: State, installed: Installation | None) -> None:
         stale = set(state["installed"]["files"] if state["installed"] else ())
@@ -263,6 +264,7 @@ class Machine:
         state["module"] = module if any(card["driven"] for card in state["cards"]) else None
         kernel.publish(self._store, state, uvm=state["scratch"])
         nodes.create(self.root, state)
+        driver_files.update_nvidia_smi(self.root, state)
 
 
 def _card(state: State, gpu: int) -> Card:

@@ -71,7 +71,7 @@ class Nvml:
         if export.writes:
             with store.edit() as state:
                 result = run(state)
-                kernel.publish(store, state)
+                _publish(store, state)
         else:
             result = run(state)
         _write([each for each in arguments[len(inputs) :] if cvalues.is_pointer(each)], result)
@@ -81,6 +81,16 @@ class Nvml:
         known = kind in _HANDLES[letter] and gpu < len(self._session.store.read()["cards"])
         require(known, status.INVALID_ARGUMENT)
         return gpu
+
+
+def _publish(store: Store, state: State) -> None:
+    # Slow to import, and most clients change nothing.
+    from pathlib import Path
+
+    from .. import driver
+
+    kernel.publish(store, state)
+    driver.update_nvidia_smi(Path(store.directory).resolve().parent, state)
 
 
 def _from_table(arguments: Sequence[Any]) -> Export:

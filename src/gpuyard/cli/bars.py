@@ -1,0 +1,54 @@
+"""A GPU, drawn as a bar of its slices."""
+
+import re
+from collections.abc import Set
+
+from rich.text import Text
+
+from gpuyard.api.mig import Instance
+from gpuyard.model import geometry
+from gpuyard.model.hardware import Gpu
+from gpuyard.model.profiles import UNPLACED
+
+_COLOURS = ("cyan", "green", "magenta", "blue")
+
+
+def bar(gpu: Gpu, busy: Set[str] = frozenset(), width: int = 72) -> Text:
+    """One line, with each instance over the memory that it covers and dots over the rest.
+
+    A star marks the devices whose UUID is in `busy`. The closing edge comes on top of `width`.
+    """
+    if not gpu.mig_enabled:
+        star = "*" if gpu.uuid in busy else ""
+        return Text.assemble(_cell(width, "", f"whole GPU{star}"), "|")
+    slices = geometry.width(gpu.profiles)
+    if not slices or any(each.start == UNPLACED for each in gpu.instances):
+        names = ", ".join(_label(each, busy) for each in gpu.instances)
+        return Text(f"{names or 'no slices'} (only root can see the places)")
+    unit = max(width // slices, 2)
+    line, position = Text(), 0
+    for each in sorted(gpu.instances, key=lambda each: each.start):
+        line += _free(unit * (each.start - position))
+        colour = _COLOURS[(each.size.bit_length() - 1) % len(_COLOURS)]
+        line += _cell(unit * each.size, f"reverse {colour}", _label(each, busy))
+        position = each.start + each.size
+    return line + _free(unit * (slices - position)) + "|"
+
+
+def _label(instance: Instance, busy: Set[str]) -> str:
+    stars = ["*" if each.uuid in busy else "" for each in instance.slices]
+    if [each.name for each in instance.slices] == [instance.profile]:
+        return instance.profile + stars[0]
+    parts = (f"{s.compute_slices}c{star}" for s, star in zip(instance.slices, stars, strict=True))
+    return f"{instance.profile}: {' '.join(parts) or 'none'}"
+
+
+def _cell(width: int, style: str, label: str) -> Text:
+    room = width - 1
+    if len(label) > room:
+        label = re.sub(r"\.[0-9]+gb", "", label)
+    return Text.assemble("|", (label[:room].center(room), style))
+
+
+def _free(width: int) -> Text:
+    return _cell(width, "dim", "." * (width - 1)) if width else Text()

@@ -1,0 +1,120 @@
+"""What `gpuyard mig plan` works out and shows."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gpuyard.api.mig import Instance, Profile, Wanted
+from gpuyard.api.policy import LayoutEntry
+from gpuyard.cli.bars import bar
+from gpuyard.errors import UsageError
+from gpuyard.model.hardware import Gpu
+from gpuyard.model.layouts import built_ins
+from gpuyard.planner.slices import after, plan
+
+
+class Cut(Struct, frozen=True):
+    mig: bool
+    instances: tuple[Instance, ...]
+
+
+class Outlook(Struct, frozen=True, kw_only=True, rename="camel"):
+    """One GPU in the JSON output. `blocked_by` holds process IDs by device UUID."""
+
+    index: int
+    uuid: str
+    product: str
+    profiles: tuple[Profile, ...]
+    before: Cut
+    after: Cut
+    steps: list[str]
+    blocked_by: dict[str, list[int]]
+
+
+def inline_layout(text: str) -> LayoutEntry:
+    counts: Counter[str] = Counter()
+    for item in text.split(","):
+        if not (match := re.fullmatch(r"([^=\s]+)\s*=\s*([0-9]{1,6})", item.strip())):
+            raise UsageError(
+                f"{item.strip()[:100]!r} in --layout is no PROFILE=COUNT.",
+                "Write it like 1g.10gb=2,3g.40gb=1, or name a layout such as all-balanced.",
+            )
+        counts[match[1]] += int(match[2])
+    return LayoutEntry(devices="all", mig_enabled=True, mig_devices=dict(counts))
+
+
+def outlook(gpu: Gpu, wanted: Wanted | None, users: Mapping[str, list[int]]) -> tuple[Outlook, Gpu]:
+    """What would be done to a GPU, and the GPU afterwards."""
+    planned = plan(gpu, wanted, users.keys()) if wanted else None
+    then = after(gpu, planned) if planned else gpu
+    blocked_by = sorted(planned.blocked_by) if planned else []
+    return Outlook(
+        index=gpu.index,
+        uuid=gpu.uuid,
+        product=gpu.name,
+        profiles=gpu.profiles,
+        before=Cut(gpu.mig_enabled, gpu.instances),
+        after=Cut(then.mig_enabled, then.instances),
+        steps=[str(step) for step in planned.steps] if planned else [],
+        blocked_by={uuid: users.get(uuid) or users[gpu.uuid] for uuid in blocked_by},
+    ), then
+
+
+def show_change(
+    out: Console, gpu: Gpu, wanted: Wanted | None, users: Mapping[str, list[int]]
+) -> None:
+    found, then = outlook(gpu, wanted, users)
+    _title(out, gpu)
+    if not (found.steps or found.blocked_by):
+        _draw(out, "stays", gpu, users)
+        return
+    _draw(out, "before", gpu, users)
+    if then.mig_enabled and not then.profiles:
+        out.print("after  MIG is on. The card tells its profiles only then.")
+    else:
+        _draw(out, "after", then, users)
+    for uuid, pids in found.blocked_by.items():
+        who = ", ".join(map(str, pids))
+        out.print(f"Waits for {uuid}, in use by process {who}.", style="yellow", soft_wrap=True)
+
+
+def show_choices(out: Console, gpus: Sequence[Gpu], users: Mapping[str, list[int]]) -> None:
+    for gpu in gpus:
+        _title(out, gpu)
+        _draw(out, "now", gpu, users)
+    for gpu in {(gpu.name, gpu.profiles): gpu for gpu in gpus if gpu.mig_capable}.values():
+        if not gpu.profiles:
+            out.print(f"\nThe {gpu.name} tells its profiles only to root, or with MIG on.")
+            continue
+        out.print(f"\nProfiles of the {gpu.name}", style="bold")
+        table = Table("Profile", "ID", "Most", "MiB", "SMs", "Placements", box=None, pad_edge=False)
+        for each in in_order(gpu.profiles):
+            figures = each.id, each.max_count, each.memory_mib, each.multiprocessors
+            table.add_row(each.name, *map(str, figures), placements(each))
+        out.print(table)
+        out.print(f"Layouts: {', '.join(built_ins(gpu))}")
+
+
+def in_order(profiles: Sequence[Profile]) -> list[Profile]:
+    return sorted(profiles, key=lambda each: (each.compute_slices, each.memory_mib, each.name))
+
+
+def placements(profile: Profile) -> str:
+    """As nvidia-smi writes them: the starts, and then the size."""
+    starts = ",".join(map(str, profile.starts))
+    return f"{{{starts}}}:{profile.size}" if starts else "unknown"
+
+
+def _title(out: Console, gpu: Gpu) -> None:
+    note = ", which cannot do MIG" if not gpu.mig_capable else ""
+    note += ", with a change of mode pending" if gpu.mig_pending else ""
+    out.print(f"GPU {gpu.index}: {gpu.name}{note}", style="bold")
+
+
+def _draw(out: Console, when: str, gpu: Gpu, users: Mapping[str, list[int]]) -> None:
+    out.print(Text(f"{when:7}") + bar(gpu, users.keys()), soft_wrap=True)

@@ -1,0 +1,101 @@
+"""MIG on a machine that runs no agent. Each call takes hold of the driver, and lets go again."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from gpuyard.api.mig import Wanted
+from gpuyard.errors import GpuyardError
+from gpuyard.host import reslice
+from gpuyard.host.nvml.client import Nvml, NvmlError
+from gpuyard.host.root import Root
+from gpuyard.host.scan import Scanner, card_problem
+from gpuyard.model.hardware import Card, Gpu
+from gpuyard.planner.slices import plan
+from gpuyard.planner.steps import SetMode, Step
+
+
+class Survey(Struct, frozen=True):
+    """`users` are process IDs by device UUID. `problems` tell of cards that did not answer."""
+
+    cards: tuple[Card, ...]
+    users: dict[str, list[int]]
+    problems: tuple[str, ...]
+
+
+def survey(root: Root) -> Survey:
+    """Raises GpuyardError if there is no GPU or no working driver."""
+
+    async def run() -> Survey:
+        async with _scanner(root) as scanner:
+            return await _survey(scanner)
+
+    return asyncio.run(run())
+
+
+def change(
+    root: Root, wanted: Mapping[str, Wanted], *, mode_only: bool, tell: Callable[[str], None]
+) -> dict[str, GpuyardError]:
+    """Bring each card as near to `wanted` as it can get. Returns what stopped any, by address."""
+
+    async def change_one(nvml: Nvml, card: Card, gpu: Gpu, users: dict[str, list[int]]) -> None:
+        wish = wanted[card.pci.address]
+        planned = plan(gpu, wish, users.keys())
+        steps = _for_mode(planned.steps) if mode_only else planned.steps
+        await reslice.apply(root, nvml, card, steps)
+        for step in steps:
+            tell(f"GPU {gpu.index}: {step}")
+        if planned.blocked_by and not (mode_only and gpu.mig_enabled == wish.mig):
+            raise reslice.waiting(root, gpu, planned.blocked_by, users)
+
+    async def run() -> dict[str, GpuyardError]:
+        failures = {}
+        async with _scanner(root) as scanner:
+            found = await _survey(scanner)
+            for card in found.cards:
+                try:
+                    if card.gpu and card.pci.address in wanted:
+                        await change_one(scanner.nvml, card, card.gpu, found.users)
+                except GpuyardError as error:
+                    failures[card.pci.address] = error
+        return failures
+
+    return asyncio.run(run())
+
+
+def _for_mode(steps: Sequence[Step]) -> Sequence[Step]:
+    """The steps up to the change of mode. Slices have to go before MIG can."""
+    ends = [position + 1 for position, step in enumerate(steps) if isinstance(step, SetMode)]
+    return steps[: max(ends, default=0)]
+
+
+@contextlib.asynccontextmanager
+async def _scanner(root: Root) -> AsyncIterator[Scanner]:
+    with tempfile.TemporaryDirectory(prefix="gpuyard-") as scratch:
+        scanner = Scanner(root, Path(scratch))
+        try:
+            yield scanner
+        finally:
+            await reslice.release(scanner.nvml)
+
+
+async def _survey(scanner: Scanner) -> Survey:
+    hardware = await scanner.scan()
+    if not hardware.cards:
+        raise GpuyardError("PCI shows no NVIDIA GPU.", "To plan for some, use `plan --simulate`.")
+    if hardware.problem:
+        raise GpuyardError(hardware.problem.message)
+    cards, users = [], {}
+    for card in hardware.cards:
+        try:
+            users |= await reslice.users(scanner.nvml, card) if card.gpu else {}
+            cards.append(card)
+        except NvmlError as error:
+            cards.append(Card(card.pci, problem=card_problem(card.pci.address, error)))
+    # A card under another driver, such as one set aside for a virtual machine, is not ours.
+    problems = (c.problem.message for c in cards if c.problem and c.pci.driver == "nvidia")
+    return Survey(tuple(cards), users, tuple(problems))
