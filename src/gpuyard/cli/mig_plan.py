@@ -13,6 +13,7 @@ from gpuyard.api.mig import Instance, Profile, Wanted
 from gpuyard.api.policy import LayoutEntry
 from gpuyard.cli.bars import bar
 from gpuyard.errors import UsageError
+from gpuyard.model import geometry
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.layouts import built_ins
 from gpuyard.planner.slices import after, plan
@@ -74,8 +75,8 @@ def show_change(
         _draw(out, "stays", gpu, users)
         return
     _draw(out, "before", gpu, users)
-    if then.mig_enabled and not then.profiles:
-        out.print("after  MIG is on. The card tells its profiles only then.")
+    if then.mig_enabled and not geometry.width(then.profiles):
+        out.print("after  MIG is on. The card tells its placements only then, or only to root.")
     else:
         _draw(out, "after", then, users)
     for uuid, pids in found.blocked_by.items():

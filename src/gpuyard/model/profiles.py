@@ -39,9 +39,12 @@ def derived_name(
     compute_slices: int, memory_mib: int, card_bytes: int, index: int | None = None
 ) -> str:
     """The name that NVIDIA's tools work out for a profile, for drivers that do not tell it."""
-    eighths = math.ceil(8 * memory_mib * 2**20 / card_bytes)
-    # Halves round up, which `round` would not do: half an H200 is 71gb.
-    gigabytes = (eighths * math.ceil(card_bytes / 2**30) + 4) // 8
+    gigabytes = math.ceil(memory_mib / 1024)
+    # Under MIG, the card's own memory may be told to root alone.
+    if card_bytes:
+        eighths = math.ceil(8 * memory_mib * 2**20 / card_bytes)
+        # Halves round up, which `round` would not do: half an H200 is 71gb.
+        gigabytes = (eighths * math.ceil(card_bytes / 2**30) + 4) // 8
     return f"{compute_slices}g.{gigabytes}gb{_SUFFIXES.get(index or 0, '')}"
 
 

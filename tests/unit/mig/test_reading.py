@@ -6,11 +6,11 @@ from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.host import reslice
 from gpuyard.model import catalog
 from gpuyard.model.layouts import LayoutError, resolve
-from gpuyard.model.profiles import UNPLACED, slice_counts
+from gpuyard.model.profiles import UNPLACED, derived_name, slice_counts
 from gpuyard.planner.slices import plan
 from gpuyard.planner.steps import SetMode
 
-NOT_SUPPORTED, NO_PERMISSION, FUNCTION_NOT_FOUND = 3, 4, 13
+NOT_SUPPORTED, NO_PERMISSION, FUNCTION_NOT_FOUND, UNKNOWN = 3, 4, 13, 999
 
 
 # No one kernel module drives both the oldest card and the newest.
@@ -60,14 +60,21 @@ async def test_a_driver_that_names_no_profiles_gives_the_same_names(host):
         assert (await machine.gpu(index)).profiles == catalog.card(model).gpu.profiles
 
 
-async def test_a_card_that_tells_no_profiles_with_mig_off_is_planned_in_two_passes(host):
+def test_a_name_is_derived_even_if_the_cards_memory_is_not_told():
+    assert derived_name(3, 19968, 0) == "3g.20gb"
+
+
+@pytest.mark.parametrize("refusal", [NOT_SUPPORTED, UNKNOWN])
+async def test_a_card_that_tells_no_profiles_with_mig_off_is_planned_in_two_passes(host, refusal):
     machine = host("a100-40gb")
-    machine.machine.fail_call("nvmlDeviceGetGpuInstanceProfileInfo", NOT_SUPPORTED)
+    machine.machine.fail_call("nvmlDeviceGetGpuInstanceProfileInfo", refusal)
     card = await machine.card()
     assert card.gpu.profiles == ()
     machine.machine.restore_calls()
     [wanted] = resolve("all-1g.5gb", {}, [card]).values()
-    assert (await machine.change(wanted)).steps == (SetMode(True),)
+    planned = plan(card.gpu, wanted)
+    assert planned.steps == (SetMode(True),)
+    await reslice.apply(machine.root, machine.nvml, card, planned.steps)
     [wanted] = resolve("all-1g.5gb", {}, [await machine.card()]).values()
     await machine.change(wanted)
     assert slice_counts(await machine.gpu()) == {"1g.5gb": 7}

@@ -23,7 +23,13 @@ _tables: dict[tuple[str, bool], tuple[Profile, ...]] = {}
 
 def profiles(address: str, enabled: bool, memory_bytes: int) -> tuple[Profile, ...]:
     if (address, enabled) not in _tables:
-        _tables[address, enabled] = tuple(_read_profiles(handle(address), memory_bytes))
+        try:
+            _tables[address, enabled] = tuple(_read_profiles(handle(address), memory_bytes))
+        except nvml.NVMLError as error:
+            # A whole card works without its profiles, however the driver declines to tell them.
+            if enabled or isinstance(error, nvml.NVMLError_GpuIsLost):
+                raise
+            return ()
     return _tables[address, enabled]
 
 
