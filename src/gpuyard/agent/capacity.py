@@ -7,15 +7,15 @@ unused, or binds pods to withdrawn ones, and kubelet fails those pods for good.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
+from gpuyard.agent.cluster import Cluster
+from gpuyard.agent.plugins import Plugins
 from gpuyard.agent.wake import Wake
+from gpuyard.agent.withdrawal import Supply
 from gpuyard.kube import kinds
-from gpuyard.kube.cache import Cache
-from gpuyard.kube.client import Client
 from gpuyard.kube.errors import KubeError
-from gpuyard.kube.objects import Node, Pod
-from gpuyard.kubelet.plugin import DevicePlugin
+from gpuyard.kube.objects import Pod
 from gpuyard.kubelet.resources import PodResources
 from gpuyard.kubelet.rpc import KubeletError
 
@@ -32,35 +32,37 @@ class Capacity:
 
     def __init__(
         self,
-        client: Client,
-        name: str,
-        nodes: Cache[Node],
-        plugins: Mapping[str, DevicePlugin],
+        cluster: Cluster,
+        plugins: Plugins,
+        supply: Supply,
         kubelet: PodResources,
         on_change: Callable[[], None],
     ) -> None:
         self.settled = False
         self.wake = Wake()
-        self._client = client
-        self._name = name
-        self._nodes = nodes
+        self._cluster = cluster
         self._plugins = plugins
+        self._supply = supply
         self._kubelet = kubelet
         self._on_change = on_change
+        self._changes = 0
+        self._written: object = None
         self._holding = False
         self._zero_since: float | None = None
 
     def changed(self) -> None:
-        """Call when a plugin's list or connection has changed."""
+        """Call when a plugin's list or connection has changed, or what the supply counts."""
         self.settled = False
+        self._changes += 1
         self.wake()
 
     async def run(self) -> None:
         first, slowest = _RETRY_SECONDS
         pause = first
         while True:
+            changes = self._changes
             try:
-                settled = await self._sync()
+                settled = await self._sync() and changes == self._changes
             except (KubeError, KubeletError) as error:
                 settled = False
                 log.debug("%s", error)
@@ -70,31 +72,34 @@ class Capacity:
             if await self.wake.wait(None if settled else pause):
                 pause = first
             elif (pause := min(2 * pause, slowest)) == slowest:
-                for plugin in self._plugins.values():
+                for plugin in self._plugins.by_resource.values():
                     plugin.announce()
 
     async def _sync(self) -> bool:
-        if not (node := self._nodes.get(self._name)):
+        if not (node := self._cluster.node):
             return False
+        plugins = {} if self._plugins.standing_back else self._plugins.by_resource
         # ListAndWatch has no acknowledgement, so kubelet is asked what it has.
-        serving = not self._holding and any(p.connected for p in self._plugins.values())
+        serving = not self._holding and any(p.connected for p in plugins.values())
         known = await self._kubelet.allocatable() if serving else {}
         capacity, allocatable, settled = {}, {}, True
-        for name, plugin in self._plugins.items():
+        for name, plugin in plugins.items():
             healthy = {id for id, device in plugin.devices.items() if device.healthy}
             confirmed = known.get(name, set()) if plugin.connected else set()
             capacity[name] = str(len(plugin.devices))
-            allocatable[name] = str(0 if self._holding else len(healthy & confirmed))
+            counted = [id for id in healthy & confirmed if (name, id) not in self._supply.uncounted]
+            allocatable[name] = str(0 if self._holding else len(counted))
             settled &= self._holding or (plugin.connected and healthy == confirmed)
-        status = node.status
+        status = (self._cluster.node or node).status
         if self._holding:
             offered = any(status.allocatable.get(name, "0") != "0" for name in allocatable)
             self._zero_since = None if offered else self._zero_since or time.monotonic()
-        if capacity.items() - status.capacity.items() or (
-            allocatable.items() - status.allocatable.items()
-        ):
-            patch = {"status": {"capacity": capacity, "allocatable": allocatable}}
-            await self._client.patch(kinds.NODE, self._name, patch, subresource="status")
+        patch = {"status": {"capacity": capacity, "allocatable": allocatable}}
+        shown = capacity.items() <= status.capacity.items() and allocatable.items() <= status.allocatable.items()
+        # The cache may not have our last patch yet, so it alone cannot tell that none is needed.
+        if capacity and (patch != self._written or not shown):
+            await self._cluster.client.patch(kinds.NODE, self._cluster.name, patch, subresource="status")
+            self._written = patch
         return settled
 
     async def hold_off(self) -> None:
@@ -113,10 +118,10 @@ class Capacity:
         return time.monotonic() - (self._zero_since or float("inf")) >= _QUIET_SECONDS
 
     async def _pods_arriving(self) -> bool:
-        fields = f"spec.nodeName={self._name},status.phase=Pending"
+        fields = f"spec.nodeName={self._cluster.name},status.phase=Pending"
         return any(
-            name in self._plugins
-            for pod in await self._client.list(kinds.POD, Pod, fields=fields)
+            name in self._plugins.by_resource
+            for pod in await self._cluster.client.list(kinds.POD, Pod, fields=fields)
             if not pod.status.start_time  # Kubelet sets it on admission.
             for container in (*pod.spec.init_containers, *pod.spec.containers)
             for name in container.resources.limits

@@ -1,9 +1,10 @@
 """Keeps the agent's picture of the hardware current."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -38,6 +39,24 @@ class Discovery:
         self._on_change = on_change
         self._linked: set[str] = set()
         self._hung: dict[str, Problem] = {}
+        self._hands_off: Problem | None = None
+        self._turn = asyncio.Lock()
+        self._scanned = asyncio.Event()
+
+    def hands_off(self, why: Problem | None) -> None:
+        """While there is a reason, NVML stays closed and every card has that problem."""
+        if why != self._hands_off:
+            self._hands_off = why
+            self.wake()
+
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Keep off the cards while they are changed, and leave once a scan has shown the result."""
+        async with self._turn:
+            yield
+            self._scanned.clear()
+        self.wake()
+        await self._scanned.wait()
 
     async def run(self) -> None:
         first, slowest = _RETRY_SECONDS
@@ -47,7 +66,9 @@ class Discovery:
                 self._note_hang(card.pci.address, card.problem)
             try:
                 while True:
-                    hardware = self.hardware = await self._scan()
+                    async with self._turn:
+                        hardware = self.hardware = await self._scan()
+                        self._scanned.set()
                     self.last_scan = time.monotonic()
                     self._on_change()
                     wrong = any(c.problem and not c.problem.passing for c in hardware.cards)
@@ -57,7 +78,13 @@ class Discovery:
                 self._scanner.nvml.close()
 
     async def _scan(self) -> Hardware:
-        hardware = await self._scanner.scan(avoid=self._hung)
+        if self._hands_off:
+            self._scanner.nvml.close()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._scanner.nvml.wait_closed(), _PING_SECONDS)
+            hardware = Hardware(cards=tuple(map(Card, self._scanner.cards()))).failed(self._hands_off)
+        else:
+            hardware = await self._scanner.scan(avoid=self._hung)
         if hardware.driver and (problem := await self._prepare(hardware, hardware.driver.root)):
             hardware = hardware.failed(problem)
         for card in hardware.cards:
@@ -70,7 +97,7 @@ class Discovery:
         root = self._scanner.root
         if problem := await devices.load_uvm(root, driver_root):
             return problem
-        nodes = devices.wanted_nodes(root, (card.gpu.minor for card in hardware.cards if card.gpu))
+        nodes = devices.wanted_nodes(root, [card.gpu for card in hardware.cards if card.gpu])
         try:
             # The node's for pods, and our own for the CUDA check.
             for dev in (root / "/dev", Path("/dev")):
@@ -92,11 +119,14 @@ class Discovery:
         """Return after `seconds`, or sooner if a cheap look says that a full scan is due."""
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
-            if await self.wake.wait(min(left, _PING_SECONDS)) or self._scanner.driver_changed():
+            if await self.wake.wait(min(left, _PING_SECONDS)):
+                return
+            if hardware.driver and self._scanner.driver_changed():
                 return
             for address in (card.pci.address for card in hardware.cards if not card.problem):
                 try:
-                    await self._scanner.nvml.ping(address)
+                    async with self._turn:
+                        await self._scanner.nvml.ping(address)
                 except NvmlError as error:
                     self._note_hang(address, card_problem(address, error))
                     return
@@ -108,7 +138,7 @@ class Discovery:
 
     async def _outlast_hang(self, address: str) -> None:
         """Try the card from a child of its own, so that the other cards never wait behind it."""
-        while True:
+        while not self._hands_off:
             await asyncio.sleep(_PING_SECONDS)
             nvml = Nvml(self._scanner.nvml.environment)
             try:

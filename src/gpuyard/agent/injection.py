@@ -14,9 +14,7 @@ from gpuyard.host.driver import DriverFiles
 from gpuyard.host.root import Root, link, write_atomically
 from gpuyard.kubelet import deviceplugin_pb2 as pb
 from gpuyard.model.container import ENVIRONMENT, Edits, Mount, Needs, library_directories
-from gpuyard.model.offer import Device
-from gpuyard.model.topology import Link
-from gpuyard.planner.allocation import prefer
+from gpuyard.model.hardware import Card
 
 Mode = Literal["cdi", "mounts"]
 
@@ -32,16 +30,17 @@ def choose_mode(wanted: str, runtime: str) -> Mode:
     return "cdi" if re.match(r"cri-o://|containerd://v?([2-9]|\d\d)", runtime) else "mounts"
 
 
-def describe(root: Root, files: DriverFiles, devices: Sequence[Device]) -> Needs:
+def describe(root: Root, files: DriverFiles, cards: Sequence[Card]) -> Needs:
     libraries = [
         Mount(path, f"{directory}/{name}")
         for directory in library_directories(platform.machine())
         for name, path in files.libraries.items()
     ]
     others = [Mount(path, container_path) for container_path, path in files.others.items()]
+    own = {uuid: nodes for card in cards for uuid, nodes in card_nodes(root, card).items()}
     return Needs(
         Edits(env=ENVIRONMENT, mounts=(*libraries, *others), device_nodes=common_nodes(root)),
-        {d.id: Edits(device_nodes=card_nodes(root, d.address, d.minor)) for d in devices},
+        {uuid: Edits(device_nodes=nodes) for uuid, nodes in own.items()},
     )
 
 
@@ -67,23 +66,20 @@ def cdi_spec(needs: Needs) -> dict[str, Any]:
 
 
 class Injection:
-    """Answers kubelet's Allocate and GetPreferredAllocation."""
-
     def __init__(self, root: Root) -> None:
         self.mode: Mode = "mounts"
-        self.links: Sequence[Link] = ()
         self._root = root
         self._needs = Needs(Edits(), {})
         self._common = pb.ContainerAllocateResponse()
 
-    def prepare(self, files: DriverFiles, devices: Sequence[Device]) -> None:
-        """Put on the node what `devices` need. Call it before they are offered.
+    def prepare(self, files: DriverFiles, cards: Sequence[Card]) -> None:
+        """Put on the node what the cards and their slices need. Call it before they are offered.
 
         Both modes are prepared, because kubelet replays a container's first answer at each of
         its restarts, whatever the mode is by then.
         """
-        needs = describe(self._root, files, devices)
-        if devices:
+        needs = describe(self._root, files, cards)
+        if needs.devices:
             spec = msgspec.json.format(msgspec.json.encode(cdi_spec(needs)))
             write_atomically(self._root.locate(CDI_SPEC), spec)
         # A replayed answer may name files that an upgrade has removed, and the runtime creates
@@ -100,19 +96,13 @@ class Injection:
                 read_only=True,
             )
 
-    def allocate(self, devices: Sequence[Device]) -> pb.ContainerAllocateResponse:
+    def answer(self, uuids: Sequence[str]) -> pb.ContainerAllocateResponse:
         reply = pb.ContainerAllocateResponse()
         if self.mode == "cdi":
-            for device in devices:
-                reply.cdi_devices.add(name=f"{CDI_KIND}={device.id}")
+            for uuid in uuids:
+                reply.cdi_devices.add(name=f"{CDI_KIND}={uuid}")
             return reply
         reply.CopyFrom(self._common)
-        for path in self._needs.device_nodes(device.id for device in devices):
+        for path in self._needs.device_nodes(uuids):
             reply.devices.add(container_path=path, host_path=path, permissions="rw")
         return reply
-
-    def prefer(self, free: Sequence[Device], required: Sequence[Device], size: int) -> list[str]:
-        ids = {device.address: device.id for device in free}
-        scores = {frozenset(link.ends): link.score for link in self.links}
-        chosen = prefer(list(ids), [device.address for device in required], size, scores)
-        return [ids[address] for address in chosen]

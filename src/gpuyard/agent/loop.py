@@ -1,40 +1,48 @@
-"""The agent's pass: from the hardware to what kubelet and the cluster are told.
+"""The agent's pass: from the hardware and the policy to what kubelet and the cluster are told.
 
-Discovery, validation, each plugin, capacity and publishing have loops of their own, and only they
-wait on the outside. The pass joins them up, and is safe to repeat.
+Each part has a loop of its own, and only those wait on the outside. The pass joins them up. It
+never waits, so it sees one consistent moment, and it is safe to repeat.
 """
 
 import asyncio
 import logging
 import time
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gpuyard.agent import state
+from gpuyard.agent import progress, state
+from gpuyard.agent.books import Books
 from gpuyard.agent.capacity import Capacity
+from gpuyard.agent.cluster import Cluster
 from gpuyard.agent.discovery import Discovery
 from gpuyard.agent.injection import Injection, choose_mode
+from gpuyard.agent.neighbours import other_plugin
+from gpuyard.agent.plugins import Plugins
 from gpuyard.agent.publisher import Publisher
-from gpuyard.agent.status import node_status
+from gpuyard.agent.reboot import Reboot
+from gpuyard.agent.slicing import Slicing
+from gpuyard.agent.status import node_status, problems_of
 from gpuyard.agent.validation import VALIDATING, Validation
 from gpuyard.agent.wake import Wake
+from gpuyard.agent.withdrawal import Supply
 from gpuyard.api import names
 from gpuyard.api.gpunode import DRIVER_READY, GpuNodeStatus
-from gpuyard.host.features import feature_labels
+from gpuyard.host.features import feature_labels, host_status
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
-from gpuyard.kube import kinds
-from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import KubeError
-from gpuyard.kube.objects import Node
 from gpuyard.kubelet import directories
-from gpuyard.kubelet.plugin import DevicePlugin
 from gpuyard.kubelet.resources import PodResources
 from gpuyard.model import problems
 from gpuyard.model.hardware import Hardware, Problem
-from gpuyard.model.offer import Offer, offer
+from gpuyard.model.offer import Device, offer
+from gpuyard.model.units import is_named, physical_units
+from gpuyard.planner.intent import Intent, decide
 
 log = logging.getLogger(__name__)
 
@@ -56,57 +64,66 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 class Agent:
     def __init__(self, settings: Settings, client: Client) -> None:
-        name, root = settings.node_name, settings.root
+        root, wake = settings.root, Wake()
         self._settings = settings
-        self._wake = Wake()
+        self._wake = wake
         self._status: GpuNodeStatus | None = None
-        self._features = feature_labels(root)
-        self._plugin_directory = directories.find(root.locate, "device-plugins")
-        self._plugins: dict[str, DevicePlugin] = {}
-        self._serving: list[asyncio.Task[None]] = []
+        self._features, self._host = feature_labels(root), host_status(root)
+        self._sockets = directories.find(root.locate, "device-plugins")
+        self._prepared: Hardware | None = None
+        self._serving: asyncio.Task[None] | None = None
         self._stopped = False
 
         kubelet = PodResources(directories.find(root.locate, "pod-resources"))
         self._scanner = Scanner(root, settings.scratch, settings.driver_root)
         self._state = state.load(root, {card.address for card in self._scanner.cards()})
-        self._nodes = Cache(
-            client, kinds.NODE, Node, fields=f"metadata.name={name}", on_change=self._node_changed
-        )
-        self._discovery = Discovery(self._scanner, self._state, self._wake)
-        self._validation = Validation(self._scanner.nvml, kubelet, self._state, self._wake)
+        self._cluster = Cluster(client, settings.node_name, self._cluster_changed)
+        self._books = Books(self._cluster, kubelet, self._sockets, wake)
+        self._discovery = Discovery(self._scanner, self._state, wake)
+        self._slicing = Slicing(self._scanner, self._discovery, wake)
+        self._reboot = Reboot(root, self._state, wake)
+        self._validation = Validation(self._scanner.nvml, self._books, self._state, wake)
         self._injection = Injection(root)
-        self._capacity = Capacity(client, name, self._nodes, self._plugins, kubelet, self._wake)
-        self._publisher = Publisher(client, name, self._nodes)
+        self._supply = Supply()
+        self._plugins = Plugins(self._sockets, self._injection, self._supply, self._plugins_changed)
+        self._capacity = Capacity(self._cluster, self._plugins, self._supply, kubelet, wake)
+        self._publisher = Publisher(self._cluster)
 
     async def run(self) -> None:
         """Until cancelled. Call `stop_serving` first, or pods on their way here will fail."""
-        async with asyncio.TaskGroup() as self._tasks:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._cluster.run())
+            await self._cluster.synced_or_away()
+            self._mind_others()
+            self._serving = tasks.create_task(self._plugins.run())
             for part in (
                 self._discovery,
-                self._nodes,
+                self._books,
+                self._slicing,
+                self._reboot,
                 self._validation,
                 self._capacity,
-                self._publisher.gpu_nodes,
                 self._publisher,
             ):
-                self._tasks.create_task(part.run())
+                tasks.create_task(part.run())
             while True:
-                await self._wake.wait()
+                await self._wake.wait(1 if self._supply.leaving or self._supply.withdrawals else None)
                 if self._discovery.hardware and not self._stopped:
                     self._pass(self._discovery.hardware)
 
     async def stop_serving(self) -> None:
         """Hold new pods off, let kubelet admit those already bound, and only then leave it."""
         self._stopped = True
-        if not any(plugin.connected for plugin in self._plugins.values()):
+        self._slicing.stop()
+        connected = any(plugin.connected for plugin in self._plugins.by_resource.values())
+        if not (self._serving and connected) or self._plugins.standing_back:
             return
         try:
             async with asyncio.timeout(_HOLD_OFF_SECONDS):
                 await self._capacity.hold_off()
         except (TimeoutError, KubeError) as error:
             log.warning("Could not hold new pods off: %s", str(error) or "it took too long.")
-        for task in self._serving:
-            task.cancel()
+        self._serving.cancel()
         await asyncio.sleep(_LINGER_SECONDS)
 
     def not_alive(self) -> str:
@@ -117,6 +134,8 @@ class Agent:
         """One failed card leaves the agent ready: it still serves the rest, and may be replaced."""
         if not self._status:
             return "Looking for GPUs."
+        if self._plugins.standing_back:
+            return ""
         for condition in self._status.conditions:
             if condition.type == DRIVER_READY and condition.status != "True":
                 return condition.message
@@ -125,55 +144,128 @@ class Agent:
         unserved = self._unserved()
         return unserved.message if unserved else ""
 
-    def _node_changed(self, _: str) -> None:
-        self._wake()
-        self._capacity.wake()
-        self._publisher.wake()
+    def _cluster_changed(self, _: str) -> None:
+        for wake in (self._wake, self._books.wake, self._capacity.wake, self._publisher.wake):
+            wake()
 
-    def _pass(self, hardware: Hardware) -> None:
-        if not hardware.cards:
-            self._publisher.want({names.NO_GPU_LABEL: self._state.boot_id}, None)
-            return
-        hardware = self._prepare(self._validation.review(hardware))
-        offered = offer(hardware)
-        # Saved first, so that no later agent checks a GPU that may have been handed out.
-        state.save(self._settings.root, self._state)
-        self._serve(offered)
-        self._status = node_status(
-            hardware, offered, self._state.proofs, self._injection.mode, self._unserved()
-        )
-        self._publisher.want(self._features | offered.labels, self._status)
-
-    def _prepare(self, hardware: Hardware) -> Hardware:
-        node = self._nodes.get(self._settings.node_name)
-        runtime = node.status.node_info.container_runtime_version if node else ""
-        self._injection.mode = choose_mode(self._settings.injection, runtime)
-        self._injection.links = self._discovery.links
-        if self._scanner.files and not hardware.problem:
-            try:
-                self._injection.prepare(self._scanner.files, offer(hardware).devices)
-            except OSError as error:
-                return hardware.failed(problems.not_writable(error))
-        return hardware
-
-    def _serve(self, offered: Offer) -> None:
-        for resource in offered.resources.keys() - self._plugins.keys():
-            plugin = DevicePlugin(
-                self._plugin_directory, resource, self._injection, self._plugin_changed
-            )
-            self._plugins[resource] = plugin
-            self._serving.append(self._tasks.create_task(plugin.run()))
-        for resource, plugin in self._plugins.items():
-            plugin.offer(offered.resources.get(resource, ()))
-
-    def _plugin_changed(self) -> None:
+    def _plugins_changed(self) -> None:
         self._capacity.changed()
         self._wake()
 
+    def _pass(self, seen: Hardware) -> None:
+        if not seen.cards:
+            self._publisher.want({names.NO_GPU_LABEL: self._state.boot_id}, None)
+            return
+        hardware = seen.failed(why) if (why := self._mind_others()) else seen
+        intent = self._decide(hardware)
+        spec, workloads = intent.policy.spec, self._books.workloads()
+        hardware = self._prepare(hardware, spec.injection)
+
+        doomed = self._slicing.review(hardware, intent.wanted, {each.uuid for each in workloads})
+        self._reboot.review(self._slicing.jobs.values(), allowed=spec.mig.reboot, idle=not workloads)
+        excluded = {u.uuid for u in physical_units(hardware) if is_named(u.gpu, spec.exclude)}
+        hardware = self._validation.review(hardware, doomed | excluded)
+        offered = offer(hardware, spec, doomed)
+
+        if not self._plugins.standing_back:
+            self._serve(hardware, () if self._reboot.wanted else offered.devices)
+        # Before kubelet hears of anything, so that no later agent checks a device that is out.
+        state.save(self._settings.root, self._state)
+
+        self._status = status = self._report(hardware, intent)
+        labels = self._features | offered.labels
+        if status.layout:
+            labels[names.LAYOUT_STATE_LABEL] = status.layout.state
+        self._publisher.want(None if self._plugins.standing_back else labels, status)
+
+    def _mind_others(self) -> Problem | None:
+        """Why the GPUs are not ours to touch, if they are not."""
+        node, name = self._cluster.node, self._cluster.name
+        labels = node.metadata.labels if node else {}
+        other = other_plugin(name, labels, self._cluster.live_pods(), self._sockets)
+        why = other or (problems.RELEASED if self._cluster.spec.release_driver else None)
+        self._plugins.stand_back(other is not None)
+        self._discovery.hands_off(why)
+        return why
+
+    def _decide(self, hardware: Hardware) -> Intent:
+        remembered, node = self._state, self._cluster.node
+        if not (self._cluster.synced and node):
+            policy = remembered.policy
+            labels = {**policy.spec.node_selector, names.LAYOUT_LABEL: remembered.layout}
+            return decide(hardware, [policy], labels, {}, policy)
+        # A policy may select on labels that this very pass is the first to write.
+        labels = node.metadata.labels | self._features | offer(hardware).labels
+        policies = [each.read() for each in self._cluster.policies.values()]
+        intent = decide(hardware, policies, labels, self._cluster.spec.on_demand, remembered.policy)
+        remembered.policy, remembered.layout = intent.policy, intent.layout
+        return intent
+
+    def _prepare(self, hardware: Hardware, injection: str) -> Hardware:
+        node = self._cluster.node
+        self._injection.mode = choose_mode(
+            self._settings.injection if injection == "auto" else injection,
+            node.status.node_info.container_runtime_version if node else "",
+        )
+        self._plugins.links = self._discovery.links
+        if self._scanner.files and not hardware.problem and hardware is not self._prepared:
+            try:
+                self._injection.prepare(self._scanner.files, hardware.cards)
+            except OSError as error:
+                return hardware.failed(problems.not_writable(error))
+            self._prepared = hardware
+        return hardware
+
+    def _serve(self, hardware: Hardware, target: Sequence[Device]) -> None:
+        supply, demand = self._supply, self._books.demand()
+        sound = {unit.uuid for unit in physical_units(hardware) if unit.healthy}
+        sound |= {card.gpu.uuid for card in hardware.cards if card.gpu and not card.problem}
+        uncounted = supply.uncounted
+        supply.update(target, sound, demand, settled=self._capacity.settled)
+        self._plugins.serve(supply.served.values())
+        if supply.uncounted != uncounted:
+            self._capacity.changed()
+        if demand:
+            self._slicing.proceed(supply.in_service)
+        published = self._cluster.gpu_node.status.layout if self._cluster.gpu_node else None
+        if not supply.in_service and published and published.state == "rebooting":
+            self._reboot.proceed()
+
+    def _report(self, hardware: Hardware, intent: Intent) -> GpuNodeStatus:
+        workloads, unserved = self._books.workloads(), self._unserved()
+        changing = progress.supply_wait(self._supply)
+        passing = (each for each in problems_of(hardware.cards) if each.reason == VALIDATING.reason)
+        waiting = hardware.problem or next(passing, None) or unserved
+        gpu_node = self._cluster.gpu_node
+        layout = progress.layout_status(
+            intent,
+            self._slicing.jobs.values(),
+            workloads,
+            waiting=changing or (waiting.message if waiting else ""),
+            rebooting=self._reboot.wanted,
+            generation=gpu_node.metadata.generation if gpu_node else 0,
+        )
+        if changing or self._slicing.jobs:
+            cause = layout.message if layout else changing
+            unserved = unserved or Problem("Changing", cause or "Slices are being cut.", passing=True)
+        served = Counter[str]()
+        for device in self._supply.served.values():
+            served[device.resource] += device.healthy
+        return replace(
+            node_status(hardware, intent, self._state.proofs, workloads, unserved),
+            host=self._host,
+            layout=layout,
+            resources={} if self._plugins.standing_back else dict(served),
+            withdrawals=self._supply.withdrawals,
+            injection=self._injection.mode,
+        )
+
     def _unserved(self) -> Problem | None:
-        for plugin in self._plugins.values():
-            if plugin.trouble:
-                return Problem("KubeletUnreachable", plugin.trouble)
+        troubles = [plugin.trouble for plugin in self._plugins.by_resource.values()]
+        if self._books.holders is None:
+            troubles.append(self._books.trouble)
+        if trouble := next(filter(None, troubles), None):
+            return Problem("KubeletUnreachable", trouble)
         if self._capacity.settled:
             return None
         return Problem("Registering", "Kubelet has not confirmed the devices yet.", passing=True)

@@ -6,60 +6,57 @@ It has a loop of its own, so that an API server that is slow or away never holds
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from gpuyard.agent.cluster import Cluster
+from gpuyard.agent.news import News, news
 from gpuyard.agent.wake import Wake
 from gpuyard.api import names
-from gpuyard.api.gpunode import DRIVER_READY, GpuNodeStatus
+from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.api.meta import stamped
 from gpuyard.host import features
 from gpuyard.kube import events, kinds
-from gpuyard.kube.cache import Cache
-from gpuyard.kube.client import Client
 from gpuyard.kube.errors import KubeError
-from gpuyard.kube.objects import GpuNode, Node, Reference
+from gpuyard.kube.objects import Node, Reference
 
 log = logging.getLogger(__name__)
 
 _NFD_ANNOTATION = "nfd.node.kubernetes.io/feature-labels"
 _RETRY_SECONDS = (0.25, 10.0)
 # Validation changes the status several times within a moment; those changes go out as one.
-_SPACING_SECONDS = 0.2
+_SPACING_SECONDS = 0.03
 
 
 class Publisher:
-    def __init__(self, client: Client, name: str, nodes: Cache[Node]) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self.wake = Wake()
-        self.gpu_nodes = Cache(
-            client, kinds.GPU_NODE, GpuNode, fields=f"metadata.name={name}", on_change=self.wake
-        )
-        self._client = client
-        self._name = name
-        self._nodes = nodes
-        self._wanted: tuple[Mapping[str, str], GpuNodeStatus | None] | None = None
+        self._cluster = cluster
+        self._client = cluster.client
+        self._name = cluster.name
+        self._wanted: tuple[Mapping[str, str] | None, GpuNodeStatus | None] | None = None
         self._applied: Mapping[str, str] | None = None
         self._announced: GpuNodeStatus | None = None
 
-    def want(self, labels: Mapping[str, str], status: GpuNodeStatus | None) -> None:
-        """With no `status`, the node should have no GpuNode."""
+    def want(self, labels: Mapping[str, str] | None, status: GpuNodeStatus | None) -> None:
+        """With no `labels` they stay as they are. With no `status` there should be no GpuNode."""
         self._wanted = labels, status
         self.wake()
 
     async def run(self) -> None:
-        await self.gpu_nodes.synced.wait()
         first, slowest = _RETRY_SECONDS
         pause = None
         while True:
             await self.wake.wait(pause)
-            if not (self._wanted and (node := self._nodes.get(self._name))):
+            if not (self._wanted and self._cluster.synced and (node := self._cluster.node)):
                 continue
             labels, status = self._wanted
             try:
                 # The GpuNode goes first: the no-GPU label is the end of this pod.
                 await self._write_status(node, status)
-                await self._write_labels(node, labels)
+                if labels is not None:
+                    await self._write_labels(node, labels)
                 pause = None
             except KubeError as error:
                 log.warning("%s Trying again.", error.message)
@@ -75,7 +72,7 @@ class Publisher:
             self._applied = labels
 
     async def _write_status(self, node: Node, status: GpuNodeStatus | None) -> None:
-        current = self.gpu_nodes.get(self._name)
+        current = self._cluster.gpu_node
         if status is None:
             if current:
                 await self._client.delete(kinds.GPU_NODE, self._name)
@@ -86,20 +83,32 @@ class Publisher:
             metadata = {"name": self._name, "ownerReferences": [owner]}
             await self._client.apply({**head, "metadata": metadata})
         old = current.status if current else GpuNodeStatus()
+        # The controller has conditions of its own there.
+        ours = {each.type for each in status.conditions}
+        old = replace(old, conditions=tuple(c for c in old.conditions if c.type in ours))
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         generation = current.metadata.generation if current else 1
         new = replace(
             status, conditions=stamped(status.conditions, old.conditions, now, generation)
         )
-        if new != old:
+        if _unordered(new) != _unordered(old):
             manifest = {**head, "metadata": {"name": self._name}, "status": new}
             await self._client.apply(manifest, subresource="status")
-        for warning, reason, message in news(self._announced or old, new):
-            log.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)
-            await events.record(
-                self._client, owner, reason, message, warning=warning, source=names.AGENT
-            )
+        for item in news(self._announced or old, new):
+            await self._announce(item, owner)
         self._announced = new
+
+    async def _announce(self, item: News, node: Reference) -> None:
+        log.log(logging.WARNING if item.warning else logging.INFO, "%s: %s", item.reason, item.message)
+        pods = (pod.metadata for key in item.pods if (pod := self._cluster.pods.get(key)))
+        for subject in (node, *(Reference("v1", "Pod", m.name, m.uid, m.namespace) for m in pods)):
+            await events.record(
+                self._client, subject, item.reason, item.message, warning=item.warning, source=names.AGENT
+            )
+
+
+def _unordered(status: GpuNodeStatus) -> GpuNodeStatus:
+    return replace(status, conditions=tuple(sorted(status.conditions, key=lambda each: each.type)))
 
 
 def beside_nfd(labels: Mapping[str, str], node: Node) -> dict[str, str]:
@@ -118,27 +127,3 @@ def beside_nfd(labels: Mapping[str, str], node: Node) -> dict[str, str]:
         if not key.startswith(features.PREFIX)
         or (key in theirs and node.metadata.labels.get(key) == value)
     }
-
-
-def news(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[tuple[bool, str, str]]:
-    """The Events for a change of status, as (is a warning, reason, message)."""
-    was, now = (
-        next((each for each in status.conditions if each.type == DRIVER_READY), None)
-        for status in (old, new)
-    )
-    if now and now.status == "False":
-        if not was or was.message != now.message:
-            yield True, now.reason, now.message
-    elif was and was.status == "False":
-        yield False, DRIVER_READY, "The driver is ready."
-    driver_reasons = {each.reason for each in (was, now) if each}
-    before = {gpu.address: gpu for gpu in old.gpus}
-    for gpu in new.gpus:
-        earlier = before.get(gpu.address)
-        if earlier and earlier.reason == gpu.reason:
-            continue
-        if gpu.state == "Unusable":
-            if gpu.reason not in driver_reasons:
-                yield True, gpu.reason, gpu.message
-        elif earlier and earlier.state == "Unusable" and earlier.reason not in driver_reasons:
-            yield False, "GpuBack", f"{gpu.address} is past {earlier.reason}."

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuyard.host.root import Root, write_atomically
 from gpuyard.model.hardware import Card
+from gpuyard.model.policy import Policy
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,10 @@ class State(msgspec.Struct, kw_only=True):
     cards: dict[str, Card] = {}
     # By UUID, for this boot.
     proofs: dict[str, Proof] = {}
+    # The last policy that worked here, and the layout that was asked for with it.
+    policy: Policy = Policy()
+    layout: str = ""
+    rebooted_for_mig: bool = False
 
 
 def boot_id(root: Root) -> str:
@@ -37,7 +42,7 @@ def boot_id(root: Root) -> str:
 
 
 def load(root: Root, present: set[str]) -> State:
-    """After a reboot only identities are kept, of the cards whose address is still `present`."""
+    """A reboot voids the proofs, and the cards whose address is no longer `present`."""
     path, boot = root.locate(PATH), boot_id(root)
     try:
         with path.open("rb") as file:
@@ -50,7 +55,7 @@ def load(root: Root, present: set[str]) -> State:
     if state.boot_id == boot:
         return state
     cards = {at: replace(card, problem=None) for at, card in state.cards.items() if at in present}
-    return State(boot_id=boot, cards=cards)
+    return replace(state, boot_id=boot, cards=cards, proofs={})
 
 
 def save(root: Root, state: State) -> None:

@@ -1,107 +1,112 @@
-"""Puts what the agent knows into a GpuNode's words."""
+"""Puts what the agent knows of its cards into a GpuNode's words."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpuyard import __version__
 from gpuyard.agent.state import Proof
 from gpuyard.api import gpunode
-from gpuyard.api.gpunode import DriverStatus, GpuNodeStatus, GpuStatus
+from gpuyard.api.gpunode import AppliedPolicy, GpuNodeStatus, GpuStatus
 from gpuyard.api.meta import Condition, condition
+from gpuyard.api.policy import GpuReference
 from gpuyard.model import problems
 from gpuyard.model.hardware import Card, Hardware, Problem
-from gpuyard.model.offer import Offer
+from gpuyard.model.holders import Holder
+from gpuyard.model.report import driver_status, gpu_status
+from gpuyard.model.units import is_named
+from gpuyard.planner.intent import Intent
 
 _PROOFS = {
     "Passed": "A CUDA vector add gave the right sums.",
     "Simulated": "The GPU is simulated, so no CUDA ran.",
     "InUse": "It was in use, so the CUDA check was left out.",
 }
-_MIG = Problem("MigEnabled", "MIG is on, so it is not offered as a whole GPU.", passing=True)
-_VALIDATION = ("Validating", "ValidationFailed", "FabricNotReady", "GpuBusy", "KubeletUnreachable")
+_VALIDATION = ("Validating", "ValidationFailed", "FabricNotReady", "GpuBusy")
 
 
 def node_status(
     hardware: Hardware,
-    offer: Offer,
+    intent: Intent,
     proofs: Mapping[str, Proof],
-    injection: str,
+    holders: Iterable[Holder],
     unserved: Problem | None,
 ) -> GpuNodeStatus:
-    """`unserved` is whatever keeps `offer` from the scheduler."""
-    gpus = tuple(_gpu_status(card, proofs) for card in hardware.cards)
+    """`unserved` is whatever keeps usable devices from the scheduler."""
+    policy = intent.policy
+    gpus = tuple(_gpu_status(card, proofs, policy.spec.exclude) for card in hardware.cards)
     names = Counter(gpu.product or "unknown NVIDIA GPU" for gpu in gpus)
-    driver = hardware.driver
+    ours = [card for card in hardware.cards if not _set_aside(card, policy.spec.exclude)]
+    pods: dict[str, set[str]] = {}
+    for holder in holders:
+        pods.setdefault(holder.uuid, set()).add(holder.pod)
     return GpuNodeStatus(
-        conditions=(_ready(hardware, unserved), _driver_ready(hardware), _validated(gpus)),
+        conditions=(
+            _ready(hardware.problem, ours, unserved),
+            _driver_ready(hardware.problem, ours),
+            _validated(ours, proofs),
+            intent.condition,
+        ),
         summary=", ".join(f"{count} x {name}" for name, count in names.most_common()),
         gpus=gpus,
-        driver=DriverStatus(
-            version=driver.version,
-            cuda_version=".".join(map(str, driver.cuda_version)),
-            root=driver.root,
-        )
-        if driver
-        else None,
-        resources=offer.allocatable,
-        injection=injection,
+        profiles={c.gpu.name: c.gpu.profiles for c in hardware.cards if c.gpu and c.gpu.profiles},
+        driver=driver_status(hardware.driver) if hardware.driver else None,
+        policy=AppliedPolicy(name=policy.name, generation=policy.generation) if policy.name else None,
+        holders={uuid: tuple(sorted(each)) for uuid, each in pods.items()},
         agent_version=__version__,
     )
 
 
-def _gpu_status(card: Card, proofs: Mapping[str, Proof]) -> GpuStatus:
-    gpu = card.gpu
-    state: gpunode.GpuState
-    if gpu and not card.problem and (proof := proofs.get(gpu.uuid)):
-        state, reason, message = "Ready", proof.outcome, _PROOFS.get(proof.outcome, "")
-    else:
-        problem = card.problem or _MIG
-        state = "Waiting" if problem.passing else "Unusable"
-        reason, message = problem.reason, problem.message
-    return GpuStatus(
-        address=card.pci.address,
-        state=state,
-        reason=reason,
-        message=message,
-        index=gpu.index if gpu else None,
-        uuid=gpu.uuid if gpu else "",
-        product=gpu.name if gpu else "",
-        memory_mib=gpu.memory_mib if gpu else 0,
-        numa_node=card.pci.numa_node,
-    )
+def problems_of(cards: Iterable[Card]) -> list[Problem]:
+    """Those of the cards and of their slices, the serious ones first."""
+    found = (each for card in cards for each in (card.problem, *card.slice_problems.values()))
+    return sorted(filter(None, found), key=lambda problem: problem.passing)
 
 
-def _ready(hardware: Hardware, unserved: Problem | None) -> Condition:
-    cards = [card for card in hardware.cards if not card.pci.passed_through]
-    wrong = sorted((card.problem for card in cards if card.problem), key=lambda p: p.passing)
-    if problem := hardware.problem or (None if wrong else unserved):
+def _set_aside(card: Card, exclude: Sequence[GpuReference]) -> bool:
+    return card.pci.passed_through or bool(card.gpu and is_named(card.gpu, exclude))
+
+
+def _gpu_status(card: Card, proofs: Mapping[str, Proof], exclude: Sequence[GpuReference]) -> GpuStatus:
+    if card.gpu and is_named(card.gpu, exclude):
+        return gpu_status(card, "Waiting", "Excluded", "The policy keeps it from pods.")
+    if problem := card.problem:
+        state: gpunode.GpuState = "Waiting" if problem.passing else "Unusable"
+        return gpu_status(card, state, problem.reason, problem.message)
+    if card.gpu and (proof := proofs.get(card.gpu.uuid)):
+        return gpu_status(card, "Ready", proof.outcome, _PROOFS.get(proof.outcome, ""))
+    if card.gpu and card.gpu.mig_enabled:
+        return gpu_status(card, "Ready", "Sliced", "MIG is on, and each slice is checked alone.")
+    return gpu_status(card, "Ready", "ToBeSliced", "It is not offered whole, as MIG is wanted.")
+
+
+def _ready(driver: Problem | None, cards: Sequence[Card], unserved: Problem | None) -> Condition:
+    wrong = problems_of(cards)
+    if problem := driver or (None if wrong else unserved):
         return condition(gpunode.READY, False, problem.reason, problem.message)
     if wrong:
-        count = f"{len(cards) - len(wrong)} of {len(cards)} GPUs are usable."
+        count = f"{sum(not card.problem for card in cards)} of {len(cards)} GPUs are usable."
         return condition(gpunode.READY, False, wrong[0].reason, f"{count} {wrong[0].message}")
     return condition(gpunode.READY, True, "Offered", "Every GPU is usable.")
 
 
-def _driver_ready(hardware: Hardware) -> Condition:
-    found = (card.problem for card in hardware.cards)
-    missing = [each for each in found if each and each.reason == problems.NOT_IN_DRIVER]
-    if wrong := [hardware.problem] if hardware.problem else missing:
+def _driver_ready(driver: Problem | None, cards: Sequence[Card]) -> Condition:
+    missing = [each for each in problems_of(cards) if each.reason == problems.NOT_IN_DRIVER]
+    if wrong := [driver] if driver else missing:
         message = " ".join(each.message for each in wrong)
         return condition(gpunode.DRIVER_READY, False, wrong[0].reason, message)
     return condition(gpunode.DRIVER_READY, True, "Loaded", "The driver has every card.")
 
 
-def _validated(gpus: Sequence[GpuStatus]) -> Condition:
-    unproven = [gpu for gpu in gpus if gpu.reason in _VALIDATION]
-    if worst := min(unproven, key=lambda gpu: gpu.state != "Unusable", default=None):
-        return condition(gpunode.VALIDATED, False, worst.reason, worst.message)
-    outcomes = Counter(gpu.reason for gpu in gpus if gpu.state == "Ready")
+def _validated(cards: Sequence[Card], proofs: Mapping[str, Proof]) -> Condition:
+    if unproven := [each for each in problems_of(cards) if each.reason in _VALIDATION]:
+        return condition(gpunode.VALIDATED, False, unproven[0].reason, unproven[0].message)
+    outcomes = Counter(proof.outcome for proof in proofs.values())
     if not outcomes:
-        return condition(gpunode.VALIDATED, False, "NothingToValidate", "No GPU is usable.")
+        return condition(gpunode.VALIDATED, False, "NothingToValidate", "No device is usable.")
     if outcomes["Simulated"]:
         message = "These GPUs are simulated, so no CUDA ran."
         return condition(gpunode.VALIDATED, True, "Simulated", message)
-    message = f"GPUs that passed a CUDA vector add: {outcomes['Passed']}."
+    message = f"Devices that passed a CUDA vector add: {outcomes['Passed']}."
     if outcomes["InUse"]:
         message += f" In use, and so left alone: {outcomes['InUse']}."
     return condition(gpunode.VALIDATED, True, "Passed" if outcomes["Passed"] else "InUse", message)

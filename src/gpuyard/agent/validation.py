@@ -1,23 +1,23 @@
-"""Holds each GPU back until it has computed something.
+"""Holds each GPU and slice back until it has computed something.
 
-Only GPUs that are not on offer are tried, so the check never competes with a pod for one.
+Only what is not on offer is tried, so the check never competes with a pod for a device.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from gpuyard.agent.books import Books
 from gpuyard.agent.state import Proof, State
 from gpuyard.agent.wake import Wake
+from gpuyard.host import reslice
 from gpuyard.host.cuda.check import check
 from gpuyard.host.nvml.client import Nvml, NvmlError
 from gpuyard.host.scan import card_problem
-from gpuyard.kubelet.resources import PodResources
-from gpuyard.kubelet.rpc import KubeletError
 from gpuyard.model.hardware import Card, Hardware, Problem
+from gpuyard.model.units import physical_units
 
 VALIDATING = Problem("Validating", "A CUDA vector add is running.", passing=True)
 
@@ -25,10 +25,12 @@ VALIDATING = Problem("Validating", "A CUDA vector add is running.", passing=True
 # computes wrongly is not.
 _WAITING = (1.0, 5.0)
 _FAILING = (5.0, 300.0)
+# Each check takes some hundred MiB of the node's memory for its CUDA context.
+_MOST_AT_ONCE = 8
 
 
 class _Trial(Struct):
-    address: str
+    card: Card
     driver_version: str
     problem: Problem = VALIDATING
     running: bool = False
@@ -37,81 +39,56 @@ class _Trial(Struct):
 
 
 class Validation:
-    def __init__(
-        self, nvml: Nvml, kubelet: PodResources, state: State, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, nvml: Nvml, books: Books, state: State, on_change: Callable[[], None]) -> None:
         self._nvml = nvml
-        self._kubelet = kubelet
+        self._books = books
         self._state = state
         self._on_change = on_change
         self._trials: dict[str, _Trial] = {}
+        self._room = asyncio.Semaphore(_MOST_AT_ONCE)
         self._wake = Wake()
 
-    def review(self, hardware: Hardware) -> Hardware:
-        """`hardware` with a problem on each card that is not proven, whose check this arranges.
+    def review(self, hardware: Hardware, untouched: Set[str]) -> Hardware:
+        """`hardware` with a problem on all that is not proven, whose check this arranges.
 
-        A card loses its proof when it has any other problem, and is checked again after it.
+        What has any other problem loses its proof, and is checked again after it. The UUIDs in
+        `untouched` will not be offered, and are not checked.
         """
         version = hardware.driver.version if hardware.driver else ""
-        sound = {
-            card.gpu.uuid: card.pci.address
-            for card in hardware.cards
-            if card.gpu and not card.problem and not card.gpu.mig_enabled
-        }
+        sound = {unit.uuid: unit.card for unit in physical_units(hardware) if unit.healthy}
         self._state.proofs = {
             uuid: proof
             for uuid, proof in self._state.proofs.items()
             if uuid in sound and proof.driver_version == version
         }
         self._trials = {
-            uuid: self._trials.get(uuid) or _Trial(address, version)
-            for uuid, address in sound.items()
-            if uuid not in self._state.proofs
+            uuid: self._trials.get(uuid) or _Trial(card, version)
+            for uuid, card in sound.items()
+            if uuid not in self._state.proofs and uuid not in untouched
         }
         self._wake()
-        return replace(hardware, cards=tuple(map(self._judged, hardware.cards)))
-
-    def _judged(self, card: Card) -> Card:
-        trial = self._trials.get(card.gpu.uuid) if card.gpu else None
-        return replace(card, problem=trial.problem) if trial else card
+        return hardware.with_problems({uuid: trial.problem for uuid, trial in self._trials.items()})
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as checks:
             while True:
-                now = time.monotonic()
-                due = {u: t for u, t in self._trials.items() if not t.running and t.due <= now}
-                if due:
-                    await self._start(due, checks)
                 await self._wake.wait(_WAITING[0] if self._trials else None)
+                for uuid, trial in self._trials.items():
+                    due = not trial.running and trial.due <= time.monotonic()
+                    if due and self._books.holders is not None:
+                        trial.running = True
+                        checks.create_task(self._try(uuid, trial))
 
-    async def _start(self, due: dict[str, _Trial], checks: asyncio.TaskGroup) -> None:
-        try:
-            holders = await self._kubelet.holders()
-        except KubeletError as error:
-            problem = Problem("KubeletUnreachable", f"Cannot tell which GPUs are in use. {error}")
-            for uuid, trial in due.items():
-                self._conclude(uuid, trial, replace(problem, passing=True))
-            return
-        for uuid, trial in due.items():
-            trial.running = True
-            checks.create_task(self._try(uuid, trial, held=uuid in holders))
-
-    async def _try(self, uuid: str, trial: _Trial, *, held: bool) -> None:
-        outcome: str | Problem
-        try:
-            # A second context takes memory from a running job, and fails in exclusive mode.
-            if held or await self._nvml.processes(trial.address):
-                outcome = "InUse"
-            else:
-                outcome = await check(uuid, self._nvml.environment)
-        except NvmlError as error:
-            outcome = card_problem(trial.address, error)
-        self._conclude(uuid, trial, outcome)
+    async def _try(self, uuid: str, trial: _Trial) -> None:
+        async with self._room:
+            if self._trials.get(uuid) is trial:
+                outcome = await check_if_idle(self._nvml, self._books, trial.card, uuid)
+                # The card or the driver may have changed under the check.
+                if self._trials.get(uuid) is trial:
+                    self._conclude(uuid, trial, outcome)
 
     def _conclude(self, uuid: str, trial: _Trial, outcome: str | Problem) -> None:
-        if self._trials.get(uuid) is not trial:
-            return  # The card or the driver changed under the check.
-        if isinstance(outcome, str) and outcome == "InUse" and not trial.problem.passing:
+        if outcome == "InUse" and not trial.problem.passing:
             outcome = trial.problem  # Being used does not make up for a failed check.
         if isinstance(outcome, Problem):
             first, longest = _WAITING if outcome.passing else _FAILING
@@ -120,3 +97,14 @@ class Validation:
         else:
             self._state.proofs[uuid] = Proof(trial.driver_version, outcome)
         self._on_change()
+
+
+async def check_if_idle(nvml: Nvml, books: Books, card: Card, uuid: str) -> str | Problem:
+    """A second context takes memory from a running job, and fails in exclusive mode."""
+    try:
+        held = books.holders is None or any(each.uuid == uuid for each in books.workloads())
+        if held or (await reslice.users(nvml, card)).get(uuid):
+            return "InUse"
+    except NvmlError as error:
+        return card_problem(card.pci.address, error)
+    return await check(uuid, nvml.environment)

@@ -13,6 +13,7 @@ READY = "Ready"
 POLICY_APPLIED = "PolicyApplied"
 
 GpuState = Literal["Ready", "Waiting", "Unusable"]
+MigMode = Literal["unsupported", "off", "on", "pending-on", "pending-off"]
 
 
 class GpuStatus(Model, frozen=True, kw_only=True):
@@ -30,10 +31,11 @@ class GpuStatus(Model, frozen=True, kw_only=True):
     pci_id: Annotated[str, doc("Vendor and device, such as 10de:2330.")] = ""
     pci_subsystem_id: str = ""
     compute_capability: str = ""
-    mig: Annotated[
-        Literal["unsupported", "off", "on", "pending-on", "pending-off"], doc("The MIG mode.")
-    ] = "unsupported"
+    mig: Annotated[MigMode, doc("The MIG mode.")] = "unsupported"
     instances: tuple[Instance, ...] = ()
+    withheld: Annotated[
+        dict[str, str], doc("By UUID, why single slices of a Ready GPU are not offered.")
+    ] = field(default_factory=dict)
 
 
 class DriverStatus(Model, frozen=True, kw_only=True):

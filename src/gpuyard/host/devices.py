@@ -7,14 +7,16 @@ NVIDIA's libraries load `nvidia-uvm` and create nodes on first use, in the calle
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gpuyard.host.child import run_briefly
 from gpuyard.host.pci import DEVICES
+from gpuyard.host.reslice import capability_minors
 from gpuyard.host.root import Root, link
-from gpuyard.model.hardware import Problem
+from gpuyard.model.hardware import Card, Gpu, Problem
 
+_CAPABILITY = "nvidia-caps/nvidia-cap"
 _CONTROL_MINOR = 255
 _MODPROBE_SECONDS = 30
 
@@ -52,13 +54,16 @@ async def load_uvm(root: Root, driver_root: str) -> Problem | None:
     )
 
 
-def wanted_nodes(root: Root, minors: Iterable[int]) -> Nodes:
+def wanted_nodes(root: Root, gpus: Sequence[Gpu]) -> Nodes:
     """Major and minor by path below /dev, for the modules that are loaded."""
     known = majors(root)
     nodes: Nodes = {}
     if main := known.get("nvidia"):
         nodes["nvidiactl"] = main, _CONTROL_MINOR
-        nodes |= {f"nvidia{minor}": (main, minor) for minor in minors}
+        nodes |= {f"nvidia{gpu.minor}": (main, gpu.minor) for gpu in gpus}
+    if caps := known.get("nvidia-caps"):
+        pairs = (pair for gpu in gpus for pair in _capabilities(root, gpu).values())
+        nodes |= {f"{_CAPABILITY}{minor}": (caps, minor) for pair in pairs for minor in pair}
     if uvm := known.get("nvidia-uvm"):
         nodes |= {"nvidia-uvm": (uvm, 0), "nvidia-uvm-tools": (uvm, 1)}
     return nodes
@@ -75,7 +80,8 @@ def make_nodes(root: Root, dev: Path, nodes: Nodes) -> None:
             draft.unlink(missing_ok=True)
             os.mknod(draft, stat.S_IFCHR, number)
             os.chown(draft, *(int(parameters.get(f"DeviceFile{id}", 0)) for id in ("UID", "GID")))
-            draft.chmod(int(parameters.get("DeviceFileMode", 0o666)))
+            mode = int(parameters.get("DeviceFileMode", 0o666))
+            draft.chmod(0o444 if name.startswith(_CAPABILITY) else mode)
             draft.replace(path)
         # systemd rebuilds a container's device rules from these links whenever it reloads, and
         # udev makes none for NVIDIA's nodes. Without them, running containers lose their GPU.
@@ -90,9 +96,20 @@ def common_nodes(root: Root) -> tuple[str, ...]:
     return _present(root, (f"/dev/{name}" for name in names))
 
 
-def card_nodes(root: Root, address: str, minor: int) -> tuple[str, ...]:
-    rendering = (f"/dev/dri/{name}" for name in root.names(f"{DEVICES}/{address}/drm"))
-    return f"/dev/nvidia{minor}", *_present(root, rendering)
+def card_nodes(root: Root, card: Card) -> dict[str, tuple[str, ...]]:
+    """By UUID, for the card and each slice. A slice's two capabilities open it and no other."""
+    if not card.gpu:
+        return {}
+    parent = f"/dev/nvidia{card.gpu.minor}"
+    rendering = (f"/dev/dri/{name}" for name in root.names(f"{DEVICES}/{card.pci.address}/drm"))
+    return {card.gpu.uuid: (parent, *_present(root, rendering))} | {
+        uuid: (parent, *(f"/dev/{_CAPABILITY}{minor}" for minor in minors))
+        for uuid, minors in _capabilities(root, card.gpu).items()
+    }
+
+
+def _capabilities(root: Root, gpu: Gpu) -> dict[str, tuple[int, int]]:
+    return capability_minors(root, gpu) if gpu.instances else {}
 
 
 def _present(root: Root, paths: Iterable[str]) -> tuple[str, ...]:

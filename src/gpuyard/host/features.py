@@ -4,12 +4,14 @@ import gzip
 import re
 from collections.abc import Iterator
 
+from gpuyard.api.gpunode import HostStatus
 from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
 from gpuyard.model.labels import label_value
 
 PREFIX = "feature.node.kubernetes.io/"
 
+_SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
 _MELLANOX = 0x15B3
 _CPU_VENDORS = {"GenuineIntel": "Intel", "AuthenticAMD": "AMD"}
 # NFD names flags as its cpuid library does. These are the ones that /proc/cpuinfo shows too.
@@ -35,6 +37,27 @@ def feature_labels(root: Root) -> dict[str, str]:
         for key, value in source(root)
         if (cleaned := label_value(re.sub(r"[^\w.-]", "_", value)))
     }
+
+
+def host_status(root: Root) -> HostStatus:
+    release = _os_release(root)
+    return HostStatus(
+        os_id=release.get("ID", ""),
+        os_version=release.get("VERSION_ID", ""),
+        ostree_version=release.get("OSTREE_VERSION", ""),
+        kernel=root.read("/proc/sys/kernel/osrelease"),
+        secure_boot=secure_boot(root),
+    )
+
+
+def secure_boot(root: Root) -> bool:
+    """The variable holds four bytes of attributes and then its value."""
+    return root.read(_SECURE_BOOT)[4:] == "\x01"
+
+
+def _os_release(root: Root) -> dict[str, str]:
+    text = root.read(root.resolve("/etc/os-release")) or root.read("/usr/lib/os-release")
+    return {key: value.strip("\"' \r") for key, value in re.findall(r"(?m)^(\w+)=(.*)", text)}
 
 
 def _pci(root: Root) -> Labels:
@@ -72,8 +95,7 @@ def _kernel(root: Root) -> Labels:
 
 
 def _system(root: Root) -> Labels:
-    text = root.read(root.resolve("/etc/os-release")) or root.read("/usr/lib/os-release")
-    release = {key: value.strip("\"' \r") for key, value in re.findall(r"(?m)^(\w+)=(.*)", text)}
+    release = _os_release(root)
     for key in ("ID", "VERSION_ID", "OSTREE_VERSION"):
         yield f"system-os_release.{key}", release.get(key, "")
     version = release.get("VERSION_ID", "")

@@ -9,11 +9,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.api.gpunode import DriverStatus
+from gpuyard.api.mig import Instance
 from gpuyard.host.features import feature_labels
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
-from gpuyard.model.hardware import Card, Driver, Hardware, Problem
+from gpuyard.model.hardware import Card, Hardware, Problem
 from gpuyard.model.offer import offer
+from gpuyard.model.report import driver_status, mig_mode
 
 _NO_CARD = Problem("NoGpu", "PCI shows no NVIDIA GPU. To try simulated ones, use --simulate.")
 
@@ -30,20 +33,15 @@ class InspectedGpu(Struct, frozen=True, kw_only=True, rename="camel"):
     memory_mib: int | None = None
     compute_capability: str | None = None
     mig: str | None = None
+    instances: tuple[Instance, ...] = ()
     problem: Problem | None = None
-
-
-class InspectedDriver(Struct, frozen=True, rename="camel"):
-    version: str
-    cuda_version: str
-    root: str
 
 
 class Inspection(Struct, frozen=True, kw_only=True, rename="camel"):
     """`labels` are about the GPUs, and `features` about the rest of the machine."""
 
     gpus: list[InspectedGpu]
-    driver: InspectedDriver | None
+    driver: DriverStatus | None
     problem: Problem | None
     labels: dict[str, str]
     features: dict[str, str]
@@ -68,7 +66,7 @@ def inspect(
     offered = offer(hardware)
     return Inspection(
         gpus=[_gpu(card) for card in hardware.cards],
-        driver=_driver(hardware.driver) if hardware.driver else None,
+        driver=driver_status(hardware.driver) if hardware.driver else None,
         problem=hardware.problem if hardware.cards else _NO_CARD,
         labels=offered.labels,
         features=feature_labels(root),
@@ -83,10 +81,6 @@ async def _scan(scanner: Scanner) -> Hardware:
         scanner.nvml.close()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(scanner.nvml.wait_closed(), 1)
-
-
-def _driver(driver: Driver) -> InspectedDriver:
-    return InspectedDriver(driver.version, ".".join(map(str, driver.cuda_version)), driver.root)
 
 
 def _gpu(card: Card) -> InspectedGpu:
@@ -106,5 +100,6 @@ def _gpu(card: Card) -> InspectedGpu:
         product=gpu.name,
         memory_mib=gpu.memory_mib,
         compute_capability=".".join(map(str, gpu.compute_capability)),
-        mig=("on" if gpu.mig_enabled else "off") if gpu.mig_capable else "unsupported",
+        mig=mig_mode(gpu),
+        instances=gpu.instances,
     )

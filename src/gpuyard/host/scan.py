@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gpuyard.host.child import driver_environment
 from gpuyard.host.driver import ROOTS, DriverFiles, find_driver, kernel_module
+from gpuyard.host.features import secure_boot
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
@@ -40,7 +41,7 @@ class Scanner:
         self._use(find_driver(self.root.path, self._driver_root))
         searched = (self._driver_root,) if self._driver_root else ROOTS
         version = self.files.version if self.files else None
-        problem = problems.driver_problem(found, module, version, searched)
+        problem = problems.driver_problem(found, module, version, searched, secure_boot=secure_boot(self.root))
         if module and self.files and not problem:
             try:
                 driver = Driver(*await self.nvml.versions(), root=self.files.root)

@@ -22,6 +22,10 @@ _STREAM_SECONDS = 5
 _OPTIONS = pb.DevicePluginOptions(get_preferred_allocation_available=True)
 
 
+class Refused(Exception):
+    """Fails the pod that kubelet is admitting, with this message."""
+
+
 class Allocator(Protocol):
     """Kubelet waits for these, so they answer from memory."""
 
@@ -29,7 +33,7 @@ class Allocator(Protocol):
         """The IDs of the devices to give a container that wants `size`."""
 
     def allocate(self, devices: Sequence[Device]) -> pb.ContainerAllocateResponse:
-        """What a container needs to use `devices`."""
+        """What a container needs to use `devices`. May raise Refused."""
 
 
 class DevicePlugin:
@@ -45,7 +49,9 @@ class DevicePlugin:
         self._allocator = allocator
         self._on_change = on_change
         self._streams: set[asyncio.Event] = set()
-        self._streams_changed = asyncio.Event()
+        self._changed = asyncio.Event()
+        self._paused = False
+        self._registered = False
 
     @property
     def connected(self) -> bool:
@@ -62,6 +68,18 @@ class DevicePlugin:
         for due in self._streams:
             due.set()
 
+    def pause(self) -> None:
+        """Leave the resource to another plugin.
+
+        The stream stays open: when it ends, kubelet drops whichever plugin has the resource then.
+        """
+        self._paused = True
+
+    def resume(self) -> None:
+        """Register again, since another plugin may have done so in between."""
+        self._paused = self._registered = False
+        self._changed.set()
+
     async def run(self) -> None:
         """Serve until cancelled.
 
@@ -69,12 +87,13 @@ class DevicePlugin:
         kubelet deletes our socket as it starts, which is why each attempt listens anew.
         """
         while True:
+            await self._until(lambda: not self._paused)
             server = Server([self])
             try:
                 await server.start(path=str(self._socket))
                 try:
                     await self._register()
-                    await self._until(connected=False)
+                    await self._until(lambda: not (self.connected and self._registered))
                     log.info("Kubelet stopped watching %s", self.resource)
                 finally:
                     server.close()
@@ -93,14 +112,15 @@ class DevicePlugin:
         kubelet = self._socket.with_name("kubelet.sock")
         await call(kubelet, "/v1beta1.Registration/Register", request, pb.Empty)
         async with asyncio.timeout(_STREAM_SECONDS):
-            await self._until(connected=True)
+            await self._until(lambda: self.connected)
+        self._registered = True
         log.info("Registered %s with kubelet", self.resource)
         self._report("")
 
-    async def _until(self, *, connected: bool) -> None:
-        while self.connected != connected:
-            self._streams_changed.clear()
-            await self._streams_changed.wait()
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            self._changed.clear()
+            await self._changed.wait()
 
     def _report(self, trouble: str) -> None:
         if trouble != self.trouble:
@@ -131,7 +151,7 @@ class DevicePlugin:
         due = asyncio.Event()
         self._streams.add(due)
         try:
-            self._streams_changed.set()
+            self._changed.set()
             self._on_change()
             while True:
                 due.clear()
@@ -140,7 +160,7 @@ class DevicePlugin:
                 await due.wait()
         finally:
             self._streams.remove(due)
-            self._streams_changed.set()
+            self._changed.set()
             self._on_change()
 
     def _prefer(self, request: pb.PreferredAllocationRequest) -> pb.PreferredAllocationResponse:
@@ -163,7 +183,10 @@ class DevicePlugin:
                         f"{id} is no longer on offer; `kubectl describe gpunode` says why",
                     )
             devices = [self.devices[id] for id in container.devices_ids]
-            reply.container_responses.append(self._allocator.allocate(devices))
+            try:
+                reply.container_responses.append(self._allocator.allocate(devices))
+            except Refused as refusal:
+                raise GRPCError(Status.INVALID_ARGUMENT, str(refusal)) from None
         return reply
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gpuyard.kubelet import podresources_pb2 as pb
 from gpuyard.kubelet.rpc import call
+from gpuyard.model.holders import Holder
 
 _SERVICE = "/v1.PodResourcesLister"
 
@@ -25,18 +26,23 @@ class PodResources:
             found.setdefault(devices.resource_name, set()).update(devices.device_ids)
         return found
 
-    async def holders(self) -> dict[str, str]:
-        """The `namespace/name` of the pod that holds each device ID."""
+    async def holders(self) -> list[Holder]:
+        """Of every resource. Init containers are left out, unless they are sidecars."""
         reply = await call(
             self._socket,
             f"{_SERVICE}/List",
             pb.ListPodResourcesRequest(),
             pb.ListPodResourcesResponse,
         )
-        return {
-            id: f"{pod.namespace}/{pod.name}"
+        return [
+            Holder(
+                pod=f"{pod.namespace}/{pod.name}",
+                container=container.name,
+                resource=devices.resource_name,
+                id=id,
+            )
             for pod in reply.pod_resources
             for container in pod.containers
             for devices in container.devices
             for id in devices.device_ids
-        }
+        ]

@@ -19,7 +19,7 @@ class Edits(Struct, frozen=True, kw_only=True):
 
 
 class Needs(Struct, frozen=True):
-    """Edits for any GPU container, and further ones by device ID."""
+    """Edits for any GPU container, and further ones by GPU or slice UUID."""
 
     common: Edits
     devices: dict[str, Edits]

@@ -1,5 +1,7 @@
 """A machine's cards and driver, as observed at one moment."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -73,6 +75,8 @@ class Card(Struct, frozen=True):
     pci: PciDevice
     gpu: Gpu | None = None
     problem: Problem | None = None
+    # By slice UUID, for problems that leave the rest of the card alone.
+    slice_problems: dict[str, Problem] = {}
 
 
 class Driver(Struct, frozen=True):
@@ -88,6 +92,19 @@ class Hardware(Struct, frozen=True, kw_only=True):
     driver: Driver | None = None
     problem: Problem | None = None
     machine: str = ""
+
+    def with_problems(self, problems: Mapping[str, Problem]) -> "Hardware":
+        """The same machine with `problems`, by GPU or slice UUID, where it had none."""
+
+        def marked(card: Card) -> Card:
+            if not card.gpu:
+                return card
+            slices = (each.uuid for instance in card.gpu.instances for each in instance.slices)
+            found = {uuid: problems[uuid] for uuid in slices if uuid in problems}
+            problem = card.problem or problems.get(card.gpu.uuid)
+            return replace(card, problem=problem, slice_problems=found | card.slice_problems)
+
+        return replace(self, cards=tuple(map(marked, self.cards)))
 
     def failed(self, problem: Problem) -> "Hardware":
         """The same machine, with a problem that takes every card."""

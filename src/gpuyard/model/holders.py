@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from gpuyard.api import names
+
 
 class Holder(Struct, frozen=True, kw_only=True, order=True):
     """`pod` is `namespace/name`, and `id` the device ID that kubelet gave the container."""
@@ -19,3 +21,8 @@ class Holder(Struct, frozen=True, kw_only=True, order=True):
     @property
     def shares(self) -> bool:
         return "::" in self.id
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Placeholders are the only pods of gpuyard's namespace that ask for devices."""
+        return self.pod.startswith(f"{names.NAMESPACE}/")

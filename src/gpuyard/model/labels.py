@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpuyard.api.names import GROUP
+from gpuyard.api.policy import Strategy
 from gpuyard.model.hardware import THREE_D_CONTROLLER, VGA_CONTROLLER, Card, Driver, Gpu, Hardware
+from gpuyard.model.units import Unit
 
 # The first compute capability of each family. NVIDIA's tools call the gaps "undefined".
 _FAMILIES = {
@@ -35,7 +37,7 @@ def label_value(text: str) -> str:
     return "-".join(words).strip("-_.")[:63].rstrip("-_.")
 
 
-def gpu_labels(hardware: Hardware) -> dict[str, str]:
+def gpu_labels(hardware: Hardware, offered: Sequence[Unit], strategy: Strategy) -> dict[str, str]:
     if not hardware.cards:
         return {}
     labels = {"gpu.present": "true"}
@@ -43,9 +45,12 @@ def gpu_labels(hardware: Hardware) -> dict[str, str]:
     if hardware.driver:
         labels |= _driver_labels(hardware.driver)
     if gpus:
-        labels |= _model_labels(_main_model(gpus))
+        main = _main_model(gpus)
+        labels |= _model_labels(main) | _offer_labels(offered, main[0].name)
         labels |= _node_labels([card for card in hardware.cards if card.gpu], gpus)
         labels["gpu.machine"] = label_value(hardware.machine) or "unknown"
+        if strategy != "none":
+            labels["mig.strategy"] = strategy
     return {f"nvidia.com/{key}": value for key, value in labels.items()} | _mixed_labels(gpus)
 
 
@@ -86,9 +91,48 @@ def _model_labels(gpus: Sequence[Gpu]) -> dict[str, str]:
         "gpu.compute.major": str(capability[0]),
         "gpu.compute.minor": str(capability[1]),
         "gpu.family": _FAMILIES[first_of_family] if first_of_family else "undefined",
-        "gpu.replicas": "0" if all(gpu.mig_enabled for gpu in gpus) else "1",
+        "gpu.replicas": "0",
         "gpu.sharing-strategy": "none",
     }
+
+
+def _offer_labels(offered: Sequence[Unit], main_model: str) -> dict[str, str]:
+    """For each resource, labels under its name. Slices under `single` overwrite those of `gpu`."""
+    groups: dict[str, list[Unit]] = {}
+    for unit in offered:
+        if unit.slice or unit.gpu.name == main_model:
+            groups.setdefault(unit.resource, []).append(unit)
+    return {
+        f"{resource.partition('/')[2]}.{key}": str(value)
+        for resource, group in groups.items()
+        for key, value in _group_labels(group).items()
+    }
+
+
+def _group_labels(group: Sequence[Unit]) -> dict[str, str | int]:
+    unit = max(group, key=lambda each: each.sharing.replicas if each.sharing else 0)
+    rule, part, profile = unit.sharing, unit.slice, unit.profile
+    suffix = f"-MIG-{label_value(part.name.replace('+', '.'))}" if part else ""
+    suffix += "-SHARED" if rule and not rule.rename else ""
+    labels: dict[str, str | int] = {
+        "product": label_value(unit.gpu.name)[: 63 - len(suffix)] + suffix,
+        "replicas": rule.replicas if rule else 1,
+        "sharing-strategy": "time-slicing" if rule else "none",
+    }
+    if part and profile:
+        labels |= {
+            "count": len(group),
+            "memory": profile.memory_mib,
+            "multiprocessors": part.multiprocessors or profile.multiprocessors,
+            "slices.gi": profile.compute_slices,
+            "slices.ci": part.compute_slices,
+            "engines.copy": profile.copy_engines,
+            "engines.decoder": profile.decoders,
+            "engines.encoder": profile.encoders,
+            "engines.jpeg": profile.jpeg_engines,
+            "engines.ofa": profile.ofa_engines,
+        }
+    return labels
 
 
 def _node_labels(cards: Sequence[Card], gpus: Sequence[Gpu]) -> dict[str, str]:
@@ -97,7 +141,6 @@ def _node_labels(cards: Sequence[Card], gpus: Sequence[Gpu]) -> dict[str, str]:
     labels = {
         "gpu.mode": modes.pop() if len(modes) == 1 else "unknown",
         "mig.capable": str(any(gpu.mig_capable for gpu in gpus)).lower(),
-        "mig.strategy": "mixed",
         "mps.capable": "false",
         "vgpu.present": str(any(gpu.virtual for gpu in gpus)).lower(),
     }

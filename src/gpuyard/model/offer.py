@@ -2,28 +2,42 @@
 
 from msgspec import Struct
 
-from gpuyard.api.names import GPU_RESOURCE
-from gpuyard.model.hardware import Card, Gpu, Hardware
+from gpuyard.api.policy import PolicySpec, Sharing
+from gpuyard.model.hardware import Hardware
 from gpuyard.model.labels import gpu_labels
+from gpuyard.model.units import resource_of, units
+
+__all__ = ["Device", "Offer", "offer", "resource_of"]
+
+_AS_FOUND = PolicySpec()
 
 
 class Device(Struct, frozen=True, kw_only=True):
-    """One unit of a resource. Kubelet stores `id`, so it is the same across restarts."""
+    """One unit of a resource. Kubelet stores `id`, so it is the same across restarts.
 
+    The ID is the UUID of the GPU or slice, with `::n` after it for a replica.
+    """
+
+    resource: str
     id: str
+    uuid: str
     address: str
-    minor: int
-    numa_node: int | None
-    healthy: bool
+    numa_node: int | None = None
+    healthy: bool = True
+    is_slice: bool = False
+    sharing: Sharing | None = None
 
 
 class Offer(Struct, frozen=True):
-    resources: dict[str, tuple[Device, ...]]
+    devices: tuple[Device, ...]
     labels: dict[str, str]
 
     @property
-    def devices(self) -> list[Device]:
-        return [device for devices in self.resources.values() for device in devices]
+    def resources(self) -> dict[str, list[Device]]:
+        found: dict[str, list[Device]] = {}
+        for device in self.devices:
+            found.setdefault(device.resource, []).append(device)
+        return found
 
     @property
     def allocatable(self) -> dict[str, int]:
@@ -33,19 +47,26 @@ class Offer(Struct, frozen=True):
         }
 
 
-def offer(hardware: Hardware) -> Offer:
-    """A card with a problem stays in the offer as unhealthy: a pod may still hold it."""
-    whole = tuple(
-        _whole(card, card.gpu) for card in hardware.cards if card.gpu and not card.gpu.mig_enabled
-    )
-    return Offer({GPU_RESOURCE: whole} if whole else {}, gpu_labels(hardware))
+def offer(
+    hardware: Hardware, spec: PolicySpec = _AS_FOUND, leaving: frozenset[str] = frozenset()
+) -> Offer:
+    """`leaving` are the UUIDs of GPUs and slices that a layout is about to do away with.
 
-
-def _whole(card: Card, gpu: Gpu) -> Device:
-    return Device(
-        id=gpu.uuid,
-        address=card.pci.address,
-        minor=gpu.minor,
-        numa_node=card.pci.numa_node,
-        healthy=card.problem is None,
+    A device with a problem stays in the offer as unhealthy: a pod may still hold it.
+    """
+    offered = units(hardware, spec, leaving)
+    devices = tuple(
+        Device(
+            resource=(unit.sharing and unit.sharing.rename) or unit.resource,
+            id=f"{unit.uuid}::{replica}" if unit.sharing else unit.uuid,
+            uuid=unit.uuid,
+            address=unit.card.pci.address,
+            numa_node=unit.card.pci.numa_node,
+            healthy=unit.healthy,
+            is_slice=unit.slice is not None,
+            sharing=unit.sharing,
+        )
+        for unit in offered
+        for replica in range(unit.sharing.replicas if unit.sharing else 1)
     )
+    return Offer(devices, gpu_labels(hardware, offered, spec.mig.strategy))

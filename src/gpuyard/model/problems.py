@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuyard.model.hardware import PciDevice, Problem
 
 NOT_IN_DRIVER = "GpuNotInDriver"
 HUNG = "GpuNotResponding"
+
+RELEASED = Problem(
+    "DriverReleased", "The agent has let go of the driver, so that it can be changed.", passing=True
+)
+_SIGNING = (
+    " Secure Boot is on, so only signed modules load: use the distribution's signed driver or a"
+    " precompiled image."
+)
 
 # NVIDIA hands out PCI device IDs in order of architecture.
 _FIRST_TURING = 0x1E00
@@ -26,10 +35,13 @@ def driver_problem(
     module: KernelModule | None,
     library_version: str | None,
     searched: Sequence[str],
+    *,
+    secure_boot: bool = False,
 ) -> Problem | None:
     """What can be told to be wrong before NVML is loaded."""
     if module is None:
-        return _no_module(cards, library_version, searched)
+        problem = _no_module(cards, library_version, searched)
+        return replace(problem, message=problem.message + _SIGNING) if secure_boot else problem
     if library_version is None:
         return Problem(
             "DriverFilesMissing",
@@ -53,7 +65,7 @@ def _no_module(
         return Problem(
             "NouveauLoaded",
             f"The nouveau driver holds {', '.join(held)}, so NVIDIA's cannot load. "
-            "Blacklist nouveau and reboot.",
+            "Run `gpuyard host prepare` on the node, which blacklists it, and reboot.",
         )
     if library_version is None:
         return Problem(

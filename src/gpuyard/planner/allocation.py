@@ -1,8 +1,12 @@
-"""Which of the free GPUs a container should get."""
+"""Which of the free devices a container should get."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from math import comb
+
+from gpuyard.model.offer import Device
+from gpuyard.model.topology import Link
 
 # Kubelet admits pods one at a time and waits for this answer. Past this many candidate groups
 # (eight GPUs have at most 70) only the greedy ones are compared.
@@ -11,7 +15,54 @@ _MOST_GROUPS = 500
 Scores = Mapping[frozenset[str], int]
 
 
-def prefer(free: Sequence[str], required: Sequence[str], size: int, scores: Scores) -> list[str]:
+def prefer(
+    free: Sequence[Device], required: Sequence[Device], size: int, links: Iterable[Link]
+) -> list[Device]:
+    """`size` devices of `free`, with `required` among them, or all if there are fewer."""
+    if any(device.sharing or device.is_slice for device in free):
+        return _parts(free, required, size)
+    by_address = {device.address: device for device in free}
+    scores = {frozenset(link.ends): link.score for link in links}
+    group = best_connected(list(by_address), [device.address for device in required], size, scores)
+    return [by_address[address] for address in group]
+
+
+def refusal(devices: Sequence[Device]) -> str:
+    """Why one container may not have these together, or nothing."""
+    resource, count = devices[0].resource, len(devices)
+    if count > 1 and any(device.sharing and device.sharing.limit_one for device in devices):
+        return f"{resource} is time-sliced with a limit of one per container; ask for 1, not {count}"
+    if (distinct := len({device.uuid for device in devices})) < count:
+        return (
+            f"{resource} is time-sliced, and the {count} free replicas are on only {distinct} "
+            "device(s); a second replica of one device adds nothing, so ask for fewer"
+        )
+    return ""
+
+
+def _parts(free: Sequence[Device], required: Sequence[Device], size: int) -> list[Device]:
+    """Replicas come from different devices. Slices fill one card, which leaves others to recut."""
+    replicas = Counter(device.uuid for device in free)
+    on_card = Counter(device.address for device in free)
+    chosen = list(required)
+
+    def rank(device: Device) -> tuple[bool, int, int]:
+        rule = device.sharing
+        taken = rule.replicas - replicas[device.uuid] if rule else 0
+        return (
+            any(device.uuid == other.uuid for other in chosen),
+            -taken if rule and rule.placement == "packed" else taken,
+            0 if rule else on_card[device.address],
+        )
+
+    rest = [device for device in free if device not in required]
+    while rest and len(chosen) < size:
+        chosen.append(min(rest, key=rank))
+        rest.remove(chosen[-1])
+    return chosen
+
+
+def best_connected(free: Sequence[str], required: Sequence[str], size: int, scores: Scores) -> list[str]:
     """The best-connected `size` devices of `free` that include `required`.
 
     Among equals it takes the group with the weakest ties to the rest, which keeps good groups

@@ -1,0 +1,97 @@
+"""Which pods hold which devices. Rebuilt from kubelet each time, so it cannot drift."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from gpuyard.agent.cluster import Cluster
+from gpuyard.agent.wake import Wake
+from gpuyard.agent.withdrawal import Demand
+from gpuyard.api import names
+from gpuyard.kube.workloads import requests
+from gpuyard.kubelet import checkpoint
+from gpuyard.kubelet.resources import PodResources
+from gpuyard.kubelet.rpc import KubeletError
+from gpuyard.model.holders import Holder
+
+_RESYNC_SECONDS = 60.0
+# While kubelet and the API server disagree, at first and at most.
+_RETRY_SECONDS = (0.03, 2.0)
+
+
+class Books:
+    """`holders` is None while kubelet does not answer, and `trouble` then says why."""
+
+    def __init__(
+        self, cluster: Cluster, kubelet: PodResources, plugins: Path, on_change: Callable[[], None]
+    ) -> None:
+        self.holders: list[Holder] | None = None
+        self.trouble = ""
+        self.wake = Wake()
+        self._cluster = cluster
+        self._kubelet = kubelet
+        self._plugins = plugins
+        self._on_change = on_change
+
+    def workloads(self) -> list[Holder]:
+        """The holders other than placeholders."""
+        return [each for each in self.holders or () if not each.is_placeholder]
+
+    def demand(self) -> Demand | None:
+        if self.holders is None:
+            return None
+        requested: Counter[str] = Counter()
+        workloads, placeholders = set(), {}
+        for pod in self._cluster.live_pods():
+            withdrawal = pod.metadata.labels.get(names.PLACEHOLDER_LABEL)
+            if withdrawal and pod.metadata.namespace == names.NAMESPACE:
+                placeholders[withdrawal] = pod.key
+            else:
+                workloads.add(pod.key)
+                requested.update(requests(pod))
+        return Demand(
+            holders=self.holders, requested=requested, workloads=workloads, placeholders=placeholders
+        )
+
+    async def run(self) -> None:
+        first, slowest = _RETRY_SECONDS
+        pause = first
+        while True:
+            await self._refresh()
+            # Kubelet limits the rate of calls, and a busy node's pods change all the time.
+            await asyncio.sleep(first)
+            woken = await self.wake.wait(pause if self._lagging() else _RESYNC_SECONDS)
+            pause = first if woken else min(2 * pause, slowest)
+
+    async def _refresh(self) -> None:
+        try:
+            listed = await self._kubelet.holders()
+        except KubeletError as error:
+            holders, self.trouble = None, str(error)
+        else:
+            found = {*listed, *self._init_containers(listed)}
+            holders = sorted(each for each in found if each.resource.startswith("nvidia.com/"))
+        if holders != self.holders:
+            self.holders = holders
+            self._on_change()
+
+    def _init_containers(self, listed: list[Holder]) -> Iterator[Holder]:
+        """They keep their devices until their pod ends, and only kubelet's checkpoint says so."""
+        pods = {pod.metadata.uid: pod for pod in self._cluster.live_pods() if pod.spec.init_containers}
+        known = {(holder.pod, holder.id) for holder in listed}
+        for entry in checkpoint.read(self._plugins) if pods else ():
+            if pod := pods.get(entry.pod_uid):
+                for id in entry.ids:
+                    if (pod.key, id) not in known:
+                        yield Holder(pod=pod.key, container=entry.container, resource=entry.resource, id=id)
+
+    def _lagging(self) -> bool:
+        if self.holders is None:
+            return True
+        asking = {
+            pod.key
+            for pod in self._cluster.live_pods()
+            if any(name.startswith("nvidia.com/") for name in requests(pod))
+        }
+        return asking != {holder.pod for holder in self.holders}

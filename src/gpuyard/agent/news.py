@@ -1,0 +1,68 @@
+"""The Events that a change of status is worth."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuyard.agent.neighbours import OTHER_PLUGIN
+from gpuyard.api.gpunode import DRIVER_READY, POLICY_APPLIED, GpuNodeStatus, GpuStatus
+from gpuyard.api.meta import Condition
+from gpuyard.api.policy import ON_DEMAND
+from gpuyard.model.problems import RELEASED
+
+
+class News(NamedTuple):
+    """It goes to the Node, and to `pods`."""
+
+    warning: bool
+    reason: str
+    message: str
+    pods: tuple[str, ...] = ()
+
+
+def news(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[News]:
+    was, now = (_condition(status, DRIVER_READY) for status in (old, new))
+    if now.status == "False" and now.message != was.message:
+        yield News(now.reason not in (OTHER_PLUGIN, RELEASED.reason), now.reason, now.message)
+    elif (was.status, now.status) == ("False", "True"):
+        yield News(False, DRIVER_READY, "The driver is ready.")
+    before = {gpu.address: gpu for gpu in old.gpus}
+    for gpu in new.gpus:
+        yield from _of_gpu(before.get(gpu.address), gpu, new, {was.reason, now.reason})
+
+    was, now = (_condition(status, POLICY_APPLIED) for status in (old, new))
+    if now.message != was.message and (now.reason != "NoPolicy" or was.reason):
+        yield News(now.status == "False", f"Policy{now.reason}".replace("PolicyNo", "No"), now.message)
+    yield from _of_layout(old, new)
+
+
+def _condition(status: GpuNodeStatus, type: str) -> Condition:
+    absent = Condition(type=type, status="Unknown", reason="")
+    return next((each for each in status.conditions if each.type == type), absent)
+
+
+def _of_gpu(
+    was: GpuStatus | None, gpu: GpuStatus, status: GpuNodeStatus, driver_reasons: set[str]
+) -> Iterator[News]:
+    if was and was.reason == gpu.reason:
+        return
+    if gpu.state == "Unusable":
+        if gpu.reason not in driver_reasons:
+            uuids = (gpu.uuid, *(s.uuid for instance in gpu.instances for s in instance.slices))
+            pods = {pod for uuid in uuids for pod in status.holders.get(uuid, ())}
+            yield News(True, gpu.reason, gpu.message, tuple(sorted(pods)))
+    elif was and was.state == "Unusable" and was.reason not in driver_reasons:
+        yield News(False, "GpuBack", f"{gpu.address} is past {was.reason}.")
+
+
+def _of_layout(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[News]:
+    was, now = old.layout, new.layout
+    if not now or (was and (was.name, was.state, was.blocked_by) == (now.name, now.state, now.blocked_by)):
+        return
+    if now.state == "failed":
+        yield News(True, "LayoutFailed", f"Layout {now.name}: {now.message}")
+    elif now.state == "rebooting":
+        yield News(True, "Rebooting", f"Layout {now.name} needs a reboot, which the policy allows.")
+    elif now.blocked_by:
+        yield News(False, "LayoutWaiting", f"Layout {now.name}: {now.message}", now.blocked_by)
+    elif now.state == "success" and now.name != ON_DEMAND:
+        yield News(False, "LayoutApplied", f"Layout {now.name} is in place and allocatable.")
