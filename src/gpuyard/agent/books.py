@@ -51,7 +51,10 @@ class Books:
                 workloads.add(pod.key)
                 requested.update(requests(pod))
         return Demand(
-            holders=self.holders, requested=requested, workloads=workloads, placeholders=placeholders
+            holders=self.holders,
+            requested=requested,
+            workloads=workloads,
+            placeholders=placeholders,
         )
 
     async def run(self) -> None:
@@ -78,13 +81,17 @@ class Books:
 
     def _init_containers(self, listed: list[Holder]) -> Iterator[Holder]:
         """They keep their devices until their pod ends, and only kubelet's checkpoint says so."""
-        pods = {pod.metadata.uid: pod for pod in self._cluster.live_pods() if pod.spec.init_containers}
+        pods = {
+            pod.metadata.uid: pod for pod in self._cluster.live_pods() if pod.spec.init_containers
+        }
         known = {(holder.pod, holder.id) for holder in listed}
         for entry in checkpoint.read(self._plugins) if pods else ():
             if pod := pods.get(entry.pod_uid):
                 for id in entry.ids:
                     if (pod.key, id) not in known:
-                        yield Holder(pod=pod.key, container=entry.container, resource=entry.resource, id=id)
+                        yield Holder(
+                            pod=pod.key, container=entry.container, resource=entry.resource, id=id
+                        )
 
     def _lagging(self) -> bool:
         if self.holders is None:

@@ -95,10 +95,15 @@ class Capacity:
             offered = any(status.allocatable.get(name, "0") != "0" for name in allocatable)
             self._zero_since = None if offered else self._zero_since or time.monotonic()
         patch = {"status": {"capacity": capacity, "allocatable": allocatable}}
-        shown = capacity.items() <= status.capacity.items() and allocatable.items() <= status.allocatable.items()
+        shown = (
+            capacity.items() <= status.capacity.items()
+            and allocatable.items() <= status.allocatable.items()
+        )
         # The cache may not have our last patch yet, so it alone cannot tell that none is needed.
         if capacity and (patch != self._written or not shown):
-            await self._cluster.client.patch(kinds.NODE, self._cluster.name, patch, subresource="status")
+            await self._cluster.client.patch(
+                kinds.NODE, self._cluster.name, patch, subresource="status"
+            )
             self._written = patch
         return settled
 

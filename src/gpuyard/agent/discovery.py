@@ -82,7 +82,9 @@ class Discovery:
             self._scanner.nvml.close()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._scanner.nvml.wait_closed(), _PING_SECONDS)
-            hardware = Hardware(cards=tuple(map(Card, self._scanner.cards()))).failed(self._hands_off)
+            hardware = Hardware(cards=tuple(map(Card, self._scanner.cards()))).failed(
+                self._hands_off
+            )
         else:
             hardware = await self._scanner.scan(avoid=self._hung)
         if hardware.driver and (problem := await self._prepare(hardware, hardware.driver.root)):

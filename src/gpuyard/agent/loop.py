@@ -107,7 +107,9 @@ class Agent:
             ):
                 tasks.create_task(part.run())
             while True:
-                await self._wake.wait(1 if self._supply.leaving or self._supply.withdrawals else None)
+                await self._wake.wait(
+                    1 if self._supply.leaving or self._supply.withdrawals else None
+                )
                 if self._discovery.hardware and not self._stopped:
                     self._pass(self._discovery.hardware)
 
@@ -162,7 +164,9 @@ class Agent:
         hardware = self._prepare(hardware, spec.injection)
 
         doomed = self._slicing.review(hardware, intent.wanted, {each.uuid for each in workloads})
-        self._reboot.review(self._slicing.jobs.values(), allowed=spec.mig.reboot, idle=not workloads)
+        self._reboot.review(
+            self._slicing.jobs.values(), allowed=spec.mig.reboot, idle=not workloads
+        )
         excluded = {u.uuid for u in physical_units(hardware) if is_named(u.gpu, spec.exclude)}
         hardware = self._validation.review(hardware, doomed | excluded)
         offered = offer(hardware, spec, doomed)
@@ -247,7 +251,9 @@ class Agent:
         )
         if changing or self._slicing.jobs:
             cause = layout.message if layout else changing
-            unserved = unserved or Problem("Changing", cause or "Slices are being cut.", passing=True)
+            unserved = unserved or Problem(
+                "Changing", cause or "Slices are being cut.", passing=True
+            )
         served = Counter[str]()
         for device in self._supply.served.values():
             served[device.resource] += device.healthy

@@ -26,7 +26,9 @@ def other_plugin(
     ]
     if (value := labels.get(_OPERATOR_LABEL, "")) == "true" or value.startswith("paused"):
         signs.append(f"the label {_OPERATOR_LABEL}={value}")
-    signs += [f"the socket {each.name}" for each in directory.glob("nvidia*.sock") if _answers(each)]
+    signs += [
+        f"the socket {each.name}" for each in directory.glob("nvidia*.sock") if _answers(each)
+    ]
     if not signs:
         return None
     return Problem(

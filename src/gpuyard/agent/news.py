@@ -31,7 +31,9 @@ def news(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[News]:
 
     was, now = (_condition(status, POLICY_APPLIED) for status in (old, new))
     if now.message != was.message and (now.reason != "NoPolicy" or was.reason):
-        yield News(now.status == "False", f"Policy{now.reason}".replace("PolicyNo", "No"), now.message)
+        yield News(
+            now.status == "False", f"Policy{now.reason}".replace("PolicyNo", "No"), now.message
+        )
     yield from _of_layout(old, new)
 
 
@@ -56,7 +58,9 @@ def _of_gpu(
 
 def _of_layout(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[News]:
     was, now = old.layout, new.layout
-    if not now or (was and (was.name, was.state, was.blocked_by) == (now.name, now.state, now.blocked_by)):
+    if not now or (
+        was and (was.name, was.state, was.blocked_by) == (now.name, now.state, now.blocked_by)
+    ):
         return
     if now.state == "failed":
         yield News(True, "LayoutFailed", f"Layout {now.name}: {now.message}")

@@ -35,7 +35,9 @@ class Plugins:
             lists.setdefault(device.resource, []).append(device)
         for resource, listed in lists.items():
             if resource not in self.by_resource:
-                self.by_resource[resource] = DevicePlugin(self._directory, resource, self, self._on_change)
+                self.by_resource[resource] = DevicePlugin(
+                    self._directory, resource, self, self._on_change
+                )
                 self._added()
             self.by_resource[resource].offer(listed)
 
@@ -47,7 +49,7 @@ class Plugins:
             self._on_change()
 
     async def run(self) -> None:
-        started = set()
+        started: set[str] = set()
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await self._added.wait()

@@ -26,7 +26,9 @@ def layout_status(
     jobs = list(jobs)
     blocked = {uuid for job in jobs for uuid in job.plan.blocked_by}
     errors = (job.error for job in jobs)
-    failed = any(each and not isinstance(each, reslice.Blocked | reslice.NeedsReboot) for each in errors)
+    failed = any(
+        each and not isinstance(each, reslice.Blocked | reslice.NeedsReboot) for each in errors
+    )
     message = " ".join(cause for job in jobs for cause in _causes(job, holders)) or waiting
     state: Literal["pending", "rebooting", "success", "failed"] = "success"
     if intent.layout_error or failed:

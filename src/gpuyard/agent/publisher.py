@@ -99,11 +99,18 @@ class Publisher:
         self._announced = new
 
     async def _announce(self, item: News, node: Reference) -> None:
-        log.log(logging.WARNING if item.warning else logging.INFO, "%s: %s", item.reason, item.message)
+        log.log(
+            logging.WARNING if item.warning else logging.INFO, "%s: %s", item.reason, item.message
+        )
         pods = (pod.metadata for key in item.pods if (pod := self._cluster.pods.get(key)))
         for subject in (node, *(Reference("v1", "Pod", m.name, m.uid, m.namespace) for m in pods)):
             await events.record(
-                self._client, subject, item.reason, item.message, warning=item.warning, source=names.AGENT
+                self._client,
+                subject,
+                item.reason,
+                item.message,
+                warning=item.warning,
+                source=names.AGENT,
             )
 
 

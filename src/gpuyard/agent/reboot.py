@@ -48,7 +48,9 @@ class Reboot:
             await self._go.wait()
             log.warning("Rebooting the node to change the MIG mode")
             try:
-                finished = await run_briefly(["chroot", str(self._root.path), "/sbin/reboot"], _SECONDS)
+                finished = await run_briefly(
+                    ["chroot", str(self._root.path), "/sbin/reboot"], _SECONDS
+                )
                 failure = finished.complaint if finished.status else ""
             except OSError as error:
                 failure = str(error) or "it did not finish"

@@ -40,14 +40,18 @@ class Job(Struct):
 
 
 class Slicing:
-    def __init__(self, scanner: Scanner, discovery: Discovery, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, scanner: Scanner, discovery: Discovery, on_change: Callable[[], None]
+    ) -> None:
         self.jobs: dict[str, Job] = {}
         self._scanner = scanner
         self._discovery = discovery
         self._on_change = on_change
         self._wake = Wake()
 
-    def review(self, hardware: Hardware, wanted: Mapping[str, Wanted], held: Set[str]) -> frozenset[str]:
+    def review(
+        self, hardware: Hardware, wanted: Mapping[str, Wanted], held: Set[str]
+    ) -> frozenset[str]:
         """Plan anew, and return the UUIDs of the GPUs and slices that are to go."""
         jobs = {address: job for address, job in self.jobs.items() if job.running}
         for card in hardware.cards:
@@ -55,7 +59,7 @@ class Slicing:
             if address in jobs or address not in wanted or not card.gpu:
                 continue
             job = self.jobs.get(address)
-            busy = {*held, *(job and job.users or ())}
+            busy = {*held, *((job and job.users) or ())}
             planned = plan(card.gpu, wanted[address], busy)
             if planned.done:
                 continue
@@ -120,5 +124,7 @@ class Slicing:
     def _failed(self, job: Job, error: GpuyardError) -> None:
         log.warning("%s: %s", job.card.pci.address, error)
         first, longest = _RETRY_SECONDS
-        job.pause = first if isinstance(error, reslice.Blocked) else min(max(2 * job.pause, first), longest)
+        job.pause = (
+            first if isinstance(error, reslice.Blocked) else min(max(2 * job.pause, first), longest)
+        )
         job.error, job.due = error, time.monotonic() + job.pause

@@ -50,7 +50,9 @@ def node_status(
         gpus=gpus,
         profiles={c.gpu.name: c.gpu.profiles for c in hardware.cards if c.gpu and c.gpu.profiles},
         driver=driver_status(hardware.driver) if hardware.driver else None,
-        policy=AppliedPolicy(name=policy.name, generation=policy.generation) if policy.name else None,
+        policy=AppliedPolicy(name=policy.name, generation=policy.generation)
+        if policy.name
+        else None,
         holders={uuid: tuple(sorted(each)) for uuid, each in pods.items()},
         agent_version=__version__,
     )
@@ -66,7 +68,9 @@ def _set_aside(card: Card, exclude: Sequence[GpuReference]) -> bool:
     return card.pci.passed_through or bool(card.gpu and is_named(card.gpu, exclude))
 
 
-def _gpu_status(card: Card, proofs: Mapping[str, Proof], exclude: Sequence[GpuReference]) -> GpuStatus:
+def _gpu_status(
+    card: Card, proofs: Mapping[str, Proof], exclude: Sequence[GpuReference]
+) -> GpuStatus:
     if card.gpu and is_named(card.gpu, exclude):
         return gpu_status(card, "Waiting", "Excluded", "The policy keeps it from pods.")
     if problem := card.problem:

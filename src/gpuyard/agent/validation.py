@@ -39,7 +39,9 @@ class _Trial(Struct):
 
 
 class Validation:
-    def __init__(self, nvml: Nvml, books: Books, state: State, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, nvml: Nvml, books: Books, state: State, on_change: Callable[[], None]
+    ) -> None:
         self._nvml = nvml
         self._books = books
         self._state = state

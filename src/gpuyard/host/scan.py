@@ -41,7 +41,9 @@ class Scanner:
         self._use(find_driver(self.root.path, self._driver_root))
         searched = (self._driver_root,) if self._driver_root else ROOTS
         version = self.files.version if self.files else None
-        problem = problems.driver_problem(found, module, version, searched, secure_boot=secure_boot(self.root))
+        problem = problems.driver_problem(
+            found, module, version, searched, secure_boot=secure_boot(self.root)
+        )
         if module and self.files and not problem:
             try:
                 driver = Driver(*await self.nvml.versions(), root=self.files.root)

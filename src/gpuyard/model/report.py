@@ -91,7 +91,9 @@ def _card(each: GpuStatus, status: GpuNodeStatus) -> Card:
     )
     problem = Problem(each.reason, each.message, passing=each.state == "Waiting")
     withheld = {uuid: Problem(reason, "") for uuid, reason in each.withheld.items()}
-    return Card(pci, gpu if each.uuid else None, None if each.state == "Ready" else problem, withheld)
+    return Card(
+        pci, gpu if each.uuid else None, None if each.state == "Ready" else problem, withheld
+    )
 
 
 def _pair(text: str, separator: str = ".", base: int = 10) -> tuple[int, int]:

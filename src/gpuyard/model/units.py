@@ -52,7 +52,9 @@ def physical_units(hardware: Hardware) -> list[Unit]:
     return [unit for card in hardware.cards if card.gpu for unit in _of_card(card, card.gpu)]
 
 
-def units(hardware: Hardware, spec: PolicySpec, leaving: frozenset[str] = frozenset()) -> list[Unit]:
+def units(
+    hardware: Hardware, spec: PolicySpec, leaving: frozenset[str] = frozenset()
+) -> list[Unit]:
     """What `spec` offers, less the UUIDs in `leaving`."""
     strategy = spec.mig.strategy
     if strategy == "none":

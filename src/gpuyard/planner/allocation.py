@@ -31,7 +31,9 @@ def refusal(devices: Sequence[Device]) -> str:
     """Why one container may not have these together, or nothing."""
     resource, count = devices[0].resource, len(devices)
     if count > 1 and any(device.sharing and device.sharing.limit_one for device in devices):
-        return f"{resource} is time-sliced with a limit of one per container; ask for 1, not {count}"
+        return (
+            f"{resource} is time-sliced with a limit of one per container; ask for 1, not {count}"
+        )
     if (distinct := len({device.uuid for device in devices})) < count:
         return (
             f"{resource} is time-sliced, and the {count} free replicas are on only {distinct} "
@@ -62,7 +64,9 @@ def _parts(free: Sequence[Device], required: Sequence[Device], size: int) -> lis
     return chosen
 
 
-def best_connected(free: Sequence[str], required: Sequence[str], size: int, scores: Scores) -> list[str]:
+def best_connected(
+    free: Sequence[str], required: Sequence[str], size: int, scores: Scores
+) -> list[str]:
     """The best-connected `size` devices of `free` that include `required`.
 
     Among equals it takes the group with the weakest ties to the rest, which keeps good groups

@@ -1,4 +1,4 @@
-"""What a node should run: the policy that wins it if that works there, or else its last good one."""
+"""What a node should run: the policy that wins it, or its last good one if that is refused."""
 
 from collections.abc import Iterable, Mapping
 
@@ -65,7 +65,9 @@ def decide(
     )
 
 
-def _condition(choice: Choice, refusal: str, running: Policy, labels: Mapping[str, str]) -> Condition:
+def _condition(
+    choice: Choice, refusal: str, running: Policy, labels: Mapping[str, str]
+) -> Condition:
     name = choice.policy.name
     if refusal:
         kept = f"generation {running.generation} of {running.name}" if running.name else "no policy"
