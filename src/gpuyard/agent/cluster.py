@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from gpuyard.api.gpunode import GpuNodeSpec
 from gpuyard.kube import kinds
 from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
@@ -38,10 +37,6 @@ class Cluster:
     @property
     def gpu_node(self) -> GpuNode | None:
         return self._gpu_nodes.get(self.name)
-
-    @property
-    def spec(self) -> GpuNodeSpec:
-        return self.gpu_node.spec if self.gpu_node else GpuNodeSpec()
 
     def live_pods(self) -> list[Pod]:
         return [pod for pod in self.pods.values() if not pod.finished]

@@ -11,17 +11,19 @@ from msgspec.structs import replace
 
 from gpuyard.agent.state import State
 from gpuyard.agent.wake import Wake
-from gpuyard.host import devices
+from gpuyard.host import devices, telemetry
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.host.scan import Scanner, card_problem
 from gpuyard.model import problems
 from gpuyard.model.hardware import Card, Hardware, Problem
+from gpuyard.model.health import Vitals
 from gpuyard.model.topology import Link
 
 log = logging.getLogger(__name__)
 
-_PING_SECONDS = 2.0
-_RESYNC_SECONDS = 30.0
+_VITALS_SECONDS = 5.0
+_RESYNC_SECONDS = 60.0
+_HANG_SECONDS = 2.0
 # While something is wrong, full scans come this often at first, and slow down to the second.
 _RETRY_SECONDS = (0.5, 5.0)
 
@@ -32,6 +34,7 @@ class Discovery:
     def __init__(self, scanner: Scanner, state: State, on_change: Callable[[], None]) -> None:
         self.hardware: Hardware | None = None
         self.links: list[Link] = []
+        self.vitals: dict[str, Vitals] = {}
         self.last_scan = time.monotonic()
         self.wake = Wake()
         self._scanner = scanner
@@ -81,7 +84,7 @@ class Discovery:
         if self._hands_off:
             self._scanner.nvml.close()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._scanner.nvml.wait_closed(), _PING_SECONDS)
+                await asyncio.wait_for(self._scanner.nvml.wait_closed(), _HANG_SECONDS)
             hardware = Hardware(cards=tuple(map(Card, self._scanner.cards()))).failed(
                 self._hands_off
             )
@@ -91,6 +94,7 @@ class Discovery:
             hardware = hardware.failed(problem)
         for card in hardware.cards:
             self._note_hang(card.pci.address, card.problem)
+        hardware = await self._read_vitals(hardware)
         await self._learn_links([card.pci.address for card in hardware.cards if not card.problem])
         self._state.cards = remember(hardware.cards, self._state.cards)
         return replace(hardware, cards=tuple(self._state.cards.values()))
@@ -121,17 +125,29 @@ class Discovery:
         """Return after `seconds`, or sooner if a cheap look says that a full scan is due."""
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
-            if await self.wake.wait(min(left, _PING_SECONDS)):
+            if await self.wake.wait(min(left, _VITALS_SECONDS)):
                 return
             if hardware.driver and self._scanner.driver_changed():
                 return
-            for address in (card.pci.address for card in hardware.cards if not card.problem):
-                try:
-                    async with self._turn:
-                        await self._scanner.nvml.ping(address)
-                except NvmlError as error:
-                    self._note_hang(address, card_problem(address, error))
+            before = dict(self.vitals)
+            async with self._turn:
+                if await self._read_vitals(hardware) != hardware:
                     return
+            if self.vitals != before:
+                self._on_change()
+
+    async def _read_vitals(self, hardware: Hardware) -> Hardware:
+        """`hardware` with a problem on each card that does not give them."""
+        failed = {}
+        sound = {c.pci.address: c.gpu.uuid for c in hardware.cards if c.gpu and not c.problem}
+        for address, uuid in sound.items():
+            try:
+                self.vitals[address] = await telemetry.vitals(self._scanner.nvml, address)
+            except NvmlError as error:
+                failed[uuid] = card_problem(address, error)
+                self._note_hang(address, failed[uuid])
+        await telemetry.listen(self._scanner.nvml, (a for a, u in sound.items() if u not in failed))
+        return hardware.with_problems(failed)
 
     def _note_hang(self, address: str, problem: Problem | None) -> None:
         if problem and problem.reason == problems.HUNG and address not in self._hung:
@@ -141,7 +157,7 @@ class Discovery:
     async def _outlast_hang(self, address: str) -> None:
         """Try the card from a child of its own, so that the other cards never wait behind it."""
         while not self._hands_off:
-            await asyncio.sleep(_PING_SECONDS)
+            await asyncio.sleep(_HANG_SECONDS)
             nvml = Nvml(self._scanner.nvml.environment)
             try:
                 await nvml.ping(address)

@@ -19,6 +19,7 @@ from gpuyard.agent.books import Books
 from gpuyard.agent.capacity import Capacity
 from gpuyard.agent.cluster import Cluster
 from gpuyard.agent.discovery import Discovery
+from gpuyard.agent.health import Health
 from gpuyard.agent.injection import Injection, choose_mode
 from gpuyard.agent.neighbours import other_plugin
 from gpuyard.agent.plugins import Plugins
@@ -30,7 +31,7 @@ from gpuyard.agent.validation import VALIDATING, Validation
 from gpuyard.agent.wake import Wake
 from gpuyard.agent.withdrawal import Supply
 from gpuyard.api import names
-from gpuyard.api.gpunode import DRIVER_READY, GpuNodeStatus
+from gpuyard.api.gpunode import DRIVER_READY, GpuNodeSpec, GpuNodeStatus
 from gpuyard.host.features import feature_labels, host_status
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
@@ -80,6 +81,7 @@ class Agent:
         self._cluster = Cluster(client, settings.node_name, self._cluster_changed)
         self._books = Books(self._cluster, kubelet, self._sockets, wake)
         self._discovery = Discovery(self._scanner, self._state, wake)
+        self._health = Health(self._scanner.nvml, self._discovery, self._books, self._state, wake)
         self._slicing = Slicing(self._scanner, self._discovery, wake)
         self._reboot = Reboot(root, self._state, wake)
         self._validation = Validation(self._scanner.nvml, self._books, self._state, wake)
@@ -99,6 +101,7 @@ class Agent:
             for part in (
                 self._discovery,
                 self._books,
+                self._health,
                 self._slicing,
                 self._reboot,
                 self._validation,
@@ -162,6 +165,7 @@ class Agent:
         intent = self._decide(hardware)
         spec, workloads = intent.policy.spec, self._books.workloads()
         hardware = self._prepare(hardware, spec.injection)
+        hardware = self._health.review(hardware, self._state.spec)
 
         doomed = self._slicing.review(hardware, intent.wanted, {each.uuid for each in workloads})
         self._reboot.review(
@@ -187,7 +191,9 @@ class Agent:
         node, name = self._cluster.node, self._cluster.name
         labels = node.metadata.labels if node else {}
         other = other_plugin(name, labels, self._cluster.live_pods(), self._sockets)
-        why = other or (problems.RELEASED if self._cluster.spec.release_driver else None)
+        if self._cluster.synced:
+            self._state.spec = gpu_node.spec if (gpu_node := self._cluster.gpu_node) else GpuNodeSpec()
+        why = other or (problems.RELEASED if self._state.spec.release_driver else None)
         self._plugins.stand_back(other is not None)
         self._discovery.hands_off(why)
         return why
@@ -197,11 +203,11 @@ class Agent:
         if not (self._cluster.synced and node):
             policy = remembered.policy
             labels = {**policy.spec.node_selector, names.LAYOUT_LABEL: remembered.layout}
-            return decide(hardware, [policy], labels, {}, policy)
+            return decide(hardware, [policy], labels, remembered.spec.on_demand, policy)
         # A policy may select on labels that this very pass is the first to write.
         labels = node.metadata.labels | self._features | offer(hardware).labels
         policies = [each.read() for each in self._cluster.policies.values()]
-        intent = decide(hardware, policies, labels, self._cluster.spec.on_demand, remembered.policy)
+        intent = decide(hardware, policies, labels, remembered.spec.on_demand, remembered.policy)
         remembered.policy, remembered.layout = intent.policy, intent.layout
         return intent
 
@@ -257,8 +263,10 @@ class Agent:
         served = Counter[str]()
         for device in self._supply.served.values():
             served[device.resource] += device.healthy
+        status = node_status(hardware, intent, self._state.proofs, workloads, unserved)
         return replace(
-            node_status(hardware, intent, self._state.proofs, workloads, unserved),
+            status,
+            gpus=tuple(replace(g, fault=self._health.signals.get(g.uuid, "")) for g in status.gpus),
             host=self._host,
             layout=layout,
             resources={} if self._plugins.standing_back else dict(served),

@@ -45,6 +45,10 @@ def _condition(status: GpuNodeStatus, type: str) -> Condition:
 def _of_gpu(
     was: GpuStatus | None, gpu: GpuStatus, status: GpuNodeStatus, driver_reasons: set[str]
 ) -> Iterator[News]:
+    for uuid, reason in gpu.withheld.items():
+        if reason == gpu.fault and not (was and was.withheld.get(uuid) == reason):
+            message = f"Slice {uuid} of GPU {gpu.index} is withdrawn after {reason}."
+            yield News(True, reason, message, status.holders.get(uuid, ()))
     if was and was.reason == gpu.reason:
         return
     if gpu.state == "Unusable":

@@ -5,9 +5,11 @@ import logging
 import msgspec
 from msgspec.structs import replace
 
+from gpuyard.api.gpunode import GpuNodeSpec
 from gpuyard.host.root import Root, write_atomically
 from gpuyard.model.hardware import Card
 from gpuyard.model.policy import Policy
+from gpuyard.model.verdicts import Record
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,10 @@ class State(msgspec.Struct, kw_only=True):
     policy: Policy = Policy()
     layout: str = ""
     rebooted_for_mig: bool = False
+    # By UUID. They outlive reboots.
+    records: dict[str, Record] = {}
+    # The GpuNode's, for a start at which the API server is away.
+    spec: GpuNodeSpec = GpuNodeSpec()
 
 
 def boot_id(root: Root) -> str:
@@ -55,6 +61,10 @@ def load(root: Root, present: set[str]) -> State:
     if state.boot_id == boot:
         return state
     cards = {at: replace(card, problem=None) for at, card in state.cards.items() if at in present}
+    for record in state.records.values():
+        if record.baseline:
+            # NVLinks come up late in each boot, so only the PCIe width is expected again.
+            record.baseline = replace(record.baseline, nvlinks_down=None, switched=False)
     return replace(state, boot_id=boot, cards=cards, proofs={})
 
 

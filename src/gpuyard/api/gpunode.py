@@ -28,6 +28,7 @@ class GpuStatus(Model, frozen=True, kw_only=True):
     product: Annotated[str, doc("The model's name.")] = ""
     memory_mib: Annotated[int, doc("Total memory in MiB.")] = 0
     numa_node: Annotated[int | None, doc("The NUMA node that it is attached to.")] = None
+    fault: Annotated[str, doc("The verdict against it or a slice, even a distrusted one.")] = ""
     pci_id: Annotated[str, doc("Vendor and device, such as 10de:2330.")] = ""
     pci_subsystem_id: str = ""
     compute_capability: str = ""
@@ -105,10 +106,27 @@ class GpuNodeStatus(Model, frozen=True, kw_only=True):
     agent_version: str = ""
 
 
+class Order(Model, frozen=True, kw_only=True):
+    """What a person did to a GPU, on the record."""
+
+    by: str
+    time: str
+    reason: str = ""
+
+
 class GpuNodeSpec(Model, frozen=True, kw_only=True):
-    """What the controller asks of the node's agent."""
+    """What the controller and `gpuyard gpu` ask of the node's agent."""
 
     release_driver: Annotated[bool, doc("Withdraw every GPU and let go of the driver.")] = False
     on_demand: Annotated[
         dict[str, Wanted], doc("By GPU UUID, under the layout on-demand. Others stay as they are.")
     ] = field(default_factory=dict)
+    quarantine: Annotated[dict[str, Order], doc("By UUID, GPUs that were taken out by hand.")] = (
+        field(default_factory=dict)
+    )
+    released: Annotated[
+        dict[str, Order], doc("By GPU UUID. Each new time clears the verdicts so far.")
+    ] = field(default_factory=dict)
+    distrusted_faults: Annotated[
+        tuple[str, ...], doc("Faults that withdraw nothing, because most of the cluster has them.")
+    ] = ()

@@ -1,0 +1,83 @@
+"""A fault that most of the cluster has at once is more likely the signal's than the cards'.
+
+Each agent withdraws its own GPUs within a second, and cannot see the others. So the brake is here:
+the agents are told to distrust that signal, and offer again whatever passes the CUDA check.
+"""
+
+from collections import Counter
+
+from prometheus_client import Gauge
+
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.loop import Loop
+from gpuyard.kube import kinds
+
+_ALARM = Gauge("gpuyard_fault_alarm", "GPUs with a fault that most of the cluster has.", ["reason"])
+
+# All the cards of one machine can well fail together, as can two or three of a handful.
+_FEWEST_NODES = 2
+_FEWEST_GPUS = 4
+
+
+class Alarms:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._loop = Loop("alarms", self._reconcile)
+        self._sizes: dict[str, int] = {}
+        self._total = 0
+        self._faults: dict[str, Counter[str]] = {}
+        self._alarms: dict[str, int] = {}
+
+    async def run(self) -> None:
+        self._cluster.subscribe(kinds.GPU_NODE, self._changed)
+        try:
+            await self._loop.run()
+        finally:
+            _ALARM.clear()
+
+    def _changed(self, name: str) -> None:
+        node = self._cluster.gpu_nodes.get(name)
+        gpus = node.status.gpus if node else ()
+        before = self._sizes.pop(name, 0), self._faults.pop(name, Counter())
+        faults = Counter(gpu.fault for gpu in gpus if gpu.fault)
+        self._total += len(gpus) - before[0]
+        if gpus:
+            self._sizes[name] = len(gpus)
+        if faults:
+            self._faults[name] = faults
+        if before != (len(gpus), faults):
+            self._count()
+        if faults or (node and node.spec.distrusted_faults):
+            self._loop.add(name)
+
+    def _count(self) -> None:
+        gpus = sum(self._faults.values(), Counter[str]())
+        nodes = Counter(reason for faults in self._faults.values() for reason in faults)
+        alarms = {
+            reason: count
+            for reason, count in gpus.items()
+            if 2 * count > self._total and count >= _FEWEST_GPUS and nodes[reason] >= _FEWEST_NODES
+        }
+        if alarms.keys() != self._alarms.keys():
+            for name in self._faults:
+                self._loop.add(name)
+        self._alarms = alarms
+        _ALARM.clear()
+        for reason, count in alarms.items():
+            _ALARM.labels(reason).set(count)
+
+    async def _reconcile(self, name: str) -> None:
+        if not (node := self._cluster.gpu_nodes.get(name)):
+            return
+        wanted = sorted(self._alarms.keys() & self._faults.get(name, {}).keys())
+        if wanted == list(node.spec.distrusted_faults):
+            return
+        patch = {"spec": {"distrustedFaults": wanted or None}}
+        await self._cluster.client.patch(kinds.GPU_NODE, name, patch)
+        for reason in set(wanted).difference(node.spec.distrusted_faults):
+            message = (
+                f"{self._alarms.get(reason, 0)} of the cluster's {self._total} GPUs report {reason}. "
+                "Those that pass the CUDA check stay on offer. Look for a common cause, such as "
+                "the driver, the cooling or the power."
+            )
+            await self._cluster.record(node, "FaultAlarm", message, warning=True)
