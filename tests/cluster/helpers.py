@@ -111,6 +111,28 @@ class Cluster:
 
         return eventually(reached)
 
+    def layout(self, node):
+        return self.report(node).get("layout", {})
+
+    def set_layout(self, node, name, until="success"):
+        """Labels the node, and returns its layout's status once that is in the state `until`."""
+        self.api("patch", kinds.NODE, node, {"metadata": {"labels": {names.LAYOUT_LABEL: name}}})
+
+        def reached():
+            layout, label = self.layout(node), self.labels(node).get(names.LAYOUT_STATE_LABEL)
+            expected = (name, until, until) if name else (None, None, None)
+            assert (layout.get("name"), layout.get("state"), label) == expected, layout
+            return [layout]
+
+        return eventually(reached)[0]
+
+    def set_policy(self, name="test", **spec):
+        head = {"apiVersion": names.API_VERSION, "kind": "GpuPolicy", "metadata": {"name": name}}
+        self.api("apply", {**head, "spec": spec})
+
+    def placeholders(self):
+        return self.api("list", kinds.POD, dict, labels=names.PLACEHOLDER_LABEL)
+
     def events(self, name, reason):
         fields = f"involvedObject.name={name},reason={reason}"
         return self.api("list", kinds.EVENT, dict, fields=fields)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
+from gpuyard.controller.alarms import Alarms
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.layouts import LayoutEvictions
 from gpuyard.controller.placeholders import Placeholders
@@ -20,6 +21,7 @@ CONTROLLERS: tuple[Callable[[Cluster], Controller], ...] = (
     Policies,
     LayoutEvictions,
     Reboots,
+    Alarms,
 )
 
 

@@ -63,6 +63,8 @@ class Vitals(Struct, frozen=True, kw_only=True):
     switched: bool = False
     fabric: Literal["starting", "ready", "failed"] | None = None
     slowdown: Literal["none", "thermal", "power-brake"] | None = None
+    # Whether the driver asks for a reset or a reboot. Drivers before 570 cannot say.
+    reset_needed: bool | None = None
 
 
 def classify(xid: int) -> Xid:

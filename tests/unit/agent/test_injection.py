@@ -1,0 +1,57 @@
+import json
+
+import jsonschema
+import pytest
+from referencing import Registry, Resource
+from referencing.jsonschema import DRAFT7
+
+from gpuyard.agent.injection import CDI_SPEC, Injection, choose_mode
+from gpuyard.host.driver import find_driver
+from gpuyard.host.root import Root
+from gpuyard.model import catalog
+from gpuyard.sandbox.simulator.loader import scratch_machine
+
+
+@pytest.mark.parametrize(
+    ("runtime", "mode"),
+    [
+        ("containerd://1.7.27", "mounts"),
+        ("containerd://2.1.4-k3s1", "cdi"),
+        ("containerd://v2.0.0", "cdi"),
+        ("cri-o://1.33.2", "cdi"),
+        ("docker://28.2.2", "mounts"),
+        ("", "mounts"),
+    ],
+)
+def test_cdi_is_chosen_only_where_it_is_known_to_be_on(runtime, mode):
+    assert choose_mode("auto", runtime) == mode
+
+
+@pytest.fixture
+def prepared():
+    card = catalog.card("t4")
+    with scratch_machine(["t4"]) as (path, _):
+        injection = Injection(Root(path))
+        injection.prepare(find_driver(path), [card])
+        yield Root(path), injection, card.gpu.uuid
+
+
+def test_the_spec_fits_the_cdi_schema(shared, prepared):
+    folder = shared / "data/container-device-interface/schema"
+    schema, definitions = (json.loads((folder / f"{n}.json").read_text()) for n in ("schema", "defs"))
+    registry = Registry().with_resource("defs.json", Resource(definitions, DRAFT7))
+    spec = json.loads((prepared[0] / CDI_SPEC).read_text())
+    assert list(jsonschema.Draft7Validator(schema, registry=registry).iter_errors(spec)) == []
+
+
+def test_both_modes_give_a_container_the_same_things(prepared):
+    root, injection, uuid = prepared
+    spec = json.loads((root / CDI_SPEC).read_text())
+    common, (own,) = spec["containerEdits"], spec["devices"]
+    plain = injection.answer([uuid])
+    assert {m.container_path: root.resolve(m.host_path) for m in plain.mounts} == {
+        m["containerPath"]: m["hostPath"] for m in common["mounts"]
+    }
+    nodes = common.get("deviceNodes", []) + own["containerEdits"]["deviceNodes"]
+    assert [device.host_path for device in plain.devices] == [node["path"] for node in nodes]
+    assert {f"{name}={value}" for name, value in plain.envs.items()} == set(common["env"])

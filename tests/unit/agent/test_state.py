@@ -1,0 +1,51 @@
+import pytest
+
+from gpuyard.agent import state
+from gpuyard.host.root import Root
+
+# As the first release writes it. Every later one must read this.
+VERSION_1 = """{"version": 1, "boot_id": "first",
+ "cards": {"0000:1a:00.0": {
+   "pci": {"address": "0000:1a:00.0", "vendor": 4318, "device": 7864, "device_class": 770},
+   "gpu": {"uuid": "GPU-1", "index": 0, "minor": 0, "name": "Tesla T4",
+           "memory_bytes": 16106127360, "compute_capability": [7, 5]},
+   "problem": {"reason": "GpuLost", "message": "", "passing": false}}},
+ "proofs": {"GPU-1": {"driver_version": "580.178.04", "outcome": "Passed"}},
+ "policy": {"name": "p", "generation": 3, "spec": {"exclude": [1]}, "mistake": ""},
+ "layout": "all-balanced",
+ "records": {"GPU-1": {"strikes": [1.5], "verdict":
+   {"reason": "Xid79", "message": "", "recovery": "reset", "since": 1.5, "epoch": "first 580"}}},
+ "spec": {"releaseDriver": true}}"""
+
+
+def load(tmp_path, text, boot, present=("0000:1a:00.0",)):
+    root = Root(tmp_path)
+    for path, content in ((state.PATH, text), ("/proc/sys/kernel/random/boot_id", boot)):
+        (root / path).parent.mkdir(parents=True)
+        (root / path).write_text(content)
+    return state.load(root, set(present))
+
+
+def test_the_first_format_opens_whole(tmp_path):
+    found = load(tmp_path, VERSION_1, "first")
+    assert found.cards["0000:1a:00.0"].gpu.name == "Tesla T4"
+    assert found.proofs["GPU-1"].outcome == "Passed"
+    assert (found.policy.spec.exclude, found.layout) == ((1,), "all-balanced")
+    assert found.spec.release_driver
+
+
+def test_a_reboot_keeps_identities_and_verdicts_and_voids_proofs(tmp_path):
+    found = load(tmp_path, VERSION_1, "second")
+    card = found.cards["0000:1a:00.0"]
+    assert (card.gpu.uuid, card.problem, found.proofs) == ("GPU-1", None, {})
+    assert found.records["GPU-1"].verdict.reason == "Xid79"
+
+
+def test_a_card_that_was_taken_out_is_forgotten_at_the_next_boot(tmp_path):
+    assert load(tmp_path, VERSION_1, "second", present=()).cards == {}
+
+
+@pytest.mark.parametrize("text", ["", VERSION_1[:200], "[]", '{"cards": 3}', "[" * 100_000])
+def test_a_damaged_file_means_starting_from_the_hardware(tmp_path, text, caplog):
+    assert load(tmp_path, text, "first") == state.State(boot_id="first")
+    assert state.PATH in caplog.text

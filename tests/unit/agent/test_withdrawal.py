@@ -1,0 +1,128 @@
+"""The supply against a model of the scheduler and kubelet, in every order that they can act."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuyard.agent.withdrawal import Demand, Supply
+from gpuyard.model.holders import Holder
+from gpuyard.model.offer import offer
+from tests.unit.model.machines import machine, policy
+
+GPU = "nvidia.com/gpu"
+HARDWARE = machine("l4", "l4", "l4")
+SOUND = {card.gpu.uuid for card in HARDWARE.cards}
+SPECS = [
+    {},
+    {"exclude": [0]},
+    {"exclude": [1, 2]},
+    {"sharing": [{"resource": GPU, "replicas": 2}]},
+    {"sharing": [{"resource": GPU, "replicas": 3, "gpus": [0]}]},
+]
+TARGETS = [offer(HARDWARE, policy(**spec).spec).devices for spec in SPECS]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_pause():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gpuyard.agent.withdrawal._PAUSE_SECONDS", 0)
+        yield
+
+
+class Node:
+    """Kubelet has the supply's list at once. The scheduler has it only after `report`."""
+
+    def __init__(self):
+        self.supply, self.target = Supply(), TARGETS[0]
+        self.allocatable, self.settled, self.count = 0, True, 0
+        self.bound, self.held = {}, {}
+
+    def shown(self):
+        return set(self.supply.served), set(self.supply.uncounted)
+
+    def step(self):
+        holders = [
+            Holder(pod=pod, container="c", resource=GPU, id=device.id)
+            for pod, devices in self.held.items()
+            for device in devices
+        ]
+        real = {pod for pod in self.bound if pod.startswith("default/")}
+        demand = Demand(
+            holders=holders,
+            requested={GPU: len(real)},
+            workloads=real,
+            placeholders={pod.partition("/")[2]: pod for pod in self.bound.keys() - real},
+        )
+        before = self.shown()
+        self.supply.update(self.target, SOUND, demand, settled=self.settled)
+        self.settled &= before == self.shown()
+
+    def report(self):
+        self.allocatable = len(self.supply.served) - len(self.supply.uncounted)
+        self.settled = True
+
+    def bind(self, pod, count):
+        if pod not in self.bound and self.allocatable - sum(self.bound.values()) >= count:
+            self.bound[pod] = count
+
+    def arrive(self):
+        self.count += 1
+        self.bind(f"default/{self.count}", 1)
+
+    def control(self):
+        wanted = {f"gpuyard-system/{each.id}": each.count for each in self.supply.withdrawals}
+        for pod in [p for p in self.bound if p.startswith("gpuyard") and p not in wanted]:
+            self.end(pod)
+        for pod, count in wanted.items():
+            self.bind(pod, count)
+
+    def admit(self):
+        for pod in [each for each in self.bound if each not in self.held][:1]:
+            taken = {device.id for devices in self.held.values() for device in devices}
+            free = [device for device in self.supply.served.values() if device.id not in taken]
+            assert len(free) >= self.bound[pod], f"kubelet fails {pod}"
+            self.held[pod] = self.supply.steer(free, self.bound[pod])[: self.bound[pod]]
+
+    def finish(self):
+        for pod in [each for each in self.held if each.startswith("default/")][:1]:
+            self.end(pod)
+
+    def end(self, pod):
+        del self.bound[pod]
+        self.held.pop(pod, None)
+
+    def check_exclusive_devices_have_one_pod(self):
+        used = [d for pod, held in self.held.items() if pod.startswith("default/") for d in held]
+        for device in used:
+            assert device.sharing or [d.uuid for d in used].count(device.uuid) == 1
+
+
+ACTS = ["step", "report", "arrive", "control", "admit", "finish"]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(ACTS * 3 + list(range(len(SPECS)))), min_size=40, max_size=120))
+def test_no_order_of_events_fails_a_pod_and_the_target_is_reached(acts):
+    node = Node()
+    for act in ["step", "report", *acts]:
+        if isinstance(act, int):
+            node.target = TARGETS[act]
+        else:
+            getattr(node, act)()
+        node.check_exclusive_devices_have_one_pod()
+    for act in ["finish", "step", "report", "control", "step", "admit"] * 30:
+        getattr(node, act)()
+    assert set(node.supply.served.values()) == set(node.target)
+    assert not node.supply.withdrawals
+    assert not node.bound
+
+
+def test_with_no_placeholder_bound_nothing_is_withdrawn():
+    node = Node()
+    node.step()
+    node.target = TARGETS[1]
+    for _ in range(3):
+        node.report()
+        node.step()
+    assert len(node.supply.served) == 3
+    assert [each.count for each in node.supply.withdrawals] == [3]
