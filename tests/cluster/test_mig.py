@@ -83,7 +83,10 @@ def test_an_unknown_layout_is_refused_with_the_nearest_and_changes_nothing(clust
 
 def test_a_change_goes_around_a_running_pod_waits_for_it_and_finishes_by_itself(cluster):
     cluster.set_layout("h100", "all-balanced")
-    stays, blocks = cluster.start(pod("h100", resource=SMALL)), cluster.start(pod("h100", resource=LARGE))
+    stays, blocks = (
+        cluster.start(pod("h100", resource=SMALL)),
+        cluster.start(pod("h100", resource=LARGE)),
+    )
     before = [cluster.container(name) for name in (stays, blocks)]
     kept = cluster.report("h100")["holders"]
 
@@ -190,7 +193,9 @@ def test_sharing_applies_live_spares_an_exclusive_pod_and_gives_distinct_cards(c
 def test_a_new_node_offers_nothing_before_its_layout_is_in_place(cluster):
     whole = cluster.create(pod("new"))
     small = cluster.create(pod("new", "true", resource=SMALL))
-    cluster.sandbox.add_node(NodeSpec("new", "h100-80gb:1", labels={names.LAYOUT_LABEL: "all-1g.10gb"}))
+    cluster.sandbox.add_node(
+        NodeSpec("new", "h100-80gb:1", labels={names.LAYOUT_LABEL: "all-1g.10gb"})
+    )
     cluster.wait_phase(small, "Succeeded")
     assert GPU not in cluster.node("new")["status"]["capacity"]
     assert "nodeName" not in cluster.pod(whole)["spec"]

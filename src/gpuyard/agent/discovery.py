@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gpuyard.agent.state import State
 from gpuyard.agent.wake import Wake
+from gpuyard.errors import GpuyardError
 from gpuyard.host import devices, telemetry
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.host.scan import Scanner, card_problem
@@ -103,13 +104,13 @@ class Discovery:
         root = self._scanner.root
         if problem := await devices.load_uvm(root, driver_root):
             return problem
-        nodes = devices.wanted_nodes(root, [card.gpu for card in hardware.cards if card.gpu])
         try:
+            nodes = devices.wanted_nodes(root, [card.gpu for card in hardware.cards if card.gpu])
             # The node's for pods, and our own for the CUDA check.
             for dev in (root / "/dev", Path("/dev")):
                 devices.make_nodes(root, dev, nodes)
-        except OSError as error:
-            return problems.not_writable(error)
+        except (OSError, GpuyardError) as error:
+            return problems.not_prepared(error)
         return None
 
     async def _learn_links(self, addresses: list[str]) -> None:

@@ -74,7 +74,9 @@ class Health:
             now = [fault.reason for fault in health.faults(vitals, vitals)] if vitals else []
             record = self._state.records[gpu.uuid] = Record(released=order.time, overruled=now)
         faults = self._read(record, gpu, vitals) if vitals else []
-        found = {gpu.uuid: Problem(f.reason, f.message, passing=True) for f in faults if f.passing}
+        found = {}
+        if wait := next((fault for fault in faults if fault.passing), None):
+            found[gpu.uuid] = Problem(wait.reason, wait.message, passing=True)
         for uuid in uuids:
             held = self._state.records.get(uuid)
             if not (held and (verdict := held.verdict)):
@@ -141,7 +143,10 @@ class Health:
             if any(holder.uuid in (uuid, *parts) for holder in self._books.workloads()):
                 continue
             outcomes = [await check_if_idle(self._nvml, self._books, card, each) for each in parts]
-            if all(each in ("Passed", "Simulated") for each in outcomes) and seen == self.xids.total():
+            if (
+                all(each in ("Passed", "Simulated") for each in outcomes)
+                and seen == self.xids.total()
+            ):
                 record.verdict = None
                 self._on_change()
                 return

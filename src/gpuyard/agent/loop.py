@@ -32,6 +32,7 @@ from gpuyard.agent.wake import Wake
 from gpuyard.agent.withdrawal import Supply
 from gpuyard.api import names
 from gpuyard.api.gpunode import DRIVER_READY, GpuNodeSpec, GpuNodeStatus
+from gpuyard.errors import GpuyardError
 from gpuyard.host.features import feature_labels, host_status
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
@@ -192,7 +193,9 @@ class Agent:
         labels = node.metadata.labels if node else {}
         other = other_plugin(name, labels, self._cluster.live_pods(), self._sockets)
         if self._cluster.synced:
-            self._state.spec = gpu_node.spec if (gpu_node := self._cluster.gpu_node) else GpuNodeSpec()
+            self._state.spec = (
+                gpu_node.spec if (gpu_node := self._cluster.gpu_node) else GpuNodeSpec()
+            )
         why = other or (problems.RELEASED if self._state.spec.release_driver else None)
         self._plugins.stand_back(other is not None)
         self._discovery.hands_off(why)
@@ -221,8 +224,8 @@ class Agent:
         if self._scanner.files and not hardware.problem and hardware is not self._prepared:
             try:
                 self._injection.prepare(self._scanner.files, hardware.cards)
-            except OSError as error:
-                return hardware.failed(problems.not_writable(error))
+            except (OSError, GpuyardError) as error:
+                return hardware.failed(problems.not_prepared(error))
             self._prepared = hardware
         return hardware
 

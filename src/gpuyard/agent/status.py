@@ -21,7 +21,7 @@ _PROOFS = {
     "Simulated": "The GPU is simulated, so no CUDA ran.",
     "InUse": "It was in use, so the CUDA check was left out.",
 }
-_VALIDATION = ("Validating", "ValidationFailed", "FabricNotReady", "GpuBusy")
+_VALIDATION = ("Validating", "ValidationFailed", "FabricNotReady", "FabricStarting", "GpuBusy")
 
 
 def node_status(

@@ -76,7 +76,7 @@ class Alarms:
         await self._cluster.client.patch(kinds.GPU_NODE, name, patch)
         for reason in set(wanted).difference(node.spec.distrusted_faults):
             message = (
-                f"{self._alarms.get(reason, 0)} of the cluster's {self._total} GPUs report {reason}. "
+                f"{self._alarms.get(reason, 0)} of {self._total} GPUs report {reason}. "
                 "Those that pass the CUDA check stay on offer. Look for a common cause, such as "
                 "the driver, the cooling or the power."
             )

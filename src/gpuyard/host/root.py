@@ -4,6 +4,8 @@ import os
 from pathlib import Path, PurePosixPath
 
 _MOST_LINKS = 40
+# Where a loop of links leads: nothing can be read or made there.
+_NOWHERE = "/dev/null/too-many-links"
 
 
 class Root:
@@ -38,7 +40,7 @@ class Root:
             todo.extend(target.split("/")[::-1])
             if target.startswith("/"):
                 done = PurePosixPath("/")
-        return path if todo else str(done)
+        return _NOWHERE if links > _MOST_LINKS else str(done)
 
     def locate(self, path: str) -> Path:
         """Where this process finds `path`."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.errors import GpuyardError
 from gpuyard.model.hardware import PciDevice, Problem
 
 NOT_IN_DRIVER = "GpuNotInDriver"
@@ -133,9 +134,12 @@ def nvml_failed(error: str) -> Problem:
     return Problem("NvmlFailed", f"NVML did not start: {error}. See what `nvidia-smi` says there.")
 
 
-def not_writable(error: OSError) -> Problem:
+def not_prepared(error: OSError | GpuyardError) -> Problem:
+    """Device nodes or the CDI spec could not be made."""
+    if isinstance(error, GpuyardError):
+        return Problem("NodeNotPrepared", str(error))
     return Problem(
-        "NodeNotWritable",
+        "NodeNotPrepared",
         f"Cannot write {error.filename}: {error.strerror}. Check that the node's /dev and /run "
         "have room, and that the agent runs privileged.",
     )

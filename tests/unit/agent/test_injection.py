@@ -38,7 +38,9 @@ def prepared():
 
 def test_the_spec_fits_the_cdi_schema(shared, prepared):
     folder = shared / "data/container-device-interface/schema"
-    schema, definitions = (json.loads((folder / f"{n}.json").read_text()) for n in ("schema", "defs"))
+    schema, definitions = (
+        json.loads((folder / f"{n}.json").read_text()) for n in ("schema", "defs")
+    )
     registry = Registry().with_resource("defs.json", Resource(definitions, DRAFT7))
     spec = json.loads((prepared[0] / CDI_SPEC).read_text())
     assert list(jsonschema.Draft7Validator(schema, registry=registry).iter_errors(spec)) == []

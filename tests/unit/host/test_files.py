@@ -73,7 +73,11 @@ def test_of_two_drivers_the_one_that_matches_the_module_is_used(tmp_path):
     ("banner", "version", "is_open"),
     [
         ("UNIX Open Kernel Module for x86_64  580.178.04  Release Build", "580.178.04", True),
-        ("UNIX aarch64 Kernel Module  550.90  Wed Jun 5\nGCC version:  gcc 122.3.0", "550.90", False),
+        (
+            "UNIX aarch64 Kernel Module  550.90  Wed Jun 5\nGCC version:  gcc 122.3.0",
+            "550.90",
+            False,
+        ),
     ],
 )
 def test_the_modules_version_and_flavour_come_from_its_banner(tmp_path, banner, version, is_open):

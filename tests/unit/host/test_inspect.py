@@ -27,7 +27,11 @@ def test_an_h200_gets_the_labels_that_nvidias_discovery_gave_a_real_one(shared):
 
 @pytest.mark.parametrize(
     ("gpus", "status", "said"),
-    [("t4:1+l4:2", 0, "nvidia.com/gpu=3"), ("none", 1, "no NVIDIA GPU"), ("h100:1", 2, "h100-80gb")],
+    [
+        ("t4:1+l4:2", 0, "nvidia.com/gpu=3"),
+        ("none", 1, "no NVIDIA GPU"),
+        ("h100:1", 2, "h100-80gb"),
+    ],
 )
 def test_the_exit_status_tells_usable_from_unusable_and_from_bad_usage(gpus, status, said):
     result = run("--simulate", gpus)

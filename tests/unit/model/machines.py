@@ -16,7 +16,9 @@ def machine(*cards):
         model, slices = (each, None) if isinstance(each, str) else each
         card = catalog.card(model, index)
         if slices is not None:
-            card = replace(card, gpu=after(card.gpu, plan(card.gpu, Wanted(mig=True, slices=slices))))
+            card = replace(
+                card, gpu=after(card.gpu, plan(card.gpu, Wanted(mig=True, slices=slices)))
+            )
         built.append(card)
     return Hardware(cards=tuple(built), driver=Driver("550.54.15", (12, 4), "/"))
 

@@ -122,7 +122,9 @@ def test_a_report_gives_back_hardware_with_the_same_offer():
     hardware = machine(BALANCED, "h100-80gb", "t4")
     cards = (*hardware.cards[:2], replace(hardware.cards[2], problem=Problem("GpuLost", "")))
     status = GpuNodeStatus(
-        gpus=tuple(report.gpu_status(c, "Unusable" if c.problem else "Ready", "", "") for c in cards),
+        gpus=tuple(
+            report.gpu_status(c, "Unusable" if c.problem else "Ready", "", "") for c in cards
+        ),
         profiles={card.gpu.name: card.gpu.profiles for card in cards},
         driver=report.driver_status(hardware.driver),
     )
