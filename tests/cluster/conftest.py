@@ -1,11 +1,11 @@
 import os
 import secrets
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from gpuyard.sandbox.cluster import Sandbox
+from tests.cluster.helpers import BINARIES, Cluster
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,7 +20,6 @@ def _root():
 @pytest.fixture(scope="session")
 def start_sandbox():
     """`with start_sandbox(NodeSpec(...), ...) as sandbox` gives a cluster, and removes it."""
-    binaries = os.environ.get("GPUYARD_BINARIES")
 
     @contextmanager
     def start(*nodes, install=True, mounts=()):
@@ -29,7 +28,7 @@ def start_sandbox():
             nodes,
             install=install,
             mounts=mounts,
-            binaries=Path(binaries) if binaries else None,
+            binaries=BINARIES,
         )
         try:
             yield sandbox
@@ -44,3 +43,19 @@ def control_plane(start_sandbox):
     """A cluster with no nodes and nothing installed, which all tests share."""
     with start_sandbox(install=False) as sandbox:
         yield sandbox
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Adds what gpuyard's own pods said to a failure, since the sandbox goes with the test."""
+    report = yield
+    clusters = [each for each in item.funcargs.values() if isinstance(each, Cluster)]
+    if report.failed and call.when == "call" and clusters:
+        kubectl = clusters[0].sandbox.kubectl
+        for arguments in (
+            "get pods,gpunodes -A -o wide",
+            "-n gpuyard-system get events --field-selector type=Warning",
+            "-n gpuyard-system logs -l app.kubernetes.io/part-of=gpuyard --prefix --tail 30",
+        ):
+            report.sections.append((arguments, kubectl(*arguments.split(), check=False).stdout))
+    return report

@@ -66,7 +66,10 @@ async def _serve(settings: Settings) -> None:
     async with Client(Connection.in_cluster(), manager=names.AGENT) as client:
         agent = Agent(settings, client)
         answers = {"/healthz": agent.not_alive, "/readyz": agent.not_ready}
-        async with probes.serving(names.AGENT_PORT, answers), asyncio.TaskGroup() as tasks:
+        async with (
+            probes.serving(names.AGENT_PORT, answers, agent.metrics.render),
+            asyncio.TaskGroup() as tasks,
+        ):
             running = tasks.create_task(agent.run())
             await stop.wait()
             await agent.stop_serving()

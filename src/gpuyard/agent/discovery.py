@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuyard.agent.state import State
+from gpuyard.agent.timings import Timings
 from gpuyard.agent.wake import Wake
 from gpuyard.errors import GpuyardError
 from gpuyard.host import devices, telemetry
@@ -32,7 +33,9 @@ _RETRY_SECONDS = (0.5, 5.0)
 class Discovery:
     """`hardware` is None until the first scan. `on_change` is called after each."""
 
-    def __init__(self, scanner: Scanner, state: State, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, scanner: Scanner, state: State, timings: Timings, on_change: Callable[[], None]
+    ) -> None:
         self.hardware: Hardware | None = None
         self.links: list[Link] = []
         self.vitals: dict[str, Vitals] = {}
@@ -40,6 +43,7 @@ class Discovery:
         self.wake = Wake()
         self._scanner = scanner
         self._state = state
+        self._timings = timings
         self._on_change = on_change
         self._linked: set[str] = set()
         self._hung: dict[str, Problem] = {}
@@ -71,7 +75,8 @@ class Discovery:
             try:
                 while True:
                     async with self._turn:
-                        hardware = self.hardware = await self._scan()
+                        with self._timings.of("scan"):
+                            hardware = self.hardware = await self._scan()
                         self._scanned.set()
                     self.last_scan = time.monotonic()
                     self._on_change()

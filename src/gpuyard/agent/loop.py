@@ -21,12 +21,14 @@ from gpuyard.agent.cluster import Cluster
 from gpuyard.agent.discovery import Discovery
 from gpuyard.agent.health import Health
 from gpuyard.agent.injection import Injection, choose_mode
+from gpuyard.agent.metrics import Metrics, View
 from gpuyard.agent.neighbours import other_plugin
 from gpuyard.agent.plugins import Plugins
 from gpuyard.agent.publisher import Publisher
 from gpuyard.agent.reboot import Reboot
 from gpuyard.agent.slicing import Slicing
 from gpuyard.agent.status import node_status, problems_of
+from gpuyard.agent.timings import Timings
 from gpuyard.agent.validation import VALIDATING, Validation
 from gpuyard.agent.wake import Wake
 from gpuyard.agent.withdrawal import Supply
@@ -75,13 +77,14 @@ class Agent:
         self._prepared: Hardware | None = None
         self._serving: asyncio.Task[None] | None = None
         self._stopped = False
+        self._timings = Timings()
 
         kubelet = PodResources(directories.find(root.locate, "pod-resources"))
         self._scanner = Scanner(root, settings.scratch, settings.driver_root)
         self._state = state.load(root, {card.address for card in self._scanner.cards()})
         self._cluster = Cluster(client, settings.node_name, self._cluster_changed)
         self._books = Books(self._cluster, kubelet, self._sockets, wake)
-        self._discovery = Discovery(self._scanner, self._state, wake)
+        self._discovery = Discovery(self._scanner, self._state, self._timings, wake)
         self._health = Health(self._scanner.nvml, self._discovery, self._books, self._state, wake)
         self._slicing = Slicing(self._scanner, self._discovery, wake)
         self._reboot = Reboot(root, self._state, wake)
@@ -91,6 +94,7 @@ class Agent:
         self._plugins = Plugins(self._sockets, self._injection, self._supply, self._plugins_changed)
         self._capacity = Capacity(self._cluster, self._plugins, self._supply, kubelet, wake)
         self._publisher = Publisher(self._cluster)
+        self.metrics = Metrics(self._scanner.nvml, root, settings.node_name, self._view)
 
     async def run(self) -> None:
         """Until cancelled. Call `stop_serving` first, or pods on their way here will fail."""
@@ -108,6 +112,7 @@ class Agent:
                 self._validation,
                 self._capacity,
                 self._publisher,
+                self.metrics,
             ):
                 tasks.create_task(part.run())
             while True:
@@ -115,7 +120,8 @@ class Agent:
                     1 if self._supply.leaving or self._supply.withdrawals else None
                 )
                 if self._discovery.hardware and not self._stopped:
-                    self._pass(self._discovery.hardware)
+                    with self._timings.of("pass"):
+                        self._pass(self._discovery.hardware)
 
     async def stop_serving(self) -> None:
         """Hold new pods off, let kubelet admit those already bound, and only then leave it."""
@@ -149,6 +155,20 @@ class Agent:
             return VALIDATING.message
         unserved = self._unserved()
         return unserved.message if unserved else ""
+
+    def _view(self) -> View:
+        gpus = self._status.gpus if self._status else ()
+        return View(
+            hardware=self._discovery.hardware,
+            holders=None if self._books.holders is None else self._books.workloads(),
+            healthy={
+                gpu.uuid: gpu.state != "Unusable" and not gpu.fault for gpu in gpus if gpu.uuid
+            },
+            xids=self._health.xids,
+            last_xid=self._health.last_xid,
+            pod_uids={pod.metadata.uid: pod.key for pod in self._cluster.pods.values()},
+            timings=self._timings.totals,
+        )
 
     def _cluster_changed(self, _: str) -> None:
         for wake in (self._wake, self._books.wake, self._capacity.wake, self._publisher.wake):
