@@ -7,9 +7,10 @@ import os
 import signal
 import sys
 
+from prometheus_client import Gauge, generate_latest
+
 from gpuyard import __version__
 from gpuyard.api import names
-from gpuyard.controller import metrics
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.leader import lead
 from gpuyard.errors import GpuyardError
@@ -19,6 +20,8 @@ from gpuyard.kube.connection import Connection
 from gpuyard.kube.lease import Election
 
 log = logging.getLogger("gpuyard.controller")
+
+_LEADING = Gauge("gpuyard_controller_leading", "1 in the replica that holds the Lease, else 0.")
 
 
 def main() -> None:
@@ -44,13 +47,14 @@ async def _serve(pod_name: str, image: str, pull_secrets: list[str]) -> None:
 
         async def serve_term() -> None:
             # New caches each time: nothing is decided on a view from before another's term.
-            await lead(Cluster(client, image, pull_secrets))
+            with _LEADING.track_inprogress():
+                await lead(Cluster(client, image, pull_secrets))
 
         election = Election(client, names.NAMESPACE, names.CONTROLLER, pod_name)
         # A task that fails ends the process, so to answer at all is to be alive.
         answers = {"/healthz": lambda: "", "/readyz": lambda: election.trouble}
         async with (
-            probes.serving(names.CONTROLLER_PORT, answers, metrics.page),
+            probes.serving(names.CONTROLLER_PORT, answers, generate_latest),
             asyncio.TaskGroup() as tasks,
         ):
             running = tasks.create_task(election.run(serve_term))

@@ -3,14 +3,18 @@
 import asyncio
 import logging
 import random
-import time
 from collections.abc import Awaitable, Callable
 
-from gpuyard.controller import metrics
+from prometheus_client import Counter, Gauge, Histogram
+
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.errors import Conflict
 
 log = logging.getLogger(__name__)
+
+_SECONDS = Histogram("gpuyard_reconcile_seconds", "How long reconciling one key took.", ["loop"])
+_ERRORS = Counter("gpuyard_reconcile_errors", "Reconciles that failed.", ["loop"])
+_WAITING = Gauge("gpuyard_reconcile_waiting", "Keys that are due and not yet begun.", ["loop"])
 
 
 def back_off(failures: int) -> float:
@@ -36,7 +40,6 @@ class Loop:
         self._running: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._failures: dict[str, int] = {}
-        self._metrics = metrics.LoopMetrics(self._due)
 
     def add(self, key: str) -> None:
         """Calls made before the key's turn count as one. One made during it brings another."""
@@ -48,13 +51,14 @@ class Loop:
 
     async def run(self) -> None:
         """Runs until cancelled."""
-        metrics.LOOPS[self._name] = self._metrics
+        _WAITING.labels(self._name).set_function(lambda: len(self._due))
+        _ERRORS.labels(self._name).inc(0)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for _ in range(self._workers):
                     tasks.create_task(self._work())
         finally:
-            metrics.LOOPS.pop(self._name, None)
+            _WAITING.remove(self._name)
             for timer in self._timers.values():
                 timer.cancel()
 
@@ -63,10 +67,7 @@ class Loop:
             key = await self._queue.get()
             self._due.remove(key)
             self._running.add(key)
-            started = time.monotonic()
             delay = await self._attempt(key)
-            self._metrics.passes += 1
-            self._metrics.seconds += time.monotonic() - started
             self._running.remove(key)
             if key in self._due:
                 self._queue.put_nowait(key)
@@ -78,7 +79,8 @@ class Loop:
     async def _attempt(self, key: str) -> float | None:
         failures = self._failures.pop(key, 0) + 1
         try:
-            return await self._reconcile(key)
+            with _SECONDS.labels(self._name).time():
+                return await self._reconcile(key)
         except Conflict as error:
             # The first one only means that a cache was a moment behind.
             level = logging.DEBUG if failures == 1 else logging.WARNING
@@ -88,6 +90,6 @@ class Loop:
         except Exception:
             # A bug that one object brings out must not stop the work on all the others.
             log.exception("%s %s failed", self._name, key)
-        self._metrics.errors += 1
+        _ERRORS.labels(self._name).inc()
         self._failures[key] = failures
         return back_off(failures)

@@ -2,10 +2,9 @@ import asyncio
 import itertools
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client import REGISTRY
 
 from gpuyard.controller import loop as loops
-from gpuyard.controller import metrics
 from gpuyard.controller.loop import Loop, back_off
 from gpuyard.errors import GpuyardError
 from tests.unit.kube.scripted import until
@@ -81,9 +80,7 @@ async def test_failures_are_logged_counted_and_backed_off_until_one_success(
     assert [bool(record.exc_info) for record in caplog.records] == [False, True, False]
     assert "a: No luck. Wait." in caplog.text
     labels = {"loop": request.node.name}
-    families = text_string_to_metric_families(metrics.page().decode())
-    found = {it.name: it.value for each in families for it in each.samples if it.labels == labels}
-    assert found["gpuyard_reconcile_errors_total"] == 3
+    assert REGISTRY.get_sample_value("gpuyard_reconcile_errors_total", labels) == 3
 
 
 async def test_a_long_queue_leaves_room_for_other_tasks(start):

@@ -40,7 +40,17 @@ def read(address: str) -> Vitals:
         # A card that was passed through without its NVLinks has no fabric to wait for.
         fabric=_fabric(card) if links else None,
         slowdown=_slowdown(card),
+        reset_needed=_reset_needed(card),
     )
+
+
+def _reset_needed(card: Any) -> bool | None:
+    fields = optional(
+        nvml.nvmlDeviceGetFieldValues, card, [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
+    )
+    if not fields or fields[0].nvmlReturn:
+        return None
+    return bool(fields[0].value.uiVal != nvml.NVML_GPU_RECOVERY_ACTION_NONE)
 
 
 def _remaps(card: Any) -> tuple[bool | None, bool | None]:

@@ -41,7 +41,7 @@ _UNUSED_MODULES = re.compile(
     r"""(site|dist)-packages | sitecustomize | config-.* | tests? | _x?test.* | _?xx.*
     | _?curses.* | _?g?dbm | _?sqlite3 | _?tkinter | _?crypt | _codecs_.. | _codecs_iso2022
     | audioop | distutils | doctest | ensurepip | idlelib | lib2to3 | nis | ossaudiodev | pydoc.*
-    | _ctypes_test | _pyrepl | readline | turtle.* | unittest | venv | wsgiref | xmlrpc
+    | _ctypes_test | _pyrepl | readline | turtle.* | unittest | venv | xmlrpc
     | cp\d+ | euc_.* | iso2022.* | iso8859.* | mac_.*""",
     re.VERBOSE,
 )

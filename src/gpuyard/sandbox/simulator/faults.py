@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gpuyard.errors import UsageError
+from gpuyard.model.health import xid_fault
 
 from . import mig, models
 
@@ -27,6 +28,7 @@ _DOUBLE_BIT_EVENT, _XID_EVENT = 0x2, 0x8
 _DOUBLE_BIT_XID, _OFF_THE_BUS_XID = 48, 79
 _SLOWDOWNS = {"overheat": 0x48, "power-brake": 0x88}
 _EVENTS_KEPT = 256
+_RESET = 1
 
 
 def inject(state: State, gpu: int, kind: str, code: int | None) -> None:
@@ -61,6 +63,8 @@ def raise_xid(state: State, gpu: int, code: int | None, device: str | None = Non
     places = {c["uuid"]: [i["id"], c["id"]] for i, c in mig.devices(state["cards"][gpu])}
     if device and device not in places:
         raise UsageError(f"GPU {gpu} has no MIG device {device}.", "Partition it first.")
+    if (fault := xid_fault(code)) and fault.recovery == "reset":
+        state["cards"][gpu]["symptoms"]["recovery-action"] = _RESET
     _report(state, gpu, _XID_EVENT, code, places[device] if device else [])
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _MEMORY_TEMPERATURE, _NVLINK_SENT, _NVLINK_RECEIVED = 82, 138, 139
 _UNSIGNED_LONG_LONG = 3
+_RECOVERY_ACTION = 230
 _HBM_BUS_WIDTH = 3072
 _GPM_VERSION, _GPM_SECONDS = 1, 0.1
 # At full load: graphics, tensor and DRAM in percent, then PCIe out and in, in MiB/s.
@@ -45,7 +46,8 @@ def power(call: Call, device: Target) -> int:
 
 @export("nvmlDeviceGetFieldValues", "gnp")
 def field_values(call: Call, device: Target, count: int, fields: Any) -> None:
-    answers, known = device.model["answers"], {}
+    answers = device.model["answers"]
+    known = {_RECOVERY_ACTION: device.card["symptoms"].get("recovery-action", 0)}
     if (answers["nvmlDeviceGetMemoryBusWidth"] or 0) >= _HBM_BUS_WIDTH:
         known[_MEMORY_TEMPERATURE] = answers["nvmlDeviceGetTemperature(0)"] + 6
     if device.card["links"]:
