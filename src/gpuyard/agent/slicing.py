@@ -113,7 +113,7 @@ class Slicing:
         return bool(job.plan.steps)
 
     async def _apply(self, job: Job) -> None:
-        log.info("Cutting %s: %s", job.card.pci.address, job.plan.steps)
+        log.info("Cutting %s: %s", job.card.pci.address, ", ".join(map(str, job.plan.steps)))
         try:
             await reslice.apply(self._scanner.root, self._scanner.nvml, job.card, job.plan.steps)
         except GpuyardError as error:

@@ -7,7 +7,8 @@ ways:
 - A free one only once a placeholder pod holds it. The placeholder comes through the scheduler and
   takes all that is free of its resource, so nothing else can have been promised those units.
 - A held one after the Node has stopped counting it, if its pod is still there by then. The
-  scheduler then never sees it as free, and no later pod lands on it.
+  scheduler then never sees it as free, and no later pod lands on it. That pod's request now hides
+  a free device from the scheduler, and from placeholders too, so such a one leaves this way also.
 
 Until it has left, a device keeps out whatever would replace it on the same GPU or slice.
 """
@@ -110,9 +111,17 @@ class Supply:
 
     def _release(self, leaving: set[Key], demand: Demand, settled: bool) -> set[Key]:
         holders = {(holder.resource, holder.id): holder.pod for holder in demand.holders}
-        held = {key for key in leaving if holders.get(key) in demand.workloads}
-        released = held & self.uncounted if settled else set()
-        self.uncounted = held
+        free = leaving - holders.keys()
+        # Free devices go first. Until then the scheduler must count all, or it may already have
+        # promised one that no placeholder can reach.
+        open_to_pods = {name for name in {name for name, _ in free} if self._is_open(name, demand)}
+        covered = {
+            key
+            for key in leaving
+            if key[0] not in open_to_pods and (key in free or holders[key] in demand.workloads)
+        }
+        released = covered & self.uncounted if settled else set()
+        self.uncounted = covered
         for resource, each in self._rounds.items():
             placeholder = demand.placeholders.get(each.request.id)
             each.bound = placeholder is not None
@@ -122,6 +131,19 @@ class Supply:
                 released |= caught
                 self._not_before[resource] = 0 if caught else time.monotonic() + _PAUSE_SECONDS
         return released
+
+    def _room(self, resource: str, demand: Demand) -> int:
+        """The units that the scheduler takes to be free."""
+        healthy = sum(d.healthy for d in self.served.values() if d.resource == resource)
+        return healthy - demand.requested.get(resource, 0)
+
+    def _is_open(self, resource: str, demand: Demand) -> bool:
+        """Whether a pod that holds nothing yet could be on its way to this resource."""
+        held = {
+            h.id for h in demand.holders if h.resource == resource and h.pod in demand.workloads
+        }
+        arriving = len(held) != demand.requested.get(resource, 0)
+        return arriving or resource in self._rounds or self._room(resource, demand) > 0
 
     def _admissible(
         self, wanted: dict[Key, Device], leaving: dict[Key, Device], demand: Demand | None
@@ -151,12 +173,7 @@ class Supply:
             current = self._rounds.get(resource)
             if current and (current.bound or current.spent):
                 continue
-            counted = sum(
-                device.healthy and key not in self.uncounted
-                for key, device in self.served.items()
-                if device.resource == resource
-            )
-            free = counted - demand.requested.get(resource, 0)
+            free = self._room(resource, demand)
             paused = time.monotonic() < self._not_before.get(resource, 0)
             if resource not in needed or free < 1 or paused:
                 self._rounds.pop(resource, None)

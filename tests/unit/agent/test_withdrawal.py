@@ -110,6 +110,9 @@ def test_no_order_of_events_fails_a_pod_and_the_target_is_reached(acts):
         else:
             getattr(node, act)()
         node.check_exclusive_devices_have_one_pod()
+    for act in ["step", "report", "control", "step", "admit"] * 30:
+        getattr(node, act)()
+    assert not node.supply.leaving, "devices leave even though no pod ends"
     for act in ["finish", "step", "report", "control", "step", "admit"] * 30:
         getattr(node, act)()
     assert set(node.supply.served.values()) == set(node.target)
