@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 import yaml
@@ -14,7 +14,8 @@ from gpuyard.cli import cluster
 from gpuyard.cli.output import console, print_json
 from gpuyard.errors import UsageError
 from gpuyard.install import apply, manifests, rollout
-from gpuyard.install.options import Injection, InstallOptions
+from gpuyard.install.options import MOST_CONTROLLERS, Injection, InstallOptions, Platform
+from gpuyard.install.parts import some
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import MetadataOnly
@@ -24,10 +25,15 @@ from gpuyard.kube.objects import MetadataOnly
 @click.option("--image", metavar="REF", help="gpuyard's image. Required, except in a sandbox.")
 @click.option(
     "--image-pull-secret",
-    "secrets",
+    "image_pull_secrets",
     metavar="NAME",
     multiple=True,
     help=f"A Secret in {names.NAMESPACE} for the image's registry. May be repeated.",
+)
+@click.option(
+    "--platform",
+    type=click.Choice(get_args(Platform)),
+    help="The kind of cluster.  [default: detected; plain for --dry-run]",
 )
 @click.option(
     "--injection",
@@ -41,6 +47,28 @@ from gpuyard.kube.objects import MetadataOnly
     metavar="DIR",
     help="Where the nodes keep the driver's files, if in none of the usual places.",
 )
+@click.option(
+    "--controller-replicas",
+    type=click.IntRange(1, MOST_CONTROLLERS),
+    metavar="N",
+    default=1,
+    show_default=True,
+    help="One leads, and the others stand by.",
+)
+@click.option(
+    "--tolerate",
+    metavar="KEY",
+    multiple=True,
+    help="A further taint for the controller to tolerate. May be repeated.",
+)
+@click.option(
+    "--runtime-class/--no-runtime-class",
+    default=True,
+    help="Offer the RuntimeClass nvidia if there is none, or do not.",
+)
+@click.option(
+    "--service-monitor", is_flag=True, help="Have the Prometheus Operator scrape gpuyard."
+)
 @click.option("--dry-run", is_flag=True, help="Print the objects and change nothing.")
 @click.option(
     "-o",
@@ -48,7 +76,7 @@ from gpuyard.kube.objects import MetadataOnly
     type=click.Choice(["yaml", "json"]),
     help="The format for --dry-run.  [default: yaml]",
 )
-@click.option("--wait/--no-wait", default=True, help="Wait until every agent is ready, or do not.")
+@click.option("--wait/--no-wait", default=True, help="Wait until every pod is ready, or do not.")
 @click.option(
     "--timeout",
     type=click.IntRange(1, 86400),
@@ -60,15 +88,14 @@ from gpuyard.kube.objects import MetadataOnly
 @cluster.options
 def command(
     image: str | None,
-    secrets: tuple[str, ...],
-    injection: Injection,
-    driver_root: str | None,
+    platform: Platform | None,
     dry_run: bool,
     output: str | None,
     wait: bool,
     timeout: int,
     kubeconfig: Path | None,
     context: str | None,
+    **chosen: Any,
 ) -> None:
     """Install or upgrade gpuyard on a cluster.
 
@@ -79,12 +106,11 @@ def command(
     connect = partial(cluster.client, kubeconfig, context)
     options = InstallOptions(
         image=asyncio.run(_sandbox_image(connect)) if image is None else image,
-        image_pull_secrets=secrets,
-        injection=injection,
-        driver_root=driver_root,
+        platform=platform or "plain",
+        **chosen,
     )
     if not dry_run:
-        asyncio.run(_install(connect(), options, timeout if wait else None))
+        asyncio.run(_install(connect(), options, timeout if wait else None, detect=not platform))
     elif output == "json":
         print_json({"apiVersion": "v1", "kind": "List", "items": manifests.objects(options)})
     else:
@@ -102,14 +128,25 @@ async def _sandbox_image(connect: Callable[[], Client]) -> str:
     )
 
 
-async def _install(client: Client, options: InstallOptions, timeout: int | None) -> None:
+async def _install(
+    client: Client, options: InstallOptions, timeout: int | None, *, detect: bool
+) -> None:
     progress = partial(console(stderr=True).print, soft_wrap=True)
+    result = "`kubectl get gpunodes` shows the nodes as their agents start."
     async with client:
-        await apply.install(client, options, progress=progress)
-        if timeout is None:
-            result = "`kubectl get gpunodes` shows the nodes as their agents start."
-        elif agents := await rollout.wait(client, timeout, progress=progress):
-            result = f"The agent is ready on {agents} node{'s' * (agents > 1)}."
-        else:
-            result = "No node has a GPU yet; one that joins needs no further step."
+        await apply.install(client, options, detect=detect, progress=progress)
+        if timeout is not None:
+            result = _summary(await rollout.wait(client, timeout, progress=progress))
     console().print(f"gpuyard is installed. {result}", soft_wrap=True)
+
+
+def _summary(outcome: rollout.Outcome) -> str:
+    if not outcome.agents:
+        return "No node has a GPU yet; one that joins needs no further step."
+    running = f"The agent runs on {outcome.agents} node{'s' * (outcome.agents > 1)}."
+    if not outcome.standing_back:
+        return running
+    return (
+        f"{running} It stands back on {some(outcome.standing_back)}, where another device plugin "
+        "serves the GPUs: see `gpuyard migrate --help`."
+    )

@@ -1,56 +1,61 @@
 """Puts the objects on a cluster. Installing and upgrading are the same thing."""
 
 import asyncio
-import re
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
-from gpuyard.install import manifests, rollout
+from gpuyard.install import inventory, manifests, platforms, preflight, rollout
+from gpuyard.install.options import InstallOptions
+from gpuyard.install.parts import Manifest, Progress, quiet
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import NotFound
 
-# The first release whose tokens name their node, and whose admission policies are stable.
-_OLDEST_KUBERNETES = (1, 30)
 _ESTABLISH_SECONDS = 30
 
 
 async def install(
-    client: Client,
-    options: manifests.InstallOptions,
-    *,
-    progress: Callable[[str], None] = lambda line: None,
+    client: Client, options: InstallOptions, *, detect: bool = False, progress: Progress = quiet
 ) -> None:
-    """Safe to repeat, also after a failure half-way. `rollout.wait` waits for the agents."""
-    check_version(await client.version())
-    for manifest in manifests.objects(options, nodes=await _agent_count(client)):
+    """Safe to repeat, also after a failure half-way. `rollout.wait` waits for the pods.
+
+    With `detect`, the cluster's platform takes the place of the one in `options`.
+    """
+    found = await preflight.survey(client)
+    if detect:
+        options = replace(options, platform=found.platform)
+    progress(f"Platform: {options.platform}")
+    await preflight.check(client, options)
+    for warning in preflight.warnings(found, options):
+        progress(f"Note: {warning}")
+    handler = platforms.runtime_handler(options.platform)
+    if found.foreign_runtime_class:
+        options = replace(options, runtime_class=False)
+    elif found.runtime_class and found.runtime_class.handler != handler:
+        # A handler cannot be edited.
+        await inventory.Item(kinds.RUNTIME_CLASS, found.runtime_class.metadata).delete(client)
+
+    agents = await inventory.find(client, kinds.DAEMON_SET, names.AGENT, rollout.Workload)
+    wanted = manifests.objects(
+        options, nodes=agents.status.desired_number_scheduled if agents else 0
+    )
+    for manifest in wanted:
         name = manifest["metadata"]["name"]
         await client.apply(manifest)
         if kinds.of(manifest) == kinds.CRD:
             await _established(client, name)
         progress(f"Applied {manifest['kind']} {name}")
+    await _prune(client, wanted, progress)
 
 
-def check_version(version: str) -> None:
-    found = re.match(r"v?(\d+)\.(\d+)", version)
-    if not found or (int(found[1]), int(found[2])) < _OLDEST_KUBERNETES:
-        oldest = ".".join(map(str, _OLDEST_KUBERNETES))
-        raise GpuyardError(
-            f"The cluster runs Kubernetes {version}, and gpuyard needs {oldest} or later.",
-            "Nothing was changed. Upgrade the cluster first.",
-        )
-
-
-async def _agent_count(client: Client) -> int:
-    try:
-        agents = await client.get(
-            kinds.DAEMON_SET, names.AGENT, rollout.DaemonSet, namespace=names.NAMESPACE
-        )
-    except NotFound:
-        return 0
-    return agents.status.desired_number_scheduled
+async def _prune(client: Client, wanted: list[Manifest], progress: Progress) -> None:
+    """Never a CRD: going back to an older release must not delete the user's objects."""
+    kept = {(kinds.of(each), each["metadata"]["name"]) for each in wanted}
+    for item in await inventory.installed(client):
+        if item.kind != kinds.CRD and (item.kind, item.metadata.name) not in kept:
+            await item.delete(client)
+            progress(f"Removed {item}, which this installation does not have")
 
 
 async def _established(client: Client, name: str) -> None:

@@ -1,15 +1,19 @@
-"""The pieces that manifests share."""
+"""What the modules of this package share."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuyard.api import names
 from gpuyard.kube import kinds
+from gpuyard.kube.objects import Meta
 
 Manifest = dict[str, Any]
+Progress = Callable[[str], None]
 
 NAME_LABEL = "app.kubernetes.io/name"
 PART_OF = {"app.kubernetes.io/part-of": "gpuyard"}
-# Marks what upgrading and uninstalling may remove.
+# Marks what an upgrade or an uninstall may remove. Its value is the object's own name, so that
+# somebody's copy of one of our objects is not taken for ours.
 INSTALLED_LABEL = f"{names.GROUP}/installed"
 # The service account of driver pods, and the value of their name label.
 DRIVER = "gpuyard-driver"
@@ -17,10 +21,24 @@ DRIVER = "gpuyard-driver"
 
 def manifest(kind: kinds.Kind, name: str, **fields: Any) -> Manifest:
     place = {"namespace": names.NAMESPACE} if kind.namespaced else {}
-    metadata = {"name": name, **place, "labels": {**PART_OF, INSTALLED_LABEL: "true"}}
+    metadata = {"name": name, **place, "labels": {**PART_OF, INSTALLED_LABEL: name}}
     return {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": metadata, **fields}
 
 
 def labelled(made: Manifest, labels: dict[str, str]) -> Manifest:
     made["metadata"]["labels"] |= labels
     return made
+
+
+def is_ours(metadata: Meta) -> bool:
+    return metadata.labels.get(INSTALLED_LABEL) == metadata.name
+
+
+def some(words: Sequence[str], most: int = 5) -> str:
+    """A list for a sentence, however long it is."""
+    rest = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def quiet(line: str) -> None:
+    """The default for `progress`."""

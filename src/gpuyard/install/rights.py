@@ -4,11 +4,14 @@ from typing import Any
 
 from gpuyard.api import names
 from gpuyard.install import admission
+from gpuyard.install.options import Platform
 from gpuyard.install.parts import DRIVER, Manifest, manifest
 from gpuyard.kube import kinds
 
+_STRATEGIES = ("runAsUser", "seLinuxContext", "fsGroup", "supplementalGroups")
 
-def objects() -> list[Manifest]:
+
+def objects(platform: Platform) -> list[Manifest]:
     limits = {"policyName": names.AGENT, "validationActions": ["Deny"]}
     return [
         *(manifest(kinds.SERVICE_ACCOUNT, name) for name in (names.AGENT, names.CONTROLLER)),
@@ -49,7 +52,34 @@ def objects() -> list[Manifest]:
             _rule("coordination.k8s.io", "leases", "create"),
             _rule("coordination.k8s.io", "leases", "get list watch patch", only=names.CONTROLLER),
         ),
+        *(_security_constraints() if platform == "openshift" else ()),
     ]
+
+
+def _security_constraints() -> list[Manifest]:
+    """For agents and driver pods. The controller runs under OpenShift's own `restricted-v2`."""
+    name, anything = "gpuyard", {"type": "RunAsAny"}
+    constraints = manifest(
+        kinds.SECURITY_CONSTRAINTS,
+        name,
+        priority=0,
+        allowPrivilegedContainer=True,
+        allowPrivilegeEscalation=True,
+        allowHostDirVolumePlugin=True,
+        allowHostPID=True,
+        allowHostIPC=False,
+        allowHostNetwork=False,
+        allowHostPorts=False,
+        allowedCapabilities=[],
+        defaultAddCapabilities=[],
+        requiredDropCapabilities=[],
+        readOnlyRootFilesystem=False,
+        seccompProfiles=["*"],
+        volumes=["configMap", "downwardAPI", "emptyDir", "hostPath", "projected", "secret"],
+        **{key: dict(anything) for key in _STRATEGIES},
+    )
+    use = _rule("security.openshift.io", "securitycontextconstraints", "use", only=name)
+    return [constraints, *_granted(kinds.ROLE, "gpuyard-privileged", use, to=(names.AGENT, DRIVER))]
 
 
 def _rule(group: str, resource: str, verbs: str, only: str | None = None) -> dict[str, Any]:
@@ -57,11 +87,17 @@ def _rule(group: str, resource: str, verbs: str, only: str | None = None) -> dic
     return {"apiGroups": [group], "resources": [resource], **narrowed, "verbs": verbs.split()}
 
 
-def _granted(kind: kinds.Kind, account: str, *rules: dict[str, Any]) -> list[Manifest]:
+def _granted(
+    kind: kinds.Kind, name: str, *rules: dict[str, Any], to: tuple[str, ...] = ()
+) -> list[Manifest]:
+    """A role and its binding, by default to the service account of the same name."""
     binding = kinds.ROLE_BINDING if kind.namespaced else kinds.CLUSTER_ROLE_BINDING
-    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": kind.kind, "name": account}
-    subject = {"kind": "ServiceAccount", "name": account, "namespace": names.NAMESPACE}
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": kind.kind, "name": name}
+    subjects = [
+        {"kind": "ServiceAccount", "name": account, "namespace": names.NAMESPACE}
+        for account in to or (name,)
+    ]
     return [
-        manifest(kind, account, rules=list(rules)),
-        manifest(binding, account, roleRef=role, subjects=[subject]),
+        manifest(kind, name, rules=list(rules)),
+        manifest(binding, name, roleRef=role, subjects=subjects),
     ]

@@ -19,7 +19,7 @@ _NOBODY = 65534
 
 
 def agent(options: InstallOptions, nodes: int) -> Manifest:
-    pod = agent_pod(options)
+    pod = _agent_pod(options)
     # An agent that is rightly unready, as over a broken driver, holds one place in this budget for
     # good, so there must be a second. A percentage alone is one place on up to ten nodes.
     budget = "10%" if nodes > 10 else 2
@@ -27,7 +27,7 @@ def agent(options: InstallOptions, nodes: int) -> Manifest:
     return _workload(kinds.DAEMON_SET, names.AGENT, pod, updateStrategy=strategy)
 
 
-def agent_pod(options: InstallOptions) -> dict[str, Any]:
+def _agent_pod(options: InstallOptions) -> dict[str, Any]:
     args = ["--injection", options.injection]
     if options.driver_root:
         # Kubelet expands $(NAME) in arguments, and turns $$ into $.

@@ -68,6 +68,12 @@ IMAGE_STREAM = Kind("image.openshift.io/v1", "ImageStream", "imagestreams", True
 SECURITY_CONSTRAINTS = Kind(
     "security.openshift.io/v1", "SecurityContextConstraints", "securitycontextconstraints", False
 )
+SERVICE_MONITOR = Kind("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors", True)
+SECRET = Kind("v1", "Secret", "secrets", True)
+VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", True)
+ACCESS_REVIEW = Kind(
+    "authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews", False
+)
 GPU_POLICY = Kind(names.API_VERSION, "GpuPolicy", "gpupolicies", False)
 GPU_NODE = Kind(names.API_VERSION, "GpuNode", "gpunodes", False)
 

@@ -10,12 +10,13 @@ import msgspec
 
 from gpuyard.api.names import SIMULATED_LABEL
 from gpuyard.errors import GpuyardError
+from gpuyard.install.platforms import MICROK8S_LABEL
 from gpuyard.sandbox import rootfs
 from gpuyard.sandbox.cluster import agents, cgroups, filesystem, network, node_config, passthrough
 from gpuyard.sandbox.cluster.api import Api, is_ready
 from gpuyard.sandbox.cluster.plan import Bind, NodePlan, launch
 from gpuyard.sandbox.cluster.process import Process
-from gpuyard.sandbox.cluster.spec import NodeSpec
+from gpuyard.sandbox.cluster.spec import Layout, NodeSpec
 from gpuyard.sandbox.cluster.state import State, empty, save
 from gpuyard.sandbox.cluster.waiting import tail, wait
 from gpuyard.sandbox.programs import Programs
@@ -31,6 +32,7 @@ class _Record(msgspec.Struct, frozen=True):
     number: int
     host: bool
     labels: dict[str, str]
+    layout: Layout
 
 
 class Node:
@@ -59,6 +61,8 @@ class Node:
         gpus = parse_gpus(spec.gpus)
         programs = Programs(Path(state.record().programs))
         labels = {**spec.labels, **({SIMULATED_LABEL: "true"} if gpus.cards else {})}
+        if spec.layout == "microk8s":
+            labels[MICROK8S_LABEL] = "true"
         directory = state.nodes / spec.name
         with state.lock():
             number = _free_number(state, spec.name)
@@ -72,7 +76,7 @@ class Node:
             else:
                 driver = spec.driver if gpus.cards else None
                 Machine.create(root, gpus.cards, seed=spec.name, driver=driver)
-            save(directory / "node.json", _Record(number, gpus.host, labels))
+            save(directory / "node.json", _Record(number, gpus.host, labels, spec.layout))
         return Node(state, spec.name)
 
     @property
@@ -134,11 +138,12 @@ class Node:
                 raise GpuyardError(f"Another command is booting node {self.name}.")
             binds, links = self._power_on()
             cgroups.create(self._cgroups)
+            link = network.Link(self._record.number)
             plan = NodePlan(
                 process_file=str(self._process_file),
                 lock=lock,
                 cgroups=self._cgroups,
-                services=node_config.services(self._programs, network.Link(self._record.number)),
+                services=node_config.services(self._programs, link, self._record.layout),
                 logs=_LOGS,
                 path=rootfs.PATH,
                 name=self.name,

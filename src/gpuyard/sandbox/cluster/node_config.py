@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuyard.sandbox import images, rootfs
 from gpuyard.sandbox.cluster import cgroups, network
 from gpuyard.sandbox.cluster.plan import Service
-from gpuyard.sandbox.cluster.spec import NodeSpec
+from gpuyard.sandbox.cluster.spec import Layout, NodeSpec
 from gpuyard.sandbox.cluster.state import State
 from gpuyard.sandbox.programs import Programs
 
@@ -15,6 +15,10 @@ CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 # Kubelet starts once this exists. Without its images or its API server it would back off.
 KUBELET_GATE = "/run/sandbox/start-kubelet"
 _KUBERNETES = "/etc/kubernetes"
+_KUBELET_ROOTS = {
+    "plain": "/var/lib/kubelet",
+    "microk8s": "/var/snap/microk8s/common/var/lib/kubelet",
+}
 
 
 def program(programs: Programs, name: str) -> str:
@@ -22,11 +26,12 @@ def program(programs: Programs, name: str) -> str:
     return _on_node(programs, programs.path(name))
 
 
-def services(programs: Programs, link: network.Link) -> list[Service]:
+def services(programs: Programs, link: network.Link, layout: Layout) -> list[Service]:
     kubelet = [
         program(programs, "kubelet"),
         f"--config={_KUBERNETES}/kubelet.json",
         f"--kubeconfig={_KUBERNETES}/kubelet.conf",
+        f"--root-dir={_KUBELET_ROOTS[layout]}",
         f"--node-ip={link.node}",
     ]
     return [
@@ -52,6 +57,13 @@ def write(root: Path, spec: NodeSpec, link: network.Link, state: State, programs
         file = Path(f"{root}{name}")
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(content)
+    if spec.layout == "microk8s":
+        # As the snap does. Kubelet serves device plugins below this path whatever its root is.
+        moved = _KUBELET_ROOTS[spec.layout]
+        Path(f"{root}{moved}").mkdir(parents=True)
+        usual = Path(f"{root}{_KUBELET_ROOTS['plain']}")
+        usual.parent.mkdir(parents=True, exist_ok=True)
+        usual.symlink_to(moved)
     directory = Path(f"{root}{_KUBERNETES}")
     authority = pki.Authority(state.pki)
     pair = authority.issue(f"system:node:{spec.name}", "system:nodes", [spec.name, link.node])

@@ -4,17 +4,20 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, cast, get_args
 
 from gpuyard.errors import UsageError
 from gpuyard.sandbox.simulator.machine import Driver
 from gpuyard.sandbox.simulator.spec import parse_gpus
+
+Layout = Literal["plain", "microk8s"]
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 # A node needs its own of these, so no mount may cover one.
 _NODE_DIRECTORIES = (
     "/bin /sbin /lib /lib64 /usr/bin /usr/sbin /usr/lib /etc /opt/sandbox /run /tmp /var/run "
-    "/var/log /var/lib/kubelet /var/lib/containerd /proc /sys /dev"
+    "/var/log /var/lib/kubelet /var/lib/containerd /var/snap/microk8s /proc /sys /dev"
 )
 
 
@@ -23,6 +26,7 @@ class NodeSpec:
     """One node. `gpus` is `MODEL:COUNT`, several of them joined by `+`, `host` or `none`.
 
     `driver` is the simulated driver that the node starts with, and `cdi` is containerd's setting.
+    `layout` is the distribution whose folders kubelet uses.
     """
 
     name: str
@@ -30,20 +34,26 @@ class NodeSpec:
     cdi: bool = True
     labels: Mapping[str, str] = field(default_factory=dict)
     driver: Driver | None = Driver()  # noqa: RUF009
+    layout: Layout = "plain"
 
     def __post_init__(self) -> None:
         check_name("node", self.name)
         parse_gpus(self.gpus)
+        if self.layout not in get_args(Layout):
+            raise UsageError(
+                f"{self.layout!r} is not a node's layout.", f"Use {' or '.join(get_args(Layout))}."
+            )
 
 
 def parse_node(text: str) -> NodeSpec:
-    """Reads `NAME=GPUS`."""
+    """Reads `NAME=GPUS` or `NAME=GPUS@LAYOUT`."""
     name, equals, gpus = text.partition("=")
     if not equals:
         raise UsageError(
             f"{text!r} does not describe a node.", "Write NAME=GPUS, such as gpu-1=h100-80gb:2."
         )
-    return NodeSpec(name, gpus)
+    gpus, at, layout = gpus.partition("@")
+    return NodeSpec(name, gpus, layout=cast(Layout, layout) if at else "plain")
 
 
 def check_name(what: str, name: str) -> None:

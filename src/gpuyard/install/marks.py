@@ -1,0 +1,116 @@
+"""What gpuyard has written on a Node, and the patches that take it off. All pure."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from gpuyard.api import names
+from gpuyard.kube.objects import NodeSpec, NodeStatus, Slim
+
+# On a node that a driver rollout has cordoned, and the autoscaler annotations that it added.
+_CORDONED = f"{names.GROUP}/cordoned"
+_SHIELDED = f"{names.GROUP}/shielded"
+# The labels that `migrate` changed, as JSON, with the values that they had. Null: it was not there.
+MIGRATED = f"{names.GROUP}/migrated"
+
+_NFD_LIST = "nfd.node.kubernetes.io/feature-labels"
+_NFD_PREFIX = "feature.node.kubernetes.io/"
+
+Changes = dict[str, str | None]
+
+
+class _Writer(Slim, frozen=True):
+    manager: str = ""
+    fields: dict[str, Any] = msgspec.field(default_factory=dict, name="fieldsV1")
+
+
+class _Meta(Slim, frozen=True):
+    name: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    annotations: dict[str, str] = msgspec.field(default_factory=dict)
+    managed_fields: tuple[_Writer, ...] = ()
+
+
+class Node(Slim, frozen=True):
+    """With the server's record of who wrote which field."""
+
+    metadata: _Meta = _Meta()
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def up(self) -> bool:
+        """An unready node may still run a pod, but nothing can count on that."""
+        return any(it.type == "Ready" and it.status == "True" for it in self.status.conditions)
+
+    def written(self, part: str, *, by_us: bool) -> set[str]:
+        """The keys of `labels` or `annotations` that gpuyard's pods wrote, or that others did."""
+        return {
+            key.removeprefix("f:")
+            for writer in self.metadata.managed_fields
+            if (writer.manager in (names.AGENT, names.CONTROLLER)) == by_us
+            for key in writer.fields.get("f:metadata", {}).get(f"f:{part}", {})
+            if key != "."
+        }
+
+    def patch(self, labels: Changes, annotations: Changes) -> dict[str, Any]:
+        """A merge patch that fails with Conflict if the Node has changed since it was read."""
+        changes = {"labels": labels, "annotations": annotations}
+        return {"metadata": {"resourceVersion": self.metadata.resource_version, **changes}}
+
+
+def removal(node: Node) -> dict[str, Any] | None:
+    """Takes off all that is ours alone, and undoes a migration. None if there is nothing."""
+    annotations = node.metadata.annotations
+    ours = {
+        part: node.written(part, by_us=True) - node.written(part, by_us=False)
+        for part in ("labels", "annotations")
+    }
+    # NFD does not write a label that it finds in place, so the server does not know of its claim.
+    nfds = {key if "/" in key else _NFD_PREFIX + key for key in _listed(annotations, _NFD_LIST)}
+    labels: Changes = dict.fromkeys(sorted(ours["labels"] - nfds))
+    labels |= before_migration(node)
+    notes = {*ours["annotations"], *_listed(annotations, _SHIELDED), _CORDONED, _SHIELDED, MIGRATED}
+    notes &= annotations.keys()
+    if not labels and not notes:
+        return None
+    patch = node.patch(labels, dict.fromkeys(sorted(notes)))
+    return patch | {"spec": {"unschedulable": None}} if _CORDONED in notes else patch
+
+
+def before_migration(node: Node) -> Changes:
+    """The labels to put back. One that somebody has set since then stays as it is."""
+    labels, ours = node.metadata.labels, node.written("labels", by_us=True)
+    return {
+        key: value
+        for key, value in migration_record(node).items()
+        if labels.get(key) in (None, "false") or key in ours
+    }
+
+
+def migration_record(node: Node) -> Changes:
+    try:
+        record = msgspec.json.decode(node.metadata.annotations.get(MIGRATED, "{}"), type=Changes)
+    except msgspec.DecodeError:
+        return {}
+    # Whoever may annotate the node must not get an administrator to write other labels.
+    return {key: value for key, value in record.items() if key.startswith("nvidia.com/")}
+
+
+def recorded(node: Node, labels: Changes) -> dict[str, Any] | None:
+    """The patch that changes `labels`, if any, and remembers the first value of each."""
+    if not labels:
+        return None
+    record = {key: node.metadata.labels.get(key) for key in labels} | migration_record(node)
+    return node.patch(labels, {MIGRATED: json.dumps(record, sort_keys=True, separators=(",", ":"))})
+
+
+def _listed(annotations: Mapping[str, str], key: str) -> list[str]:
+    return [each for each in annotations.get(key, "").split(",") if each]

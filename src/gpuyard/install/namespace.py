@@ -1,0 +1,77 @@
+"""Removes gpuyard's namespace, unless somebody keeps something of their own in it."""
+
+from collections.abc import Collection
+
+from gpuyard.api import names
+from gpuyard.install import inventory, nodes, parts
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import Meta, MetadataOnly, Pod
+
+# What people put beside an installation. A workload of any other kind shows through its pods.
+_KINDS = (
+    kinds.SECRET,
+    kinds.CONFIG_MAP,
+    kinds.VOLUME_CLAIM,
+    kinds.SERVICE,
+    kinds.SERVICE_MONITOR,
+    kinds.DEPLOYMENT,
+    kinds.DAEMON_SET,
+    kinds.POD,
+)
+_MADE_BY_THE_CLUSTER = ("kube-root-ca.crt", "openshift-service-ca.crt")
+_OUR_LABELS = (
+    parts.INSTALLED_LABEL,
+    *parts.PART_OF,
+    *(f"pod-security.kubernetes.io/{mode}" for mode in ("enforce", "audit", "warn")),
+)
+
+
+async def is_ours(client: Client) -> bool:
+    found = await inventory.find(client, kinds.NAMESPACE, names.NAMESPACE, MetadataOnly)
+    return found is not None and parts.is_ours(found.metadata)
+
+
+async def remove(client: Client, up: Collection[str], timeout: float) -> list[str]:
+    """Returns a sentence if it stays. `up` names the nodes whose pods are worth waiting for."""
+    if not await is_ours(client):
+        return []
+    foreign = [
+        str(item)
+        for kind in _KINDS
+        for item in await inventory.items(client, kind)
+        if _is_foreign(item.metadata)
+    ]
+    if foreign:
+        unlabelled = {"metadata": {"labels": dict.fromkeys(_OUR_LABELS)}}
+        await client.patch(kinds.NAMESPACE, names.NAMESPACE, unlabelled)
+        return [f"The namespace {names.NAMESPACE} stays, for it holds {parts.some(foreign)}."]
+    await client.delete(kinds.NAMESPACE, names.NAMESPACE)
+    pods = await client.list(kinds.POD, Pod, namespace=names.NAMESPACE)
+    if stuck := sorted({pod.spec.node_name for pod in pods} - {"", *up}):
+        return [
+            f"The namespace {names.NAMESPACE} goes when the pods on {parts.some(stuck)} have: "
+            f"once those nodes are back or deleted, or after `kubectl -n {names.NAMESPACE} "
+            "delete pods --all --force`."
+        ]
+
+    async def gone() -> bool:
+        return not await is_ours(client)
+
+    if await nodes.until(gone, timeout):
+        return []
+    return [f"The namespace is still going: see `kubectl describe namespace {names.NAMESPACE}`."]
+
+
+def _is_foreign(metadata: Meta) -> bool:
+    return not (
+        metadata.deletion_timestamp
+        or parts.is_ours(metadata)
+        or metadata.name in _MADE_BY_THE_CLUSTER
+        # Our pods that are on their way out, and OpenShift's pull secret for each account.
+        or (
+            metadata.labels.get(parts.NAME_LABEL) in (names.AGENT, names.CONTROLLER)
+            and metadata.owner_references
+        )
+        or "-dockercfg-" in metadata.name
+    )

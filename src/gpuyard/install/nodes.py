@@ -1,0 +1,65 @@
+"""Reading and changing Nodes, for `uninstall` and `migrate`."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from gpuyard.api import names
+from gpuyard.install.marks import Node
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import Conflict
+from gpuyard.kube.objects import Pod
+from gpuyard.kube.workloads import requests
+
+_ATTEMPTS = 10
+_POLL_SECONDS = 0.25
+
+
+async def change(
+    client: Client, name: str, decide: Callable[[Node], dict[str, Any] | None]
+) -> None:
+    """Patches the Node as `decide` says, and asks again if it changed in between."""
+
+    async def attempt() -> None:
+        if patch := decide(await client.get(kinds.NODE, name, Node)):
+            await client.patch(kinds.NODE, name, patch)
+
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(Conflict):
+            return await attempt()
+    return await attempt()
+
+
+async def until(done: Callable[[], Awaitable[bool]], seconds: float) -> bool:
+    """Whether `done` came true in time."""
+    start = time.monotonic()
+    while not await done():
+        if (waited := time.monotonic() - start) > seconds:
+            return False
+        await asyncio.sleep(min(2, _POLL_SECONDS + waited / 20))
+    return True
+
+
+async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
+    """The users' pods that hold GPUs, on one node or on any."""
+    fields = f"spec.nodeName={node}" if node else "spec.nodeName!="
+    return [
+        pod
+        for pod in await client.list(kinds.POD, Pod, fields=fields)
+        if not pod.finished
+        and names.PLACEHOLDER_LABEL not in pod.metadata.labels
+        and any(map(is_gpu_resource, requests(pod)))
+    ]
+
+
+def is_gpu_resource(name: str) -> bool:
+    """NVIDIA's network cards have resources under the same prefix."""
+    return name.startswith((names.GPU_RESOURCE, "nvidia.com/mig-"))
+
+
+def offered(node: Node) -> dict[str, int]:
+    counts = {name: n for name, n in node.status.allocatable.items() if is_gpu_resource(name)}
+    return {name: int(count) for name, count in counts.items() if count != "0"}

@@ -1,0 +1,40 @@
+"""Tells Kubernetes distributions apart, by marks that each puts on the cluster itself."""
+
+from collections.abc import Collection, Mapping
+
+from gpuyard.install.options import Platform
+
+MICROK8S_LABEL = "microk8s.io/cluster"
+
+# In the server's version, which is there even before the first node is.
+_VERSION_MARKS: Mapping[str, Platform] = {"-eks-": "eks", "+k3s": "k3s", "+rke2": "rke2"}
+_LABEL_MARKS: Mapping[str, Platform] = {
+    MICROK8S_LABEL: "microk8s",
+    "kubernetes.azure.com/cluster": "aks",
+    "kubernetes.azure.com/agentpool": "aks",
+}
+
+_RANCHER = (
+    "The distribution's own RuntimeClass nvidia works only on nodes that have NVIDIA's runtime. "
+    "GPU pods need no runtimeClassName."
+)
+NOTES: Mapping[Platform, str] = {
+    "eks": "On Amazon's NVIDIA images a pod that asks for no GPU can still see them all, if its "
+    "image sets NVIDIA_VISIBLE_DEVICES=all. That comes from the node's default runtime.",
+    "k3s": _RANCHER,
+    "rke2": _RANCHER,
+}
+
+
+def detect(version: str, node_labels: Collection[str], *, serves_scc: bool) -> Platform:
+    """OpenShift comes first, since it also runs on the clouds."""
+    if serves_scc:
+        return "openshift"
+    found = [platform for mark, platform in _VERSION_MARKS.items() if mark in version]
+    found += [platform for mark, platform in _LABEL_MARKS.items() if mark in node_labels]
+    return found[0] if found else "plain"
+
+
+def runtime_handler(platform: Platform) -> str:
+    """The name under which the platform's nodes know their ordinary runtime."""
+    return "crun" if platform == "openshift" else "runc"

@@ -1,0 +1,145 @@
+"""Looks at a cluster before anything is changed: what it is, and what stands in the way."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from gpuyard.api import names
+from gpuyard.errors import GpuyardError
+from gpuyard.install import inventory, platforms
+from gpuyard.install.manifests import RUNTIME_CLASS, objects
+from gpuyard.install.marks import Node
+from gpuyard.install.migration import PLUGIN_LABEL
+from gpuyard.install.nodes import offered
+from gpuyard.install.options import InstallOptions, Platform
+from gpuyard.install.parts import is_ours, some
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import Meta, MetadataOnly, Slim
+
+# The first release whose tokens name their node, and whose admission policies are stable.
+_OLDEST_KUBERNETES = (1, 30)
+_HELM_RELEASE = "meta.helm.sh/release-name"
+
+
+class _RuntimeClass(Slim, frozen=True):
+    metadata: Meta = Meta()
+    handler: str = ""
+
+
+class Survey(NamedTuple):
+    platform: Platform
+    nodes: Sequence[Node]
+    runtime_class: _RuntimeClass | None
+    has_agents: bool
+
+    @property
+    def foreign_runtime_class(self) -> bool:
+        return self.runtime_class is not None and not is_ours(self.runtime_class.metadata)
+
+
+async def survey(client: Client) -> Survey:
+    """Raises if gpuyard cannot be installed here, whatever the options."""
+    version = await client.version()
+    check_version(version)
+    namespace = await inventory.find(client, kinds.NAMESPACE, names.NAMESPACE, MetadataOnly)
+    if namespace and namespace.metadata.deletion_timestamp:
+        raise GpuyardError(
+            f"The namespace {names.NAMESPACE} is still being deleted.",
+            f"Wait for that. `kubectl -n {names.NAMESPACE} get pods -o wide` shows what holds it.",
+        )
+    agents = await inventory.find(client, kinds.DAEMON_SET, names.AGENT, MetadataOnly)
+    if agents and (release := agents.metadata.annotations.get(_HELM_RELEASE)):
+        raise GpuyardError(
+            f"gpuyard was installed here by Helm, as the release {release}.",
+            "Nothing was changed. Use `helm upgrade`.",
+        )
+    nodes = await client.list(kinds.NODE, Node)
+    labels = {key for node in nodes for key in node.metadata.labels}
+    serves_scc = await inventory.serves(client, kinds.SECURITY_CONSTRAINTS)
+    return Survey(
+        platforms.detect(version, labels, serves_scc=serves_scc),
+        nodes,
+        await inventory.find(client, kinds.RUNTIME_CLASS, RUNTIME_CLASS, _RuntimeClass),
+        has_agents=agents is not None,
+    )
+
+
+def check_version(version: str) -> None:
+    found = re.match(r"v?(\d+)\.(\d+)", version)
+    if not found or (int(found[1]), int(found[2])) < _OLDEST_KUBERNETES:
+        oldest = ".".join(map(str, _OLDEST_KUBERNETES))
+        raise GpuyardError(
+            f"The cluster runs Kubernetes {version}, and gpuyard needs {oldest} or later.",
+            "Nothing was changed. Upgrade the cluster first.",
+        )
+
+
+async def check(client: Client, options: InstallOptions) -> None:
+    """Raises if these options would fail half-way."""
+    wanted = objects(options)
+    used = dict.fromkeys(map(kinds.of, wanted))
+    await check_rights(client, used, ("list", "create", "patch", "delete"))
+    for kind, remedy in (
+        (kinds.SECURITY_CONSTRAINTS, "It is not OpenShift: leave --platform out."),
+        (kinds.SERVICE_MONITOR, "Install the Prometheus Operator, or leave --service-monitor out."),
+    ):
+        if kind in used and not await inventory.serves(client, kind):
+            raise GpuyardError(
+                f"The cluster does not know the kind {kind.kind}.", f"Nothing was changed. {remedy}"
+            )
+    # Nobody may grant rights that they lack, and only trying tells whether we would.
+    for role in (each for each in wanted if kinds.of(each) == kinds.CLUSTER_ROLE):
+        await client.apply(role, dry_run=True)
+
+
+async def check_rights(client: Client, used: Iterable[kinds.Kind], verbs: Sequence[str]) -> None:
+    lacking = [
+        f"{verb} {kind.plural}"
+        for kind in used
+        for verb in verbs
+        if not await _may(client, verb, kind)
+    ]
+    if lacking:
+        raise GpuyardError(
+            f"This account may not {some(lacking)}.",
+            "Nothing was changed. Use a cluster administrator's account.",
+        )
+
+
+async def _may(client: Client, verb: str, kind: kinds.Kind) -> bool:
+    asked = {
+        "verb": verb,
+        "group": kind.api_version.rpartition("/")[0],
+        "resource": kind.plural,
+        "namespace": names.NAMESPACE if kind.namespaced else "",
+    }
+    review = kinds.ACCESS_REVIEW
+    head = {"apiVersion": review.api_version, "kind": review.kind, "metadata": {}}
+    answer = await client.create({**head, "spec": {"resourceAttributes": asked}})
+    return bool(answer["status"]["allowed"])
+
+
+def warnings(found: Survey, options: InstallOptions) -> Iterator[str]:
+    if note := platforms.NOTES.get(options.platform):
+        yield note
+    if operated := [
+        node.name
+        for node in found.nodes
+        if node.metadata.labels.get(PLUGIN_LABEL, "false") != "false"
+    ]:
+        yield (
+            f"NVIDIA's GPU Operator serves {some(operated)}. gpuyard stands back there until you "
+            "run `gpuyard migrate NODE`."
+        )
+    served = [node.name for node in found.nodes if node.name not in operated and offered(node)]
+    if served and not found.has_agents:
+        yield (
+            f"A device plugin, perhaps the cloud's own, already offers the GPUs of {some(served)}. "
+            "gpuyard stands back there until it is removed."
+        )
+    if options.runtime_class and found.runtime_class and found.foreign_runtime_class:
+        yield (
+            f"The RuntimeClass {RUNTIME_CLASS} exists, and stays as it is. Pods that name it run "
+            f"only on nodes whose runtime has the handler {found.runtime_class.handler}."
+        )

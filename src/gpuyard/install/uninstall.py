@@ -1,0 +1,131 @@
+"""Takes gpuyard off a cluster. Each step starts from what is there, so it can be repeated."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from gpuyard.api import names
+from gpuyard.errors import GpuyardError
+from gpuyard.install import inventory, marks, namespace, nodes, preflight, sweep
+from gpuyard.install.inventory import Item
+from gpuyard.install.parts import DRIVER, NAME_LABEL, Progress, quiet, some
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import NotFound
+from gpuyard.kube.objects import Pod
+
+
+class Plan(NamedTuple):
+    """What is there to remove. Pods are named as namespace/name."""
+
+    objects: list[Item]
+    has_namespace: bool
+    policies: list[str]
+    marked: list[marks.Node]
+    gpu_pods: list[str]
+    """On nodes that gpuyard serves."""
+    dependents: list[str]
+    """Those that also use a driver that gpuyard runs."""
+
+    @property
+    def empty(self) -> bool:
+        return not (self.objects or self.has_namespace or self.marked)
+
+
+async def plan(client: Client) -> Plan:
+    marked = [node for node in await client.list(kinds.NODE, marks.Node) if marks.removal(node)]
+    served = {node.name for node in marked}
+    pods = await nodes.gpu_pods(client)
+    return Plan(
+        await inventory.installed(client),
+        await namespace.is_ours(client),
+        [item.metadata.name for item in await inventory.items(client, kinds.GPU_POLICY)],
+        marked,
+        [pod.key for pod in pods if pod.spec.node_name in served],
+        await _dependents(client, pods),
+    )
+
+
+def refuse_dependents(pods: list[str], next_step: str = "Nothing was changed.") -> None:
+    if pods:
+        raise GpuyardError(
+            f"These pods use a driver that gpuyard runs, and would lose it: {some(pods)}.",
+            f"{next_step} Stop them first, or pass --force.",
+        )
+
+
+async def run(
+    client: Client, *, force: bool = False, timeout: float = 120, progress: Progress = quiet
+) -> list[str]:
+    """Returns a sentence on each thing that had to stay. `timeout` is for each wait."""
+    found = await plan(client)
+    refuse_dependents([] if force else found.dependents)
+    await preflight.check_rights(client, {item.kind for item in found.objects}, ["delete"])
+    await preflight.check_rights(client, [kinds.NODE], ["patch"])
+    up = {node.name for node in await client.list(kinds.NODE, marks.Node) if node.up}
+
+    async def gone(labels: str) -> None:
+        async def running() -> list[str]:
+            return [pod.key for pod in await _pods(client, labels) if pod.spec.node_name in up]
+
+        async def done() -> bool:
+            return not await running()
+
+        if not await nodes.until(done, timeout) and not force:
+            raise GpuyardError(
+                f"Still running after {timeout:g} s: {some(await running())}.",
+                "Run `gpuyard uninstall` again, or with --force to go on regardless.",
+            )
+
+    progress("Stopping the controller and the agents")
+    agent_pod = await _park(client)
+    await gone(f"{NAME_LABEL} in ({names.AGENT},{names.CONTROLLER})")
+    if not force:
+        # No GPU is on offer by now, so this answer holds.
+        refuse_dependents(
+            await _dependents(client, await nodes.gpu_pods(client)),
+            "The agents have stopped; `gpuyard install` brings them back.",
+        )
+    for labels in (names.PLACEHOLDER_LABEL, f"{NAME_LABEL}={DRIVER}"):
+        for item in await inventory.items(client, kinds.POD, labels):
+            await item.delete(client)
+        await gone(labels)
+
+    marked = (await plan(client)).marked
+    progress(f"Cleaning {len(marked)} node{'s' * (len(marked) != 1)}")
+    left = await sweep.files(client, marked, agent_pod, timeout, force=force)
+    for node in marked:
+        with suppress(NotFound):
+            await nodes.change(client, node.name, marks.removal)
+    for item in await inventory.installed(client):
+        await item.delete(client)
+        progress(f"Removed {item}")
+    await client.delete(kinds.LEASE, names.CONTROLLER, namespace=names.NAMESPACE)
+    return left + await namespace.remove(client, up, timeout)
+
+
+async def _park(client: Client) -> dict[str, Any] | None:
+    """Ends the pods, but keeps the agent's template for `sweep`, also that of a second try.
+
+    Both patches change values that an install sets, so that one takes them back.
+    """
+    nowhere = {"template": {"spec": {"nodeSelector": {"kubernetes.io/os": "uninstalling"}}}}
+    here = names.NAMESPACE
+    with suppress(NotFound):
+        none = {"spec": {"replicas": 0}}
+        await client.patch(kinds.DEPLOYMENT, names.CONTROLLER, none, namespace=here)
+    try:
+        agents = await client.patch(
+            kinds.DAEMON_SET, names.AGENT, {"spec": nowhere}, namespace=here
+        )
+    except NotFound:
+        return None
+    return dict(agents["spec"]["template"]["spec"])
+
+
+async def _dependents(client: Client, gpu_pods: list[Pod]) -> list[str]:
+    driven = {pod.spec.node_name for pod in await _pods(client, f"{NAME_LABEL}={DRIVER}")}
+    return [pod.key for pod in gpu_pods if pod.spec.node_name in driven]
+
+
+async def _pods(client: Client, labels: str) -> list[Pod]:
+    return await client.list(kinds.POD, Pod, namespace=names.NAMESPACE, labels=labels)
