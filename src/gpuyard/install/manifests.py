@@ -6,8 +6,6 @@ from gpuyard.install.options import InstallOptions
 from gpuyard.install.parts import NAME_LABEL, Manifest, labelled, manifest
 from gpuyard.kube import kinds
 
-__all__ = ["NAME_LABEL", "RUNTIME_CLASS", "InstallOptions", "objects"]
-
 # Manifests written for NVIDIA's stack name it.
 RUNTIME_CLASS = "nvidia"
 

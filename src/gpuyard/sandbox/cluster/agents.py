@@ -1,4 +1,4 @@
-"""gpuyard's agents, as the sandbox sees them through the API."""
+"""gpuyard's pods, as the sandbox sees them through the API."""
 
 from typing import Any
 
@@ -16,6 +16,15 @@ def wait_for_gpus(api: Api, node: str, count: int) -> None:
         return int(status.get("allocatable", {}).get(names.GPU_RESOURCE, 0))
 
     wait(f"the GPUs of node {node}", lambda: allocatable() >= count, lambda: _explain(api, node))
+
+
+def wait_for_controller(api: Api) -> None:
+    pods = f"{_PODS}?labelSelector=app.kubernetes.io/name={names.CONTROLLER}"
+
+    def explain() -> str:
+        return next((_story(api, pod) for pod in api.items(pods)), "It has no pod.")
+
+    wait("the controller", lambda: any(map(is_ready, api.items(pods))), explain)
 
 
 def restart(api: Api, node: str) -> None:
@@ -45,10 +54,12 @@ def _explain(api: Api, node: str) -> str:
     unmet = [each for each in status.get("conditions", ()) if each["status"] != "True"]
     if unmet:
         return "\n".join(f"{each['type']}: {each.get('message', each['reason'])}" for each in unmet)
-    for pod in _pods(api, node):
-        name = pod["metadata"]["name"]
-        if log := api.get(f"{_PODS}/{name}/log?tailLines=20"):
-            return f"The log of {name} ends with:\n{log}"
-        events = f"/api/v1/events?fieldSelector=involvedObject.name={name}"
-        return "\n".join([f"{name} has not started:", *(e["message"] for e in api.items(events))])
-    return "No agent was scheduled there."
+    return next((_story(api, pod) for pod in _pods(api, node)), "No agent was scheduled there.")
+
+
+def _story(api: Api, pod: Any) -> str:
+    name = pod["metadata"]["name"]
+    if log := api.get(f"{_PODS}/{name}/log?tailLines=20"):
+        return f"The log of {name} ends with:\n{log}"
+    events = f"/api/v1/events?fieldSelector=involvedObject.name={name}"
+    return "\n".join([f"{name} has not started:", *(e["message"] for e in api.items(events))])

@@ -85,6 +85,8 @@ class Sandbox:
                 sandbox.install()
                 for node in nodes:
                     sandbox._wait_for_gpus(node)
+                if nodes:
+                    agents.wait_for_controller(Api(sandbox._state))
             undo.pop_all()
         return sandbox
 
@@ -147,14 +149,15 @@ class Sandbox:
 
     def install(self, **options: Any) -> None:
         """Applies gpuyard with the sandbox's image and these InstallOptions, without waiting."""
-        from gpuyard.install import apply, manifests
+        from gpuyard.install import apply
+        from gpuyard.install.options import InstallOptions
         from gpuyard.kube.client import Client
 
-        chosen = manifests.InstallOptions(**{"image": self.images.gpuyard, **options})
+        chosen = InstallOptions(**{"image": self.images.gpuyard, **options})
 
         async def run() -> None:
             async with Client(self.connection()) as client:
-                await apply.install(client, chosen)
+                await apply.install(client, chosen, detect="platform" not in options)
 
         try:
             asyncio.get_running_loop()

@@ -1,0 +1,60 @@
+{{- /* Puts the values into the objects of `gpuyard install`, which are generated in objects/. */}}
+{{- $image := required "Set image: build it from gpuyard's Dockerfile, and push it." .Values.image }}
+{{- $secrets := uniq .Values.imagePullSecrets }}
+{{- $openshift := eq .Values.platform "openshift" }}
+{{- if eq .Values.platform "auto" }}
+  {{- $openshift = .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+{{- end }}
+{{- $file := ternary "objects/openshift.yaml" "objects/plain.yaml" $openshift }}
+
+{{- range concat (.Files.Get "objects/crds.yaml" | fromYamlArray) (.Files.Get $file | fromYamlArray) }}
+  {{- $wanted := true }}
+
+  {{- if eq .kind "Namespace" }}
+    {{- /* Helm cannot make the namespace that holds its release, nor adopt one. */}}
+    {{- $found := lookup "v1" .kind "" .metadata.name }}
+    {{- $ours := dig "metadata" "annotations" "meta.helm.sh/release-name" "" $found }}
+    {{- $wanted = and (ne $.Release.Namespace .metadata.name) (or (not $found) $ours) }}
+  {{- else if eq .kind "RuntimeClass" }}
+    {{- $found := lookup .apiVersion .kind "" .metadata.name }}
+    {{- $ours := dig "metadata" "labels" "gpuyard.io/installed" "" $found }}
+    {{- $wanted = and $.Values.runtimeClass (or (not $found) $ours) }}
+  {{- else if eq .kind "ServiceMonitor" }}
+    {{- $wanted = $.Values.serviceMonitor }}
+  {{- else if has .kind (list "DaemonSet" "Deployment") }}
+    {{- $pod := .spec.template.spec }}
+    {{- $container := first $pod.containers }}
+    {{- $_ := set $container "image" $image }}
+    {{- range $secrets }}
+      {{- $_ := set $pod "imagePullSecrets" (append ($pod.imagePullSecrets | default list) (dict "name" .)) }}
+    {{- end }}
+
+    {{- if eq .kind "DaemonSet" }}
+      {{- $args := list "--injection" $.Values.injection }}
+      {{- with $.Values.driverRoot }}
+        {{- $args = concat $args (list "--driver-root" (replace "$" "$$" .)) }}
+      {{- end }}
+      {{- $_ := set $container "args" $args }}
+      {{- $found := lookup .apiVersion .kind .metadata.namespace .metadata.name }}
+      {{- if gt (dig "status" "desiredNumberScheduled" 0 $found | int) 10 }}
+        {{- $_ := set .spec.updateStrategy.rollingUpdate "maxUnavailable" "10%" }}
+      {{- end }}
+    {{- else }}
+      {{- $_ := set .spec "replicas" (int $.Values.controllerReplicas) }}
+      {{- $env := dict "GPUYARD_IMAGE" $image "GPUYARD_IMAGE_PULL_SECRETS" (join "," $secrets) }}
+      {{- range $container.env }}
+        {{- if hasKey $env .name }}
+          {{- $_ := set . "value" (get $env .name) }}
+        {{- end }}
+      {{- end }}
+      {{- range $.Values.tolerate }}
+        {{- $_ := set $pod "tolerations" (append $pod.tolerations (dict "key" . "operator" "Exists")) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+
+  {{- if $wanted }}
+---
+{{ toYaml . }}
+  {{- end }}
+{{- end }}
