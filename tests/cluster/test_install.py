@@ -11,12 +11,13 @@ from click.testing import CliRunner
 from gpuyard.api import names
 from gpuyard.cli.main import main
 from gpuyard.errors import GpuyardError
-from gpuyard.install import apply, manifests, rollout
+from gpuyard.install import apply, rollout
+from gpuyard.install.options import InstallOptions
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 
 HERE = {"namespace": names.NAMESPACE}
-OPTIONS = manifests.InstallOptions(image="first")
+OPTIONS = InstallOptions(image="first", tolerate=("spot",))
 
 
 @pytest.fixture(scope="module")
@@ -96,17 +97,19 @@ class TestRollout:
             await client.create(thing(kinds.NODE, name, **fields))
         await apply.install(client, OPTIONS)
         yield
-        sandbox.kubectl("delete", "-n", names.NAMESPACE, "daemonset,gpunodes", "--all")
+        sandbox.kubectl("delete", "-n", names.NAMESPACE, "daemonset,deployment,gpunodes", "--all")
         sandbox.kubectl("delete", "nodes", "broken", "good-1", "good-2", "no-gpu", "windows")
         sandbox.kubectl("delete", "-n", names.NAMESPACE, "pods", "--all", "--force")
 
     async def play_kubelets(self, sandbox, client, image, unready):
-        """Runs pods until each GPU node has one of `image`. Each node keeps its given state."""
+        """Runs pods until all are of `image`. Each node's agent keeps its given state."""
 
         async def step():
             seen = {}
             for pod in await client.list(kinds.POD, dict[str, Any], **HERE):
                 name, node = pod["metadata"]["name"], pod["spec"].get("nodeName")
+                if node and name.startswith(names.CONTROLLER):
+                    node = "controller"
                 if "deletionTimestamp" in pod["metadata"]:
                     sandbox.kubectl("delete", "-n", names.NAMESPACE, "pod", name, "--force")
                 elif node and pod["status"]["phase"] == "Pending":
@@ -114,7 +117,7 @@ class TestRollout:
                     await client.patch(kinds.POD, name, status, subresource="status", **HERE)
                 elif node:
                     seen[node] = pod["spec"]["containers"][0]["image"]
-            return seen == dict.fromkeys(["broken", "good-1", "good-2"], image)
+            return seen == dict.fromkeys(["broken", "good-1", "good-2", "controller"], image)
 
         await eventually(step)
 
@@ -122,7 +125,7 @@ class TestRollout:
         lines = []
         waiting = asyncio.create_task(rollout.wait(client, 120, progress=lines.append))
         await self.play_kubelets(sandbox, client, "first", {})
-        assert await waiting == 3
+        assert await waiting == (3, [])
         assert lines[-1] == "3 of 3 agents up to date, 3 ready"
 
     async def test_one_unready_node_does_not_block_an_upgrade(self, sandbox, client):
@@ -156,8 +159,17 @@ class TestRollout:
             "  good-1: ErrImagePull: no such image",
         ]
         head, row = map(str.split, sandbox.kubectl("get", "gpunode/broken").stdout.splitlines())
-        assert head == ["NAME", "READY", "GPUS", "DRIVER", "REASON", "AGE"]
+        assert head == ["NAME", "READY", "GPUS", "DRIVER", "POLICY", "REASON", "AGE"]
         assert row[:-1] == ["broken", "False", "8xH200", "580.1", "NoDriver"]
+
+    async def test_says_what_it_waits_for_while_it_waits(self, sandbox, client, monkeypatch):
+        monkeypatch.setattr(rollout, "_EXPLAIN_SECONDS", 0)
+        crashing = {"waiting": {"reason": "CrashLoopBackOff"}}
+        await self.play_kubelets(sandbox, client, "first", {"controller": crashing})
+        lines = []
+        with pytest.raises(GpuyardError, match="the controller is not ready"):
+            await rollout.wait(client, 1, progress=lines.append)
+        assert lines.count("  the controller: CrashLoopBackOff") == 1
 
     async def test_names_a_node_that_has_no_room(self, client):
         full = {"labels": {"kubernetes.io/os": "linux"}}

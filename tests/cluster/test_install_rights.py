@@ -175,3 +175,24 @@ async def test_an_agent_cannot_write_the_spec_of_its_gpunode(sandbox, agent):
     with pytest.raises(errors.Forbidden, match="may not change the spec"):
         await agent.patch(kinds.GPU_NODE, "own", {"spec": None})
     await agent.delete(kinds.GPU_NODE, "own")
+
+
+@pytest.mark.parametrize(
+    ("account", "right", "answer"),
+    [
+        (names.CONTROLLER, f"create pods -n {names.NAMESPACE}", "yes"),
+        (names.CONTROLLER, "create pods --subresource=eviction -n default", "yes"),
+        (names.CONTROLLER, "create pods -n default", "no"),
+        (names.CONTROLLER, "delete pods -n default", "no"),
+        (names.CONTROLLER, "delete nodes", "no"),
+        (names.CONTROLLER, "patch gpupolicies", "no"),
+        (names.CONTROLLER, f"patch leases/other -n {names.NAMESPACE}", "no"),
+        (names.CONTROLLER, f"get secrets -n {names.NAMESPACE}", "no"),
+        ("gpuyard-driver", f"list pods -n {names.NAMESPACE}", "no"),
+    ],
+)
+def test_the_other_accounts_have_only_what_they_need(sandbox, account, right, answer):
+    who = f"--as=system:serviceaccount:{names.NAMESPACE}:{account}"
+    assert (
+        sandbox.kubectl("auth", "can-i", *right.split(), who, check=False).stdout.strip() == answer
+    )

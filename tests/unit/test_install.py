@@ -1,13 +1,17 @@
 import json
+from pathlib import Path
 
 import pytest
 import yaml
 from click.testing import CliRunner
 
+from gpuyard import __version__
 from gpuyard.cli.main import main
 from gpuyard.errors import GpuyardError
-from gpuyard.install import apply, manifests
-from gpuyard.install.manifests import InstallOptions
+from gpuyard.install import chart, manifests, platforms, preflight
+from gpuyard.install.options import InstallOptions
+
+REPOSITORY = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -44,6 +48,9 @@ def test_options_reach_the_agent_as_they_were_typed(install):
         ("--driver-root=relative", "not an absolute path"),
         ("--image-pull-secret=No_Good", "name of a Secret"),
         ("--injection=hooks", "not one of"),
+        ("--platform=gke", "not one of"),
+        ("--tolerate=sku=gpu:NoSchedule", "not a taint's key"),
+        ("--controller-replicas=0", "not in the range"),
         ("--timeout=0", "not in the range"),
         ("--output=json", "goes with --dry-run"),
     ],
@@ -73,6 +80,35 @@ def test_an_upgrade_has_room_for_two_nodes_or_a_tenth(nodes, budget):
 
 @pytest.mark.parametrize("version", ["v1.29.15-eks-1a2b", "v1.9.0", "unknown"])
 def test_refuses_an_older_kubernetes(version):
-    apply.check_version("v1.30.0+k3s1")
+    preflight.check_version("v1.30.0+k3s1")
     with pytest.raises(GpuyardError, match=r"needs 1\.30 or later"):
-        apply.check_version(version)
+        preflight.check_version(version)
+
+
+@pytest.mark.parametrize(
+    ("version", "label", "serves_scc", "platform"),
+    [
+        ("v1.34.1", "kubernetes.io/os", False, "plain"),
+        ("v1.33.5-eks-113cf36", "kubernetes.io/os", False, "eks"),
+        ("v1.33.3", "kubernetes.azure.com/cluster", False, "aks"),
+        ("v1.32.7", "kubernetes.azure.com/cluster", True, "openshift"),
+        ("v1.33.0", "microk8s.io/cluster", False, "microk8s"),
+        ("v1.33.4+k3s1", "kubernetes.io/os", False, "k3s"),
+        ("v1.33.4+rke2r1", "kubernetes.io/os", False, "rke2"),
+    ],
+)
+def test_detects_the_platform(version, label, serves_scc, platform):
+    assert platforms.detect(version, [label], serves_scc=serves_scc) == platform
+
+
+def test_the_charts_generated_files_are_current():
+    folder = REPOSITORY / "charts/gpuyard"
+    old = [path for path, text in chart.files().items() if (folder / path).read_text() != text]
+    assert not old, "run `python -m gpuyard.install.chart charts/gpuyard`"
+
+
+def test_the_microk8s_add_on_is_of_this_version():
+    (add_on,) = yaml.safe_load((REPOSITORY / "addons.yaml").read_text())["microk8s-addons"][
+        "addons"
+    ]
+    assert add_on["version"] == __version__

@@ -53,7 +53,11 @@ def _schema() -> dict[str, Any]:
         "platform": {"enum": ["auto", *get_args(options.Platform)]},
         "injection": {"enum": get_args(options.Injection)},
         "driverRoot": text("|/.*"),
-        "controllerReplicas": {"type": "integer", "minimum": 1, "maximum": options.MOST_CONTROLLERS},
+        "controllerReplicas": {
+            "type": "integer",
+            "minimum": 1,
+            "maximum": options.MOST_CONTROLLERS,
+        },
         "tolerate": {"type": "array", "items": text(options.TAINT_KEY)},
         "runtimeClass": {"type": "boolean"},
         "serviceMonitor": {"type": "boolean"},

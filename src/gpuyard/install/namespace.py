@@ -1,5 +1,6 @@
 """Removes gpuyard's namespace, unless somebody keeps something of their own in it."""
 
+import re
 from collections.abc import Collection
 
 from gpuyard.api import names
@@ -19,7 +20,8 @@ _KINDS = (
     kinds.DAEMON_SET,
     kinds.POD,
 )
-_MADE_BY_THE_CLUSTER = ("kube-root-ca.crt", "openshift-service-ca.crt")
+_MADE_BY_THE_CLUSTER = re.compile(r"(kube-root|openshift-service)-ca\.crt|.*-dockercfg-\w{5}")
+_OUR_OWNERS = (names.AGENT, names.CONTROLLER)
 _OUR_LABELS = (
     parts.INSTALLED_LABEL,
     *parts.PART_OF,
@@ -67,11 +69,7 @@ def _is_foreign(metadata: Meta) -> bool:
     return not (
         metadata.deletion_timestamp
         or parts.is_ours(metadata)
-        or metadata.name in _MADE_BY_THE_CLUSTER
-        # Our pods that are on their way out, and OpenShift's pull secret for each account.
-        or (
-            metadata.labels.get(parts.NAME_LABEL) in (names.AGENT, names.CONTROLLER)
-            and metadata.owner_references
-        )
-        or "-dockercfg-" in metadata.name
+        or _MADE_BY_THE_CLUSTER.fullmatch(metadata.name)
+        # A pod of ours that the garbage collector has not come to yet.
+        or any(owner.name.startswith(_OUR_OWNERS) for owner in metadata.owner_references)
     )

@@ -50,7 +50,7 @@ def objects(platform: Platform) -> list[Manifest]:
             _rule("apps", "deployments", "get", only=names.CONTROLLER),
             # RBAC cannot narrow a create to one name.
             _rule("coordination.k8s.io", "leases", "create"),
-            _rule("coordination.k8s.io", "leases", "get list watch patch", only=names.CONTROLLER),
+            _rule("coordination.k8s.io", "leases", "get patch", only=names.CONTROLLER),
         ),
         *(_security_constraints() if platform == "openshift" else ()),
     ]

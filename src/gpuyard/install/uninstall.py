@@ -32,8 +32,11 @@ class Plan(NamedTuple):
 
 
 async def plan(client: Client) -> Plan:
-    marked = [node for node in await client.list(kinds.NODE, marks.Node) if marks.removal(node)]
-    served = {node.name for node in marked}
+    # An agent that stands back has a GpuNode and files, but writes no labels.
+    reported = {item.metadata.name for item in await inventory.items(client, kinds.GPU_NODE)}
+    everyone = await client.list(kinds.NODE, marks.Node)
+    marked = [node for node in everyone if node.name in reported or marks.removal(node)]
+    served = {node.name for node in marked if node.written("labels", by_us=True)}
     pods = await nodes.gpu_pods(client)
     return Plan(
         await inventory.installed(client),
@@ -85,7 +88,7 @@ async def run(
             await _dependents(client, await nodes.gpu_pods(client)),
             "The agents have stopped; `gpuyard install` brings them back.",
         )
-    for labels in (names.PLACEHOLDER_LABEL, f"{NAME_LABEL}={DRIVER}"):
+    for labels in (names.PLACEHOLDER_LABEL, f"{NAME_LABEL} in ({DRIVER},{DRIVER}-check)"):
         for item in await inventory.items(client, kinds.POD, labels):
             await item.delete(client)
         await gone(labels)
