@@ -19,9 +19,10 @@ CLUSTER_WIDE = (
     "crds,clusterroles,clusterrolebindings,priorityclasses,runtimeclasses,"
     "validatingadmissionpolicies,validatingadmissionpolicybindings"
 )
-# Kubelet's and containerd's own, and the driver's device nodes.
-BUSY = "/var/log /var/lib/kubelet/pods /var/lib/containerd /var/lib/cni /run/containerd /run/netns"
-BUSY += " /run/cni /run/mount /proc /sys /dev /tmp /opt"
+# What kubelet, containerd and the simulated driver write.
+BUSY = """/var/log /var/lib/kubelet/pods /var/lib/kubelet/*_state /var/lib/kubelet/*_checkpoint
+/var/lib/containerd /var/lib/cni /run/containerd /run/netns /run/cni /run/mount
+/proc /sys /dev /.simulator"""
 
 
 def slow(test):
@@ -62,15 +63,14 @@ def state(cluster):
     for name in ("gpu", "cpu"):
         node = cluster.node(name)
         files = cluster.sandbox.node(name).run(["find", "/", *skipped, "!", "-type", "d", "-print"])
-        found[name] = {
+        parts = {
             **{key: node["metadata"][key] for key in ("labels", "annotations")},
             "spec": node["spec"],
             "conditions": [each["type"] for each in node["status"]["conditions"]],
             "allocatable": {k: n for k, n in node["status"]["allocatable"].items() if n != "0"},
-            "files": {
-                it for it in files.stdout.split() if not it.endswith("kubelet_internal_checkpoint")
-            },
+            "files": set(files.stdout.split()),
         }
+        found |= {f"{part} of {name}": value for part, value in parts.items()}
     return found
 
 
@@ -126,10 +126,12 @@ def test_leaves_the_nodes_as_they_were_and_gpu_pods_running(cluster, before, run
     assert not labels.keys() & cluster.labels("down").keys()
 
     def restored():
-        assert state(cluster) | {"runtime": runtime(cluster)} == before
+        for key, value in state(cluster).items():
+            assert value == before[key], key
         return True
 
     eventually(restored, 20)
+    assert runtime(cluster) == before["runtime"]
     assert cluster.container(running) == container
     assert uninstall(cluster, "--yes").stdout == "gpuyard is not installed here.\n"
 

@@ -392,8 +392,6 @@
     - gpuyard-controller
     verbs:
     - get
-    - list
-    - watch
     - patch
 - apiVersion: rbac.authorization.k8s.io/v1
   kind: RoleBinding
