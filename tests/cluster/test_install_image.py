@@ -58,7 +58,10 @@ def archive(tmp_path, monkeypatch):
 
 @slow
 def test_the_dockerfiles_image_installs_serves_a_gpu_and_uninstalls(archive, start_sandbox):
-    with start_sandbox(NodeSpec("n", "t4:1"), install=False) as sandbox, Cluster(sandbox) as cluster:
+    with (
+        start_sandbox(NodeSpec("n", "t4:1"), install=False) as sandbox,
+        Cluster(sandbox) as cluster,
+    ):
         sandbox.load(archive)
         result = install(sandbox, f"--image={IMAGE}")
         assert result.exit_code == 0, result.output

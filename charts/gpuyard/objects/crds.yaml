@@ -652,11 +652,11 @@
                     required:
                     - resource
                     - replicas
+                  maxItems: 64
                   x-kubernetes-validations:
                   - rule: self.all(a, has(a.gpus) && size(a.gpus) > 0 || self.exists_one(b,
                       b.resource == a.resource))
                     message: two rules share the same devices; give each its own gpus
-                  maxItems: 64
                 exclude:
                   type: array
                   items:
