@@ -1,0 +1,180 @@
+"""What a change of policies would do to each node."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.api.policy import DriverSettings
+from gpuyard.compat.documents import Steps
+from gpuyard.compat.strict import dotted
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuNode, GpuPolicy, MetadataOnly
+from gpuyard.model.policy import Choice, Policy, choose, layout_name, read_policy
+from gpuyard.model.report import hardware_of
+from gpuyard.planner.effect import effect
+
+
+class State(msgspec.Struct, frozen=True):
+    """`policy` is empty where none matches, and `layout` where cards are left as they are."""
+
+    policy: str
+    layout: str
+    resources: dict[str, int]
+
+
+class Effect(msgspec.Struct, frozen=True, rename="camel"):
+    """Nodes that fare alike. With a `refusal`, they would keep what they have."""
+
+    nodes: tuple[str, ...]
+    before: State
+    after: State
+    refusal: str = ""
+    notes: tuple[str, ...] = ()
+
+
+class Change(msgspec.Struct, frozen=True):
+    name: str
+    action: str  # create, update or keep
+    notes: tuple[str, ...] = ()
+
+
+class Preview(msgspec.Struct, frozen=True):
+    policies: tuple[Change, ...]
+    effects: tuple[Effect, ...]
+
+
+async def preview(client: Client, manifests: Sequence[Mapping[str, Any]]) -> Preview:
+    """Changes nothing. Raises KubeError if the API server would refuse one of the manifests."""
+    old = {
+        each.metadata.name: each.read() for each in await client.list(kinds.GPU_POLICY, GpuPolicy)
+    }
+    new, kept = {}, {}
+    for each in manifests:
+        # The server's answer, unlike the file, has the fields that other tools own.
+        stored = await client.apply(each, dry_run=True)
+        name, spec = stored["metadata"]["name"], stored.get("spec", {})
+        new[name] = read_policy(name, stored["metadata"]["generation"], spec)
+        kept[name] = [dotted(path) for path in _extra(spec, each["spec"], ("spec",))]
+    labels = {
+        n.metadata.name: n.metadata.labels for n in await client.list(kinds.NODE, MetadataOnly)
+    }
+    gpu_nodes = await client.list(kinds.GPU_NODE, GpuNode)
+    nodes = [
+        (each, labels[each.metadata.name]) for each in gpu_nodes if each.metadata.name in labels
+    ]
+    found = effects(old, new, nodes)
+    changes = (
+        Change(
+            name,
+            "create" if name not in old else "keep" if old[name].spec == policy.spec else "update",
+            tuple(_policy_notes(policy, kept[name], found, [each for _, each in nodes])),
+        )
+        for name, policy in new.items()
+    )
+    return Preview(tuple(changes), found)
+
+
+def effects(
+    old: Mapping[str, Policy],
+    new: Mapping[str, Policy],
+    nodes: Iterable[tuple[GpuNode, Mapping[str, str]]],
+) -> tuple[Effect, ...]:
+    """For the nodes, each with its labels, that one of `new` wins, ties for or lets go of."""
+    groups: dict[bytes, Effect] = {}
+    for node, labels in sorted(nodes, key=lambda each: each[0].metadata.name):
+        before, after = choose(old.values(), labels), choose({**old, **new}.values(), labels)
+        if new.keys() & {before.policy.name, after.policy.name, *after.tied}:
+            found = _effect(node, labels, before.policy, after)
+            group = groups.setdefault(key := msgspec.json.encode(found), found)
+            groups[key] = replace(group, nodes=(*group.nodes, node.metadata.name))
+    return tuple(groups.values())
+
+
+def _effect(node: GpuNode, labels: Mapping[str, str], old: Policy, choice: Choice) -> Effect:
+    before, _ = _state(node, labels, old)
+    after, refusal = _state(node, labels, choice.policy)
+    spec = choice.policy.spec
+    notes = []
+    if choice.tied:
+        notes.append(
+            f"It ties with {', '.join(choice.tied)} at priority {spec.priority}, and wins by name "
+            "alone. Give one a higher priority."
+        )
+    if after.layout != spec.mig.layout and (spec.mig.layout or refusal):
+        notes.append(
+            f"The node label {names.LAYOUT_LABEL}={after.layout} overrides the policy's layout. "
+            f"`kubectl label node NODE {names.LAYOUT_LABEL}-` removes it."
+        )
+    cuts = [
+        (s.layout, p.spec.mig.layouts.get(s.layout))
+        for s, p in ((before, old), (after, choice.policy))
+    ]
+    if after.layout and cuts[0] != cuts[1] and any(node.status.holders.values()) and not refusal:
+        fate = "are evicted" if spec.mig.evict else "keep running, and the layout waits for them"
+        notes.append(f"Pods hold GPUs here. Those in the layout's way {fate}.")
+    if not any(each.uuid for each in node.status.gpus):
+        notes.append("No GPU works here yet, so the policy cannot be checked against them.")
+    notes += _driver_notes(old.spec.driver, spec.driver)
+    return Effect((), before, after, refusal, tuple(notes))
+
+
+def _state(node: GpuNode, labels: Mapping[str, str], policy: Policy) -> tuple[State, str]:
+    """With the reason, if the node would refuse the policy and stay as it is."""
+    state = State(policy.name, layout_name(policy.spec, labels), node.status.resources)
+    if policy.mistake:
+        return state, policy.mistake
+    try:
+        offer = effect(hardware_of(node.status), policy.spec, labels, node.spec.on_demand)
+    except GpuyardError as error:
+        return state, str(error)
+    return replace(state, resources=dict(offer.allocatable)), ""
+
+
+def _driver_notes(old: DriverSettings, new: DriverSettings) -> Iterator[str]:
+    changes = [
+        f"{each.encode_name} {_shown(old, each.name)} -> {_shown(new, each.name)}"
+        for each in msgspec.structs.fields(DriverSettings)
+        if each.name in ("source", "version", "image", "precompiled", "kernel_module")
+        and getattr(old, each.name) != getattr(new, each.name)
+    ]
+    if not changes:
+        return
+    yield f"The driver changes: {', '.join(changes)}."
+    if new.source != "host":
+        yield (
+            f"A driver that gpuyard runs is replaced on {new.upgrade.max_unavailable} of the nodes "
+            f"at a time, after {'evicting' if new.upgrade.evict else 'waiting for'} GPU pods."
+        )
+
+
+def _shown(settings: DriverSettings, field: str) -> str:
+    value: str | bool = getattr(settings, field)
+    return str(value).lower() if isinstance(value, bool) else value or "default"
+
+
+def _policy_notes(
+    policy: Policy, kept: Sequence[str], found: Iterable[Effect], nodes: Iterable[Mapping[str, str]]
+) -> Iterator[str]:
+    if kept:
+        yield (
+            f"It keeps {', '.join(kept)}, which another tool set and the file lacks. "
+            f"`kubectl edit gpupolicy {policy.name}` can remove that."
+        )
+    if not any(choose([policy], labels).policy.name for labels in nodes):
+        yield "It matches no GPU node now."
+    elif not any(each.after.policy == policy.name for each in found):
+        yield "Other policies win on every node that it matches."
+
+
+def _extra(stored: Any, sent: Any, path: Steps) -> Iterator[Steps]:
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            if key in sent:
+                yield from _extra(value, sent[key], (*path, key))
+            else:
+                yield (*path, key)
