@@ -150,8 +150,10 @@ class Cluster:
 
     def processes(self, node, module):
         """Host process IDs of the agent's `python -m module` on that node."""
-        uid = self.agent(node)["metadata"]["uid"]
-        found = []
+        return self.processes_of(self.agent(node), module)
+
+    def processes_of(self, pod, module):
+        uid, found = pod["metadata"]["uid"], []
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 runs_it = f"-m\0{module}\0" in (process / "cmdline").read_text(errors="replace")

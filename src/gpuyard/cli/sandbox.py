@@ -17,6 +17,7 @@ from gpuyard.sandbox import programs
 from gpuyard.sandbox.cluster import Sandbox
 from gpuyard.sandbox.cluster.sandbox import NoSandbox
 from gpuyard.sandbox.cluster.spec import parse_node
+from gpuyard.sandbox.simulator.faults import KINDS as FAULTS
 
 _name_option = click.option("--name", default="default", show_default=True, help="Which sandbox.")
 
@@ -136,7 +137,7 @@ def reboot(name: str, node: str) -> None:
 @_name_option
 @click.argument("node")
 @click.option("--gpu", metavar="N", type=int, required=True, help="Its place in PCI order, from 0.")
-@click.argument("kind", type=click.Choice(["xid", "lost", "ecc", "hang", "clear"]))
+@click.argument("kind", type=click.Choice(FAULTS))
 @click.argument("code", type=int, required=False)
 def fault(name: str, node: str, gpu: int, kind: str, code: int | None) -> None:
     """Make a simulated GPU fail, or clear its faults. Only xid takes a CODE."""

@@ -25,8 +25,10 @@ class Verdict(Struct, frozen=True, kw_only=True):
 
     def may_be_retested(self, vitals: Vitals, epoch: str) -> bool:
         """A vector add can pass on a card that still needs its reset, so that is asked first."""
+        if vitals.reset_needed:
+            return False
         if self.recovery == "reset":
-            return epoch != self.epoch or vitals.reset_needed is False or not self.from_xid
+            return epoch != self.epoch or vitals.reset_needed is not None or not self.from_xid
         return self.recovery == "retest"
 
     @property

@@ -10,8 +10,7 @@ from typing import Any
 import pynvml as nvml
 
 from gpuyard.host.nvml import mig
-from gpuyard.host.nvml.handles import handle as handle
-from gpuyard.host.nvml.handles import optional as optional
+from gpuyard.host.nvml.handles import handle, optional
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.topology import Link
 

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import pynvml as nvml
 
-from gpuyard.host.nvml.calls import handle, optional
+from gpuyard.host.nvml.handles import handle, optional
 from gpuyard.model.health import Event
 
 _WANTED = nvml.nvmlEventTypeXidCriticalError | nvml.nvmlEventTypeDoubleBitEccError

@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml as nvml
 
-from gpuyard.host.nvml.calls import handle
+from gpuyard.host.nvml.handles import handle
 from gpuyard.model.readings import Process, Reading, Values
 
 _MIB = 2**20

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import pynvml as nvml
 
-from gpuyard.host.nvml.calls import handle, optional
+from gpuyard.host.nvml.handles import handle, optional
 from gpuyard.model.health import Vitals
 
 _RESTING = range(nvml.NVML_PSTATE_5, nvml.NVML_PSTATE_15 + 1)

@@ -1,0 +1,153 @@
+"""Slices on demand under churn, and the race that placeholders close.
+
+GPUYARD_CHURN_PODS sets the number of pods. The full run has 300.
+"""
+
+import contextlib
+import json
+import os
+import random
+import re
+import signal
+import time
+
+import pytest
+
+from gpuyard.api import names
+from gpuyard.kube import kinds
+from gpuyard.sandbox.cluster import NodeSpec
+from tests.cluster.helpers import GPU, Cluster, eventually, is_ready, pod
+
+PODS = int(os.environ.get("GPUYARD_CHURN_PODS", 30))
+NODES = ("one", "two")
+IN_FLIGHT = 12
+SHAPES = {"1g.10gb": 8, "2g.20gb": 4, "3g.40gb": 3, "4g.40gb": 1, "7g.80gb": 1, "": 2}
+# Both ends are printed from inside, where the clock is this machine's.
+JOB = "cut -d' ' -f1 /proc/uptime; nvidia-smi -L; sleep 0.5; nvidia-smi -L; cut -d' ' -f1 /proc/uptime"
+UNPROTECTED = """
+from gpuyard.agent import __main__, withdrawal
+withdrawal.Supply._release = lambda self, leaving, demand, settled: leaving
+__main__.main()
+"""
+
+pytestmark = pytest.mark.timeout(300 + 3 * PODS)
+
+
+@pytest.fixture(scope="module")
+def running(start_sandbox):
+    nodes = (NodeSpec(name, "h100-80gb:2", labels={names.LAYOUT_LABEL: "on-demand"}) for name in NODES)
+    with start_sandbox(*nodes) as sandbox, Cluster(sandbox) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running):
+    yield running
+    running.clear()
+
+
+def disturb(cluster, rng):
+    node, what = rng.choice(NODES), rng.choice(["agent", "nvml", "controller"])
+    if not (agent := cluster.agent(node)):
+        return None
+    if what == "agent":
+        cluster.api("delete", kinds.POD, agent["metadata"]["name"], namespace=names.NAMESPACE)
+    elif what == "nvml":
+        kill(cluster.processes(node, "gpuyard.host.nvml.worker"))
+    else:
+        selector = f"app.kubernetes.io/name={names.CONTROLLER}"
+        for each in cluster.api("list", kinds.POD, dict, labels=selector):
+            kill(cluster.processes_of(each, "gpuyard.controller"))
+            # A new pod, because kubelet would restart this one ever more slowly.
+            cluster.api("delete", kinds.POD, each["metadata"]["name"], namespace=names.NAMESPACE)
+    return what
+
+
+def kill(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def use_of(cluster, name):
+    """(card, slice or None, start, end), from what the pod itself saw."""
+    log = cluster.sandbox.kubectl("logs", name).stdout
+    start, *listed, end = log.splitlines()
+    assert listed[: len(listed) // 2] == listed[len(listed) // 2 :], "its device changed under it"
+    (card,) = set(re.findall(r"GPU-[\w-]+", log))
+    return card, next(iter(re.findall(r"MIG-[\w-]+", log)), None), float(start), float(end)
+
+
+@pytest.mark.parametrize("disturbed", [False, True], ids=["calm", "disturbed"])
+def test_short_pods_of_every_shape_all_succeed_and_never_share_a_slice(cluster, disturbed):
+    rng = random.Random(7)
+    shapes = rng.choices(list(SHAPES), SHAPES.values(), k=PODS)
+    waiting, uses, disturbances = {}, [], []
+    while len(uses) < PODS:
+        while shapes and len(waiting) < IN_FLIGHT:
+            shape = shapes.pop()
+            resource = f"nvidia.com/mig-{shape}" if shape else GPU
+            waiting[cluster.create(pod(None, JOB, resource=resource))] = shape
+
+        def ended():
+            found = cluster.api("list", kinds.POD, dict, namespace="default")
+            failed = [each["status"] for each in found if each["status"]["phase"] == "Failed"]
+            if failed:
+                pytest.fail(f"a pod failed: {failed[0]}")
+            done = (e["metadata"]["name"] for e in found if e["status"]["phase"] == "Succeeded")
+            return [name for name in done if name in waiting]
+
+        for name in eventually(ended, seconds=120, every=0.25):
+            uses.append(use_of(cluster, name))
+            assert bool(uses[-1][1]) == bool(waiting.pop(name))
+            cluster.delete(name)
+            if disturbed and len(uses) % 6 == 3:
+                disturbances.append(disturb(cluster, rng))
+
+    for at, (card, part, start, end) in enumerate(uses):
+        for other_card, other_part, other_start, other_end in uses[:at]:
+            same = card == other_card and (part == other_part or not (part and other_part))
+            assert not (same and start < other_end and other_start < end)
+    eventually(lambda: not cluster.placeholders())
+    print(f"\n{PODS} pods succeeded, through {sorted(filter(None, disturbances))}")
+
+
+def failures_at_the_instant_of_withdrawal(cluster):
+    """Aims a pod at a free GPU just as a policy takes it away, a little later each time."""
+    failures = []
+    for delay in (0, 0.002, 0.005, 0.01, 0.02, 0.04, 0, 0.005):
+        cluster.set_policy(exclude=[0])
+        cluster.wait_allocatable("one", 1)
+        cluster.wait_reason("one", "Ready", "Offered")
+        cluster.set_policy(exclude=[0, 1])
+        time.sleep(delay)
+        name = cluster.create(pod("one", "true"))
+
+        def outcome(name=name):
+            found = cluster.pod(name)
+            if "nodeName" not in found["spec"]:
+                return cluster.events(name, "FailedScheduling") and "waits"
+            return found["status"]["phase"] != "Pending" and found["status"].get("reason", "ran")
+
+        if (result := eventually(outcome)) not in ("waits", "ran"):
+            failures.append(result)
+        cluster.clear()
+        if failures:
+            break
+    return failures
+
+
+def test_pods_aimed_at_a_withdrawal_fail_only_with_the_protection_off(cluster):
+    cluster.set_layout("one", "all-disabled")
+    assert failures_at_the_instant_of_withdrawal(cluster) == []
+
+    container = {"name": "agent", "command": ["python3", "-c", UNPROTECTED]}
+    patch = json.dumps({"spec": {"template": {"spec": {"containers": [container]}}}})
+    cluster.sandbox.kubectl("-n", names.NAMESPACE, "patch", "ds", names.AGENT, "-p", patch)
+
+    def replaced():
+        agent = cluster.agent("one")
+        return agent and UNPROTECTED in agent["spec"]["containers"][0]["command"] and is_ready(agent)
+
+    eventually(replaced)
+    assert failures_at_the_instant_of_withdrawal(cluster) == ["UnexpectedAdmissionError"]
