@@ -2,6 +2,8 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from gpuyard.api.names import AGENT_PORT
+
 
 class Scrape:
     def __init__(self, text):
@@ -24,3 +26,14 @@ class Scrape:
 
     def by(self, label, name, **labels):
         return {each.labels.get(label): each.value for each in self.find(name, **labels)}
+
+
+def proxy_path(pod, port):
+    """Where the API server passes on a pod's metrics."""
+    meta = pod["metadata"]
+    return f"/api/v1/namespaces/{meta['namespace']}/pods/{meta['name']}:{port}/proxy/metrics"
+
+
+def scrape_agent(cluster, node):
+    path = proxy_path(cluster.agent(node), AGENT_PORT)
+    return Scrape(cluster.sandbox.kubectl("get", "--raw", path).stdout)

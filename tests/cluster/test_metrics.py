@@ -1,0 +1,224 @@
+"""A real Prometheus scrapes the agent and the controller, through the API server's proxy."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+import urllib.parse
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from gpuyard.api import names
+from gpuyard.kube import kinds
+from gpuyard.sandbox import cache, programs
+from gpuyard.sandbox.cluster import NodeSpec
+from gpuyard.sandbox.programs import apt
+from tests.cluster.helpers import Cluster, eventually, is_ready, pod
+from tests.exposition import proxy_path, scrape_agent
+
+MONITORING = Path(__file__).parents[2] / "monitoring"
+SLICE = "nvidia.com/mig-1g.10gb"
+WHOLE, CUT, SHARED = 0, 1, 2
+POLICY = {
+    "apiVersion": f"{names.GROUP}/v1alpha1",
+    "kind": "GpuPolicy",
+    "metadata": {"name": "metrics"},
+    "spec": {
+        "sharing": [
+            {
+                "resource": "nvidia.com/gpu",
+                "replicas": 4,
+                "gpus": [SHARED],
+                "rename": "nvidia.com/gpu.shared",
+            }
+        ],
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def promtool():
+    """From the distribution, because conda-forge's Prometheus comes without it."""
+
+    def fetch(directory):
+        with tempfile.TemporaryDirectory() as scratch:
+            tree = apt.unpack(["promtool"], Path(scratch), lambda *progress: None)
+            shutil.copy(tree / "usr/bin/promtool", directory)
+
+    path = shutil.which("promtool") or cache.entry("tools", "promtool", fetch) / "promtool"
+    return lambda *arguments, stdin="": subprocess.run(
+        [path, *arguments], input=stdin, capture_output=True, text=True
+    )
+
+
+@pytest.fixture(scope="module")
+def cluster(start_sandbox):
+    node = NodeSpec("gpu", "h100-80gb:2+t4:1")
+    with start_sandbox(node, install=False) as sandbox, Cluster(sandbox) as cluster:
+        sandbox.node("gpu").machine.partition(CUT, ["1g.10gb"] * 7)
+        sandbox.install()
+        cluster.create(POLICY)
+        cluster.wait_allocatable("gpu", 7, SLICE)
+        cluster.wait_allocatable("gpu", 4, "nvidia.com/gpu.shared")
+        cluster.wait_allocatable("gpu", 1)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def pods(cluster):
+    """A busy pod on the whole GPU, an idle one on a slice, and two that share the T4."""
+    resources = {"whole": "nvidia.com/gpu", "slice": SLICE}
+    resources |= dict.fromkeys(["large", "small"], "nvidia.com/gpu.shared")
+    pods = {
+        role: cluster.create(pod("gpu", "sleep 3600 & sleep 3600 & wait", resource=name))
+        for role, name in resources.items()
+    }
+    for name in pods.values():
+        cluster.wait_phase(name, "Running")
+    node = cluster.sandbox.node("gpu")
+
+    def processes(role):
+        """As the node numbers them."""
+        script = f"grep -lsw HOSTNAME={pods[role]} /proc/[0-9]*/environ | cut -d/ -f3"
+        found = node.run(["sh", "-c", script]).stdout.split()
+        return len(found) == 3 and [int(pid) for pid in found]
+
+    whole, large, small = (
+        eventually(lambda role=role: processes(role)) for role in ("whole", "large", "small")
+    )
+    node.machine.set_processes(WHOLE, whole)
+    node.machine.set_processes(SHARED, [*large, small[0]])
+    node.machine.set_load(WHOLE, 90)
+    node.machine.set_load(SHARED, 40)
+    node.machine.fault(WHOLE, "xid", 31)
+    return pods
+
+
+@pytest.fixture(scope="module")
+def query(cluster, pods, tmp_path_factory):
+    def controllers():
+        label = f"app.kubernetes.io/name={names.CONTROLLER}"
+        return list(filter(is_ready, cluster.api("list", kinds.POD, dict, labels=label)))
+
+    paths = [proxy_path(each, names.CONTROLLER_PORT) for each in eventually(controllers)]
+    paths.append(proxy_path(cluster.agent("gpu"), names.AGENT_PORT))
+    server = cluster.sandbox.connection().server.removeprefix("https://")
+    pki = cluster.sandbox.kubeconfig.parent / "pki"
+    files = {"ca_file": "ca.crt", "cert_file": "admin.crt", "key_file": "admin.key"}
+    job = {
+        "scheme": "https",
+        "tls_config": {option: str(pki / name) for option, name in files.items()},
+        "static_configs": [{"targets": [server]}],
+    }
+    config = {
+        "global": {"scrape_interval": "1s"},
+        "rule_files": [str(MONITORING / "alerts.yaml")],
+        "scrape_configs": [job | {"job_name": path, "metrics_path": path} for path in paths],
+    }
+    directory = tmp_path_factory.mktemp("prometheus")
+    (directory / "prometheus.yml").write_text(json.dumps(config))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def query(expression):
+        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        with direct.open(url, timeout=30) as reply:
+            return json.load(reply)["data"]["result"]
+
+    def scraping():
+        with suppress(OSError):
+            return len(query("up == 1")) == len(paths)
+
+    command = [programs.tool("prometheus"), f"--web.listen-address={address}", "--log.level=warn"]
+    with subprocess.Popen(command, cwd=directory) as prometheus:
+        try:
+            eventually(scraping)
+            yield query
+        finally:
+            prometheus.kill()
+
+
+def expect(query, expression, label, expected):
+    def matches():
+        found = {each["metric"].get(label): float(each["value"][1]) for each in query(expression)}
+        assert found == expected
+        return True
+
+    eventually(matches)
+
+
+def every_query_returns_data(query, dashboard, count):
+    panels = json.loads(dashboard.read_text())["panels"]
+    expressions = [target["expr"] for panel in panels for target in panel["targets"]]
+    assert len(expressions) == count
+    filled = [re.sub(r"\$\w+", ".*", e.replace("$__rate_interval", "1m")) for e in expressions]
+
+    def answered():
+        assert [expression for expression in filled if not query(expression)] == []
+        return True
+
+    eventually(answered)
+
+
+def test_nvidias_dashboard_has_data(shared, query):
+    dashboard = shared / "data/dcgm-exporter/grafana/dcgm-exporter-dashboard.json"
+    every_query_returns_data(query, dashboard, 8)
+
+
+def test_our_dashboard_has_data(query):
+    every_query_returns_data(query, MONITORING / "dashboard.json", 16)
+
+
+def test_a_device_carries_the_name_of_the_one_pod_that_has_it(query, pods):
+    expect(query, "DCGM_FI_DEV_GPU_UTIL", "pod", {pods["whole"]: 90, None: 40})
+    slices = 'count by (pod) (DCGM_FI_DEV_FB_FREE{GPU_I_PROFILE="1g.10gb"})'
+    expect(query, slices, "pod", {pods["slice"]: 1, None: 6})
+
+
+def test_a_shared_gpus_memory_is_charged_to_the_pods_that_use_it(query, pods):
+    memory = f'gpuyard_pod_memory_bytes{{gpu="{SHARED}"}} / 2^20'
+    expect(query, memory, "pod", {pods["large"]: 768, pods["small"]: 256})
+    expect(query, f'sum(DCGM_FI_DEV_FB_USED{{gpu="{SHARED}"}})', "pod", {None: 1024})
+
+
+def test_only_the_idle_holder_is_marked(query, pods):
+    idle = "count by (pod) (gpuyard_pod_idle_since_timestamp_seconds)"
+    expect(query, idle, "pod", {pods["slice"]: 1})
+
+
+def test_an_applications_xid_is_counted_and_the_gpu_stays_healthy(query):
+    expect(query, 'gpuyard_xid_errors_total{kind="application"}', "xid", {"31": 1})
+    expect(query, "gpuyard_gpu_healthy", "gpu", {"0": 1, "1": 1, "2": 1})
+
+
+def test_promtool_objects_only_to_the_names_that_dcgm_exporter_chose(cluster, query, promtool):
+    lines = scrape_agent(cluster, "gpu").text.splitlines(keepends=True)
+    ours = "".join(line for line in lines if "DCGM_FI_" not in line)
+    assert "gpuyard_pod_memory_bytes{" in ours
+    checked = promtool("check", "metrics", stdin=ours)
+    assert (checked.returncode, checked.stderr) == (0, "")
+
+    remarks = promtool("check", "metrics", stdin="".join(lines)).stderr.splitlines()
+    assert {remark.partition(" ")[2] for remark in remarks} == {
+        "label names should be written in 'snake_case' not 'camelCase'",
+        'counter metrics should have "_total" suffix',
+        "metric name should not include type 'counter'",
+    }
+
+
+def test_the_alert_rules_pass_their_tests(promtool):
+    tested = promtool("test", "rules", MONITORING / "alerts.test.yaml")
+    assert tested.returncode == 0, tested.stdout + tested.stderr
+
+
+def test_a_lost_gpu_shows_as_unhealthy_while_the_others_report(cluster, query):
+    cluster.sandbox.node("gpu").machine.fault(SHARED, "lost")
+    expect(query, "gpuyard_gpu_healthy", "gpu", {"0": 1, "1": 1, "2": 0})
+    expect(query, "DCGM_FI_DEV_XID_ERRORS", "gpu", {"0": 31, "1": 0, "2": 79})
+    expect(query, "count by (gpu) (DCGM_FI_DEV_POWER_USAGE)", "gpu", {"0": 1, "1": 1})
