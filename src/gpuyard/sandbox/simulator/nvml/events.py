@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import select
 import time
+from functools import cache
 
 from ..cvalues import fill
 from . import status
@@ -10,6 +14,7 @@ from .calls import GPU, Call, Target, export, handle, require
 from .device import NO_INSTANCE
 
 _POLL_SECONDS = 0.1
+_IN_MOVED_TO = 0x80
 
 
 def _event_set(call: Call, number: int) -> dict[int, tuple[int, int]]:
@@ -41,6 +46,7 @@ def register(call: Call, device: Target, types: int, number: int) -> None:
 
 @export("nvmlEventSetWait_v2", "npn")
 def wait(call: Call, number: int, data: object, milliseconds: int) -> None:
+    changes = _changes(call.session.store.directory)
     deadline = time.monotonic() + milliseconds / 1000
     while True:
         watched = _event_set(call, number)
@@ -55,4 +61,19 @@ def wait(call: Call, number: int, data: object, milliseconds: int) -> None:
                 return
         left = deadline - time.monotonic()
         require(left > 0, status.TIMEOUT)
-        time.sleep(min(left, _POLL_SECONDS))
+        if changes is None:
+            time.sleep(min(left, _POLL_SECONDS))
+        elif select.select([changes], [], [], left)[0]:
+            os.read(changes, 65536)
+
+
+@cache
+def _changes(directory: str) -> int | None:
+    """Readable when the state is replaced, so that waiting costs as little as on a real card.
+
+    None if the user has no inotify instance left.
+    """
+    libc = ctypes.CDLL(None)
+    descriptor: int = libc.inotify_init1(os.O_CLOEXEC)
+    watching = libc.inotify_add_watch(descriptor, os.fsencode(directory), _IN_MOVED_TO) >= 0
+    return descriptor if watching else None

@@ -66,8 +66,11 @@ class Nvml:
             values = [_read(state, letter, argument) for letter, argument in inputs]
             return export.function(Call(symbol, session, state), *values)
 
-        gpus = [self._gpu(letter, argument) for letter, argument in inputs if letter in _HANDLES]
-        state = store.admit(symbol, gpus)
+        state = store.read()
+        gpus = [_gpu(state, letter, argument) for letter, argument in inputs if letter in _HANDLES]
+        # Each look at the state reads its file, which would be most of what a call costs.
+        if state["rules"] or any(state["cards"][gpu]["hung"] for gpu in gpus):
+            state = store.admit(symbol, gpus)
         if export.writes:
             with store.edit() as state:
                 result = run(state)
@@ -76,11 +79,11 @@ class Nvml:
             result = run(state)
         _write([each for each in arguments[len(inputs) :] if cvalues.is_pointer(each)], result)
 
-    def _gpu(self, letter: str, argument: Any) -> int:
-        kind, gpu, _ = calls.split(cvalues.number(argument))
-        known = kind in _HANDLES[letter] and gpu < len(self._session.store.read()["cards"])
-        require(known, status.INVALID_ARGUMENT)
-        return gpu
+
+def _gpu(state: State, letter: str, argument: Any) -> int:
+    kind, gpu, _ = calls.split(cvalues.number(argument))
+    require(kind in _HANDLES[letter] and gpu < len(state["cards"]), status.INVALID_ARGUMENT)
+    return gpu
 
 
 def _publish(store: Store, state: State) -> None:
