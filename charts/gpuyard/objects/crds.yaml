@@ -51,7 +51,8 @@
               type: object
             spec:
               type: object
-              description: What the controller asks of the node's agent.
+              description: What the controller and `gpuyard gpu` ask of the node's
+                agent.
               properties:
                 releaseDriver:
                   type: boolean
@@ -74,6 +75,44 @@
                     - mig
                   description: By GPU UUID, under the layout on-demand. Others stay
                     as they are.
+                quarantine:
+                  type: object
+                  additionalProperties:
+                    type: object
+                    description: What a person did to a GPU, on the record.
+                    properties:
+                      by:
+                        type: string
+                      time:
+                        type: string
+                      reason:
+                        type: string
+                    required:
+                    - by
+                    - time
+                  description: By UUID, GPUs that were taken out by hand.
+                released:
+                  type: object
+                  additionalProperties:
+                    type: object
+                    description: What a person did to a GPU, on the record.
+                    properties:
+                      by:
+                        type: string
+                      time:
+                        type: string
+                      reason:
+                        type: string
+                    required:
+                    - by
+                    - time
+                  description: By GPU UUID. Each new time clears the verdicts so far.
+                distrustedFaults:
+                  type: array
+                  items:
+                    type: string
+                  description: Faults that withdraw nothing, because most of the cluster
+                    has them.
             status:
               type: object
               description: Written by the node's agent.
@@ -157,6 +196,10 @@
                         format: int64
                         nullable: true
                         description: The NUMA node that it is attached to.
+                      fault:
+                        type: string
+                        description: The verdict against it or a slice, even a distrusted
+                          one.
                       pciId:
                         type: string
                         description: Vendor and device, such as 10de:2330.
@@ -225,6 +268,12 @@
                           - profile
                           - start
                           - size
+                      withheld:
+                        type: object
+                        additionalProperties:
+                          type: string
+                        description: By UUID, why single slices of a Ready GPU are
+                          not offered.
                     required:
                     - address
                     - state

@@ -40,7 +40,7 @@ def command(
     driver and container toolkit, and waits for gpuyard's agent. It stops at the first failure.
     """
     client, unique = cluster.client(kubeconfig, context), list(dict.fromkeys(names))
-    asyncio.run(_undo(client, unique, dry_run) if undo else _move(client, unique, dry_run, timeout))
+    asyncio.run((_undo if undo else _move)(client, unique, dry_run, timeout))
 
 
 async def _move(client: Client, names: list[str], dry_run: bool, timeout: int) -> None:
@@ -60,7 +60,7 @@ async def _move(client: Client, names: list[str], dry_run: bool, timeout: int) -
             _say(f"{node.name}: gpuyard serves {_listed(now)}{changed}")
 
 
-async def _undo(client: Client, names: list[str], dry_run: bool) -> None:
+async def _undo(client: Client, names: list[str], dry_run: bool, timeout: int) -> None:
     async with client:
         for node in [await client.get(kinds.NODE, name, marks.Node) for name in names]:
             if not marks.migration_record(node):
@@ -68,8 +68,8 @@ async def _undo(client: Client, names: list[str], dry_run: bool) -> None:
                 continue
             _show(node, marks.before_migration(node))
             if not dry_run:
-                await migration.undo(client, node.name)
-                _say(f"{node.name}: the agent stands back when NVIDIA's plugin returns")
+                await migration.undo(client, node.name, timeout)
+                _say(f"{node.name}: its labels are back, and NVIDIA's plugin can return")
 
 
 def _show(node: marks.Node, labels: marks.Changes) -> None:

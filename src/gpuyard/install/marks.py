@@ -14,6 +14,8 @@ _CORDONED = f"{names.GROUP}/cordoned"
 _SHIELDED = f"{names.GROUP}/shielded"
 # The labels that `migrate` changed, as JSON, with the values that they had. Null: it was not there.
 MIGRATED = f"{names.GROUP}/migrated"
+# As the value of a deploy label, it keeps both NVIDIA's plugin and our agent off the GPUs.
+UNDOING = "paused-for-gpuyard"
 
 _NFD_LIST = "nfd.node.kubernetes.io/feature-labels"
 _NFD_PREFIX = "feature.node.kubernetes.io/"
@@ -91,7 +93,7 @@ def before_migration(node: Node) -> Changes:
     return {
         key: value
         for key, value in migration_record(node).items()
-        if labels.get(key) in (None, "false") or key in ours
+        if labels.get(key) in (None, "false", UNDOING) or key in ours
     }
 
 

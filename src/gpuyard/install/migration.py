@@ -7,10 +7,11 @@ from gpuyard.api import gpunode, names
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory, marks, nodes
 from gpuyard.install.marks import Changes, Node
+from gpuyard.install.parts import NAME_LABEL
 from gpuyard.install.rollout import OTHER_PLUGIN
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import GpuNode
+from gpuyard.kube.objects import GpuNode, MetadataOnly
 
 _DEPLOY = "nvidia.com/gpu.deploy."
 PLUGIN_LABEL = f"{_DEPLOY}device-plugin"
@@ -38,7 +39,8 @@ _DISCOVERED = re.compile(
 def handover(node: Node) -> Changes:
     """The labels to change first. None removes one."""
     labels = node.metadata.labels
-    if paused := [k for k, v in labels.items() if k.startswith(_DEPLOY) and v.startswith("paused")]:
+    deployed = {key: value for key, value in labels.items() if key.startswith(_DEPLOY)}
+    if paused := [k for k, v in deployed.items() if v.startswith("paused") and v != marks.UNDOING]:
         raise GpuyardError(
             f"NVIDIA's operator is at work on {node.name}: {paused[0]} is {labels[paused[0]]}.",
             "Wait until it has finished.",
@@ -119,8 +121,31 @@ async def migrate(client: Client, name: str, timeout: float) -> dict[str, int]:
     return nodes.offered(await client.get(kinds.NODE, name, Node))
 
 
-async def undo(client: Client, name: str) -> None:
-    """Puts the labels back. The agent stands back when it sees NVIDIA's plugin return."""
+async def undo(client: Client, name: str, timeout: float) -> None:
+    """Puts the labels back, once an agent that never served the node has replaced this one.
+
+    When a plugin's stream ends, kubelet drops whichever plugin has the resource by then. So ours
+    must end before NVIDIA's returns, and not at some later upgrade.
+    """
+    await nodes.change(client, name, lambda it: marks.recorded(it, {PLUGIN_LABEL: marks.UNDOING}))
+
+    async def agents() -> set[str]:
+        labels, fields = f"{NAME_LABEL}={names.AGENT}", f"spec.nodeName={name}"
+        pods = await client.list(
+            kinds.POD, MetadataOnly, namespace=names.NAMESPACE, labels=labels, fields=fields
+        )
+        return {pod.metadata.name for pod in pods}
+
+    async def gone() -> bool:
+        return not old & await agents()
+
+    for pod in (old := await agents()):
+        await client.delete(kinds.POD, pod, namespace=names.NAMESPACE)
+    if not await nodes.until(gone, timeout):
+        raise GpuyardError(
+            f"The agent on {name} has not stopped after {timeout:g} s.",
+            "Check that the node is up, and run the command again.",
+        )
     await nodes.change(
         client, name, lambda it: it.patch(marks.before_migration(it), {marks.MIGRATED: None})
     )

@@ -1,0 +1,152 @@
+"""Moving over from a stand-in for NVIDIA's plugin, node by node. The tests follow each other."""
+
+import pytest
+from click.testing import CliRunner
+
+from gpuyard.cli.main import main
+from gpuyard.kube import kinds
+from gpuyard.sandbox.cluster import NodeSpec
+from tests.cluster.helpers import Cluster, eventually, pod
+from tests.cluster.test_install import install, thing
+
+PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
+OPERATORS = {
+    PLUGIN: "true",
+    "nvidia.com/gpu.deploy.driver": "true",
+    "nvidia.com/gpu.deploy.dcgm-exporter": "true",
+    "nvidia.com/mig.config": "all-disabled",
+    "nvidia.com/gfd.timestamp": "1",
+    "nvidia.com/gpu.product": "Tesla-T4",
+}
+# As NVIDIA's does, it names its devices by UUID, serves nvidia-gpu.sock and registers only once.
+STAND_IN = """
+import asyncio, logging, pathlib, re, signal, types
+from gpuyard.kubelet import deviceplugin_pb2 as pb, plugin
+
+class Allocator:
+    def prefer(self, free, required, size):
+        return [device.id for device in free][:size]
+
+    def allocate(self, devices):
+        return pb.ContainerAllocateResponse(envs={"NVIDIA_VISIBLE_DEVICES": devices[0].id})
+
+async def main():
+    plugin._RETRY_SECONDS = 3600
+    folder = pathlib.Path("/plugins")
+    served = plugin.DevicePlugin(folder, "nvidia.com/gpu", Allocator(), lambda: None)
+    served._socket = folder / "nvidia-gpu.sock"
+    cards = "".join(each.read_text() for each in pathlib.Path("/cards").glob("*/information"))
+    ids = sorted(re.findall(r"GPU-[-0-9a-f]+", cards))
+    served.offer([types.SimpleNamespace(id=id, healthy=True, numa_node=None) for id in ids])
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+    await served.run()
+
+logging.basicConfig(level="INFO")
+asyncio.run(main())
+"""
+
+
+def stand_in(image):
+    paths = {"plugins": "/var/lib/kubelet/device-plugins", "cards": "/proc/driver/nvidia/gpus"}
+    container = {
+        "name": "plugin",
+        "image": image,
+        "command": ["python3", "-c", STAND_IN],
+        "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in paths],
+    }
+    spec = {
+        "nodeSelector": {PLUGIN: "true"},
+        "containers": [container],
+        "volumes": [{"name": name, "hostPath": {"path": path}} for name, path in paths.items()],
+    }
+    app = {"app": "nvidia-device-plugin-daemonset"}
+    return thing(
+        kinds.DAEMON_SET,
+        app["app"],
+        metadata={"namespace": "kube-system"},
+        spec={
+            "selector": {"matchLabels": app},
+            "template": {"metadata": {"labels": app}, "spec": spec},
+        },
+    )
+
+
+@pytest.fixture(scope="module")
+def cluster(start_sandbox):
+    nodes = [NodeSpec(name, "t4:2", labels=OPERATORS) for name in "ab"]
+    with start_sandbox(*nodes, install=False) as sandbox, Cluster(sandbox) as cluster:
+        cluster.create(stand_in(sandbox.images.gpuyard))
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def old_pod(cluster):
+    """It got its GPU from the other plugin, before gpuyard came."""
+    name = cluster.start(pod("a"))
+    return name, cluster.container(name)
+
+
+def migrate(cluster, *args, status=0):
+    kubeconfig = f"--kubeconfig={cluster.sandbox.kubeconfig}"
+    result = CliRunner().invoke(main, ["migrate", kubeconfig, *args])
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def given(cluster, node):
+    """What a new pod gets: gpuyard gives a device node, and the stand-in a variable."""
+    return cluster.run(pod(node, "ls /dev/nvidia[0-9] 2>/dev/null || echo $NVIDIA_VISIBLE_DEVICES"))
+
+
+def plugin_log(cluster, node):
+    on_node = "--namespace=kube-system", f"--field-selector=spec.nodeName={node}"
+    name = cluster.sandbox.kubectl("get", "pods", "-oname", *on_node).stdout.strip()
+    return cluster.sandbox.kubectl("logs", on_node[0], name, check=False).stdout
+
+
+def theirs(cluster, node):
+    return {key: value for key, value in cluster.labels(node).items() if "nvidia.com/" in key}
+
+
+def test_install_finishes_and_says_where_it_stands_back(cluster, old_pod):
+    result = install(cluster.sandbox)
+    assert result.exit_code == 0, result.output
+    assert "It stands back on a, b," in result.stdout
+
+
+def test_nothing_changes_in_a_dry_run_or_if_one_name_is_wrong(cluster):
+    assert "a: nvidia.com/mig.config: all-disabled -> (none)" in migrate(cluster, "--dry-run", "a")
+    assert "There is no node c." in migrate(cluster, "a", "c", status=1)
+    assert theirs(cluster, "a") == OPERATORS
+
+
+def test_moves_one_node_and_leaves_its_pod_and_the_other_node_alone(cluster, old_pod):
+    assert "a: gpuyard serves 2 nvidia.com/gpu\n" in migrate(cluster, "a")
+    labels = theirs(cluster, "a")
+    assert {key: labels[key] for key in OPERATORS if key in labels} == {
+        PLUGIN: "false",
+        "nvidia.com/gpu.deploy.driver": "true",
+        "nvidia.com/gpu.deploy.dcgm-exporter": "false",
+        "nvidia.com/gpu.product": "Tesla-T4",
+    }
+    assert theirs(cluster, "b") == OPERATORS
+
+    name, container = old_pod
+    held = cluster.shell(name, "echo $NVIDIA_VISIBLE_DEVICES").strip()
+    other = f"grep -L {held} /proc/driver/nvidia/gpus/*/information | xargs grep Minor"
+    free = cluster.sandbox.node("a").run(["sh", "-c", other]).stdout.split()[-1]
+    assert given(cluster, "a") == f"/dev/nvidia{free}\n"
+    assert given(cluster, "b").startswith("GPU-")
+    assert cluster.container(name) == container
+
+
+def test_undo_gives_the_node_back_for_good(cluster, old_pod):
+    migrate(cluster, "--undo", "a")
+    cluster.wait_reason("a", "Ready", "OtherPlugin")
+    eventually(lambda: "Registered" in plugin_log(cluster, "a"))
+    assert theirs(cluster, "a").items() >= OPERATORS.items()
+    cluster.sandbox.node("a").restart("agent")
+    assert given(cluster, "a").startswith("GPU-")
+    name, container = old_pod
+    assert cluster.container(name) == container
+    assert "no migration to undo" in migrate(cluster, "--undo", "a")
