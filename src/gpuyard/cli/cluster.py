@@ -1,6 +1,7 @@
 """What the commands that talk to a cluster share."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from gpuyard.kube import kubeconfig
 from gpuyard.kube.client import Client
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 def options(command: F) -> F:
@@ -27,3 +29,13 @@ def options(command: F) -> F:
 def client(path: Path | None, context: str | None) -> Client:
     """For `async with`, from the values of those two options."""
     return Client(kubeconfig.load(path, context))
+
+
+def run(client: Client, work: Callable[[Client], Awaitable[T]]) -> T:
+    """Opens the client, does the work, and closes it."""
+
+    async def session() -> T:
+        async with client:
+            return await work(client)
+
+    return asyncio.run(session())

@@ -17,6 +17,8 @@ COMMANDS = {
     "apply": "Check a policy file, show its effect on each node, and apply it.",
     "import": "Turn the configuration of NVIDIA's stack into policies.",
     "migrate": "Move a node over from NVIDIA's stack.",
+    "status": "Show every node's GPUs, with their slices, holders and health.",
+    "gpu": "Quarantine a GPU by hand, or release it.",
     "mig": "Plan, apply, check or export MIG layouts with no cluster.",
     "host": "Prepare this machine for NVIDIA's driver.",
     "simulate": "Replay a workload trace against ways of cutting GPUs.",

@@ -65,6 +65,18 @@ class _Version(Slim, frozen=True):
     git_version: str
 
 
+class _User(Slim, frozen=True):
+    username: str = ""
+
+
+class _ReviewStatus(Slim, frozen=True):
+    user_info: _User
+
+
+class _Review(Slim, frozen=True):
+    status: _ReviewStatus
+
+
 class Client:
     """Use it with `async with`. Calls raise a KubeError at the latest after `deadline` seconds.
 
@@ -91,6 +103,15 @@ class Client:
         """The server's version, such as `v1.34.3-eks-1a2b3c`."""
         request = Request("read the cluster's version", "GET", "/version")
         return (await self._call(request, _Version)).git_version
+
+    async def user(self) -> str:
+        """The name under which the server knows whoever uses this client."""
+        group = "authentication.k8s.io/v1"
+        review = {"apiVersion": group, "kind": "SelfSubjectReview"}
+        request = Request(
+            "learn who you are", "POST", f"/apis/{group}/selfsubjectreviews", {}, review
+        )
+        return (await self._call(request, _Review)).status.user_info.username
 
     async def get(self, kind: Kind, name: str, into: type[T], *, namespace: str | None = None) -> T:
         request = Request(f"get {kind.kind} {name}", "GET", kind.path(name, namespace))
@@ -185,6 +206,19 @@ class Client:
         )
         with suppress(NotFound):
             await self._transport.read(request, self._deadline)
+
+    async def proxy(self, pod: str, port: int, path: str, *, namespace: str, seconds: float) -> str:
+        """What a pod answers to an HTTP GET, which the API server passes on."""
+        url = kinds.POD.path(pod, namespace) + f":{port}/proxy{path}"
+        request = Request(f"reach Pod {namespace}/{pod}", "GET", url, accept="*/*")
+        return (await self._transport.read(request, seconds)).decode(errors="replace")
+
+    async def log(self, pod: str, *, namespace: str, last: int, previous: bool = False) -> str:
+        """The `last` lines of a pod with one container, or with `previous` of its run before."""
+        query = {"tailLines": str(last), "previous": str(previous).lower(), "timestamps": "true"}
+        url = kinds.POD.path(pod, namespace, "log")
+        request = Request(f"read the log of Pod {namespace}/{pod}", "GET", url, query)
+        return (await self._transport.read(request, self._deadline)).decode(errors="replace")
 
     async def pages(
         self, selection: Selection

@@ -26,6 +26,8 @@ class Connection:
     credentials: Callable[[bool], Awaitable[Credentials]]
     tls_server_name: str | None = None
     proxy: str | None = field(default=None, repr=False)
+    # The kubeconfig context's, for commands that are given none.
+    namespace: str = "default"
 
     @classmethod
     def in_cluster(cls) -> Self:

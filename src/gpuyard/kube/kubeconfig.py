@@ -44,6 +44,7 @@ class _Cluster(msgspec.Struct, rename="kebab", omit_defaults=True):
 class _Context(msgspec.Struct):
     cluster: str
     user: str | None = None
+    namespace: str | int | None = None
 
 
 class _Entry(msgspec.Struct):
@@ -90,6 +91,7 @@ def load(path: Path | None = None, context: str | None = None) -> Connection:
         _Login(f"context {name!r} of {_names(files)}", cluster, user).credentials,
         cluster.tls_server_name or None,
         _url(found, "proxy", proxy if "://" in proxy else f"http://{proxy}") if proxy else None,
+        str(chosen.namespace or "default"),
     )
 
 

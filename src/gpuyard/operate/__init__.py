@@ -1,0 +1,1 @@
+"""Day-to-day operation: what each GPU is doing, why a pod waits, and what is amiss."""

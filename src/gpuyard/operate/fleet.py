@@ -1,0 +1,130 @@
+"""Every GPU node as its agent reports it, and whether that report can be believed."""
+
+import asyncio
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from gpuyard.api import gpunode, names
+from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus
+from gpuyard.api.meta import Condition
+from gpuyard.errors import GpuyardError
+from gpuyard.install.parts import NAME_LABEL
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import NotFound
+from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.operate.pods import Pod
+
+QUARANTINED = "Quarantined"
+DRIVER_ROLLOUT = "DriverRollout"
+
+
+class NodeReport(Struct, frozen=True, kw_only=True):
+    """`stale` says why `status` may be out of date, and is empty while its agent keeps it up."""
+
+    node: Node
+    agent: Pod | None = None
+    spec: GpuNodeSpec = GpuNodeSpec()
+    status: GpuNodeStatus = GpuNodeStatus()
+
+    @property
+    def name(self) -> str:
+        return self.node.metadata.name
+
+    @property
+    def simulated(self) -> bool:
+        return self.node.metadata.labels.get(names.SIMULATED_LABEL) == "true"
+
+    @property
+    def down(self) -> bool:
+        return not any(
+            c.type == "Ready" and c.status == "True" for c in self.node.status.conditions
+        )
+
+    @property
+    def stale(self) -> str:
+        if self.down:
+            return "the node is not Ready"
+        if not self.agent:
+            return "no agent runs on the node"
+        # An agent that reports a broken driver is rightly unready, and still at work.
+        if self.agent.ready or (self.agent.runs and self.failing(gpunode.DRIVER_READY)):
+            return ""
+        return f"its agent {self.agent.metadata.name} is not ready"
+
+    def condition(self, type: str) -> Condition | None:
+        return next((each for each in self.status.conditions if each.type == type), None)
+
+    def failing(self, type: str) -> Condition | None:
+        found = self.condition(type)
+        return found if found and found.status == "False" else None
+
+    def holders(self, gpu: GpuStatus) -> list[str]:
+        """The pods on a card, or on any slice of it."""
+        return sorted(
+            {pod for uuid, _ in devices(gpu) for pod in self.status.holders.get(uuid, ())}
+        )
+
+
+def devices(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
+    """The UUID of the card and of each slice, with the slice's name."""
+    yield gpu.uuid, ""
+    for instance in sorted(gpu.instances, key=lambda each: each.start):
+        yield from ((each.uuid, each.name) for each in instance.slices)
+
+
+def gpu_name(gpu: GpuStatus) -> str:
+    return f"GPU {gpu.address if gpu.index is None else gpu.index}"
+
+
+async def read(client: Client, only: Sequence[str] = ()) -> list[NodeReport]:
+    """By name: the nodes that have GPUs or have yet to be looked at, or those in `only`."""
+    reports = await read_all(client)
+    by_name = {each.name: each for each in reports}
+    for name in only:
+        if name not in by_name:
+            raise GpuyardError(f"The cluster has no node {name!r}.", _suggest(name, by_name))
+    if only:
+        return [by_name[name] for name in dict.fromkeys(only)]
+    return [each for each in reports if names.NO_GPU_LABEL not in each.node.metadata.labels]
+
+
+async def read_all(client: Client) -> list[NodeReport]:
+    """Every node, from three lists however many there are."""
+    nodes, gpu_nodes, agents = await asyncio.gather(
+        client.list(kinds.NODE, Node), _gpu_nodes(client), own_pods(client, names.AGENT)
+    )
+    # During a rollout a node has two for a moment.
+    agent_of = {pod.spec.node_name: pod for pod in sorted(agents, key=lambda pod: pod.ready)}
+    reports = []
+    for node in sorted(nodes, key=lambda each: each.metadata.name):
+        own, agent = gpu_nodes.get(node.metadata.name, GpuNode()), agent_of.get(node.metadata.name)
+        reports.append(NodeReport(node=node, agent=agent, spec=own.spec, status=own.status))
+    return reports
+
+
+async def own_pods(client: Client, component: str) -> list[Pod]:
+    labels = f"{NAME_LABEL}={component}"
+    return await client.list(kinds.POD, Pod, namespace=names.NAMESPACE, labels=labels)
+
+
+class NotInstalled(GpuyardError):
+    def __init__(self) -> None:
+        super().__init__(
+            "gpuyard is not installed on this cluster.",
+            "Check the context, or run `gpuyard install`.",
+        )
+
+
+async def _gpu_nodes(client: Client) -> dict[str, GpuNode]:
+    try:
+        return {each.metadata.name: each for each in await client.list(kinds.GPU_NODE, GpuNode)}
+    except NotFound:
+        raise NotInstalled from None
+
+
+def _suggest(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean {near[0]}?" if near else "`gpuyard status` lists the GPU nodes."
