@@ -6,8 +6,9 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.kube import kinds
-from tests.cluster.helpers import eventually
+from tests.cluster.helpers import Cluster, eventually
 from tests.cluster.test_install import install, thing
+from tests.cluster.test_uninstall import uninstall
 
 HERE = f"--namespace={names.NAMESPACE}"
 
@@ -132,3 +133,31 @@ def test_service_monitors_select_the_services_ports(sandbox):
             "get", HERE, "services", "-l", label, f"-ojsonpath={{{port}}}"
         ).stdout.split()
     assert ports == [str(names.AGENT_PORT), str(names.CONTROLLER_PORT)]
+
+
+def test_an_uninstall_that_stops_half_way_can_be_taken_back_or_finished(sandbox):
+    """The node claims to be up, but no kubelet ends its agent. Then it is seen to be down."""
+    room = {"cpu": "8", "memory": "8Gi", "pods": "10"}
+    status = {"capacity": room, "conditions": [{"type": "Ready", "status": "True"}]}
+    linux = {"labels": {"kubernetes.io/os": "linux"}}
+    with Cluster(sandbox) as cluster:
+        installs(sandbox)
+        cluster.create(thing(kinds.NODE, "mute", metadata=linux, status=status))
+        eventually(lambda: cluster.agent("mute"))
+
+        def specs():
+            pair = (kinds.DAEMON_SET, names.AGENT), (kinds.DEPLOYMENT, names.CONTROLLER)
+            return [cluster.get(*each, names.NAMESPACE)["spec"] for each in pair]
+
+        before = specs()
+        assert "Still running after 1 s" in uninstall(cluster, "--yes", "--timeout=1").stderr
+        assert specs() != before
+        installs(sandbox)
+        assert specs() == before
+
+        down = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
+        cluster.api("patch", kinds.NODE, "mute", down, subresource="status")
+        result = uninstall(cluster, "--yes")
+    assert result.exit_code == 0, result.output
+    assert "goes when the pods on mute have" in result.stdout
+    assert "is still being deleted" in install(sandbox).stderr

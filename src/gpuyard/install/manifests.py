@@ -2,7 +2,7 @@
 
 from gpuyard.api import crd, names
 from gpuyard.install import platforms, rights, workloads
-from gpuyard.install.options import InstallOptions
+from gpuyard.install.options import InstallOptions, Platform
 from gpuyard.install.parts import NAME_LABEL, Manifest, labelled, manifest
 from gpuyard.kube import kinds
 
@@ -22,7 +22,7 @@ def objects(options: InstallOptions, *, nodes: int = 0) -> list[Manifest]:
     handler = platforms.runtime_handler(options.platform)
     runtime_class = manifest(kinds.RUNTIME_CLASS, RUNTIME_CLASS, handler=handler)
     return [
-        _namespace(options),
+        namespace(options.platform),
         *(manifest(kinds.CRD, it["metadata"]["name"], spec=it["spec"]) for it in crd.definitions()),
         *rights.objects(options.platform),
         manifest(
@@ -40,15 +40,15 @@ def objects(options: InstallOptions, *, nodes: int = 0) -> list[Manifest]:
     ]
 
 
-def _namespace(options: InstallOptions) -> Manifest:
+def namespace(platform: Platform) -> Manifest:
     modes = ("enforce", "audit", "warn")
     privileged = {f"pod-security.kubernetes.io/{mode}": "privileged" for mode in modes}
-    namespace = labelled(manifest(kinds.NAMESPACE, names.NAMESPACE), privileged)
-    if options.platform == "openshift":
+    made = labelled(manifest(kinds.NAMESPACE, names.NAMESPACE), privileged)
+    if platform == "openshift":
         # Otherwise OpenShift rewrites those labels, and gives the pods the cluster's node selector.
-        labelled(namespace, {"security.openshift.io/scc.podSecurityLabelSync": "false"})
-        namespace["metadata"]["annotations"] = {"openshift.io/node-selector": ""}
-    return namespace
+        labelled(made, {"security.openshift.io/scc.podSecurityLabelSync": "false"})
+        made["metadata"]["annotations"] = {"openshift.io/node-selector": ""}
+    return made
 
 
 def _service(name: str) -> Manifest:

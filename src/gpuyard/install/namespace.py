@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from gpuyard.api import names
-from gpuyard.install import inventory, nodes, parts
+from gpuyard.install import inventory, manifests, nodes, parts
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly, Pod
@@ -22,11 +22,6 @@ _KINDS = (
 )
 _MADE_BY_THE_CLUSTER = re.compile(r"(kube-root|openshift-service)-ca\.crt|.*-dockercfg-\w{5}")
 _OUR_OWNERS = (names.AGENT, names.CONTROLLER)
-_OUR_LABELS = (
-    parts.INSTALLED_LABEL,
-    *parts.PART_OF,
-    *(f"pod-security.kubernetes.io/{mode}" for mode in ("enforce", "audit", "warn")),
-)
 
 
 async def is_ours(client: Client) -> bool:
@@ -45,8 +40,10 @@ async def remove(client: Client, up: Collection[str], timeout: float) -> list[st
         if _is_foreign(item.metadata)
     ]
     if foreign:
-        unlabelled = {"metadata": {"labels": dict.fromkeys(_OUR_LABELS)}}
-        await client.patch(kinds.NAMESPACE, names.NAMESPACE, unlabelled)
+        # OpenShift's marks are all that any platform gets, and more.
+        ours = manifests.namespace("openshift")["metadata"]
+        unmarked = {part: dict.fromkeys(ours[part]) for part in ("labels", "annotations")}
+        await client.patch(kinds.NAMESPACE, names.NAMESPACE, {"metadata": unmarked})
         return [f"The namespace {names.NAMESPACE} stays, for it holds {parts.some(foreign)}."]
     await client.delete(kinds.NAMESPACE, names.NAMESPACE)
     pods = await client.list(kinds.POD, Pod, namespace=names.NAMESPACE)

@@ -51,9 +51,7 @@ async def _run(
 ) -> dict[str, str]:
     """The nodes on which it did not succeed, each with the cause."""
     selector = f"{NAME_LABEL}={_CLEANUP}"
-    made = {
-        (await client.create(_pod(node, agent_pod)))["metadata"]["name"]: node for node in targets
-    }
+    made = {(await client.create(_pod(node, agent_pod)))["metadata"]["name"] for node in targets}
     pods: list[Pod] = []
 
     async def finished() -> bool:
@@ -62,11 +60,12 @@ async def _run(
         return all(pod.finished for pod in pods)
 
     await nodes.until(finished, timeout)
-    failed = {
-        pod.spec.node_name: await _cause(client, pod)
-        for pod in pods
-        if pod.status.phase != "Succeeded"
-    }
+    failed = dict.fromkeys(targets, "its pod was deleted")
+    for pod in pods:
+        if pod.status.phase == "Succeeded":
+            del failed[pod.spec.node_name]
+        else:
+            failed[pod.spec.node_name] = await _cause(client, pod)
     for item in await inventory.items(client, kinds.POD, selector):
         await item.delete(client)
     return failed
