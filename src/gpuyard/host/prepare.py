@@ -1,0 +1,96 @@
+"""Keeps nouveau from loading on a machine, so that NVIDIA's driver can."""
+
+import shlex
+import subprocess
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from gpuyard.errors import GpuyardError
+from gpuyard.host.root import Root, write_atomically
+
+FILE = "/etc/modprobe.d/gpuyard-nouveau.conf"
+CONTENT = """\
+# Written by `gpuyard host prepare`, and removed by `gpuyard host prepare --undo`.
+blacklist nouveau
+options nouveau modeset=0
+"""
+
+_PROGRAM_DIRECTORIES = ("/usr/sbin", "/sbin", "/usr/bin", "/bin")
+# For every installed kernel, since the next boot may be into another than the running one.
+_REBUILDS = (
+    ("update-initramfs", "-u", "-k", "all"),
+    ("dracut", "--force", "--regenerate-all"),
+    ("mkinitcpio", "--allpresets"),
+)
+_REBUILD_SECONDS = 1800
+
+
+class Change(Struct, frozen=True):
+    """Writes FILE or, with `undo`, removes it. `rebuild` is empty if no tool for it was found."""
+
+    undo: bool
+    rebuild: tuple[str, ...]
+
+
+def plan(root: Root, *, undo: bool = False) -> Change | None:
+    """None if there is nothing to do."""
+    present = root.locate(FILE).exists()
+    if present and root.read(root.resolve(FILE)) != CONTENT.strip():
+        raise GpuyardError(
+            f"{root.locate(FILE)} is not as gpuyard wrote it.",
+            "Move it away, or keep it and rebuild the initramfs yourself.",
+        )
+    if present != undo:
+        return None
+    if (root / "/run/ostree-booted").exists():
+        raise GpuyardError(
+            "This machine boots from an OSTree image, whose initramfs is not rebuilt in place.",
+            "Add the kernel argument modprobe.blacklist=nouveau; on OpenShift, in a MachineConfig.",
+        )
+    rebuilds = (
+        (path, *arguments)
+        for program, *arguments in _REBUILDS
+        for directory in _PROGRAM_DIRECTORIES
+        if root.locate(path := f"{directory}/{program}").is_file()
+    )
+    return Change(undo, next(rebuilds, ()))
+
+
+def apply(root: Root, change: Change) -> None:
+    """If the rebuild does not succeed, the file is put back, so that a second try does both."""
+    _set_file(root, present=not change.undo)
+    try:
+        if change.rebuild:
+            _run(root, change.rebuild)
+    except BaseException:
+        _set_file(root, present=change.undo)
+        raise
+
+
+def nouveau_loaded(root: Root) -> bool:
+    return (root / "/sys/module/nouveau").is_dir()
+
+
+def _set_file(root: Root, *, present: bool) -> None:
+    path = root.locate(FILE)
+    try:
+        if present:
+            write_atomically(path, CONTENT.encode())
+        else:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise GpuyardError(
+            f"Cannot change {path}: {error.strerror}.", "Run this as root, where /etc is writable."
+        ) from error
+
+
+def _run(root: Root, command: Sequence[str]) -> None:
+    inside = command if root.path.samefile("/") else ["chroot", str(root.path), *command]
+    try:
+        subprocess.run(inside, check=True, stdin=subprocess.DEVNULL, timeout=_REBUILD_SECONDS)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise GpuyardError(
+            f"Cannot rebuild the initramfs, so {FILE} is as it was. {error}",
+            f"See that /boot has room, and have `{shlex.join(command)}` succeed before a reboot.",
+        ) from error
