@@ -6,6 +6,7 @@ from typing import Protocol
 
 from gpuyard.controller.alarms import Alarms
 from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.drivers import Drivers
 from gpuyard.controller.layouts import LayoutEvictions
 from gpuyard.controller.placeholders import Placeholders
 from gpuyard.controller.policies import Policies
@@ -22,6 +23,7 @@ CONTROLLERS: tuple[Callable[[Cluster], Controller], ...] = (
     LayoutEvictions,
     Reboots,
     Alarms,
+    Drivers,
 )
 
 

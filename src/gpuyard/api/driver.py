@@ -1,0 +1,49 @@
+"""What the controller keeps on a Node about the driver that it runs there."""
+
+from typing import Literal
+
+from gpuyard.api.meta import Model
+from gpuyard.api.names import GROUP
+
+# The service account of driver pods, and the value of their name label.
+DRIVER = "gpuyard-driver"
+# Where the image mounts its files on the node.
+ROOT = "/run/nvidia/driver"
+
+# Conditions of a GpuNode.
+DRIVER_ROLLOUT = "DriverRollout"
+NEXT_KERNEL = "NextKernel"
+
+# Annotations of a Node. The first holds a Record, and the last is for users to set.
+RECORD = f"{GROUP}/driver"
+CORDONED = f"{GROUP}/cordoned"
+SHIELDED = f"{GROUP}/shielded"
+ASK_KERNEL = f"{GROUP}/next-kernel"
+
+Step = Literal["Idle", "Draining", "Releasing", "Swapping", "Failed"]
+
+
+class Build(Model, frozen=True, kw_only=True):
+    """All that makes one driver differ from another. Nothing else ever causes a swap."""
+
+    version: str
+    image: str = ""
+    precompiled: bool = False
+    kernel_module: str = "auto"
+
+    def __str__(self) -> str:
+        return f"driver {self.version}"
+
+
+class Record(Model, frozen=True, kw_only=True):
+    """`driver` is what the pod must run, or None while it is being removed.
+
+    `good` is the last one that was validated. `since` is when the swap began, in seconds since
+    1970, and `gpus` how many were Ready before it.
+    """
+
+    driver: Build | None = None
+    good: Build | None = None
+    step: Step = "Idle"
+    since: int = 0
+    gpus: int = 0

@@ -1,0 +1,91 @@
+"""Which images bring a driver to a node."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from gpuyard.api.driver import Build
+from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
+from gpuyard.errors import GpuyardError
+from gpuyard.model.hardware import THREE_D_CONTROLLER, PciDevice
+from gpuyard.model.problems import needed_flavour
+
+NVIDIA_IMAGE = "nvcr.io/nvidia/driver"
+
+_TAGGED_BY_MAJOR_VERSION = ("rhel", "rocky", "ol")
+
+
+class Unfit(GpuyardError):
+    """No image can bring that driver to that node."""
+
+
+class Images(Struct, frozen=True, kw_only=True):
+    """`toolkit` builds the module on OpenShift, for the RHCOS version `rhcos`."""
+
+    driver: str
+    flavour: str
+    toolkit: str = ""
+    rhcos: str = ""
+    pull_secrets: tuple[str, ...] = ()
+
+
+def needs_toolkit(host: HostStatus) -> bool:
+    # From OpenShift 4.19, RHCOS calls itself rhel.
+    return host.os_id in ("rhcos", "rhel") and bool(host.ostree_version)
+
+
+def images_for(
+    build: Build, status: GpuNodeStatus, toolkits: Mapping[str, str], secrets: tuple[str, ...] = ()
+) -> Images:
+    """`toolkits` has the Driver Toolkit's images by RHCOS version."""
+    host = status.host
+    rhcos = host.ostree_version if needs_toolkit(host) and not build.precompiled else ""
+    if rhcos and rhcos not in toolkits:
+        raise Unfit(
+            f"The ImageStream openshift/driver-toolkit has no tag for RHCOS {rhcos}.",
+            "See `oc -n openshift get istag`; the tag comes with the OpenShift release.",
+        )
+    return Images(
+        driver=_reference(build, host),
+        flavour=_flavour(build, status.gpus),
+        toolkit=toolkits[rhcos] if rhcos else "",
+        rhcos=rhcos,
+        pull_secrets=secrets,
+    )
+
+
+def _reference(build: Build, host: HostStatus) -> str:
+    image = build.image or NVIDIA_IMAGE
+    if "@" in image:
+        return image
+    if ":" in image.rpartition("/")[2]:
+        raise Unfit(f"driver.image is {image}, with a tag.", "Leave the tag out, or give a digest.")
+    if not (host.os_id and host.os_version):
+        raise Unfit(
+            "The node's /etc/os-release lacks ID or VERSION_ID, which name the driver's image.",
+            "Give driver.image with a digest, or install a driver on the host.",
+        )
+    by_major = host.os_id in _TAGGED_BY_MAJOR_VERSION
+    system = host.os_id + (host.os_version.partition(".")[0] if by_major else host.os_version)
+    kernel = f"{host.kernel}-" if build.precompiled else ""
+    return f"{image}:{build.version}-{kernel}{system}"
+
+
+def _flavour(build: Build, gpus: tuple[GpuStatus, ...]) -> str:
+    needs = {flavour for gpu in gpus if gpu.pci_id and (flavour := needed_flavour(_card(gpu)))}
+    if len(needs) != 1:
+        return build.kernel_module
+    (needed,) = needs
+    if build.kernel_module not in ("auto", needed):
+        raise Unfit(
+            f"This node has cards that only the {needed} kernel module can drive.",
+            f"Set driver.kernelModule to auto or {needed}.",
+        )
+    return needed
+
+
+def _card(gpu: GpuStatus) -> PciDevice:
+    vendor, device = (int(part, 16) for part in gpu.pci_id.split(":"))
+    return PciDevice(
+        address=gpu.address, vendor=vendor, device=device, device_class=THREE_D_CONTROLLER
+    )

@@ -1,0 +1,194 @@
+"""The pod that runs NVIDIA's driver image by its contract, and the pod that only pulls it."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from gpuyard.api import names
+from gpuyard.api.driver import DRIVER, ROOT, Build
+from gpuyard.controller.drivers.images import Images
+from gpuyard.kube.objects import Meta
+
+Manifest = dict[str, Any]
+
+CHECK = f"{DRIVER}-check"
+CONTAINER = "nvidia-driver-ctr"
+# Annotations of the pods: the Build, and a digest of the Images.
+BUILD = f"{names.GROUP}/build"
+IMAGES = f"{names.GROUP}/images"
+HOST_DRIVER_STATUS = 86
+
+_NAME_LENGTH = 253
+_SHARED = "/mnt/shared-nvidia-driver-toolkit"
+_READY = "/run/nvidia/validations/.driver-ctr-ready"
+_DAEMONS = "/run/nvidia/validations/.driver-daemons-status"
+_PRIVILEGED = {"privileged": True, "seLinuxOptions": {"level": "s0"}}
+
+# The image unloads whatever it finds, and a host may have got a driver since we last looked. The
+# state file, where the image keeps its digest, shows that this boot's module is a container's.
+# The root of a pod that was killed stays mounted, and would take the new one's firmware.
+_GUARD = f"""
+if [ ! -e /sys/module/nvidia/refcnt ]; then
+    : >/run/nvidia/nvidia-driver.state
+elif [ ! -e /run/nvidia/nvidia-driver.state ]; then
+    exit {HOST_DRIVER_STATUS}
+fi
+rm -f {_READY} {_DAEMONS}
+while umount -l {ROOT} 2>/dev/null; do :; done
+"""
+_PROBE = f"""
+set -e
+test -e /sys/module/nvidia/refcnt
+test ! -e {_DAEMONS} || grep -qx Ready {_DAEMONS}
+nvidia-smi
+mkdir -p /run/nvidia/validations
+touch {_READY}
+"""
+_BUILD_WITH_TOOLKIT = f"""
+until [ -f {_SHARED}/dir_prepared ]; do sleep 2; done
+exec {_SHARED}/ocp_dtk_entrypoint dtk-build-driver
+"""
+
+_MADE = "DirectoryOrCreate"
+# By name: the path on the node, its type, and how the mount differs from a plain one at that path.
+_HOST_PATHS: dict[str, tuple[str, str, Manifest]] = {
+    "run-nvidia": ("/run/nvidia", _MADE, {"mountPropagation": "Bidirectional"}),
+    "fabric-manager": ("/run/nvidia-fabricmanager", _MADE, {}),
+    "topology": ("/run/nvidia-topologyd", _MADE, {}),
+    "mellanox": ("/run/mellanox/drivers", _MADE, {"mountPropagation": "HostToContainer"}),
+    "firmware": (f"{ROOT}/lib/firmware", _MADE, {"mountPath": "/lib/firmware"}),
+    "os-release": ("/etc/os-release", "", {"mountPath": "/host-etc/os-release", "readOnly": True}),
+    "var-log": ("/var/log", "", {}),
+    "dev-log": ("/dev/log", "", {}),
+    "devices": ("/sys/devices/system", "Directory", {}),
+    # The image writes firmware_class/parameters/path in here.
+    "modules": ("/sys/module", "Directory", {}),
+}
+
+
+def digest(value: Build | Images) -> str:
+    """Fields at their defaults are left out, so adding one changes no digest."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
+
+
+def pod_name(role: str, node: str) -> str:
+    """There is one name for a role on a node, so there can never be two such pods."""
+    name = f"{role}.{node}"
+    if len(name) <= _NAME_LENGTH:
+        return name
+    return f"{role}.{hashlib.sha256(node.encode()).hexdigest()}"
+
+
+def driver_pod(node: Meta, build: Build, images: Images) -> Manifest:
+    variables = {
+        "NODE_NAME": node.name,
+        "KERNEL_MODULE_TYPE": images.flavour,
+        # With the digest of the loaded module, the image leaves that module alone.
+        "DRIVER_CONFIG_DIGEST": digest(build),
+    }
+    main = _privileged(CONTAINER, images.driver, ["nvidia-driver", "init"], *_HOST_PATHS)
+    main["env"] = [
+        *_environment(variables),
+        {"name": "NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}},
+    ]
+    main["startupProbe"] = {
+        "exec": {"command": ["sh", "-c", _PROBE]},
+        "periodSeconds": 2,
+        "timeoutSeconds": 60,
+        "failureThreshold": 1800,
+    }
+    main["lifecycle"] = {"preStop": {"exec": {"command": ["rm", "-f", _READY, _DAEMONS]}}}
+    guard = _privileged("guard", images.driver, ["sh", "-c", _GUARD], "run-nvidia", "modules")
+    spec: Manifest = {
+        "hostPID": True,
+        "initContainers": [guard],
+        "containers": [main],
+        "volumes": [
+            {"name": name, "hostPath": {"path": path, "type": type}}
+            for name, (path, type, _) in _HOST_PATHS.items()
+        ],
+    }
+    if images.toolkit:
+        command = ["bash", "-c", _BUILD_WITH_TOOLKIT]
+        mounts = ("var-log", "mellanox", "os-release", "run-nvidia")
+        toolkit = _privileged("openshift-driver-toolkit-ctr", images.toolkit, command, *mounts)
+        toolkit["env"] = _environment(variables | {"RHCOS_VERSION": images.rhcos})
+        main["command"] = ["ocp_dtk_entrypoint", "nv-ctr-run-with-dtk"]
+        spec["containers"].append(toolkit)
+        spec["volumes"].append({"name": "shared", "emptyDir": {}})
+        for container in spec["containers"]:
+            container["volumeMounts"].append({"name": "shared", "mountPath": _SHARED})
+    return _pod(DRIVER, node, build, images, spec)
+
+
+def check_pod(node: Meta, build: Build, images: Images) -> Manifest:
+    """It succeeds once the node holds the images and can run them."""
+    containers = [
+        _container(name, image, ["sh", "-c", "true"])
+        for name, image in (("driver", images.driver), ("toolkit", images.toolkit))
+        if image
+    ]
+    spec = {
+        "containers": containers,
+        "restartPolicy": "OnFailure",
+        "terminationGracePeriodSeconds": 1,
+    }
+    return _pod(CHECK, node, build, images, spec)
+
+
+def _pod(role: str, node: Meta, build: Build, images: Images, spec: Manifest) -> Manifest:
+    owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": pod_name(role, node.name),
+            "namespace": names.NAMESPACE,
+            "labels": {"app.kubernetes.io/name": role, "app.kubernetes.io/part-of": "gpuyard"},
+            "annotations": {
+                BUILD: msgspec.json.encode(build).decode(),
+                IMAGES: digest(images),
+                "cluster-autoscaler.kubernetes.io/daemonset-pod": "true",
+            },
+            # Nothing of gpuyard's may take the pod along when it goes. Karpenter also takes this
+            # owner to mean that the pod does not keep a node from being empty.
+            "ownerReferences": [owner | {"controller": True}],
+        },
+        "spec": {
+            "nodeName": node.name,
+            "serviceAccountName": DRIVER,
+            "automountServiceAccountToken": False,
+            "priorityClassName": "system-node-critical",
+            "tolerations": [{"operator": "Exists"}],
+            "imagePullSecrets": [{"name": name} for name in images.pull_secrets],
+            **spec,
+        },
+    }
+
+
+def _container(name: str, image: str, command: list[str]) -> Manifest:
+    return {
+        "name": name,
+        "image": image,
+        "imagePullPolicy": "IfNotPresent",
+        "command": command,
+        "env": _environment({}),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _privileged(name: str, image: str, command: list[str], *volumes: str) -> Manifest:
+    return _container(name, image, command) | {
+        "securityContext": _PRIVILEGED,
+        "volumeMounts": [
+            {"name": each, "mountPath": _HOST_PATHS[each][0], **_HOST_PATHS[each][2]}
+            for each in volumes
+        ],
+    }
+
+
+def _environment(variables: dict[str, str]) -> list[Manifest]:
+    # Where NVIDIA's runtime is the default, it would look for a driver that is not there yet.
+    variables = variables | {"NVIDIA_VISIBLE_DEVICES": "void"}
+    return [{"name": name, "value": value} for name, value in variables.items()]

@@ -1,0 +1,180 @@
+"""Reads a node's objects, and makes the writes that `changes` asks for."""
+
+import asyncio
+import time
+
+from gpuyard.api import names
+from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, NEXT_KERNEL, Record
+from gpuyard.api.meta import Condition, condition, stamped
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.drivers.changes import Changes, Surroundings, View, changes
+from gpuyard.controller.drivers.images import needs_toolkit
+from gpuyard.controller.drivers.marks import record_of
+from gpuyard.controller.drivers.pods import CHECK, Manifest, pod_name
+from gpuyard.controller.drivers.progress import OurPod
+from gpuyard.controller.drivers.toolkit import FRESH_SECONDS, Toolkit
+from gpuyard.controller.eviction import evict
+from gpuyard.controller.loop import Loop
+from gpuyard.kube import kinds
+from gpuyard.kube.cache import Cache
+from gpuyard.kube.errors import Forbidden, Invalid, NotFound
+from gpuyard.kube.objects import GpuNode, Node, Pod
+from gpuyard.planner.rollout import CRASHED, HOST_DRIVER, NO_IMAGE
+
+_OUR_PODS = f"app.kubernetes.io/name in ({DRIVER},{CHECK})"
+_EVICT_AGAIN_SECONDS = 3
+_WARNINGS = (CRASHED, HOST_DRIVER, NO_IMAGE, "Failed", "Halted", "NouveauLoaded", "PodRefused")
+
+
+class Drivers:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._client = cluster.client
+        self._loop = Loop("drivers", self._reconcile)
+        self._pods = Cache(
+            cluster.client,
+            kinds.POD,
+            OurPod,
+            namespace=names.NAMESPACE,
+            labels=_OUR_PODS,
+            on_change=self._pod_changed,
+        )
+        self._pod_nodes: dict[str, str] = {}
+        self._toolkit = Toolkit(cluster.client)
+        # The nodes that are not Idle. It follows our own reads and writes, never the cache: that
+        # may lag, and would then let a node through that the budget has no room for.
+        self._rolling: dict[str, Record] = {}
+        for node in cluster.nodes.values():
+            self._note(node.metadata.name, record_of(node))
+        about = (kinds.NODE, kinds.GPU_NODE, kinds.GPU_POLICY, kinds.POD)
+        cluster.subscribe_by_node(self._loop.add, *about)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._pods.run())
+            await self._pods.synced.wait()
+            await self._loop.run()
+
+    async def _reconcile(self, name: str) -> float | None:
+        node, gpu_node = self._cluster.nodes.get(name), self._cluster.gpu_nodes.get(name)
+        if node is None:
+            self._note(name, None)
+        if node is None or gpu_node is None:
+            return None
+        openshift = needs_toolkit(gpu_node.status.host)
+        if openshift:
+            await self._toolkit.refresh()
+        driver, check = (self._pods.get(_key(role, name)) for role in (DRIVER, CHECK))
+        pods = self._cluster.pods_on(name)
+        view = View(node=node, gpu_node=gpu_node, pods=pods, driver=driver, check=check)
+        todo = changes(view, self._around(name))
+        if todo.disturb or _rolls(record_of(node)) != self._rolling.get(name):
+            # Caches are good enough to see that all is well, but not to touch a driver.
+            view = await self._read(name)
+            self._note(name, record_of(view.node))
+            todo = changes(view, self._around(name))
+            await self._write(view, todo)
+        await self._report(view, todo.conditions)
+        if todo.plan.evict:
+            return _EVICT_AGAIN_SECONDS
+        return todo.plan.delay or (FRESH_SECONDS if openshift else None)
+
+    def _around(self, name: str) -> Surroundings:
+        cluster = self._cluster
+        policy = cluster.policy_of(name).policy
+        stored = cluster.policies.get(policy.name)
+        return Surroundings(
+            now=time.time(),
+            policy=policy,
+            others={
+                other: record
+                for other, record in self._rolling.items()
+                if other != name and cluster.policy_of(other).policy.name == policy.name
+            },
+            fleet=stored.status.nodes if stored else 1,
+            toolkits=self._toolkit.images,
+        )
+
+    async def _read(self, name: str) -> View:
+        client, here = self._client, f"spec.nodeName={name}"
+        node = await client.get(kinds.NODE, name, Node)
+        found = await client.list(kinds.GPU_NODE, GpuNode, fields=f"metadata.name={name}")
+        if not found:
+            raise NotFound(f"GpuNode {name} has just gone.", status=404)
+        pods = await client.list(kinds.POD, Pod, fields=here)
+        ours = await client.list(
+            kinds.POD, OurPod, namespace=names.NAMESPACE, labels=_OUR_PODS, fields=here
+        )
+        by_name = {pod.metadata.name: pod for pod in ours}
+        driver, check = (by_name.get(pod_name(role, name)) for role in (DRIVER, CHECK))
+        return View(node=node, gpu_node=found[0], pods=pods, driver=driver, check=check)
+
+    async def _write(self, view: View, todo: Changes) -> None:
+        """The Node comes first, so that a successor knows of whatever else was begun."""
+        name, record = view.node.metadata.name, todo.plan.record
+        if todo.node:
+            if _rolls(record):
+                self._note(name, record)  # Its place in the budget, before anything is awaited.
+            await self._client.patch(kinds.NODE, name, todo.node)
+            self._note(name, record)
+        if todo.release is not None:
+            spec = {"releaseDriver": todo.release or None}
+            await self._client.patch(kinds.GPU_NODE, name, {"spec": spec})
+        for pod in view.pods:
+            if pod.key in todo.plan.evict:
+                await evict(self._cluster, pod, f"The GPU driver of node {name} is being changed.")
+        for meta in (old.metadata for old in todo.delete):
+            await self._client.delete(kinds.POD, meta.name, namespace=meta.namespace, uid=meta.uid)
+        for manifest in todo.create:
+            await self._create(view, manifest)
+
+    async def _create(self, view: View, manifest: Manifest) -> None:
+        try:
+            await self._client.create(manifest)
+        except (Forbidden, Invalid) as error:
+            await self._report(view, [condition(DRIVER_ROLLOUT, False, "PodRefused", str(error))])
+            raise
+
+    async def _report(self, view: View, conditions: list[Condition]) -> None:
+        meta, status = view.gpu_node.metadata, view.gpu_node.status
+        old = [each for each in status.conditions if each.type in (DRIVER_ROLLOUT, NEXT_KERNEL)]
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        new = stamped(conditions, old, now, meta.generation)
+        if set(new) == set(old):
+            return
+        manifest = {
+            "apiVersion": names.API_VERSION,
+            "kind": kinds.GPU_NODE.kind,
+            "metadata": {"name": meta.name},
+            "status": {"conditions": new},
+        }
+        await self._client.apply(manifest, subresource="status")
+        known = {(each.type, each.reason) for each in old}
+        for each in new:
+            if (each.type, each.reason) not in known:
+                warning = each.reason in _WARNINGS
+                await self._cluster.record(view.node, each.type, each.message, warning=warning)
+
+    def _note(self, name: str, record: Record | None) -> None:
+        old = self._rolling.pop(name, None)
+        if new := _rolls(record):
+            self._rolling[name] = new
+        # Others wait for a place in the budget, and stop and start with a failure.
+        steps = {each.step for each in (old, new) if each}
+        if new != old and (new is None or "Failed" in steps):
+            for each in self._cluster.gpu_nodes.values():
+                self._loop.add(each.metadata.name)
+
+    def _pod_changed(self, key: str) -> None:
+        # The cluster's cache lacks containers' states, and may tell of a deletion before this one.
+        if pod := self._pods.get(key):
+            self._pod_nodes[key] = pod.spec.node_name
+        self._loop.add(self._pod_nodes[key] if pod else self._pod_nodes.pop(key))
+
+
+def _rolls(record: Record | None) -> Record | None:
+    return record if record and record.step != "Idle" else None
+
+
+def _key(role: str, node: str) -> str:
+    return f"{names.NAMESPACE}/{pod_name(role, node)}"

@@ -1,0 +1,47 @@
+"""OpenShift's Driver Toolkit, which has an image for each version of RHCOS."""
+
+import math
+import time
+
+import msgspec
+
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import NotFound
+from gpuyard.kube.objects import Reference, Slim
+
+FRESH_SECONDS = 60
+
+
+class _Tag(Slim, frozen=True):
+    name: str = ""
+    source: Reference = msgspec.field(default=Reference(), name="from")
+
+
+class _Spec(Slim, frozen=True):
+    tags: tuple[_Tag, ...] = ()
+
+
+class _ImageStream(Slim, frozen=True):
+    spec: _Spec = _Spec()
+
+
+class Toolkit:
+    """`images` is by RHCOS version, as of the last `refresh`."""
+
+    def __init__(self, client: Client) -> None:
+        self.images: dict[str, str] = {}
+        self._client = client
+        self._read_at = -math.inf
+
+    async def refresh(self) -> None:
+        if time.monotonic() - self._read_at < FRESH_SECONDS:
+            return
+        try:
+            stream = await self._client.get(
+                kinds.IMAGE_STREAM, "driver-toolkit", _ImageStream, namespace="openshift"
+            )
+        except NotFound:
+            stream = _ImageStream()
+        self.images = {tag.name: tag.source.name for tag in stream.spec.tags if tag.source.name}
+        self._read_at = time.monotonic()

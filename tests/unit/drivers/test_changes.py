@@ -1,0 +1,162 @@
+"""Images, pods and marks: what the controller makes of a node's objects."""
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from gpuyard.api.driver import ASK_KERNEL, RECORD, Build, Record
+from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
+from gpuyard.api.policy import DriverSettings, PolicySpec
+from gpuyard.controller.drivers import marks, pods
+from gpuyard.controller.drivers.changes import Surroundings, View, changes
+from gpuyard.controller.drivers.images import Unfit, images_for
+from gpuyard.controller.drivers.progress import OurPod
+from gpuyard.kube.objects import GpuNode, Meta, Node, NodeSpec
+from gpuyard.model.policy import Policy
+
+BUILD = Build(version="580.178.04")
+PRECOMPILED = Build(version="580", precompiled=True)
+UBUNTU = HostStatus(os_id="ubuntu", os_version="24.04", kernel="6.8.0-50-generic")
+ROCKY = HostStatus(os_id="rocky", os_version="9.4")
+RHCOS = HostStatus(os_id="rhcos", os_version="4.18", ostree_version="418.94.1-0")
+TOOLKITS = {"418.94.1-0": "quay.example/toolkit@sha256:1", "418.94.2-0": "quay.example/toolkit:2"}
+PASCAL, AMPERE, BLACKWELL = "10de:1b06", "10de:20b2", "10de:2901"
+SERVES = {"containerStatuses": [{"name": pods.CONTAINER, "ready": True}]}
+SHIELDS = ["cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt"]
+
+
+def status(host=UBUNTU, *cards):
+    gpus = (GpuStatus(address="", state="Waiting", reason="", pci_id=card) for card in cards)
+    return GpuNodeStatus(host=host, gpus=tuple(gpus))
+
+
+@pytest.mark.parametrize(
+    ("build", "host", "reference"),
+    [
+        (BUILD, UBUNTU, "nvcr.io/nvidia/driver:580.178.04-ubuntu24.04"),
+        (BUILD, RHCOS, "nvcr.io/nvidia/driver:580.178.04-rhcos4.18"),
+        (BUILD, ROCKY, "nvcr.io/nvidia/driver:580.178.04-rocky9"),
+        (PRECOMPILED, UBUNTU, "nvcr.io/nvidia/driver:580-6.8.0-50-generic-ubuntu24.04"),
+        (replace(BUILD, image="own:5000/d"), UBUNTU, "own:5000/d:580.178.04-ubuntu24.04"),
+        (replace(BUILD, image="own/d@sha256:ab"), HostStatus(), "own/d@sha256:ab"),
+    ],
+)
+def test_the_image_is_named_after_the_nodes_system(build, host, reference):
+    assert images_for(build, status(host), TOOLKITS).driver == reference
+
+
+@pytest.mark.parametrize(
+    ("cards", "flavour"),
+    [((AMPERE,), "auto"), ((AMPERE, PASCAL), "proprietary"), ((BLACKWELL, AMPERE), "open")],
+)
+def test_the_module_is_the_one_that_the_cards_need(cards, flavour):
+    assert images_for(BUILD, status(UBUNTU, *cards), {}).flavour == flavour
+
+
+@pytest.mark.parametrize(
+    ("build", "node", "cause"),
+    [
+        (replace(BUILD, kernel_module="open"), status(UBUNTU, PASCAL), "only the proprietary"),
+        (replace(BUILD, image="own/driver:580"), status(), "with a tag"),
+        (BUILD, status(HostStatus(os_id="arch")), "VERSION_ID"),
+        (BUILD, status(RHCOS), "no tag for RHCOS 418.94.1-0"),
+    ],
+)
+def test_a_driver_that_cannot_suit_the_node_is_refused_with_the_cause(build, node, cause):
+    with pytest.raises(Unfit, match=cause):
+        images_for(build, node, {})
+
+
+def test_the_digest_that_spares_a_loaded_module_is_the_same_in_every_release():
+    assert pods.digest(BUILD) == "6b22c4990e8224fd"
+
+
+def test_the_longest_node_names_give_distinct_valid_pod_names():
+    made = {pods.pod_name(pods.CHECK, "n" * 252 + last) for last in "ab"}
+    assert len(made) == 2
+    assert max(map(len, made)) <= 253
+
+
+def our_pod(manifest, state):
+    return msgspec.convert(manifest | {"status": state}, OurPod)
+
+
+def decide(build=BUILD, *, made_for=UBUNTU, host=UBUNTU, state=SERVES, notes=(), check=None):
+    record = msgspec.json.encode(Record(driver=build, good=build)).decode()
+    node = Node(Meta(name="a", annotations={RECORD: record} | dict(notes)))
+    manifest = pods.driver_pod(node.metadata, build, images_for(build, status(made_for), TOOLKITS))
+    view = View(
+        node=node,
+        gpu_node=GpuNode(status=status(host)),
+        pods=[],
+        driver=our_pod(manifest, state),
+        check=check,
+    )
+    spec = PolicySpec(driver=DriverSettings(precompiled=build.precompiled))
+    return changes(view, Surroundings(now=0, policy=Policy("all", 1, spec), toolkits=TOOLKITS))
+
+
+def test_a_pod_for_another_kernel_is_replaced_only_once_it_has_stopped_serving():
+    rebooted = replace(UBUNTU, kernel="6.8.0-51-generic")
+    assert not decide(PRECOMPILED, host=rebooted).disturb
+    assert decide(PRECOMPILED, host=rebooted, state={}).delete
+    assert not decide(PRECOMPILED, state={}).disturb
+
+
+def test_a_pod_that_a_shutdown_has_failed_is_replaced():
+    assert decide(state={"phase": "Failed"}).delete
+
+
+@pytest.mark.parametrize("damaged", ["", "{", "[]", '{"driver": {"version": "570.1"}}'])
+def test_a_damaged_record_is_rebuilt_from_the_pod(damaged):
+    todo = decide(notes={RECORD: damaged})
+    assert (todo.plan.record, todo.delete) == (Record(driver=BUILD, good=BUILD), [])
+
+
+def test_the_next_kernel_is_tried_by_pulling_its_image():
+    notes = {ASK_KERNEL: "6.8.0-60-generic"}
+    (manifest,) = decide(PRECOMPILED, notes=notes).create
+    (container,) = manifest["spec"]["containers"]
+    assert container["image"].endswith(":580-6.8.0-60-generic-ubuntu24.04")
+    refused = container | {"state": {"waiting": {"reason": "ErrImagePull"}}}
+    for state, verdict in [
+        ({}, "Unknown"),
+        ({"phase": "Succeeded"}, "True"),
+        ({"containerStatuses": [refused]}, "False"),
+    ]:
+        todo = decide(PRECOMPILED, notes=notes, check=our_pod(manifest, state))
+        assert (todo.conditions[1].status, todo.disturb) == (verdict, False)
+
+
+@pytest.mark.parametrize(
+    ("host", "asked", "reason"),
+    [
+        (RHCOS, "418.94.2-0", "Checking"),
+        (RHCOS, "419.96.1-0", "ImageUnavailable"),
+        (UBUNTU, "6.8.0-60-generic", "CompiledAtBoot"),
+        (UBUNTU, "the next one", "NotAKernel"),
+    ],
+)
+def test_the_next_kernel_of_a_compiled_driver_can_be_told_only_on_openshift(host, asked, reason):
+    todo = decide(made_for=host, host=host, notes={ASK_KERNEL: asked})
+    assert todo.conditions[1].reason == reason
+
+
+def patched(node, record):
+    patch = marks.node_patch(node, record)
+    merged = node.metadata.annotations | patch["metadata"]["annotations"]
+    annotations = {key: value for key, value in merged.items() if value is not None}
+    spec = NodeSpec(unschedulable=bool(patch["spec"]["unschedulable"]))
+    return Node(Meta(annotations=annotations), spec)
+
+
+@given(st.booleans(), st.dictionaries(st.sampled_from([*SHIELDS, "other"]), st.just("true")))
+def test_a_rollout_takes_back_its_own_marks_and_no_others(cordoned, annotations):
+    before = Node(Meta(annotations=annotations), NodeSpec(unschedulable=cordoned))
+    during = patched(patched(before, Record(step="Draining")), Record(step="Swapping"))
+    assert during.spec.unschedulable
+    assert set(SHIELDS) <= set(during.metadata.annotations)
+    assert marks.node_patch(during, Record(step="Swapping")) is None
+    assert patched(during, None) == before

@@ -1,0 +1,243 @@
+"""The rollout's decisions, one node at a time and for a whole fleet."""
+
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from gpuyard.api.driver import ROOT, Build, Record
+from gpuyard.api.gpunode import DriverStatus, GpuNodeStatus, GpuStatus, HostStatus
+from gpuyard.api.meta import Condition
+from gpuyard.api.policy import DriverSettings, PolicySpec, Upgrade
+from gpuyard.model.policy import Policy
+from gpuyard.planner import rollout
+from gpuyard.planner.rollout import CRASHED, Plan, Progress, Situation, budget, plan, wanted
+
+OLD, NEW, BROKEN = (Build(version=each) for each in ("570.1.1", "580.1.1", "590.1.1"))
+SETTLED = Record(driver=OLD, good=OLD)
+READY = Progress(ready=True)
+CRASH = Progress(reason=CRASHED, trouble="It crashed.")
+
+
+def policy(**driver):
+    return Policy("all", 1, PolicySpec(driver=DriverSettings(**driver)))
+
+
+def report(reason="Loaded", version=OLD.version, *, gpus=2, ready="Offered", generation=1):
+    common = {"last_transition_time": "1970-01-01T00:00:00Z", "observed_generation": generation}
+    loaded = reason == "Loaded"
+    return GpuNodeStatus(
+        conditions=(
+            Condition(type="DriverReady", status=str(loaded), reason=reason, **common),
+            Condition(type="Ready", status=str(loaded), reason=ready, **common),
+        ),
+        driver=DriverStatus(version=version, cuda_version="", root=ROOT) if loaded else None,
+        gpus=(GpuStatus(address="", state="Ready", reason=""),) * (gpus if loaded else 0),
+    )
+
+
+def bare(reason="DriverMissing", **changes):
+    return Situation(**{"now": 1000, "policy": Policy(), "status": report(reason)} | changes)
+
+
+def serving(**changes):
+    """A node on OLD whose policy asks for NEW, with nothing in the way."""
+    usual = {"policy": policy(version=NEW.version), "record": SETTLED, "pod": READY, "check": READY}
+    return bare("Loaded", **usual | changes)
+
+
+def test_auto_waits_out_the_grace_period_and_then_installs_without_a_cordon():
+    early = plan(bare(now=20))
+    assert (early.record, early.condition.reason, early.delay) == (None, "WaitingForHost", 100)
+    assert plan(bare(now=120)).record == Record(driver=Build(version=rollout.DEFAULT_VERSION))
+    assert plan(bare(now=0, policy=policy(source="container"))).record
+
+
+@pytest.mark.parametrize(
+    "reason", ["Loaded", "DriverNotLoaded", "DriverFilesMissing", "DriverMismatch", "NvmlFailed"]
+)
+def test_a_hosts_driver_is_left_alone_however_broken(reason):
+    assert plan(bare(reason)) == Plan()
+    insisting = plan(bare(reason, policy=policy(source="container")))
+    assert (insisting.record, insisting.condition.reason) == (None, "HostDriver")
+
+
+@pytest.mark.parametrize(
+    ("node", "advice"),
+    [
+        (bare("NouveauLoaded"), "gpuyard host prepare"),
+        (bare(other_installer="nvidia/driver-x"), "nvidia/driver-x"),
+    ],
+)
+def test_what_keeps_a_first_driver_away_is_named(node, advice):
+    assert plan(node).record is None
+    assert advice in plan(node).condition.message
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"policy": replace(policy(version=NEW.version), mistake="spec.sharing is wrong.")},
+        {"status": report("DriverMissing", ready="OtherPlugin")},
+    ],
+)
+def test_a_bad_policy_or_another_plugin_starts_nothing_and_stops_nothing(changes):
+    assert plan(bare(**changes)) == Plan()
+    assert plan(serving(**changes)).record == SETTLED
+
+
+def test_only_the_drivers_own_settings_ask_for_a_swap(monkeypatch):
+    monkeypatch.setattr(rollout, "DEFAULT_VERSION", "999.1.1")
+    others = policy(image_pull_secrets=("new",), grace_seconds=1, upgrade=Upgrade(evict=True))
+    for unchanged in (Policy(), policy(), policy(source="container"), others):
+        assert plan(serving(policy=unchanged)).record == SETTLED
+    for own in ({"image": "mirror/driver"}, {"kernel_module": "open"}, {"precompiled": True}):
+        assert plan(serving(policy=policy(**own))).record.step == "Draining"
+
+
+def test_taking_the_version_out_of_a_policy_goes_back_to_the_last_good_one():
+    failed = Record(driver=BROKEN, good=OLD, step="Failed")
+    assert wanted(serving(record=failed, policy=policy())) == OLD
+    assert wanted(serving(record=failed, policy=Policy())) == OLD
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"check": Progress()}, "Checking"),
+        ({"check": Progress(reason="ImageUnavailable", trouble="No.")}, "ImageUnavailable"),
+        ({"node_ready": False}, "NodeNotReady"),
+        ({"others": {"b": replace(SETTLED, step="Draining")}}, "Queued"),
+        ({"others": {"b": Record(driver=NEW, step="Failed")}}, "Halted"),
+    ],
+)
+def test_nothing_is_cordoned_while_something_is_in_the_way(changes, reason):
+    made = plan(serving(**changes))
+    assert (made.record, made.release, made.condition.reason) == (SETTLED, False, reason)
+
+
+def test_pods_are_waited_for_unless_the_policy_evicts_and_daemons_go_last():
+    node = serving(record=replace(SETTLED, step="Draining"), gpu_pods=("n/d", "n/job"))
+    node = replace(node, daemons=("n/d",))
+    assert (plan(node).evict, plan(node).release) == ((), False)
+    assert "n/d, n/job" in plan(node).condition.message
+    node = replace(node, policy=policy(version=NEW.version, upgrade=Upgrade(evict=True)))
+    assert plan(node).evict == ("n/job",)
+    node = replace(node, gpu_pods=("n/d",))
+    released = plan(replace(node, record=plan(node).record, status=report("DriverReleased")))
+    assert (released.evict, released.release, released.record.driver) == (("n/d",), True, OLD)
+
+
+def test_an_answer_to_an_earlier_request_does_not_start_the_swap():
+    node = serving(record=replace(SETTLED, step="Releasing"), status=report("DriverReleased"))
+    assert plan(node).record.driver == NEW
+    assert plan(replace(node, generation=3)).record.driver == OLD
+
+
+@pytest.mark.parametrize(
+    ("status", "doubt"),
+    [
+        (report("DriverMismatch"), "has not taken it up"),
+        (report(version="580.1.10"), "finds version 580.1.10"),
+        (report(version=NEW.version, gpus=1), "1 GPUs are Ready, of 2 before"),
+    ],
+)
+def test_a_driver_that_starts_but_is_not_validated_fails_at_the_deadline(status, doubt):
+    swapping = Record(driver=NEW, good=OLD, step="Swapping", since=900, gpus=2)
+    node = serving(record=swapping, status=status)
+    assert (plan(node).record, plan(node).delay) == (swapping, 1100)
+    late = plan(replace(node, now=2100))
+    assert late.record.step == "Failed"
+    assert doubt in late.condition.message
+    healed = replace(node, record=late.record, status=report(version=NEW.version))
+    assert plan(healed).record == Record(driver=NEW, good=NEW)
+
+
+def test_a_failing_pod_gives_way_to_a_driver_that_the_host_gets():
+    first = Record(driver=NEW)
+    hosts = replace(report(), driver=DriverStatus(version="550.1", cuda_version="", root="/"))
+    assert plan(serving(record=first, pod=CRASH, status=hosts)).record is None
+    assert plan(serving(record=first, pod=CRASH, status=report("DriverNotLoaded"))).record is None
+    assert plan(serving(record=first, pod=CRASH)).record == first
+    assert plan(serving(policy=policy(), status=hosts)).record == SETTLED
+
+
+def test_a_crash_under_secure_boot_says_so():
+    status = replace(report("DriverMissing"), host=HostStatus(secure_boot=True))
+    node = serving(status=status, record=Record(driver=NEW), pod=CRASH)
+    assert "Secure Boot" in plan(node).condition.message
+
+
+@pytest.mark.parametrize(("most", "nodes", "count"), [(2, 9, 2), ("25%", 9, 2), ("10%", 3, 1)])
+def test_a_budget_is_a_count_or_a_share_rounded_down(most, nodes, count):
+    assert budget(most, nodes) == count
+
+
+@dataclass
+class Machine:
+    """A node whose pod and agent follow the plan, each only when its turn comes."""
+
+    plan: Plan = field(default_factory=lambda: Plan(SETTLED))
+    generation: int = 1
+    pod: Build | None = OLD
+    job: bool = True
+    status: GpuNodeStatus = field(default_factory=report)
+
+    @property
+    def rolling(self):
+        return bool(self.plan.record) and self.plan.record.step != "Idle"
+
+    def control(self, fleet, asked):
+        pod = CRASH if self.pod == BROKEN else READY
+        if self.pod != (self.plan.record or Record()).driver:
+            pod = Progress()
+        node = Situation(
+            now=1000,
+            policy=asked,
+            status=self.status,
+            generation=self.generation,
+            record=self.plan.record,
+            pod=pod if self.pod else None,
+            check=READY,
+            gpu_pods=("n/job",) * self.job,
+            others={str(id(m)): m.plan.record for m in fleet if m.rolling and m is not self},
+        )
+        old, self.plan = self.plan, plan(node)
+        self.generation += old.release != self.plan.release
+        if node.record and self.plan.record and node.record.driver != self.plan.record.driver:
+            assert not self.job
+            assert old.release
+            assert self.status.driver is None
+
+    def run_pod(self, *_):
+        self.pod = (self.plan.record or Record()).driver
+
+    def run_agent(self, *_):
+        if self.plan.release or self.pod in (None, BROKEN):
+            reason = "DriverReleased" if self.plan.release else "DriverMissing"
+            self.status = report(reason, generation=self.generation)
+        else:
+            self.status = report(version=self.pod.version, generation=self.generation)
+
+    def run_job(self, *_):
+        self.job = not self.rolling and self.status.driver is not None
+
+
+TURNS = (Machine.control, Machine.run_pod, Machine.run_agent, Machine.run_job)
+EDITS = [{"version": each.version} for each in (OLD, NEW, BROKEN)] + [{"source": "host"}]
+ROUND = [(number, turn) for number in range(4) for turn in TURNS]
+turns = st.lists(st.sampled_from(ROUND), max_size=60)
+
+
+@given(st.integers(1, 3), st.lists(st.tuples(st.sampled_from(EDITS), st.integers(0, 5), turns)))
+def test_in_any_order_of_events_no_busy_driver_is_swapped_and_the_fleet_arrives(most, history):
+    fleet = [Machine() for _ in range(4)]
+    for edit, rounds, extra in [*history, ({"version": NEW.version}, 40, [])]:
+        asked = policy(**edit, upgrade=Upgrade(max_unavailable=most))
+        for number, turn in ROUND * rounds + extra:
+            turn(fleet[number], fleet, asked)
+            assert sum(bool(m.rolling and m.plan.record.good) for m in fleet) <= most
+    assert {m.plan.record for m in fleet} == {Record(driver=NEW, good=NEW)}
+    assert not any(m.plan.release for m in fleet)
