@@ -1,9 +1,75 @@
 """Pods and nodes as the scheduler sees them."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 
+from msgspec import field
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.api.gpunode import GpuNodeStatus
+from gpuyard.api.mig import Wanted
+from gpuyard.api.policy import PolicySpec
 from gpuyard.kube import objects
-from gpuyard.model.quantity import amounts
+from gpuyard.kube.objects import Slim
+from gpuyard.model.quantity import PODS, amounts
+from gpuyard.model.report import hardware_of
+from gpuyard.model.workload import (
+    CORDON,
+    NODE_NAME,
+    Requirement,
+    Taint,
+    Toleration,
+    Workload,
+    is_device,
+)
+from gpuyard.planner.placement import Hold, Host, boards_of
+
+# A pod that is restarted whenever it ends is taken for a service once it has run this long.
+_LASTING_SECONDS = 3600
+
+
+class Term(Slim, frozen=True):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class NodeSelector(Slim, frozen=True):
+    node_selector_terms: tuple[Term, ...] = ()
+
+
+class NodeAffinity(Slim, frozen=True):
+    required_during_scheduling_ignored_during_execution: NodeSelector = NodeSelector()
+
+
+class Affinity(Slim, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+
+
+class Gate(Slim, frozen=True):
+    name: str = ""
+
+
+class PodSpec(objects.PodSpec, frozen=True):
+    node_selector: dict[str, str] = field(default_factory=dict)
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    scheduling_gates: tuple[Gate, ...] = ()
+    priority: int = 0
+    restart_policy: str = ""
+    resources: objects.Resources = objects.Resources()
+
+
+class Pod(objects.Pod, frozen=True):
+    """With what decides where it can run."""
+
+    spec: PodSpec = PodSpec()
+
+    @property
+    def counts(self) -> bool:
+        """Whether it needs room. A placeholder only stands for devices on their way out."""
+        return not self.finished and names.PLACEHOLDER_LABEL not in self.metadata.labels
 
 
 def requests(pod: objects.Pod) -> dict[str, int]:
@@ -17,7 +83,81 @@ def requests(pod: objects.Pod) -> dict[str, int]:
             # It runs beside the sidecars that are listed before it.
             peak |= sidecars + _asked(container.resources)
     running = sum((_asked(container.resources) for container in pod.spec.containers), sidecars)
-    return dict((running | peak) + Counter(amounts(pod.spec.overhead)))
+    total = running | peak
+    if isinstance(pod, Pod):
+        for resource, amount in amounts(pod.spec.resources.requests).items():
+            total[resource] = amount
+    return dict(total + Counter(amounts(pod.spec.overhead)))
+
+
+def workload_of(pod: Pod) -> Workload:
+    required = pod.spec.affinity.node_affinity.required_during_scheduling_ignored_during_execution
+    return Workload(
+        key=pod.key,
+        requests=requests(pod) | {PODS: 1},
+        priority=pod.spec.priority,
+        created=_seconds(pod.metadata.creation_timestamp),
+        selector=pod.spec.node_selector,
+        affinity=tuple(map(_requirements, required.node_selector_terms)),
+        tolerations=pod.spec.tolerations,
+        gates=tuple(gate.name for gate in pod.spec.scheduling_gates),
+    )
+
+
+def host_of(node: objects.Node, pods: Iterable[objects.Pod]) -> Host:
+    """With its GPUs as they are offered now. `pods` are those that take up its room."""
+    free = {name: amount for name, amount in amounts(node.status.allocatable).items() if amount}
+    for pod in pods:
+        for resource, amount in (requests(pod) | {PODS: 1}).items():
+            if resource in free:
+                free[resource] -= amount
+    taints = [Taint(each.key, each.value, each.effect) for each in node.spec.taints]
+    return Host(
+        name=node.metadata.name,
+        free=free,
+        labels=node.metadata.labels,
+        taints=(*taints, CORDON) if node.spec.unschedulable else tuple(taints),
+    )
+
+
+def with_boards(
+    host: Host,
+    status: GpuNodeStatus,
+    wanted: Mapping[str, Wanted],
+    spec: PolicySpec,
+    pods: Sequence[Pod],
+    now: float,
+) -> Host:
+    """A node under the layout on-demand, from `host_of` it and the same `pods`."""
+    # A report can still name a pod that has ended. The agent will wait until it has let go.
+    by_key = {pod.key: _hold(pod, now) for pod in pods}
+    holds = {
+        uuid: found
+        for uuid, keys in status.holders.items()
+        if (found := [by_key[key] for key in keys if key in by_key])
+    }
+    holding = {key for keys in status.holders.values() for key in keys}
+    asked = sum((Counter(requests(pod)) for pod in pods if pod.key not in holding), Counter[str]())
+    return replace(
+        host,
+        boards=boards_of(hardware_of(status), spec, holds, wanted),
+        arriving={resource: count for resource, count in asked.items() if is_device(resource)},
+    )
+
+
+def _hold(pod: Pod, now: float) -> Hold:
+    since = _seconds(pod.status.start_time or pod.metadata.creation_timestamp)
+    return Hold(since, pod.spec.restart_policy == "Always" and now - since > _LASTING_SECONDS)
+
+
+def _seconds(timestamp: str | None) -> float:
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else 0
+
+
+def _requirements(term: Term) -> tuple[Requirement, ...]:
+    # The name is the only field that a term can match.
+    by_name = (Requirement(NODE_NAME, each.operator, each.values) for each in term.match_fields)
+    return *term.match_expressions, *by_name
 
 
 def _asked(resources: objects.Resources) -> Counter[str]:

@@ -7,7 +7,6 @@ from fractions import Fraction
 from functools import lru_cache
 
 CPU = "cpu"
-MEMORY = "memory"
 PODS = "pods"
 
 _SUFFIXES = {

@@ -1,0 +1,74 @@
+"""Nodes and pods for the planner, written briefly."""
+
+import itertools
+import random
+
+from msgspec.structs import replace
+
+from gpuyard.api.mig import Wanted
+from gpuyard.api.names import GPU_RESOURCE
+from gpuyard.model import catalog
+from gpuyard.model.geometry import Placed, free_starts
+from gpuyard.model.units import resource_of
+from gpuyard.model.workload import Workload
+from gpuyard.planner import slices
+from gpuyard.planner.placement import Hold, Host, board_of
+
+NOW = 100_000.0
+LONG_AGO = NOW - 600
+PLAIN = ("1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb")
+WHOLE = Wanted(mig=False)
+_numbers = itertools.count()
+
+
+def resource(name):
+    return GPU_RESOURCE if name == "gpu" else resource_of(name)
+
+
+def cut(counts):
+    return Wanted(mig=True, slices=counts)
+
+
+def card(layout="", model="h100-80gb", since=LONG_AGO, lasting=False):
+    """A GPU and its holds. `3g.40gb@4* 1g.10gb@0` are slices with their starts, held if starred.
+
+    With no slices MIG is off, and `*` alone is a held whole GPU.
+    """
+    gpu, hold = catalog.card(model, next(_numbers)).gpu, [Hold(since, lasting)]
+    if layout in ("", "*"):
+        return gpu, {gpu.uuid: hold} if layout else {}
+    profiles = {profile.name: profile for profile in gpu.profiles}
+    words = [word.rstrip("*").split("@") for word in layout.split()]
+    target = tuple(Placed(profiles[n], int(at), (profiles[n].compute_slices,)) for n, at in words)
+    gpu = slices.after(gpu, slices.Plan(mig=True, target=target, steps=("any",)))
+    held = (i for i, word in zip(gpu.instances, layout.split(), strict=True) if word[-1] == "*")
+    return gpu, {instance.slices[0].uuid: hold for instance in held}
+
+
+def host(*cards, name="node", wanted=(), sharing=(), free=(), **fields):
+    """Each card is what `card` returns, or its layout. `wanted` is by position."""
+    cards = [card(each) if isinstance(each, str) else each for each in cards]
+    boards = tuple(
+        replace(board_of(gpu, holds, dict(wanted).get(at), sharing), uuid=str(at))
+        for at, (gpu, holds) in enumerate(cards)
+    )
+    return Host(name=name, free={"cpu": 64_000, "pods": 110, **dict(free)}, boards=boards, **fields)
+
+
+def pod(*devices, key="pod", created=NOW, asks=(), **fields):
+    requests = {"pods": 1, **dict(asks)}
+    for name in map(resource, devices):
+        requests[name] = requests.get(name, 0) + 1
+    return Workload(key=key, requests=requests, created=created, **fields)
+
+
+def random_card(chance: random.Random, model="h100-80gb", names=PLAIN, held=0.6):
+    """Slices lie anywhere that they can, as they do after much churn."""
+    if chance.random() < 0.25:
+        return card("*" if chance.random() < held else "", model)
+    profiles, placed = catalog.card(model).gpu.profiles, []
+    for profile in chance.choices([p for p in profiles if p.name in names], k=chance.randint(1, 7)):
+        if starts := free_starts(profiles, placed, profile):
+            placed.append(Placed(profile, chance.choice(starts), ()))
+    words = (f"{p.profile.name}@{p.start}{'*' * (chance.random() < held)}" for p in placed)
+    return card(" ".join(words), model, since=NOW - 2 ** chance.uniform(0, 16))

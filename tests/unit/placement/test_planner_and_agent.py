@@ -1,0 +1,93 @@
+"""Whatever the planner asks for, the agent's own planner must be able to do."""
+
+import random
+from collections import Counter
+
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from gpuyard.model import catalog
+from gpuyard.model.units import resource_of
+from gpuyard.planner import slices
+from gpuyard.planner.placement import Reason, plan
+from tests.unit.placement.builders import LONG_AGO, NOW, host, pod, random_card, resource
+
+MODELS = [model for model in catalog.MODELS if catalog.card(model).gpu.profiles]
+
+
+def cluster_of(seed):
+    chance = random.Random(seed)
+    model = chance.choice(MODELS)
+    names = [profile.name for profile in catalog.card(model).gpu.profiles]
+    cards = {
+        name: [random_card(chance, model, names) for _ in range(chance.randint(1, 3))]
+        for name in "abc"[: chance.randint(1, 3)]
+    }
+    pods = [
+        pod(
+            *chance.choices([*names, "gpu"], k=chance.choice((1, 1, 1, 2))),
+            key=str(n),
+            created=chance.choice((NOW, LONG_AGO)),
+        )
+        for n in range(chance.randint(1, 12))
+    ]
+    return cards, pods
+
+
+def hosts_of(cards, changes):
+    return [
+        host(*some, name=name, wanted={int(at): w for at, w in changes.get(name, {}).items()})
+        for name, some in cards.items()
+    ]
+
+
+@settings(max_examples=200)
+@given(st.integers(0, 10**6).map(cluster_of))
+def test_every_expected_pod_finds_its_devices_and_only_a_drain_waits(cluster):
+    cards, pods = cluster
+    result = plan(pods, hosts_of(cards, {}), NOW)
+    assert sorted([*result.expected, *result.unhelped]) == sorted(each.key for each in pods)
+    blocked = set()
+    for name, some in cards.items():
+        free = Counter()
+        for at, (gpu, holds) in enumerate(some):
+            if wanted := result.changes.get(name, {}).get(str(at)):
+                change = slices.plan(gpu, wanted, holds.keys())
+                if change.blocked_by:
+                    blocked.add(name)
+                    continue
+                gpu = slices.after(gpu, change)
+            devices = {s.uuid: resource_of(s.name) for i in gpu.instances for s in i.slices}
+            devices = devices if gpu.mig_enabled else {gpu.uuid: resource("gpu")}
+            assert holds.keys() <= devices.keys()
+            free.update(devices[uuid] for uuid in devices.keys() - holds.keys())
+        for each in pods:
+            if result.expected.get(each.key) == name:
+                free.subtract({r: count for r, count in each.requests.items() if r != "pods"})
+        assert min(free.values(), default=0) >= 0
+    draining = [each for each in result.unhelped.values() if each.reason == Reason.DRAINING]
+    assert len(blocked) <= len(draining)
+
+
+@settings(max_examples=200)
+@given(st.integers(0, 10**6).map(cluster_of))
+@example(cluster_of(316))
+@example(cluster_of(1778))
+@example(cluster_of(2393))
+@example(cluster_of(2627))
+def test_passes_over_changes_in_flight_come_to_rest(cluster):
+    cards, pods = cluster
+    entries = {}
+    for _ in range(6):
+        hosts = hosts_of(cards, entries)
+        changes, before = plan(pods, hosts, NOW).changes, entries
+        entries = {
+            each.name: {
+                board.uuid: before[each.name][board.uuid]
+                for board in each.boards
+                if board.uuid in before.get(each.name, ()) and not board.drained_for
+            }
+            | changes.get(each.name, {})
+            for each in hosts
+        }
+    assert entries == before
