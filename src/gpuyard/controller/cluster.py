@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuyard.api import names
 from gpuyard.controller.index import Index
-from gpuyard.kube import events, kinds
+from gpuyard.kube import events, kinds, workloads
 from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import Kind
@@ -21,7 +21,12 @@ log = logging.getLogger(__name__)
 Callback = Callable[[str], None]
 Subject = Node | GpuNode | GpuPolicy | Pod
 
-_KINDS = {Node: kinds.NODE, GpuNode: kinds.GPU_NODE, GpuPolicy: kinds.GPU_POLICY, Pod: kinds.POD}
+_KINDS = {
+    Node: kinds.NODE,
+    GpuNode: kinds.GPU_NODE,
+    GpuPolicy: kinds.GPU_POLICY,
+    workloads.Pod: kinds.POD,
+}
 _REPEAT_EVENTS_SECONDS = 600
 
 
@@ -35,7 +40,7 @@ class Cluster:
         self.nodes = Cache(client, kinds.NODE, Node, on_change=self._node_changed)
         self.gpu_nodes = Cache(client, kinds.GPU_NODE, GpuNode, on_change=self._gpu_node_changed)
         self.policies = Cache(client, kinds.GPU_POLICY, GpuPolicy, on_change=self._policy_changed)
-        self.pods = Cache(client, kinds.POD, Pod, on_change=self._pod_changed)
+        self.pods = Cache(client, kinds.POD, workloads.Pod, on_change=self._pod_changed)
         self._caches: dict[Kind, Cache[Any]] = {
             kinds.NODE: self.nodes,
             kinds.GPU_NODE: self.gpu_nodes,
@@ -76,7 +81,7 @@ class Cluster:
         for node in self.nodes.values():
             callback(node.metadata.name)
 
-    def pods_on(self, node: str) -> list[Pod]:
+    def pods_on(self, node: str) -> list[workloads.Pod]:
         """Those bound to it, finished or not."""
         return [pod for key in self._pods_by_node.members(node) if (pod := self.pods.get(key))]
 

@@ -11,6 +11,7 @@ from gpuyard.controller.layouts import LayoutEvictions
 from gpuyard.controller.placeholders import Placeholders
 from gpuyard.controller.policies import Policies
 from gpuyard.controller.reboots import Reboots
+from gpuyard.controller.slices import Slices
 
 
 class Controller(Protocol):
@@ -24,6 +25,7 @@ CONTROLLERS: tuple[Callable[[Cluster], Controller], ...] = (
     Reboots,
     Alarms,
     Drivers,
+    Slices,
 )
 
 

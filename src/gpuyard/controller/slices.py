@@ -1,0 +1,221 @@
+"""Slices on demand: tells each node's agent how to cut its GPUs for the pods that wait."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuyard.api.gpunode import AppliedPolicy
+from gpuyard.api.mig import Wanted
+from gpuyard.api.policy import ON_DEMAND
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.loop import Loop
+from gpuyard.controller.refusals import Tries
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.workloads import host_of, with_boards, workload_of
+from gpuyard.model.policy import layout_name
+from gpuyard.model.workload import Workload
+from gpuyard.planner.placement import Host, Plan, Reason, plan
+
+# Pods become overdue and tries run out with no event to say so.
+_LOOK_AGAIN_SECONDS = 3
+# So does a pod turn out to be a service.
+_VIEW_SECONDS = 300
+# Of the other reasons, the scheduler's own Event says as much.
+_WORTH_AN_EVENT = (Reason.NOT_OFFERED, Reason.NEEDS_RESET, Reason.NO_ROOM, Reason.DRAINING)
+
+
+class _View(NamedTuple):
+    """A node for the planner, what the scheduler sees free on it, and the entries to keep."""
+
+    host: Host
+    offered: Mapping[str, int]
+    standing: dict[str, Wanted]
+    expires: float
+
+
+class _Waiter(NamedTuple):
+    uid: str
+    workload: Workload
+    tries: Tries
+    # The reasons of the Events that it has had, so that a long wait adds no more.
+    told: set[str]
+
+
+class Slices:
+    """Plans for the whole cluster in one pass. Writes and Events follow in loops of their own."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._passes = Loop("slices", self._pass, workers=1)
+        self._writes = Loop("slice-writes", self._write, workers=16)
+        self._events = Loop("slice-events", self._record)
+        self._waiters: dict[str, _Waiter] = {}
+        self._views: dict[str, _View] = {}
+        # Nodes that may hold an entry which nobody needs, even when no pod waits.
+        self._to_tidy: set[str] = set()
+        # Decided, and not yet in the cache. Planning from the cache would cut twice for one pod.
+        self._decided: dict[str, dict[str, Wanted]] = {}
+        self._generations: dict[str, int] = {}
+        self._news: dict[str, list[tuple[str, str, bool]]] = {}
+        cluster.subscribe(kinds.POD, self._pod_changed)
+        cluster.subscribe_by_node(
+            self._node_changed, kinds.NODE, kinds.GPU_NODE, kinds.GPU_POLICY, kinds.POD
+        )
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for loop in (self._passes, self._writes, self._events):
+                tasks.create_task(loop.run())
+
+    def _pod_changed(self, key: str) -> None:
+        pod, old = self._cluster.pods.get(key), self._waiters.pop(key, None)
+        unbound = pod and not (pod.spec.node_name or pod.metadata.deletion_timestamp)
+        if pod and unbound and pod.counts and pod.asks_for_gpus:
+            new = _Waiter(pod.metadata.uid, workload_of(pod), Tries(), set())
+            same = old and old.uid == new.uid
+            self._waiters[key] = old._replace(workload=new.workload) if old and same else new
+        if old or key in self._waiters:
+            self._passes.add("")
+
+    def _node_changed(self, name: str) -> None:
+        self._views.pop(name, None)
+        if self._cluster.gpu_nodes.get(name):
+            self._to_tidy.add(name)
+            self._passes.add("")
+
+    async def _pass(self, _: str) -> float | None:
+        began = time.monotonic()
+        views = await self._look()
+        now, waiters = time.time(), {}
+        if any(view.host.boards for view in views.values()):
+            waiters = {k: w for k, w in self._waiters.items() if not w.tries.resting(now)}
+        pods = [replace(w.workload, refused=w.tries.refused(now)) for w in waiters.values()]
+        hosts = [view.host for view in views.values()]
+        result = await asyncio.to_thread(plan, pods, hosts, now)
+        for name, view in views.items():
+            self._decide(name, view.standing | result.changes.get(name, {}))
+        self._to_tidy |= result.changes.keys()
+        for waiter in waiters.values():
+            self._follow(waiter, result, views, now)
+        # On a large and busy cluster, this leaves half of the time to everything else.
+        await asyncio.sleep(time.monotonic() - began)
+        return _LOOK_AGAIN_SECONDS if self._waiters else None
+
+    async def _look(self) -> dict[str, _View]:
+        names = {name for name in self._to_tidy if self._entries(name)}
+        self._to_tidy = set()
+        if self._waiters:
+            names = {each.metadata.name for each in self._cluster.gpu_nodes.values()}
+        views = {}
+        for count, name in enumerate(sorted(names), start=1):
+            node, gpu_node = self._cluster.nodes.get(name), self._cluster.gpu_nodes.get(name)
+            if node and gpu_node:
+                if name not in self._views or self._views[name].expires < time.time():
+                    self._views[name] = self._view(node, gpu_node)
+                views[name] = self._views[name]
+            if not count % 200:
+                await asyncio.sleep(0)
+        return views
+
+    def _view(self, node: Node, gpu_node: GpuNode) -> _View:
+        name, status, now = node.metadata.name, gpu_node.status, time.time()
+        pods = [pod for pod in self._cluster.pods_on(name) if pod.counts]
+        host, entries = host_of(node, pods), self._entries(name)
+        view = _View(host, host.free, entries, now + _VIEW_SECONDS)
+        policy = self._cluster.policy_of(name).policy
+        applied = AppliedPolicy(name=policy.name, generation=policy.generation)
+        # Until the agent runs this policy, its exclusions and sharing are not the node's.
+        if status.policy != (applied if policy.name else None) or gpu_node.spec.release_driver:
+            return view
+        on_demand = layout_name(policy.spec, node.metadata.labels) == ON_DEMAND
+        if not on_demand or policy.spec.mig.strategy != "mixed":
+            return view._replace(standing={})
+        host = with_boards(host, status, entries, policy.spec, pods, now)
+        # A drain stands only for as long as each pass asks for it again.
+        kept = {gpu.uuid for gpu in status.gpus} - {b.uuid for b in host.boards if b.drained_for}
+        return view._replace(host=host, standing={u: entries[u] for u in entries if u in kept})
+
+    def _entries(self, name: str) -> dict[str, Wanted]:
+        gpu_node = self._cluster.gpu_nodes.get(name)
+        written = self._generations.get(name)
+        if not gpu_node or (written is not None and gpu_node.metadata.generation >= written):
+            self._decided.pop(name, None)
+            self._generations.pop(name, None)
+        return self._decided.get(name, gpu_node.spec.on_demand) if gpu_node else {}
+
+    def _decide(self, name: str, entries: dict[str, Wanted]) -> None:
+        if entries != self._entries(name):
+            self._decided[name] = entries
+            self._generations.pop(name, None)
+            self._node_changed(name)
+            self._writes.add(name)
+
+    async def _write(self, name: str) -> None:
+        entries, gpu_node = self._entries(name), self._cluster.gpu_nodes.get(name)
+        if gpu_node and name in self._decided:
+            generation = await _put(self._cluster.client, gpu_node, entries)
+            if self._decided.get(name) is entries:
+                self._generations[name] = generation
+
+    def _follow(self, waiter: _Waiter, result: Plan, views: dict[str, _View], now: float) -> None:
+        pod, tries = waiter.workload, waiter.tries
+        node = result.expected.get(pod.key, "")
+        offered = bool(node) and _fits(pod, views[node])
+        if tries.overdue(node, offered, now):
+            # The scheduler has passed over every node with these devices free, not only ours.
+            tries.give_up((name for name in views if offered and _fits(pod, views[name])), now)
+            reason, message = _given_up(node, offered)
+            self._tell(waiter, reason, message, warning=True)
+            waiter.told.discard("Slicing")
+            if not offered:
+                # Or the devices that it has failed to make would lure the next pod too.
+                self._decide(node, {})
+            self._passes.add("")
+        elif pod.key in result.recut:
+            self._tell(waiter, "Slicing", f"A GPU of node {node} is being cut for this pod.")
+        elif (obstacle := result.unhelped.get(pod.key)) and obstacle.reason in _WORTH_AN_EVENT:
+            warning = obstacle.reason == Reason.NEEDS_RESET
+            self._tell(waiter, obstacle.reason, obstacle.message, warning=warning)
+
+    def _tell(self, waiter: _Waiter, reason: str, message: str, *, warning: bool = False) -> None:
+        if reason not in waiter.told:
+            waiter.told.add(reason)
+            self._news.setdefault(waiter.workload.key, []).append((reason, message, warning))
+            self._events.add(waiter.workload.key)
+
+    async def _record(self, key: str) -> None:
+        for reason, message, warning in self._news.pop(key, ()):
+            if pod := self._cluster.pods.get(key):
+                await self._cluster.record(pod, reason, message, warning=warning)
+
+
+def _fits(pod: Workload, view: _View) -> bool:
+    return all(view.offered.get(name, 0) >= amount for name, amount in pod.requests.items())
+
+
+def _given_up(node: str, offered: bool) -> tuple[str, str]:
+    then = "Other nodes will be tried, less and less often."
+    if offered:
+        cause = "the scheduler did not put the pod there. Its FailedScheduling Event says why"
+        return Reason.REFUSED, f"Node {node} has the devices ready, and {cause}. {then}"
+    cause = f"`kubectl describe gpunode {node}` says why"
+    return "SlicingStalled", f"Node {node} has not made the devices. {cause}. {then}"
+
+
+async def _put(client: Client, gpu_node: GpuNode, entries: Mapping[str, Wanted]) -> int:
+    """Replaces all entries, and returns the generation that has them."""
+    kind, meta = kinds.GPU_NODE, gpu_node.metadata
+    if entries:
+        # The UID keeps this from creating a GpuNode that has just been deleted.
+        metadata = {"name": meta.name, "uid": meta.uid}
+        head = {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": metadata}
+        written = await client.apply({**head, "spec": {"onDemand": entries}})
+    else:
+        # Applying away the last field leaves a null spec, which the API server then refuses.
+        written = await client.patch(kind, meta.name, {"spec": {"onDemand": None}})
+    return int(written["metadata"]["generation"])

@@ -1,0 +1,142 @@
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuyard.api.gpunode import GpuNodeStatus
+from gpuyard.api.policy import PolicySpec
+from gpuyard.controller.refusals import MAKING_SECONDS, OFFERED_SECONDS, Tries
+from gpuyard.kube.objects import Node
+from gpuyard.kube.workloads import Pod, host_of, requests, with_boards, workload_of
+from gpuyard.model import catalog
+from gpuyard.model.hardware import Card
+from gpuyard.model.quantity import amount
+from gpuyard.model.report import gpu_status
+from gpuyard.planner.placement import Reason, check
+from tests.unit.placement import builders
+
+SLICE = "nvidia.com/mig-1g.10gb"
+
+
+def pod(name="pod", **spec):
+    metadata = {"name": name, "namespace": "ns", "creationTimestamp": "1970-01-01T00:01:00Z"}
+    return msgspec.convert({"metadata": metadata, "spec": spec}, Pod)
+
+
+def container(sidecar=False, **asked):
+    return {"resources": {"requests": asked}, "restartPolicy": "Always" if sidecar else ""}
+
+
+def node(**spec):
+    status = {"allocatable": {"cpu": "4", "pods": "110", SLICE: "2", "nvidia.com/gpu": "0"}}
+    return msgspec.convert({"metadata": {"name": "n"}, "spec": spec, "status": status}, Node)
+
+
+@pytest.mark.parametrize(
+    ("resource", "text", "expected"),
+    [
+        ("cpu", "1.1", 1100),
+        ("cpu", "100u", 1),
+        ("memory", "1.5Gi", 3 * 2**29),
+        ("memory", "12e6", 12_000_000),
+        ("memory", "1E", 10**18),
+        ("memory", "1500m", 2),
+        ("memory", "1e999999999", 2**63 - 1),
+    ],
+)
+def test_quantities_are_rounded_up_to_the_schedulers_units(resource, text, expected):
+    assert amount(resource, text) == expected
+
+
+@given(st.integers(0, 10**9))
+def test_suffixes_agree_with_each_other(n):
+    assert amount("cpu", f"{n}m") == n
+    assert amount("memory", f"{n}k") == amount("memory", f"{n}e3") == 1000 * n
+
+
+def test_an_init_container_counts_beside_the_sidecars_before_it():
+    first, last = container(True, cpu="1", memory="1"), container(True, cpu="2", memory="2")
+    asked = requests(
+        pod(
+            initContainers=[first, container(cpu="10", memory="1"), last],
+            containers=[container(cpu="3", memory="4"), {"resources": {"limits": {SLICE: "1"}}}],
+            overhead={"cpu": "250m"},
+        )
+    )
+    assert asked == {"cpu": 11_250, "memory": 7, SLICE: 1}
+
+
+def test_requests_of_the_pod_itself_replace_those_of_its_containers():
+    whole = pod(resources={"requests": {"cpu": "8"}}, containers=[container(cpu="1", memory="5")])
+    assert requests(whole) == {"cpu": 8000, "memory": 5}
+
+
+def test_a_node_has_what_its_pods_leave():
+    host = host_of(node(), [pod(containers=[container(cpu="1500m", **{SLICE: "2"})])])
+    assert host.free == {"cpu": 2500, "pods": 109, SLICE: 0}
+
+
+def required(**term):
+    terms = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    return {"affinity": {"nodeAffinity": terms}}
+
+
+@pytest.mark.parametrize(
+    ("of_pod", "of_node", "reason"),
+    [
+        (
+            required(matchFields=[{"key": "metadata.name", "operator": "In", "values": ["n"]}]),
+            {},
+            None,
+        ),
+        (required(matchExpressions=[{"key": "a", "operator": "Exists"}]), {}, Reason.AFFINITY),
+        ({"nodeSelector": {"a": "b"}}, {}, Reason.SELECTOR),
+        ({"schedulingGates": [{"name": "quota"}]}, {}, Reason.GATED),
+        ({}, {"unschedulable": True}, Reason.CORDONED),
+        ({"tolerations": [{"key": "a"}]}, {"taints": [{"key": "a", "effect": "NoExecute"}]}, None),
+        ({}, {"taints": [{"key": "a", "effect": "NoExecute"}]}, Reason.TAINT),
+    ],
+)
+def test_manifests_keep_their_rules(of_pod, of_node, reason):
+    workload = workload_of(pod(containers=[container(**{SLICE: "1"})], **of_pod))
+    obstacle = check(workload, host_of(node(**of_node), []))
+    assert (obstacle and obstacle.reason) == reason
+
+
+@pytest.mark.parametrize(("now", "stays"), [(120, False), (7200, True)])
+def test_a_report_is_read_together_with_the_pods_that_are_bound(now, stays):
+    gpu, _ = builders.card("1g.10gb@0 1g.10gb@1 1g.10gb@2 1g.10gb@3 1g.10gb@4")
+    held, left, _, faulty, checked = (each.slices[0].uuid for each in gpu.instances)
+    reported = gpu_status(Card(catalog.card("h100-80gb").pci, gpu), "Ready", "Sliced", "")
+    withheld = {faulty: "ValidationFailed", checked: "Validating"}
+    status = GpuNodeStatus(
+        gpus=(msgspec.structs.replace(reported, withheld=withheld),),
+        profiles={gpu.name: gpu.profiles},
+        holders={held: ("ns/old",), left: ("ns/ended",)},
+    )
+    spec = {"containers": [container(**{SLICE: "1"})], "restartPolicy": "Always"}
+    pods = [pod("old", **spec), pod("new", **spec)]
+    host = with_boards(host_of(node(), pods), status, {}, PolicySpec(), pods, now)
+    assert host.arriving == {SLICE: 1}
+    assert [piece.used for piece in host.boards[0].pieces] == [1, 0, 0, 1, 0]
+    assert host.boards[0].pieces[0].stays == stays
+
+
+def test_the_scheduler_gets_its_time_from_when_it_can_see_the_devices():
+    tries = Tries()
+    assert not tries.overdue("a", False, 0)
+    assert not tries.overdue("a", False, MAKING_SECONDS - 1)
+    assert not tries.overdue("a", True, MAKING_SECONDS)
+    assert tries.overdue("a", True, MAKING_SECONDS + OFFERED_SECONDS)
+
+
+def test_a_pod_that_no_node_suits_is_tried_less_and_less_often():
+    tries, given_up = Tries(), []
+    for now in range(4 * 3600):
+        node = next(n for n in map(str, range(99)) if n not in tries.refused(now))
+        if not tries.resting(now) and tries.overdue(node, True, now):
+            tries.give_up([], now)
+            given_up.append(now)
+    assert given_up[:4] == [15, 31, 76, 181]
+    assert len(given_up) == len(tries.refused(now)) < 25
+    assert not tries.refused(now + 3600)
