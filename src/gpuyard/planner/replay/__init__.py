@@ -1,0 +1,1 @@
+"""A trace of jobs, replayed on a virtual clock against three ways of cutting GPUs."""

@@ -1,0 +1,135 @@
+"""One trace on one cluster, with whole GPUs, the best static layout, and slices on demand."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import count
+
+from msgspec import Struct
+
+from gpuyard.api.mig import Wanted
+from gpuyard.api.policy import ON_DEMAND, LayoutEntry, Mig, PolicySpec
+from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.model import catalog
+from gpuyard.model.hardware import Gpu
+from gpuyard.planner.placement import board_of
+from gpuyard.planner.replay.clock import Ask, Fleet, Run, Task, replay
+from gpuyard.planner.replay.fleets import OnDemand, Static
+from gpuyard.planner.replay.measures import HOUR, Result, measure
+from gpuyard.planner.replay.search import Layout, best_layout, resized
+from gpuyard.planner.replay.sizes import WHOLE, Size, sizes_of, smallest_for
+from gpuyard.planner.replay.trace import Job, Trace
+
+LAYOUT_NAME = "best-static"
+MOST_GPUS_PER_NODE = 8
+
+# Gets what is being worked on, and the part of that which is done.
+Progress = Callable[[str, float], None]
+
+
+class BestStatic(Struct, frozen=True, rename="camel"):
+    """`whole_nodes` of the nodes are to stay uncut. `requests` says what jobs must ask for."""
+
+    spec: PolicySpec
+    whole_nodes: int
+    requests: dict[str, str]
+
+
+class Comparison(Struct, frozen=True, kw_only=True, rename="camel"):
+    trace: str
+    jobs: int
+    skipped_rows: int
+    needed_gpu_hours: float
+    model: str
+    nodes: int
+    gpus_per_node: int
+    results: tuple[Result, ...]
+    best_static: BestStatic
+
+
+def compare(
+    trace: Trace, model: str, gpus: int, nodes: int, progress: Progress = lambda *_: None
+) -> Comparison:
+    """On `nodes` nodes, each with `gpus` cards of `model`."""
+    gpu = catalog.card(model).gpu
+    if not (gpu and gpu.profiles):
+        raise UsageError(f"The {model} has no MIG.", "Choose one that has, such as h100-80gb.")
+    if gpus > MOST_GPUS_PER_NODE:
+        raise UsageError(f"A node can have up to {MOST_GPUS_PER_NODE} GPUs.", "Use more --nodes.")
+    sizes, first = sizes_of(gpu), min(job.submit for job in trace.jobs)
+    tasks = [_task(job, first, sizes, gpus, trace.source) for job in trace.jobs]
+    layout = best_layout(tasks, gpu, gpus, nodes, lambda part: progress("static layouts", part))
+    runs = {
+        policy: _replay(policy, asked, fleet, progress)
+        for policy, (asked, fleet) in _policies(tasks, gpu, gpus, nodes, layout).items()
+    }
+    until = max(run.end for some in runs.values() for run in some)
+    requests = {task.line: _named(task.ask) for task in tasks}
+    static_requests = {requests[run.task.line]: run.task.ask for run in runs[LAYOUT_NAME]}
+    return Comparison(
+        trace=trace.source,
+        jobs=len(tasks),
+        skipped_rows=trace.skipped,
+        needed_gpu_hours=round(sum(task.gpus * task.duration for task in tasks) / HOUR, 3),
+        model=model,
+        nodes=nodes,
+        gpus_per_node=gpus,
+        results=tuple(measure(name, runs[name], requests, gpus * nodes, until) for name in runs),
+        best_static=BestStatic(
+            _spec(layout),
+            layout.whole_nodes,
+            {name: ask.size.resource for name, ask in sorted(static_requests.items())},
+        ),
+    )
+
+
+def _policies(
+    tasks: list[Task], gpu: Gpu, gpus: int, nodes: int, layout: Layout
+) -> dict[str, tuple[list[Task], Fleet]]:
+    uncut = [Wanted(mig=False)] * gpus
+    mixed = [uncut] * layout.whole_nodes + [list(layout.cards)] * (nodes - layout.whole_nodes)
+    # Where a card cannot be made whole again, jobs ask for the slice that fills one.
+    on_demand = resized(tasks, sizes_of(gpu)) if board_of(gpu, {}).geometry.one_way else tasks
+    return {
+        "whole-gpus": (resized(tasks, [WHOLE]), Static(gpu, [uncut] * nodes)),
+        LAYOUT_NAME: (resized(tasks, layout.offered), Static(gpu, mixed)),
+        ON_DEMAND: (on_demand, OnDemand(gpu, [uncut] * nodes)),
+    }
+
+
+def _replay(policy: str, tasks: Sequence[Task], fleet: Fleet, progress: Progress) -> list[Run]:
+    started = count(1)
+    return replay(tasks, fleet, lambda: progress(policy, next(started) / len(tasks)))
+
+
+def _task(job: Job, first: float, sizes: Sequence[Size], most: int, source: str) -> Task:
+    if isinstance(job.gpu, str):
+        if not (need := next((size for size in sizes if size.name == job.gpu), None)):
+            raise GpuyardError(
+                f"{source}, line {job.line}: this model of GPU has no profile {job.gpu}.",
+                f"Use one of {', '.join(size.name for size in sizes)}, or other --gpus.",
+            )
+        gpus = need.memory
+    elif job.gpu > most:
+        raise GpuyardError(
+            f"{source}, line {job.line}: the job needs {job.gpu:g} GPUs, and a node has {most}.",
+            "Give nodes more --gpus, or split the job into a row for each of its pods.",
+        )
+    else:
+        need, gpus = Size(job.gpu, job.gpu), job.gpu
+    ask = Ask(smallest_for(need, sizes[:-1]) or WHOLE, max(int(gpus), 1))
+    return Task(-job.priority, job.submit - first, job.line, job.duration, gpus, ask)
+
+
+def _named(ask: Ask) -> str:
+    return ask.size.name or ("1 GPU" if ask.devices == 1 else f"{ask.devices} GPUs")
+
+
+def _spec(layout: Layout) -> PolicySpec:
+    alike = defaultdict(list)
+    for index, wanted in enumerate(layout.cards):
+        alike[tuple(wanted.slices.items())].append(index)
+    entries = tuple(
+        LayoutEntry(devices=tuple(indices), mig_enabled=bool(cut), mig_devices=dict(cut) or None)
+        for cut, indices in alike.items()
+    )
+    return PolicySpec(mig=Mig(layout=LAYOUT_NAME, layouts={LAYOUT_NAME: entries}))

@@ -1,0 +1,147 @@
+"""Reads a trace: gpuyard's own CSV, or the pod list of Alibaba's openb-2023."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
+from itertools import islice
+
+from msgspec import Struct
+
+from gpuyard.errors import GpuyardError
+
+MOST_JOBS = 200_000
+
+_OWN = ("submit", "duration", "gpu")
+_OPENB = ("num_gpu", "gpu_milli", "creation_time", "deletion_time", "scheduled_time")
+_HEADER_WITHIN = 20
+_NUMBER = re.compile(r"[+-]?([0-9]{1,12}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?0?[0-9])?")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}.*")
+_PROFILE = re.compile(r"(?:nvidia\.com/)?(?:mig-)?([0-9]g\.[0-9]+gb)")
+
+Row = Mapping[str, str]
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """Times are in seconds. `gpu` is a profile's name, a number of GPUs, or a fraction of one."""
+
+    line: int
+    submit: float
+    duration: float
+    gpu: str | float
+    priority: int = 0
+
+
+class Trace(Struct, frozen=True):
+    """`skipped` counts the rows that used no GPU: they asked for none, or never ran."""
+
+    source: str
+    jobs: tuple[Job, ...]
+    skipped: int = 0
+
+
+class _BadCell(Exception):
+    """Its arguments are the column, and what to write there."""
+
+
+def read(text: str, source: str) -> Trace:
+    """`source` names the text in errors."""
+    found: list[Job | None] = []
+    for line, row in _rows(text, source):
+        parse: Callable[[int, Row], Job | None] = _own if row.keys() >= set(_OWN) else _openb
+        try:
+            found.append(parse(line, row))
+        except _BadCell as error:
+            column, advice = error.args
+            message = f"{source}, line {line}: {column} cannot be {row[column][:40]!r}."
+            raise GpuyardError(message, advice) from None
+        if len(found) > MOST_JOBS:
+            raise GpuyardError(f"{source} has over {MOST_JOBS} rows.", "Replay a shorter period.")
+    if not (jobs := tuple(filter(None, found))):
+        raise GpuyardError(f"{source} has no job that uses a GPU.", "Add a row for each job.")
+    return Trace(source, jobs, len(found) - len(jobs))
+
+
+def _rows(text: str, source: str) -> Iterator[tuple[int, Row]]:
+    for delimiter in ",;\t":
+        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
+        if header := _header(reader):
+            break
+    else:
+        raise GpuyardError(
+            f"{source} has no header with the columns submit, duration and gpu.",
+            "`gpuyard simulate --help` describes the format.",
+        )
+    if twice := [name for name in (*_OWN, *_OPENB, "priority") if header.count(name) > 1]:
+        raise GpuyardError(f"{source} has the column {twice[0]} twice.", "Remove one.")
+    try:
+        for cells in ([cell.strip() for cell in raw] for raw in reader):
+            if any(cells[len(header) :]):
+                raise csv.Error("there are more cells than the header has")
+            if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
+                cells += [""] * len(header)
+                yield reader.line_num, dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        message = f"{source}, line {reader.line_num}: {error}."
+        raise GpuyardError(message, "Check that line's quotes and separators.") from None
+
+
+def _header(reader: Iterator[list[str]]) -> list[str]:
+    try:
+        for cells in islice(reader, _HEADER_WITHIN):
+            names = [cell.strip().lower() for cell in cells]
+            if set(names) >= set(_OWN) or set(names) >= set(_OPENB):
+                return names
+    except csv.Error:
+        pass  # Quoted cells look broken under the wrong delimiter.
+    return []
+
+
+def _own(line: int, row: Row) -> Job | None:
+    priority = 0.0
+    if row.get("priority"):
+        priority = _number(row, "priority", "Give a whole number.", float.is_integer)
+    submit, duration, gpu = _moment(row, "submit"), _seconds(row, "duration"), _gpu(row)
+    job = Job(line=line, submit=submit, duration=duration, gpu=gpu, priority=int(priority))
+    return job if gpu else None
+
+
+def _openb(line: int, row: Row) -> Job | None:
+    count = _number(row, "num_gpu", "Give a whole number.", lambda n: n >= 0 and n.is_integer())
+    milli = _number(row, "gpu_milli", "Give 0 to 1000.", lambda n: 0 <= n <= 1000)
+    if not (count and milli and row["scheduled_time"]):
+        return None
+    duration = _seconds(row, "deletion_time") - _seconds(row, "scheduled_time")
+    if duration < 0:
+        raise _BadCell("deletion_time", "Give a time after scheduled_time.")
+    gpu = count if count > 1 else milli / 1000
+    return Job(line=line, submit=_seconds(row, "creation_time"), duration=duration, gpu=gpu)
+
+
+def _gpu(row: Row) -> str | float:
+    if match := _PROFILE.fullmatch(row["gpu"].lower()):
+        return match[1]
+    advice = "Give a profile such as 3g.40gb, a fraction such as 0.25, or a number of GPUs."
+    return _number(row, "gpu", advice, lambda n: n >= 0 and (n < 1 or n.is_integer()))
+
+
+def _moment(row: Row, column: str) -> float:
+    advice = "Give seconds, such as 90.5, or a time such as 2026-03-01T09:30:00Z."
+    if not _DATE.fullmatch(row[column]):
+        return _number(row, column, advice, lambda n: n >= 0)
+    try:
+        moment = datetime.fromisoformat(row[column])
+    except ValueError:
+        raise _BadCell(column, advice) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _seconds(row: Row, column: str) -> float:
+    return _number(row, column, "Give seconds, such as 3600 or 90.5.", lambda n: n >= 0)
+
+
+def _number(row: Row, column: str, advice: str, valid: Callable[[float], bool]) -> float:
+    if not (_NUMBER.fullmatch(row[column]) and valid(value := float(row[column]))):
+        raise _BadCell(column, advice)
+    return value
