@@ -23,7 +23,8 @@ NODES = ("one", "two")
 IN_FLIGHT = 12
 SHAPES = {"1g.10gb": 8, "2g.20gb": 4, "3g.40gb": 3, "4g.40gb": 1, "7g.80gb": 1, "": 2}
 # Both ends are printed from inside, where the clock is this machine's.
-JOB = "cut -d' ' -f1 /proc/uptime; nvidia-smi -L; sleep 0.5; nvidia-smi -L; cut -d' ' -f1 /proc/uptime"
+NOW = "cut -d' ' -f1 /proc/uptime"
+JOB = f"{NOW}; nvidia-smi -L; sleep 0.5; nvidia-smi -L; {NOW}"
 UNPROTECTED = """
 from gpuyard.agent import __main__, withdrawal
 withdrawal.Supply._release = lambda self, leaving, demand, settled: leaving
@@ -35,7 +36,9 @@ pytestmark = pytest.mark.timeout(300 + 3 * PODS)
 
 @pytest.fixture(scope="module")
 def running(start_sandbox):
-    nodes = (NodeSpec(name, "h100-80gb:2", labels={names.LAYOUT_LABEL: "on-demand"}) for name in NODES)
+    nodes = (
+        NodeSpec(name, "h100-80gb:2", labels={names.LAYOUT_LABEL: "on-demand"}) for name in NODES
+    )
     with start_sandbox(*nodes) as sandbox, Cluster(sandbox) as cluster:
         yield cluster
 
@@ -147,7 +150,9 @@ def test_pods_aimed_at_a_withdrawal_fail_only_with_the_protection_off(cluster):
 
     def replaced():
         agent = cluster.agent("one")
-        return agent and UNPROTECTED in agent["spec"]["containers"][0]["command"] and is_ready(agent)
+        return (
+            agent and UNPROTECTED in agent["spec"]["containers"][0]["command"] and is_ready(agent)
+        )
 
     eventually(replaced)
     assert failures_at_the_instant_of_withdrawal(cluster) == ["UnexpectedAdmissionError"]

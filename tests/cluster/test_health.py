@@ -133,12 +133,13 @@ def test_a_fault_of_one_slice_withdraws_that_slice_alone(cluster):
     cluster.set_layout("gpu", "last")
     struck = cluster.report("gpu")["gpus"][7]["instances"][2]["slices"][0]["uuid"]
 
-    cluster.machine.fault_slice(7, 119, struck)
+    cluster.machine.set_processes(7, [4242], device=struck)
+    cluster.machine.fault_slice(7, struck, 119)
 
     cluster.wait_allocatable("gpu", 6, SMALL)
     eventually(lambda: cluster.report("gpu")["gpus"][7].get("withheld") == {struck: "Xid119"})
     assert cluster.allocatable("gpu") == 7
-    cluster.machine.fault(7, "clear")
+    cluster.machine.set_processes(7, [], device=struck)
     cluster.wait_allocatable("gpu", 7, SMALL)
     cluster.set_layout("gpu", "all-disabled")
 

@@ -109,6 +109,18 @@ def test_a_change_goes_around_a_running_pod_waits_for_it_and_finishes_by_itself(
     assert not cluster.placeholders()
 
 
+def test_nothing_is_withdrawn_for_a_change_that_cannot_begin(cluster):
+    marker = cluster.sandbox.node("h100").root / "etc/gpuyard/read-only"
+    cluster.set_layout("h100", "all-3g.40gb")
+    marker.parent.mkdir(exist_ok=True)
+    marker.touch()
+    try:
+        assert "read-only" in cluster.set_layout("h100", "all-disabled", until="failed")["message"]
+        cluster.run(pod("h100", "true", gpus=4, resource=LARGE))
+    finally:
+        marker.unlink()
+
+
 def test_a_process_in_the_way_is_named_and_a_failing_call_is_retried(cluster):
     machine = cluster.sandbox.node("h100").machine
     cluster.set_layout("h100", "all-3g.40gb")
@@ -150,6 +162,7 @@ def test_an_agent_killed_in_the_middle_of_a_change_leaves_it_to_the_next(cluster
     eventually(lambda: [i for i in gpus.glob("gpu*/mig/gi*") if not list(i.glob("ci*"))])
     (agent,) = cluster.processes("h100", "gpuyard.agent")
     os.kill(agent, signal.SIGKILL)
+    machine.restore_calls()
 
     cluster.wait_allocatable("h100", 4, SMALL)
     cluster.set_layout("h100", "all-balanced")
@@ -174,6 +187,10 @@ def test_sharing_applies_live_spares_an_exclusive_pod_and_gives_distinct_cards(c
     cluster.set_policy(nodeSelector=selector, sharing=[{"resource": GPU, "replicas": 3}])
     eventually(lambda: alone in cluster.condition("h100", "Ready").get("message", ""))
     cluster.wait_allocatable("h100", 3)
+    # A kubelet that has just started lists no pods, which must not read as "the GPU is free".
+    cluster.sandbox.node("h100").restart("kubelet")
+    cluster.run(pod("h100", "true"))
+    assert cluster.allocatable("h100") == 3
 
     doubled = cluster.create(pod("h100", gpus=2))
     assert "on only 1 device" in cluster.wait_phase(doubled, "Failed")["message"]

@@ -38,6 +38,14 @@ class Books:
         """The holders other than placeholders."""
         return [each for each in self.holders or () if not each.is_placeholder]
 
+    def idle(self) -> bool:
+        """Whether it is certain that no workload holds a device, or is about to."""
+        asking = (pod for pod in self._cluster.live_pods() if pod.asks_for_gpus)
+        arriving = any(names.PLACEHOLDER_LABEL not in pod.metadata.labels for pod in asking)
+        return (
+            self._cluster.synced and self.holders is not None and not (arriving or self.workloads())
+        )
+
     def demand(self) -> Demand | None:
         if self.holders is None:
             return None
@@ -73,17 +81,19 @@ class Books:
         except KubeletError as error:
             holders, self.trouble = None, str(error)
         else:
-            found = {*listed, *self._init_containers(listed)}
+            found = {*listed, *self._unlisted(listed)}
             holders = sorted(each for each in found if each.resource.startswith("nvidia.com/"))
         if holders != self.holders:
             self.holders = holders
             self._on_change()
 
-    def _init_containers(self, listed: list[Holder]) -> Iterator[Holder]:
-        """They keep their devices until their pod ends, and only kubelet's checkpoint says so."""
-        pods = {
-            pod.metadata.uid: pod for pod in self._cluster.live_pods() if pod.spec.init_containers
-        }
+    def _unlisted(self, listed: list[Holder]) -> Iterator[Holder]:
+        """What only kubelet's checkpoint has.
+
+        The list leaves out init containers, whose devices are their pod's until it ends, and the
+        pods that a restarted kubelet has not taken up again yet.
+        """
+        pods = {pod.metadata.uid: pod for pod in self._cluster.live_pods() if pod.asks_for_gpus}
         known = {(holder.pod, holder.id) for holder in listed}
         for entry in checkpoint.read(self._plugins) if pods else ():
             if pod := pods.get(entry.pod_uid):
@@ -96,9 +106,5 @@ class Books:
     def _lagging(self) -> bool:
         if self.holders is None:
             return True
-        asking = {
-            pod.key
-            for pod in self._cluster.live_pods()
-            if any(name.startswith("nvidia.com/") for name in requests(pod))
-        }
+        asking = {pod.key for pod in self._cluster.live_pods() if pod.asks_for_gpus}
         return asking != {holder.pod for holder in self.holders}

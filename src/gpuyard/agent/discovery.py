@@ -13,7 +13,7 @@ from gpuyard.agent.state import State
 from gpuyard.agent.timings import Timings
 from gpuyard.agent.wake import Wake
 from gpuyard.errors import GpuyardError
-from gpuyard.host import devices, telemetry
+from gpuyard.host import devices, reslice, telemetry
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.host.scan import Scanner, card_problem
 from gpuyard.model import problems
@@ -55,6 +55,13 @@ class Discovery:
         """While there is a reason, NVML stays closed and every card has that problem."""
         if why != self._hands_off:
             self._hands_off = why
+            self._scanner.nvml.may_start = why is None
+            self.wake()
+
+    def forget(self, address: str) -> None:
+        """Stop reporting a card as lost, if it is no longer on the bus."""
+        if address not in {card.address for card in self._scanner.cards()}:
+            self._state.cards.pop(address, None)
             self.wake()
 
     @contextlib.asynccontextmanager
@@ -88,9 +95,7 @@ class Discovery:
 
     async def _scan(self) -> Hardware:
         if self._hands_off:
-            self._scanner.nvml.close()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._scanner.nvml.wait_closed(), _HANG_SECONDS)
+            await reslice.release(self._scanner.nvml)
             hardware = Hardware(cards=tuple(map(Card, self._scanner.cards()))).failed(
                 self._hands_off
             )
@@ -180,11 +185,19 @@ class Discovery:
 
 def remember(seen: tuple[Card, ...], known: dict[str, Card]) -> dict[str, Card]:
     """`seen` by address, with the identities and the vanished cards that only `known` has."""
-    cards = {at: replace(card, problem=problems.lost(at)) for at, card in known.items() if card.gpu}
+    answering = {card.gpu.uuid for card in seen if card.gpu}
+    known = {at: card for at, card in known.items() if card.gpu and card.gpu.uuid not in answering}
+    cards = {at: replace(card, problem=problems.lost(at)) for at, card in known.items()}
     for card in seen:
         before = known.get(card.pci.address)
         same = before and before.pci.device == card.pci.device
         if before and same and not card.gpu and not card.pci.passed_through:
             card = replace(card, gpu=before.gpu)
         cards[card.pci.address] = card
-    return dict(sorted(cards.items()))
+    cards = dict(sorted(cards.items()))
+    gpus = {at: card.gpu for at, card in cards.items() if card.gpu}
+    if any(gpu.uuid not in answering for gpu in gpus.values()):
+        # NVML closes the gap, and a policy's indices would then name the neighbours.
+        for index, (at, gpu) in enumerate(gpus.items()):
+            cards[at] = replace(cards[at], gpu=replace(gpu, index=index))
+    return cards

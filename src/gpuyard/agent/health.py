@@ -15,7 +15,7 @@ from gpuyard.host.nvml.client import Nvml
 from gpuyard.model import health
 from gpuyard.model.hardware import Card, Gpu, Hardware, Problem
 from gpuyard.model.units import physical_units
-from gpuyard.model.verdicts import Record
+from gpuyard.model.verdicts import Record, Verdict
 
 # Between tests of one device, at first and at most.
 _RETEST_SECONDS = (3.0, 300.0)
@@ -24,7 +24,7 @@ _DISTRUSTED_SECONDS = 600
 
 
 class Health:
-    """`xids` counts by GPU UUID and code. `signals` has the reason of each GPU's verdict."""
+    """`xids` counts by GPU UUID and code. `signals` has each GPU's verdict, or a slice's."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Health:
     ) -> None:
         self.xids: Counter[tuple[str, int]] = Counter()
         self.last_xid: dict[str, int] = {}
-        self.signals: dict[str, str] = {}
+        self.signals: dict[str, Verdict] = {}
         self._nvml = nvml
         self._discovery = discovery
         self._books = books
@@ -69,6 +69,7 @@ class Health:
         record = self._state.records.setdefault(gpu.uuid, Record())
         vitals = None if card.problem else self._discovery.vitals.get(card.pci.address)
         if (order := spec.released.get(gpu.uuid)) and order.time != record.released:
+            self._discovery.forget(card.pci.address)
             for uuid in uuids:
                 self._state.records.pop(uuid, None)
             now = [fault.reason for fault in health.faults(vitals, vitals)] if vitals else []
@@ -81,7 +82,7 @@ class Health:
             held = self._state.records.get(uuid)
             if not (held and (verdict := held.verdict)):
                 continue
-            self.signals.setdefault(gpu.uuid, verdict.reason)
+            self.signals.setdefault(gpu.uuid, verdict)
             if verdict.reason not in spec.distrusted_faults:
                 found[uuid] = verdict.problem
                 if vitals and not faults and verdict.may_be_retested(vitals, self._epoch()):
@@ -89,7 +90,7 @@ class Health:
             elif vitals and not faults:
                 lasts = _DISTRUSTED_SECONDS if verdict.from_xid else 0
                 if time.time() - verdict.since > lasts:
-                    held.verdict, held.strikes = None, held.strikes[:-1]
+                    held.verdict, held.strikes = None, []
         return found
 
     def _read(self, record: Record, gpu: Gpu, vitals: health.Vitals) -> list[health.Fault]:

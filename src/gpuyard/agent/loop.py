@@ -22,7 +22,7 @@ from gpuyard.agent.discovery import Discovery
 from gpuyard.agent.health import Health
 from gpuyard.agent.injection import Injection, choose_mode
 from gpuyard.agent.metrics import Metrics, View
-from gpuyard.agent.neighbours import other_plugin
+from gpuyard.agent.neighbours import foreign_holder, other_plugin
 from gpuyard.agent.plugins import Plugins
 from gpuyard.agent.publisher import Publisher
 from gpuyard.agent.reboot import Reboot
@@ -182,16 +182,19 @@ class Agent:
         if not seen.cards:
             self._publisher.want({names.NO_GPU_LABEL: self._state.boot_id}, None)
             return
-        hardware = seen.failed(why) if (why := self._mind_others()) else seen
+        hardware = seen
+        if (why := self._mind_others()) and why != seen.problem:
+            # The controller swaps the driver on that word, so discovery has to give it.
+            hardware = seen.failed(problems.RELEASING if why == problems.RELEASED else why)
         intent = self._decide(hardware)
         spec, workloads = intent.policy.spec, self._books.workloads()
         hardware = self._prepare(hardware, spec.injection)
         hardware = self._health.review(hardware, self._state.spec)
 
-        doomed = self._slicing.review(hardware, intent.wanted, {each.uuid for each in workloads})
-        self._reboot.review(
-            self._slicing.jobs.values(), allowed=spec.mig.reboot, idle=not workloads
+        doomed = self._slicing.review(
+            hardware, intent.wanted, {each.uuid for each in workloads}, self._supply.in_service
         )
+        self._reboot.review(self._slicing.jobs.values(), spec.mig.reboot and self._books.idle())
         excluded = {u.uuid for u in physical_units(hardware) if is_named(u.gpu, spec.exclude)}
         hardware = self._validation.review(hardware, doomed | excluded)
         offered = offer(hardware, spec, doomed)
@@ -212,10 +215,10 @@ class Agent:
         node, name = self._cluster.node, self._cluster.name
         labels = node.metadata.labels if node else {}
         other = other_plugin(name, labels, self._cluster.live_pods(), self._sockets)
+        other = other or foreign_holder(self._books.workloads())
         if self._cluster.synced:
-            self._state.spec = (
-                gpu_node.spec if (gpu_node := self._cluster.gpu_node) else GpuNodeSpec()
-            )
+            gpu_node = self._cluster.gpu_node
+            self._state.spec = gpu_node.spec if gpu_node else GpuNodeSpec()
         why = other or (problems.RELEASED if self._state.spec.release_driver else None)
         self._plugins.stand_back(other is not None)
         self._discovery.hands_off(why)
@@ -286,10 +289,9 @@ class Agent:
         served = Counter[str]()
         for device in self._supply.served.values():
             served[device.resource] += device.healthy
-        status = node_status(hardware, intent, self._state.proofs, workloads, unserved)
+        proofs, verdicts = self._state.proofs, self._health.signals
         return replace(
-            status,
-            gpus=tuple(replace(g, fault=self._health.signals.get(g.uuid, "")) for g in status.gpus),
+            node_status(hardware, intent, proofs, verdicts, workloads, unserved),
             host=self._host,
             layout=layout,
             resources={} if self._plugins.standing_back else dict(served),

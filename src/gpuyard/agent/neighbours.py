@@ -7,11 +7,12 @@ from pathlib import Path
 
 from gpuyard.kube.objects import Pod
 from gpuyard.model.hardware import Problem
+from gpuyard.model.holders import Holder
 
 OTHER_PLUGIN = "OtherPlugin"
 
 _OPERATOR_LABEL = "nvidia.com/gpu.deploy.device-plugin"
-_DAEMON_SET = re.compile(r"(nvidia|hami).*device-plugin")
+_DAEMON_SET = re.compile(r"(nvidia|hami)(?!.*(sandbox|sriov)).*device-plugin(-daemonset|-ds)?$")
 
 
 def other_plugin(
@@ -35,6 +36,18 @@ def other_plugin(
         OTHER_PLUGIN,
         f"Another device plugin serves this node, going by {signs[0]}, so gpuyard leaves its GPUs "
         f"alone. To move it over, run `gpuyard migrate {node}`.",
+        passing=True,
+    )
+
+
+def foreign_holder(holders: Iterable[Holder]) -> Problem | None:
+    """Any GPU might be the one that such a pod has."""
+    if not (holder := next((each for each in holders if each.is_foreign), None)):
+        return None
+    return Problem(
+        OTHER_PLUGIN,
+        f"Pod {holder.pod} holds {holder.id}, an ID from another device plugin that does not say "
+        "which GPU it is. gpuyard offers the node's GPUs once such pods have ended.",
         passing=True,
     )
 

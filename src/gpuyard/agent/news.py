@@ -7,7 +7,7 @@ from gpuyard.agent.neighbours import OTHER_PLUGIN
 from gpuyard.api.gpunode import DRIVER_READY, POLICY_APPLIED, GpuNodeStatus, GpuStatus
 from gpuyard.api.meta import Condition
 from gpuyard.api.policy import ON_DEMAND
-from gpuyard.model.problems import RELEASED
+from gpuyard.model.problems import RELEASED, RELEASING
 
 
 class News(NamedTuple):
@@ -21,7 +21,7 @@ class News(NamedTuple):
 
 def news(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[News]:
     was, now = (_condition(status, DRIVER_READY) for status in (old, new))
-    if now.status == "False" and now.message != was.message:
+    if now.status == "False" and now.message != was.message and now.reason != RELEASING.reason:
         yield News(now.reason not in (OTHER_PLUGIN, RELEASED.reason), now.reason, now.message)
     elif (was.status, now.status) == ("False", "True"):
         yield News(False, DRIVER_READY, "The driver is ready.")

@@ -26,15 +26,16 @@ class Reboot:
         self._go = Wake()
         self._started = False
 
-    def review(self, jobs: Iterable[Job], *, allowed: bool, idle: bool) -> None:
-        """`idle` says that no pod holds any GPU of the node."""
+    def review(self, jobs: Iterable[Job], allowed: bool) -> None:
+        """`allowed` says that the policy has it so, and that no pod has any GPU of the node."""
         jobs = list(jobs)
         if not jobs:
             self._state.rebooted_for_mig = False
         needed = any(isinstance(job.error, reslice.NeedsReboot) for job in jobs)
+        in_use = any(job.users for job in jobs)
         # A reboot that did not help is not tried again.
         self.wanted = self._started or (
-            needed and allowed and idle and not self._state.rebooted_for_mig
+            needed and allowed and not in_use and not self._state.rebooted_for_mig
         )
 
     def proceed(self) -> None:

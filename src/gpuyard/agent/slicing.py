@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 # After a failure, at first and at most.
 _RETRY_SECONDS = (1.0, 30.0)
+_BLOCKED_SECONDS = (1.0, 8.0)
 
 
 class Job(Struct):
@@ -34,6 +35,8 @@ class Job(Struct):
     error: GpuyardError | None = None
     # Whether kubelet can no longer hand out anything that the next steps destroy.
     cleared: bool = False
+    # Whether the change is known not to be able to begin, so that it is no reason to withdraw.
+    refused: bool = False
     running: bool = False
     due: float = 0.0
     pause: float = 0.0
@@ -50,7 +53,7 @@ class Slicing:
         self._wake = Wake()
 
     def review(
-        self, hardware: Hardware, wanted: Mapping[str, Wanted], held: Set[str]
+        self, hardware: Hardware, wanted: Mapping[str, Wanted], held: Set[str], in_service: Set[str]
     ) -> frozenset[str]:
         """Plan anew, and return the UUIDs of the GPUs and slices that are to go."""
         jobs = {address: job for address, job in self.jobs.items() if job.running}
@@ -68,7 +71,12 @@ class Slicing:
             job.card, job.plan, job.cleared = card, planned, False
             jobs[address] = job
         self.jobs = jobs
-        return frozenset(uuid for job in jobs.values() for uuid in job.plan.doomed)
+        return frozenset(
+            uuid
+            for job in jobs.values()
+            for uuid in job.plan.doomed
+            if not (job.refused and uuid in in_service)
+        )
 
     def proceed(self, in_service: Set[str]) -> None:
         """Let each job go on whose steps destroy nothing that is `in_service`."""
@@ -99,12 +107,24 @@ class Slicing:
     async def _is_ready(self, job: Job) -> bool:
         if job.card.problem or time.monotonic() < job.due:
             return False
+        root, nvml = self._scanner.root, self._scanner.nvml
         try:
-            users = await reslice.users(self._scanner.nvml, job.card)
+            users = await reslice.users(nvml, job.card)
+            # A card that something computes on is waited for, and not given up on.
+            if not job.cleared:
+                await reslice.check(
+                    root, nvml, job.card, () if any(users.values()) else job.plan.steps
+                )
         except NvmlError as error:
             self._failed(job, GpuyardError(f"NVML cannot list its processes: {error}."))
-            self._on_change()
             return False
+        except GpuyardError as error:
+            job.refused = True
+            self._failed(job, error)
+            return False
+        if job.refused:
+            job.refused, job.error = False, None
+            self._on_change()
         users = {uuid: pids for uuid, pids in users.items() if pids}
         changed, job.users = users != (job.users or {}), users
         if changed:
@@ -122,9 +142,9 @@ class Slicing:
             job.error, job.pause = None, 0
 
     def _failed(self, job: Job, error: GpuyardError) -> None:
-        log.warning("%s: %s", job.card.pci.address, error)
-        first, longest = _RETRY_SECONDS
-        job.pause = (
-            first if isinstance(error, reslice.Blocked) else min(max(2 * job.pause, first), longest)
-        )
+        if str(error) != str(job.error):
+            log.warning("%s: %s", job.card.pci.address, error)
+        first, longest = _BLOCKED_SECONDS if isinstance(error, reslice.Blocked) else _RETRY_SECONDS
+        job.pause = min(max(2 * job.pause, first), longest)
         job.error, job.due = error, time.monotonic() + job.pause
+        self._on_change()

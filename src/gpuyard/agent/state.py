@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from gpuyard.api.gpunode import GpuNodeSpec
 from gpuyard.host.root import Root, write_atomically
-from gpuyard.model.hardware import Card
+from gpuyard.model import problems
+from gpuyard.model.hardware import Card, Problem
 from gpuyard.model.policy import Policy
 from gpuyard.model.verdicts import Record
 
@@ -33,6 +34,7 @@ class State(msgspec.Struct, kw_only=True):
     cards: dict[str, Card] = {}
     # By UUID, for this boot.
     proofs: dict[str, Proof] = {}
+    failed_checks: dict[str, Problem] = {}
     # The last policy that worked here, and the layout that was asked for with it.
     policy: Policy = Policy()
     layout: str = ""
@@ -48,7 +50,7 @@ def boot_id(root: Root) -> str:
 
 
 def load(root: Root, present: set[str]) -> State:
-    """A reboot voids the proofs, and the cards whose address is no longer `present`."""
+    """A reboot voids the checks, and the sound cards whose address is no longer `present`."""
     path, boot = root.locate(PATH), boot_id(root)
     try:
         with path.open("rb") as file:
@@ -60,12 +62,20 @@ def load(root: Root, present: set[str]) -> State:
         state = State()
     if state.boot_id == boot:
         return state
-    cards = {at: replace(card, problem=None) for at, card in state.cards.items() if at in present}
+    cards = {
+        at: replace(card, problem=None)
+        for at, card in state.cards.items()
+        if at in present or _was_lost(card)
+    }
     for record in state.records.values():
         if record.baseline:
             # NVLinks come up late in each boot, so only the PCIe width is expected again.
             record.baseline = replace(record.baseline, nvlinks_down=None, switched=False)
-    return replace(state, boot_id=boot, cards=cards, proofs={})
+    return replace(state, boot_id=boot, cards=cards, proofs={}, failed_checks={})
+
+
+def _was_lost(card: Card) -> bool:
+    return card.problem is not None and card.problem.reason in (problems.LOST, problems.HUNG)
 
 
 def save(root: Root, state: State) -> None:

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from gpuyard import __version__
 from gpuyard.agent.state import Proof
 from gpuyard.api import gpunode
@@ -14,6 +16,7 @@ from gpuyard.model.hardware import Card, Hardware, Problem
 from gpuyard.model.holders import Holder
 from gpuyard.model.report import driver_status, gpu_status
 from gpuyard.model.units import is_named
+from gpuyard.model.verdicts import Verdict
 from gpuyard.planner.intent import Intent
 
 _PROOFS = {
@@ -21,13 +24,21 @@ _PROOFS = {
     "Simulated": "The GPU is simulated, so no CUDA ran.",
     "InUse": "It was in use, so the CUDA check was left out.",
 }
-_VALIDATION = ("Validating", "ValidationFailed", "FabricNotReady", "FabricStarting", "GpuBusy")
+_VALIDATION = (
+    "Validating",
+    "ValidationFailed",
+    "FabricNotReady",
+    "FabricStarting",
+    "GpuBusy",
+    "CheckNotStarted",
+)
 
 
 def node_status(
     hardware: Hardware,
     intent: Intent,
     proofs: Mapping[str, Proof],
+    verdicts: Mapping[str, Verdict],
     holders: Iterable[Holder],
     unserved: Problem | None,
 ) -> GpuNodeStatus:
@@ -47,7 +58,7 @@ def node_status(
             intent.condition,
         ),
         summary=", ".join(f"{count} x {name}" for name, count in names.most_common()),
-        gpus=gpus,
+        gpus=tuple(_with_fault(gpu, verdicts.get(gpu.uuid)) for gpu in gpus),
         profiles={c.gpu.name: c.gpu.profiles for c in hardware.cards if c.gpu and c.gpu.profiles},
         driver=driver_status(hardware.driver) if hardware.driver else None,
         policy=AppliedPolicy(name=policy.name, generation=policy.generation)
@@ -62,6 +73,10 @@ def problems_of(cards: Iterable[Card]) -> list[Problem]:
     """Those of the cards and of their slices, the serious ones first."""
     found = (each for card in cards for each in (card.problem, *card.slice_problems.values()))
     return sorted(filter(None, found), key=lambda problem: problem.passing)
+
+
+def _with_fault(gpu: GpuStatus, verdict: Verdict | None) -> GpuStatus:
+    return replace(gpu, fault=verdict.reason, fault_since=int(verdict.since)) if verdict else gpu
 
 
 def _set_aside(card: Card, exclude: Sequence[GpuReference]) -> bool:

@@ -13,7 +13,7 @@ from gpuyard.agent.books import Books
 from gpuyard.agent.state import Proof, State
 from gpuyard.agent.wake import Wake
 from gpuyard.host import reslice
-from gpuyard.host.cuda.check import check
+from gpuyard.host.cuda.check import FAILED, check
 from gpuyard.host.nvml.client import Nvml, NvmlError
 from gpuyard.host.scan import card_problem
 from gpuyard.model.hardware import Card, Hardware, Problem
@@ -63,8 +63,9 @@ class Validation:
             for uuid, proof in self._state.proofs.items()
             if uuid in sound and proof.driver_version == version
         }
+        failed = self._state.failed_checks
         self._trials = {
-            uuid: self._trials.get(uuid) or _Trial(card, version)
+            uuid: self._trials.get(uuid) or _Trial(card, version, failed.get(uuid, VALIDATING))
             for uuid, card in sound.items()
             if uuid not in self._state.proofs and uuid not in untouched
         }
@@ -90,21 +91,27 @@ class Validation:
                     self._conclude(uuid, trial, outcome)
 
     def _conclude(self, uuid: str, trial: _Trial, outcome: str | Problem) -> None:
-        if outcome == "InUse" and not trial.problem.passing:
-            outcome = trial.problem  # Being used does not make up for a failed check.
+        if outcome == "InUse":
+            # Being used does not make up for a failed check.
+            outcome = self._state.failed_checks.get(uuid, outcome)
         if isinstance(outcome, Problem):
             first, longest = _WAITING if outcome.passing else _FAILING
             trial.pause = min(max(2 * trial.pause, first), longest)
             trial.due, trial.problem, trial.running = time.monotonic() + trial.pause, outcome, False
+            if outcome.reason == FAILED:
+                self._state.failed_checks[uuid] = outcome
         else:
+            self._state.failed_checks.pop(uuid, None)
             self._state.proofs[uuid] = Proof(trial.driver_version, outcome)
         self._on_change()
 
 
 async def check_if_idle(nvml: Nvml, books: Books, card: Card, uuid: str) -> str | Problem:
     """A second context takes memory from a running job, and fails in exclusive mode."""
+    if books.holders is None:
+        return VALIDATING
     try:
-        held = books.holders is None or any(each.uuid == uuid for each in books.workloads())
+        held = any(each.uuid == uuid for each in books.workloads())
         if held or (await reslice.users(nvml, card)).get(uuid):
             return "InUse"
     except NvmlError as error:

@@ -29,6 +29,7 @@ class GpuStatus(Model, frozen=True, kw_only=True):
     memory_mib: Annotated[int, doc("Total memory in MiB.")] = 0
     numa_node: Annotated[int | None, doc("The NUMA node that it is attached to.")] = None
     fault: Annotated[str, doc("The verdict against it or a slice, even a distrusted one.")] = ""
+    fault_since: Annotated[int, doc("When that came, in Unix seconds.")] = 0
     pci_id: Annotated[str, doc("Vendor and device, such as 10de:2330.")] = ""
     pci_subsystem_id: str = ""
     compute_capability: str = ""

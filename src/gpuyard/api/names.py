@@ -19,6 +19,7 @@ NO_GPU_LABEL = f"{GROUP}/no-gpu"
 SIMULATED_LABEL = f"{GROUP}/simulated"
 # On placeholder pods, with the ID of their withdrawal.
 PLACEHOLDER_LABEL = f"{GROUP}/placeholder"
+PLACEHOLDER_PREFIX = "placeholder-"
 PLACEHOLDER_PRIORITY = "gpuyard-placeholder"
 
 LAYOUT_LABEL = "nvidia.com/mig.config"

@@ -4,7 +4,7 @@ Each agent withdraws its own GPUs within a second, and cannot see the others. So
 the agents are told to distrust that signal, and offer again whatever passes the CUDA check.
 """
 
-from collections import Counter
+from bisect import bisect_left
 
 from prometheus_client import Gauge
 
@@ -17,6 +17,8 @@ _ALARM = Gauge("gpuyard_fault_alarm", "GPUs with a fault that most of the cluste
 # All the cards of one machine can well fail together, as can two or three of a handful.
 _FEWEST_NODES = 2
 _FEWEST_GPUS = 4
+# Faults that have piled up over a longer time are each a card's own.
+_AT_ONCE_SECONDS = 600
 
 
 class Alarms:
@@ -25,7 +27,8 @@ class Alarms:
         self._loop = Loop("alarms", self._reconcile)
         self._sizes: dict[str, int] = {}
         self._total = 0
-        self._faults: dict[str, Counter[str]] = {}
+        # By node, the reason and the time of each GPU's fault.
+        self._faults: dict[str, list[tuple[str, int]]] = {}
         self._alarms: dict[str, int] = {}
 
     async def run(self) -> None:
@@ -38,8 +41,8 @@ class Alarms:
     def _changed(self, name: str) -> None:
         node = self._cluster.gpu_nodes.get(name)
         gpus = node.status.gpus if node else ()
-        before = self._sizes.pop(name, 0), self._faults.pop(name, Counter())
-        faults = Counter(gpu.fault for gpu in gpus if gpu.fault)
+        before = self._sizes.pop(name, 0), self._faults.pop(name, [])
+        faults = [(gpu.fault, gpu.fault_since) for gpu in gpus if gpu.fault]
         self._total += len(gpus) - before[0]
         if gpus:
             self._sizes[name] = len(gpus)
@@ -51,13 +54,16 @@ class Alarms:
             self._loop.add(name)
 
     def _count(self) -> None:
-        gpus = sum(self._faults.values(), Counter[str]())
-        nodes = Counter(reason for faults in self._faults.values() for reason in faults)
-        alarms = {
-            reason: count
-            for reason, count in gpus.items()
-            if 2 * count > self._total and count >= _FEWEST_GPUS and nodes[reason] >= _FEWEST_NODES
-        }
+        by_reason: dict[str, list[tuple[int, str]]] = {}
+        for node, faults in self._faults.items():
+            for reason, since in faults:
+                by_reason.setdefault(reason, []).append((since, node))
+        alarms = {}
+        for reason, faults_of_it in by_reason.items():
+            nodes = _largest_burst(faults_of_it)
+            most = 2 * len(nodes) > self._total
+            if most and len(nodes) >= _FEWEST_GPUS and len(set(nodes)) >= _FEWEST_NODES:
+                alarms[reason] = len(nodes)
         if alarms.keys() != self._alarms.keys():
             for name in self._faults:
                 self._loop.add(name)
@@ -69,7 +75,7 @@ class Alarms:
     async def _reconcile(self, name: str) -> None:
         if not (node := self._cluster.gpu_nodes.get(name)):
             return
-        wanted = sorted(self._alarms.keys() & self._faults.get(name, {}).keys())
+        wanted = sorted(self._alarms.keys() & {reason for reason, _ in self._faults.get(name, ())})
         if wanted == list(node.spec.distrusted_faults):
             return
         patch = {"spec": {"distrustedFaults": wanted or None}}
@@ -81,3 +87,13 @@ class Alarms:
                 "the driver, the cooling or the power."
             )
             await self._cluster.record(node, "FaultAlarm", message, warning=True)
+
+
+def _largest_burst(faults: list[tuple[int, str]]) -> list[str]:
+    """Of (time, node) pairs, the nodes of the most that came at once."""
+    faults = sorted(faults)
+    spans = (
+        range(first, bisect_left(faults, (since + _AT_ONCE_SECONDS, "")))
+        for first, (since, _) in enumerate(faults)
+    )
+    return [faults[at][1] for at in max(spans, key=len)]

@@ -117,7 +117,7 @@ def _is_sound(withdrawal: Withdrawal) -> bool:
 def _name(node: str, withdrawal: Withdrawal) -> str:
     """The same from any replica, so that the API server refuses a second pod."""
     about = f"{node} {withdrawal.id} {withdrawal.resource} {withdrawal.count}"
-    return f"placeholder-{hashlib.sha256(about.encode()).hexdigest()[:16]}"
+    return names.PLACEHOLDER_PREFIX + hashlib.sha256(about.encode()).hexdigest()[:16]
 
 
 def _node_of(pod: Pod) -> str:

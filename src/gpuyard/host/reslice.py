@@ -74,17 +74,22 @@ async def apply(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> No
     """
     if not steps or not card.gpu:
         return
-    check_writable(root)
-    change = _Change(root, nvml, card, card.gpu)
-    step: Step = SetMode(not card.gpu.mig_enabled)
+    change, step = _Change(root, nvml, card, card.gpu), steps[0]
     try:
-        # Before any slice is given up for a mode that could not be had.
-        if step in steps and (holders := await change.holders()):
-            raise change.blocked(step, holders)
+        await check(root, nvml, card, steps)
         for step in steps:
             await change.perform(step)
     except NvmlError as error:
         raise await change.explain(step, error) from None
+
+
+async def check(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> None:
+    """Raise what `apply` would before its first write, so that nothing is given up in vain."""
+    check_writable(root)
+    if card.gpu and (step := SetMode(not card.gpu.mig_enabled)) in steps:
+        change = _Change(root, nvml, card, card.gpu)
+        if holders := await change.holders():
+            raise change.blocked(step, holders)
 
 
 def check_writable(root: Root) -> None:

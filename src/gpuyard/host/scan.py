@@ -38,7 +38,10 @@ class Scanner:
         found = self.cards()
         machine = self.root.read("/sys/class/dmi/id/product_name")
         module = kernel_module(self.root)
-        self._use(find_driver(self.root.path, self._driver_root))
+        try:
+            self._use(find_driver(self.root.path, self._driver_root))
+        except OSError as error:
+            return Hardware(cards=tuple(map(Card, found))).failed(problems.not_prepared(error))
         searched = (self._driver_root,) if self._driver_root else ROOTS
         version = self.files.version if self.files else None
         problem = problems.driver_problem(

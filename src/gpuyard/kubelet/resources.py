@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gpuyard.kubelet import podresources_pb2 as pb
-from gpuyard.kubelet.rpc import call
+from gpuyard.kubelet.rpc import KubeletError, call
 from gpuyard.model.holders import Holder
 
 _SERVICE = "/v1.PodResourcesLister"
@@ -34,6 +34,8 @@ class PodResources:
             pb.ListPodResourcesRequest(),
             pb.ListPodResourcesResponse,
         )
+        if not reply.pod_resources:  # Not even the one that asks.
+            raise KubeletError("Kubelet has restarted, and has not taken up its pods yet.")
         return [
             Holder(
                 pod=f"{pod.namespace}/{pod.name}",

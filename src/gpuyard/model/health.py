@@ -1,5 +1,6 @@
 """What a card's signals mean: which of them are faults, and what it takes to recover."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -8,6 +9,8 @@ from msgspec.structs import replace
 from gpuyard.model.xids import CATALOGUE, SETTLED_BY_A_TEST, Kind
 
 Recovery = Literal["retest", "reset", "service"]
+
+RESET_NEEDED = "ResetNeeded"
 
 _NEXT_STEP: dict[Recovery, str] = {
     "retest": "It is tested again once idle; if it stays out, reset it or reboot the node.",
@@ -86,10 +89,11 @@ def xid_fault(code: int) -> Fault | None:
 def faults(vitals: Vitals, first: Vitals) -> list[Fault]:
     """What is wrong now, gravest first. Links are judged against what `first` had."""
     found = (
-        _memory(vitals),
+        *_memory(vitals),
         _fabric(vitals) or _nvlinks(vitals, first),
         _pcie(vitals, first),
         _slowdown(vitals),
+        _reset(vitals),
     )
     return sorted((fault for fault in found if fault), key=lambda fault: fault.passing)
 
@@ -111,15 +115,20 @@ def _fault(reason: str, cause: str, recovery: Recovery) -> Fault:
     return Fault(reason, f"{cause} {_NEXT_STEP[recovery]}", recovery)
 
 
-def _memory(vitals: Vitals) -> Fault | None:
+def _memory(vitals: Vitals) -> Iterator[Fault]:
     if vitals.remap_failed:
-        return _fault("RowRemapFailed", "A bad row of its memory could not be replaced.", "service")
+        yield _fault("RowRemapFailed", "A bad row of its memory could not be replaced.", "service")
     if count := vitals.uncorrectable_ecc:
         errors = "an uncorrectable error" if count == 1 else f"{count} uncorrectable errors"
-        return _fault("UncorrectableEcc", f"Its memory has had {errors}.", "reset")
+        yield _fault("UncorrectableEcc", f"Its memory has had {errors}.", "reset")
     if vitals.remap_pending:
-        return _fault("RowRemapPending", "A bad part of its memory awaits replacement.", "reset")
-    return None
+        yield _fault("RowRemapPending", "A bad part of its memory awaits replacement.", "reset")
+
+
+def _reset(vitals: Vitals) -> Fault | None:
+    """All that is left of an Xid that came while nobody was listening."""
+    message = f"The driver asks for a reset. {_NEXT_STEP['reset']}"
+    return Fault(RESET_NEEDED, message, "retest") if vitals.reset_needed else None
 
 
 def _fabric(vitals: Vitals) -> Fault | None:

@@ -1,8 +1,13 @@
 """Which containers hold which devices."""
 
+import re
+
 from msgspec import Struct
 
 from gpuyard.api import names
+
+_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-)")
+_OUR_ID = re.compile(r"(GPU|MIG)-[0-9a-f-]{36}(::[0-9]+)?")
 
 
 class Holder(Struct, frozen=True, kw_only=True, order=True):
@@ -24,5 +29,9 @@ class Holder(Struct, frozen=True, kw_only=True, order=True):
 
     @property
     def is_placeholder(self) -> bool:
-        """Placeholders are the only pods of gpuyard's namespace that ask for devices."""
-        return self.pod.startswith(f"{names.NAMESPACE}/")
+        return self.pod.startswith(f"{names.NAMESPACE}/{names.PLACEHOLDER_PREFIX}")
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another plugin gave out a GPU under an ID that does not say which it is."""
+        return bool(_GPU_RESOURCE.match(self.resource)) and not _OUR_ID.fullmatch(self.id)

@@ -7,16 +7,18 @@ from typing import Any
 import msgspec
 
 from gpuyard.api import names
-from gpuyard.api.policy import PolicySpec, Sharing
-
-_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-[\w.-]+)", re.ASCII)
-_NEW_NAME = re.compile(r"nvidia\.com/[A-Za-z0-9]([\w.-]{0,38}[A-Za-z0-9])?", re.ASCII)
-_PRODUCT = "nvidia.com/gpu.product"
-# A policy changes these, so one that selected on them could switch itself off and on for ever.
-_OUTPUTS = re.compile(
-    r"nvidia\.com/(mig-.*|mig\.strategy|mig\.config\.state|gpu\.shared\..*"
-    r"|gpu\.(count|memory|replicas|sharing-strategy|multiprocessors|slices\..*|engines\..*))"
+from gpuyard.api.policy import (
+    BUDGET,
+    DRIVER_VERSION,
+    GPU_UUID,
+    NEW_NAME,
+    OUTPUT_LABEL,
+    RESOURCE,
+    PolicySpec,
+    Sharing,
 )
+
+_PRODUCT = "nvidia.com/gpu.product"
 
 
 class Mistake(msgspec.Struct, frozen=True):
@@ -80,7 +82,8 @@ def layout_name(spec: PolicySpec, labels: Mapping[str, str]) -> str:
 def mistakes(spec: PolicySpec) -> Iterator[Mistake]:
     """What the types let through, and no node could apply."""
     for key, value in spec.node_selector.items():
-        if _OUTPUTS.fullmatch(key) or (key == _PRODUCT and value != _plain_product(value)):
+        # A policy that selected on what it changes could switch itself off and on for ever.
+        if re.fullmatch(OUTPUT_LABEL, key) or (key == _PRODUCT and value != _plain_product(value)):
             yield Mistake(
                 ("nodeSelector", key),
                 "policies themselves change this label. Select on another, such as the "
@@ -92,11 +95,9 @@ def mistakes(spec: PolicySpec) -> Iterator[Mistake]:
     for position, gpu in enumerate(spec.exclude):
         if message := _reference_mistake(gpu):
             yield Mistake(("exclude", position), message)
-    if spec.driver.version and not re.fullmatch(r"[0-9]{3}(\.[0-9]+){0,2}", spec.driver.version):
+    if spec.driver.version and not re.fullmatch(DRIVER_VERSION, spec.driver.version):
         yield Mistake(("driver", "version"), "write it as 580.178.04, or as a branch such as 580.")
-    if not re.fullmatch(
-        r"[1-9][0-9]*|([1-9][0-9]?|100)%", str(spec.driver.upgrade.max_unavailable)
-    ):
+    if not re.fullmatch(BUDGET, str(spec.driver.upgrade.max_unavailable)):
         path = ("driver", "upgrade", "maxUnavailable")
         yield Mistake(path, "give a number of nodes from 1, or a percentage such as 25%.")
 
@@ -106,9 +107,9 @@ def _plain_product(product: str) -> str:
 
 
 def _sharing_mistakes(rule: Sharing, earlier: Iterable[Sharing]) -> Iterator[tuple[str, str]]:
-    if not _RESOURCE.fullmatch(rule.resource):
+    if not re.fullmatch(RESOURCE, rule.resource):
         yield "resource", f"name {names.GPU_RESOURCE} or a slice, such as nvidia.com/mig-1g.10gb."
-    if rule.rename and not _NEW_NAME.fullmatch(rule.rename):
+    if rule.rename and not re.fullmatch(NEW_NAME, rule.rename):
         yield "rename", "give a name of up to 40 characters under nvidia.com/, such as gpu.shared."
     for message in filter(None, map(_reference_mistake, rule.gpus)):
         yield "gpus", message
@@ -119,6 +120,6 @@ def _sharing_mistakes(rule: Sharing, earlier: Iterable[Sharing]) -> Iterator[tup
 
 
 def _reference_mistake(gpu: int | str) -> str:
-    if isinstance(gpu, int) or re.fullmatch(r"GPU-[0-9a-f-]{36}", gpu):
+    if isinstance(gpu, int) or re.fullmatch(GPU_UUID, gpu):
         return ""
     return f"{gpu!r} names no GPU. Give an index with no quotes, or a UUID that starts with GPU-."

@@ -9,11 +9,13 @@ from gpuyard.errors import GpuyardError
 from gpuyard.model.hardware import PciDevice, Problem
 
 NOT_IN_DRIVER = "GpuNotInDriver"
+LOST = "GpuLost"
 HUNG = "GpuNotResponding"
 
 RELEASED = Problem(
     "DriverReleased", "The agent has let go of the driver, so that it can be changed.", passing=True
 )
+RELEASING = Problem("DriverReleasing", "The agent is letting go of the driver.", passing=True)
 _SIGNING = (
     " Secure Boot is on, so only signed modules load: use the distribution's signed driver or a"
     " precompiled image."
@@ -110,9 +112,9 @@ def not_in_driver(card: PciDevice, module: KernelModule) -> Problem:
 
 def lost(address: str) -> Problem:
     return Problem(
-        "GpuLost",
+        LOST,
         f"{address} has fallen off the PCI bus. Reboot the node, and have the card serviced if "
-        "it happens again.",
+        "it happens again. If it was taken out, `gpuyard gpu release` forgets it.",
     )
 
 

@@ -3,11 +3,13 @@
 from msgspec import Struct
 
 from gpuyard.model.hardware import Problem
-from gpuyard.model.health import Fault, Recovery, Vitals
+from gpuyard.model.health import RESET_NEEDED, Fault, Recovery, Vitals
 
 # This many faults within a day keep a GPU out until someone releases it.
 MOST_STRIKES = 3
 _DAY = 86400
+# A job or the room can cause these again and again, so they do not count towards that.
+_NO_STRIKE = ("Xid109", "PowerBrake", "ThermalSlowdown")
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
@@ -51,10 +53,13 @@ class Record(Struct, kw_only=True):
     def convict(self, fault: Fault, name: str, now: float, epoch: str) -> None:
         """Further signals of a fault that is already held against it count only if graver."""
         order = ("retest", "reset", "service")
-        if self.verdict and order.index(fault.recovery) <= order.index(self.verdict.recovery):
+        held = self.verdict
+        vaguer = held and held.reason == RESET_NEEDED != fault.reason
+        if held and not vaguer and order.index(fault.recovery) <= order.index(held.recovery):
             return
-        if not self.verdict:
-            self.strikes = [*(each for each in self.strikes if now - each < _DAY), now]
+        self.strikes = [each for each in self.strikes if now - each < _DAY]
+        if not held and fault.reason not in _NO_STRIKE:
+            self.strikes.append(now)
         message, recovery = f"{name}: {fault.message}", fault.recovery
         if len(self.strikes) >= MOST_STRIKES and recovery != "service":
             recovery = "service"

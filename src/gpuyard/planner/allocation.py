@@ -19,6 +19,8 @@ def prefer(
     free: Sequence[Device], required: Sequence[Device], size: int, links: Iterable[Link]
 ) -> list[Device]:
     """`size` devices of `free`, with `required` among them, or all if there are fewer."""
+    if size >= len(free):
+        return list(free)
     if any(device.sharing or device.is_slice for device in free):
         return _parts(free, required, size)
     by_address = {device.address: device for device in free}
@@ -48,20 +50,22 @@ def _parts(free: Sequence[Device], required: Sequence[Device], size: int) -> lis
     on_card = Counter(device.address for device in free)
     chosen = list(required)
 
-    def rank(device: Device) -> tuple[bool, int, int]:
+    def rank(device: Device) -> tuple[int, int]:
         rule = device.sharing
         taken = rule.replicas - replicas[device.uuid] if rule else 0
         return (
-            any(device.uuid == other.uuid for other in chosen),
             -taken if rule and rule.placement == "packed" else taken,
             0 if rule else on_card[device.address],
         )
 
-    rest = [device for device in free if device not in required]
-    while rest and len(chosen) < size:
-        chosen.append(min(rest, key=rank))
-        rest.remove(chosen[-1])
-    return chosen
+    # The best replica of each device first, and only then second ones.
+    rest = sorted((device for device in free if device not in required), key=rank)
+    used = {device.uuid for device in required}
+    seconds: list[Device] = []
+    for device in rest:
+        (seconds if device.uuid in used else chosen).append(device)
+        used.add(device.uuid)
+    return [*chosen, *seconds][:size]
 
 
 def best_connected(

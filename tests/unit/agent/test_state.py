@@ -41,8 +41,9 @@ def test_a_reboot_keeps_identities_and_verdicts_and_voids_proofs(tmp_path):
     assert found.records["GPU-1"].verdict.reason == "Xid79"
 
 
-def test_a_card_that_was_taken_out_is_forgotten_at_the_next_boot(tmp_path):
-    assert load(tmp_path, VERSION_1, "second", present=()).cards == {}
+@pytest.mark.parametrize(("reason", "kept"), [("GpuLost", 1), ("DriverMissing", 0)])
+def test_a_card_that_is_gone_after_a_boot_is_kept_only_if_it_had_failed(tmp_path, reason, kept):
+    assert len(load(tmp_path, VERSION_1.replace("GpuLost", reason), "second", ()).cards) == kept
 
 
 @pytest.mark.parametrize("text", ["", VERSION_1[:200], "[]", '{"cards": 3}', "[" * 100_000])

@@ -7,6 +7,7 @@ from gpuyard.host.child import python_module, run_briefly
 from gpuyard.model.hardware import Problem
 
 SECONDS = 60.0
+FAILED = "ValidationFailed"
 
 _OUT_OF_MEMORY = "2"
 _DEVICE_UNAVAILABLE = "46"
@@ -22,6 +23,8 @@ async def check(
         finished = await run_briefly(command, seconds, only_this)
     except TimeoutError:
         return _failed(uuid, f"it did not finish within {seconds:g} s")
+    except OSError as error:
+        return Problem("CheckNotStarted", f"The CUDA check could not start: {error}.", passing=True)
     match finished.output.strip().rpartition("\n")[2].split():
         case ["passed"]:
             return "Passed"
@@ -51,6 +54,6 @@ async def check(
 
 def _failed(uuid: str, cause: str) -> Problem:
     return Problem(
-        "ValidationFailed",
+        FAILED,
         f"A CUDA vector add failed on {uuid}: {cause}. Look for Xid lines in the node's `dmesg`.",
     )

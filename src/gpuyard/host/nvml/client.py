@@ -21,6 +21,8 @@ T = TypeVar("T")
 CALL_SECONDS = 5.0
 # Without persistence mode the driver brings each card up on first contact, which takes seconds.
 FIRST_CONTACT_SECONDS = 15.0
+# Some drivers bring up all cards in nvmlInit, and a child that is killed starts from cold again.
+_START_SECONDS = 120.0
 
 
 class NvmlError(Exception):
@@ -60,6 +62,7 @@ class _EventPipe(asyncio.Protocol):
         # The child has died. A call may have noticed first, and started another.
         if self._nvml.listening is self._listening:
             self._nvml.close()
+            self._nvml.on_event(Event(""))  # Events are being missed from now on.
 
 
 class Nvml:
@@ -67,6 +70,8 @@ class Nvml:
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
+        # While False, no call starts a child, so the driver stays released.
+        self.may_start = True
         self.on_event: Callable[[Event], object] = lambda event: None
         # The cards whose events the present child reports: see `telemetry.listen`.
         self.listening: set[str] = set()
@@ -138,10 +143,14 @@ class Nvml:
         self, function: str, arguments: Sequence[object], seconds: float, start: bool
     ) -> _Reply:
         if not self._process:
-            if not start:
+            if not (start and self.may_start):
                 raise NvmlClosed
-            await self._spawn()
-            await self._exchange("calls.start", (), FIRST_CONTACT_SECONDS, vital=True)
+            try:
+                await self._spawn()
+            except OSError as error:
+                self.close()
+                raise NvmlError("NotStarted", f"its process did not start: {error}") from None
+            await self._exchange("calls.start", (), _START_SECONDS, vital=True)
         card = str(arguments[0]) if arguments else ""
         first = bool(card) and card not in self._contacted
         reply = await self._exchange(

@@ -8,6 +8,8 @@ import pynvml as nvml
 from gpuyard.host.nvml.handles import handle, optional
 from gpuyard.model.health import Vitals
 
+# Of the recovery actions: none, and those that concern the card's peers.
+_NO_RESET = (0, 3, 5)
 _RESTING = range(nvml.NVML_PSTATE_5, nvml.NVML_PSTATE_15 + 1)
 
 
@@ -50,7 +52,7 @@ def _reset_needed(card: Any) -> bool | None:
     )
     if not fields or fields[0].nvmlReturn:
         return None
-    return bool(fields[0].value.uiVal != nvml.NVML_GPU_RECOVERY_ACTION_NONE)
+    return fields[0].value.uiVal not in _NO_RESET
 
 
 def _remaps(card: Any) -> tuple[bool | None, bool | None]:

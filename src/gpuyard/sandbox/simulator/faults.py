@@ -63,7 +63,7 @@ def raise_xid(state: State, gpu: int, code: int | None, device: str | None = Non
     places = {c["uuid"]: [i["id"], c["id"]] for i, c in mig.devices(state["cards"][gpu])}
     if device and device not in places:
         raise UsageError(f"GPU {gpu} has no MIG device {device}.", "Partition it first.")
-    if classify(code).kind == "reset":
+    if classify(code).kind == "reset" and not device:
         state["cards"][gpu]["symptoms"]["recovery-action"] = _RESET
     _report(state, gpu, _XID_EVENT, code, places[device] if device else [])
 
