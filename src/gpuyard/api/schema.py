@@ -70,7 +70,9 @@ def _union(info: types.UnionType, parents: tuple[type, ...]) -> Schema:
     if len(choices) == 1:
         return choices[0] | nullable
     if sorted(each.get("type", "") for each in choices) == ["integer", "string"]:
-        bounds = {k: each[k] for each in choices for k in ("minimum", "maximum") if k in each}
+        bounds: Schema = {
+            k: each[k] for each in choices for k in ("minimum", "maximum") if k in each
+        }
         return {"x-kubernetes-int-or-string": True, **bounds, **nullable}
     if sorted(each.get("type", "") for each in choices) == ["array", "string"]:
         # As in mig-parted's `devices`. No type says that, so it is checked when it is read.

@@ -89,7 +89,8 @@ async def _survey(scanner: Scanner) -> Survey:
         raise GpuyardError("PCI shows no NVIDIA GPU.", "To plan for some, use `plan --simulate`.")
     if hardware.problem:
         raise GpuyardError(hardware.problem.message)
-    cards, users = [], {}
+    cards = []
+    users: dict[str, list[int]] = {}
     for card in hardware.cards:
         try:
             users |= await reslice.users(scanner.nvml, card) if card.gpu else {}

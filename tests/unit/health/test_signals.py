@@ -54,7 +54,8 @@ async def test_each_signal_marks_one_card_until_it_clears(build):
     reasons = await watch(rig)
     for kind, reason in SIGNALS.items():
         rig.machine.fault(2, kind)
-        assert [await reasons(gpu) for gpu in range(4)] == [[], [], [reason], []]
+        also = ["RowRemapPending", "ResetNeeded"] if kind == "ecc" else []
+        assert [await reasons(gpu) for gpu in range(4)] == [[], [], [reason, *also], []]
         rig.machine.fault(2, "clear")
         assert await reasons(2) == []
     rig.machine.set_fabric(False)
@@ -123,8 +124,8 @@ async def test_a_child_that_is_killed_is_known_to_be_deaf(build):
     await until(lambda: not rig.nvml.listening)
     await telemetry.listen(rig.nvml, rig.addresses)
     rig.machine.fault(0, "xid", 119)
-    await until(lambda: events)
-    assert events == [Event(rig.addresses[0], 119)]
+    await until(lambda: len(events) == 2)
+    assert events == [Event(""), Event(rig.addresses[0], 119)]
 
 
 async def test_a_wait_that_fails_asks_for_a_look_at_every_card(build):

@@ -1,7 +1,7 @@
 """From one node's objects to the writes that bring it in line with the rollout's plan."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ class View(Struct, frozen=True, kw_only=True):
 
     node: Node
     gpu_node: GpuNode
-    pods: list[Pod]
+    pods: Sequence[Pod]
     driver: OurPod | None = None
     check: OurPod | None = None
 
