@@ -43,7 +43,7 @@ def simulate(*arguments, **options):
     "text",
     [
         "submit,duration,gpu,priority\n60,5.5,3g.40gb,\n0,1,0.25,-2\n",
-        'My jobs\r\n\r\nGPU; Submit ;duration;priority\r\n"3g.40gb";60;5.5\r\n;;\r\n.25;0;1;-2',
+        'My jobs\r\n\r\nGPU; Submit ;duration;priority\r\n"3g.40gb";60;5,5\r\n;;\r\n.25;0;1;-2',
         "submit\tduration\tgpu\tpriority\n# note\n1970-01-01T01:01+01:00\t5.5\t"
         "nvidia.com/mig-3g.40gb\n1970-01-01 00:00:00\t1\t0.25\t-2\n",
     ],
@@ -66,6 +66,7 @@ def test_openb_pods_run_for_as_long_as_they_did_and_the_others_are_counted():
         ("submit,gpu,duration,gpu\n", "gpu twice"),
         (HEADER + "0,1,1\n0,-1,1", "line 3: duration cannot be '-1'"),
         (HEADER + "0,nan,1", "duration cannot be 'nan'"),
+        ("submit;duration;gpu\n0;3.600;1", "line 2: duration cannot be '3.600'"),
         (HEADER + "0,1,1.5", "gpu cannot be '1.5'"),
         (HEADER + "01/02/2026,1,1", "submit cannot be '01/02/2026'"),
         (HEADER + "0,1,0,5", "line 2: there are more cells"),

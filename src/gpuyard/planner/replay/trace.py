@@ -15,7 +15,9 @@ MOST_JOBS = 200_000
 
 _OWN = ("submit", "duration", "gpu")
 _OPENB = ("num_gpu", "gpu_milli", "creation_time", "deletion_time", "scheduled_time")
+_COLUMNS = (*_OWN, *_OPENB, "priority")
 _HEADER_WITHIN = 20
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _NUMBER = re.compile(r"[+-]?([0-9]{1,12}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?0?[0-9])?")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}.*")
 _PROFILE = re.compile(r"(?:nvidia\.com/)?(?:mig-)?([0-9]g\.[0-9]+gb)")
@@ -48,10 +50,10 @@ class _BadCell(Exception):
 def read(text: str, source: str) -> Trace:
     """`source` names the text in errors."""
     found: list[Job | None] = []
-    for line, row in _rows(text, source):
+    for line, delimiter, row in _rows(text, source):
         parse: Callable[[int, Row], Job | None] = _own if row.keys() >= set(_OWN) else _openb
         try:
-            found.append(parse(line, row))
+            found.append(parse(line, _with_points(row) if delimiter == ";" else row))
         except _BadCell as error:
             column, advice = error.args
             message = f"{source}, line {line}: {column} cannot be {row[column][:40]!r}."
@@ -63,7 +65,7 @@ def read(text: str, source: str) -> Trace:
     return Trace(source, jobs, len(found) - len(jobs))
 
 
-def _rows(text: str, source: str) -> Iterator[tuple[int, Row]]:
+def _rows(text: str, source: str) -> Iterator[tuple[int, str, Row]]:
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
         if header := _header(reader):
@@ -73,7 +75,7 @@ def _rows(text: str, source: str) -> Iterator[tuple[int, Row]]:
             f"{source} has no header with the columns submit, duration and gpu.",
             "`gpuyard simulate --help` describes the format.",
         )
-    if twice := [name for name in (*_OWN, *_OPENB, "priority") if header.count(name) > 1]:
+    if twice := [name for name in _COLUMNS if header.count(name) > 1]:
         raise GpuyardError(f"{source} has the column {twice[0]} twice.", "Remove one.")
     try:
         for cells in ([cell.strip() for cell in raw] for raw in reader):
@@ -81,7 +83,7 @@ def _rows(text: str, source: str) -> Iterator[tuple[int, Row]]:
                 raise csv.Error("there are more cells than the header has")
             if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
                 cells += [""] * len(header)
-                yield reader.line_num, dict(zip(header, cells, strict=False))
+                yield reader.line_num, delimiter, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         message = f"{source}, line {reader.line_num}: {error}."
         raise GpuyardError(message, "Check that line's quotes and separators.") from None
@@ -96,6 +98,16 @@ def _header(reader: Iterator[list[str]]) -> list[str]:
     except csv.Error:
         pass  # Quoted cells look broken under the wrong delimiter.
     return []
+
+
+def _with_points(row: Row) -> Row:
+    """Semicolons come from places where a comma marks decimals, and a point may mark thousands."""
+    cells = {column: row[column] for column in _COLUMNS if column in row}
+    for column, cell in cells.items():
+        if _GROUPED.fullmatch(cell):
+            advice = "That mark could be for thousands or decimals. Remove it, or append a 0."
+            raise _BadCell(column, advice)
+    return {column: cell.replace(",", ".") for column, cell in cells.items()}
 
 
 def _own(line: int, row: Row) -> Job | None:
