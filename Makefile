@@ -19,7 +19,7 @@ unit: .venv/.installed
 	$(BIN)/pytest tests/unit
 
 bench: .venv/.installed
-	$(BIN)/python -m benchmarks.agent
+	$(BIN)/python -m benchmarks
 
 protos: .venv/.installed
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src src/gpuyard/kubelet/*.proto

@@ -7,12 +7,17 @@ import time
 from pathlib import Path
 
 import click
+import msgspec
 
-from gpuyard.api.names import GPU_RESOURCE
+from gpuyard.api.names import GPU_RESOURCE, LAYOUT_LABEL
+from gpuyard.api.policy import ON_DEMAND
+from gpuyard.cli.bars import bar
 from gpuyard.cli.output import console
 from gpuyard.cli.sandbox import download_bars
 from gpuyard.errors import GpuyardError
 from gpuyard.host.inspection import inspect
+from gpuyard.kube.objects import GpuNode
+from gpuyard.model.report import hardware_of
 from gpuyard.sandbox.cluster import NodeSpec, Sandbox
 from gpuyard.sandbox.cluster.sandbox import check_machine
 
@@ -52,7 +57,7 @@ class _Stage:
     help="Use the programs that `gpuyard sandbox fetch` put there, and no network.",
 )
 def command(simulate: bool, binaries: Path | None) -> None:
-    """Start a sandbox, run a pod that asks for a GPU, show what it got, and clean up."""
+    """Start a sandbox, give a pod a GPU, recut a simulated one for another pod, and clean up."""
     check_machine()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     stage = _Stage()
@@ -65,9 +70,11 @@ def command(simulate: bool, binaries: Path | None) -> None:
         )
     try:
         _a_pod_gets_a_gpu(stage, sandbox, real=real)
+        _a_gpu_is_recut_beside_a_running_pod(stage, sandbox)
     finally:
         sandbox.down()
-    stage.say(f"Cleaned up. The GPU was {'real' if real else 'simulated, so no CUDA ran'}.")
+    kind = "The first pod had a real GPU" if real else "The GPUs were simulated, so no CUDA ran"
+    stage.say(f"Cleaned up. {kind}.")
 
 
 def _a_pod_gets_a_gpu(stage: _Stage, sandbox: Sandbox, *, real: bool) -> None:
@@ -79,6 +86,29 @@ def _a_pod_gets_a_gpu(stage: _Stage, sandbox: Sandbox, *, real: bool) -> None:
     stage.show(sandbox.kubectl("logs", "first").stdout)
     stage.say("kubectl get gpunodes")
     stage.show(sandbox.kubectl("get", "gpunodes").stdout)
+
+
+def _a_gpu_is_recut_beside_a_running_pod(stage: _Stage, sandbox: Sandbox) -> None:
+    stage.say("Adding a simulated H100 that one label cuts into seven, and a pod")
+    sandbox.add_node(NodeSpec("gpu-2", "h100-80gb:1", labels={LAYOUT_LABEL: "all-1g.10gb"}))
+    _create_pod(sandbox, "neighbour", "nvidia.com/mig-1g.10gb", "sleep 3600")
+    _wait_for(sandbox, "neighbour", "Running")
+    _draw(stage, sandbox, "gpu-2")
+    stage.say("The layout becomes on-demand, and a pod asks for nvidia.com/mig-3g.40gb")
+    sandbox.kubectl("label", "node", "gpu-2", f"{LAYOUT_LABEL}={ON_DEMAND}", "--overwrite")
+    _create_pod(sandbox, "large", "nvidia.com/mig-3g.40gb", "sleep 3600")
+    _wait_for(sandbox, "large", "Running")
+    stage.say("Free slices were merged for it, and the neighbour never stopped:")
+    _draw(stage, sandbox, "gpu-2")
+    stage.show(sandbox.kubectl("get", "pods", "neighbour", "large").stdout)
+
+
+def _draw(stage: _Stage, sandbox: Sandbox, node: str) -> None:
+    report = sandbox.kubectl("get", "gpunode", node, "-o", "json").stdout
+    status = msgspec.json.decode(report, type=GpuNode).status
+    for card in hardware_of(status).cards:
+        if card.gpu:
+            stage.out.print(" " * 8, bar(card.gpu, busy=status.holders.keys(), width=70))
 
 
 def _create_pod(sandbox: Sandbox, name: str, resource: str, script: str) -> None:
