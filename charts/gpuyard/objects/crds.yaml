@@ -200,6 +200,10 @@
                         type: string
                         description: The verdict against it or a slice, even a distrusted
                           one.
+                      faultSince:
+                        type: integer
+                        format: int64
+                        description: When that came, in Unix seconds.
                       pciId:
                         type: string
                         description: Vendor and device, such as 10de:2330.

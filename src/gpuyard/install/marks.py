@@ -7,11 +7,9 @@ from typing import Any
 import msgspec
 
 from gpuyard.api import names
+from gpuyard.api.driver import CORDONED, SHIELDED
 from gpuyard.kube.objects import NodeSpec, NodeStatus, Slim
 
-# On a node that a driver rollout has cordoned, and the autoscaler annotations that it added.
-_CORDONED = f"{names.GROUP}/cordoned"
-_SHIELDED = f"{names.GROUP}/shielded"
 # The labels that `migrate` changed, as JSON, with the values that they had. Null: it was not there.
 MIGRATED = f"{names.GROUP}/migrated"
 # As the value of a deploy label, it keeps both NVIDIA's plugin and our agent off the GPUs.
@@ -79,12 +77,12 @@ def removal(node: Node) -> dict[str, Any] | None:
     nfds = {key if "/" in key else _NFD_PREFIX + key for key in _listed(annotations, _NFD_LIST)}
     labels: Changes = dict.fromkeys(sorted(ours["labels"] - nfds))
     labels |= before_migration(node)
-    notes = {*ours["annotations"], *_listed(annotations, _SHIELDED), _CORDONED, _SHIELDED, MIGRATED}
+    notes = {*ours["annotations"], *_listed(annotations, SHIELDED), CORDONED, SHIELDED, MIGRATED}
     notes &= annotations.keys()
     if not labels and not notes:
         return None
     patch = node.patch(labels, dict.fromkeys(sorted(notes)))
-    return patch | {"spec": {"unschedulable": None}} if _CORDONED in notes else patch
+    return patch | {"spec": {"unschedulable": None}} if CORDONED in notes else patch
 
 
 def before_migration(node: Node) -> Changes:

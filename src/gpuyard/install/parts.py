@@ -15,8 +15,6 @@ PART_OF = {"app.kubernetes.io/part-of": "gpuyard"}
 # Marks what an upgrade or an uninstall may remove. Its value is the object's own name, so that
 # somebody's copy of one of our objects is not taken for ours.
 INSTALLED_LABEL = f"{names.GROUP}/installed"
-# The service account of driver pods, and the value of their name label.
-DRIVER = "gpuyard-driver"
 
 
 def manifest(kind: kinds.Kind, name: str, **fields: Any) -> Manifest:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from gpuyard.api import names
+from gpuyard.api.driver import DRIVER
 from gpuyard.install import admission
 from gpuyard.install.options import Platform
-from gpuyard.install.parts import DRIVER, Manifest, manifest
+from gpuyard.install.parts import Manifest, manifest
 from gpuyard.kube import kinds
 
 _STRATEGIES = ("runAsUser", "seLinuxContext", "fsGroup", "supplementalGroups")

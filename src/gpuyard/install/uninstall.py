@@ -4,10 +4,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gpuyard.api import names
+from gpuyard.api.driver import DRIVER
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory, marks, namespace, nodes, preflight, sweep
 from gpuyard.install.inventory import Item
-from gpuyard.install.parts import DRIVER, NAME_LABEL, Progress, quiet, some
+from gpuyard.install.parts import NAME_LABEL, Progress, quiet, some
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
