@@ -13,6 +13,7 @@ from rich import progress
 
 from gpuyard.cli.output import console
 from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.model.catalog import MODELS
 from gpuyard.sandbox import programs
 from gpuyard.sandbox.cluster import Sandbox
 from gpuyard.sandbox.cluster.sandbox import NoSandbox
@@ -36,7 +37,8 @@ def command() -> None:
     multiple=True,
     default=["gpu-1=h100-80gb:2"],
     show_default=True,
-    help="A node. GPUS is MODEL:COUNT, several joined by +, host or none. May be repeated.",
+    help="A node; may be repeated. GPUS is MODEL:COUNT, several joined by +, host or none. "
+    f"The models are {', '.join(MODELS)}.",
 )
 @click.option("--no-install", is_flag=True, help="Leave gpuyard out of the cluster.")
 @click.option(
@@ -133,14 +135,17 @@ def reboot(name: str, node: str) -> None:
     click.echo(f"Rebooted node {node}.")
 
 
-@command.command()
+@command.command(epilog="\n  ".join(["\b\nFAULT is one of:", *FAULTS]))
 @_name_option
 @click.argument("node")
 @click.option("--gpu", metavar="N", type=int, required=True, help="Its place in PCI order, from 0.")
-@click.argument("kind", type=click.Choice(FAULTS))
+@click.argument("kind", metavar="FAULT", type=click.Choice(FAULTS))
 @click.argument("code", type=int, required=False)
 def fault(name: str, node: str, gpu: int, kind: str, code: int | None) -> None:
-    """Make a simulated GPU fail, or clear its faults. Only xid takes a CODE."""
+    """Make a simulated GPU fail, or clear its faults.
+
+    Only xid takes a CODE, as in: gpuyard sandbox fault gpu-1 --gpu 0 xid 79
+    """
     if (kind == "xid") != (code is not None):
         raise UsageError("xid needs a code, and no other fault takes one.", "Write `xid 79`.")
     Sandbox.open(name).node(node).machine.fault(gpu, kind, code)

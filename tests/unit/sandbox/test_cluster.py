@@ -37,6 +37,16 @@ def test_without_root_up_says_so_and_does_nothing(home, monkeypatch):
     assert not home.exists()
 
 
+def test_a_wrong_fault_is_answered_with_the_right_ones_once():
+    result = sandbox("fault", "a", "--gpu", "0", "79")
+    assert (result.exit_code, result.stderr.count("power-brake")) == (2, 1)
+
+
+def test_help_lists_the_models_and_the_faults():
+    assert "b200" in sandbox("up", "--help").stdout
+    assert "power-brake" in sandbox("fault", "--help").stdout
+
+
 def test_without_the_extra_up_names_it(home, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: name != "pyroute2")
