@@ -87,6 +87,9 @@ class Slices:
         if self._cluster.gpu_nodes.get(name):
             self._to_tidy.add(name)
             self._passes.add("")
+        else:
+            # The next GpuNode of this name counts its generations from 1 again.
+            self._forget(name)
 
     async def _pass(self, _: str) -> float | None:
         began = time.monotonic()
@@ -144,9 +147,12 @@ class Slices:
         gpu_node = self._cluster.gpu_nodes.get(name)
         written = self._generations.get(name)
         if not gpu_node or (written is not None and gpu_node.metadata.generation >= written):
-            self._decided.pop(name, None)
-            self._generations.pop(name, None)
+            self._forget(name)
         return self._decided.get(name, gpu_node.spec.on_demand) if gpu_node else {}
+
+    def _forget(self, name: str) -> None:
+        self._decided.pop(name, None)
+        self._generations.pop(name, None)
 
     def _decide(self, name: str, entries: dict[str, Wanted]) -> None:
         if entries != self._entries(name):
@@ -204,7 +210,7 @@ def _given_up(node: str, offered: bool) -> tuple[str, str]:
         cause = "the scheduler did not put the pod there. Its FailedScheduling Event says why"
         return Reason.REFUSED, f"Node {node} has the devices ready, and {cause}. {then}"
     cause = f"`kubectl describe gpunode {node}` says why"
-    return "SlicingStalled", f"Node {node} has not made the devices. {cause}. {then}"
+    return "SlicingStalled", f"Node {node} has not made the devices: {cause}. {then}"
 
 
 async def _put(client: Client, gpu_node: GpuNode, entries: Mapping[str, Wanted]) -> int:
