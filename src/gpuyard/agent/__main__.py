@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gpuyard import __version__
 from gpuyard.agent.loop import Agent, Settings
+from gpuyard.agent.state import LOCK
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
 from gpuyard.host.root import Root
@@ -21,7 +22,6 @@ from gpuyard.kube.connection import Connection
 
 log = logging.getLogger("gpuyard.agent")
 
-_LOCK = "/run/gpuyard/agent.lock"
 
 
 def main() -> None:
@@ -54,7 +54,7 @@ def main() -> None:
 
 def _become_the_only_agent(root: Root) -> None:
     """A pod that was deleted by force may still be running. The lock lasts as long as we do."""
-    path = root.locate(_LOCK)
+    path = root.locate(LOCK)
     path.parent.mkdir(parents=True, exist_ok=True)
     fcntl.flock(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
 

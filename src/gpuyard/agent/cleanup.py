@@ -8,17 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuyard.agent.injection import CDI_SPEC
+from gpuyard.agent.state import LOCK
 from gpuyard.errors import GpuyardError
 from gpuyard.host.root import Root
 from gpuyard.kubelet import directories
 
-_LOCK = "/run/gpuyard/agent.lock"
 _PATHS = (CDI_SPEC, "/var/lib/gpuyard", "/run/gpuyard")
 
 
 def clean(root: Root) -> None:
     """Device nodes and MIG layouts stay: they are the driver's, and running pods use them."""
-    with suppress(FileNotFoundError), root.locate(_LOCK).open() as lock:
+    with suppress(FileNotFoundError), root.locate(LOCK).open() as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -5,11 +5,10 @@ import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from gpuyard.api.gpunode import OTHER_PLUGIN
 from gpuyard.kube.objects import Pod
 from gpuyard.model.hardware import Problem
 from gpuyard.model.holders import Holder
-
-OTHER_PLUGIN = "OtherPlugin"
 
 _OPERATOR_LABEL = "nvidia.com/gpu.deploy.device-plugin"
 _DAEMON_SET = re.compile(r"(nvidia|hami)(?!.*(sandbox|sriov)).*device-plugin(-daemonset|-ds)?$")

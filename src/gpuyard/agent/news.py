@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuyard.agent.neighbours import OTHER_PLUGIN
-from gpuyard.api.gpunode import DRIVER_READY, POLICY_APPLIED, GpuNodeStatus, GpuStatus
+from gpuyard.api.gpunode import DRIVER_READY, OTHER_PLUGIN, POLICY_APPLIED, GpuNodeStatus, GpuStatus
 from gpuyard.api.meta import Condition
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.model.problems import RELEASED, RELEASING

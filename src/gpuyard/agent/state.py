@@ -15,6 +15,7 @@ from gpuyard.model.verdicts import Record
 log = logging.getLogger(__name__)
 
 PATH = "/var/lib/gpuyard/state.json"
+LOCK = "/run/gpuyard/agent.lock"
 _LARGEST_BYTES = 2**20
 
 

@@ -11,6 +11,8 @@ DRIVER_READY = "DriverReady"
 VALIDATED = "Validated"
 READY = "Ready"
 POLICY_APPLIED = "PolicyApplied"
+# The reason of Ready on a node that the agent leaves to another device plugin.
+OTHER_PLUGIN = "OtherPlugin"
 
 GpuState = Literal["Ready", "Waiting", "Unusable"]
 MigMode = Literal["unsupported", "off", "on", "pending-on", "pending-off"]

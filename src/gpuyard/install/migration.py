@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 
 from gpuyard.api import gpunode, names
+from gpuyard.api.gpunode import OTHER_PLUGIN
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory, marks, nodes
 from gpuyard.install.marks import Changes, Node
 from gpuyard.install.parts import NAME_LABEL
-from gpuyard.install.rollout import OTHER_PLUGIN
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuNode, MetadataOnly

@@ -13,8 +13,6 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Condition, Meta, MetadataOnly, Slim
 
-OTHER_PLUGIN = "OtherPlugin"
-
 _MOST_NODES_NAMED = 20
 _POLL_SECONDS = 0.25
 # Finding causes lists every agent and GpuNode, so it is done less often.
@@ -156,7 +154,7 @@ async def _reports(client: Client) -> dict[str, _Status]:
 
 
 def _stands_back(report: _Status) -> bool:
-    return report.condition(gpunode.READY).reason == OTHER_PLUGIN
+    return report.condition(gpunode.READY).reason == gpunode.OTHER_PLUGIN
 
 
 def _shortened(lines: list[str]) -> list[str]:
