@@ -10,6 +10,7 @@ import random
 import re
 import signal
 import time
+from collections import Counter
 
 import pytest
 
@@ -49,10 +50,15 @@ def cluster(running):
     running.clear()
 
 
-def disturb(cluster, rng):
-    node, what = rng.choice(NODES), rng.choice(["agent", "nvml", "controller"])
-    if not (agent := cluster.agent(node)):
-        return None
+def disturbances(rng):
+    """Each kind in turn, in an order that changes."""
+    while True:
+        for what in rng.sample(["agent", "nvml", "controller"], 3):
+            yield rng.choice(NODES), what
+
+
+def disturb(cluster, node, what):
+    agent = eventually(lambda: cluster.agent(node))
     if what == "agent":
         cluster.api("delete", kinds.POD, agent["metadata"]["name"], namespace=names.NAMESPACE)
     elif what == "nvml":
@@ -85,7 +91,7 @@ def use_of(cluster, name):
 def test_short_pods_of_every_shape_all_succeed_and_never_share_a_slice(cluster, disturbed):
     rng = random.Random(7)
     shapes = rng.choices(list(SHAPES), SHAPES.values(), k=PODS)
-    waiting, uses, disturbances = {}, [], []
+    waiting, uses, done, trouble = {}, [], Counter(), disturbances(rng)
     while len(uses) < PODS:
         while shapes and len(waiting) < IN_FLIGHT:
             shape = shapes.pop()
@@ -97,22 +103,22 @@ def test_short_pods_of_every_shape_all_succeed_and_never_share_a_slice(cluster, 
             failed = [each["status"] for each in found if each["status"]["phase"] == "Failed"]
             if failed:
                 pytest.fail(f"a pod failed: {failed[0]}")
-            done = (e["metadata"]["name"] for e in found if e["status"]["phase"] == "Succeeded")
-            return [name for name in done if name in waiting]
+            over = (e["metadata"]["name"] for e in found if e["status"]["phase"] == "Succeeded")
+            return [name for name in over if name in waiting]
 
         for name in eventually(ended, seconds=120, every=0.25):
             uses.append(use_of(cluster, name))
             assert bool(uses[-1][1]) == bool(waiting.pop(name))
             cluster.delete(name)
             if disturbed and len(uses) % 6 == 3:
-                disturbances.append(disturb(cluster, rng))
+                done[disturb(cluster, *next(trouble))] += 1
 
     for at, (card, part, start, end) in enumerate(uses):
         for other_card, other_part, other_start, other_end in uses[:at]:
             same = card == other_card and (part == other_part or not (part and other_part))
             assert not (same and start < other_end and other_start < end)
     eventually(lambda: not cluster.placeholders())
-    print(f"\n{PODS} pods succeeded, through {sorted(filter(None, disturbances))}")
+    print(f"\n{PODS} pods succeeded, through {dict(done)}")
 
 
 def failures_at_the_instant_of_withdrawal(cluster):

@@ -23,7 +23,6 @@ from gpuyard.kube.connection import Connection
 log = logging.getLogger("gpuyard.agent")
 
 
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python3 -m gpuyard.agent", description=__doc__)
     parser.add_argument("--injection", choices=["auto", "cdi", "mounts"], default="auto")

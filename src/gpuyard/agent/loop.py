@@ -29,7 +29,7 @@ from gpuyard.agent.reboot import Reboot
 from gpuyard.agent.slicing import Slicing
 from gpuyard.agent.status import node_status, problems_of
 from gpuyard.agent.timings import Timings
-from gpuyard.agent.validation import VALIDATING, Validation
+from gpuyard.agent.validation import Validation
 from gpuyard.agent.wake import Wake
 from gpuyard.agent.withdrawal import Supply
 from gpuyard.api import names
@@ -45,6 +45,7 @@ from gpuyard.kubelet.resources import PodResources
 from gpuyard.model import problems
 from gpuyard.model.hardware import Hardware, Problem
 from gpuyard.model.offer import Device, offer
+from gpuyard.model.problems import VALIDATING
 from gpuyard.model.units import is_named, physical_units
 from gpuyard.planner.intent import Intent, decide
 

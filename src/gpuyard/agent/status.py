@@ -25,7 +25,7 @@ _PROOFS = {
     "InUse": "It was in use, so the CUDA check was left out.",
 }
 _VALIDATION = (
-    "Validating",
+    problems.VALIDATING.reason,
     "ValidationFailed",
     "FabricNotReady",
     "FabricStarting",

@@ -17,9 +17,8 @@ from gpuyard.host.cuda.check import FAILED, check
 from gpuyard.host.nvml.client import Nvml, NvmlError
 from gpuyard.host.scan import card_problem
 from gpuyard.model.hardware import Card, Hardware, Problem
+from gpuyard.model.problems import VALIDATING
 from gpuyard.model.units import physical_units
-
-VALIDATING = Problem("Validating", "A CUDA vector add is running.", passing=True)
 
 # Seconds between tries, at first and at most. A fabric is worth watching closely; a card that
 # computes wrongly is not.

@@ -2,6 +2,7 @@
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import AppliedPolicy, LayoutStatus
+from gpuyard.api.policy import ON_DEMAND
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.eviction import evict
 from gpuyard.controller.loop import Loop
@@ -55,6 +56,8 @@ class LayoutEvictions:
             and layout is not None
             and layout.name == layout_name(policy.spec, node.metadata.labels)
             and layout.state == "pending"
+            # Or any waiting pod, whatever its priority, could have running ones evicted.
+            and layout.name != ON_DEMAND
         )
         return layout if current else None
 

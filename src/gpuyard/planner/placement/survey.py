@@ -12,6 +12,7 @@ from gpuyard.api.policy import MOST_REPLICAS, PolicySpec, Sharing
 from gpuyard.model.geometry import span, width
 from gpuyard.model.hardware import Gpu, Hardware, Problem
 from gpuyard.model.layouts import LayoutError
+from gpuyard.model.problems import VALIDATING
 from gpuyard.model.profiles import UNPLACED
 from gpuyard.model.units import is_named, resource_of
 from gpuyard.planner import slices
@@ -55,7 +56,7 @@ def boards_of(
 
 def _is_out(problem: Problem | None) -> bool:
     """Each new device is checked first. Overlooking it for that moment would cut a second."""
-    return problem is not None and problem.reason != "Validating"
+    return problem is not None and problem.reason != VALIDATING.reason
 
 
 def board_of(
