@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import Cluster, eventually, pod
@@ -114,6 +115,19 @@ def test_verdicts_outlive_the_agent_and_a_reboot_lifts_only_those_that_need_a_re
     wait_out(cluster, {1: "RowRemapFailed"})
 
     release(cluster, cluster.machine.uuids[1])
+    wait_out(cluster, {})
+
+
+def test_for_maintenance_the_agent_lets_go_so_that_a_card_can_be_reset(cluster):
+    cluster.machine.fault(2, "xid", 48)
+    wait_out(cluster, {2: "Xid48"})
+    with pytest.raises(GpuyardError, match="in use"):
+        cluster.machine.reset(2)
+    cluster.api("patch", kinds.GPU_NODE, "gpu", {"spec": {"maintenance": True}})
+    cluster.wait_reason("gpu", "DriverReady", "DriverReleased")
+    cluster.wait_allocatable("gpu", 0)
+    cluster.machine.reset(2)
+    cluster.api("patch", kinds.GPU_NODE, "gpu", {"spec": {"maintenance": None}})
     wait_out(cluster, {})
 
 

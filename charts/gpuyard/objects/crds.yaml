@@ -56,7 +56,11 @@
               properties:
                 releaseDriver:
                   type: boolean
-                  description: Withdraw every GPU and let go of the driver.
+                  description: The controller is changing the driver.
+                maintenance:
+                  type: boolean
+                  description: 'For people to set: withdraw every GPU and let go of
+                    the driver.'
                 onDemand:
                   type: object
                   additionalProperties:

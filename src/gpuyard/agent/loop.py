@@ -27,7 +27,7 @@ from gpuyard.agent.plugins import Plugins
 from gpuyard.agent.publisher import Publisher
 from gpuyard.agent.reboot import Reboot
 from gpuyard.agent.slicing import Slicing
-from gpuyard.agent.status import node_status, problems_of
+from gpuyard.agent.status import node_status, unproven_of
 from gpuyard.agent.timings import Timings
 from gpuyard.agent.validation import Validation
 from gpuyard.agent.wake import Wake
@@ -77,7 +77,7 @@ class Agent:
         self._sockets = directories.find(root.locate, "device-plugins")
         self._prepared: Hardware | None = None
         self._serving: asyncio.Task[None] | None = None
-        self._stopped = False
+        self._started = self._stopped = False
         self._timings = Timings()
 
         kubelet = PodResources(directories.find(root.locate, "pod-resources"))
@@ -152,10 +152,11 @@ class Agent:
         for condition in self._status.conditions:
             if condition.type == DRIVER_READY and condition.status != "True":
                 return condition.message
-        if any(gpu.reason == VALIDATING.reason for gpu in self._status.gpus):
-            return VALIDATING.message
-        unserved = self._unserved()
-        return unserved.message if unserved else ""
+        checking = any(gpu.reason == VALIDATING.reason for gpu in self._status.gpus)
+        wait = self._unserved() or (VALIDATING if checking else None)
+        # After the start, checks and new device lists are part of the ordinary work.
+        self._started |= wait is None
+        return wait.message if wait and not (wait.passing and self._started) else ""
 
     def _view(self) -> View:
         gpus = self._status.gpus if self._status else ()
@@ -220,7 +221,8 @@ class Agent:
         if self._cluster.synced:
             gpu_node = self._cluster.gpu_node
             self._state.spec = gpu_node.spec if gpu_node else GpuNodeSpec()
-        why = other or (problems.RELEASED if self._state.spec.release_driver else None)
+        release = self._state.spec.release_driver or self._state.spec.maintenance
+        why = other or (problems.RELEASED if release else None)
         self._plugins.stand_back(other is not None)
         self._discovery.hands_off(why)
         return why
@@ -271,8 +273,8 @@ class Agent:
     def _report(self, hardware: Hardware, intent: Intent) -> GpuNodeStatus:
         workloads, unserved = self._books.workloads(), self._unserved()
         changing = progress.supply_wait(self._supply)
-        passing = (each for each in problems_of(hardware.cards) if each.reason == VALIDATING.reason)
-        waiting = hardware.problem or next(passing, None) or unserved
+        unproven = next(iter(unproven_of(hardware.cards)), None)
+        waiting = hardware.problem or unproven or unserved
         gpu_node = self._cluster.gpu_node
         layout = progress.layout_status(
             intent,
@@ -281,9 +283,10 @@ class Agent:
             waiting=changing or (waiting.message if waiting else ""),
             rebooting=self._reboot.wanted,
             generation=gpu_node.metadata.generation if gpu_node else 0,
+            before=self._status.layout if self._status and not hardware.problem else None,
         )
         if changing or self._slicing.jobs:
-            cause = layout.message if layout else changing
+            cause = (layout and layout.message) or changing
             unserved = unserved or Problem(
                 "Changing", cause or "Slices are being cut.", passing=True
             )

@@ -54,9 +54,11 @@ def _of_gpu(
         if gpu.reason not in driver_reasons:
             uuids = (gpu.uuid, *(s.uuid for instance in gpu.instances for s in instance.slices))
             pods = {pod for uuid in uuids for pod in status.holders.get(uuid, ())}
-            yield News(True, gpu.reason, gpu.message, tuple(sorted(pods)))
+            named = gpu.message.startswith("GPU ") or gpu.index is None
+            message = gpu.message if named else f"GPU {gpu.index}: {gpu.message}"
+            yield News(True, gpu.reason, message, tuple(sorted(pods)))
     elif was and was.state == "Unusable" and was.reason not in driver_reasons:
-        yield News(False, "GpuBack", f"{gpu.address} is past {was.reason}.")
+        yield News(False, "GpuBack", f"GPU {gpu.index} at {gpu.address} is past {was.reason}.")
 
 
 def _of_layout(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[News]:

@@ -19,11 +19,17 @@ def layout_status(
     waiting: str,
     rebooting: bool,
     generation: int,
+    before: LayoutStatus | None,
 ) -> LayoutStatus | None:
-    """`waiting` is whatever else keeps the slices from being allocatable."""
+    """`waiting` is whatever else keeps the slices from being allocatable.
+
+    A layout that was a success `before` stays one through faults and changes of sharing.
+    """
     if not intent.layout:
         return None
     jobs = list(jobs)
+    if before and (before.name, before.state) == (intent.layout, "success"):
+        waiting = waiting if jobs else ""
     blocked = {uuid for job in jobs for uuid in job.plan.blocked_by}
     errors = (job.error for job in jobs)
     failed = any(
@@ -61,7 +67,7 @@ def supply_wait(supply: Supply) -> str:
 def _causes(job: Job, holders: Sequence[Holder]) -> Iterator[str]:
     name = f"GPU {job.card.gpu.index}" if job.card.gpu else job.card.pci.address
     if job.card.problem:
-        yield f"{name} cannot be cut now: {job.card.problem.message}"
+        yield f"{name} cannot be cut while it has the problem {job.card.problem.reason}."
     elif job.error:
         yield f"{name}: {job.error}"
     in_the_way = set()

@@ -69,7 +69,11 @@ def node_status(
     )
 
 
-def problems_of(cards: Iterable[Card]) -> list[Problem]:
+def unproven_of(cards: Iterable[Card]) -> list[Problem]:
+    return [each for each in _problems_of(cards) if each.reason in _VALIDATION]
+
+
+def _problems_of(cards: Iterable[Card]) -> list[Problem]:
     """Those of the cards and of their slices, the serious ones first."""
     found = (each for card in cards for each in (card.problem, *card.slice_problems.values()))
     return sorted(filter(None, found), key=lambda problem: problem.passing)
@@ -99,17 +103,19 @@ def _gpu_status(
 
 
 def _ready(driver: Problem | None, cards: Sequence[Card], unserved: Problem | None) -> Condition:
-    wrong = problems_of(cards)
+    wrong = _problems_of(cards)
     if problem := driver or (None if wrong else unserved):
         return condition(gpunode.READY, False, problem.reason, problem.message)
     if wrong:
-        count = f"{sum(not card.problem for card in cards)} of {len(cards)} GPUs are usable."
+        count = (
+            f"{sum(not _problems_of([card]) for card in cards)} of {len(cards)} GPUs are usable."
+        )
         return condition(gpunode.READY, False, wrong[0].reason, f"{count} {wrong[0].message}")
     return condition(gpunode.READY, True, "Offered", "Every GPU is usable.")
 
 
 def _driver_ready(driver: Problem | None, cards: Sequence[Card]) -> Condition:
-    missing = [each for each in problems_of(cards) if each.reason == problems.NOT_IN_DRIVER]
+    missing = [each for each in _problems_of(cards) if each.reason == problems.NOT_IN_DRIVER]
     if wrong := [driver] if driver else missing:
         message = " ".join(each.message for each in wrong)
         return condition(gpunode.DRIVER_READY, False, wrong[0].reason, message)
@@ -117,7 +123,7 @@ def _driver_ready(driver: Problem | None, cards: Sequence[Card]) -> Condition:
 
 
 def _validated(cards: Sequence[Card], proofs: Mapping[str, Proof]) -> Condition:
-    if unproven := [each for each in problems_of(cards) if each.reason in _VALIDATION]:
+    if unproven := unproven_of(cards):
         return condition(gpunode.VALIDATED, False, unproven[0].reason, unproven[0].message)
     outcomes = Counter(proof.outcome for proof in proofs.values())
     if not outcomes:

@@ -120,7 +120,10 @@ class Order(Model, frozen=True, kw_only=True):
 class GpuNodeSpec(Model, frozen=True, kw_only=True):
     """What the controller and `gpuyard gpu` ask of the node's agent."""
 
-    release_driver: Annotated[bool, doc("Withdraw every GPU and let go of the driver.")] = False
+    release_driver: Annotated[bool, doc("The controller is changing the driver.")] = False
+    maintenance: Annotated[
+        bool, doc("For people to set: withdraw every GPU and let go of the driver.")
+    ] = False
     on_demand: Annotated[
         dict[str, Wanted], doc("By GPU UUID, under the layout on-demand. Others stay as they are.")
     ] = field(default_factory=dict)

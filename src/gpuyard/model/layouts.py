@@ -128,6 +128,11 @@ def _balanced(profiles: Sequence[Profile]) -> dict[str, int]:
 
 
 def _unknown(name: str, layouts: Iterable[str], gpus: Iterable[Gpu]) -> LayoutError:
+    gpus = list(gpus)
+    if _cuts(name) and not any(gpu.mig_capable for gpu in gpus):
+        return LayoutError(
+            f"No GPU here can do MIG, which {name[:100]!r} needs.", f"Use {_DISABLED}."
+        )
     derived = (each for gpu in gpus for each in built_ins(gpu))
     known = list(dict.fromkeys([*layouts, _DISABLED, *derived]))
     near = difflib.get_close_matches(name[:100], known, n=3)

@@ -12,7 +12,7 @@ NOT_IN_DRIVER = "GpuNotInDriver"
 LOST = "GpuLost"
 HUNG = "GpuNotResponding"
 
-VALIDATING = Problem("Validating", "A CUDA vector add is running.", passing=True)
+VALIDATING = Problem("Validating", "A device is being checked.", passing=True)
 RELEASED = Problem(
     "DriverReleased", "The agent has let go of the driver, so that it can be changed.", passing=True
 )

@@ -38,7 +38,7 @@ def refusal(devices: Sequence[Device]) -> str:
         )
     if (distinct := len({device.uuid for device in devices})) < count:
         return (
-            f"{resource} is time-sliced, and the {count} free replicas are on only {distinct} "
+            f"{resource} is time-sliced, and the {count} replicas asked for are on only {distinct} "
             "device(s); a second replica of one device adds nothing, so ask for fewer"
         )
     return ""
