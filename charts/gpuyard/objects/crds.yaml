@@ -383,6 +383,10 @@
                       type: string
                     secureBoot:
                       type: boolean
+                    nvidiaDefaultRuntime:
+                      type: string
+                      description: The file, if any, whose default runtime gives GPUs
+                        to pods that ask for none.
                 policy:
                   type: object
                   description: The policy that the node runs, which is its last good

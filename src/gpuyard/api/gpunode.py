@@ -58,6 +58,9 @@ class HostStatus(Model, frozen=True, kw_only=True):
     ostree_version: str = ""
     kernel: str = ""
     secure_boot: bool = False
+    nvidia_default_runtime: Annotated[
+        str, doc("The file, if any, whose default runtime gives GPUs to pods that ask for none.")
+    ] = ""
 
 
 class AppliedPolicy(Model, frozen=True, kw_only=True):

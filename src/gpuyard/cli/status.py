@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from gpuyard.api import gpunode, names
+from gpuyard.api import gpunode
 from gpuyard.api.gpunode import GpuStatus
 from gpuyard.cli import cluster, completion
 from gpuyard.cli.bars import bar
@@ -65,10 +65,9 @@ def draw(reports: Sequence[NodeReport]) -> Iterator[Text]:
 
 def _heading(report: NodeReport) -> Iterator[Text]:
     status = report.status
-    empty = names.NO_GPU_LABEL in report.node.metadata.labels
-    cards = status.summary or ("no NVIDIA GPU" if empty else "no report yet")
+    cards = status.summary or ("no NVIDIA GPU" if report.has_no_gpu else "no report yet")
     yield from wrapped(f"{report.name}: {cards}{' (simulated)' * report.simulated}", style="bold")
-    if report.stale and not empty:
+    if report.stale and not report.has_no_gpu:
         lead = "STALE: this is the last report, as" if status.gpus else "It has none because"
         yield from wrapped(f"{lead} {report.stale}.", 2, "bold red")
     if not status.gpus:

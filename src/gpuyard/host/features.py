@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from gpuyard.api.gpunode import HostStatus
 from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
+from gpuyard.host.runtime import nvidia_default_runtime
 from gpuyard.model.labels import label_value
 
 PREFIX = "feature.node.kubernetes.io/"
@@ -47,6 +48,7 @@ def host_status(root: Root) -> HostStatus:
         ostree_version=release.get("OSTREE_VERSION", ""),
         kernel=root.read("/proc/sys/kernel/osrelease"),
         secure_boot=secure_boot(root),
+        nvidia_default_runtime=nvidia_default_runtime(root),
     )
 
 

@@ -18,7 +18,7 @@ from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.operate.pods import Pod
 
 QUARANTINED = "Quarantined"
-DRIVER_ROLLOUT = "DriverRollout"
+SEE_AGENTS = f"See `kubectl -n {names.NAMESPACE} get pods -o wide`, and the agent's log."
 
 
 class NodeReport(Struct, frozen=True, kw_only=True):
@@ -36,6 +36,15 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     @property
     def simulated(self) -> bool:
         return self.node.metadata.labels.get(names.SIMULATED_LABEL) == "true"
+
+    @property
+    def has_no_gpu(self) -> bool:
+        return names.NO_GPU_LABEL in self.node.metadata.labels
+
+    @property
+    def unreported(self) -> bool:
+        """No agent has said yet whether it has GPUs."""
+        return not self.status.gpus and not self.has_no_gpu
 
     @property
     def down(self) -> bool:
@@ -88,7 +97,7 @@ async def read(client: Client, only: Sequence[str] = ()) -> list[NodeReport]:
             raise GpuyardError(f"The cluster has no node {name!r}.", _suggest(name, by_name))
     if only:
         return [by_name[name] for name in dict.fromkeys(only)]
-    return [each for each in reports if names.NO_GPU_LABEL not in each.node.metadata.labels]
+    return [each for each in reports if not each.has_no_gpu]
 
 
 async def read_all(client: Client) -> list[NodeReport]:

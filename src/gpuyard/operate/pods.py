@@ -3,8 +3,7 @@
 import re
 
 from gpuyard.api import names
-from gpuyard.kube import objects
-from gpuyard.kube import objects as workloads
+from gpuyard.kube import objects, workloads
 from gpuyard.kube.objects import Slim
 
 _CUDA_IMAGE = re.compile(

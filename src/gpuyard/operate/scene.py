@@ -1,0 +1,67 @@
+"""The whole cluster at one moment: its nodes, their policies, and the pods that need room."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from gpuyard.api import names
+from gpuyard.api.policy import ON_DEMAND, PolicySpec
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuPolicy
+from gpuyard.kube.workloads import host_of, with_boards
+from gpuyard.model.policy import layout_name
+from gpuyard.operate import fleet
+from gpuyard.operate.fleet import NodeReport
+from gpuyard.operate.pods import Pod
+from gpuyard.planner.placement import Host
+
+_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+class Scene(Struct, frozen=True, kw_only=True):
+    """`pods` are by node, with those that wait for one under the empty name."""
+
+    nodes: Sequence[NodeReport]
+    policies: Mapping[str, GpuPolicy]
+    pods: Mapping[str, Sequence[Pod]]
+    controller_ready: bool
+    now: float
+
+    def policy(self, node: NodeReport) -> PolicySpec:
+        """That which the node's agent says it runs."""
+        running = self.policies.get(node.status.policy.name) if node.status.policy else None
+        return running.read().spec if running else PolicySpec()
+
+    def host(self, node: NodeReport, *, empty: bool = False) -> Host:
+        """The node as the planner sees it now or, with `empty`, once all its pods have ended."""
+        pods, spec = () if empty else self.pods.get(node.name, ()), self.policy(node)
+        host = host_of(node.node, pods)
+        on_demand = layout_name(spec, node.node.metadata.labels) == ON_DEMAND
+        if not on_demand or spec.mig.strategy != "mixed" or node.spec.release_driver or node.stale:
+            return host
+        wanted = {} if empty else node.spec.on_demand
+        return with_boards(host, node.status, wanted, spec, pods, self.now)
+
+
+async def read(client: Client) -> Scene:
+    nodes = await fleet.read_all(client)
+    policies, pods, controllers = await asyncio.gather(
+        client.list(kinds.GPU_POLICY, GpuPolicy),
+        client.list(kinds.POD, Pod, fields=_UNFINISHED),
+        fleet.own_pods(client, names.CONTROLLER),
+    )
+    by_node = defaultdict(list)
+    for pod in pods:
+        if pod.counts:
+            by_node[pod.spec.node_name].append(pod)
+    return Scene(
+        nodes=nodes,
+        policies={each.metadata.name: each for each in policies},
+        pods=dict(by_node),
+        controller_ready=any(pod.ready for pod in controllers),
+        now=time.time(),
+    )
