@@ -24,7 +24,10 @@ Step = Literal["Idle", "Draining", "Releasing", "Swapping", "Failed"]
 
 
 class Build(Model, frozen=True, kw_only=True):
-    """All that makes one driver differ from another. Nothing else ever causes a swap."""
+    """All that makes one driver differ from another. Nothing else ever causes a swap.
+
+    `version` is empty where an image's digest alone names the driver.
+    """
 
     version: str
     image: str = ""
@@ -32,7 +35,7 @@ class Build(Model, frozen=True, kw_only=True):
     kernel_module: str = "auto"
 
     def __str__(self) -> str:
-        return f"driver {self.version}"
+        return f"driver {self.version or self.image}"
 
 
 class Record(Model, frozen=True, kw_only=True):
@@ -47,3 +50,8 @@ class Record(Model, frozen=True, kw_only=True):
     step: Step = "Idle"
     since: int = 0
     gpus: int = 0
+
+
+def has_tag(image: str) -> bool:
+    """Such an image cannot be used: the tag is made for each node, unless there is a digest."""
+    return "@" not in image and ":" in image.rpartition("/")[2]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from gpuyard.api import names
+from gpuyard.api.driver import has_tag
 from gpuyard.api.meta import Model
 from gpuyard.api.policy import PolicySpec
 from gpuyard.compat.documents import Document, Steps
@@ -74,6 +75,8 @@ def _mistakes(typed: _Manifest, places: Mapping[str, str]) -> Iterator[tuple[Ste
         yield ("metadata", "name"), f"the policy at {places[name]} has the same name."
     for mistake in mistakes(typed.spec):
         yield ("spec", *mistake.path), mistake.message
+    if has_tag(typed.spec.driver.image):
+        yield ("spec", "driver", "image"), "leave the tag out, and set version. Or give a digest."
     for layout, entries in typed.spec.mig.layouts.items():
         for position, entry in enumerate(entries):
             for key, message in entry_mistakes(entry):

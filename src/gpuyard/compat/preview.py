@@ -119,7 +119,9 @@ def _effect(node: GpuNode, labels: Mapping[str, str], old: Policy, choice: Choic
         notes.append(f"Pods hold GPUs here. Those in the layout's way {fate}.")
     if not any(each.uuid for each in node.status.gpus):
         notes.append("No GPU works here yet, so the policy cannot be checked against them.")
-    notes += _driver_notes(old.spec.driver, spec.driver)
+    if choice.policy.name or old.spec.driver.source == "host":
+        # With no policy, a node keeps the driver that it has.
+        notes += _driver_notes(old.spec.driver, spec.driver)
     return Effect((), before, after, refusal, tuple(notes))
 
 
@@ -145,9 +147,10 @@ def _driver_notes(old: DriverSettings, new: DriverSettings) -> Iterator[str]:
     if not changes:
         return
     yield f"The driver changes: {', '.join(changes)}."
-    if new.source != "host":
+    if old.source != "host":
+        fate = "removed" if new.source == "host" else "replaced"
         yield (
-            f"A driver that gpuyard runs is replaced on {new.upgrade.max_unavailable} of the nodes "
+            f"A driver that gpuyard runs is {fate} on {new.upgrade.max_unavailable} of the nodes "
             f"at a time, after {'evicting' if new.upgrade.evict else 'waiting for'} GPU pods."
         )
 

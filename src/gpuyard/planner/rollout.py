@@ -97,10 +97,11 @@ def wanted(node: Situation) -> Build | None:
         return None
     if not node.policy.name and (kept := record.good or record.driver):
         return kept
-    # A node stays on its version when gpuyard's default moves on.
-    same_kind = record.good and record.good.precompiled == settings.precompiled
-    usual = record.good.version if record.good and same_kind else DEFAULT_VERSION
-    version = settings.version or usual
+    version = settings.version
+    if not version and "@" not in settings.image:
+        # A node stays on its version when gpuyard's default moves on.
+        same_kind = record.good and record.good.precompiled == settings.precompiled
+        version = (record.good.version if record.good and same_kind else "") or DEFAULT_VERSION
     return Build(
         version=version.partition(".")[0] if settings.precompiled else version,
         image=settings.image,
@@ -169,16 +170,25 @@ def _obstacle(node: Situation, record: Record, build: Build | None) -> Condition
         checking = f"Pulling the image of {build}, before anything is disturbed."
         return _not_yet(node.check.reason or "Checking", node.check.trouble or checking)
     for name, other in sorted(node.others.items()):
-        if other.step == "Failed" and other.driver == build:
+        if other.step == "Failed" and _same_change(node, other, build):
             message = f"The change failed on node {name}. Repair that, or revert the policy."
             return _not_yet("Halted", message)
-    if record.step != "Idle" or record.good is None:
-        return None  # It has its place in the budget, or has never served and needs none.
+    # A driver that was never validated may be carrying jobs all the same.
+    in_service = record.good or node.gpu_pods or node.ready_gpus
+    if record.step != "Idle" or not in_service:
+        return None  # It has its place in the budget, or needs none.
     if not node.node_ready:
         return _not_yet("NodeNotReady", "The change of driver waits for the node to be Ready.")
     if len(node.others) >= (most := budget(node.settings.upgrade.max_unavailable, node.fleet)):
         return _not_yet("Queued", f"Waiting its turn: maxUnavailable allows {most} at a time.")
     return None
+
+
+def _same_change(node: Situation, other: Record, build: Build | None) -> bool:
+    """Under a policy that names no version, each node takes the change at its own."""
+    if build and other.good and not node.settings.version:
+        return other.driver in (build, replace(build, version=other.good.version))
+    return other.driver == build
 
 
 def _advance(node: Situation, record: Record, build: Build | None) -> Plan:
@@ -241,7 +251,7 @@ def _doubt(node: Situation, build: Build, gpus: int) -> str:
     driver = node.status.driver
     if not (driver and node.answers("Loaded", NOT_IN_DRIVER)):
         return f"The agent has not taken it up. {node.said(DRIVER_READY).message}".strip()
-    if not f"{driver.version}.".startswith(f"{build.version}."):
+    if build.version and not f"{driver.version}.".startswith(f"{build.version}."):
         return f"The agent finds version {driver.version}."
     if node.ready_gpus < gpus:
         why = next((gpu.message for gpu in node.status.gpus if gpu.state != "Ready"), "")

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from gpuyard.api.driver import ASK_KERNEL, RECORD, Build, Record
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
-from gpuyard.api.policy import DriverSettings, PolicySpec
+from gpuyard.api.policy import DriverSettings, PolicySpec, Sharing
 from gpuyard.controller.drivers import marks, pods
 from gpuyard.controller.drivers.changes import Surroundings, View, changes
 from gpuyard.controller.drivers.images import Unfit, images_for
 from gpuyard.controller.drivers.progress import OurPod
-from gpuyard.kube.objects import GpuNode, Meta, Node, NodeSpec
+from gpuyard.kube.objects import GpuNode, Meta, Node, NodeSpec, NodeStatus, Pod
 from gpuyard.model.policy import Policy
 
 BUILD = Build(version="580.178.04")
@@ -142,6 +142,25 @@ def test_the_next_kernel_is_tried_by_pulling_its_image():
 def test_the_next_kernel_of_a_compiled_driver_can_be_told_only_on_openshift(host, asked, reason):
     todo = decide(made_for=host, host=host, notes={ASK_KERNEL: asked})
     assert todo.conditions[1].reason == reason
+
+
+@pytest.mark.parametrize(
+    ("resource", "waits"),
+    [("gpu", True), ("mig-1g.10gb", True), ("small", True), ("former", True), ("hostdev", False)],
+)
+def test_a_drain_concerns_gpus_by_any_name_and_not_nvidias_network_cards(resource, waits):
+    record = msgspec.json.encode(Record(driver=BUILD, good=BUILD, step="Draining")).decode()
+    offered = {f"nvidia.com/{each}": "1" for each in ("gpu", "mig-1g.10gb", "small", "hostdev")}
+    container = {"name": "main", "resources": {"limits": {f"nvidia.com/{resource}": "1"}}}
+    view = View(
+        node=Node(Meta(annotations={RECORD: record}), status=NodeStatus(allocatable=offered)),
+        gpu_node=GpuNode(status=status()),
+        pods=[msgspec.convert({"spec": {"containers": [container]}}, Pod)],
+    )
+    rule = Sharing(resource="nvidia.com/gpu", replicas=2, rename="nvidia.com/small")
+    spec = PolicySpec(driver=DriverSettings(source="host"), sharing=(rule,))
+    todo = changes(view, Surroundings(now=0, policy=Policy("all", 1, spec)))
+    assert todo.plan.condition.reason == ("WaitingForPods" if waits else "Releasing")
 
 
 def patched(node, record):

@@ -118,6 +118,34 @@ def test_nothing_is_cordoned_while_something_is_in_the_way(changes, reason):
     assert (made.record, made.release, made.condition.reason) == (SETTLED, False, reason)
 
 
+@pytest.mark.parametrize("use", [{}, {"status": report(gpus=0), "gpu_pods": ("n/job",)}])
+def test_a_driver_in_service_needs_a_place_in_the_budget_though_never_validated(use):
+    node = serving(record=Record(driver=OLD), others={"b": replace(SETTLED, step="Draining")})
+    assert plan(replace(node, **use)).condition.reason == "Queued"
+    assert plan(replace(node, status=report("DriverMissing"))).record.step == "Draining"
+
+
+def test_an_image_with_a_digest_needs_no_version():
+    pinned = policy(image="own/driver@sha256:ab")
+    build = wanted(serving(policy=pinned))
+    node = serving(policy=pinned, record=Record(driver=build), status=report(version="575.1"))
+    assert plan(node).record.good == build
+    assert plan(node).condition.message == "The node runs driver own/driver@sha256:ab."
+    assert wanted(serving(policy=policy(), record=plan(node).record)).version
+
+
+def test_a_failure_halts_nodes_that_would_take_the_same_change_at_another_version():
+    failed = Record(driver=replace(NEW, kernel_module="open"), good=NEW, step="Failed")
+    asked = policy(kernel_module="open", upgrade=Upgrade(max_unavailable=3))
+    assert plan(serving(policy=asked, others={"b": failed})).condition.reason == "Halted"
+
+
+def test_nodes_that_failed_together_do_not_halt_each_others_way_back():
+    failed = Record(driver=BROKEN, good=OLD, step="Failed")
+    node = serving(policy=policy(), record=failed, others={"b": failed})
+    assert plan(node).record.step == "Draining"
+
+
 def test_pods_are_waited_for_unless_the_policy_evicts_and_daemons_go_last():
     node = serving(record=replace(SETTLED, step="Draining"), gpu_pods=("n/d", "n/job"))
     node = replace(node, daemons=("n/d",))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.api import names
 from gpuyard.api.driver import ASK_KERNEL, DRIVER, NEXT_KERNEL, Build, Record
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.api.meta import Condition, condition
@@ -103,7 +104,7 @@ def _situation(view: View, around: Surroundings) -> Situation:
     if record and record.driver:
         progress = _driver(view, around, record.driver).progress
     alive = [pod for pod in view.pods if not pod.finished]
-    users = [pod for pod in alive if any(name.startswith("nvidia.com/") for name in requests(pod))]
+    users = [pod for pod in alive if any(_is_gpu(name, view, around) for name in requests(pod))]
     return Situation(
         now=around.now,
         policy=around.policy,
@@ -115,14 +116,24 @@ def _situation(view: View, around: Surroundings) -> Situation:
         record=record,
         pod=progress,
         gpu_pods=tuple(sorted(pod.key for pod in users)),
-        daemons=tuple(
-            pod.key
-            for pod in users
-            if any(owner.kind == "DaemonSet" for owner in pod.metadata.owner_references)
-        ),
+        daemons=tuple(pod.key for pod in users if pod.of_daemon_set),
         other_installer=min((pod.key for pod in alive if _installs_driver(pod)), default=""),
         others=around.others,
         fleet=around.fleet,
+    )
+
+
+def _is_gpu(resource: str, view: View, around: Surroundings) -> bool:
+    """Network cards have resources under NVIDIA's prefix too, and sharing can give any name there.
+
+    So one counts unless it is on offer, and by somebody else.
+    """
+    renamed = (rule.rename for rule in around.policy.spec.sharing)
+    ours = (names.GPU_RESOURCE, "nvidia.com/mig-")
+    return resource.startswith("nvidia.com/") and (
+        resource.startswith(ours)
+        or resource in (*view.gpu_node.status.resources, *renamed)
+        or view.node.status.allocatable.get(resource, "0") == "0"
     )
 
 

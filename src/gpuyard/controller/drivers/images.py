@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from gpuyard.api.driver import Build
+from gpuyard.api.driver import Build, has_tag
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
 from gpuyard.errors import GpuyardError
 from gpuyard.model.hardware import THREE_D_CONTROLLER, PciDevice
@@ -58,7 +58,7 @@ def _reference(build: Build, host: HostStatus) -> str:
     image = build.image or NVIDIA_IMAGE
     if "@" in image:
         return image
-    if ":" in image.rpartition("/")[2]:
+    if has_tag(image):
         raise Unfit(f"driver.image is {image}, with a tag.", "Leave the tag out, or give a digest.")
     if not (host.os_id and host.os_version):
         raise Unfit(
