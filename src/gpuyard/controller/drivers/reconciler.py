@@ -18,7 +18,8 @@ from gpuyard.controller.loop import Loop
 from gpuyard.kube import kinds
 from gpuyard.kube.cache import Cache
 from gpuyard.kube.errors import Forbidden, Invalid, NotFound
-from gpuyard.kube.objects import GpuNode, Node, Pod
+from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.workloads import Pod
 from gpuyard.planner.rollout import CRASHED, HOST_DRIVER, NO_IMAGE
 
 _OUR_PODS = f"app.kubernetes.io/name in ({DRIVER},{CHECK})"
