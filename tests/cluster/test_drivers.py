@@ -82,7 +82,9 @@ def steps(cluster):
         node["metadata"]["name"]: node["metadata"]["annotations"]
         for node in cluster.api("list", kinds.NODE, dict)
     }
-    found = {name: json.loads(held[RECORD]).get("step") for name, held in annotations.items()}
+    found = {
+        name: json.loads(held.get(RECORD, "{}")).get("step") for name, held in annotations.items()
+    }
     return {name: step for name, step in found.items() if step}
 
 
