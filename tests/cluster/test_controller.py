@@ -144,7 +144,6 @@ def writes(cluster, resources):
 
 
 def test_no_gpu_nodes_is_a_normal_state_before_the_first_and_after_the_last(cluster, request):
-    """F34."""
     apply_policy(cluster, "zero", "made")
     assert wait_policy(cluster, "zero", "NoNodes")["counts"] == (0, 0)
     request.getfixturevalue("made")
@@ -159,7 +158,6 @@ def test_no_gpu_nodes_is_a_normal_state_before_the_first_and_after_the_last(clus
 
 
 def test_editing_replicas_takes_effect_live_and_the_node_shows_the_generation(cluster, gpu):
-    """F27."""
     agent = cluster.agent("gpu")["status"]["containerStatuses"][0]["containerID"]
     for generation, count in ((1, 2), (2, 5)):
         apply_policy(cluster, "live", "real", sharing=shared(count))

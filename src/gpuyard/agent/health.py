@@ -10,7 +10,7 @@ from gpuyard.agent.discovery import Discovery
 from gpuyard.agent.state import State
 from gpuyard.agent.validation import check_if_idle
 from gpuyard.agent.wake import Wake
-from gpuyard.api.gpunode import GpuNodeSpec
+from gpuyard.api.gpunode import QUARANTINED, GpuNodeSpec
 from gpuyard.host.nvml.client import Nvml
 from gpuyard.model import health
 from gpuyard.model.hardware import Card, Gpu, Hardware, Problem
@@ -55,7 +55,7 @@ class Health:
                 found |= self._judge(card, card.gpu, spec)
         for uuid, order in spec.quarantine.items():
             message = f"{order.by} took {uuid} out at {order.time}: {order.reason or 'no reason'}."
-            found[uuid] = Problem("Quarantined", f"{message} `gpuyard gpu release` returns it.")
+            found[uuid] = Problem(QUARANTINED, f"{message} `gpuyard gpu release` returns it.")
             self._retests.pop(uuid, None)
         # A slice's record ends with the slice. A card's is kept, as it may be put back.
         slices = {unit.uuid for unit in physical_units(hardware)}

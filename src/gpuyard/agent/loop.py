@@ -221,8 +221,7 @@ class Agent:
         if self._cluster.synced:
             gpu_node = self._cluster.gpu_node
             self._state.spec = gpu_node.spec if gpu_node else GpuNodeSpec()
-        release = self._state.spec.release_driver or self._state.spec.maintenance
-        why = other or (problems.RELEASED if release else None)
+        why = other or (problems.RELEASED if self._state.spec.hands_off else None)
         self._plugins.stand_back(other is not None)
         self._discovery.hands_off(why)
         return why

@@ -13,6 +13,8 @@ READY = "Ready"
 POLICY_APPLIED = "PolicyApplied"
 # The reason of Ready on a node that the agent leaves to another device plugin.
 OTHER_PLUGIN = "OtherPlugin"
+# The reason of a GPU that was taken out by hand.
+QUARANTINED = "Quarantined"
 
 GpuState = Literal["Ready", "Waiting", "Unusable"]
 MigMode = Literal["unsupported", "off", "on", "pending-on", "pending-off"]
@@ -139,3 +141,8 @@ class GpuNodeSpec(Model, frozen=True, kw_only=True):
     distrusted_faults: Annotated[
         tuple[str, ...], doc("Faults that withdraw nothing, because most of the cluster has them.")
     ] = ()
+
+    @property
+    def hands_off(self) -> bool:
+        """Whether the agent is to offer nothing and keep NVML closed."""
+        return self.release_driver or self.maintenance

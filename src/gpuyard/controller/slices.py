@@ -133,7 +133,7 @@ class Slices:
         policy = self._cluster.policy_of(name).policy
         applied = AppliedPolicy(name=policy.name, generation=policy.generation)
         # Until the agent runs this policy, its exclusions and sharing are not the node's.
-        if status.policy != (applied if policy.name else None) or gpu_node.spec.release_driver:
+        if status.policy != (applied if policy.name else None) or gpu_node.spec.hands_off:
             return view
         on_demand = layout_name(policy.spec, node.metadata.labels) == ON_DEMAND
         if not on_demand or policy.spec.mig.strategy != "mixed":

@@ -17,7 +17,6 @@ from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.operate.pods import Pod
 
-QUARANTINED = "Quarantined"
 SEE_AGENTS = f"See `kubectl -n {names.NAMESPACE} get pods -o wide`, and the agent's log."
 
 

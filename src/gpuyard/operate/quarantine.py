@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from gpuyard.api.gpunode import GpuStatus, Order
+from gpuyard.api.gpunode import QUARANTINED, GpuStatus, Order
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.install.nodes import until
 from gpuyard.kube import events, kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuNode, Reference
 from gpuyard.operate import fleet
-from gpuyard.operate.fleet import QUARANTINED, NodeReport
+from gpuyard.operate.fleet import NodeReport
 
 LONGEST_REASON = 500
 WAIT_SECONDS = 15

@@ -41,7 +41,7 @@ class Scene(Struct, frozen=True, kw_only=True):
         pods, spec = () if empty else self.pods.get(node.name, ()), self.policy(node)
         host = host_of(node.node, pods)
         on_demand = layout_name(spec, node.node.metadata.labels) == ON_DEMAND
-        if not on_demand or spec.mig.strategy != "mixed" or node.spec.release_driver or node.stale:
+        if not on_demand or spec.mig.strategy != "mixed" or node.spec.hands_off or node.stale:
             return host
         wanted = {} if empty else node.spec.on_demand
         return with_boards(host, node.status, wanted, spec, pods, self.now)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from gpuyard import __version__
 from gpuyard.api import gpunode, names
 from gpuyard.api.driver import DRIVER_ROLLOUT
-from gpuyard.api.gpunode import OTHER_PLUGIN
+from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.kube.client import Client
 from gpuyard.operate import fleet, scene
 from gpuyard.operate.doctor import findings
 from gpuyard.operate.doctor.findings import Check, Finding
-from gpuyard.operate.fleet import QUARANTINED, NodeReport
+from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
 from gpuyard.operate.scene import Scene
 from gpuyard.operate.why import waiting

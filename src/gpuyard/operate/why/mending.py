@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpuyard.api import gpunode, names
 from gpuyard.api.driver import DRIVER_ROLLOUT
-from gpuyard.api.gpunode import OTHER_PLUGIN, GpuNodeStatus, GpuStatus
+from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED, GpuNodeStatus, GpuStatus
 from gpuyard.api.policy import PolicySpec
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import objects
@@ -17,7 +17,7 @@ from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
 from gpuyard.model.workload import CORDON, Workload, is_device
 from gpuyard.operate import fleet
-from gpuyard.operate.fleet import QUARANTINED, NodeReport
+from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod, PodStatus
 from gpuyard.operate.why.answer import Answer
 from gpuyard.planner.effect import effect
