@@ -71,7 +71,7 @@ async def agent(sandbox, tokens):
 async def test_an_agent_can_do_its_job(sandbox, agent, caplog):
     keys = ["nvidia.com/gpu.present", "feature.node.kubernetes.io/rdma.capable", "gpuyard.io/x"]
     ours = dict.fromkeys(keys, "true")
-    await agent.apply(thing(kinds.NODE, "own", metadata={"labels": ours, "annotations": ours}))
+    await agent.apply(thing(kinds.NODE, "own", metadata={"labels": ours}))
     for count in ("8", "0", None):
         both = {part: {"nvidia.com/gpu": count} for part in ("capacity", "allocatable")}
         await agent.patch(kinds.NODE, "own", {"status": both}, subresource="status")
@@ -108,6 +108,11 @@ OWNER = {"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "gone"}
         (None, {"metadata": {"labels": None}}, "pool"),
         (None, {"metadata": {"labels": {"not-nvidia.com/x": "b"}}}, "not-nvidia.com/x"),
         (None, {"metadata": {"annotations": {"note": None}}}, "note"),
+        (
+            None,
+            {"metadata": {"annotations": {"gpuyard.io/cordoned": "true"}}},
+            "gpuyard.io/cordoned",
+        ),
         (None, {"metadata": {"finalizers": ["gpuyard.io/x"]}}, "finalizers"),
         (None, {"metadata": {"ownerReferences": [OWNER]}}, "ownerReferences"),
         (None, {"spec": {"unschedulable": True}}, "unschedulable"),

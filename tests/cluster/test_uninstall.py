@@ -116,12 +116,13 @@ def test_leaves_the_nodes_as_they_were_and_gpu_pods_running(cluster, before, run
     )
     secret = thing(kinds.SECRET, "registry", metadata={"namespace": names.NAMESPACE})
     cluster.create(secret)
+    cluster.sandbox.kubectl("-n", names.NAMESPACE, "create", "quota", "own", "--hard=secrets=9")
     container = cluster.container(running)
 
     result = uninstall(cluster, "--yes", "--force")
     assert result.exit_code == 0, result.output
     assert "Files stay on down." in result.stdout
-    assert "stays, for it holds Secret registry." in result.stdout
+    assert "stays, for it holds Secret registry, ResourceQuota own." in result.stdout
     assert "listing GPU resources on gpu," in result.stdout
     assert not labels.keys() & cluster.labels("down").keys()
 

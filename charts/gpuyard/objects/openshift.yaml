@@ -109,8 +109,7 @@
     - name: annotations
       expression: (variables.new_annotations.filter(key, !(key in variables.old_annotations)
         || variables.old_annotations[key] != variables.new_annotations[key]) + variables.old_annotations.filter(key,
-        !(key in variables.new_annotations))).filter(key, !(['nvidia.com/', 'feature.node.kubernetes.io/',
-        'gpuyard.io/'].exists(prefix, key.startsWith(prefix))))
+        !(key in variables.new_annotations))).filter(key, !(false))
     - name: new_status
       expression: dyn(object).?status.orValue({})
     - name: old_status

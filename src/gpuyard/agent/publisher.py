@@ -5,7 +5,6 @@ It has a loop of its own, so that an API server that is slow or away never holds
 
 import asyncio
 import logging
-import time
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -15,7 +14,7 @@ from gpuyard.agent.news import News, news
 from gpuyard.agent.wake import Wake
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
-from gpuyard.api.meta import stamped
+from gpuyard.api.meta import stamped, timestamp
 from gpuyard.host import features
 from gpuyard.kube import events, kinds
 from gpuyard.kube.errors import KubeError
@@ -86,7 +85,7 @@ class Publisher:
         # The controller has conditions of its own there.
         ours = {each.type for each in status.conditions}
         old = replace(old, conditions=tuple(c for c in old.conditions if c.type in ours))
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = timestamp()
         generation = current.metadata.generation if current else 1
         new = replace(
             status, conditions=stamped(status.conditions, old.conditions, now, generation)

@@ -19,6 +19,8 @@ RECORD = f"{GROUP}/driver"
 CORDONED = f"{GROUP}/cordoned"
 SHIELDED = f"{GROUP}/shielded"
 ASK_KERNEL = f"{GROUP}/next-kernel"
+# What keeps autoscalers off a node. SHIELDED lists those that we added.
+SHIELDS = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
 
 Step = Literal["Idle", "Draining", "Releasing", "Swapping", "Failed"]
 

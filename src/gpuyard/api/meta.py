@@ -1,5 +1,6 @@
 """What every resource has in common."""
 
+import time
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
@@ -28,6 +29,11 @@ class Condition(Model, frozen=True, kw_only=True):
 
 def condition(type: str, holds: bool, reason: str, message: str = "") -> Condition:
     return Condition(type=type, status="True" if holds else "False", reason=reason, message=message)
+
+
+def timestamp() -> str:
+    """Now, as Kubernetes writes times."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
 def stamped(

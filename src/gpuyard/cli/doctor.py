@@ -12,8 +12,8 @@ from gpuyard.cli import cluster
 from gpuyard.cli.lines import show, wrapped
 from gpuyard.cli.output import output_option, print_json
 from gpuyard.errors import UsageError
-from gpuyard.install.parts import some
 from gpuyard.kube.client import Client
+from gpuyard.model.words import some
 from gpuyard.operate.doctor import bundle
 from gpuyard.operate.doctor.cluster import examine
 from gpuyard.operate.doctor.findings import Check

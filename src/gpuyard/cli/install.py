@@ -15,10 +15,10 @@ from gpuyard.cli.output import console, print_json
 from gpuyard.errors import UsageError
 from gpuyard.install import apply, manifests, rollout
 from gpuyard.install.options import MOST_CONTROLLERS, Injection, InstallOptions, Platform
-from gpuyard.install.parts import some
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import MetadataOnly
+from gpuyard.model.words import some
 
 
 @click.command("install")

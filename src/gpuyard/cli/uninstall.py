@@ -13,9 +13,9 @@ from gpuyard.cli import cluster
 from gpuyard.cli.output import console
 from gpuyard.errors import UsageError
 from gpuyard.install import marks, sweep, uninstall
-from gpuyard.install.parts import some
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
+from gpuyard.model.words import some
 
 
 @click.command("uninstall")

@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from gpuyard.api.gpunode import READY
-from gpuyard.api.meta import stamped
+from gpuyard.api.meta import stamped, timestamp
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.loop import Loop
@@ -53,7 +53,7 @@ class Policies:
             return early
         self._next_at[name] = time.monotonic() + _SPACING_SECONDS
         status = summarize(policy.read(), self._by_policy.get(name, {}))
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = timestamp()
         conditions = stamped(
             status.conditions, policy.status.conditions, now, policy.metadata.generation
         )

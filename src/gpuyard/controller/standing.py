@@ -8,6 +8,7 @@ from gpuyard.api.gpunode import POLICY_APPLIED, READY, AppliedPolicy, GpuNodeSta
 from gpuyard.api.meta import Condition, condition
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.model.policy import Choice, Policy, layout_name
+from gpuyard.model.words import some
 
 LAYOUT_OVERRIDDEN = "LayoutOverridden"
 APPLYING = "Applying"
@@ -90,12 +91,7 @@ def _listed(texts: Mapping[str, str]) -> str:
     for node in sorted(node for node, text in texts.items() if text):
         groups.setdefault(texts[node], []).append(node)
     common = sorted(groups.items(), key=lambda group: -len(group[1]))
-    parts = [f"On {_some(nodes)}: {text[:500]}" for text, nodes in common[:_MOST_NAMED]]
+    parts = [f"On {some(nodes, _MOST_NAMED)}: {text[:500]}" for text, nodes in common[:_MOST_NAMED]]
     if rest := [node for _, nodes in common[_MOST_NAMED:] for node in nodes]:
-        parts.append(f"See also {_some(rest)}.")
+        parts.append(f"See also {some(rest, _MOST_NAMED)}.")
     return " ".join(parts)
-
-
-def _some(nodes: list[str]) -> str:
-    more = len(nodes) - _MOST_NAMED
-    return ", ".join(nodes[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

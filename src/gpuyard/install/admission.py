@@ -19,7 +19,8 @@ _MAY_CHANGE = {
     "spec": "false",
     "metadata": "key in ['labels', 'annotations', 'managedFields', 'resourceVersion']",
     "metadata.labels": _under(_LABEL_PREFIXES),
-    "metadata.annotations": _under(_LABEL_PREFIXES),
+    # The controller keeps the state of driver rollouts there.
+    "metadata.annotations": "false",
     "status": "key in ['capacity', 'allocatable']",
     "status.capacity": _under(_RESOURCE_PREFIXES),
     "status.allocatable": _under(_RESOURCE_PREFIXES),

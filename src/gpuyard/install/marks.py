@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from gpuyard.api import names
-from gpuyard.api.driver import CORDONED, SHIELDED
+from gpuyard.api.driver import CORDONED, SHIELDED, SHIELDS
 from gpuyard.kube.objects import NodeSpec, NodeStatus, Slim
 
 # The labels that `migrate` changed, as JSON, with the values that they had. Null: it was not there.
@@ -77,7 +77,8 @@ def removal(node: Node) -> dict[str, Any] | None:
     nfds = {key if "/" in key else _NFD_PREFIX + key for key in _listed(annotations, _NFD_LIST)}
     labels: Changes = dict.fromkeys(sorted(ours["labels"] - nfds))
     labels |= before_migration(node)
-    notes = {*ours["annotations"], *_listed(annotations, SHIELDED), CORDONED, SHIELDED, MIGRATED}
+    shields = set(SHIELDS).intersection(_listed(annotations, SHIELDED))
+    notes = {*ours["annotations"], *shields, CORDONED, SHIELDED, MIGRATED}
     notes &= annotations.keys()
     if not labels and not notes:
         return None

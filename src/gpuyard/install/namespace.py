@@ -8,6 +8,7 @@ from gpuyard.install import inventory, manifests, nodes, parts
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly, Pod
+from gpuyard.model.words import some
 
 # What people put beside an installation. A workload of any other kind shows through its pods.
 _KINDS = (
@@ -19,6 +20,14 @@ _KINDS = (
     kinds.DEPLOYMENT,
     kinds.DAEMON_SET,
     kinds.POD,
+    kinds.DISRUPTION_BUDGET,
+    kinds.ROLE,
+    kinds.Kind("v1", "ResourceQuota", "resourcequotas", True),
+    kinds.Kind("v1", "LimitRange", "limitranges", True),
+    kinds.Kind("batch/v1", "CronJob", "cronjobs", True),
+    kinds.Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", True),
+    kinds.Kind("monitoring.coreos.com/v1", "PodMonitor", "podmonitors", True),
+    kinds.Kind("monitoring.coreos.com/v1", "PrometheusRule", "prometheusrules", True),
 )
 _MADE_BY_THE_CLUSTER = re.compile(r"(kube-root|openshift-service)-ca\.crt|.*-dockercfg-\w{5}")
 _OUR_OWNERS = (names.AGENT, names.CONTROLLER)
@@ -44,12 +53,12 @@ async def remove(client: Client, up: Collection[str], timeout: float) -> list[st
         ours = manifests.namespace("openshift")["metadata"]
         unmarked = {part: dict.fromkeys(ours[part]) for part in ("labels", "annotations")}
         await client.patch(kinds.NAMESPACE, names.NAMESPACE, {"metadata": unmarked})
-        return [f"The namespace {names.NAMESPACE} stays, for it holds {parts.some(foreign)}."]
+        return [f"The namespace {names.NAMESPACE} stays, for it holds {some(foreign)}."]
     await client.delete(kinds.NAMESPACE, names.NAMESPACE)
     pods = await client.list(kinds.POD, Pod, namespace=names.NAMESPACE)
     if stuck := sorted({pod.spec.node_name for pod in pods} - {"", *up}):
         return [
-            f"The namespace {names.NAMESPACE} goes when the pods on {parts.some(stuck)} have: "
+            f"The namespace {names.NAMESPACE} goes when the pods on {some(stuck)} have: "
             f"once those nodes are back or deleted, or after `kubectl -n {names.NAMESPACE} "
             "delete pods --all --force`."
         ]

@@ -10,8 +10,8 @@ from gpuyard.api import names
 from gpuyard.install.marks import Node
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import Conflict
-from gpuyard.kube.objects import Pod
+from gpuyard.kube.errors import Conflict, NotFound
+from gpuyard.kube.objects import GpuNode, Pod
 from gpuyard.kube.workloads import requests
 
 _ATTEMPTS = 10
@@ -46,12 +46,19 @@ async def until(done: Callable[[], Awaitable[bool]], seconds: float) -> bool:
 async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
     """The users' pods that hold GPUs, on one node or on any."""
     fields = f"spec.nodeName={node}" if node else "spec.nodeName!="
+    try:
+        reports = [each.status for each in await client.list(kinds.GPU_NODE, GpuNode)]
+    except NotFound:
+        reports = []
+    # Sharing can give a resource any name, and a pod can outlast that name.
+    renamed = {name for report in reports for name in report.resources}
+    holders = {pod for report in reports for pods in report.holders.values() for pod in pods}
     return [
         pod
         for pod in await client.list(kinds.POD, Pod, fields=fields)
         if not pod.finished
         and names.PLACEHOLDER_LABEL not in pod.metadata.labels
-        and any(map(is_gpu_resource, requests(pod)))
+        and (pod.key in holders or any(is_gpu_resource(r) or r in renamed for r in requests(pod)))
     ]
 
 

@@ -1,6 +1,6 @@
 """What the modules of this package share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from gpuyard.api import names
@@ -30,12 +30,6 @@ def labelled(made: Manifest, labels: dict[str, str]) -> Manifest:
 
 def is_ours(metadata: Meta) -> bool:
     return metadata.labels.get(INSTALLED_LABEL) == metadata.name
-
-
-def some(words: Sequence[str], most: int = 5) -> str:
-    """A list for a sentence, however long it is."""
-    rest = f" and {len(words) - most} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
 
 
 def quiet(line: str) -> None:

@@ -12,10 +12,11 @@ from gpuyard.install.marks import Node
 from gpuyard.install.migration import PLUGIN_LABEL
 from gpuyard.install.nodes import offered
 from gpuyard.install.options import InstallOptions, Platform
-from gpuyard.install.parts import is_ours, some
+from gpuyard.install.parts import is_ours
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly, Slim
+from gpuyard.model.words import some
 
 # The first release whose tokens name their node, and whose admission policies are stable.
 _OLDEST_KUBERNETES = (1, 30)

@@ -10,11 +10,12 @@ from gpuyard.api import names
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory, nodes
 from gpuyard.install.marks import Node
-from gpuyard.install.parts import NAME_LABEL, Manifest, some
+from gpuyard.install.parts import NAME_LABEL, Manifest
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import Pod
+from gpuyard.model.words import some
 
 _CLEANUP = "gpuyard-cleanup"
 _BY_HAND = "rm -r /var/lib/gpuyard /run/gpuyard /run/cdi/gpuyard.json"

@@ -8,11 +8,12 @@ from gpuyard.api.driver import DRIVER
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory, marks, namespace, nodes, preflight, sweep
 from gpuyard.install.inventory import Item
-from gpuyard.install.parts import NAME_LABEL, Progress, quiet, some
+from gpuyard.install.parts import NAME_LABEL, Progress, quiet
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import Pod
+from gpuyard.model.words import some
 
 
 class Plan(NamedTuple):

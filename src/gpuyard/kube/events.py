@@ -1,10 +1,10 @@
 """Events: what `kubectl describe` shows under an object."""
 
 import logging
-import time
 
 from msgspec.structs import replace
 
+from gpuyard.api.meta import timestamp
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import KubeError
@@ -22,7 +22,7 @@ async def record(
     if involved.kind == kinds.NODE.kind and not involved.uid:
         # `kubectl describe` looks Events up by UID, and for a Node also takes its name as one.
         involved = replace(involved, uid=involved.name)
-    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    now = timestamp()
     event = {
         "apiVersion": kinds.EVENT.api_version,
         "kind": kinds.EVENT.kind,

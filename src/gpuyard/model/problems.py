@@ -43,6 +43,10 @@ def driver_problem(
     secure_boot: bool = False,
 ) -> Problem | None:
     """What can be told to be wrong before NVML is loaded."""
+    if cards and all(card.passed_through for card in cards):
+        return Problem(
+            "GpuPassedThrough", "Every card is kept for a virtual machine.", passing=True
+        )
     if module is None:
         problem = _no_module(cards, library_version, searched)
         return replace(problem, message=problem.message + _SIGNING) if secure_boot else problem

@@ -18,6 +18,7 @@ from gpuyard.api.meta import Condition, condition
 from gpuyard.api.policy import DriverSettings
 from gpuyard.model.policy import Policy
 from gpuyard.model.problems import NOT_IN_DRIVER
+from gpuyard.model.words import some
 
 # For nodes that have no driver yet. 580 is the last branch that drives Maxwell, Pascal and Volta.
 DEFAULT_VERSION = "580.178.04"
@@ -28,7 +29,6 @@ HOST_DRIVER = "HostDriver"
 NO_IMAGE = "ImageUnavailable"
 
 _UNHEARD = Condition(type="", status="Unknown", reason="", message="The agent has not reported.")
-_MOST_NAMED = 5
 
 
 class Progress(Struct, frozen=True, kw_only=True):
@@ -202,9 +202,9 @@ def _advance(node: Situation, record: Record, build: Build | None) -> Plan:
     later = node.daemons if evicts and record.step == "Draining" else ()
     if pods := tuple(pod for pod in node.gpu_pods if pod not in later):
         message = (
-            f"Evicting {_some(pods)}, as far as disruption budgets allow."
+            f"Evicting {some(pods)}, as far as disruption budgets allow."
             if evicts
-            else f"Waiting for {_some(pods)} to end. Set driver.upgrade.evict to evict them."
+            else f"Waiting for {some(pods)} to end. Set driver.upgrade.evict to evict them."
         )
         return Plan(
             record,
@@ -261,8 +261,3 @@ def _doubt(node: Situation, build: Build, gpus: int) -> str:
 
 def _not_yet(reason: str, message: str) -> Condition:
     return condition(DRIVER_ROLLOUT, False, reason, message)
-
-
-def _some(pods: tuple[str, ...]) -> str:
-    more = len(pods) - _MOST_NAMED
-    return ", ".join(pods[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -4,10 +4,8 @@ from typing import Any
 
 import msgspec
 
-from gpuyard.api.driver import CORDONED, RECORD, SHIELDED, Record
+from gpuyard.api.driver import CORDONED, RECORD, SHIELDED, SHIELDS, Record
 from gpuyard.kube.objects import Node
-
-_SHIELDS = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
 
 
 def record_of(node: Node) -> Record | None:
@@ -20,13 +18,13 @@ def record_of(node: Node) -> Record | None:
 def node_patch(node: Node, record: Record | None) -> dict[str, Any] | None:
     """What brings the Node in line with `record`. It is refused if the Node has changed since."""
     held = node.metadata.annotations
-    ours = [key for key in held.get(SHIELDED, "").split(",") if key in _SHIELDS]
+    ours = [key for key in held.get(SHIELDED, "").split(",") if key in SHIELDS]
     wanted: dict[str, str | None] = {
         RECORD: msgspec.json.encode(record).decode() if record else None
     }
     cordon = node.spec.unschedulable
     if record and record.step != "Idle":
-        ours = [key for key in _SHIELDS if key in ours or key not in held]
+        ours = [key for key in SHIELDS if key in ours or key not in held]
         wanted |= dict.fromkeys(ours, "true") | {SHIELDED: ",".join(ours) or None}
         if not cordon:
             wanted[CORDONED], cordon = "true", True

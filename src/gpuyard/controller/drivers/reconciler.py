@@ -5,7 +5,7 @@ import time
 
 from gpuyard.api import names
 from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, NEXT_KERNEL, Record
-from gpuyard.api.meta import Condition, condition, stamped
+from gpuyard.api.meta import Condition, condition, stamped, timestamp
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.drivers.changes import Changes, Surroundings, View, changes
 from gpuyard.controller.drivers.images import needs_toolkit
@@ -139,7 +139,7 @@ class Drivers:
     async def _report(self, view: View, conditions: list[Condition]) -> None:
         meta, status = view.gpu_node.metadata, view.gpu_node.status
         old = [each for each in status.conditions if each.type in (DRIVER_ROLLOUT, NEXT_KERNEL)]
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = timestamp()
         new = stamped(conditions, old, now, meta.generation)
         if set(new) == set(old):
             return

@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 from gpuyard.api import names
-from gpuyard.install.parts import some
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
 from gpuyard.kube.objects import Slim
+from gpuyard.model.words import some
 from gpuyard.operate import fleet
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod

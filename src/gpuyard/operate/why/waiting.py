@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuyard.api import names
-from gpuyard.install.parts import some
 from gpuyard.kube.workloads import host_of, requests, workload_of
 from gpuyard.model.quantity import CPU, PODS
+from gpuyard.model.words import some
 from gpuyard.model.workload import Workload, is_device
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
