@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from gpuyard.api.gpunode import AppliedPolicy
 from gpuyard.api.mig import Wanted
-from gpuyard.api.policy import ON_DEMAND
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.loop import Loop
 from gpuyard.controller.refusals import Tries
@@ -19,6 +18,7 @@ from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.workloads import host_of, with_boards, workload_of
 from gpuyard.model.policy import layout_name
 from gpuyard.model.workload import Workload
+from gpuyard.planner.effect import cuts_on_demand
 from gpuyard.planner.placement import Host, Plan, Reason, plan
 
 # Pods become overdue and tries run out with no event to say so.
@@ -135,8 +135,7 @@ class Slices:
         # Until the agent runs this policy, its exclusions and sharing are not the node's.
         if status.policy != (applied if policy.name else None) or gpu_node.spec.hands_off:
             return view
-        on_demand = layout_name(policy.spec, node.metadata.labels) == ON_DEMAND
-        if not on_demand or policy.spec.mig.strategy != "mixed":
+        if not cuts_on_demand(policy.spec, layout_name(policy.spec, node.metadata.labels)):
             return view._replace(standing={})
         host = with_boards(host, status, entries, policy.spec, pods, now)
         # A drain stands only for as long as each pass asks for it again.

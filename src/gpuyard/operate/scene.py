@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from gpuyard.api import names
-from gpuyard.api.policy import ON_DEMAND, PolicySpec
+from gpuyard.api.policy import PolicySpec
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy
@@ -17,6 +17,7 @@ from gpuyard.model.policy import layout_name
 from gpuyard.operate import fleet
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
+from gpuyard.planner.effect import cuts_on_demand
 from gpuyard.planner.placement import Host
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
@@ -40,8 +41,8 @@ class Scene(Struct, frozen=True, kw_only=True):
         """The node as the planner sees it now or, with `empty`, once all its pods have ended."""
         pods, spec = () if empty else self.pods.get(node.name, ()), self.policy(node)
         host = host_of(node.node, pods)
-        on_demand = layout_name(spec, node.node.metadata.labels) == ON_DEMAND
-        if not on_demand or spec.mig.strategy != "mixed" or node.spec.hands_off or node.stale:
+        on_demand = cuts_on_demand(spec, layout_name(spec, node.node.metadata.labels))
+        if not on_demand or node.spec.hands_off or node.stale:
             return host
         wanted = {} if empty else node.spec.on_demand
         return with_boards(host, node.status, wanted, spec, pods, self.now)

@@ -9,7 +9,7 @@ from gpuyard.api.mig import Wanted
 from gpuyard.api.policy import ON_DEMAND, PolicySpec
 from gpuyard.errors import GpuyardError
 from gpuyard.model.hardware import Card, Hardware
-from gpuyard.model.layouts import resolve
+from gpuyard.model.layouts import LayoutError, resolve
 from gpuyard.model.offer import Offer, offer
 from gpuyard.model.policy import layout_name
 from gpuyard.model.units import is_named, physical_units, units
@@ -30,6 +30,11 @@ def effect(
     return offer(outcome(hardware, spec, wanted), spec)
 
 
+def cuts_on_demand(spec: PolicySpec, layout: str) -> bool:
+    """Only under the strategy mixed can a pod name the slice that it waits for."""
+    return layout == ON_DEMAND and spec.mig.strategy == "mixed"
+
+
 def wanted_by(
     hardware: Hardware, spec: PolicySpec, layout: str, on_demand: Mapping[str, Wanted]
 ) -> dict[str, Wanted]:
@@ -38,8 +43,13 @@ def wanted_by(
     excluded = {address for address, gpu in gpus.items() if is_named(gpu, spec.exclude)}
     if not layout or not gpus.keys() - excluded:
         return {}
-    if layout == ON_DEMAND:
+    if cuts_on_demand(spec, layout):
         wanted = {at: on_demand[gpu.uuid] for at, gpu in gpus.items() if gpu.uuid in on_demand}
+    elif layout == ON_DEMAND:
+        raise LayoutError(
+            f"The layout {ON_DEMAND} needs the strategy mixed, and this is {spec.mig.strategy}.",
+            "Set mig.strategy to mixed, or choose a fixed layout.",
+        )
     else:
         cards = [replace(c, gpu=None) if c.pci.address in excluded else c for c in hardware.cards]
         wanted = resolve(layout, spec.mig.layouts, cards)

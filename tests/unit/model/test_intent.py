@@ -42,3 +42,15 @@ def test_an_excluded_card_is_not_cut():
     hardware = machine("a30", "a30")
     intent = decide(hardware, [policy(exclude=[0])], {LABEL: "all-balanced"}, {}, Policy())
     assert list(intent.wanted) == [hardware.cards[1].pci.address]
+
+
+def test_on_demand_is_refused_under_a_strategy_that_names_no_slices():
+    wanted = policy(mig={"strategy": "single", "layout": "on-demand"})
+    intent = decide(machine("a30"), [wanted], {}, {}, Policy())
+    assert intent.condition.status == "False"
+    assert "needs the strategy mixed" in intent.condition.message
+
+    wanted = policy(mig={"strategy": "none"})
+    intent = decide(machine("a30"), [wanted], {LABEL: "on-demand"}, {}, Policy())
+    assert intent.policy == wanted
+    assert "needs the strategy mixed" in intent.layout_error
