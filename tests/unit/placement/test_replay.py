@@ -166,3 +166,8 @@ def test_the_public_trace_is_read(shared):
     text = (shared / "data/openb-2023/openb_pod_list_default.csv").read_text()
     read = trace.read(text, "openb")
     assert (len(read.jobs), read.skipped) == (6203, 1949)
+
+
+def test_seconds_and_times_in_one_trace_are_refused():
+    with pytest.raises(GpuyardError, match="line 3: submit"):
+        trace.read(HEADER + "0,60,1\n2026-03-01T09:30:00Z,60,1\n", "t.csv")

@@ -50,10 +50,14 @@ class _BadCell(Exception):
 def read(text: str, source: str) -> Trace:
     """`source` names the text in errors."""
     found: list[Job | None] = []
+    dated: set[bool] = set()
     for line, delimiter, row in _rows(text, source):
         parse: Callable[[int, Row], Job | None] = _own if row.keys() >= set(_OWN) else _openb
         try:
             found.append(parse(line, _with_points(row) if delimiter == ";" else row))
+            dated.add(parse is _own and bool(_DATE.fullmatch(row["submit"])))
+            if len(dated) > 1:
+                raise _BadCell("submit", "Give seconds in every row, or times in every row.")
         except _BadCell as error:
             column, advice = error.args
             message = f"{source}, line {line}: {column} cannot be {row[column][:40]!r}."
