@@ -14,6 +14,7 @@ from gpuyard.cli.bars import bar
 from gpuyard.cli.lines import show, wrapped
 from gpuyard.cli.output import output_option, print_json
 from gpuyard.model.hardware import Gpu
+from gpuyard.model.problems import RELEASED, VALIDATING
 from gpuyard.model.report import hardware_of
 from gpuyard.operate import fleet
 from gpuyard.operate.fleet import NodeReport
@@ -50,10 +51,12 @@ def draw(reports: Sequence[NodeReport]) -> Iterator[Text]:
     bars: dict[object, Text] = {}
     for report in reports:
         yield from _heading(report)
-        said = set()
+        # The agent words maintenance as it does a change of driver.
+        said = {RELEASED.message} if report.spec.maintenance else set()
         for note, style in _notes(report):
-            said.add(note)
-            yield from wrapped(note, 2, style)
+            if note not in said:
+                said.add(note)
+                yield from wrapped(note, 2, style)
         for gpu, card in zip(report.status.gpus, hardware_of(report.status).cards, strict=True):
             yield _row(report, gpu, card.gpu, bars)
             if gpu.state != "Ready" and gpu.message not in said:
@@ -86,6 +89,8 @@ def _heading(report: NodeReport) -> Iterator[Text]:
 def _notes(report: NodeReport) -> Iterator[tuple[str, str]]:
     """What is wrong with the node as a whole, or under way on it."""
     layout = report.status.layout
+    if report.spec.maintenance:
+        yield f"{fleet.IN_MAINTENANCE} {fleet.end_maintenance(report.name)}", "yellow"
     for each in report.status.conditions:
         if each.type == gpunode.READY:
             # Its other reasons repeat those of a card or of the layout.
@@ -119,7 +124,7 @@ def _row(report: NodeReport, status: GpuStatus, gpu: Gpu | None, bars: dict[obje
 def _devices(report: NodeReport, gpu: GpuStatus) -> Iterator[Text]:
     for uuid, name in fleet.devices(gpu):
         lead = f"{name}: " if name else ""
-        if reason := gpu.withheld.get(uuid):
+        if (reason := gpu.withheld.get(uuid)) and reason != VALIDATING.reason:
             yield from wrapped(f"{lead}withheld, {reason}", _INDENT, "yellow")
         if pods := report.status.holders.get(uuid):
             yield from wrapped(f"* {lead}{', '.join(pods)}", _INDENT)

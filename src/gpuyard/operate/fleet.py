@@ -18,6 +18,8 @@ from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.operate.pods import Pod
 
 SEE_AGENTS = f"See `kubectl -n {names.NAMESPACE} get pods -o wide`, and the agent's log."
+MAINTENANCE = "Maintenance"
+IN_MAINTENANCE = "Its GPUs are withdrawn for maintenance: its GpuNode has spec.maintenance set."
 
 
 class NodeReport(Struct, frozen=True, kw_only=True):
@@ -81,6 +83,11 @@ def devices(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
     yield gpu.uuid, ""
     for instance in sorted(gpu.instances, key=lambda each: each.start):
         yield from ((each.uuid, each.name) for each in instance.slices)
+
+
+def end_maintenance(node: str) -> str:
+    patch = '{"spec":{"maintenance":null}}'
+    return f"When that is over: `kubectl patch gpunode {node} --type merge -p '{patch}'`."
 
 
 def gpu_name(gpu: GpuStatus) -> str:

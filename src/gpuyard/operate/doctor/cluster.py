@@ -89,7 +89,10 @@ def _driver(node: NodeReport) -> Iterator[Finding]:
     here, driver = (node.name,), node.failing(gpunode.DRIVER_READY)
     if rollout := node.failing(DRIVER_ROLLOUT):
         yield Finding(rollout.reason, rollout.message, where=here, problem=False)
-    if driver and driver.reason != OTHER_PLUGIN:
+    if node.spec.maintenance:
+        end = fleet.end_maintenance("NODE")
+        yield Finding(fleet.MAINTENANCE, fleet.IN_MAINTENANCE, end, here, problem=False)
+    elif driver and driver.reason != OTHER_PLUGIN:
         yield Finding(driver.reason, driver.message, "", here, not node.spec.release_driver)
     elif node.status.host.secure_boot:
         yield findings.secure_boot(node.name)

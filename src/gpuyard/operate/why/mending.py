@@ -50,9 +50,8 @@ def mended(node: NodeReport, spec: PolicySpec, pod: Workload) -> NodeReport:
         ),
     )
     agent = Pod(status=PodStatus(conditions=_READY))
-    return NodeReport(
-        node=up, agent=agent, spec=replace(node.spec, release_driver=False), status=status
-    )
+    at_work = replace(node.spec, release_driver=False, maintenance=False)
+    return NodeReport(node=up, agent=agent, spec=at_work, status=status)
 
 
 def _sound(gpu: GpuStatus) -> GpuStatus:
@@ -81,6 +80,9 @@ def trouble(node: NodeReport) -> Answer | None:
 
 def _of_node(node: NodeReport) -> Answer | None:
     name, driver = node.name, node.failing(gpunode.DRIVER_READY)
+    if node.spec.maintenance:
+        cause = f"Node {name} would serve it. {fleet.IN_MAINTENANCE}"
+        return Answer(fleet.MAINTENANCE, cause, fleet.end_maintenance(name))
     if node.down:
         cause = f"Node {name} has GPUs for it, but is not Ready."
         return Answer("NodeDown", cause, f"See `kubectl describe node {name}`.")

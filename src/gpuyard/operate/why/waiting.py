@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.api import names
+from gpuyard.api import gpunode, names
 from gpuyard.kube.workloads import host_of, requests, workload_of
 from gpuyard.model.quantity import CPU, PODS
 from gpuyard.model.words import some
@@ -72,7 +72,11 @@ def _describe(pod: Pod) -> str:
 def _plan(work: Workload, hosts: Sequence[Host], scene: Scene) -> Plan:
     """Where GPUs are cut on demand, the other waiting pods count, as they do for the controller."""
     rivals = scene.pods.get("", ()) if any(host.boards for host in hosts) else ()
-    others = [workload_of(pod) for pod in rivals if pod.key != work.key]
+    others = [
+        workload_of(pod)
+        for pod in rivals
+        if pod.key != work.key and not pod.metadata.deletion_timestamp
+    ]
     return plan([work, *others], hosts, scene.now)
 
 
@@ -87,6 +91,9 @@ def _fits(pod: Pod, report: NodeReport, scene: Scene) -> Answer:
     if not check(workload_of(pod), as_offered):
         cause = f"Node {node} has its GPUs free, so something else holds it. {schedulers_word(pod)}"
         return Answer("NotAboutGpus", cause, _describe(pod))
+    if refused := report.failing(gpunode.POLICY_APPLIED):
+        cause = f"No GPU of {node} is cut while its policy is refused. {refused.message}"
+        return Answer("PolicyRefused", cause, "Correct the policy and apply it again.")
     if layout and layout.state == "failed":
         return Answer("LayoutFailed", f"Cutting a GPU of {node} for it has failed.", layout.message)
     if scene.controller_ready:
@@ -121,6 +128,8 @@ def _hint(scene: Scene) -> str:
     for node in scene.nodes:
         if (layout := node.status.layout) and layout.state == "failed":
             return f" The layout {layout.name} has failed on {node.name}: {layout.message}"
+        if refused := node.failing(gpunode.POLICY_APPLIED):
+            return f" On {node.name}: {refused.message}"
         if node.unreported:
             return f" Node {node.name} has not reported its GPUs yet."
     return ""

@@ -1,0 +1,120 @@
+"""What status, why and doctor make of states that are brief or rare on a real cluster."""
+
+import asyncio
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from gpuyard.api import gpunode, names
+from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, LayoutStatus
+from gpuyard.api.meta import condition
+from gpuyard.cli import status
+from gpuyard.kube.objects import Node
+from gpuyard.model.problems import RELEASED
+from gpuyard.model.report import gpu_status
+from gpuyard.operate import fleet
+from gpuyard.operate.doctor.cluster import examine_scene
+from gpuyard.operate.pods import Pod
+from gpuyard.operate.scene import Scene
+from gpuyard.operate.why import bound, waiting
+from tests.unit.model.machines import machine
+
+SLICE = "nvidia.com/mig-3g.40gb"
+READY = [{"type": "Ready", "status": "True"}]
+
+
+def node(*, layout_label="", card="h100-80gb", gpu=("Ready", "Passed", ""), up=True, **reported):
+    """With one card, and nothing on offer."""
+    (card,) = machine(card).cards
+    labels = {names.LAYOUT_LABEL: layout_label} if layout_label else {}
+    state = {"allocatable": {"pods": "110"}, "conditions": READY if up else []}
+    agent = {"conditions": READY, "containerStatuses": [{"state": {"running": {}}}]}
+    return fleet.NodeReport(
+        node=msgspec.convert({"metadata": {"name": "n", "labels": labels}, "status": state}, Node),
+        agent=msgspec.convert({"status": agent}, Pod),
+        status=GpuNodeStatus(
+            gpus=(gpu_status(card, *gpu),), profiles={card.gpu.name: card.gpu.profiles}, **reported
+        ),
+    )
+
+
+def pod(resource=names.GPU_RESOURCE, on="", state=None, **meta):
+    spec = {"nodeName": on, "containers": [{"resources": {"limits": {resource: "1"}}}]}
+    meta = {"namespace": "a", "name": "p", **meta}
+    return msgspec.convert({"metadata": meta, "spec": spec, "status": state or {}}, Pod)
+
+
+def scene(report, *pending):
+    return Scene(nodes=[report], policies={}, pods={"": pending}, controller_ready=True, now=0)
+
+
+def drawn(report):
+    return " ".join(" ".join(line.plain for line in status.draw([report])).split())
+
+
+def test_a_gpu_that_is_not_offered_yet_is_a_wait():
+    report = node(gpu=("Waiting", "FabricStarting", "The fabric is starting."))
+    answer = waiting.explain(pod(), scene(report))
+    assert answer.reason == "GpuWaiting"
+    assert "The fabric is starting." in answer.cause
+
+
+@pytest.mark.parametrize("layout", ["all-3g.40gb", "on-demand"])
+def test_a_failed_layout_that_would_have_served_the_pod_is_quoted(layout):
+    failed = LayoutStatus(name=layout, state="failed", message="NVML refused.")
+    answer = waiting.explain(pod(SLICE), scene(node(layout_label=layout, layout=failed)))
+    assert (answer.reason, answer.fix) == ("LayoutFailed", "NVML refused.")
+
+
+def test_no_cut_is_promised_on_a_node_whose_policy_is_refused():
+    refused = condition(gpunode.POLICY_APPLIED, False, "Refused", "Policy p is refused.")
+    report = node(layout_label="on-demand", conditions=(refused,))
+    assert waiting.explain(pod(SLICE), scene(report)).reason == "PolicyRefused"
+
+
+def test_a_pod_that_is_being_deleted_is_no_rival():
+    whole, report = "nvidia.com/mig-7g.80gb", node(layout_label="on-demand")
+    rival = pod(whole, name="a")
+    assert waiting.explain(pod(whole), scene(report, rival)).reason == "AllTaken"
+    rival = pod(whole, name="a", deletionTimestamp="2026-01-01T00:00:00Z")
+    assert waiting.explain(pod(whole), scene(report, rival)).reason == "Slicing"
+
+
+def test_a_pod_that_failed_for_a_reason_of_its_own_is_quoted():
+    failed = pod(on="n", state={"phase": "Failed", "message": "The disk was full"})
+    answer = asyncio.run(bound.explain(None, failed))
+    assert (answer.reason, answer.cause) == ("Failed", "It has failed. The disk was full.")
+
+
+def test_a_pod_on_a_node_that_is_down_is_not_said_to_run(monkeypatch):
+    async def read(_client, _names):
+        return [node(up=False)]
+
+    monkeypatch.setattr(fleet, "read", read)
+    answer = asyncio.run(bound.explain(None, pod(on="n", state={"phase": "Running"})))
+    assert answer.reason == "NodeDown"
+
+
+@pytest.mark.parametrize(("layout", "resource"), [("", names.GPU_RESOURCE), ("on-demand", SLICE)])
+def test_maintenance_is_not_taken_for_a_change_of_driver(layout, resource):
+    said = RELEASED.reason, RELEASED.message
+    released = condition(gpunode.DRIVER_READY, False, *said)
+    report = node(layout_label=layout, gpu=("Waiting", *said), conditions=(released,))
+    report = replace(report, spec=GpuNodeSpec(maintenance=True))
+
+    assert waiting.explain(pod(resource), scene(report)).reason == "Maintenance"
+    found = [each for check in examine_scene(scene(report)) for each in check.findings]
+    assert [(each.reason, each.problem) for each in found] == [("Maintenance", False)]
+    assert "spec.maintenance" in drawn(report)
+    assert RELEASED.message not in drawn(report)
+
+
+def test_status_names_a_slice_with_a_fault_and_not_one_that_is_being_checked():
+    report = node(card=("h100-80gb", {"3g.40gb": 2}))
+    (gpu,) = report.status.gpus
+    _, checked, struck = (uuid for uuid, _ in fleet.devices(gpu))
+    gpu = replace(gpu, withheld={checked: "Validating", struck: "Xid119"})
+    text = drawn(replace(report, status=replace(report.status, gpus=(gpu,))))
+    assert "withheld, Xid119" in text
+    assert "Validating" not in text
