@@ -173,6 +173,15 @@ def test_a_planned_restart_fails_none_of_the_pods_that_arrive_during_it(cluster)
         cluster.wait_phase(name, "Succeeded")
     assert cluster.agent("four")["metadata"]["uid"] != agent
     assert any(cluster.events(name, "FailedScheduling") for name in pods)
+    assert "taints" not in cluster.node("four")["spec"]
+
+
+def test_the_taint_of_an_agent_that_was_killed_while_stopping_is_lifted_and_no_other(cluster):
+    theirs = {"key": "theirs", "effect": "PreferNoSchedule"}
+    ours = {"key": "gpuyard.io/agent-stopping", "effect": "NoSchedule"}
+    cluster.api("patch", kinds.NODE, "two", {"spec": {"taints": [theirs, ours]}})
+    eventually(lambda: cluster.node("two")["spec"]["taints"] == [theirs])
+    cluster.api("patch", kinds.NODE, "two", {"spec": {"taints": None}})
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("lost", "GpuLost"), ("hang", "GpuNotResponding")])

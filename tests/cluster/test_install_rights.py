@@ -117,6 +117,11 @@ OWNER = {"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "gone"}
         (None, {"metadata": {"ownerReferences": [OWNER]}}, "ownerReferences"),
         (None, {"spec": {"unschedulable": True}}, "unschedulable"),
         (None, {"spec": {"taints": [{"key": "nvidia.com/x", "effect": "NoExecute"}]}}, "taints"),
+        (
+            None,
+            {"spec": {"taints": [{"key": names.STOPPING_TAINT, "effect": "NoExecute"}]}},
+            "taints",
+        ),
         ("status", {"metadata": {"labels": {"pool": "b"}}}, "pool"),
         ("status", {"status": {"capacity": {"cpu": "9"}}}, "cpu"),
         ("status", {"status": {"allocatable": {"gpuyard.io/x": "1"}}}, "gpuyard.io/x"),

@@ -73,6 +73,10 @@
     variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: other_taints_stay
+      expression: dyn(object).?spec.?taints.orValue([]).filter(taint, taint.key !=
+        'gpuyard.io/agent-stopping' || taint.effect != 'NoSchedule') == dyn(oldObject).?spec.?taints.orValue([]).filter(taint,
+        taint.key != 'gpuyard.io/agent-stopping' || taint.effect != 'NoSchedule')
     - name: new_spec
       expression: dyn(object).?spec.orValue({})
     - name: old_spec
@@ -80,7 +84,7 @@
     - name: spec
       expression: (variables.new_spec.filter(key, !(key in variables.old_spec) ||
         variables.old_spec[key] != variables.new_spec[key]) + variables.old_spec.filter(key,
-        !(key in variables.new_spec))).filter(key, !(false))
+        !(key in variables.new_spec))).filter(key, !(key == 'taints' && variables.other_taints_stay))
     - name: new_metadata
       expression: dyn(object).?metadata.orValue({})
     - name: old_metadata

@@ -13,17 +13,18 @@ from gpuyard.agent.cluster import Cluster
 from gpuyard.agent.plugins import Plugins
 from gpuyard.agent.wake import Wake
 from gpuyard.agent.withdrawal import Supply
+from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import KubeError
-from gpuyard.kube.objects import Pod
-from gpuyard.kubelet.resources import PodResources
+from gpuyard.kube.objects import Node, Pod, Taint
+from gpuyard.kubelet.resources import Node, Pod
 from gpuyard.kubelet.rpc import KubeletError
 
 log = logging.getLogger(__name__)
 
 # Kubelet allows its pod-resources socket 100 calls a second.
 _RETRY_SECONDS = (0.02, 2.0)
-# How long the scheduler gets to bind what it had decided before it saw no GPUs here.
+# How long the scheduler gets to bind what it had decided before it saw a change.
 _QUIET_SECONDS = 1.0
 
 
@@ -47,7 +48,7 @@ class Capacity:
         self._on_change = on_change
         self._changes = 0
         self._written: object = None
-        self._holding = False
+        self._tainting = self._holding = False
         self._zero_since: float | None = None
 
     def changed(self) -> None:
@@ -78,6 +79,7 @@ class Capacity:
     async def _sync(self) -> bool:
         if not (node := self._cluster.node):
             return False
+        await self._keep_taint(node)
         plugins = {} if self._plugins.standing_back else self._plugins.by_resource
         # ListAndWatch has no acknowledgement, so kubelet is asked what it has.
         serving = not self._holding and any(p.connected for p in plugins.values())
@@ -107,17 +109,46 @@ class Capacity:
             self._written = patch
         return settled
 
+    async def _keep_taint(self, node: Node) -> None:
+        """This also lifts one that an agent left behind when it was killed."""
+        others = [taint for taint in node.spec.taints if taint.key != names.STOPPING_TAINT]
+        if self._tainting != (len(others) < len(node.spec.taints)):
+            ours = [Taint(names.STOPPING_TAINT, effect="NoSchedule")] if self._tainting else []
+            patch = {
+                "metadata": {"resourceVersion": node.metadata.resource_version},
+                "spec": {"taints": [*others, *ours] or None},
+            }
+            await self._cluster.client.patch(kinds.NODE, self._cluster.name, patch)
+
     async def hold_off(self) -> None:
         """Return once no pod is on its way to this node's GPUs, and none can be sent.
 
-        The Node is told that there are none, while kubelet still admits the pods already bound.
-        If kubelet's tick restores the count meanwhile, the wait starts over. Nothing needs to be
-        undone: zero is the truth once we have gone, until the next agent says otherwise.
+        The Node's count ends at zero, which is the truth once we have gone and needs no undoing.
+        But kubelet admits by that count too, and forgives it only as long as no other pod ends at
+        that moment. So a taint, which kubelet ignores, stops the flow first.
         """
-        self._holding = True
+        self._tainting = True
+        try:
+            await self._until(self._tainted)
+            await asyncio.sleep(_QUIET_SECONDS)
+            await self._until(self._tainted)
+            # If kubelet's tick restores the count, this wait starts over.
+            self._holding = True
+            await self._until(self._quiet)
+        finally:
+            self._tainting = False
+            self.wake()
+        await self._until(lambda: not self._tainted() and self._quiet())
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        """Wait for a moment at which `holds`, and kubelet has admitted every pod that is bound."""
         self.wake()
-        while not (self._quiet() and not await self._pods_arriving() and self._quiet()):
-            await asyncio.sleep(0.1)
+        while not (holds() and not await self._pods_arriving() and holds()):
+            await asyncio.sleep(0.05)
+
+    def _tainted(self) -> bool:
+        taints = self._cluster.node.spec.taints if self._cluster.node else ()
+        return any(taint.key == names.STOPPING_TAINT for taint in taints)
 
     def _quiet(self) -> bool:
         return time.monotonic() - (self._zero_since or float("inf")) >= _QUIET_SECONDS

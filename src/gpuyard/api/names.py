@@ -16,6 +16,8 @@ GPU_RESOURCE = "nvidia.com/gpu"
 # On a node with no NVIDIA card, where it keeps the agent away. The value is the ID of the boot
 # during which the agent looked.
 NO_GPU_LABEL = f"{GROUP}/no-gpu"
+# NoSchedule, for the seconds in which an agent stops.
+STOPPING_TAINT = f"{GROUP}/agent-stopping"
 SIMULATED_LABEL = f"{GROUP}/simulated"
 # On placeholder pods, with the ID of their withdrawal.
 PLACEHOLDER_LABEL = f"{GROUP}/placeholder"

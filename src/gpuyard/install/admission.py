@@ -16,7 +16,7 @@ def _under(prefixes: list[str]) -> str:
 # For each part of a Node, which of its keys may change. Fields that Kubernetes adds later are
 # refused without being named here.
 _MAY_CHANGE = {
-    "spec": "false",
+    "spec": "key == 'taints' && variables.other_taints_stay",
     "metadata": "key in ['labels', 'annotations', 'managedFields', 'resourceVersion']",
     "metadata.labels": _under(_LABEL_PREFIXES),
     # The controller keeps the state of driver rollouts there.
@@ -31,6 +31,11 @@ def policy_spec() -> dict[str, Any]:
     """The spec of the ValidatingAdmissionPolicy."""
     account = f"system:serviceaccount:{names.NAMESPACE}:{names.AGENT}"
     variables = {"node": f"request.userInfo.?extra[?'{_NODE_CLAIM}'][?0].orValue('')"}
+    others = (
+        "dyn({}).?spec.?taints.orValue([])"
+        f".filter(taint, taint.key != '{names.STOPPING_TAINT}' || taint.effect != 'NoSchedule')"
+    )
+    variables["other_taints_stay"] = f"{others.format('object')} == {others.format('oldObject')}"
     validations = [
         _rule("variables.node != ''", "'this token is not bound to a pod on a node'"),
         _rule(

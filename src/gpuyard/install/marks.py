@@ -80,10 +80,14 @@ def removal(node: Node) -> dict[str, Any] | None:
     shields = set(SHIELDS).intersection(_listed(annotations, SHIELDED))
     notes = {*ours["annotations"], *shields, CORDONED, SHIELDED, MIGRATED}
     notes &= annotations.keys()
-    if not labels and not notes:
+    spec: dict[str, Any] = {"unschedulable": None} if CORDONED in notes else {}
+    taints = [taint for taint in node.spec.taints if taint.key != names.STOPPING_TAINT]
+    if len(taints) < len(node.spec.taints):
+        spec["taints"] = taints or None
+    if not (labels or notes or spec):
         return None
     patch = node.patch(labels, dict.fromkeys(sorted(notes)))
-    return patch | {"spec": {"unschedulable": None}} if CORDONED in notes else patch
+    return patch | {"spec": spec} if spec else patch
 
 
 def before_migration(node: Node) -> Changes:

@@ -1,6 +1,7 @@
 """The few fields of Kubernetes' own objects that gpuyard reads.
 
-Decoding drops the rest, which keeps caches small and quiet. Never write one of these back.
+Decoding drops the rest, which keeps caches small and quiet. Never write one of these back,
+but for a Taint, which is complete.
 """
 
 from typing import Any
@@ -61,6 +62,7 @@ class Taint(Slim, frozen=True):
     key: str = ""
     value: str = ""
     effect: str = ""
+    time_added: str | None = None
 
 
 class NodeSpec(Slim, frozen=True):

@@ -14,7 +14,9 @@ HUNG = "GpuNotResponding"
 
 VALIDATING = Problem("Validating", "A device is being checked.", passing=True)
 RELEASED = Problem(
-    "DriverReleased", "The agent has let go of the driver, so that it can be changed.", passing=True
+    "DriverReleased",
+    "The agent has let go of the driver, as the GpuNode's spec asks.",
+    passing=True,
 )
 RELEASING = Problem("DriverReleasing", "The agent is letting go of the driver.", passing=True)
 _SIGNING = (
