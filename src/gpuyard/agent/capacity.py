@@ -17,7 +17,7 @@ from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import KubeError
 from gpuyard.kube.objects import Node, Pod, Taint
-from gpuyard.kubelet.resources import Node, Pod
+from gpuyard.kubelet.resources import PodResources
 from gpuyard.kubelet.rpc import KubeletError
 
 log = logging.getLogger(__name__)
