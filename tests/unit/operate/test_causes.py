@@ -82,7 +82,9 @@ def test_a_pod_that_is_being_deleted_is_no_rival():
 
 
 def test_a_pod_that_failed_for_a_reason_of_its_own_is_quoted():
-    failed = pod(on="n", state={"phase": "Failed", "message": "The disk was full"})
+    killed = [{"name": "main", "state": {"terminated": {"exitCode": 137}}}]
+    state = {"phase": "Failed", "reason": "Evicted", "message": "The disk was full"}
+    failed = pod(on="n", state=state | {"containerStatuses": killed})
     answer = asyncio.run(bound.explain(None, failed))
     assert (answer.reason, answer.cause) == ("Failed", "It has failed. The disk was full.")
 

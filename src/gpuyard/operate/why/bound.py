@@ -107,7 +107,8 @@ async def _own_trouble(client: Client, pod: Pod) -> Answer | None:
     status, meta = pod.status, pod.metadata
     named = f"-n {meta.namespace} {meta.name}"
     describe = f"See `kubectl describe pod {named}`."
-    for each in status.init_container_statuses + status.container_statuses:
+    # A reason of the pod's own, such as an eviction, is why its containers ended.
+    for each in () if status.reason else status.init_container_statuses + status.container_statuses:
         waiting, ended = each.state.waiting, each.state.terminated
         logs = f"See `kubectl logs {named} -c {each.name}`."
         if ended and ended.exit_code:
