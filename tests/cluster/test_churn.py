@@ -121,10 +121,10 @@ def test_short_pods_of_every_shape_all_succeed_and_never_share_a_slice(cluster, 
     print(f"\n{PODS} pods succeeded, through {dict(done)}")
 
 
-def failures_at_the_instant_of_withdrawal(cluster):
+def failures_at_the_instant_of_withdrawal(cluster, rounds):
     """Aims a pod at a free GPU just as a policy takes it away, a little later each time."""
     failures = []
-    for delay in (0, 0.002, 0.005, 0.01, 0.02, 0.04, 0, 0.005):
+    for delay in (0, 0.002, 0.005, 0.01, 0.02, 0.04, 0, 0.005) * rounds:
         cluster.set_policy(exclude=[0])
         cluster.wait_allocatable("one", 1)
         cluster.wait_reason("one", "Ready", "Offered")
@@ -148,7 +148,7 @@ def failures_at_the_instant_of_withdrawal(cluster):
 
 def test_pods_aimed_at_a_withdrawal_fail_only_with_the_protection_off(cluster):
     cluster.set_layout("one", "all-disabled")
-    assert failures_at_the_instant_of_withdrawal(cluster) == []
+    assert failures_at_the_instant_of_withdrawal(cluster, 1) == []
 
     container = {"name": "agent", "command": ["python3", "-c", UNPROTECTED]}
     patch = json.dumps({"spec": {"template": {"spec": {"containers": [container]}}}})
@@ -161,4 +161,4 @@ def test_pods_aimed_at_a_withdrawal_fail_only_with_the_protection_off(cluster):
         )
 
     eventually(replaced)
-    assert failures_at_the_instant_of_withdrawal(cluster) == ["UnexpectedAdmissionError"]
+    assert failures_at_the_instant_of_withdrawal(cluster, 4) == ["UnexpectedAdmissionError"]

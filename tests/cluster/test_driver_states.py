@@ -1,5 +1,8 @@
 """A driver that is late, wrong or not ready is a condition with a cause, and is outlasted."""
 
+import os
+import signal
+
 import pytest
 
 from gpuyard.kube import kinds
@@ -115,9 +118,12 @@ def test_with_no_memory_the_agent_spares_busy_gpus_and_keeps_out_one_that_miscom
     node.machine.miscompute(wrong)
     before = [node.machine.contexts_created(gpu) for gpu in range(5)]
     cluster.wait_reason("mixed", "Ready", "Offered")
+    # Stopped first, or its next pass would mend the file.
+    (agent,) = cluster.processes("mixed", "gpuyard.agent")
+    os.kill(agent, signal.SIGSTOP)
     (node.root / "var/lib/gpuyard/state.json").write_text("{not json")
 
-    node.restart("agent")
+    os.kill(agent, signal.SIGKILL)
 
     assert "sums were wrong" in cluster.wait_reason("mixed", "Ready", "ValidationFailed")["message"]
     cluster.wait_allocatable("mixed", 4)
