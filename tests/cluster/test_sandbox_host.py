@@ -101,6 +101,7 @@ def test_up_gives_gpus_and_down_takes_everything_away(name, control_plane):
     assert sandbox.kubectl("get", "nodes", gpus).stdout == "3"
 
     agent = ["get", "pods", "-ngpuyard-system", "--field-selector=spec.nodeName=a", "-oname"]
+    agent.append("-lapp.kubernetes.io/name=gpuyard-agent")
     (old,) = sandbox.kubectl(*agent).stdout.split()
     run(command("restart", name, "a", "agent"))
     (new,) = sandbox.kubectl(*agent).stdout.split()
