@@ -87,7 +87,10 @@ def test_validation_comes_before_a_waiting_pod_and_takes_no_allocation(cluster):
 
     cluster.wait_phase(waiting, "Running")
     assert [machine.contexts_created(gpu) for gpu in range(5)] == [1] * 5
-    pods = cluster.api("list", kinds.POD, dict, fields="spec.nodeName=mixed")
+    not_the_controller = "app.kubernetes.io/name!=gpuyard-controller"
+    pods = cluster.api(
+        "list", kinds.POD, dict, fields="spec.nodeName=mixed", labels=not_the_controller
+    )
     agent = cluster.agent("mixed")["metadata"]["name"]
     assert {each["metadata"]["name"] for each in pods} == {waiting, agent}
     assert not cluster.events("mixed", "FabricNotReady")
