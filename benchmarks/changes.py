@@ -39,7 +39,7 @@ def fault_to_withdrawal(cluster, gpu, kind, code=None):
     async def inject(_):
         machine.fault(gpu, kind, code)
 
-    time.sleep(gpu * 0.6)  # So that faults fall all over the polling period.
+    time.sleep(gpu * 1.4)  # So that faults fall all over the polling period.
     return asyncio.run(seconds_from(inject, cluster.sandbox, GPU, 7 - gpu))
 
 

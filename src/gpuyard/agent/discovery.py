@@ -23,7 +23,7 @@ from gpuyard.model.topology import Link
 
 log = logging.getLogger(__name__)
 
-_VITALS_SECONDS = 5.0
+_VITALS_SECONDS = 10.0
 _RESYNC_SECONDS = 60.0
 _HANG_SECONDS = 2.0
 # While something is wrong, full scans come this often at first, and slow down to the second.
