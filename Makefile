@@ -26,5 +26,5 @@ protos: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[sandbox,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[eks,aks,sandbox,dev]'
 	touch $@

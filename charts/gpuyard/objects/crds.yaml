@@ -772,3 +772,376 @@
                   type: integer
                   format: int64
                   description: Of those, the nodes that run its current generation.
+- apiVersion: apiextensions.k8s.io/v1
+  kind: CustomResourceDefinition
+  metadata:
+    name: gpupools.gpuyard.io
+    labels:
+      app.kubernetes.io/part-of: gpuyard
+      gpuyard.io/installed: gpupools.gpuyard.io
+  spec:
+    group: gpuyard.io
+    scope: Cluster
+    names:
+      kind: GpuPool
+      plural: gpupools
+      singular: gpupool
+    versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+      - name: Ready
+        type: string
+        jsonPath: .status.conditions[?(@.type=="Ready")].status
+      - name: Type
+        type: string
+        jsonPath: .spec.instanceType
+      - name: Nodes
+        type: integer
+        jsonPath: .status.ready
+      - name: Arriving
+        type: integer
+        jsonPath: .status.arriving
+      - name: Max
+        type: integer
+        jsonPath: .spec.max
+      - name: Growth
+        type: string
+        jsonPath: .status.conditions[?(@.type=="CanGrow")].reason
+      - name: Age
+        type: date
+        jsonPath: .metadata.creationTimestamp
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: GPU machines of one type in a cloud. Deleting this object deletes
+            none of them.
+          properties:
+            apiVersion:
+              type: string
+            kind:
+              type: string
+            metadata:
+              type: object
+            spec:
+              type: object
+              description: '`gpuyard pool create` makes the cloud''s groups to match.
+                Editing this changes no group.'
+              properties:
+                provider:
+                  type: string
+                  enum:
+                  - aks
+                  - eks
+                  - openshift
+                  - sandbox
+                instanceType:
+                  type: string
+                  minLength: 1
+                  description: The cloud's name for it. In a sandbox, such as l4:1.
+                max:
+                  type: integer
+                  format: int64
+                  minimum: 1
+                  maximum: 1000
+                  description: The most nodes, over all zones.
+                min:
+                  type: integer
+                  format: int64
+                  minimum: 0
+                  maximum: 1000
+                  description: 'The fewest nodes. Default: 0.'
+                scaler:
+                  type: string
+                  enum:
+                  - cluster-autoscaler
+                  - gpuyard
+                  description: 'Who adds and removes nodes. Default: gpuyard.'
+                priority:
+                  type: integer
+                  format: int64
+                  description: Pools with a higher one are bought from first.
+                idleTimeout:
+                  type: string
+                  pattern: ^([0-9]{1,5}[hms]){1,3}$
+                  description: 'How long a node may be idle. Default: 2m.'
+                bootTimeout:
+                  type: string
+                  pattern: ^([0-9]{1,5}[hms]){1,3}$
+                  description: 'How long a new machine may take to offer its GPUs.
+                    Default: 15m.'
+                retry:
+                  type: integer
+                  format: int64
+                  description: Change it to end every back-off of the pool at once.
+                labels:
+                  type: object
+                  additionalProperties:
+                    type: string
+                  description: Labels of its nodes.
+                taints:
+                  type: array
+                  items:
+                    type: object
+                    description: A taint that every node of the pool keeps.
+                    properties:
+                      key:
+                        type: string
+                      value:
+                        type: string
+                      effect:
+                        type: string
+                        enum:
+                        - NoExecute
+                        - NoSchedule
+                        - PreferNoSchedule
+                    required:
+                    - key
+                zones:
+                  type: array
+                  items:
+                    type: string
+                  description: 'Default: every zone that offers the type.'
+                spot:
+                  type: boolean
+                  description: Use spare capacity, which the cloud may take back.
+                diskGib:
+                  type: integer
+                  format: int64
+                  minimum: 0
+                  description: 'The boot disk''s size. Default: by provider.'
+                adopt:
+                  type: array
+                  items:
+                    type: string
+                  description: Existing groups to use. gpuyard then makes and deletes
+                    none.
+                eks:
+                  type: object
+                  description: A managed node group in each zone.
+                  properties:
+                    cluster:
+                      type: string
+                      description: The cluster's name.
+                    region:
+                      type: string
+                      description: 'Default: that of your AWS configuration.'
+                    subnets:
+                      type: array
+                      items:
+                        type: string
+                      description: 'Subnet IDs. Default: the cluster''s.'
+                    ami:
+                      type: string
+                      description: 'A custom image''s ID. Default: Amazon Linux 2023
+                        for NVIDIA.'
+                    sshKey:
+                      type: string
+                      description: The name of an EC2 key pair.
+                    nodeRole:
+                      type: string
+                      description: 'The ARN of the nodes'' role. Default: a new one.'
+                  required:
+                  - cluster
+                  nullable: true
+                aks:
+                  type: object
+                  description: One agent pool.
+                  properties:
+                    cluster:
+                      type: string
+                      description: The cluster's name.
+                    resourceGroup:
+                      type: string
+                      description: The cluster's resource group.
+                    subscription:
+                      type: string
+                      description: The subscription's ID.
+                    nodeSubnet:
+                      type: string
+                      description: 'A subnet''s full resource ID. Default: the cluster''s.'
+                    podSubnet:
+                      type: string
+                      description: 'A subnet''s full resource ID. Default: the nodes''.'
+                    maxPods:
+                      type: integer
+                      format: int64
+                      description: 'Pods per node. Default: AKS''s choice.'
+                    kubernetesVersion:
+                      type: string
+                      description: 'Default: the control plane''s.'
+                    osSku:
+                      type: string
+                      description: 'Such as Ubuntu or AzureLinux. Default: AKS''s
+                        choice.'
+                    driver:
+                      type: string
+                      enum:
+                      - aks
+                      - gpuyard
+                      description: 'Who installs the driver. Default: aks.'
+                  required:
+                  - cluster
+                  - resourceGroup
+                  - subscription
+                  nullable: true
+              required:
+              - provider
+              - instanceType
+              - max
+              x-kubernetes-validations:
+              - rule: '!has(self.min) || self.min <= self.max'
+                message: min is above max
+              - rule: has(self.eks) == (self.provider == 'eks')
+                message: the provider eks, alone, needs eks
+              - rule: has(self.aks) == (self.provider == 'aks')
+                message: the provider aks, alone, needs aks
+              - rule: self.provider == oldSelf.provider && self.instanceType == oldSelf.instanceType
+                message: provider and instanceType are fixed; make another pool
+            status:
+              type: object
+              description: Written by the controller.
+              properties:
+                conditions:
+                  type: array
+                  items:
+                    type: object
+                    description: One aspect of an object's state, in Kubernetes' standard
+                      form.
+                    properties:
+                      type:
+                        type: string
+                      status:
+                        type: string
+                        enum:
+                        - 'False'
+                        - 'True'
+                        - Unknown
+                      reason:
+                        type: string
+                        description: The cause, as one CamelCase word.
+                      message:
+                        type: string
+                        description: The cause and the next step, for people.
+                      lastTransitionTime:
+                        type: string
+                      observedGeneration:
+                        type: integer
+                        format: int64
+                    required:
+                    - type
+                    - status
+                    - reason
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys:
+                  - type
+                size:
+                  type: integer
+                  format: int64
+                  description: The machines that the cloud has been asked for.
+                ready:
+                  type: integer
+                  format: int64
+                  description: Nodes whose GPUs have come.
+                arriving:
+                  type: integer
+                  format: int64
+                  description: Machines that are ordered and offer no GPUs yet.
+                groups:
+                  type: array
+                  items:
+                    type: object
+                    description: One node group, agent pool or MachineSet. Times are
+                      in Unix seconds.
+                    properties:
+                      name:
+                        type: string
+                      zone:
+                        type: string
+                      size:
+                        type: integer
+                        format: int64
+                        description: The machines that the cloud has been asked for.
+                      labels:
+                        type: object
+                        additionalProperties:
+                          type: string
+                        description: Those that a new node will have.
+                      orderedAt:
+                        type: integer
+                        format: int64
+                        description: Since when it has had fewer machines than that.
+                      failures:
+                        type: integer
+                        format: int64
+                        description: Orders that failed in a row.
+                      failedAt:
+                        type: integer
+                        format: int64
+                      retryAt:
+                        type: integer
+                        format: int64
+                        description: Nothing is ordered here before then.
+                      reason:
+                        type: string
+                        description: Why the last order failed, as one CamelCase word.
+                      message:
+                        type: string
+                    required:
+                    - name
+                shape:
+                  type: object
+                  description: What a node of the pool has.
+                  properties:
+                    gpus:
+                      type: integer
+                      format: int64
+                      description: NVIDIA GPUs.
+                    product:
+                      type: string
+                      description: Their model, such as A10G or NVIDIA H100 80GB HBM3.
+                    gpuMemoryMib:
+                      type: integer
+                      format: int64
+                      description: Of each. 0 if the cloud does not say.
+                    allocatable:
+                      type: object
+                      additionalProperties:
+                        type: integer
+                        format: int64
+                      description: 'What kubelet leaves to pods: cpu in millicores,
+                        memory, pods.'
+                  required:
+                  - gpus
+                  - product
+                  - allocatable
+                  nullable: true
+                measured:
+                  type: boolean
+                  description: Whether shape comes from a real node of the pool.
+                offer:
+                  type: object
+                  additionalProperties:
+                    type: integer
+                    format: int64
+                  description: A new node's devices after slicing and sharing, by
+                    resource.
+                kept:
+                  type: object
+                  additionalProperties:
+                    type: string
+                  description: By node, why one that runs no GPU pod is not removed.
+                failedBoots:
+                  type: integer
+                  format: int64
+                  description: Machines in a row whose GPUs never came.
+                bootFailure:
+                  type: string
+                  description: What was wrong with the last of them.
+                retry:
+                  type: integer
+                  format: int64
+                  description: The spec's retry that the back-offs date from.

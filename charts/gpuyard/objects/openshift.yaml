@@ -338,6 +338,26 @@
     verbs:
     - patch
   - apiGroups:
+    - gpuyard.io
+    resources:
+    - gpupools
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - gpuyard.io
+    resources:
+    - gpupools/status
+    verbs:
+    - patch
+  - apiGroups:
+    - apps
+    resources:
+    - daemonsets
+    verbs:
+    - list
+    - watch
+  - apiGroups:
     - image.openshift.io
     resources:
     - imagestreams

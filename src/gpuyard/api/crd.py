@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gpuyard.api import gpunode, names, policy
+from gpuyard.api import gpunode, names, policy, pool
 from gpuyard.api.schema import Schema, structural
 
 
@@ -37,6 +37,20 @@ def definitions() -> list[dict[str, Any]]:
                 "Reason": f"{ready}.reason",
             },
         ),
+        definition(
+            "GpuPool",
+            "gpupools",
+            "GPU machines of one type in a cloud. Deleting this object deletes none of them.",
+            fields={"spec": pool.CheckedSpec, "status": pool.PoolStatus},
+            columns={
+                "Ready": f"{ready}.status",
+                "Type": ".spec.instanceType",
+                "Nodes": ".status.ready",
+                "Arriving": ".status.arriving",
+                "Max": ".spec.max",
+                "Growth": f'.status.conditions[?(@.type=="{pool.CAN_GROW}")].reason',
+            },
+        ),
     ]
 
 
@@ -45,7 +59,7 @@ def definition(
     plural: str,
     description: str,
     *,
-    fields: Mapping[str, type],
+    fields: Mapping[str, Any],
     columns: Mapping[str, str],
 ) -> dict[str, Any]:
     """A cluster-scoped resource. `fields` types its spec and status; `columns` are JSONPaths."""

@@ -26,3 +26,12 @@ PLACEHOLDER_PRIORITY = "gpuyard-placeholder"
 
 LAYOUT_LABEL = "nvidia.com/mig.config"
 LAYOUT_STATE_LABEL = "nvidia.com/mig.config.state"
+
+# On the nodes of a pool, and as a tag on what `pool create` made. The value is the pool's name.
+POOL_LABEL = f"{GROUP}/pool"
+# NoSchedule, until a new node has its GPUs allocatable. cluster-autoscaler knows the prefix.
+STARTUP_TAINT = "startup-taint.cluster-autoscaler.kubernetes.io/gpuyard"
+# NoSchedule, on a node that the scaler is about to delete.
+LEAVING_TAINT = f"{GROUP}/leaving"
+# On a pool's node, with the time at which its GPUs were first allocatable.
+ARRIVED_ANNOTATION = f"{GROUP}/arrived"

@@ -42,6 +42,9 @@ def objects(platform: Platform) -> list[Manifest]:
             _rule(names.GROUP, "gpupolicies/status", "patch"),
             _rule(names.GROUP, "gpunodes", "list watch patch"),
             _rule(names.GROUP, "gpunodes/status", "patch"),
+            _rule(names.GROUP, "gpupools", "list watch"),
+            _rule(names.GROUP, "gpupools/status", "patch"),
+            _rule("apps", "daemonsets", "list watch"),
             _rule("image.openshift.io", "imagestreams", "get", only="driver-toolkit"),
         ),
         *_granted(

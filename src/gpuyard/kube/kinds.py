@@ -68,6 +68,8 @@ IMAGE_STREAM = Kind("image.openshift.io/v1", "ImageStream", "imagestreams", True
 SECURITY_CONSTRAINTS = Kind(
     "security.openshift.io/v1", "SecurityContextConstraints", "securitycontextconstraints", False
 )
+MACHINE = Kind("machine.openshift.io/v1beta1", "Machine", "machines", True)
+MACHINE_SET = Kind("machine.openshift.io/v1beta1", "MachineSet", "machinesets", True)
 SERVICE_MONITOR = Kind("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors", True)
 SECRET = Kind("v1", "Secret", "secrets", True)
 VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", True)
@@ -76,6 +78,7 @@ ACCESS_REVIEW = Kind(
 )
 GPU_POLICY = Kind(names.API_VERSION, "GpuPolicy", "gpupolicies", False)
 GPU_NODE = Kind(names.API_VERSION, "GpuNode", "gpunodes", False)
+GPU_POOL = Kind(names.API_VERSION, "GpuPool", "gpupools", False)
 
 _KNOWN = {(each.api_version, each.kind): each for each in vars().values() if isinstance(each, Kind)}
 

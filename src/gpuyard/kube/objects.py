@@ -10,6 +10,7 @@ import msgspec
 
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus
 from gpuyard.api.policy import PolicyStatus
+from gpuyard.api.pool import PoolSpec, PoolStatus
 from gpuyard.model.policy import Policy, read_policy
 
 NVIDIA_PREFIX = "nvidia.com/"
@@ -68,6 +69,7 @@ class Taint(Slim, frozen=True):
 class NodeSpec(Slim, frozen=True):
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
+    provider_id: str = msgspec.field(default="", name="providerID")
 
 
 class NodeInfo(Slim, frozen=True):
@@ -162,6 +164,12 @@ class GpuNode(Slim, frozen=True):
     metadata: Meta = Meta()
     spec: GpuNodeSpec = GpuNodeSpec()
     status: GpuNodeStatus = GpuNodeStatus()
+
+
+class GpuPool(Slim, frozen=True, kw_only=True):
+    metadata: Meta = Meta()
+    spec: PoolSpec
+    status: PoolStatus = PoolStatus()
 
 
 class GpuPolicy(Slim, frozen=True):

@@ -1,0 +1,1 @@
+"""The part of a GpuPool that only one provider understands."""

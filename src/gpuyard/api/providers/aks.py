@@ -1,0 +1,21 @@
+"""What a pool on Azure AKS needs to know."""
+
+from typing import Annotated, Literal
+
+from gpuyard.api.meta import Model, doc
+
+
+class Aks(Model, frozen=True, kw_only=True):
+    """One agent pool."""
+
+    cluster: Annotated[str, doc("The cluster's name.")]
+    resource_group: Annotated[str, doc("The cluster's resource group.")]
+    subscription: Annotated[str, doc("The subscription's ID.")]
+    node_subnet: Annotated[str, doc("A subnet's full resource ID. Default: the cluster's.")] = ""
+    pod_subnet: Annotated[str, doc("A subnet's full resource ID. Default: the nodes'.")] = ""
+    max_pods: Annotated[int, doc("Pods per node. Default: AKS's choice.")] = 0
+    kubernetes_version: Annotated[str, doc("Default: the control plane's.")] = ""
+    os_sku: Annotated[str, doc("Such as Ubuntu or AzureLinux. Default: AKS's choice.")] = ""
+    driver: Annotated[Literal["aks", "gpuyard"], doc("Who installs the driver. Default: aks.")] = (
+        "aks"
+    )

@@ -1,0 +1,16 @@
+"""What a pool on Amazon EKS needs to know."""
+
+from typing import Annotated
+
+from gpuyard.api.meta import Model, doc
+
+
+class Eks(Model, frozen=True, kw_only=True):
+    """A managed node group in each zone."""
+
+    cluster: Annotated[str, doc("The cluster's name.")]
+    region: Annotated[str, doc("Default: that of your AWS configuration.")] = ""
+    subnets: Annotated[tuple[str, ...], doc("Subnet IDs. Default: the cluster's.")] = ()
+    ami: Annotated[str, doc("A custom image's ID. Default: Amazon Linux 2023 for NVIDIA.")] = ""
+    ssh_key: Annotated[str, doc("The name of an EC2 key pair.")] = ""
+    node_role: Annotated[str, doc("The ARN of the nodes' role. Default: a new one.")] = ""

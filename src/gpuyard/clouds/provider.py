@@ -1,0 +1,121 @@
+"""What gpuyard needs of a cloud."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from enum import StrEnum
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from gpuyard.api.pool import PoolSpec, Shape
+from gpuyard.errors import GpuyardError
+from gpuyard.model.workload import Taint
+
+
+class Cause(StrEnum):
+    STOCK_OUT = "OutOfStock"
+    QUOTA = "QuotaExceeded"
+    DENIED = "AccessDenied"
+    # Throttled, timed out, or in the middle of another operation. The same call may soon work.
+    BUSY = "CloudBusy"
+    OTHER = "CloudError"
+
+
+class CloudError(GpuyardError):
+    """All that a provider lets out of its SDK. The text holds no credential."""
+
+    def __init__(self, cause: Cause, message: str, next_step: str = "") -> None:
+        super().__init__(message, next_step)
+        self.cause = cause
+
+
+class Failure(Struct, frozen=True):
+    """Why an order was not filled. `time` is in Unix seconds, or 0 if it can only be current."""
+
+    cause: Cause
+    message: str
+    time: float = 0
+
+
+class Machine(Struct, frozen=True, kw_only=True):
+    """`provider_id` is its Node's `spec.providerID` but for letter case, once that is known.
+
+    `created` is in Unix seconds, or 0 if the cloud does not say. A `failed` one will never run.
+    """
+
+    name: str
+    provider_id: str = ""
+    state: Literal["up", "failed", "deleting"] = "up"
+    created: float = 0
+
+
+class Group(Struct, frozen=True, kw_only=True):
+    """A node group, an agent pool or a MachineSet.
+
+    `size` is the number asked for, which leaves out machines that are being deleted. `labels` and
+    `taints` are a new node's, with those that the cloud adds. `failure` is set only while some of
+    `size` is not `up`. `owner` names another engine that scales it, with the sign of that.
+    """
+
+    name: str
+    zone: str = ""
+    size: int = 0
+    machines: tuple[Machine, ...] = ()
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    failure: Failure | None = None
+    owner: str = ""
+
+
+class Step(Struct, frozen=True):
+    """One change, in words such as `Create the role X`. `run` returns when it is complete."""
+
+    title: str
+    run: Callable[[], Awaitable[None]]
+
+
+class Blueprint(Struct, frozen=True, kw_only=True):
+    """What is still to do. Making it changes nothing, and after a failure it has fewer steps.
+
+    `spec` has the defaults filled in that the controller could not find out, and `groups` are as
+    they will be. `notes` are findings and warnings. `advice` is for afterwards, as (title, text).
+    """
+
+    spec: PoolSpec
+    shape: Shape
+    groups: tuple[Group, ...]
+    steps: tuple[Step, ...]
+    notes: tuple[str, ...] = ()
+    advice: tuple[tuple[str, str], ...] = ()
+
+
+class Provider(Protocol):
+    """One pool in one cloud. Every call is safe to repeat, has a deadline, and blocks no loop."""
+
+    # Between reads while machines come or go. A settled pool is read less often.
+    poll_seconds: float
+
+    async def plan_create(self) -> Blueprint:
+        """Checks the type, the zones and the quota. Raises GpuyardError if the pool cannot be."""
+
+    async def plan_delete(self) -> Sequence[Step]:
+        """Removes what `plan_create` made, as its tags prove, and our marks on what it adopted."""
+
+    async def shape(self) -> Shape: ...
+
+    async def groups(self) -> Sequence[Group]:
+        """In the order in which to try them. Empty if the cloud has none."""
+
+    async def grow(self, group: str, size: int) -> None:
+        """Returns once the order is accepted. Does nothing if the group is that large already."""
+
+    async def remove(self, group: str, machine: str) -> None:
+        """Deletes that machine and no other, and lowers the size by one unless it was gone."""
+
+    async def cancel(self, group: str) -> None:
+        """Gives up on machines that failed or were never made. Touches none that is `up`."""
+
+    async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+        """Brings the groups' limits, and what cluster-autoscaler reads of them, in line.
+
+        `offers` has, by group, a new node's devices by resource. Writes only what differs.
+        """
