@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +12,7 @@ import msgspec
 from gpuyard.api.names import SIMULATED_LABEL
 from gpuyard.errors import GpuyardError
 from gpuyard.install.platforms import MICROK8S_LABEL
+from gpuyard.model.workload import Taint
 from gpuyard.sandbox import rootfs
 from gpuyard.sandbox.cluster import agents, cgroups, filesystem, network, node_config, passthrough
 from gpuyard.sandbox.cluster.api import Api, is_ready
@@ -33,6 +35,7 @@ class _Record(msgspec.Struct, frozen=True):
     host: bool
     labels: dict[str, str]
     layout: Layout
+    taints: Sequence[Taint] = ()
 
 
 class Node:
@@ -53,7 +56,11 @@ class Node:
 
     @staticmethod
     def all(state: State) -> list["Node"]:
-        return [Node(state, file.parent.name) for file in sorted(state.nodes.glob("*/node.json"))]
+        nodes = []
+        for directory in sorted(state.nodes.glob("*")):
+            with suppress(FileNotFoundError):  # It is being made or removed.
+                nodes.append(Node(state, directory.name))
+        return nodes
 
     @staticmethod
     def create(state: State, spec: NodeSpec) -> "Node":
@@ -76,8 +83,9 @@ class Node:
             else:
                 driver = spec.driver if gpus.cards else None
                 Machine.create(root, gpus.cards, seed=spec.name, driver=driver)
-            save(directory / "node.json", _Record(number, gpus.host, labels, spec.layout))
-        return Node(state, spec.name)
+            record = _Record(number, gpus.host, labels, spec.layout, spec.taints)
+            save(directory / "node.json", record)
+            return Node(state, spec.name)
 
     @property
     def machine(self) -> Machine:
@@ -111,7 +119,8 @@ class Node:
 
     def reboot(self) -> None:
         """Cuts the power, boots, and returns when the Node is Ready again."""
-        self._stop()
+        with self._state.lock():
+            self._power_off()
         self.boot()
         self.join()
         self.wait_until_ready()
@@ -136,6 +145,8 @@ class Node:
             control_plane = self._state.first_process()
             if Process.recorded(self._process_file):
                 raise GpuyardError(f"Another command is booting node {self.name}.")
+            if not self._directory.exists():
+                raise GpuyardError(f"Another command removed node {self.name}.")
             binds, links = self._power_on()
             cgroups.create(self._cgroups)
             link = network.Link(self._record.number)
@@ -143,7 +154,9 @@ class Node:
                 process_file=str(self._process_file),
                 lock=lock,
                 cgroups=self._cgroups,
-                services=node_config.services(self._programs, link, self._record.layout),
+                services=node_config.services(
+                    self._programs, link, self._record.layout, self._record.labels
+                ),
                 logs=_LOGS,
                 path=rootfs.PATH,
                 name=self.name,
@@ -161,11 +174,17 @@ class Node:
             self.run(["touch", _HAS_IMAGES])
 
     def join(self) -> None:
-        """Lets kubelet start. The Node is made for it, since kubelet may not set every label."""
-        if self._api.get(f"/api/v1/nodes/{self.name}") is None:
-            metadata = {"name": self.name, "labels": self._record.labels}
-            self._api.send("POST", "/api/v1/nodes", {"metadata": metadata})
+        """Lets kubelet start and register, and adds the labels that it may not set."""
+        path, labels = f"/api/v1/nodes/{self.name}", self._record.labels
+        is_new = self._api.get(path) is None
+        if is_new:  # Kubelet would try a bad label or taint for ever.
+            spec = {"taints": msgspec.to_builtins(self._record.taints)}
+            trial = {"metadata": {"name": self.name, "labels": labels}, "spec": spec}
+            self._api.send("POST", "/api/v1/nodes?dryRun=All", trial)
         self._path(node_config.KUBELET_GATE).touch()
+        if is_new and (reserved := node_config.reserved(labels)):
+            self._wait("kubelet", lambda: self._api.get(path))
+            self._api.send("PATCH", path, {"metadata": {"labels": reserved}})
 
     def wait_until_ready(self) -> None:
         boot_id = self._path(filesystem.BOOT_ID).read_text().strip()
@@ -187,12 +206,14 @@ class Node:
             self.run([ctr, "-n", "k8s.io", "images", "import", "-"], stdin=content)
 
     def remove(self) -> None:
-        self._stop()
+        """Safe to repeat, and while another thread boots the node, which then fails."""
         with self._state.lock():
+            self._power_off()
             empty(self._directory)
-            self._directory.rmdir()
-        if self._api.get(f"/api/v1/nodes/{self.name}"):
-            self._api.send("DELETE", f"/api/v1/nodes/{self.name}")
+            with suppress(FileNotFoundError):
+                self._directory.rmdir()
+        # Unlike a request by name, this one succeeds if the Node is gone.
+        self._api.send("DELETE", f"/api/v1/nodes?fieldSelector=metadata.name={self.name}")
 
     def _power_on(self) -> tuple[list[Bind], dict[str, str]]:
         """Clears what a boot clears. Returns the mounts and links that the node needs."""
@@ -211,11 +232,10 @@ class Node:
             binds.append(Bind(str(source.resolve()), target, read_only=False))
         return binds, {}
 
-    def _stop(self) -> None:
-        with self._state.lock():
-            if process := Process.recorded(self._process_file):
-                process.kill()
-            cgroups.remove(self._cgroups)
+    def _power_off(self) -> None:
+        if process := Process.recorded(self._process_file):
+            process.kill()
+        cgroups.remove(self._cgroups)
 
     def _first_process(self) -> Process:
         self._state.first_process()

@@ -1,8 +1,12 @@
 """What a node's containerd and kubelet are told."""
 
 import json
+import re
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
+
+import msgspec
 
 from gpuyard.sandbox import images, rootfs
 from gpuyard.sandbox.cluster import cgroups, network
@@ -19,6 +23,16 @@ _KUBELET_ROOTS = {
     "plain": "/var/lib/kubelet",
     "microk8s": "/var/snap/microk8s/common/var/lib/kubelet",
 }
+# Labels in Kubernetes's own domains, but for the few that a kubelet may give itself.
+_RESERVED_LABEL = re.compile(
+    r"(?!(.*\.)?(node|kubelet)\.kubernetes\.io/|topology\.kubernetes\.io/(zone|region)$)"
+    r"(.*\.)?(kubernetes|k8s)\.io/"
+)
+
+
+def reserved(labels: Mapping[str, str]) -> dict[str, str]:
+    """Those that kubelet may not set, such as a node's role."""
+    return {key: value for key, value in labels.items() if _RESERVED_LABEL.match(key)}
 
 
 def program(programs: Programs, name: str) -> str:
@@ -26,13 +40,17 @@ def program(programs: Programs, name: str) -> str:
     return _on_node(programs, programs.path(name))
 
 
-def services(programs: Programs, link: network.Link, layout: Layout) -> list[Service]:
+def services(
+    programs: Programs, link: network.Link, layout: Layout, labels: Mapping[str, str]
+) -> list[Service]:
+    own = [f"{key}={labels[key]}" for key in labels.keys() - reserved(labels).keys()]
     kubelet = [
         program(programs, "kubelet"),
         f"--config={_KUBERNETES}/kubelet.json",
         f"--kubeconfig={_KUBERNETES}/kubelet.conf",
         f"--root-dir={_KUBELET_ROOTS[layout]}",
         f"--node-ip={link.node}",
+        f"--node-labels={','.join(own)}",
     ]
     return [
         Service("containerd", [program(programs, "containerd")]),
@@ -51,7 +69,7 @@ def write(root: Path, spec: NodeSpec, link: network.Link, state: State, programs
         "/etc/resolv.conf": "",
         "/etc/containerd/config.toml": _containerd(programs, cdi=spec.cdi, unified=unified),
         "/etc/cni/net.d/10-sandbox.conflist": json.dumps(_pod_network(link), indent=2),
-        f"{_KUBERNETES}/kubelet.json": json.dumps(_kubelet(), indent=2),
+        f"{_KUBERNETES}/kubelet.json": json.dumps(_kubelet(spec), indent=2),
     }
     for name, content in files.items():
         file = Path(f"{root}{name}")
@@ -108,11 +126,13 @@ def _pod_network(link: network.Link) -> dict[str, object]:
     }
 
 
-def _kubelet() -> dict[str, object]:
+def _kubelet(spec: NodeSpec) -> dict[str, object]:
     return {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": f"unix://{CONTAINERD_SOCKET}",
+        "providerID": spec.provider_id,
+        "registerWithTaints": msgspec.to_builtins(list(spec.taints)),
         "authentication": {"x509": {"clientCAFile": f"{_KUBERNETES}/ca.crt"}},
         "tlsCertFile": f"{_KUBERNETES}/kubelet.crt",
         "tlsPrivateKeyFile": f"{_KUBERNETES}/kubelet.key",

@@ -1,12 +1,13 @@
 """What a caller may ask of a sandbox, checked before anything is made."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, cast, get_args
 
 from gpuyard.errors import UsageError
+from gpuyard.model.workload import Taint
 from gpuyard.sandbox.simulator.machine import Driver
 from gpuyard.sandbox.simulator.spec import parse_gpus
 
@@ -26,7 +27,8 @@ class NodeSpec:
     """One node. `gpus` is `MODEL:COUNT`, several of them joined by `+`, `host` or `none`.
 
     `driver` is the simulated driver that the node starts with, and `cdi` is containerd's setting.
-    `layout` is the distribution whose folders kubelet uses.
+    `layout` is the distribution whose folders kubelet uses. Kubelet registers the Node with
+    `labels`, `taints` and `provider_id`.
     """
 
     name: str
@@ -35,9 +37,13 @@ class NodeSpec:
     labels: Mapping[str, str] = field(default_factory=dict)
     driver: Driver | None = Driver()  # noqa: RUF009
     layout: Layout = "plain"
+    taints: Sequence[Taint] = ()
+    provider_id: str = ""
 
     def __post_init__(self) -> None:
-        check_name("node", self.name)
+        # Clouds name nodes as hosts, such as ip-10-0-0-1.ec2.internal.
+        if len(self.name) > 63 or not all(map(_NAME.fullmatch, self.name.split("."))):
+            check_name("node", self.name)
         parse_gpus(self.gpus)
         if self.layout not in get_args(Layout):
             raise UsageError(

@@ -1,0 +1,139 @@
+"""What tests of node pools share: machines for a mock cloud, and a controller that reaches one."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from gpuyard.api import names
+from gpuyard.model.workload import Taint
+from gpuyard.sandbox.cluster import NodeSpec
+from tests.cluster.helpers import eventually
+
+
+class Machines:
+    """A mock cloud's machines, as sandbox nodes. No call blocks, and any thread may make it.
+
+    Leaving the context ends those that remain, and raises the first failure of a boot or an end.
+    """
+
+    def __init__(self, sandbox):
+        self._sandbox = sandbox
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(16)
+        self._jobs = []
+        self._latest = {}
+        self._booted = set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for name in list(self._booted):
+            self.end(name)
+        self._threads.shutdown()
+        for job in self._jobs:
+            job.result()
+
+    def boot(self, node_name, gpus, provider_id="", labels=None, taints=(), **more):
+        """`taints` are Taints, or dicts as in a Node. `more` goes to NodeSpec, such as `driver`."""
+        taints = msgspec.convert(msgspec.to_builtins(list(taints)), list[Taint])
+        spec = NodeSpec(
+            node_name,
+            gpus,
+            labels=dict(labels or {}),
+            taints=taints,
+            provider_id=provider_id,
+            **more,
+        )
+        with self._lock:
+            if node_name not in self._booted:
+                self._booted.add(node_name)
+                self._queue(node_name, self._sandbox.add_node, spec)
+
+    def end(self, node_name):
+        """Stops the node and deletes its Node, as a cloud controller does. Safe to repeat."""
+        with self._lock:
+            if node_name in self._booted:
+                self._booted.remove(node_name)
+                self._queue(node_name, self._sandbox.remove_node, node_name)
+
+    def _queue(self, name, action, argument):
+        earlier = self._latest.get(name)
+
+        def job():
+            if earlier:
+                earlier.exception()
+            action(argument)
+
+        self._latest[name] = self._threads.submit(job)
+        self._jobs.append(self._latest[name])
+
+
+class _Controller:
+    def __init__(self, kubeconfig, env):
+        self._argv = [sys.executable, "-m", "gpuyard.controller", "--kubeconfig", kubeconfig]
+        self._env = env
+        self._log = kubeconfig.with_name("log")
+        self._process = None
+
+    def start(self):
+        """Under one name each time, like a restarted container, which gets its Lease back."""
+        assert self._process is None, "the controller runs already"
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(self._argv, env=self._env, stdout=log, stderr=log)
+
+    def kill(self):
+        self._end(subprocess.Popen.kill)
+
+    def stop(self):
+        self._end(subprocess.Popen.terminate)
+
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def _end(self, signal):
+        if self._process:
+            signal(self._process)
+            self._process.wait(60)
+            self._process = None
+
+
+@contextmanager
+def outside_controller(sandbox, env):
+    """Runs the real controller as a child process with its own rights, in place of its pod.
+
+    It has `kill()`, `start()` and `log()`. The log is printed at the end, for a failed test.
+    """
+
+    def kubectl(*arguments):
+        return sandbox.kubectl("-n", names.NAMESPACE, *arguments).stdout.strip()
+
+    deployment = f"deployment/{names.CONTROLLER}"
+    replicas = kubectl("get", deployment, "-o", "jsonpath={.spec.replicas}")
+    kubectl("scale", deployment, "--replicas=0")
+    its_pods = f"app.kubernetes.io/name={names.CONTROLLER}"
+    eventually(lambda: not kubectl("get", "pods", "-l", its_pods, "-o", "name"), every=0.5)
+    config = json.loads(sandbox.kubeconfig.read_text())
+    token = kubectl("create", "token", names.CONTROLLER, "--duration=2h")
+    config["users"][0]["user"] = {"token": token}
+    own = {"POD_NAME": f"outside-{secrets.token_hex(4)}", "GPUYARD_IMAGE": sandbox.images.gpuyard}
+    with tempfile.TemporaryDirectory() as directory:
+        kubeconfig = Path(directory, "kubeconfig")
+        kubeconfig.write_text(json.dumps(config))
+        controller = _Controller(kubeconfig, {**os.environ, **own, **env})
+        controller.start()
+        try:
+            yield controller
+        finally:
+            controller.stop()
+            print(controller.log())
+            kubectl("scale", deployment, f"--replicas={replicas}")
