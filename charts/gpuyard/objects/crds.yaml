@@ -1070,6 +1070,28 @@
                         additionalProperties:
                           type: string
                         description: Those that a new node will have.
+                      taints:
+                        type: array
+                        items:
+                          type: object
+                          description: A taint that every node of the pool keeps.
+                          properties:
+                            key:
+                              type: string
+                            value:
+                              type: string
+                            effect:
+                              type: string
+                              enum:
+                              - NoExecute
+                              - NoSchedule
+                              - PreferNoSchedule
+                          required:
+                          - key
+                      arriving:
+                        type: integer
+                        format: int64
+                        description: Machines that are ordered and offer no GPUs yet.
                       orderedAt:
                         type: integer
                         format: int64
@@ -1114,14 +1136,79 @@
                         format: int64
                       description: 'What kubelet leaves to pods: cpu in millicores,
                         memory, pods.'
+                    pciId:
+                      type: string
+                      description: This and what follows are known once a node has
+                        run.
+                    computeCapability:
+                      type: string
+                    profiles:
+                      type: array
+                      items:
+                        type: object
+                        description: A shape of GPU instance, as the card describes
+                          it.
+                        properties:
+                          name:
+                            type: string
+                            description: Such as `3g.40gb` or `1g.10gb+me`.
+                          id:
+                            type: integer
+                            format: int64
+                            description: The profile ID that nvidia-smi shows.
+                          computeSlices:
+                            type: integer
+                            format: int64
+                          size:
+                            type: integer
+                            format: int64
+                            description: How many memory slices it covers.
+                          starts:
+                            type: array
+                            items:
+                              type: integer
+                              format: int64
+                            description: The memory slices at which it may begin.
+                          maxCount:
+                            type: integer
+                            format: int64
+                            description: The most instances of it that one card can
+                              hold.
+                          memoryMib:
+                            type: integer
+                            format: int64
+                          multiprocessors:
+                            type: integer
+                            format: int64
+                          copyEngines:
+                            type: integer
+                            format: int64
+                          decoders:
+                            type: integer
+                            format: int64
+                          encoders:
+                            type: integer
+                            format: int64
+                          jpegEngines:
+                            type: integer
+                            format: int64
+                          ofaEngines:
+                            type: integer
+                            format: int64
+                        required:
+                        - name
+                        - id
+                        - computeSlices
+                        - size
+                        - starts
+                        - maxCount
+                        - memoryMib
+                        - multiprocessors
                   required:
                   - gpus
                   - product
                   - allocatable
                   nullable: true
-                measured:
-                  type: boolean
-                  description: Whether shape comes from a real node of the pool.
                 offer:
                   type: object
                   additionalProperties:

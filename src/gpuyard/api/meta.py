@@ -31,9 +31,9 @@ def condition(type: str, holds: bool, reason: str, message: str = "") -> Conditi
     return Condition(type=type, status="True" if holds else "False", reason=reason, message=message)
 
 
-def timestamp() -> str:
-    """Now, as Kubernetes writes times."""
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+def timestamp(seconds: float | None = None) -> str:
+    """That Unix time, or now, as Kubernetes writes times."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def stamped(

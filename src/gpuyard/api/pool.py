@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from gpuyard.api.meta import Conditions, Model, doc
+from gpuyard.api.mig import Profile
 from gpuyard.api.providers.aks import Aks
 from gpuyard.api.providers.eks import Eks
 from gpuyard.api.schema import checked
@@ -16,6 +17,7 @@ READY = "Ready"
 CAN_GROW = "CanGrow"
 
 MOST_NODES = 1000
+MOST_FAILED_BOOTS = 3
 DURATION = r"([0-9]{1,5}[hms]){1,3}"
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 
@@ -90,6 +92,9 @@ class Shape(Model, frozen=True, kw_only=True):
     allocatable: Annotated[
         dict[str, int], doc("What kubelet leaves to pods: cpu in millicores, memory, pods.")
     ]
+    pci_id: Annotated[str, doc("This and what follows are known once a node has run.")] = ""
+    compute_capability: str = ""
+    profiles: tuple[Profile, ...] = ()
 
 
 class GroupStatus(Model, frozen=True, kw_only=True):
@@ -101,6 +106,8 @@ class GroupStatus(Model, frozen=True, kw_only=True):
     labels: Annotated[dict[str, str], doc("Those that a new node will have.")] = field(
         default_factory=dict
     )
+    taints: tuple[PoolTaint, ...] = ()
+    arriving: Annotated[int, doc("Machines that are ordered and offer no GPUs yet.")] = 0
     ordered_at: Annotated[int, doc("Since when it has had fewer machines than that.")] = 0
     failures: Annotated[int, doc("Orders that failed in a row.")] = 0
     failed_at: int = 0
@@ -118,7 +125,6 @@ class PoolStatus(Model, frozen=True, kw_only=True):
     arriving: Annotated[int, doc("Machines that are ordered and offer no GPUs yet.")] = 0
     groups: tuple[GroupStatus, ...] = ()
     shape: Shape | None = None
-    measured: Annotated[bool, doc("Whether shape comes from a real node of the pool.")] = False
     offer: Annotated[
         dict[str, int], doc("A new node's devices after slicing and sharing, by resource.")
     ] = field(default_factory=dict)

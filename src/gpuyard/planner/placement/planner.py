@@ -8,6 +8,8 @@ finds no room and has waited long enough has a card drained for it.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from gpuyard.api.names import GPU_RESOURCE
@@ -31,6 +33,12 @@ def plan(pods: Iterable[Workload], hosts: Sequence[Host], now: float) -> Plan:
 def check(pod: Workload, host: Host) -> Obstacle | None:
     """What keeps a pod that asks for a device off this node, even with its free room recut."""
     return plan([pod], [host], pod.created).unhelped.get(pod.key)
+
+
+def admits(pod: Workload, hosts: Sequence[Host]) -> bool:
+    """Whether one of these nodes would take the pod, its devices aside."""
+    index = NodeIndex(hosts)
+    return bool(reduce(and_, (rule.nodes for rule in index.rules(pod)), index.everyone))
 
 
 class _Way:

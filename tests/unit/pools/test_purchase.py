@@ -1,0 +1,173 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.api.pool import Shape
+from gpuyard.errors import GpuyardError
+from gpuyard.model import future
+from gpuyard.model.policy import read_policy
+from gpuyard.model.workload import Taint, Toleration, Workload
+from gpuyard.planner.placement import check
+from gpuyard.planner.pools import Hindrance, Source, buy, prospect
+
+GPU, SMALL, HALF = names.GPU_RESOURCE, "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb"
+ROOMY = {"cpu": 16_000, "memory": 2**37, "pods": 110}
+MEMORY = {"H100": 81920, "L4": 22888, "A10G": 22888}
+
+
+def shape(product="H100", gpus=1, memory=None):
+    memory = memory or MEMORY[product]
+    return Shape(gpus=gpus, product=product, gpu_memory_mib=memory, allocatable=ROOMY)
+
+
+def source(pool, of=None, *, policy=None, labels=None, taints=(), daemons=(), room=100, **more):
+    policies = [read_policy("p", 1, policy)] if policy else []
+    found = prospect(f"pool/{pool}", of or shape(), labels or {}, taints, policies, daemons)
+    return Source(pool=pool, prospect=found, room=room, **more)
+
+
+def pods(count, resource=GPU, each=1, cpu=0, **more):
+    requests = {resource: each, "pods": 1} | ({"cpu": cpu} if cpu else {})
+    return [
+        Workload(key=f"{resource}/{each}/{cpu}/{n}", requests=requests, **more)
+        for n in range(count)
+    ]
+
+
+def orders(waiting, *sources, hosts=()):
+    return {pool: n for (pool, _), n in buy(waiting, hosts, sources, 0).orders.items()}
+
+
+@pytest.mark.parametrize(
+    ("policy", "waiting", "nodes"),
+    [
+        (None, pods(3), 3),
+        ({"sharing": [{"resource": GPU, "replicas": 4}]}, pods(4), 1),
+        ({"sharing": [{"resource": GPU, "replicas": 4}]}, pods(5), 2),
+        ({"mig": {"layout": "all-1g.10gb"}}, pods(7, SMALL), 1),
+        ({"mig": {"layout": "all-1g.10gb"}}, pods(8, SMALL), 2),
+        ({"mig": {"layout": "all-1g.10gb", "strategy": "single"}}, pods(14), 2),
+        ({"mig": {"layout": "on-demand"}}, pods(4, SMALL) + pods(1, HALF), 1),
+        ({"mig": {"layout": "on-demand"}}, pods(4, SMALL) + pods(1, HALF) + pods(1), 2),
+        (None, pods(1000), 100),
+    ],
+)
+def test_an_empty_pool_is_counted_as_it_will_be_after_slicing_and_sharing(policy, waiting, nodes):
+    assert orders(waiting, source("a", policy=policy)) == {"a": nodes}
+
+
+def test_the_policy_is_chosen_by_the_labels_that_the_node_will_have():
+    policy = {"sharing": [{"resource": GPU, "replicas": 2}]}
+    by_product = policy | {"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-L4"}}
+    assert source("a", shape("L4"), policy=by_product).prospect.offer == {GPU: 2}
+    assert source("a", shape("H100"), policy=by_product).prospect.offer == {GPU: 1}
+    labelled = source("a", labels={names.LAYOUT_LABEL: "all-3g.40gb"})
+    assert labelled.prospect.offer == {HALF: 2}
+
+
+def test_an_unknown_card_has_no_mig_and_no_guessed_capability():
+    labels = source("a", shape("A10G")).prospect.host.labels
+    assert labels["nvidia.com/gpu.product"] == "NVIDIA-A10G"
+    assert "nvidia.com/gpu.family" not in labels
+    assert not future.hardware(shape("H100", memory=94 * 1024)).cards[0].gpu.mig_capable
+    with pytest.raises(GpuyardError, match=r"1g\.10gb"):
+        source("a", shape("A10G"), policy={"mig": {"layout": "all-1g.10gb"}})
+
+
+def test_a100s_are_told_apart_by_their_memory():
+    cut = {"mig": {"layout": "all-7g.80gb"}}
+    assert source("a", shape("A100", memory=81920), policy=cut).prospect.offer
+    with pytest.raises(GpuyardError):
+        source("a", shape("A100", memory=40960), policy=cut)
+
+
+def test_only_daemon_sets_that_will_run_there_take_room():
+    daemon = Workload(key="d", requests={"cpu": 9000, "pods": 1})
+    eight, waiting = shape(gpus=8), pods(2, cpu=6000)
+    assert orders(waiting, source("a", eight, daemons=[daemon])) == {"a": 2}
+    elsewhere = replace(daemon, selector={"kubernetes.io/os": "windows"})
+    assert orders(waiting, source("a", eight, daemons=[elsewhere])) == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("waiting", "bought"),
+    [
+        (pods(1), {"l4": 1}),
+        (pods(8), {"eight": 1}),
+        (pods(9), {"eight": 1, "l4": 1}),
+        (pods(1, each=6) + pods(2), {"eight": 1}),
+    ],
+)
+def test_the_fewest_and_smallest_nodes_are_bought(waiting, bought):
+    sources = source("eight", shape(gpus=8)), source("h100"), source("l4", shape("L4"))
+    assert orders(waiting, *sources) == bought
+
+
+def test_priority_comes_before_size_and_the_next_pool_takes_the_rest():
+    first = source("first", shape(gpus=2), priority=5, room=1)
+    assert orders(pods(1), first, source("l4", shape("L4"))) == {"first": 1}
+    assert orders(pods(3), first, source("l4", shape("L4"))) == {"first": 1, "l4": 1}
+
+
+def test_a_closed_zone_is_passed_over_and_zones_share_the_pools_room():
+    closed = Hindrance("PoolBackedOff", "Out of stock.")
+    zones = [source("a", group="one", closed=closed, room=2), source("a", group="two", room=2)]
+    zones.append(source("a", group="three", room=2))
+    purchase = buy(pods(3), [], zones, 0)
+    assert purchase.orders == {("a", "two"): 2}
+    (hindrance,) = purchase.unhelped.values()
+    assert "Out of stock. Pool a is at its max." in hindrance.message
+
+
+def test_free_devices_and_free_room_are_used_before_anything_is_bought():
+    pool = source("a", policy={"mig": {"layout": "on-demand"}})
+    there = replace(pool.prospect.host, name="node")
+    assert orders(pods(2, HALF), pool, hosts=[there]) == {}
+    assert orders(pods(3, HALF), pool, hosts=[there]) == {"a": 1}
+
+
+def test_a_pod_that_no_new_node_would_take_buys_none_and_is_told_why():
+    taints = [Taint("sku", "gpu"), Taint(names.STARTUP_TAINT)]
+    pool = source("a", taints=taints)
+    (hindrance,) = buy(pods(1), [], [pool], 0).unhelped.values()
+    assert hindrance.message.startswith("A new node of pool a has the taint sku=gpu:NoSchedule")
+    tolerant = {"tolerations": (Toleration("sku", "Exists"),)}
+    assert orders(pods(1, **tolerant), pool) == {"a": 1}
+    assert orders(pods(1, gates=("queue",), **tolerant), pool) == {}
+    assert orders(pods(1, refused=frozenset({"pool/a"}), **tolerant), pool) == {}
+    assert not buy(pods(1, **tolerant), [], [pool], 0, may_buy=()).orders
+
+
+POLICIES = [None, {"mig": {"layout": "on-demand"}}, {"mig": {"layout": "all-balanced"}}]
+POOLS = st.lists(
+    st.tuples(st.sampled_from([1, 2, 8]), st.sampled_from(POLICIES), *[st.integers(0, 3)] * 2),
+    max_size=3,
+)
+ASKS = st.lists(
+    st.tuples(st.sampled_from([GPU, SMALL, HALF]), st.sampled_from([1, 1, 2, 5])), max_size=14
+)
+
+
+@given(POOLS, ASKS)
+def test_an_order_is_in_bounds_wastes_no_node_and_is_never_placed_twice(pools, asks):
+    sources = [
+        source(str(n), shape(gpus=gpus), policy=policy, priority=priority, room=room)
+        for n, (gpus, policy, priority, room) in enumerate(pools)
+    ]
+    waiting = [replace(pods(1, *ask)[0], key=str(n)) for n, ask in enumerate(asks)]
+    purchase = buy(waiting, [], sources, 0)
+    assert sorted([*purchase.awaited, *purchase.unhelped]) == sorted(pod.key for pod in waiting)
+    served, after = Counter(purchase.awaited.values()), []
+    for each in sources:
+        count = purchase.orders.get((each.pool, ""), 0)
+        assert count <= min(each.room, served[each.pool, ""])
+        if count < each.room:
+            left = (pod for pod in waiting if pod.key in purchase.unhelped)
+            assert all(check(pod, each.prospect.host) for pod in left)
+        after.append(replace(each, arriving=count, room=each.room - count))
+    again = buy(waiting, [], after, 0)
+    assert (again.orders, again.awaited) == ({}, purchase.awaited)
