@@ -1,5 +1,7 @@
 """The errors that people are meant to read."""
 
+import sys
+
 
 class GpuyardError(Exception):
     """A failure with a known cause. Commands print it without a traceback and exit with 1.
@@ -18,3 +20,8 @@ class GpuyardError(Exception):
 
 class UsageError(GpuyardError):
     """An argument that makes no sense. Commands exit with 2."""
+
+
+def require_linux(what: str) -> None:
+    if sys.platform != "linux":
+        raise UsageError(f"{what} needs Linux.", "Run it on the node, or in a Linux VM.")

@@ -1,6 +1,5 @@
 """gpuyard doctor"""
 
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from gpuyard import __version__
 from gpuyard.cli import cluster
 from gpuyard.cli.lines import show, wrapped
 from gpuyard.cli.output import output_option, print_json
-from gpuyard.errors import UsageError
+from gpuyard.errors import UsageError, require_linux
 from gpuyard.kube.client import Client
 from gpuyard.model.words import some
 from gpuyard.operate.doctor import bundle
@@ -72,8 +71,7 @@ def command(
 
 
 def _host(root: Path, driver_root: str | None) -> _Examined:
-    if sys.platform != "linux":
-        raise UsageError("--host needs Linux.", "Run it on the node.")
+    require_linux("--host")
     from gpuyard.operate.doctor import host
 
     checks, seen = host.examine(root, driver_root=driver_root)

@@ -17,7 +17,8 @@ def command(files: tuple[str, ...]) -> None:
     The policies go to standard output, and each setting that is not carried over to standard error.
     """
     result = importer.translate(documents.read_all(files))
-    click.echo(writing.to_yaml(result.policies), nl=False)
+    # As bytes, or Windows would redirect it into a file in its own code page.
+    click.echo(writing.to_yaml(result.policies).encode(), nl=False)
     for heading, remarks in (
         ("Not carried over, because gpuyard does not need them:", result.needless),
         ("Check these, which may change what workloads get:", result.warnings),

@@ -1,14 +1,12 @@
 """`gpuyard inspect`."""
 
-from pathlib import Path
-
 import click
 from rich.console import Console
 from rich.table import Table
 
 from gpuyard.cli.output import console, output_option, print_json
-from gpuyard.errors import UsageError
-from gpuyard.host.inspection import Inspection, inspect
+from gpuyard.sandbox.simulator.spec import parse_gpus
+from gpuyard.sdk import Inspection, inspect
 
 
 @click.command("inspect")
@@ -25,26 +23,13 @@ def command(simulate: str | None, driver_root: str | None, output: str) -> None:
 
     Needs no cluster and changes nothing. Exits with 1 if there is no GPU, or one is unusable.
     """
-    simulated = simulate not in (None, "host")
-    if simulate is not None and simulated:
-        if driver_root:
-            raise UsageError("Simulated GPUs bring their own driver.", "Leave out --driver-root.")
-        found = _inspect_simulated(simulate)
-    else:
-        found = inspect(Path("/"), driver_root=driver_root)
+    gpus = "host" if simulate is None else simulate
+    found = inspect(gpus, driver_root=driver_root)
     if output == "json":
         print_json(found)
     else:
-        _show(console(), found, simulated=simulated)
+        _show(console(), found, simulated=not parse_gpus(gpus).host)
     raise SystemExit(0 if found.ok else 1)
-
-
-def _inspect_simulated(gpus: str) -> Inspection:
-    from gpuyard.sandbox.simulator.loader import scratch_machine
-    from gpuyard.sandbox.simulator.spec import parse_gpus
-
-    with scratch_machine(parse_gpus(gpus).cards) as (root, environment):
-        return inspect(root, environment=environment)
 
 
 def _show(out: Console, found: Inspection, *, simulated: bool) -> None:

@@ -1,12 +1,14 @@
 """The `gpuyard` command: finds subcommands, and turns errors into messages and exit statuses."""
 
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
 
 from gpuyard import __version__
-from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.errors import GpuyardError, UsageError, require_linux
 
 # Each name is a module of this package that defines `command`. The summaries are kept here so
 # that `gpuyard --help` imports none of them.
@@ -28,6 +30,7 @@ COMMANDS = {
     "sandbox": "Run a local cluster with simulated or real GPUs.",
     "demo": "Run a GPU pod in a throwaway sandbox.",
 }
+_LINUX_ONLY = ("host", "sandbox", "demo")
 
 
 class _Commands(click.Group):
@@ -35,7 +38,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
+        if cmd_name not in COMMANDS or (cmd_name in _LINUX_ONLY and sys.platform != "linux"):
             return None
         command: click.Command = importlib.import_module(f"{__package__}.{cmd_name}").command
         return command
@@ -48,6 +51,8 @@ class _Commands(click.Group):
 
             for near in get_close_matches(args[0], COMMANDS, n=1):
                 ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
+        if not ctx.resilient_parsing and args[0] in _LINUX_ONLY:
+            require_linux(f"`gpuyard {args[0]}`")
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -55,6 +60,9 @@ class _Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Windows redirects output in a code page, which users' names and paths may not fit.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except GpuyardError as error:

@@ -3,8 +3,7 @@
 What needs Linux is imported where it is used, so that `plan --simulate` runs anywhere.
 """
 
-import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,23 +11,20 @@ import click
 import msgspec
 import yaml
 
-from gpuyard.api.policy import LayoutEntry
 from gpuyard.cli import mig_plan
 from gpuyard.cli.mig_hooks import Hooks
 from gpuyard.cli.output import console, output_option, print_json
-from gpuyard.compat import mig_parted
-from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.errors import GpuyardError, UsageError, require_linux
 from gpuyard.host.root import Root
-from gpuyard.model import catalog
-from gpuyard.model.hardware import Card
-from gpuyard.model.layouts import LayoutError, entries_of, resolve
+from gpuyard.model.layouts import entries_of, resolve
 from gpuyard.planner.slices import plan
+from gpuyard.sdk import plans
+from gpuyard.sdk.plans import Layout
 
 if TYPE_CHECKING:
     from gpuyard.host.standalone import Survey
 
 F = TypeVar("F", bound=Callable[..., Any])
-Layout = tuple[str, Mapping[str, Sequence[LayoutEntry]]]
 
 
 def _option(*names: str, variable: str, **settings: Any) -> Callable[[F], F]:
@@ -94,14 +90,13 @@ def plan_command(
         found = _survey(root)
         cards, users, problems = found.cards, found.users, found.problems
     else:
-        cards, problems = _simulated(simulate), ()
+        cards, problems = plans.new_cards(simulate), ()
     wanted = resolve(*chosen, cards) if chosen else {}
     gpus = [(card.gpu, wanted.get(card.pci.address)) for card in cards if card.gpu]
-    if layout and layout != "all-disabled" and not wanted:
-        names = ", ".join(dict.fromkeys(gpu.name for gpu, _ in gpus))
-        raise LayoutError(f"No GPU here can do MIG: {names}.", "It needs an A30, an A100 or later.")
+    if layout:
+        plans.check_cuttable(layout, wanted, cards)
     if output == "json":
-        print_json({"gpus": [mig_plan.outlook(gpu, wish, users)[0] for gpu, wish in gpus]})
+        print_json({"gpus": [plans.outlook(gpu, wish, users)[0] for gpu, wish in gpus]})
     elif chosen:
         for gpu, wish in gpus:
             mig_plan.show_change(console(), gpu, wish, users)
@@ -232,17 +227,11 @@ def export_command(root: Root, output_format: str, config_label: str) -> None:
 
 def _layout(file: str | None, name: str | None) -> Layout:
     """mig-parted exits with 1 when a flag is missing, so these are no UsageErrors."""
-    if not file:
-        if not name:
-            raise GpuyardError("No layout is given.", "Use -f FILE -c NAME, or -c all-balanced.")
-        return name, {}
-    layouts = mig_parted.read(file)
-    if name in layouts or (not name and len(layouts) == 1):
-        return name or next(iter(layouts)), layouts
-    known = difflib.get_close_matches((name or "")[:100], layouts, n=5) or list(layouts)[:20]
-    cause = f"has no layout {name[:100]!r}" if name else f"has {len(layouts)} layouts"
-    source = "The config" if file == "-" else file
-    raise LayoutError(f"{source} {cause}.", f"Choose one with -c, such as {', '.join(known)}.")
+    if file:
+        return plans.layout_in(file, name)
+    if not name:
+        raise GpuyardError("No layout is given.", "Use -f FILE -c NAME, or -c all-balanced.")
+    return name, {}
 
 
 def _planned_layout(text: str | None, file: str | None, name: str | None) -> Layout | None:
@@ -251,19 +240,11 @@ def _planned_layout(text: str | None, file: str | None, name: str | None) -> Lay
     source = click.get_current_context().get_parameter_source
     if click.core.ParameterSource.COMMANDLINE in map(source, ("config_file", "selected_config")):
         raise UsageError("--layout and -f or -c both give a layout.", "Use one of them.")
-    inline = "=" in text or not text[:1].isalpha()
-    return text, {text: [mig_plan.inline_layout(text)]} if inline else {}
-
-
-def _simulated(gpus: str) -> tuple[Card, ...]:
-    from gpuyard.sandbox.simulator.spec import parse_gpus
-
-    if not (models := parse_gpus(gpus).cards):
-        raise UsageError(f"{gpus!r} gives no GPUs to plan for.", "Write it like h100-80gb:8.")
-    return tuple(catalog.card(model, index) for index, model in enumerate(models))
+    return plans.layout_of(text)
 
 
 def _survey(root: Root) -> "Survey":
+    require_linux("MIG on this machine")
     from gpuyard.host.standalone import survey
 
     return survey(root)

@@ -1,69 +1,17 @@
-"""What `gpuyard mig plan` works out and shows."""
+"""What `gpuyard mig plan` shows."""
 
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpuyard.api.mig import Instance, Profile, Wanted
-from gpuyard.api.policy import LayoutEntry
+from gpuyard.api.mig import Profile, Wanted
 from gpuyard.cli.bars import bar
-from gpuyard.errors import UsageError
 from gpuyard.model import geometry
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.layouts import built_ins
-from gpuyard.planner.slices import after, plan
-
-
-class Cut(Struct, frozen=True):
-    mig: bool
-    instances: tuple[Instance, ...]
-
-
-class Outlook(Struct, frozen=True, kw_only=True, rename="camel"):
-    """One GPU in the JSON output. `blocked_by` holds process IDs by device UUID."""
-
-    index: int
-    uuid: str
-    product: str
-    profiles: tuple[Profile, ...]
-    before: Cut
-    after: Cut
-    steps: list[str]
-    blocked_by: dict[str, list[int]]
-
-
-def inline_layout(text: str) -> LayoutEntry:
-    counts: Counter[str] = Counter()
-    for item in text.split(","):
-        if not (match := re.fullmatch(r"([^=\s]+)\s*=\s*([0-9]{1,6})", item.strip())):
-            raise UsageError(
-                f"{item.strip()[:100]!r} in --layout is no PROFILE=COUNT.",
-                "Write it like 1g.10gb=2,3g.40gb=1, or name a layout such as all-balanced.",
-            )
-        counts[match[1]] += int(match[2])
-    return LayoutEntry(devices="all", mig_enabled=True, mig_devices=dict(counts))
-
-
-def outlook(gpu: Gpu, wanted: Wanted | None, users: Mapping[str, list[int]]) -> tuple[Outlook, Gpu]:
-    """What would be done to a GPU, and the GPU afterwards."""
-    planned = plan(gpu, wanted, users.keys()) if wanted else None
-    then = after(gpu, planned) if planned else gpu
-    blocked_by = sorted(planned.blocked_by) if planned else []
-    return Outlook(
-        index=gpu.index,
-        uuid=gpu.uuid,
-        product=gpu.name,
-        profiles=gpu.profiles,
-        before=Cut(gpu.mig_enabled, gpu.instances),
-        after=Cut(then.mig_enabled, then.instances),
-        steps=[str(step) for step in planned.steps] if planned else [],
-        blocked_by={uuid: users.get(uuid) or users[gpu.uuid] for uuid in blocked_by},
-    ), then
+from gpuyard.sdk.plans import outlook
 
 
 def show_change(

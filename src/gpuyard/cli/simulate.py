@@ -1,9 +1,9 @@
 """`gpuyard simulate`."""
 
 from pathlib import Path
-from typing import TextIO
 
 import click
+from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
@@ -11,27 +11,34 @@ from rich.table import Table
 from gpuyard.cli import simulate_report as report
 from gpuyard.cli.output import console, output_option, print_json
 from gpuyard.errors import GpuyardError, UsageError
-from gpuyard.planner.replay import trace
-from gpuyard.planner.replay.comparison import Comparison, compare
-from gpuyard.sandbox.simulator.spec import parse_gpus
+from gpuyard.planner.replay.comparison import MOST_NODES
+from gpuyard.sdk import Comparison, simulate
 
 _EXAMPLE = Path(__file__).with_name("simulate_example.csv")
-_MOST_CHARACTERS = 50_000_000
 
 
 @click.command("simulate")
-@click.argument("file", metavar="TRACE", type=click.File(encoding="utf-8-sig"), required=False)
+@click.argument(
+    "file",
+    metavar="TRACE",
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True),
+    required=False,
+)
 @click.option("--example", is_flag=True, help="Replay a small made-up trace.")
 @click.option("--gpus", default="h100-80gb:8", show_default=True, help="Each node's MODEL:COUNT.")
 @click.option(
-    "--nodes", type=click.IntRange(1, 256), default=1, show_default=True, help="How many nodes."
+    "--nodes",
+    type=click.IntRange(1, MOST_NODES),
+    default=1,
+    show_default=True,
+    help="How many nodes.",
 )
 @click.option(
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report there."
 )
 @output_option
 def command(
-    file: TextIO | None, example: bool, gpus: str, nodes: int, html: Path | None, output: str
+    file: str | None, example: bool, gpus: str, nodes: int, html: Path | None, output: str
 ) -> None:
     """Replay a trace with whole GPUs, the best static MIG layout, and slices on demand.
 
@@ -45,22 +52,19 @@ def command(
     """
     if example == bool(file):
         raise UsageError("There must be one trace to replay.", "Give a CSV file, or --example.")
-    cards = parse_gpus(gpus).cards
-    if len(set(cards)) != 1:
-        raise UsageError(f"--gpus {gpus} is not one model.", "Write it as h100-80gb:8.")
     if html:
         _check_destination(html, file)
-    jobs = _read(file) if file else trace.read(_EXAMPLE.read_text("utf-8"), "the example")
     errors = console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task("reading", total=1)
-        comparison = compare(
-            jobs,
-            cards[0],
-            len(cards),
+        comparison = simulate(
+            file or _EXAMPLE,
+            gpus,
             nodes,
-            lambda stage, done: bar.update(task, description=stage, completed=done),
+            progress=lambda stage, done: bar.update(task, description=stage, completed=done),
         )
+    if example:
+        comparison = replace(comparison, trace="the example")
     if output == "json":
         print_json(comparison)
     else:
@@ -70,21 +74,10 @@ def command(
         errors.print(f"The report is in {html}.", soft_wrap=True)
 
 
-def _read(file: TextIO) -> trace.Trace:
-    name = click.format_filename(getattr(file, "name", "<stdin>"))
-    try:
-        text = file.read(_MOST_CHARACTERS + 1)
-    except UnicodeDecodeError:
-        raise GpuyardError(f"{name} is not UTF-8 text.", "Save it as CSV in UTF-8.") from None
-    if len(text) > _MOST_CHARACTERS:
-        raise GpuyardError(f"{name} is over 50 MB.", "Replay a shorter period.")
-    return trace.read(text, name)
-
-
-def _check_destination(html: Path, file: TextIO | None) -> None:
+def _check_destination(html: Path, file: str | None) -> None:
     if not html.parent.is_dir():
         raise UsageError(f"There is no directory {html.parent}.", "Give --html another path.")
-    if file and html.resolve() == Path(file.name).resolve():
+    if file and html.resolve() == Path(file).resolve():
         raise UsageError(f"The report would overwrite {html}.", "Give --html another path.")
 
 

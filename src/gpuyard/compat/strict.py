@@ -211,6 +211,8 @@ def _mismatch(node: Document, choices: list[types.Type]) -> str:
     found = {dict: "keys with values", list: "a list", type(None): "nothing"}.get(
         type(node.value), repr(node.written[:60]) if isinstance(node.value, str) else node.written
     )
+    if types.IntType in kinds and isinstance(node.value, str) and node.value.isdecimal():
+        return f"give {_wanted(choices)}, not {found}. Write it in plain digits, with no quotes."
     allowed = [
         str(v) for each in choices if isinstance(each, types.LiteralType) for v in each.values
     ]

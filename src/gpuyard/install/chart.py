@@ -70,4 +70,4 @@ if __name__ == "__main__":
     for name, content in files().items():
         file = Path(sys.argv[1], name)
         file.parent.mkdir(exist_ok=True)
-        file.write_text(content)
+        file.write_text(content, encoding="utf-8")

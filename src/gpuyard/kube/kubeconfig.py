@@ -17,10 +17,11 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
-import yaml
 
+from gpuyard.errors import GpuyardError
 from gpuyard.kube.connection import Connection, Credentials, read_token, tls_context
 from gpuyard.kube.errors import KubeError
+from gpuyard.model import document
 
 T = TypeVar("T")
 
@@ -106,23 +107,20 @@ def _read(path: Path) -> _File:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
-        if len(data) > _LARGEST_FILE:
-            raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MiB")
-        return msgspec.convert(next(filter(None, yaml.safe_load_all(data)), {}), _File)
     except OSError as error:
         raise KubeError(
             f"Cannot read the kubeconfig {path}: {error.strerror}.",
             "Pass --kubeconfig or set KUBECONFIG. With no cluster, try `gpuyard sandbox up`.",
         ) from error
-    except yaml.MarkedYAMLError as error:
-        # The error's own text quotes the line, which may hold a secret.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cause = f"line {line}: {error.problem}"
-    except RecursionError:
-        cause = "it is nested too deeply"
-    except (yaml.YAMLError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-    raise KubeError(f"The kubeconfig {path} is malformed: {cause}.", _REPAIR)
+    if len(data) > _LARGEST_FILE:
+        raise KubeError(f"The kubeconfig {path} is larger than {_LARGEST_FILE >> 20} MiB.", _REPAIR)
+    try:
+        found = document.parse(document.decode(data, str(path)), str(path))
+        return msgspec.convert(found[0].value if found else {}, _File)
+    except GpuyardError as error:
+        raise KubeError(f"In the kubeconfig {error.message}", error.next_step) from error
+    except msgspec.ValidationError as error:
+        raise KubeError(f"The kubeconfig {path} is malformed: {error}.", _REPAIR) from error
 
 
 def _names(files: dict[Path, _File]) -> str:

@@ -21,6 +21,7 @@ from gpuyard.planner.replay.trace import Job, Trace
 
 LAYOUT_NAME = "best-static"
 MOST_GPUS_PER_NODE = 8
+MOST_NODES = 256
 
 # Gets what is being worked on, and the part of that which is done.
 Progress = Callable[[str, float], None]
@@ -55,6 +56,8 @@ def compare(
         raise UsageError(f"The {model} has no MIG.", "Choose one that has, such as h100-80gb.")
     if gpus > MOST_GPUS_PER_NODE:
         raise UsageError(f"A node can have up to {MOST_GPUS_PER_NODE} GPUs.", "Use more --nodes.")
+    if not 1 <= nodes <= MOST_NODES:
+        raise UsageError(f"There cannot be {nodes} nodes.", f"Give 1 to {MOST_NODES}.")
     sizes, first = sizes_of(gpu), min(job.submit for job in trace.jobs)
     tasks = [_task(job, first, sizes, gpus, trace.source) for job in trace.jobs]
     layout = best_layout(tasks, gpu, gpus, nodes, lambda part: progress("static layouts", part))

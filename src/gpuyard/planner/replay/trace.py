@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
 
@@ -12,13 +13,18 @@ from msgspec import Struct
 from gpuyard.errors import GpuyardError
 
 MOST_JOBS = 200_000
+MOST_BYTES = 50 * 2**20
+# Over 300 years, so Unix times fit, and a float still counts them to the millisecond.
+MOST_SECONDS = 10**10
 
 _OWN = ("submit", "duration", "gpu")
 _OPENB = ("num_gpu", "gpu_milli", "creation_time", "deletion_time", "scheduled_time")
 _COLUMNS = (*_OWN, *_OPENB, "priority")
 _HEADER_WITHIN = 20
+# How spreadsheets number the days of the years 2009 to 2064.
+_FIRST_DAY, _LAST_DAY = 40_000, 60_000
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_NUMBER = re.compile(r"[+-]?([0-9]{1,12}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?0?[0-9])?")
+_NUMBER = re.compile(r"[+-]?([0-9]{1,20}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?0?[0-9])?")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}.*")
 _PROFILE = re.compile(r"(?:nvidia\.com/)?(?:mig-)?([0-9]g\.[0-9]+gb)")
 
@@ -66,17 +72,30 @@ def read(text: str, source: str) -> Trace:
             raise GpuyardError(f"{source} has over {MOST_JOBS} rows.", "Replay a shorter period.")
     if not (jobs := tuple(filter(None, found))):
         raise GpuyardError(f"{source} has no job that uses a GPU.", "Add a row for each job.")
+    if _look_like_days({job.submit for job in jobs}):
+        raise GpuyardError(
+            f"{source}, line {jobs[0].line}: submit {jobs[0].submit} could be seconds, or a date "
+            "that a spreadsheet saved as a number of days.",
+            "Format dates as 2026-03-01 09:30:00, or count seconds from the first job.",
+        )
     return Trace(source, jobs, len(found) - len(jobs))
 
 
+def _look_like_days(times: set[float]) -> bool:
+    within = all(_FIRST_DAY <= each <= _LAST_DAY for each in times)
+    return within and len(times) > 1 and not all(map(float.is_integer, times))
+
+
 def _rows(text: str, source: str) -> Iterator[tuple[int, str, Row]]:
+    lacking = list(_OWN)
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
-        if header := _header(reader):
+        header = _header(reader)
+        if not (lacking := min(lacking, _lacking(header), key=len)):
             break
     else:
         raise GpuyardError(
-            f"{source} has no header with the columns submit, duration and gpu.",
+            f"{source} has no header with all the columns: it lacks {', '.join(lacking)}.",
             "`gpuyard simulate --help` describes the format.",
         )
     if twice := [name for name in _COLUMNS if header.count(name) > 1]:
@@ -85,6 +104,9 @@ def _rows(text: str, source: str) -> Iterator[tuple[int, str, Row]]:
         for cells in ([cell.strip() for cell in raw] for raw in reader):
             if any(cells[len(header) :]):
                 raise csv.Error("there are more cells than the header has")
+            if next(filter(None, cells), "").lower() == "total":
+                message = f"{source}, line {reader.line_num}: this looks like a row of totals."
+                raise GpuyardError(message, "Remove it. If it is a job, give it another name.")
             if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
                 cells += [""] * len(header)
                 yield reader.line_num, delimiter, dict(zip(header, cells, strict=False))
@@ -94,14 +116,18 @@ def _rows(text: str, source: str) -> Iterator[tuple[int, str, Row]]:
 
 
 def _header(reader: Iterator[list[str]]) -> list[str]:
-    try:
+    """Reads up to it. If there is none, returns the line that comes nearest."""
+    nearest: list[str] = []
+    with suppress(csv.Error):  # Quoted cells look broken under the wrong delimiter.
         for cells in islice(reader, _HEADER_WITHIN):
-            names = [cell.strip().lower() for cell in cells]
-            if set(names) >= set(_OWN) or set(names) >= set(_OPENB):
-                return names
-    except csv.Error:
-        pass  # Quoted cells look broken under the wrong delimiter.
-    return []
+            names = ["_".join(cell.lower().split()) for cell in cells]
+            if not _lacking(nearest := min(nearest, names, key=lambda n: len(_lacking(n)))):
+                break
+    return nearest
+
+
+def _lacking(header: list[str]) -> list[str]:
+    return min(([c for c in columns if c not in header] for columns in (_OWN, _OPENB)), key=len)
 
 
 def _with_points(row: Row) -> Row:
@@ -145,7 +171,7 @@ def _gpu(row: Row) -> str | float:
 def _moment(row: Row, column: str) -> float:
     advice = "Give seconds, such as 90.5, or a time such as 2026-03-01T09:30:00Z."
     if not _DATE.fullmatch(row[column]):
-        return _number(row, column, advice, lambda n: n >= 0)
+        return _seconds(row, column, advice)
     try:
         moment = datetime.fromisoformat(row[column])
     except ValueError:
@@ -153,8 +179,10 @@ def _moment(row: Row, column: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def _seconds(row: Row, column: str) -> float:
-    return _number(row, column, "Give seconds, such as 3600 or 90.5.", lambda n: n >= 0)
+def _seconds(row: Row, column: str, advice: str = "Give seconds, such as 3600 or 90.5.") -> float:
+    if (seconds := _number(row, column, advice, lambda n: n >= 0)) > MOST_SECONDS:
+        raise _BadCell(column, "That is over 300 years. Give seconds, not milliseconds.")
+    return seconds
 
 
 def _number(row: Row, column: str, advice: str, valid: Callable[[float], bool]) -> float:

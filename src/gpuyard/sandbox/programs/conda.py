@@ -89,7 +89,8 @@ async def _download(pin: Pin, archive: Path, progress: Progress) -> None:
         from rattler.package_streaming import download_to_writer
     except ImportError:
         raise GpuyardError(
-            "Fetching the sandbox's programs needs py-rattler.", "Install gpuyard[sandbox]."
+            "Fetching the sandbox's programs needs py-rattler.",
+            "Run `pip install 'gpuyard[sandbox]'`.",
         ) from None
 
     url = f"{Channel('conda-forge').base_url.rstrip('/')}/{pin.platform}/{archive.name}"

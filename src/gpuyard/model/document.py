@@ -1,0 +1,204 @@
+"""YAML and JSON as values that remember where they were written.
+
+Values are what kubectl and Helm would make of them, so `off` is false and `580.10` is a number.
+Keys are always text.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec.structs import replace
+
+from gpuyard.errors import GpuyardError
+
+MOST_DEPTH = 50
+MOST_VALUES = 100_000
+
+Steps = tuple[str | int, ...]
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_WORDS = {
+    spelling: value
+    for value, words in {True: "true yes on y", False: "false no off n", None: "null ~"}.items()
+    for word in words.split()
+    for spelling in (word, word.title(), word.upper())
+} | {"": None}
+# Longer runs of digits fit no 64-bit number, and stay text.
+_INTEGERS = {
+    8: re.compile(r"[-+]?0o?[0-7]{1,22}"),
+    10: re.compile(r"[-+]?[0-9]{1,20}"),
+    16: re.compile(r"[-+]?0[xX][0-9a-fA-F]{1,16}"),
+}
+_FLOAT = re.compile(r"[-+]?(\.[0-9]{1,99}|[0-9]{1,99}(\.[0-9]{0,99})?)([eE][-+]?[0-9]{1,2})?")
+_JSON_ESCAPE = re.compile(r"\\\\|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})")
+_PASTED = {
+    "```": "Remove Markdown's ``` lines.",
+    "\xa0": "Replace the no-break spaces, which come from web pages, with plain ones.",
+    "\t": "Indent with spaces, not tabs.",
+}
+_HARMLESS_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq")} | {None, "!"}
+
+
+class Document(msgspec.Struct, frozen=True):
+    """A document, or any value within one. The `line` of a mapping's value is that of its key."""
+
+    file: str
+    line: int
+    value: Any = None
+    children: dict[str | int, "Document"] = {}
+    written: str = ""  # A scalar as it was spelled.
+    block_line: int = 0  # Where the text of a `|` block begins.
+
+    def at(self, *path: str | int) -> "Document":
+        """What is at `path`; if nothing is, None on the line of the nearest key that exists."""
+        found = self
+        for step in path:
+            found = found.children.get(step) or Document(found.file, found.line)
+        return found
+
+    def line_of(self, path: Sequence[str | int]) -> int:
+        return self.at(*path).line
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def decode(data: bytes, name: str) -> str:
+    # Windows PowerShell's `>` writes UTF-16.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise GpuyardError(f"{name}:{line}: this is not UTF-8.", "Save it as UTF-8.") from error
+    # `cat` leaves the marks of the files that it joins.
+    return text.replace("\n\ufeff", "\n")
+
+
+def parse(text: str, file: str, outer: Document | None = None) -> list[Document]:
+    """The documents that are not empty. `outer` is the string that holds `text`, if one does."""
+    return _Parser(file, outer).parse(text)
+
+
+def _yaml_escape(match: re.Match[str]) -> str:
+    """JSON spells some characters as two surrogates, which YAML refuses."""
+    character = json.loads(f'"{match[0]}"')
+    return f"\\U{ord(character):08x}"
+
+
+def _advice(text: str, index: int) -> str:
+    """The parser often stops some lines after the cause, and comments do not count."""
+    lines = text.split("\n", index + 1)[: index + 1]
+    near = "\n".join([each for each in lines if each.partition("#")[0].strip()][-2:])
+    found = (advice for sign, advice in _PASTED.items() if sign in near)
+    return next(found, "Check quotes, brackets and indentation.")
+
+
+def _plain(text: str) -> Any:
+    if text in _WORDS:
+        return _WORDS[text]
+    digits = text if text.startswith("_") else text.replace("_", "")
+    for base, pattern in _INTEGERS.items():
+        if pattern.fullmatch(digits):
+            return int(digits, base)
+    return float(digits) if _FLOAT.fullmatch(digits) else text
+
+
+class _Parser:
+    """Builds from events, because PyYAML's composer has no limits and lets keys repeat."""
+
+    def __init__(self, file: str, outer: Document | None = None) -> None:
+        self._file = file
+        self._outer = outer
+        self._events: Iterator[Any] = iter(())
+        self._anchors: dict[str, Document] = {}
+        self._values = 0
+
+    def parse(self, text: str) -> list[Document]:
+        if text.lstrip().startswith("{"):
+            text = _JSON_ESCAPE.sub(_yaml_escape, text)
+        try:
+            self._events = yaml.parse(text, _LOADER)
+            found = [
+                self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent)
+            ]
+        except yaml.MarkedYAMLError as error:
+            index = error.problem_mark.line if error.problem_mark else 0
+            message = f"this is not YAML: {' '.join(filter(None, [error.problem, error.context]))}."
+            raise self._error(self._line(index), message, _advice(text, index)) from error
+        except yaml.reader.ReaderError as error:
+            line = self._line(text.encode().count(b"\n", 0, error.position))
+            raise self._error(line, "this holds a control character.", "Remove it.") from error
+        return [each for each in found if each.value is not None]
+
+    def _line(self, index: int) -> int:
+        if not self._outer:
+            return index + 1
+        return self._outer.block_line + index if self._outer.block_line else self._outer.line
+
+    def _error(self, line: int, message: str, next_step: str) -> GpuyardError:
+        return GpuyardError(f"{self._file}:{line}: {message}", next_step)
+
+    def _count(self, line: int, depth: int, repeated: Iterable[Document] = ()) -> None:
+        self._values += 1
+        if depth > MOST_DEPTH:
+            raise self._error(line, f"this is nested over {MOST_DEPTH} deep.", "Flatten it.")
+        if self._values > MOST_VALUES:
+            message = f"the file has over {MOST_VALUES:,} values, counting what aliases repeat."
+            raise self._error(line, message, "Split it up.")
+        for each in repeated:
+            self._count(line, depth + 1, each.children.values())
+
+    def _node(self, event: Any, depth: int) -> Document:
+        index = event.start_mark.line
+        line = self._line(index)
+        if isinstance(event, yaml.AliasEvent):
+            if (node := self._anchors.get(event.anchor or "")) is None:
+                message = f"*{event.anchor} refers to no anchor that ends above it."
+                raise self._error(line, message, "If it is text, put it in quotes.")
+            self._count(line, depth, node.children.values())
+            return replace(node, line=line)
+        self._count(line, depth)
+        if event.tag not in _HARMLESS_TAGS:
+            raise self._error(line, f"the tag {event.tag} is not supported.", "Remove it.")
+        if isinstance(event, yaml.ScalarEvent):
+            value = event.value if event.style or event.tag else _plain(event.value)
+            block_line = self._line(index + 1) if event.style == "|" else 0
+            node = Document(self._file, line, value, written=event.value, block_line=block_line)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            items = list(self._within(depth))
+            node = Document(self._file, line, [i.value for i in items], dict(enumerate(items)))
+        else:
+            node = self._mapping(line, self._within(depth))
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _within(self, depth: int) -> Iterator[Document]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield self._node(event, depth + 1)
+
+    def _mapping(self, line: int, nodes: Iterator[Document]) -> Document:
+        children: dict[str | int, Document] = {}
+        for key, child in zip(nodes, nodes, strict=True):
+            if isinstance(key.value, dict | list):
+                next_step = "If this is a Helm template, give what `helm template` makes of it."
+                raise self._error(key.line, "a key must be text.", next_step)
+            if first := children.get(key.written):
+                message = f"the key {key.written!r} is already on line {first.line}."
+                raise self._error(key.line, message, "Keep one, or part two objects with `---`.")
+            children[key.written] = replace(child, line=key.line)
+        if merge := children.pop("<<", None):
+            for base in merge.children.values() if isinstance(merge.value, list) else [merge]:
+                if not isinstance(base.value, dict):
+                    raise self._error(merge.line, "`<<` takes mappings.", "Write `<<: *anchor`.")
+                children |= {
+                    key: each for key, each in base.children.items() if key not in children
+                }
+        return Document(self._file, line, {k: each.value for k, each in children.items()}, children)

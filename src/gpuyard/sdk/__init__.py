@@ -1,0 +1,19 @@
+"""gpuyard's Python API. Only the names below are kept stable from release to release."""
+
+from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.host.inspection import Inspection
+from gpuyard.planner.replay.comparison import Comparison
+from gpuyard.sdk.inspection import inspect
+from gpuyard.sdk.plans import Outlook, plan
+from gpuyard.sdk.replays import simulate
+
+__all__ = [
+    "Comparison",
+    "GpuyardError",
+    "Inspection",
+    "Outlook",
+    "UsageError",
+    "inspect",
+    "plan",
+    "simulate",
+]

@@ -1,0 +1,27 @@
+"""Replaying a trace from a file."""
+
+from pathlib import Path
+
+from gpuyard.compat import documents
+from gpuyard.errors import UsageError
+from gpuyard.planner.replay import trace
+from gpuyard.planner.replay.comparison import Comparison, Progress, compare
+from gpuyard.sandbox.simulator.spec import parse_gpus
+
+
+def simulate(
+    file: Path | str,
+    gpus: str = "h100-80gb:8",
+    nodes: int = 1,
+    *,
+    progress: Progress = lambda *_: None,
+) -> Comparison:
+    """Replays a CSV trace with whole GPUs, the best static MIG layout, and slices on demand.
+
+    Each of the `nodes` has `gpus`. `progress` gets a stage's name, and the part that is done.
+    """
+    cards = parse_gpus(gpus).cards
+    if len(set(cards)) != 1:
+        raise UsageError(f"{gpus!r} is not one model of GPU.", "Write it like h100-80gb:8.")
+    text = documents.text_of(file, trace.MOST_BYTES, "CSV")
+    return compare(trace.read(text, documents.name_of(file)), cards[0], len(cards), nodes, progress)
