@@ -35,3 +35,5 @@ STARTUP_TAINT = "startup-taint.cluster-autoscaler.kubernetes.io/gpuyard"
 LEAVING_TAINT = f"{GROUP}/leaving"
 # On a pool's node, with the time at which its GPUs were first allocatable.
 ARRIVED_ANNOTATION = f"{GROUP}/arrived"
+# On a GpuPool, with the time at which `pool delete` began. The controller then leaves it alone.
+DELETING_ANNOTATION = f"{GROUP}/deleting"

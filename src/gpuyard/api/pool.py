@@ -1,7 +1,7 @@
 """GpuPool: machines of one type that a cloud adds and removes, and who decides when."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args, get_type_hints
 
 from msgspec import Meta, field
 
@@ -67,6 +67,13 @@ class PoolSpec(Model, frozen=True, kw_only=True):
     eks: Eks | None = None
     aks: Aks | None = None
 
+
+# The type of each provider's own part of the spec, for those that have one.
+PROVIDER_PARTS: dict[str, type[Model]] = {
+    name: get_args(hint)[0]
+    for name, hint in get_type_hints(PoolSpec).items()
+    if name in get_args(ProviderName)
+}
 
 CheckedSpec = Annotated[
     PoolSpec,

@@ -1,4 +1,4 @@
-"""Names of nodes and pods for the shell's Tab key."""
+"""Names of nodes, pods and pools for the shell's Tab key."""
 
 import asyncio
 
@@ -18,6 +18,10 @@ def nodes(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
 
 def pods(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
     return _names(ctx, kinds.POD, typed)
+
+
+def pools(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    return _names(ctx, kinds.GPU_POOL, typed)
 
 
 def _names(ctx: click.Context, kind: kinds.Kind, typed: str) -> list[str]:

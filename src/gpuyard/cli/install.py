@@ -13,11 +13,9 @@ from gpuyard.api import names
 from gpuyard.cli import cluster
 from gpuyard.cli.output import console, print_json
 from gpuyard.errors import UsageError
-from gpuyard.install import apply, manifests, rollout
+from gpuyard.install import apply, manifests, preflight, rollout
 from gpuyard.install.options import MOST_CONTROLLERS, Injection, InstallOptions, Platform
-from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import MetadataOnly
 from gpuyard.model.words import some
 
 
@@ -119,9 +117,8 @@ def command(
 
 async def _sandbox_image(connect: Callable[[], Client]) -> str:
     async with connect() as client:
-        system = await client.get(kinds.NAMESPACE, "kube-system", MetadataOnly)
-    if image := system.metadata.annotations.get(f"{names.GROUP}/sandbox-image"):
-        return image
+        if image := await preflight.sandbox_image(client):
+            return image
     raise UsageError(
         "This cluster is not a sandbox, so gpuyard does not know which image to run.",
         "Push gpuyard's image to a registry that the nodes can reach, and pass it as --image.",

@@ -24,6 +24,7 @@ COMMANDS = {
     "why": "Say why a pod has no GPU, and what to do about it.",
     "doctor": "Check a cluster or this host for the known pitfalls.",
     "gpu": "Quarantine a GPU by hand, or release it.",
+    "pool": "Make and delete pools of GPU nodes that scale from zero.",
     "mig": "Plan, apply, check or export MIG layouts with no cluster.",
     "host": "Prepare this machine for NVIDIA's driver.",
     "simulate": "Replay a workload trace against ways of cutting GPUs.",

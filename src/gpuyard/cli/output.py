@@ -1,8 +1,12 @@
 """How commands print: results on standard output, progress on standard error."""
 
+import sys
+
 import click
 import msgspec
 from rich.console import Console
+
+from gpuyard.errors import UsageError
 
 output_option = click.option(
     "-o",
@@ -21,3 +25,10 @@ def console(*, stderr: bool = False) -> Console:
 
 def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def confirm() -> None:
+    """Returns only on a yes."""
+    if not sys.stdin.isatty():
+        raise UsageError("There is no terminal to ask on.", "Pass --yes to go ahead.")
+    click.confirm("Go ahead?", abort=True, err=True)

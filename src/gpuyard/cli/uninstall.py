@@ -1,7 +1,6 @@
 """gpuyard uninstall"""
 
 import asyncio
-import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,8 +9,7 @@ import click
 
 from gpuyard.api import names
 from gpuyard.cli import cluster
-from gpuyard.cli.output import console
-from gpuyard.errors import UsageError
+from gpuyard.cli.output import confirm, console
 from gpuyard.install import marks, sweep, uninstall
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -62,9 +60,7 @@ def command(
     if dry_run or (plan.empty and not forget_resources):
         return
     if not yes:
-        if not sys.stdin.isatty():
-            raise UsageError("There is no terminal to ask on.", "Pass --yes to go ahead.")
-        click.confirm("Go ahead?", abort=True, err=True)
+        confirm()
     left = asyncio.run(_remove(client, plan, force, forget_resources, timeout))
     say("\n".join(["gpuyard is removed.", *left]))
 

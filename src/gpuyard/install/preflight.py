@@ -56,14 +56,25 @@ async def survey(client: Client) -> Survey:
             "Nothing was changed. Use `helm upgrade`.",
         )
     nodes = await client.list(kinds.NODE, Node)
-    labels = {key for node in nodes for key in node.metadata.labels}
-    serves_scc = await inventory.serves(client, kinds.SECURITY_CONSTRAINTS)
     return Survey(
-        platforms.detect(version, labels, serves_scc=serves_scc),
+        await platform(client),
         nodes,
         await inventory.find(client, kinds.RUNTIME_CLASS, RUNTIME_CLASS, _RuntimeClass),
         has_agents=agents is not None,
     )
+
+
+async def platform(client: Client) -> Platform:
+    nodes = await client.list(kinds.NODE, MetadataOnly)
+    labels = {key for node in nodes for key in node.metadata.labels}
+    serves_scc = await inventory.serves(client, kinds.SECURITY_CONSTRAINTS)
+    return platforms.detect(await client.version(), labels, serves_scc=serves_scc)
+
+
+async def sandbox_image(client: Client) -> str:
+    """gpuyard's image in a sandbox, and empty in any other cluster."""
+    system = await client.get(kinds.NAMESPACE, "kube-system", MetadataOnly)
+    return system.metadata.annotations.get(f"{names.GROUP}/sandbox-image", "")
 
 
 def check_version(version: str) -> None:

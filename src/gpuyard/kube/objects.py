@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from gpuyard.api import meta, names
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.api.pool import PoolSpec, PoolStatus
@@ -170,6 +171,13 @@ class GpuPool(Slim, frozen=True, kw_only=True):
     metadata: Meta = Meta()
     spec: PoolSpec
     status: PoolStatus = PoolStatus()
+
+    @property
+    def deleting(self) -> bool:
+        return names.DELETING_ANNOTATION in self.metadata.annotations
+
+    def condition(self, type: str) -> meta.Condition | None:
+        return next((each for each in self.status.conditions if each.type == type), None)
 
 
 class GpuPolicy(Slim, frozen=True):

@@ -17,6 +17,7 @@ from gpuyard.planner.pools import Hindrance, Prospect, Source, prospect
 BACKED_OFF = "PoolBackedOff"
 STOPPED = "PoolStopped"
 NOT_READY = "PoolNotReady"
+DELETING = "PoolDeleting"
 LEFT_TO_AUTOSCALER = "LeftToAutoscaler"
 
 
@@ -81,6 +82,9 @@ def closure(pool: GpuPool, group: GroupStatus, now: float) -> Hindrance | None:
     """Why gpuyard would order no node from this group, however much room the pool has."""
     name, status = pool.metadata.name, pool.status
     retry = f"`gpuyard pool scale {name} --retry`"
+    if pool.deleting:
+        then = f"`gpuyard pool delete {name}` finishes that, and `pool create` undoes it."
+        return Hindrance(DELETING, f"Pool {name} is being deleted. {then}")
     if pool.spec.scaler != "gpuyard":
         return Hindrance(LEFT_TO_AUTOSCALER, f"Pool {name} is scaled by {pool.spec.scaler}.")
     ready = next((each for each in status.conditions if each.type == READY), None)

@@ -1,0 +1,217 @@
+"""The flags that describe a pool. Those of a provider are made from its part of the spec."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args, get_type_hints
+
+import click
+import msgspec
+from msgspec import inspect as types
+from msgspec.structs import replace
+
+from gpuyard.api.pool import MOST_NODES, PROVIDER_PARTS, PoolSpec, PoolTaint, ProviderName
+from gpuyard.errors import UsageError
+from gpuyard.model.pool import mistakes
+
+_RENAMED = {"instance_type": "--type", "disk_gib": "--disk-size"}
+_METAVARS = {
+    "instance_type": "TYPE",
+    "disk_gib": "GIB",
+    "idle_timeout": "DURATION",
+    "boot_timeout": "DURATION",
+    "labels": "KEY=VALUE",
+    "taints": "KEY[=VALUE]:EFFECT",
+    "adopt": "GROUP",
+}
+_HELP = {
+    "provider": "The cloud. Default: the cluster's.",
+    "instance_type": "The cloud's name for the type of machine.",
+    "zones": "A zone to use. Default: every one that offers the type.",
+    "adopt": "An existing group to use. gpuyard then makes and deletes none.",
+    "taints": "A taint of its nodes.",
+    "labels": "A label of its nodes.",
+}
+_SEE_HELP = "See `gpuyard pool create --help`."
+_EFFECTS = get_args(get_type_hints(PoolTaint)["effect"])
+# Stands in for what was not given, and objects to nothing that was.
+ANY = PoolSpec(provider="sandbox", instance_type="unknown", max=MOST_NODES)
+
+
+def _fields(struct: type) -> dict[str, types.Field]:
+    info = types.type_info(struct)
+    assert isinstance(info, types.StructType)
+    return {field.name: field for field in info.fields}
+
+
+_COMMON = {
+    name: field
+    for name, field in _fields(PoolSpec).items()
+    if name not in PROVIDER_PARTS and name != "retry"
+}
+# By name, then by provider: several may have a field of one name, and then share its flag.
+_OWN: dict[str, dict[str, types.Field]] = defaultdict(dict)
+for _provider, _part in PROVIDER_PARTS.items():
+    for _name, _field in _fields(_part).items():
+        _OWN[_name][_provider] = _field
+
+
+def _plain(field: types.Field) -> tuple[types.Type, str]:
+    """Its type and its description."""
+    if isinstance(field.type, types.Metadata):
+        return field.type.type, (field.type.extra_json_schema or {}).get("description", "")
+    return field.type, ""
+
+
+def _repeats(field: types.Field) -> bool:
+    return isinstance(_plain(field)[0], types.VarTupleType | types.DictType)
+
+
+def _flag(field: types.Field) -> str:
+    name = field.name.removesuffix("s") if _repeats(field) else field.name
+    return _RENAMED.get(name, f"--{name.replace('_', '-')}")
+
+
+def _option(field: types.Field, help: str, *, hidden: bool) -> click.Option:
+    flag, info = _flag(field), _plain(field)[0]
+    metavar: str | None = _METAVARS.get(field.name, flag.rpartition("-")[2].upper())
+    kind: Any = str
+    match info:
+        case types.BoolType():
+            flag, kind, metavar = f"{flag}/--no-{flag[2:]}", bool, None
+        case types.LiteralType():
+            kind, metavar = click.Choice(info.values), None
+        case types.IntType():
+            unbounded = info.ge is None and info.le is None
+            kind = int if unbounded else click.IntRange(info.ge, info.le)
+            metavar = _METAVARS.get(field.name, "N")
+    return click.Option(
+        [flag, field.name],
+        type=kind,
+        metavar=metavar,
+        multiple=_repeats(field),
+        default=() if _repeats(field) else None,
+        help=help + " May be repeated." * _repeats(field),
+        hidden=hidden,
+    )
+
+
+def common(*names: str, hidden: bool = False) -> list[click.Parameter]:
+    fields = [_COMMON[name] for name in names]
+    return [_option(f, _HELP.get(f.name) or _plain(f)[1], hidden=hidden) for f in fields]
+
+
+def options(*, only_cloud: bool = False) -> list[click.Parameter]:
+    """With `only_cloud`, the help leaves out those that say nothing of where the pool is."""
+    found: list[click.Parameter] = []
+    for name in _COMMON:
+        found += common(name, hidden=only_cloud and name not in ("provider", "adopt"))
+    gpus = "sandbox: A node's GPUs, such as l4:1. It takes the place of --type."
+    found.append(click.Option(["--gpus"], metavar="GPUS", help=gpus, hidden=only_cloud))
+    for fields in _OWN.values():
+        users = defaultdict(list)
+        for provider, field in fields.items():
+            users[_plain(field)[1]].append(provider)
+        help = " ".join(f"{', '.join(providers)}: {text}" for text, providers in users.items())
+        found.append(_option(next(iter(fields.values())), help, hidden=False))
+    return found
+
+
+class Given:
+    """The values of those flags. Refuses at once what is wrong whatever the cluster has."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        given = {key: value for key, value in values.items() if value not in (None, ())}
+        self.empty = not given
+        self._gpus = given.pop("gpus", None)
+        self._own = {key: given.pop(key) for key in _OWN if key in given}
+        if self._gpus is not None:
+            if "instance_type" in given:
+                raise UsageError("--gpus takes the place of --type.", "Give one of them.")
+            given["instance_type"] = self._gpus
+        if given.get("instance_type") == "":
+            raise UsageError("The type of machine is empty.", "Give one, such as g5.xlarge.")
+        if "labels" in given:
+            given["labels"] = _labels(given["labels"])
+        if "taints" in given:
+            given["taints"] = tuple(map(_taint, given["taints"]))
+        self._common = given
+        self.provider: ProviderName | None = given.get("provider")
+        if self.provider:
+            self._refuse_foreign(self.provider)
+        _checked(replace(ANY, **given))
+
+    def onto(self, old: PoolSpec) -> PoolSpec:
+        """What is not given stays as it is. Labels are added to those that are there."""
+        provider = self.provider or old.provider
+        self._refuse_foreign(provider)
+        labels = old.labels | self._common.get("labels", {})
+        parts: dict[str, Any] = dict.fromkeys(PROVIDER_PARTS)
+        if provider in parts:
+            parts[provider] = self._part(provider, getattr(old, provider))
+        return _checked(replace(old, **self._common | parts | {"labels": labels}))
+
+    def new(self, provider: ProviderName) -> PoolSpec:
+        self._refuse_foreign(provider)
+        lacking = [_flag(f) for f in _COMMON.values() if f.required and f.name not in self._common]
+        names = {"--type": "--gpus"} if provider == "sandbox" else {}
+        if flags := [names.get(flag, flag) for flag in lacking if flag != "--provider"]:
+            flags += self._lacking(provider)
+            raise UsageError(f"A new pool on {provider} needs {', '.join(flags)}.", _SEE_HELP)
+        return self.onto(replace(ANY, provider=provider))
+
+    def _part(self, provider: str, old: msgspec.Struct | None) -> msgspec.Struct:
+        part = PROVIDER_PARTS[provider]
+        if not old and (flags := list(self._lacking(provider))):
+            raise UsageError(f"A pool on {provider} needs {', '.join(flags)}.", _SEE_HELP)
+        values = msgspec.to_builtins(old) or {}
+        for name, value in self._own.items():
+            field = _OWN[name][provider]
+            mapping = isinstance(_plain(field)[0], types.DictType)
+            values[field.encode_name] = _labels(value, _flag(field)) if mapping else value
+        try:
+            return msgspec.convert(values, part)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"A flag of {provider} is wrong: {error}.", _SEE_HELP) from None
+
+    def _lacking(self, provider: str) -> Iterator[str]:
+        for name, fields in _OWN.items():
+            if provider in fields and fields[provider].required and not self._own.get(name):
+                yield _flag(fields[provider])
+
+    def _refuse_foreign(self, provider: str) -> None:
+        homes = {_flag(next(iter(_OWN[name].values()))): list(_OWN[name]) for name in self._own}
+        for flag, providers in (homes | ({"--gpus": ["sandbox"]} if self._gpus else {})).items():
+            if provider not in providers:
+                raise UsageError(
+                    f"{flag} is for {' and '.join(providers)}, and this pool is on {provider}.",
+                    "Leave it out, or check --provider and the context.",
+                )
+
+
+def _checked(spec: PoolSpec) -> PoolSpec:
+    flags: dict[object, str] = {field.encode_name: _flag(field) for field in _COMMON.values()}
+    if found := [f"{flags[each.path[0]]}: {each.message}" for each in mistakes(spec)]:
+        raise UsageError("\n".join(found))
+    return spec
+
+
+def _labels(pairs: tuple[str, ...], flag: str = "--label") -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise UsageError(f"{flag}: give KEY=VALUE, not {pair!r}.")
+        if found.setdefault(key, value) != value:
+            raise UsageError(f"{flag}: {key!r} is given two values.")
+    return found
+
+
+def _taint(text: str) -> PoolTaint:
+    pair, _, effect = text.rpartition(":")
+    if effect not in _EFFECTS:
+        raise UsageError(
+            f"--taint: give KEY=VALUE:EFFECT or KEY:EFFECT, not {text!r}.",
+            f"The effects are {', '.join(_EFFECTS)}.",
+        )
+    key, _, value = pair.partition("=")
+    return msgspec.convert({"key": key, "value": value, "effect": effect}, PoolTaint)

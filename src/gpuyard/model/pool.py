@@ -1,0 +1,65 @@
+"""What can be wrong with a pool in any cloud."""
+
+import re
+from collections.abc import Iterator
+
+from gpuyard.api import names
+from gpuyard.api.policy import OUTPUT_LABEL
+from gpuyard.api.pool import DURATION, PROVIDER_PARTS, PoolSpec, seconds
+from gpuyard.model.policy import Mistake
+
+# The clouds' names for groups and roles are made of it and a zone, in 63 characters.
+_NAME = re.compile(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?")
+_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_PART = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_PART}(\.{_PART})*/)?{_WORD}")
+_WORD_RULE = "up to 63 letters, digits, -, _ and dots, with a letter or digit at each end"
+
+
+def name_mistake(name: str) -> str:
+    if _NAME.fullmatch(name):
+        return ""
+    return "use up to 40 lower-case letters and digits, joined by -, with a letter first."
+
+
+def mistakes(spec: PoolSpec) -> Iterator[Mistake]:
+    """What the types let through. Paths have the keys of a manifest."""
+    if spec.min > spec.max:
+        yield Mistake(("min",), f"{spec.min} is above the max of {spec.max}.")
+    for key, duration in (("idleTimeout", spec.idle_timeout), ("bootTimeout", spec.boot_timeout)):
+        if not re.fullmatch(DURATION, duration):
+            yield Mistake((key,), f"give a duration such as 90s, 10m or 1h30m, not {duration!r}.")
+        elif key == "bootTimeout" and not seconds(duration):
+            yield Mistake((key,), "no machine boots in no time. Give a duration such as 15m.")
+    for part in PROVIDER_PARTS:
+        if part != spec.provider and getattr(spec, part):
+            yield Mistake((part,), f"this is not for the provider {spec.provider}.")
+    yield from _mark_mistakes(spec)
+    for key, values in (("zones", spec.zones), ("adopt", spec.adopt)):
+        for position, value in enumerate(values):
+            if not value or value in values[:position]:
+                yield Mistake((key, position), f"{value!r} is empty, or is given twice.")
+
+
+def _mark_mistakes(spec: PoolSpec) -> Iterator[Mistake]:
+    for key, value in spec.labels.items():
+        if message := _pair_mistake(key, value):
+            yield Mistake(("labels", key), message)
+        elif re.fullmatch(OUTPUT_LABEL, key):
+            yield Mistake(("labels", key), f"the agent writes {key}. Use a key of your own.")
+    marks = [(taint.key, taint.effect) for taint in spec.taints]
+    for position, taint in enumerate(spec.taints):
+        if message := _pair_mistake(taint.key, taint.value):
+            yield Mistake(("taints", position), message)
+        elif marks[position] in marks[:position]:
+            yield Mistake(("taints", position), f"{taint.key} has that effect already.")
+
+
+def _pair_mistake(key: str, value: str) -> str:
+    if not _KEY.fullmatch(key):
+        return f"{key!r} cannot be a key. After any prefix such as example.com/, use {_WORD_RULE}."
+    if value and not re.fullmatch(_WORD, value):
+        return f"{value!r} cannot be a value. Use {_WORD_RULE}."
+    if key.startswith(f"{names.GROUP}/") or key == names.STARTUP_TAINT:
+        return f"{key} is kept for gpuyard. Use a key of your own."
+    return ""

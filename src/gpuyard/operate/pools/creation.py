@@ -1,0 +1,154 @@
+"""Plans a new pool, or what an earlier run has left undone."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gpuyard.api import names
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds import provider_of
+from gpuyard.clouds.provider import Blueprint, Group, Step
+from gpuyard.errors import GpuyardError
+from gpuyard.install import inventory
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuPolicy, GpuPool, Node
+from gpuyard.kube.pools import DaemonSet, daemons_of
+from gpuyard.kube.workloads import host_of
+from gpuyard.operate.pools import settings, stored
+from gpuyard.operate.pools.members import members
+from gpuyard.planner.placement import admits
+from gpuyard.planner.pools import Prospect, prospect
+
+
+class Creation(Struct, frozen=True, kw_only=True):
+    """`steps` are the blueprint's, and then the one that writes the GpuPool.
+
+    `prospect` is None if a new node would refuse its policy, and a warning then says why.
+    """
+
+    blueprint: Blueprint
+    prospect: Prospect | None
+    warnings: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+
+async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
+    settings.check_name(name)
+    settings.check(spec)
+    pools = {each.metadata.name: each for each in await stored.read(client)}
+    old = pools.pop(name, None)
+    if old:
+        fixed = settings.changes(old.spec, spec).keys() & {("provider",), ("instanceType",)}
+        _refuse_changes(old, spec, sorted(fixed))
+    _refuse_taken(spec, spec.adopt, list(pools.values()))
+    await client.apply(_manifest(name, spec), dry_run=True)
+
+    blueprint = await provider_of(name, spec, client).plan_create()
+    _refuse_taken(spec, [group.name for group in blueprint.groups], list(pools.values()))
+    _refuse_owned(spec, blueprint.groups)
+    if old:
+        # What the provider only fills in, or makes of the same flags as before, is no change.
+        asked = settings.changes(old.spec, spec).keys() & settings.changes(old.spec, blueprint.spec)
+        built_in = sorted(path for path in asked if path[0] not in settings.ADJUSTABLE)
+        if built_in and await provider_of(name, old.spec, client).groups():
+            _refuse_changes(old, spec, built_in)
+
+    warnings = [each async for each in _homeless(client, name, blueprint, list(pools.values()))]
+    try:
+        future = await _prospect(client, name, blueprint)
+    except GpuyardError as error:
+        future = None
+        warnings.append(f"What a node will offer is not known. {error}")
+    return Creation(
+        blueprint=blueprint,
+        prospect=future,
+        warnings=tuple(warnings),
+        steps=(*blueprint.steps, *_writing(client, name, blueprint.spec, old)),
+    )
+
+
+def _manifest(name: str, spec: PoolSpec) -> dict[str, Any]:
+    head = {"apiVersion": names.API_VERSION, "kind": kinds.GPU_POOL.kind}
+    return {**head, "metadata": {"name": name}, "spec": msgspec.to_builtins(spec)}
+
+
+def _writing(client: Client, name: str, spec: PoolSpec, old: GpuPool | None) -> Iterator[Step]:
+    changed = settings.changes(old.spec, spec) if old else {}
+
+    async def create() -> None:
+        # Not applied, or a later `gpuyard apply` would drop what the provider has filled in.
+        await client.create(_manifest(name, spec))
+
+    async def update() -> None:
+        unmarked = {"annotations": {names.DELETING_ANNOTATION: None}}
+        patch = {"metadata": unmarked, "spec": settings.patch(changed)}
+        await client.patch(kinds.GPU_POOL, name, patch)
+
+    if not old:
+        yield Step(f"Create the GpuPool {name}", create)
+    elif changed:
+        yield Step(f"Change the GpuPool {name}: {settings.told(spec, changed)}", update)
+    elif old.deleting:
+        yield Step(f"Put the GpuPool {name} back in service", update)
+
+
+def _refuse_changes(old: GpuPool, spec: PoolSpec, paths: Sequence[settings.Path]) -> None:
+    if paths:
+        raise GpuyardError(
+            f"Pool {old.metadata.name} has {settings.told(old.spec, paths)}, and its groups "
+            f"cannot be changed to {settings.told(spec, paths)}.",
+            "Nothing was changed. Make another pool, and delete this one once it is empty.",
+        )
+
+
+def _refuse_taken(spec: PoolSpec, groups: Sequence[str], others: Sequence[GpuPool]) -> None:
+    for other in others:
+        its = {*other.spec.adopt, *(group.name for group in other.status.groups)}
+        if other.spec.provider == spec.provider and (shared := sorted(its.intersection(groups))):
+            raise GpuyardError(
+                f"The group {shared[0]} belongs to the pool {other.metadata.name}.",
+                "Nothing was changed. A group can be in one pool only.",
+            )
+
+
+def _refuse_owned(spec: PoolSpec, groups: Sequence[Group]) -> None:
+    for group in groups:
+        if group.owner and spec.scaler == "gpuyard":
+            raise GpuyardError(
+                f"Another engine scales the group {group.name}: {group.owner.rstrip('.')}.",
+                "Nothing was changed, since two would undo each other's work. Take the group "
+                "from that engine, or pass --scaler cluster-autoscaler.",
+            )
+
+
+async def _prospect(client: Client, name: str, blueprint: Blueprint) -> Prospect:
+    policies = [each.read() for each in await client.list(kinds.GPU_POLICY, GpuPolicy)]
+    daemons = daemons_of(await client.list(kinds.DAEMON_SET, DaemonSet))
+    group = blueprint.groups[0]
+    return prospect(name, blueprint.shape, group.labels, group.taints, policies, daemons)
+
+
+async def _homeless(
+    client: Client, name: str, blueprint: Blueprint, others: Sequence[GpuPool]
+) -> AsyncIterator[str]:
+    """A controller that runs only on nodes that come and go could never buy the first of them."""
+    # A Deployment has its pod's template in the same place.
+    controller = await inventory.find(client, kinds.DEPLOYMENT, names.CONTROLLER, DaemonSet)
+    if not controller:
+        yield "gpuyard's controller is not installed, so nothing will look after the pool."
+        return
+    if blueprint.spec.min:
+        return
+    nodes = await client.list(kinds.NODE, Node)
+    passing = set(members(name, blueprint.groups, nodes))
+    for other in others:
+        passing.update(() if other.spec.min else members(other.metadata.name, (), nodes))
+    lasting = [host_of(node, ()) for node in nodes if node.metadata.name not in passing]
+    if not admits(daemons_of([controller])[0], lasting):
+        yield (
+            "With this pool empty, no node is left for gpuyard's controller, and so nothing to "
+            "buy the first one. Keep a small node outside the pools, or pass --min 1."
+        )

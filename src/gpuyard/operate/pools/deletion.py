@@ -1,0 +1,132 @@
+"""Plans the end of a pool. Its GpuPool goes last, so that a second run finds the cloud."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from gpuyard.api import names
+from gpuyard.api.meta import timestamp
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds import provider_of
+from gpuyard.clouds.provider import Group, Provider, Step
+from gpuyard.errors import GpuyardError
+from gpuyard.install import marks, nodes
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import NotFound
+from gpuyard.kube.objects import GpuPool, Node, Taint
+from gpuyard.model.words import some
+from gpuyard.operate.pools import settings, stored
+from gpuyard.operate.pools.members import members
+
+_LEAVING = Taint(names.LEAVING_TAINT, effect="NoSchedule")
+
+
+class Deletion(Struct, frozen=True, kw_only=True):
+    """The machines of `groups` go with the pool, unless they are `adopted`."""
+
+    groups: tuple[Group, ...]
+    adopted: bool
+    nodes: tuple[str, ...]
+    gpu_pods: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+
+async def plan_delete(
+    client: Client, name: str, spec: PoolSpec | None = None, *, force: bool = False
+) -> Deletion:
+    """`spec` names the cloud of a pool whose GpuPool is gone. Only `force` ends GPU pods."""
+    pool: GpuPool | None
+    if spec is None:
+        pool = await stored.get(client, name)
+        spec = pool.spec
+    elif pool := await stored.find(client, name):
+        _refuse_other_cloud(pool, spec)
+        spec = pool.spec
+    provider = provider_of(name, spec, client)
+    groups, removal = await provider.groups(), await provider.plan_delete()
+    if not (pool or removal):
+        raise GpuyardError(
+            f"Neither the cluster nor the cloud has anything of a pool {name!r}.",
+            "Check the name, the context, and the flags that name the cloud.",
+        )
+    ours = members(name, groups, await client.list(kinds.NODE, Node))
+    gpu_pods = await _gpu_pods(client, ours)
+    _refuse_busy(name, () if force else gpu_pods)
+
+    def steps() -> Iterator[Step]:
+        if pool:
+            yield Step(f"Stop scaling the pool {name}", partial(_mark, client, name, timestamp()))
+        if groups and not spec.adopt:
+            close = partial(_close, client, name, provider, force=force)
+            yield Step("Keep new pods off its nodes", close)
+        yield from removal
+        if spec.adopt:
+            lift = partial(_retaint, client, ours, off=(names.LEAVING_TAINT, names.STARTUP_TAINT))
+            yield Step("Take gpuyard's taints off its nodes", lift)
+        if pool:
+            forget = partial(client.delete, kinds.GPU_POOL, name, uid=pool.metadata.uid)
+            yield Step(f"Delete the GpuPool {name}", forget)
+
+    return Deletion(
+        groups=tuple(groups),
+        adopted=bool(spec.adopt),
+        nodes=tuple(ours),
+        gpu_pods=tuple(gpu_pods),
+        steps=tuple(steps()),
+    )
+
+
+def _refuse_other_cloud(pool: GpuPool, spec: PoolSpec) -> None:
+    changed = settings.changes(pool.spec, spec).items()
+    if paths := [p for p, v in changed if p[0] in ("provider", spec.provider) and type(v) is str]:
+        raise GpuyardError(
+            f"Pool {pool.metadata.name} has {settings.told(pool.spec, paths[:1])}, not "
+            f"{settings.told(spec, paths[:1])}.",
+            "Nothing was changed. Check the context, or give only the pool's name.",
+        )
+
+
+async def _gpu_pods(client: Client, on: Collection[str]) -> list[str]:
+    return [pod.key for pod in await nodes.gpu_pods(client) if pod.spec.node_name in on]
+
+
+def _refuse_busy(name: str, gpu_pods: Sequence[str]) -> None:
+    if gpu_pods:
+        raise GpuyardError(
+            f"GPU pods run on the pool {name}: {some(gpu_pods)}.",
+            "Nothing was deleted. Stop them first, or pass --force.",
+        )
+
+
+async def _mark(client: Client, name: str, since: str | None) -> None:
+    with suppress(NotFound):
+        patch = {"metadata": {"annotations": {names.DELETING_ANNOTATION: since}}}
+        await client.patch(kinds.GPU_POOL, name, patch)
+
+
+async def _close(client: Client, name: str, provider: Provider, *, force: bool) -> None:
+    """Looks again, since nodes and pods may have come while somebody read the plan."""
+    ours = members(name, await provider.groups(), await client.list(kinds.NODE, Node))
+    await _retaint(client, ours, off=[_LEAVING.key], on=[_LEAVING])
+    if not force and (gpu_pods := await _gpu_pods(client, ours)):
+        await _retaint(client, ours, off=[_LEAVING.key])
+        await _mark(client, name, None)
+        _refuse_busy(name, gpu_pods)
+
+
+async def _retaint(
+    client: Client, targets: Sequence[str], *, off: Collection[str], on: Sequence[Taint] = ()
+) -> None:
+    def decide(node: marks.Node) -> dict[str, Any] | None:
+        taints = (*(each for each in node.spec.taints if each.key not in off), *on)
+        if taints == node.spec.taints:
+            return None
+        return node.patch({}, {}) | {"spec": {"taints": taints}}
+
+    for target in targets:
+        with suppress(NotFound):
+            await nodes.change(client, target, decide)
