@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 import time
 from pathlib import Path
@@ -147,6 +148,18 @@ class Cluster:
             fields=f"spec.nodeName={node}",
         )
         return pods[0] if pods else None
+
+    def run_agents_as(self, script, node):
+        """Gives the agents this Python in place of their command, and waits for that node's."""
+        container = {"name": "agent", "command": ["python3", "-c", script]}
+        patch = json.dumps({"spec": {"template": {"spec": {"containers": [container]}}}})
+        self.sandbox.kubectl("-n", names.NAMESPACE, "patch", "ds", names.AGENT, "-p", patch)
+
+        def replaced():
+            agent = self.agent(node)
+            return agent and script in agent["spec"]["containers"][0]["command"] and is_ready(agent)
+
+        eventually(replaced)
 
     def processes(self, node, module):
         """Host process IDs of the agent's `python -m module` on that node."""

@@ -4,7 +4,6 @@ GPUYARD_CHURN_PODS sets the number of pods. The full run has 300.
 """
 
 import contextlib
-import json
 import os
 import random
 import re
@@ -17,7 +16,7 @@ import pytest
 from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
-from tests.cluster.helpers import GPU, Cluster, eventually, is_ready, pod
+from tests.cluster.helpers import GPU, Cluster, eventually, pod
 
 PODS = int(os.environ.get("GPUYARD_CHURN_PODS", 30))
 NODES = ("one", "two")
@@ -79,12 +78,13 @@ def kill(pids):
 
 
 def use_of(cluster, name):
-    """(card, slice or None, start, end), from what the pod itself saw."""
+    """(card, slice or None, start, end, pod), from what the pod itself saw."""
     log = cluster.sandbox.kubectl("logs", name).stdout
     start, *listed, end = log.splitlines()
     assert listed[: len(listed) // 2] == listed[len(listed) // 2 :], "its device changed under it"
     (card,) = set(re.findall(r"GPU-[\w-]+", log))
-    return card, next(iter(re.findall(r"MIG-[\w-]+", log)), None), float(start), float(end)
+    part = next(iter(re.findall(r"MIG-[\w-]+", log)), None)
+    return card, part, float(start), float(end), name
 
 
 @pytest.mark.parametrize("disturbed", [False, True], ids=["calm", "disturbed"])
@@ -113,10 +113,12 @@ def test_short_pods_of_every_shape_all_succeed_and_never_share_a_slice(cluster, 
             if disturbed and len(uses) % 6 == 3:
                 done[disturb(cluster, *next(trouble))] += 1
 
-    for at, (card, part, start, end) in enumerate(uses):
-        for other_card, other_part, other_start, other_end in uses[:at]:
+    for at, (card, part, start, end, name) in enumerate(uses):
+        for other_card, other_part, other_start, other_end, other in uses[:at]:
             same = card == other_card and (part == other_part or not (part and other_part))
-            assert not (same and start < other_end and other_start < end)
+            assert not (same and start < other_end and other_start < end), (
+                f"{name} had {part or card} while {other} had {other_part or other_card}"
+            )
     eventually(lambda: not cluster.placeholders())
     print(f"\n{PODS} pods succeeded, through {dict(done)}")
 
@@ -150,15 +152,5 @@ def test_pods_aimed_at_a_withdrawal_fail_only_with_the_protection_off(cluster):
     cluster.set_layout("one", "all-disabled")
     assert failures_at_the_instant_of_withdrawal(cluster, 1) == []
 
-    container = {"name": "agent", "command": ["python3", "-c", UNPROTECTED]}
-    patch = json.dumps({"spec": {"template": {"spec": {"containers": [container]}}}})
-    cluster.sandbox.kubectl("-n", names.NAMESPACE, "patch", "ds", names.AGENT, "-p", patch)
-
-    def replaced():
-        agent = cluster.agent("one")
-        return (
-            agent and UNPROTECTED in agent["spec"]["containers"][0]["command"] and is_ready(agent)
-        )
-
-    eventually(replaced)
+    cluster.run_agents_as(UNPROTECTED, "one")
     assert failures_at_the_instant_of_withdrawal(cluster, 4) == ["UnexpectedAdmissionError"]

@@ -24,6 +24,9 @@ import asyncio, logging, pathlib, re, signal, types
 from gpuyard.kubelet import deviceplugin_pb2 as pb, plugin
 
 class Allocator:
+    async def taken(self, resource, ids):
+        return {}
+
     def prefer(self, free, required, size):
         return [device.id for device in free][:size]
 

@@ -195,6 +195,7 @@ def test_a_quarantine_is_told_with_who_and_why(cluster, holder, create):
 
 def test_a_fault_is_told_to_the_pod_on_the_gpu_and_to_one_that_waits(cluster, holder, create):
     machine = cluster.sandbox.node("plain").machine
+    cluster.wait_allocatable("plain", 2)
     for gpu in (0, 1):
         machine.fault(gpu, "ecc")
     cluster.wait_allocatable("plain", 0)
@@ -281,7 +282,10 @@ def test_a_refused_time_slicing_request_is_told_in_the_agents_words(cluster, cre
 
 def test_a_missing_driver_and_then_its_rollout_are_named(cluster, create):
     cluster.set_policy("shared", nodeSelector={"pool": "h100"}, driver={"source": "host"})
+    # On its way from four replicas to two GPUs the count passes through zero.
+    cluster.wait_allocatable("plain", 2)
     cluster.sandbox.node("plain").machine.remove_driver()
+    cluster.wait_reason("plain", "DriverReady", "DriverMissing")
     cluster.wait_allocatable("plain", 0)
     name = create(pod("plain"))
     refused(cluster, name, "DriverNotReady", "No NVIDIA driver")

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 
 from gpuyard.agent.cluster import Cluster
@@ -64,6 +64,25 @@ class Books:
             workloads=workloads,
             placeholders=placeholders,
         )
+
+    async def taken(self, resource: str, ids: Set[str]) -> dict[str, str | None]:
+        """Those of `ids` that a pod may hold right now, each with that pod if kubelet names it.
+
+        Kubelet writes its checkpoint before it admits the next pod, so what is not there is free.
+        """
+        entries = checkpoint.read(self._plugins) if ids else ()
+        recorded = {id for e in entries if e.resource == resource for id in e.ids if id in ids}
+        if not recorded:
+            return {}
+        try:
+            listed = await self._kubelet.holders()
+        except KubeletError:
+            return dict.fromkeys(recorded)
+        return {
+            holder.id: holder.pod if holder in listed else None
+            for holder in (*self._unlisted(listed), *listed)
+            if holder.resource == resource and holder.id in recorded
+        }
 
     async def run(self) -> None:
         first, slowest = _RETRY_SECONDS

@@ -92,7 +92,9 @@ class Agent:
         self._validation = Validation(self._scanner.nvml, self._books, self._state, wake)
         self._injection = Injection(root)
         self._supply = Supply()
-        self._plugins = Plugins(self._sockets, self._injection, self._supply, self._plugins_changed)
+        self._plugins = Plugins(
+            self._sockets, self._injection, self._supply, self._books, self._plugins_changed
+        )
         self._capacity = Capacity(self._cluster, self._plugins, self._supply, kubelet, wake)
         self._publisher = Publisher(self._cluster)
         self.metrics = Metrics(self._scanner.nvml, root, settings.node_name, self._view)

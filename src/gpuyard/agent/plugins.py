@@ -1,9 +1,10 @@
 """One device plugin for each resource, and their answers to kubelet."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 
+from gpuyard.agent.books import Books
 from gpuyard.agent.injection import Injection
 from gpuyard.agent.wake import Wake
 from gpuyard.agent.withdrawal import Supply
@@ -18,7 +19,12 @@ class Plugins:
     """A resource that has gone keeps its plugin, with no devices, so that it reads zero at once."""
 
     def __init__(
-        self, directory: Path, injection: Injection, supply: Supply, on_change: Callable[[], None]
+        self,
+        directory: Path,
+        injection: Injection,
+        supply: Supply,
+        books: Books,
+        on_change: Callable[[], None],
     ) -> None:
         self.by_resource: dict[str, DevicePlugin] = {}
         self.links: Sequence[Link] = ()
@@ -26,6 +32,7 @@ class Plugins:
         self._directory = directory
         self._injection = injection
         self._supply = supply
+        self._books = books
         self._on_change = on_change
         self._added = Wake()
 
@@ -56,6 +63,9 @@ class Plugins:
                 for resource in self.by_resource.keys() - started:
                     started.add(resource)
                     tasks.create_task(self.by_resource[resource].run())
+
+    async def taken(self, resource: str, ids: Set[str]) -> Mapping[str, str | None]:
+        return await self._books.taken(resource, ids)
 
     def prefer(self, free: Sequence[Device], required: Sequence[Device], size: int) -> list[str]:
         choice = list(dict.fromkeys((*required, *self._supply.steer(free, size))))

@@ -1,8 +1,13 @@
-"""The device plugin for one resource: serves kubelet, and registers again when it restarts."""
+"""The device plugin for one resource: serves kubelet, and registers again when it restarts.
+
+Kubelet can offer a device that a pod holds. It reserves one before it calls Allocate and records
+the pod afterwards, and a call to its pod-resources socket in between can wipe the reservation
+(kubernetes/kubernetes#137534). So its word that a device is free is checked.
+"""
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,7 +32,10 @@ class Refused(Exception):
 
 
 class Allocator(Protocol):
-    """Kubelet waits for these, so they answer from memory."""
+    """Kubelet waits for these, so they must be quick."""
+
+    async def taken(self, resource: str, ids: Set[str]) -> Mapping[str, str | None]:
+        """Those of `ids` that a pod may hold, each with that pod if it is certain."""
 
     def prefer(self, free: Sequence[Device], required: Sequence[Device], size: int) -> list[str]:
         """The IDs of the devices to give a container that wants `size`."""
@@ -52,6 +60,8 @@ class DevicePlugin:
         self._changed = asyncio.Event()
         self._paused = False
         self._registered = False
+        # Of our last preference, the IDs that were found to be free.
+        self._vetted: set[str] = set()
 
     @property
     def connected(self) -> bool:
@@ -128,14 +138,16 @@ class DevicePlugin:
             self._on_change()
 
     def __mapping__(self) -> dict[str, Handler]:
-        def unary(answer: Callable[[Any], object], request: type, reply: type) -> Handler:
+        def unary(
+            answer: Callable[[Any], Awaitable[object]], request: type, reply: type
+        ) -> Handler:
             async def handle(stream: Stream[Any, Any]) -> None:
-                await stream.send_message(answer(await stream.recv_message()))
+                await stream.send_message(await answer(await stream.recv_message()))
 
             return Handler(handle, Cardinality.UNARY_UNARY, request, reply)
 
         methods = {
-            "GetDevicePluginOptions": unary(lambda _: _OPTIONS, pb.Empty, pb.DevicePluginOptions),
+            "GetDevicePluginOptions": unary(_options, pb.Empty, pb.DevicePluginOptions),
             "ListAndWatch": Handler(
                 self._list_and_watch, Cardinality.UNARY_STREAM, pb.Empty, pb.ListAndWatchResponse
             ),
@@ -163,17 +175,31 @@ class DevicePlugin:
             self._changed.set()
             self._on_change()
 
-    def _prefer(self, request: pb.PreferredAllocationRequest) -> pb.PreferredAllocationResponse:
+    async def _prefer(
+        self, request: pb.PreferredAllocationRequest
+    ) -> pb.PreferredAllocationResponse:
         reply = pb.PreferredAllocationResponse()
         for container in request.container_requests:
-            available = set(container.available_deviceIDs)
-            free = [d for d in self.devices.values() if d.id in available and d.healthy]
-            required = [d for d in free if d.id in container.must_include_deviceIDs]
-            ids = self._allocator.prefer(free, required, container.allocation_size)
+            available, size = set(container.available_deviceIDs), container.allocation_size
+            reused = set(container.must_include_deviceIDs)
+            taken = await self._allocator.taken(self.resource, available - reused)
+            offered = [d for d in self.devices.values() if d.id in available and d.healthy]
+            free = [d for d in offered if d.id not in taken]
+            required = [d for d in free if d.id in reused]
+            ids = self._allocator.prefer(free if len(free) >= size else offered, required, size)
+            self._vetted = {id for id in ids if id not in taken}
             reply.container_responses.add(deviceIDs=ids)
         return reply
 
-    def _allocate(self, request: pb.AllocateRequest) -> pb.AllocateResponse:
+    async def _allocate(self, request: pb.AllocateRequest) -> pb.AllocateResponse:
+        # To ask kubelet now can itself wipe the reservation, so only the unvetted are asked about.
+        asked = {id for container in request.container_requests for id in container.devices_ids}
+        unvetted, self._vetted = asked - self._vetted, set()
+        for id, pod in (await self._allocator.taken(self.resource, unvetted)).items():
+            if pod:
+                raise GRPCError(
+                    Status.FAILED_PRECONDITION, f"kubelet chose {id}, which {pod} holds"
+                )
         reply = pb.AllocateResponse()
         for container in request.container_requests:
             for id in container.devices_ids:
@@ -188,6 +214,10 @@ class DevicePlugin:
             except Refused as refusal:
                 raise GRPCError(Status.INVALID_ARGUMENT, str(refusal)) from None
         return reply
+
+
+async def _options(_: pb.Empty) -> pb.DevicePluginOptions:
+    return _OPTIONS
 
 
 def _message(device: Device) -> pb.Device:
