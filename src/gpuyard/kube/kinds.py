@@ -70,6 +70,9 @@ SECURITY_CONSTRAINTS = Kind(
 )
 MACHINE = Kind("machine.openshift.io/v1beta1", "Machine", "machines", True)
 MACHINE_SET = Kind("machine.openshift.io/v1beta1", "MachineSet", "machinesets", True)
+MACHINE_AUTOSCALER = Kind(
+    "autoscaling.openshift.io/v1beta1", "MachineAutoscaler", "machineautoscalers", True
+)
 SERVICE_MONITOR = Kind("monitoring.coreos.com/v1", "ServiceMonitor", "servicemonitors", True)
 SECRET = Kind("v1", "Secret", "secrets", True)
 VOLUME_CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", True)

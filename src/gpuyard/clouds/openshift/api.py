@@ -1,0 +1,73 @@
+"""Requests to the Machine API."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from gpuyard.clouds.openshift.objects import NAMESPACE, Machine, MachineSet
+from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import (
+    Conflict,
+    Forbidden,
+    KubeError,
+    NotFound,
+    TooManyRequests,
+    Unreachable,
+)
+from gpuyard.kube.objects import Meta
+
+T = TypeVar("T")
+
+
+@contextmanager
+def cloud_errors() -> Iterator[None]:
+    """The API server is this provider's cloud."""
+    try:
+        yield
+    except Forbidden as error:
+        raise CloudError(
+            Cause.DENIED,
+            error.message,
+            "Run `gpuyard pool create` as a cluster administrator: it grants the controller's "
+            "rights.",
+        ) from error
+    except KubeError as error:
+        passing = isinstance(error, Conflict | TooManyRequests | Unreachable)
+        cause = Cause.BUSY if passing else Cause.OTHER
+        raise CloudError(cause, error.message, error.next_step) from error
+
+
+async def every(client: Client, kind: kinds.Kind, into: type[T], labels: str = "") -> list[T]:
+    """None of a kind that is not served."""
+    try:
+        return await client.list(kind, into, namespace=NAMESPACE, labels=labels)
+    except NotFound:
+        return []
+
+
+async def find(client: Client, kind: kinds.Kind, name: str, into: type[T]) -> T | None:
+    try:
+        return await client.get(kind, name, into, namespace=NAMESPACE)
+    except NotFound:
+        return None
+
+
+async def machines_of(client: Client, owner: MachineSet) -> list[Machine]:
+    labels = ",".join(map("=".join, owner.spec.selector.match_labels.items()))
+    return [
+        machine
+        for machine in await every(client, kinds.MACHINE, Machine, labels)
+        if any(each.uid == owner.metadata.uid for each in machine.metadata.owner_references)
+    ]
+
+
+async def change(client: Client, kind: kinds.Kind, seen: Meta, patch: dict[str, Any]) -> None:
+    """Raises Conflict unless the object is still as it was seen."""
+    metadata = {**patch.get("metadata", {}), "resourceVersion": seen.resource_version}
+    await client.patch(kind, seen.name, {**patch, "metadata": metadata}, namespace=NAMESPACE)
+
+
+async def delete(client: Client, kind: kinds.Kind, seen: Meta) -> None:
+    await client.delete(kind, seen.name, namespace=NAMESPACE, uid=seen.uid)

@@ -1,0 +1,163 @@
+"""What `pool create` checks and does."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from gpuyard.api import names
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds.openshift import api, autoscaler, clone, rights, sizing
+from gpuyard.clouds.openshift.groups import group_of
+from gpuyard.clouds.openshift.instances import shape_of
+from gpuyard.clouds.openshift.objects import NAMESPACE, MachineAutoscaler, MachineSet
+from gpuyard.clouds.provider import Blueprint, Step
+from gpuyard.clouds.shares import spread
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.model.words import some
+
+_LIST_SETS = f"oc -n {NAMESPACE} get machinesets.machine.openshift.io"
+_UNCHECKED = (
+    "Zones and quota are not checked, as gpuyard has no AWS credentials on OpenShift. A zone that "
+    "lacks the type or has no capacity shows when a machine is first ordered there, and is then "
+    "passed over."
+)
+_ONE_RESOURCE = (
+    "cluster-autoscaler can be told of only one GPU resource for each MachineSet. From zero it "
+    "buys a node only for the one of which a node has the most."
+)
+
+
+async def plan(client: Client, pool: str, spec: PoolSpec) -> Blueprint:
+    shape = shape_of(spec.instance_type)
+    existing = {it.name: it for it in await api.every(client, kinds.MACHINE_SET, MachineSet)}
+    autoscalers = await api.every(client, kinds.MACHINE_AUTOSCALER, MachineAutoscaler)
+    sets, steps = (_adopt if spec.adopt else _make)(client, pool, spec, existing)
+    theirs = []
+    for each in sets:
+        found = autoscaler.of(each, autoscalers)
+        if found and autoscaler.is_ours(found, pool):
+            continue
+        if spec.scaler == "gpuyard" and (owner := autoscaler.sign(each, found)):
+            raise GpuyardError(
+                f"The MachineSet {each.name} is scaled by {owner}.",
+                "Remove that, or pass --scaler cluster-autoscaler.",
+            )
+        theirs += [found.metadata.name] if found else []
+    granted = rights.objects(pool, [each.name for each in sets], theirs)
+    if not await _in_place(client, granted):
+        title = f"Let the controller scale them, by the Role {rights.role_name(pool)}"
+        steps.append(Step(title, partial(_apply, client, granted)))
+    notes, advice = [_UNCHECKED], []
+    if spec.scaler == "cluster-autoscaler":
+        notes.append(_ONE_RESOURCE)
+        notes += [f"The MachineAutoscaler {it} will follow the pool's limits." for it in theirs]
+        advice.append(("If the cluster has no ClusterAutoscaler", autoscaler.CLUSTER_AUTOSCALER))
+    groups = [
+        group_of(each, await api.machines_of(client, each) if each.metadata.uid else ())
+        for each in sets
+    ]
+    return Blueprint(
+        spec=spec,
+        shape=shape,
+        groups=tuple(groups),
+        steps=tuple(steps),
+        notes=tuple(notes),
+        advice=tuple(advice),
+    )
+
+
+def _make(
+    client: Client, pool: str, spec: PoolSpec, existing: dict[str, MachineSet]
+) -> tuple[list[MachineSet], list[Step]]:
+    sources = clone.sources(existing.values())
+    if not sources:
+        raise GpuyardError(
+            "This cluster has no MachineSet of x86 Linux workers on AWS to clone.",
+            f"Such pools need OpenShift on AWS with the Machine API. See: {_LIST_SETS}",
+        )
+    if lacking := [zone for zone in spec.zones if zone not in sources]:
+        raise GpuyardError(
+            f"There is no workers' MachineSet to clone in the zone {some(lacking)}.",
+            f"Choose --zone from {', '.join(sources)}.",
+        )
+    sets = {each.zone: each for each in existing.values() if each.made_for == pool}
+    for each in sets.values():
+        if differing := clone.differences(each, spec):
+            raise GpuyardError(
+                f"The MachineSet {each.name} was made earlier, and differs in: {some(differing)}.",
+                f"Give the same options, or run `gpuyard pool delete {pool}` first.",
+            )
+    zones, steps = list(dict.fromkeys(spec.zones or sources)), []
+    missing = [zone for zone in zones if zone not in sets]
+    short = max(spec.min - sum(each.spec.replicas for each in sets.values()), 0)
+    for zone, replicas in zip(missing, spread(short, len(missing)), strict=True):
+        made = clone.clone(sources[zone], pool, spec, replicas)
+        sets[zone] = msgspec.convert(made, MachineSet)
+        if (name := sets[zone].name) in existing:
+            raise GpuyardError(
+                f"A MachineSet {name} exists, and gpuyard did not make it for this pool.",
+                "Give the pool another name, or pass --adopt.",
+            )
+        title = f"Create the MachineSet {name} from {sources[zone].name}, at size {replicas}"
+        steps.append(Step(title, partial(_create, client, made)))
+    return list(sets.values()), steps
+
+
+def _adopt(
+    client: Client, pool: str, spec: PoolSpec, existing: dict[str, MachineSet]
+) -> tuple[list[MachineSet], list[Step]]:
+    sets, steps = [], []
+    for name in dict.fromkeys(spec.adopt):
+        if not (found := existing.get(name)):
+            raise GpuyardError(f"There is no MachineSet {name}.", f"See: {_LIST_SETS}")
+        if found.instance_type != spec.instance_type:
+            raise GpuyardError(
+                f"The MachineSet {name} is not of the type {spec.instance_type}.",
+                f"Its type is {found.instance_type or 'not one of AWS'}. Check --type and --adopt.",
+            )
+        if found.made_for or found.adopted_by not in ("", pool):
+            raise GpuyardError(
+                f"The MachineSet {name} belongs to the pool {found.made_for or found.adopted_by}.",
+                "Adopt another one.",
+            )
+        if found.mirrored:
+            raise GpuyardError(
+                f"The MachineSet {name} is managed through Cluster API, which gpuyard cannot do.",
+                "Set its spec.authoritativeAPI to MachineAPI.",
+            )
+        if spec.scaler == "gpuyard":
+            sizing.refuse_policy(found)
+        sets.append(found)
+        if not found.adopted_by:
+            steps.append(Step(f"Adopt the MachineSet {name}", partial(_claim, client, name, pool)))
+    return sets, steps
+
+
+async def _in_place(client: Client, manifests: Sequence[dict[str, Any]]) -> bool:
+    for wanted in manifests:
+        name = wanted["metadata"]["name"]
+        found = await api.find(client, kinds.of(wanted), name, dict[str, Any]) or {}
+        if any(found.get(key) != wanted.get(key) for key in ("rules", "subjects")):
+            return False
+    return True
+
+
+async def _apply(client: Client, manifests: Sequence[dict[str, Any]]) -> None:
+    with api.cloud_errors():
+        for each in manifests:
+            await client.apply(each)
+
+
+async def _create(client: Client, manifest: dict[str, Any]) -> None:
+    with api.cloud_errors():
+        await client.create(manifest)
+
+
+async def _claim(client: Client, name: str, pool: str) -> None:
+    claim = {"metadata": {"annotations": {names.POOL_LABEL: pool}}}
+    with api.cloud_errors():
+        await client.patch(kinds.MACHINE_SET, name, claim, namespace=NAMESPACE)

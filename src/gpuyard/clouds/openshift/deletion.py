@@ -1,0 +1,69 @@
+"""What `pool delete` does."""
+
+import asyncio
+import time
+from functools import partial
+
+from gpuyard.api import names
+from gpuyard.clouds.openshift import api, autoscaler, rights, sizing
+from gpuyard.clouds.openshift.objects import NAMESPACE, Machine, MachineSet, set_name
+from gpuyard.clouds.provider import Cause, CloudError, Step
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import Meta, MetadataOnly
+from gpuyard.model.words import some
+
+_DRAIN_MINUTES = 20
+
+
+async def plan(client: Client, pool: str) -> list[Step]:
+    """The rights go first, so that the controller makes nothing anew."""
+    ours, steps = f"{names.POOL_LABEL}={pool}", []
+    for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.MACHINE_AUTOSCALER):
+        for it in await api.every(client, kind, MetadataOnly, ours):
+            if kind is kinds.MACHINE_AUTOSCALER or it.metadata.name == rights.role_name(pool):
+                title = f"Delete the {kind.kind} {it.metadata.name}"
+                steps.append(Step(title, partial(_delete, client, kind, it.metadata)))
+    sets = await api.every(client, kinds.MACHINE_SET, MachineSet)
+    for each in sets:
+        if each.adopted_by == pool:
+            title = f"Release the MachineSet {each.name}, which keeps its machines"
+            steps.append(Step(title, partial(_release, client, each.name)))
+        elif each.made_for == pool:
+            title = f"Delete the MachineSet {each.name}, of size {each.spec.replicas}"
+            steps.append(Step(title, partial(_delete, client, kinds.MACHINE_SET, each.metadata)))
+    if any(each.made_for == pool for each in sets) or await _left(client, pool):
+        steps.append(Step("Wait until their machines are gone", partial(_wait, client, pool)))
+    return steps
+
+
+async def _delete(client: Client, kind: kinds.Kind, seen: Meta) -> None:
+    with api.cloud_errors():
+        await api.delete(client, kind, seen)
+
+
+async def _release(client: Client, name: str) -> None:
+    ours = dict.fromkeys((names.POOL_LABEL, autoscaler.GPU_TYPE, autoscaler.GPU_COUNT))
+    with api.cloud_errors():
+        await sizing.shrink(client, name, lambda machine: False)
+        unmarked = {"metadata": {"annotations": ours}}
+        await client.patch(kinds.MACHINE_SET, name, unmarked, namespace=NAMESPACE)
+
+
+async def _left(client: Client, pool: str) -> list[str]:
+    machines = await api.every(client, kinds.MACHINE, Machine, f"{names.POOL_LABEL}={pool}")
+    return [each.name for each in machines if each.name.startswith(set_name(pool, ""))]
+
+
+async def _wait(client: Client, pool: str) -> None:
+    deadline = time.monotonic() + _DRAIN_MINUTES * 60
+    with api.cloud_errors():
+        while left := await _left(client, pool):
+            if time.monotonic() > deadline:
+                raise CloudError(
+                    Cause.BUSY,
+                    f"After {_DRAIN_MINUTES} minutes these Machines remain: {some(left)}.",
+                    "A disruption budget may hold up their drain. "
+                    f"See: oc -n {NAMESPACE} describe machines.machine.openshift.io {left[0]}",
+                )
+            await asyncio.sleep(1)

@@ -1,0 +1,89 @@
+"""A MachineSet and its Machines, as the scaler sees them."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+
+from gpuyard.clouds import provider
+from gpuyard.clouds.openshift.autoscaler import ACCELERATOR_LABEL
+from gpuyard.clouds.openshift.objects import OUR_MARK, Machine, MachineSet
+from gpuyard.clouds.provider import Cause, Failure, Group
+from gpuyard.model.workload import Taint
+
+# A Machine keeps EC2's text, but not always its code.
+_CAUSES = {
+    Cause.STOCK_OUT: r"InsufficientInstanceCapacity|not have sufficient|no Spot capacity"
+    r"|not supported in your requested Availability Zone|configuration is currently not supported",
+    Cause.QUOTA: r"VcpuLimitExceeded|InstanceLimitExceeded|vCPU limit|spot instance count exceeded",
+    Cause.DENIED: r"not authorized",
+}
+
+
+def failure_of(machine: Machine) -> Failure | None:
+    """EC2's 4xx makes a Machine Failed. A stock-out is a 500, which OpenShift retries forever."""
+    if machine.status.phase == "Failed":
+        text = machine.status.error_message or "no reason is given"
+        return Failure(_cause(text), f"Machine {machine.name} failed: {text}")
+    for said in () if machine.spec.provider_id else machine.status.provider_status.conditions:
+        refused = (said.type, said.status) == ("MachineCreation", "False")
+        if refused and (cause := _cause(said.message)) is not Cause.OTHER:
+            text = said.message.partition("\n")[0]
+            return Failure(cause, f"Machine {machine.name} has no instance: {text}")
+    return None
+
+
+def counted(machines: Sequence[Machine]) -> list[Machine]:
+    """Those that their set counts as replicas, Failed ones included."""
+    return [each for each in machines if not each.metadata.deletion_timestamp]
+
+
+def group_of(machine_set: MachineSet, machines: Sequence[Machine] = (), owner: str = "") -> Group:
+    shrinking = len(counted(machines)) > machine_set.spec.replicas
+    found, failure = [], None
+    for each in machines:
+        meta, failed = each.metadata, failure_of(each)
+        leaving = meta.deletion_timestamp or (shrinking and each.mark == OUR_MARK)
+        failure = failure if leaving else failure or failed
+        born = meta.creation_timestamp
+        found.append(
+            provider.Machine(
+                name=each.name,
+                provider_id=each.spec.provider_id,
+                state="deleting" if leaving else "failed" if failed else "up",
+                created=datetime.fromisoformat(born).timestamp() if born else 0,
+            )
+        )
+    taints = machine_set.spec.template.spec.taints
+    return Group(
+        name=machine_set.name,
+        zone=machine_set.zone,
+        size=machine_set.spec.replicas,
+        machines=tuple(found),
+        labels=_node_labels(machine_set),
+        taints=tuple(Taint(each.key, each.value, each.effect) for each in taints),
+        failure=failure,
+        owner=owner,
+    )
+
+
+def _node_labels(machine_set: MachineSet) -> dict[str, str]:
+    aws = machine_set.aws
+    labels = {
+        "kubernetes.io/arch": "amd64",
+        "kubernetes.io/os": "linux",
+        "node-role.kubernetes.io/worker": "",
+        "node.kubernetes.io/instance-type": machine_set.instance_type,
+        "topology.kubernetes.io/region": aws.get("placement", {}).get("region", ""),
+        "topology.kubernetes.io/zone": machine_set.zone,
+        **machine_set.spec.template.spec.metadata.labels,
+    }
+    if "spotMarketOptions" in aws or aws.get("marketType") == "Spot":
+        labels["machine.openshift.io/interruptible-instance"] = ""
+    if machine_set.made_for and labels.get(ACCELERATOR_LABEL) == machine_set.instance_type:
+        # We set it according to the offer, so the offer must not depend on it.
+        del labels[ACCELERATOR_LABEL]
+    return labels
+
+
+def _cause(text: str) -> Cause:
+    return next((cause for cause, signs in _CAUSES.items() if re.search(signs, text)), Cause.OTHER)

@@ -1,0 +1,139 @@
+"""The fields of OpenShift's Machine API that gpuyard reads."""
+
+from typing import Any
+
+from msgspec import field
+
+from gpuyard.api import names
+from gpuyard.kube import kinds
+from gpuyard.kube.objects import Meta, Reference, Slim, Taint
+
+NAMESPACE = "openshift-machine-api"
+
+SET_LABEL = "machine.openshift.io/cluster-api-machineset"
+ROLE_LABEL = "machine.openshift.io/cluster-api-machine-role"
+DELETE_ANNOTATION = "machine.openshift.io/delete-machine"
+_OLD_DELETE_ANNOTATION = "machine.openshift.io/cluster-api-delete-machine"
+# Any value counts. This one tells our marks from other people's.
+OUR_MARK = "gpuyard"
+
+
+class Condition(Slim, frozen=True):
+    type: str = ""
+    status: str = ""
+    message: str = ""
+
+
+class ProviderSpec(Slim, frozen=True):
+    value: dict[str, Any] = field(default_factory=dict)
+
+
+class MachineSpec(Slim, frozen=True):
+    metadata: Meta = Meta()  # The Node's.
+    taints: tuple[Taint, ...] = ()
+    provider_spec: ProviderSpec = ProviderSpec()
+    provider_id: str = field(default="", name="providerID")
+
+
+class ProviderStatus(Slim, frozen=True):
+    conditions: tuple[Condition, ...] = ()
+
+
+class MachineStatus(Slim, frozen=True):
+    phase: str = ""
+    error_message: str = ""
+    provider_status: ProviderStatus = ProviderStatus()
+
+
+class Machine(Slim, frozen=True):
+    metadata: Meta = Meta()
+    spec: MachineSpec = MachineSpec()
+    status: MachineStatus = MachineStatus()
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def mark(self) -> str:
+        """Not empty if it asks to be the first to go when its set shrinks."""
+        said = self.metadata.annotations
+        return said.get(_OLD_DELETE_ANNOTATION) or said.get(DELETE_ANNOTATION, "")
+
+
+class Template(Slim, frozen=True):
+    metadata: Meta = Meta()
+    spec: MachineSpec = MachineSpec()
+
+
+class Selector(Slim, frozen=True):
+    match_labels: dict[str, str] = field(default_factory=dict)
+
+
+class SetSpec(Slim, frozen=True):
+    replicas: int = 0
+    delete_policy: str = ""
+    selector: Selector = Selector()
+    template: Template = Template()
+
+
+class SetStatus(Slim, frozen=True):
+    authoritative_api: str = field(default="", name="authoritativeAPI")
+
+
+class MachineSet(Slim, frozen=True):
+    metadata: Meta = Meta()
+    spec: SetSpec = SetSpec()
+    status: SetStatus = SetStatus()
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def aws(self) -> dict[str, Any]:
+        """What EC2 is asked for. It has no schema."""
+        return self.spec.template.spec.provider_spec.value
+
+    @property
+    def instance_type(self) -> str:
+        return str(self.aws.get("instanceType", ""))
+
+    @property
+    def zone(self) -> str:
+        return str(self.aws.get("placement", {}).get("availabilityZone", ""))
+
+    @property
+    def made_for(self) -> str:
+        """The pool for which gpuyard made it. A copy under another name is nobody's."""
+        pool = self.metadata.labels.get(names.POOL_LABEL, "")
+        return pool if self.name == set_name(pool, self.zone) else ""
+
+    @property
+    def adopted_by(self) -> str:
+        return self.metadata.annotations.get(names.POOL_LABEL, "")
+
+    @property
+    def mirrored(self) -> bool:
+        """Whether it only shows an object of Cluster API, so that changing it does nothing."""
+        return self.status.authoritative_api not in ("", "MachineAPI")
+
+
+class AutoscalerSpec(Slim, frozen=True):
+    min_replicas: int = 0
+    max_replicas: int = 0
+    scale_target_ref: Reference = Reference()
+
+
+class MachineAutoscaler(Slim, frozen=True):
+    metadata: Meta = Meta()
+    spec: AutoscalerSpec = AutoscalerSpec()
+
+
+def set_name(pool: str, zone: str) -> str:
+    return f"gpuyard-{pool}-{zone}"
+
+
+def manifest(kind: kinds.Kind, name: str, pool: str, **fields: Any) -> dict[str, Any]:
+    metadata = {"name": name, "namespace": NAMESPACE, "labels": {names.POOL_LABEL: pool}}
+    return {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": metadata, **fields}

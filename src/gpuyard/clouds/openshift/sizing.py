@@ -1,0 +1,131 @@
+"""Changes how many Machines a set has.
+
+A set that is too large deletes first those Machines that are marked or have failed, and then
+whichever its deletePolicy names. So replicas go down only once the marked ones are exactly those
+that should go. Each write follows from a fresh look, which makes any interruption harmless.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpuyard.clouds.openshift import api
+from gpuyard.clouds.openshift.groups import counted
+from gpuyard.clouds.openshift.objects import (
+    DELETE_ANNOTATION,
+    NAMESPACE,
+    OUR_MARK,
+    Machine,
+    MachineSet,
+)
+from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import Conflict, NotFound
+
+_LOOKS = 20
+# Also the head start of a mark: OpenShift learns of Machines and of sets by separate watches.
+_PAUSE_SECONDS = 0.5
+
+Choice = Callable[[Machine], bool]
+
+
+class Move(NamedTuple):
+    """Marks to set or take off, or else the new size. With neither, the set has to catch up."""
+
+    marks: Sequence[tuple[Machine, str | None]] = ()
+    replicas: int | None = None
+
+
+def next_move(
+    machine_set: MachineSet, machines: Sequence[Machine], chosen: Choice, *, unmade: bool
+) -> Move | None:
+    """None when all is done. With `unmade`, replicas that have no Machine are given up too."""
+    replicas, present = machine_set.spec.replicas, counted(machines)
+    staying = [each for each in present if not chosen(each)]
+    going = [each for each in present if chosen(each)]
+    if len(present) > replicas:
+        # An earlier call may be the reason, and the marks are in use.
+        return Move() if going else None
+    if stale := [each for each in staying if each.mark == OUR_MARK]:
+        return Move([(each, None) for each in stale])
+    if not going:
+        return Move(replicas=len(present)) if unmade and len(present) < replicas else None
+    if len(present) < replicas and not unmade:
+        return Move()
+    _refuse_rivals(machine_set.name, staying)
+    if unmarked := [each for each in going if not each.mark]:
+        return Move([(each, OUR_MARK) for each in unmarked])
+    return Move(replicas=len(staying))
+
+
+async def shrink(client: Client, name: str, chosen: Choice, *, unmade: bool = False) -> None:
+    for _ in range(_LOOKS):
+        if not (machine_set := await api.find(client, kinds.MACHINE_SET, name, MachineSet)):
+            return None
+        machines = await api.machines_of(client, machine_set)
+        if (move := next_move(machine_set, machines, chosen, unmade=unmade)) is None:
+            return None
+        with suppress(Conflict, NotFound):
+            for machine, mark in move.marks:
+                marked = {"metadata": {"annotations": {DELETE_ANNOTATION: mark}}}
+                await api.change(client, kinds.MACHINE, machine.metadata, marked)
+            if move.replicas is not None:
+                refuse_policy(machine_set)
+                return await _resize(client, machine_set, move.replicas)
+        await asyncio.sleep(_PAUSE_SECONDS)
+    raise _unsettled(name)
+
+
+async def grow(client: Client, name: str, size: int) -> None:
+    for _ in range(_LOOKS):
+        if not (machine_set := await api.find(client, kinds.MACHINE_SET, name, MachineSet)):
+            raise CloudError(
+                Cause.OTHER, f"The MachineSet {name} is gone.", "Run `gpuyard pool create` again."
+            )
+        with suppress(Conflict):
+            if machine_set.spec.replicas < size:
+                await _resize(client, machine_set, size)
+            return
+    raise _unsettled(name)
+
+
+def refuse_policy(machine_set: MachineSet) -> None:
+    """If somebody else deletes the marked Machine just then, the policy names one instead.
+
+    The other two policies name its replacement, which has no node yet.
+    """
+    if machine_set.spec.delete_policy == "Oldest":
+        raise CloudError(
+            Cause.OTHER,
+            f"The MachineSet {machine_set.name} has the deletePolicy Oldest, which could delete "
+            "a busy machine.",
+            f"Run: oc -n {NAMESPACE} patch machinesets.machine.openshift.io {machine_set.name} "
+            """--type=merge -p '{"spec":{"deletePolicy":"Random"}}'""",
+        )
+
+
+def _refuse_rivals(name: str, staying: Sequence[Machine]) -> None:
+    for each in staying:
+        if each.mark:
+            raise CloudError(
+                Cause.OTHER,
+                f"Somebody has marked the Machine {each.name} for deletion, so shrinking {name} "
+                "could delete it.",
+                f"Delete it, or remove its annotation {DELETE_ANNOTATION}.",
+            )
+        if each.status.error_message:
+            raise CloudError(Cause.BUSY, f"The failed Machine {each.name} has to go first.")
+
+
+async def _resize(client: Client, machine_set: MachineSet, size: int) -> None:
+    await api.change(client, kinds.MACHINE_SET, machine_set.metadata, {"spec": {"replicas": size}})
+
+
+def _unsettled(name: str) -> CloudError:
+    return CloudError(
+        Cause.BUSY,
+        f"The MachineSet {name} has not settled at its replicas.",
+        "If this goes on, look at: oc get clusteroperator machine-api",
+    )

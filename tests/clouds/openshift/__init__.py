@@ -1,0 +1,95 @@
+"""OpenShift on AWS, as far as a pool can tell: its kinds on a real API server, and controllers."""
+
+import json
+import secrets
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds.openshift.objects import NAMESPACE
+from gpuyard.kube import kinds
+from gpuyard.kube.transport import Transport
+from tests.clouds.openshift import cluster, controllers
+from tests.cluster.helpers import eventually
+
+TYPE = "g6.xlarge"
+_EVERYTHING = ",".join([*(kind.plural for kind in cluster.KINDS), "roles", "rolebindings"])
+
+
+class Rig:
+    unknown_type = "g6.7xlarge"
+    cpu_type = "m6i.xlarge"
+
+    def __init__(self, sandbox, machines):
+        self.env = {}
+        self.flags = ["--provider", "openshift", "--type", TYPE]
+        self.controllers = controllers.Controllers(sandbox, machines)
+        self._sandbox = sandbox
+        self._throttled = 0
+
+    def spec(self, **changes):
+        return PoolSpec(**{"provider": "openshift", "instance_type": TYPE, "max": 3} | changes)
+
+    def fail_orders(self, cause, group=None):
+        if cause:
+            self.controllers.refusals[group] = controllers.REFUSALS[cause]
+        elif group:
+            self.controllers.refusals.pop(group, None)
+        else:
+            self.controllers.refusals.clear()
+
+    def withhold_type(self, zone):
+        self.controllers.refusals[zone] = controllers.NOT_OFFERED
+
+    def throttle(self, calls):
+        """Only those made in this process: a real API server cannot be told to refuse."""
+        self._throttled = calls
+
+    def foreign_group(self):
+        name = f"{cluster.CLUSTER}-gpu-{secrets.token_hex(2)}"
+        node = {"metadata": {"labels": {"team": "vision"}}}
+        self.create(cluster.machine_set(name, cluster.ZONES[0], TYPE, **node))
+        return name
+
+    def hand_to_autoscaler(self, group):
+        target = cluster.of_kind(kinds.MACHINE_SET, name=group)
+        spec = {"minReplicas": 0, "maxReplicas": 5, "scaleTargetRef": target}
+        metadata = {"name": f"scale-{group}"}
+        self.create(cluster.of_kind(kinds.MACHINE_AUTOSCALER, metadata=metadata, spec=spec))
+
+    def inventory(self):
+        return set(self.oc("get", _EVERYTHING, "-oname").split())
+
+    def create(self, manifest):
+        self.oc("create", "-f-", stdin=json.dumps(manifest))
+
+    def oc(self, *arguments, **options):
+        return self._sandbox.kubectl("-n", NAMESPACE, *arguments, **options).stdout
+
+    def _throttling(self):
+        send = Transport._send
+
+        async def throttling(transport, request, credentials):
+            ours = not transport._session.headers["User-Agent"].startswith(controllers.NAME)
+            if self._throttled and ours and NAMESPACE in request.path:
+                self._throttled -= 1
+                headers = {"Retry-After": "0"}
+                return SimpleNamespace(status=429, headers=headers, release=lambda: None)
+            return await send(transport, request, credentials)
+
+        return mock.patch.object(Transport, "_send", throttling)
+
+
+@contextmanager
+def rig(sandbox, machines=None):
+    cluster.install(sandbox)
+    made = Rig(sandbox, machines)
+    made.controllers.start()
+    try:
+        with made._throttling():
+            yield made
+        made.oc("delete", "machinesets,machineautoscalers,roles,rolebindings", "--all")
+        eventually(lambda: not made.oc("get", "machines", "-oname"))
+    finally:
+        made.controllers.stop()

@@ -1,0 +1,252 @@
+"""What is special to pools on OpenShift, on a real API server with no kubelets."""
+
+import asyncio
+from unittest import mock
+
+import pytest
+
+from gpuyard.api import names
+from gpuyard.api.pool import PoolTaint
+from gpuyard.clouds import provider_of
+from gpuyard.clouds.openshift import sizing
+from gpuyard.clouds.openshift.autoscaler import ACCELERATOR_LABEL, GPU_COUNT, GPU_TYPE
+from gpuyard.clouds.openshift.objects import DELETE_ANNOTATION, NAMESPACE
+from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import Forbidden, Unreachable
+from tests.clouds import openshift
+from tests.clouds.openshift.cluster import CLUSTER, ZONES
+from tests.cluster.test_install_rights import holder
+
+A, B, C = (f"gpuyard-gpus-{zone}" for zone in ZONES)
+
+
+@pytest.fixture(scope="module")
+def sandbox(start_sandbox):
+    with start_sandbox(install=False) as sandbox:
+        sandbox.kubectl("create", "namespace", names.NAMESPACE)
+        sandbox.kubectl("-n", names.NAMESPACE, "create", "serviceaccount", names.CONTROLLER)
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def rig(sandbox):
+    with openshift.rig(sandbox) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def token(sandbox):
+    return sandbox.kubectl(
+        "-n", names.NAMESPACE, "create", "token", names.CONTROLLER
+    ).stdout.strip()
+
+
+class Scene:
+    """The pool `gpus`. An administrator makes it, and the controller's account does the rest."""
+
+    def __init__(self, rig, admin, controller):
+        self.rig, self.admin, self.controller = rig, admin, controller
+
+    def pool(self, client, **changes):
+        return provider_of("gpus", self.rig.spec(**changes), client)
+
+    async def create(self, **changes):
+        for step in (await self.pool(self.admin, **changes).plan_create()).steps:
+            await step.run()
+        async with asyncio.timeout(60):
+            while await self.denied():
+                await asyncio.sleep(0.05)
+        return self.pool(self.controller, **changes)
+
+    async def delete(self):
+        for step in await self.pool(self.admin).plan_delete():
+            await step.run()
+        async with asyncio.timeout(60):
+            while not await self.denied():
+                await asyncio.sleep(0.05)
+
+    async def denied(self):
+        try:
+            await self.pool(self.controller).groups()
+        except CloudError as error:
+            return error.cause is Cause.DENIED
+        return False
+
+    async def until(self, pool, holds):
+        """The pool's first group, once that holds of it."""
+        async with asyncio.timeout(60):
+            while not holds(group := (await pool.groups())[0]):
+                await asyncio.sleep(0.05)
+        return group
+
+    async def running(self, pool, count):
+        await pool.grow(A, count)
+        group = await self.until(
+            pool, lambda it: sum(bool(m.provider_id) for m in it.machines) == count
+        )
+        return [each.name for each in group.machines]
+
+    async def left(self, pool, *machines):
+        group = await self.until(pool, lambda it: len(it.machines) <= len(machines))
+        assert ({each.name for each in group.machines}, group.size) == ({*machines}, len(machines))
+
+    async def get(self, kind, name):
+        return await self.admin.get(kind, name, dict, namespace=NAMESPACE)
+
+    async def patch(self, kind, name, patch):
+        await self.admin.patch(kind, name, patch, namespace=NAMESPACE)
+
+    async def limits(self):
+        found = await self.admin.list(kinds.MACHINE_AUTOSCALER, dict)
+        return {
+            spec["scaleTargetRef"]["name"]: (spec["minReplicas"], spec["maxReplicas"])
+            for spec in (each["spec"] for each in found)
+        }
+
+
+@pytest.fixture
+async def scene(sandbox, rig, token, monkeypatch):
+    # The stand-in reads sets before Machines, so it needs no head start.
+    monkeypatch.setattr(sizing, "_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(sizing, "_LOOKS", 1000)
+    async with Client(sandbox.connection()) as admin, holder(sandbox, token) as controller:
+        yield (scene := Scene(rig, admin, controller))
+        rig.fail_orders(None)
+        await scene.delete()
+
+
+async def test_a_set_is_the_workers_but_for_what_the_pool_asks(scene):
+    asked = {"spot": True, "disk_gib": 300, "labels": {"a": "b"}, "taints": (PoolTaint(key="gpu"),)}
+    pool = await scene.create(zones=(ZONES[2], ZONES[0]), **asked)
+    assert [each.name for each in await pool.groups()] == [C, A]
+    ours, workers = [
+        await scene.get(kinds.MACHINE_SET, name) for name in (C, f"{CLUSTER}-worker-{ZONES[2]}")
+    ]
+    node = ours["spec"]["template"]["spec"]
+    expected = workers["spec"]["template"]["spec"]["providerSpec"]["value"]
+    expected["blockDevices"][0]["ebs"]["volumeSize"] = 300
+    expected["tags"].append({"name": names.POOL_LABEL, "value": "gpus"})
+    expected |= {"instanceType": "g6.xlarge", "spotMarketOptions": {}}
+    assert node["providerSpec"]["value"] == expected
+    assert node["metadata"]["labels"] == {"a": "b", names.POOL_LABEL: "gpus"}
+    assert [each["key"] for each in node["taints"]] == ["gpu"]
+    assert "annotations" not in ours["metadata"]
+    with pytest.raises(GpuyardError, match="differs in: taints, spot"):
+        await scene.pool(scene.admin).plan_create()
+    with pytest.raises(GpuyardError, match=f"zone eu-west-1a.*{ZONES[1]}"):
+        await scene.pool(scene.admin, zones=("eu-west-1a",)).plan_create()
+
+
+async def test_the_controller_may_change_only_the_pools_sets_and_only_while_it_exists(scene, rig):
+    before = rig.inventory()
+    await scene.create()
+    workers, none = f"{CLUSTER}-worker-{ZONES[0]}", {"spec": {"replicas": 0}}
+    with pytest.raises(Forbidden):
+        await scene.controller.patch(kinds.MACHINE_SET, workers, none, namespace=NAMESPACE)
+    for kind in (kinds.MACHINE_SET, kinds.MACHINE):
+        with pytest.raises(Forbidden):
+            await scene.controller.delete(kind, A, namespace=NAMESPACE)
+    await scene.delete()
+    assert rig.inventory() == before
+
+
+async def test_a_removal_that_is_cut_short_never_costs_another_machine(scene, rig):
+    pool = await scene.create()
+    first, second, third = await scene.running(pool, 3)
+    with (
+        mock.patch.object(sizing, "_resize", side_effect=Unreachable("Gone.")),
+        pytest.raises(CloudError),
+    ):
+        await pool.remove(A, first)
+    assert DELETE_ANNOTATION in (await scene.get(kinds.MACHINE, first))["metadata"]["annotations"]
+    assert {each.state for each in (await pool.groups())[0].machines} == {"up"}
+
+    with rig.controllers.pause:
+        await pool.remove(A, third)
+        states = {each.name: each.state for each in (await pool.groups())[0].machines}
+        assert states == {first: "up", second: "up", third: "deleting"}
+        # As after a lost answer, while OpenShift has not acted yet.
+        with mock.patch.object(sizing, "_LOOKS", 3), pytest.raises(CloudError, match="not settled"):
+            await pool.remove(A, third)
+    await pool.remove(A, third)
+    await scene.left(pool, first, second)
+
+
+async def test_nothing_is_removed_while_openshift_could_choose_another_machine(scene):
+    pool = await scene.create()
+    busy, idle = await scene.running(pool, 2)
+
+    async def mark(value):
+        await scene.patch(
+            kinds.MACHINE, busy, {"metadata": {"annotations": {DELETE_ANNOTATION: value}}}
+        )
+
+    await mark("true")
+    with pytest.raises(CloudError, match=f"marked the Machine {busy}"):
+        await pool.remove(A, idle)
+    await mark(None)
+    await scene.patch(kinds.MACHINE_SET, A, {"spec": {"deletePolicy": "Oldest"}})
+    with pytest.raises(CloudError, match="deletePolicy Oldest"):
+        await pool.remove(A, idle)
+    await scene.left(pool, busy, idle)
+
+
+@pytest.mark.parametrize("how", ["no such type", "no capacity"])
+async def test_an_order_that_the_zone_cannot_fill_is_reported_and_given_up(scene, rig, how):
+    pool = await scene.create()
+    (busy,) = await scene.running(pool, 1)
+    rig.withhold_type(ZONES[0]) if how == "no such type" else rig.fail_orders(Cause.STOCK_OUT)
+    await pool.grow(A, 3)
+    group = await scene.until(pool, lambda it: [m.state for m in it.machines].count("failed") == 2)
+    assert group.failure.cause is Cause.STOCK_OUT
+    assert ZONES[0] in group.failure.message
+    await pool.cancel(A)
+    await scene.left(pool, busy)
+
+
+async def test_cluster_autoscaler_gets_the_limits_and_what_a_node_offers_after_slicing(scene):
+    async def told():
+        found = await scene.get(kinds.MACHINE_SET, A)
+        said, node = found["metadata"]["annotations"], found["spec"]["template"]["spec"]
+        return said[GPU_TYPE], said[GPU_COUNT], ACCELERATOR_LABEL in node["metadata"]["labels"]
+
+    pool = await scene.create(scaler="cluster-autoscaler", max=4)
+    await pool.advertise({A: {names.GPU_RESOURCE: 4}})
+    assert await told() == (names.GPU_RESOURCE, "4", True)
+    assert await scene.limits() == {A: (0, 2), B: (0, 1), C: (0, 1)}
+    assert not any(each.owner for each in await pool.groups())
+
+    pool = scene.pool(scene.controller, scaler="cluster-autoscaler", min=1, max=2)
+    slices = {A: {"nvidia.com/mig-3g.40gb": 1, "nvidia.com/mig-1g.10gb": 2}}
+    await pool.advertise(slices)
+    assert await told() == ("nvidia.com/mig-1g.10gb", "2", False)
+    assert await scene.limits() == {A: (1, 1), B: (0, 1)}
+    with mock.patch.object(Client, "patch") as patch, mock.patch.object(Client, "apply") as apply:
+        await pool.advertise(slices)
+    assert not patch.called
+    assert not apply.called
+
+    await scene.pool(scene.controller).advertise(slices)
+    assert await scene.limits() == {}
+
+
+async def test_an_adopted_set_keeps_its_own_autoscaler_and_is_given_back(scene, rig):
+    name = rig.foreign_group()
+    rig.hand_to_autoscaler(name)
+    before = await scene.get(kinds.MACHINE_SET, name)
+    with pytest.raises(GpuyardError, match=f"MachineAutoscaler scale-{name}"):
+        await scene.pool(scene.admin, adopt=(name,)).plan_create()
+    pool = await scene.create(adopt=(name,), scaler="cluster-autoscaler")
+    await pool.advertise({name: {names.GPU_RESOURCE: 4}})
+    assert await scene.limits() == {name: (0, 3)}
+    with pytest.raises(GpuyardError, match="belongs to the pool gpus"):
+        await provider_of("other", rig.spec(adopt=(name,)), scene.admin).plan_create()
+    await scene.delete()
+    after = await scene.get(kinds.MACHINE_SET, name)
+    assert after["spec"] == before["spec"]
+    assert after["metadata"]["annotations"] == before["metadata"]["annotations"]
+    assert await scene.limits() == {name: (0, 3)}
+    rig.oc("delete", f"machineautoscaler/scale-{name}", f"machineset/{name}")
