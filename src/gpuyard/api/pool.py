@@ -10,6 +10,7 @@ from gpuyard.api.mig import Profile
 from gpuyard.api.providers.aks import Aks
 from gpuyard.api.providers.eks import Eks
 from gpuyard.api.schema import checked
+from gpuyard.errors import UsageError
 
 # Whether the controller can read the pool and does what `scaler` says.
 READY = "Ready"
@@ -29,6 +30,8 @@ Count = Annotated[int, Meta(ge=0, le=MOST_NODES)]
 
 def seconds(duration: str) -> int:
     """Of a duration such as `1m30s`."""
+    if not re.fullmatch(DURATION, duration):
+        raise UsageError(f"{duration[:40]!r} is no duration.", "Write it like 90s, 2m or 1h30m.")
     return sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"([0-9]+)([hms])", duration))
 
 

@@ -27,7 +27,7 @@ COMMANDS = {
     "pool": "Make and delete pools of GPU nodes that scale from zero.",
     "mig": "Plan, apply, check or export MIG layouts with no cluster.",
     "host": "Prepare this machine for NVIDIA's driver.",
-    "simulate": "Replay a workload trace against ways of cutting GPUs.",
+    "simulate": "Replay a workload trace against GPU layouts and node pools.",
     "sandbox": "Run a local cluster with simulated or real GPUs.",
     "demo": "Run a GPU pod in a throwaway sandbox.",
 }

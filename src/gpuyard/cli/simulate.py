@@ -8,11 +8,12 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from gpuyard.api.pool import seconds
 from gpuyard.cli import simulate_report as report
 from gpuyard.cli.output import console, output_option, print_json
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.planner.replay.comparison import MOST_NODES
-from gpuyard.sdk import Comparison, simulate
+from gpuyard.sdk import Comparison, Pool, simulate
 
 _EXAMPLE = Path(__file__).with_name("simulate_example.csv")
 
@@ -31,14 +32,31 @@ _EXAMPLE = Path(__file__).with_name("simulate_example.csv")
     type=click.IntRange(1, MOST_NODES),
     default=1,
     show_default=True,
-    help="How many nodes.",
+    help="How many nodes, and the most in a pool.",
+)
+@click.option(
+    "--boot-time", metavar="DURATION", help="From a node's order to its GPUs.  [pool's default: 5m]"
+)
+@click.option(
+    "--idle-timeout", metavar="DURATION", help="How long a node may be idle.  [pool's default: 2m]"
+)
+@click.option(
+    "--min-nodes", type=click.IntRange(0), help="The nodes that stay up.  [pool's default: 0]"
 )
 @click.option(
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report there."
 )
 @output_option
 def command(
-    file: str | None, example: bool, gpus: str, nodes: int, html: Path | None, output: str
+    file: str | None,
+    example: bool,
+    gpus: str,
+    nodes: int,
+    boot_time: str | None,
+    idle_timeout: str | None,
+    min_nodes: int | None,
+    html: Path | None,
+    output: str,
 ) -> None:
     """Replay a trace with whole GPUs, the best static MIG layout, and slices on demand.
 
@@ -49,11 +67,15 @@ def command(
       duration  seconds
       gpu       a profile (3g.40gb), a fraction (0.25) or a number of GPUs
       priority  optional; higher goes first
+
+    With --boot-time, --idle-timeout or --min-nodes, it is also replayed on a pool, whose nodes are
+    bought when jobs wait and returned when they are idle.
     """
     if example == bool(file):
         raise UsageError("There must be one trace to replay.", "Give a CSV file, or --example.")
     if html:
         _check_destination(html, file)
+    pool = _pool(boot_time, idle_timeout, min_nodes)
     errors = console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task("reading", total=1)
@@ -61,6 +83,7 @@ def command(
             file or _EXAMPLE,
             gpus,
             nodes,
+            pool=pool,
             progress=lambda stage, done: bar.update(task, description=stage, completed=done),
         )
     if example:
@@ -72,6 +95,17 @@ def command(
     if html:
         _write(html, report.page(comparison))
         errors.print(f"The report is in {html}.", soft_wrap=True)
+
+
+def _pool(boot_time: str | None, idle_timeout: str | None, min_nodes: int | None) -> Pool | None:
+    if boot_time is None and idle_timeout is None and min_nodes is None:
+        return None
+    usual = Pool()
+    return Pool(
+        boot_seconds=usual.boot_seconds if boot_time is None else seconds(boot_time),
+        idle_seconds=usual.idle_seconds if idle_timeout is None else seconds(idle_timeout),
+        min_nodes=min_nodes or 0,
+    )
 
 
 def _check_destination(html: Path, file: str | None) -> None:
@@ -91,11 +125,19 @@ def _write(path: Path, page: str) -> None:
 
 def _show(out: Console, comparison: Comparison) -> None:
     out.print(f"{report.summary(comparison)}\n", soft_wrap=True)
-    for header, *rows in report.tables(comparison):
-        table = Table(header[0], box=None, pad_edge=False)
-        for title in header[1:]:
-            table.add_column(title, justify="right")
-        for row in rows:
-            table.add_row(*row)
-        out.print(table, "")
+    for rows in report.tables(comparison):
+        out.print(_table(rows), "")
+    if comparison.pool:
+        out.print(f"{report.pool_summary(comparison, comparison.pool)}\n", soft_wrap=True)
+        out.print(_table(report.pool_table(comparison)), "")
     out.print(report.policy(comparison), soft_wrap=True, end="")
+
+
+def _table(rows: report.Rows) -> Table:
+    header, *body = rows
+    table = Table(header[0], box=None, pad_edge=False)
+    for title in header[1:]:
+        table.add_column(title, justify="right")
+    for row in body:
+        table.add_row(*row)
+    return table

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from html import escape
 
 import msgspec
@@ -10,6 +11,7 @@ import yaml
 from gpuyard.api import names
 from gpuyard.planner.replay.comparison import LAYOUT_NAME, Comparison
 from gpuyard.planner.replay.measures import Point, Result
+from gpuyard.planner.replay.pool import Pool
 
 Rows = list[list[str]]
 
@@ -33,6 +35,12 @@ _DEFINITIONS = (
 )
 
 
+_POOL_DEFINITIONS = (
+    "Node-hours count each node from its order to its removal. With every node always up, they "
+    "count until the last job ends."
+)
+
+
 def summary(of: Comparison) -> str:
     skipped = f" Rows left out for using no GPU: {of.skipped_rows:,}." if of.skipped_rows else ""
     return (
@@ -41,25 +49,51 @@ def summary(of: Comparison) -> str:
     )
 
 
-def tables(of: Comparison) -> list[Rows]:
-    def row(title: str, cell: Callable[[Result], str]) -> list[str]:
-        return [title, *map(cell, of.results)]
+def pool_summary(of: Comparison, pool: Pool) -> str:
+    return (
+        f"As a pool of {pool.min_nodes} to {of.nodes} nodes, which boot in "
+        f"{_duration(pool.boot_seconds)} and go after {_duration(pool.idle_seconds)} idle:"
+    )
 
+
+def pool_table(of: Comparison) -> Rows:
+    return [
+        _row(of.pooled, "Policy", lambda r: r.policy),
+        _row(of.pooled, "Node-hours", lambda r: _hours(r.node_hours)),
+        _row(of.results, "Node-hours if always up", lambda r: _hours(r.node_hours)),
+        _row(of.pooled, "Nodes used", lambda r: f"{r.leases:,}"),
+        *_times(of.pooled),
+    ]
+
+
+def tables(of: Comparison) -> list[Rows]:
+    row = partial(_row, of.results)
     totals = [
         row("Policy", lambda r: r.policy),
         row("GPU-hours", lambda r: _hours(r.gpu_hours)),
         row("Stranded GPU-hours", lambda r: _hours(r.stranded_gpu_hours)),
-        row("Mean wait", lambda r: _duration(r.wait.mean)),
-        row("Median wait", lambda r: _duration(r.wait.median)),
-        row("95th percentile wait", lambda r: _duration(r.wait.p95)),
-        row("Longest wait", lambda r: _duration(r.wait.longest)),
-        row("Last job ends after", lambda r: _duration(r.finished_hours * 3600)),
+        *_times(of.results),
     ]
     by_request = [
         [request, *(_duration(r.wait_by_request[request].mean) for r in of.results)]
         for request in of.results[0].wait_by_request
     ]
     return [totals, [row("Mean wait by request", lambda r: r.policy), *by_request]]
+
+
+def _row(results: Sequence[Result], title: str, cell: Callable[[Result], str]) -> list[str]:
+    return [title, *map(cell, results)]
+
+
+def _times(results: Sequence[Result]) -> Rows:
+    row = partial(_row, results)
+    return [
+        row("Mean wait", lambda r: _duration(r.wait.mean)),
+        row("Median wait", lambda r: _duration(r.wait.median)),
+        row("95th percentile wait", lambda r: _duration(r.wait.p95)),
+        row("Longest wait", lambda r: _duration(r.wait.longest)),
+        row("Last job ends after", lambda r: _duration(r.finished_hours * 3600)),
+    ]
 
 
 def policy(of: Comparison) -> str:
@@ -98,9 +132,21 @@ def page(of: Comparison) -> str:
         *_lines("GPUs in use", of.results, lambda point: point.gpus_in_use),
         *_lines("Jobs waiting", of.results, lambda point: point.jobs_waiting),
         *map(_table, tables(of)),
+        *(_pool_section(of, of.pool) if of.pool else ()),
         f"<h2>The best static layout</h2><pre>{escape(policy(of))}</pre></html>\n",
     ]
     return "\n".join(parts)
+
+
+def _pool_section(of: Comparison, pool: Pool) -> list[str]:
+    return [
+        f'<h2>In a pool</h2><p>{pool_summary(of, pool)}</p><div class="bars">',
+        *_bars("Node-hours", of.pooled, lambda r: r.node_hours, _hours),
+        *_bars("Mean wait in the pool", of.pooled, lambda r: r.wait.mean, _duration),
+        f"</div><p>{_POOL_DEFINITIONS}</p>",
+        *_lines("Nodes", of.pooled, lambda point: point.nodes),
+        _table(pool_table(of)),
+    ]
 
 
 def _table(rows: Rows) -> str:

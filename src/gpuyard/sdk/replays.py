@@ -6,6 +6,7 @@ from gpuyard.compat import documents
 from gpuyard.errors import UsageError
 from gpuyard.planner.replay import trace
 from gpuyard.planner.replay.comparison import Comparison, Progress, compare
+from gpuyard.planner.replay.pool import Pool
 from gpuyard.sandbox.simulator.spec import parse_gpus
 
 
@@ -14,14 +15,17 @@ def simulate(
     gpus: str = "h100-80gb:8",
     nodes: int = 1,
     *,
+    pool: Pool | None = None,
     progress: Progress = lambda *_: None,
 ) -> Comparison:
     """Replays a CSV trace with whole GPUs, the best static MIG layout, and slices on demand.
 
-    Each of the `nodes` has `gpus`. `progress` gets a stage's name, and the part that is done.
+    Each of the `nodes` has `gpus`. With a `pool`, the trace is also replayed on up to that many
+    nodes that come and go. `progress` gets a stage's name, and the part that is done.
     """
     cards = parse_gpus(gpus).cards
     if len(set(cards)) != 1:
         raise UsageError(f"{gpus!r} is not one model of GPU.", "Write it like h100-80gb:8.")
     text = documents.text_of(file, trace.MOST_BYTES, "CSV")
-    return compare(trace.read(text, documents.name_of(file)), cards[0], len(cards), nodes, progress)
+    jobs = trace.read(text, documents.name_of(file))
+    return compare(jobs, cards[0], len(cards), nodes, pool, progress)

@@ -70,13 +70,13 @@ class Fleet:
 def replay(
     tasks: Sequence[Task], fleet: Fleet, started: Callable[[], None] = lambda: None
 ) -> list[Run]:
-    """Runs every task. Each must fit on a node with nothing else on it."""
+    """Runs every task to its end. Each must fit on a node with nothing else on it."""
     coming = deque(sorted(tasks, key=lambda task: task.submit))
     waiting: defaultdict[Ask, list[Task]] = defaultdict(list)
     ending: list[tuple[float, Run]] = []
     runs: list[Run] = []
     wake = math.inf
-    while len(runs) < len(tasks):
+    while len(runs) < len(tasks) or ending:
         now = min(coming[0].submit if coming else wake, ending[0][0] if ending else wake, wake)
         assert now < math.inf, "a task waits on an idle cluster"
         while ending and ending[0][0] <= now:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import count
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -12,16 +13,18 @@ from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Gpu
 from gpuyard.planner.placement import board_of
-from gpuyard.planner.replay.clock import Ask, Fleet, Run, Task, replay
+from gpuyard.planner.replay.clock import Ask, Run, Task, replay
 from gpuyard.planner.replay.fleets import OnDemand, Static
 from gpuyard.planner.replay.measures import HOUR, Result, measure
+from gpuyard.planner.replay.pool import Lease, Pool, Scaled
 from gpuyard.planner.replay.search import Layout, best_layout, resized
 from gpuyard.planner.replay.sizes import WHOLE, Size, sizes_of, smallest_for
-from gpuyard.planner.replay.trace import Job, Trace
+from gpuyard.planner.replay.trace import MOST_SECONDS, Job, Trace
 
 LAYOUT_NAME = "best-static"
 MOST_GPUS_PER_NODE = 8
 MOST_NODES = 256
+_POLICIES = 3
 
 # Gets what is being worked on, and the part of that which is done.
 Progress = Callable[[str, float], None]
@@ -36,6 +39,8 @@ class BestStatic(Struct, frozen=True, rename="camel"):
 
 
 class Comparison(Struct, frozen=True, kw_only=True, rename="camel"):
+    """`results` are for nodes that are always up. With a `pool`, `pooled` has the same policies."""
+
     trace: str
     jobs: int
     skipped_rows: int
@@ -45,29 +50,42 @@ class Comparison(Struct, frozen=True, kw_only=True, rename="camel"):
     gpus_per_node: int
     results: tuple[Result, ...]
     best_static: BestStatic
+    pool: Pool | None
+    pooled: tuple[Result, ...]
+
+
+class _Replayed(NamedTuple):
+    policy: str
+    runs: list[Run]
+    leases: list[Lease]
 
 
 def compare(
-    trace: Trace, model: str, gpus: int, nodes: int, progress: Progress = lambda *_: None
+    trace: Trace,
+    model: str,
+    gpus: int,
+    nodes: int,
+    pool: Pool | None = None,
+    progress: Progress = lambda *_: None,
 ) -> Comparison:
-    """On `nodes` nodes, each with `gpus` cards of `model`."""
+    """On `nodes` nodes, each with `gpus` cards of `model`, and on a `pool` of up to as many."""
     gpu = catalog.card(model).gpu
     if not (gpu and gpu.profiles):
         raise UsageError(f"The {model} has no MIG.", "Choose one that has, such as h100-80gb.")
-    if gpus > MOST_GPUS_PER_NODE:
-        raise UsageError(f"A node can have up to {MOST_GPUS_PER_NODE} GPUs.", "Use more --nodes.")
-    if not 1 <= nodes <= MOST_NODES:
-        raise UsageError(f"There cannot be {nodes} nodes.", f"Give 1 to {MOST_NODES}.")
+    _check_size(gpus, nodes, pool or Pool())
     sizes, first = sizes_of(gpu), min(job.submit for job in trace.jobs)
     tasks = [_task(job, first, sizes, gpus, trace.source) for job in trace.jobs]
     layout = best_layout(tasks, gpu, gpus, nodes, lambda part: progress("static layouts", part))
-    runs = {
-        policy: _replay(policy, asked, fleet, progress)
+    replayed = [
+        _replay(policy, asked, fleet, scaling, progress)
+        for scaling in ([None, pool] if pool else [None])
         for policy, (asked, fleet) in _policies(tasks, gpu, gpus, nodes, layout).items()
-    }
-    until = max(run.end for some in runs.values() for run in some)
+    ]
+    until = max(lease.end for each in replayed for lease in each.leases)
     requests = {task.line: _named(task.ask) for task in tasks}
-    static_requests = {requests[run.task.line]: run.task.ask for run in runs[LAYOUT_NAME]}
+    results = tuple(measure(*each, requests, gpus, until) for each in replayed)
+    static = next(each.runs for each in replayed if each.policy == LAYOUT_NAME)
+    static_requests = {requests[run.task.line]: run.task.ask for run in static}
     return Comparison(
         trace=trace.source,
         jobs=len(tasks),
@@ -76,18 +94,33 @@ def compare(
         model=model,
         nodes=nodes,
         gpus_per_node=gpus,
-        results=tuple(measure(name, runs[name], requests, gpus * nodes, until) for name in runs),
+        results=results[:_POLICIES],
         best_static=BestStatic(
             _spec(layout),
             layout.whole_nodes,
             {name: ask.size.resource for name, ask in sorted(static_requests.items())},
         ),
+        pool=pool,
+        pooled=results[_POLICIES:],
     )
+
+
+def _check_size(gpus: int, nodes: int, pool: Pool) -> None:
+    if gpus > MOST_GPUS_PER_NODE:
+        raise UsageError(f"A node can have up to {MOST_GPUS_PER_NODE} GPUs.", "Use more --nodes.")
+    if not 1 <= nodes <= MOST_NODES:
+        raise UsageError(f"There cannot be {nodes} nodes.", f"Give 1 to {MOST_NODES}.")
+    if not 0 <= pool.min_nodes <= nodes:
+        message = f"A pool of up to {nodes} nodes cannot keep {pool.min_nodes}."
+        raise UsageError(message, "Give --min-nodes from 0 to --nodes.")
+    for seconds in (pool.boot_seconds, pool.idle_seconds):
+        if not 0 <= seconds <= MOST_SECONDS:
+            raise UsageError(f"A pool cannot wait {seconds} s.", "Give a time such as 5 minutes.")
 
 
 def _policies(
     tasks: list[Task], gpu: Gpu, gpus: int, nodes: int, layout: Layout
-) -> dict[str, tuple[list[Task], Fleet]]:
+) -> dict[str, tuple[list[Task], Static]]:
     uncut = [Wanted(mig=False)] * gpus
     mixed = [uncut] * layout.whole_nodes + [list(layout.cards)] * (nodes - layout.whole_nodes)
     # Where a card cannot be made whole again, jobs ask for the slice that fills one.
@@ -99,9 +132,15 @@ def _policies(
     }
 
 
-def _replay(policy: str, tasks: Sequence[Task], fleet: Fleet, progress: Progress) -> list[Run]:
-    started = count(1)
-    return replay(tasks, fleet, lambda: progress(policy, next(started) / len(tasks)))
+def _replay(
+    policy: str, tasks: Sequence[Task], fleet: Static, pool: Pool | None, progress: Progress
+) -> _Replayed:
+    started, stage = count(1), f"{policy} in a pool" if pool else policy
+    scaled = Scaled(fleet, pool) if pool else None
+    runs = replay(tasks, scaled or fleet, lambda: progress(stage, next(started) / len(tasks)))
+    end = max(run.end for run in runs)
+    leases = scaled.leases(end) if scaled else [Lease(0, end)] * len(fleet.layouts)
+    return _Replayed(policy, runs, leases)
 
 
 def _task(job: Job, first: float, sizes: Sequence[Size], most: int, source: str) -> Task:

@@ -1,6 +1,7 @@
 """Nodes whose cards are cut by the agent's own planner: once, or whenever pods wait."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from gpuyard.api.mig import Wanted
 from gpuyard.api.names import GPU_RESOURCE
 from gpuyard.model.hardware import Gpu
+from gpuyard.model.quantity import PODS
 from gpuyard.model.units import resource_of
 from gpuyard.model.workload import Workload
 from gpuyard.planner import placement, slices
@@ -15,6 +17,7 @@ from gpuyard.planner.replay.clock import Ask, Fleet, Grant, Queues, Run, Task
 
 # What a job waits for a device that has to be made.
 RECUT_SECONDS = 3
+_PODS_PER_NODE = 110
 
 
 class _Card:
@@ -48,10 +51,29 @@ class Static(Fleet):
     """`layouts` has how each card of each node is cut. Pods fill nodes and cards in order."""
 
     def __init__(self, gpu: Gpu, layouts: Sequence[Sequence[Wanted]]) -> None:
-        self._nodes = [
-            [_Card(_cut(gpu, index, wanted)) for index, wanted in enumerate(cards)]
-            for cards in layouts
-        ]
+        self.layouts = layouts
+        self._gpu = gpu
+        self._nodes: list[list[_Card]] = [[] for _ in layouts]
+        for node in range(len(layouts)):
+            self.add(node)
+
+    def add(self, node: int) -> None:
+        """Brings it up with new cards."""
+        cuts = enumerate(self.layouts[node])
+        self._nodes[node] = [_Card(_cut(self._gpu, index, wanted)) for index, wanted in cuts]
+
+    def remove(self, node: int) -> None:
+        self._nodes[node] = []
+
+    def free_on(self, node: int) -> dict[str, int]:
+        return Counter(name for card in self._nodes[node] for name in card.free.values())
+
+    def hosts(self) -> list[placement.Host]:
+        up = (node for node, cards in enumerate(self._nodes) if cards)
+        return [self._host(node) for node in up]
+
+    def _host(self, node: int) -> placement.Host:
+        return placement.Host(name=str(node), free=self.free_on(node))
 
     def take(self, ask: Ask, now: float) -> Grant | None:
         resource = ask.size.resource
@@ -80,8 +102,8 @@ class OnDemand(Static):
     def reshape(self, waiting: Queues, now: float) -> float:
         # Further back in a queue nothing can be served before these are.
         depth = len(self._nodes) + 1
-        pods = [_workload(task) for queue in waiting.values() for task in queue[:depth]]
-        changes = placement.plan(pods, self._hosts(), now).changes if pods else {}
+        pods = [workload(task) for queue in waiting.values() for task in queue[:depth]]
+        changes = placement.plan(pods, self.hosts(), now).changes if pods else {}
         made = False
         for node, cards in enumerate(self._nodes):
             for card in cards:
@@ -92,11 +114,9 @@ class OnDemand(Static):
         overdue = (pod.created + placement.PATIENCE for pod in pods)
         return now if made else min((at for at in overdue if at > now), default=math.inf)
 
-    def _hosts(self) -> list[placement.Host]:
-        return [
-            placement.Host(name=str(node), free={}, boards=tuple(card.board for card in cards))
-            for node, cards in enumerate(self._nodes)
-        ]
+    def _host(self, node: int) -> placement.Host:
+        boards = tuple(card.board for card in self._nodes[node])
+        return placement.Host(name=str(node), free={PODS: _PODS_PER_NODE}, boards=boards)
 
 
 def _cut(gpu: Gpu, index: int, wanted: Wanted) -> Gpu:
@@ -104,7 +124,7 @@ def _cut(gpu: Gpu, index: int, wanted: Wanted) -> Gpu:
     return slices.after(gpu, slices.plan(gpu, wanted))
 
 
-def _workload(task: Task) -> Workload:
+def workload(task: Task) -> Workload:
     return Workload(
         key=f"{task.line:09}",
         requests={task.ask.size.resource: task.ask.devices},
