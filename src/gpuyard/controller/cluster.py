@@ -13,18 +13,20 @@ from gpuyard.kube import events, kinds, workloads
 from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
 from gpuyard.kube.kinds import Kind
-from gpuyard.kube.objects import GpuNode, GpuPolicy, Node, Pod, Reference
+from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, Node, Pod, Reference
+from gpuyard.kube.pools import DaemonSet
 from gpuyard.model.policy import Choice, Policy, choose
 
 log = logging.getLogger(__name__)
 
 Callback = Callable[[str], None]
-Subject = Node | GpuNode | GpuPolicy | Pod
+Subject = Node | GpuNode | GpuPolicy | GpuPool | Pod
 
 _KINDS = {
     Node: kinds.NODE,
     GpuNode: kinds.GPU_NODE,
     GpuPolicy: kinds.GPU_POLICY,
+    GpuPool: kinds.GPU_POOL,
     workloads.Pod: kinds.POD,
 }
 _REPEAT_EVENTS_SECONDS = 600
@@ -41,11 +43,15 @@ class Cluster:
         self.gpu_nodes = Cache(client, kinds.GPU_NODE, GpuNode, on_change=self._gpu_node_changed)
         self.policies = Cache(client, kinds.GPU_POLICY, GpuPolicy, on_change=self._policy_changed)
         self.pods = Cache(client, kinds.POD, workloads.Pod, on_change=self._pod_changed)
+        self.pools = Cache(client, kinds.GPU_POOL, GpuPool, on_change=self._pool_changed)
+        self.daemon_sets = Cache(client, kinds.DAEMON_SET, DaemonSet)
         self._caches: dict[Kind, Cache[Any]] = {
             kinds.NODE: self.nodes,
             kinds.GPU_NODE: self.gpu_nodes,
             kinds.GPU_POLICY: self.policies,
             kinds.POD: self.pods,
+            kinds.GPU_POOL: self.pools,
+            kinds.DAEMON_SET: self.daemon_sets,
         }
         self._by_key: defaultdict[Kind, list[Callback]] = defaultdict(list)
         self._by_node: defaultdict[Kind, list[Callback]] = defaultdict(list)
@@ -88,6 +94,9 @@ class Cluster:
     def policy_of(self, node: str) -> Choice:
         return self._choices.get(node, Choice())
 
+    def read_policies(self) -> list[Policy]:
+        return list(self._read_policies.values())
+
     async def record(
         self, subject: Subject, reason: str, message: str, *, warning: bool = False
     ) -> None:
@@ -111,6 +120,9 @@ class Cluster:
 
     def _gpu_node_changed(self, name: str) -> None:
         self._tell(kinds.GPU_NODE, name, {name})
+
+    def _pool_changed(self, name: str) -> None:
+        self._tell(kinds.GPU_POOL, name, set())
 
     def _pod_changed(self, key: str) -> None:
         pod = self.pods.get(key)

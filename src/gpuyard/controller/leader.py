@@ -10,6 +10,7 @@ from gpuyard.controller.drivers import Drivers
 from gpuyard.controller.layouts import LayoutEvictions
 from gpuyard.controller.placeholders import Placeholders
 from gpuyard.controller.policies import Policies
+from gpuyard.controller.pools import Pools
 from gpuyard.controller.reboots import Reboots
 from gpuyard.controller.slices import Slices
 
@@ -25,7 +26,6 @@ CONTROLLERS: tuple[Callable[[Cluster], Controller], ...] = (
     Reboots,
     Alarms,
     Drivers,
-    Slices,
 )
 
 
@@ -34,5 +34,7 @@ async def lead(cluster: Cluster) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(cluster.run())
         await cluster.synced()
-        for controller in CONTROLLERS:
-            tasks.create_task(controller(cluster).run())
+        slices = Slices(cluster)
+        controllers = [make(cluster) for make in CONTROLLERS] + [slices, Pools(cluster, slices)]
+        for controller in controllers:
+            tasks.create_task(controller.run())

@@ -72,6 +72,27 @@ class Slices:
             for loop in (self._passes, self._writes, self._events):
                 tasks.create_task(loop.run())
 
+    def waiting(self, now: float) -> list[Workload]:
+        """The pods that ask for devices and have no node."""
+        return [replace(w.workload, refused=w.tries.refused(now)) for w in self._waiters.values()]
+
+    def host(self, name: str) -> Host | None:
+        """A GPU node for the planner, with the cuts that have been decided for it."""
+        view = self._view_of(name)
+        return view.host if view else None
+
+    async def hosts(self) -> list[Host]:
+        return [view.host for view in (await self._look(self._all())).values()]
+
+    def tell(
+        self, key: str, reason: str, message: str, *, warning: bool = False, about: str = ""
+    ) -> None:
+        """Adds an Event to a waiting pod, once for each `reason` and `about`."""
+        if (waiter := self._waiters.get(key)) and reason + about not in waiter.told:
+            waiter.told.add(reason + about)
+            self._news.setdefault(key, []).append((reason, message, warning))
+            self._events.add(key)
+
     def _pod_changed(self, key: str) -> None:
         pod, old = self._cluster.pods.get(key), self._waiters.pop(key, None)
         unbound = pod and not (pod.spec.node_name or pod.metadata.deletion_timestamp)
@@ -93,9 +114,11 @@ class Slices:
 
     async def _pass(self, _: str) -> float | None:
         began = time.monotonic()
-        views = await self._look()
+        untidy, self._to_tidy = {name for name in self._to_tidy if self._entries(name)}, set()
+        views = await self._look(self._all() if self._waiters else untidy)
         now, waiters = time.time(), {}
-        if any(view.host.boards for view in views.values()):
+        # With pools, it matters on any node that the scheduler refuses a pod.
+        if (cutting := any(v.host.boards for v in views.values())) or self._cluster.pools.values():
             waiters = {k: w for k, w in self._waiters.items() if not w.tries.resting(now)}
         pods = [replace(w.workload, refused=w.tries.refused(now)) for w in waiters.values()]
         hosts = [view.host for view in views.values()]
@@ -104,26 +127,30 @@ class Slices:
             self._decide(name, view.standing | result.changes.get(name, {}))
         self._to_tidy |= result.changes.keys()
         for waiter in waiters.values():
-            self._follow(waiter, result, views, now)
+            self._follow(waiter, result, views, now, cutting)
         # On a large and busy cluster, this leaves half of the time to everything else.
         await asyncio.sleep(time.monotonic() - began)
         return _LOOK_AGAIN_SECONDS if self._waiters else None
 
-    async def _look(self) -> dict[str, _View]:
-        names = {name for name in self._to_tidy if self._entries(name)}
-        self._to_tidy = set()
-        if self._waiters:
-            names = {each.metadata.name for each in self._cluster.gpu_nodes.values()}
+    def _all(self) -> set[str]:
+        return {each.metadata.name for each in self._cluster.gpu_nodes.values()}
+
+    async def _look(self, names: set[str]) -> dict[str, _View]:
         views = {}
         for count, name in enumerate(sorted(names), start=1):
-            node, gpu_node = self._cluster.nodes.get(name), self._cluster.gpu_nodes.get(name)
-            if node and gpu_node:
-                if name not in self._views or self._views[name].expires < time.time():
-                    self._views[name] = self._view(node, gpu_node)
-                views[name] = self._views[name]
+            if view := self._view_of(name):
+                views[name] = view
             if not count % 200:
                 await asyncio.sleep(0)
         return views
+
+    def _view_of(self, name: str) -> _View | None:
+        node, gpu_node = self._cluster.nodes.get(name), self._cluster.gpu_nodes.get(name)
+        if not (node and gpu_node):
+            return None
+        if name not in self._views or self._views[name].expires < time.time():
+            self._views[name] = self._view(node, gpu_node)
+        return self._views[name]
 
     def _view(self, node: Node, gpu_node: GpuNode) -> _View:
         name, status, now = node.metadata.name, gpu_node.status, time.time()
@@ -167,7 +194,9 @@ class Slices:
             if self._decided.get(name) is entries:
                 self._generations[name] = generation
 
-    def _follow(self, waiter: _Waiter, result: Plan, views: dict[str, _View], now: float) -> None:
+    def _follow(
+        self, waiter: _Waiter, result: Plan, views: dict[str, _View], now: float, cutting: bool
+    ) -> None:
         pod, tries = waiter.workload, waiter.tries
         node = result.expected.get(pod.key, "")
         offered = bool(node) and _fits(pod, views[node])
@@ -175,23 +204,21 @@ class Slices:
             # The scheduler has passed over every node with these devices free, not only ours.
             tries.give_up((name for name in views if offered and _fits(pod, views[name])), now)
             reason, message = _given_up(node, offered)
-            self._tell(waiter, reason, message, warning=True)
+            self.tell(pod.key, reason, message, warning=True)
             waiter.told.discard("Slicing")
             if not offered:
                 # Or the devices that it has failed to make would lure the next pod too.
                 self._decide(node, {})
             self._passes.add("")
         elif pod.key in result.recut:
-            self._tell(waiter, "Slicing", f"A GPU of node {node} is being cut for this pod.")
-        elif (obstacle := result.unhelped.get(pod.key)) and obstacle.reason in _WORTH_AN_EVENT:
+            self.tell(pod.key, "Slicing", f"A GPU of node {node} is being cut for this pod.")
+        elif (
+            (obstacle := result.unhelped.get(pod.key))
+            and obstacle.reason in _WORTH_AN_EVENT
+            and cutting
+        ):
             warning = obstacle.reason == Reason.NEEDS_RESET
-            self._tell(waiter, obstacle.reason, obstacle.message, warning=warning)
-
-    def _tell(self, waiter: _Waiter, reason: str, message: str, *, warning: bool = False) -> None:
-        if reason not in waiter.told:
-            waiter.told.add(reason)
-            self._news.setdefault(waiter.workload.key, []).append((reason, message, warning))
-            self._events.add(waiter.workload.key)
+            self.tell(pod.key, obstacle.reason, obstacle.message, warning=warning)
 
     async def _record(self, key: str) -> None:
         for reason, message, warning in self._news.pop(key, ()):

@@ -118,6 +118,7 @@ class PodStatus(Slim, frozen=True):
     reason: str = ""
     message: str = ""
     start_time: str | None = None
+    nominated_node_name: str = ""
     conditions: tuple[Condition, ...] = ()
 
 

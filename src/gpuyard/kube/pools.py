@@ -20,6 +20,9 @@ NOT_READY = "PoolNotReady"
 DELETING = "PoolDeleting"
 LEFT_TO_AUTOSCALER = "LeftToAutoscaler"
 
+# As with cluster-autoscaler, pods below it only fill room that is there anyway.
+_LOWEST_PRIORITY = -10
+
 
 class _DaemonSetSpec(Slim, frozen=True):
     template: Pod = Pod()
@@ -34,9 +37,22 @@ def daemons_of(daemon_sets: Iterable[DaemonSet]) -> list[Workload]:
     return [workload_of(each.spec.template) for each in daemon_sets]
 
 
-def host_name(pool: str) -> str:
-    """Of a pool's future nodes. No real node can have it."""
-    return f"pool/{pool}"
+def is_worth_a_node(pod: Pod) -> bool:
+    """Whether it waits for GPUs, and the scheduler has found no way to it that is in hand."""
+    if pod.spec.node_name or pod.metadata.deletion_timestamp or pod.status.nominated_node_name:
+        return False
+    if not (pod.counts and pod.asks_for_gpus) or pod.of_daemon_set:
+        return False
+    return pod.spec.priority >= _LOWEST_PRIORITY and any(
+        # Only the words tell of a volume claim that no node can help with.
+        each.reason == "Unschedulable" and "persistentvolumeclaim" not in each.message.lower()
+        for each in pod.status.conditions
+    )
+
+
+def host_name(pool: str, group: str) -> str:
+    """Of a group's future nodes. No real node can have it."""
+    return f"pool/{pool}/{group}"
 
 
 def prospect_of(
@@ -47,7 +63,7 @@ def prospect_of(
     if not shape:
         raise GpuyardError(f"The controller has not read the instance type of pool {name} yet.")
     taints = (Taint(each.key, each.value, each.effect) for each in group.taints)
-    return prospect(host_name(name), shape, group.labels, taints, policies, daemons)
+    return prospect(host_name(name, group.name), shape, group.labels, taints, policies, daemons)
 
 
 def sources(
@@ -64,7 +80,7 @@ def sources(
             source = Source(
                 pool=name,
                 group=group.name,
-                prospect=Prospect(host=Host(name=host_name(name), free={}), offer={}),
+                prospect=Prospect(host=Host(name=host_name(name, group.name), free={}), offer={}),
                 priority=pool.spec.priority,
                 room=pool.spec.max - pool.status.size,
                 arriving=group.arriving,

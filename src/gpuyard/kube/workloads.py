@@ -96,7 +96,7 @@ def workload_of(pod: Pod) -> Workload:
         key=pod.key,
         requests=requests(pod) | {PODS: 1},
         priority=pod.spec.priority,
-        created=_seconds(pod.metadata.creation_timestamp),
+        created=seconds_of(pod.metadata.creation_timestamp),
         selector=pod.spec.node_selector,
         affinity=tuple(map(_requirements, required.node_selector_terms)),
         tolerations=pod.spec.tolerations,
@@ -146,11 +146,11 @@ def with_boards(
 
 
 def _hold(pod: Pod, now: float) -> Hold:
-    since = _seconds(pod.status.start_time or pod.metadata.creation_timestamp)
+    since = seconds_of(pod.status.start_time or pod.metadata.creation_timestamp)
     return Hold(since, pod.spec.restart_policy == "Always" and now - since > _LASTING_SECONDS)
 
 
-def _seconds(timestamp: str | None) -> float:
+def seconds_of(timestamp: str | None) -> float:
     return datetime.fromisoformat(timestamp).timestamp() if timestamp else 0
 
 

@@ -47,13 +47,15 @@ class Purchase(Struct, frozen=True):
     """Each pod that may buy is in one of `expected`, `awaited` and `unhelped`.
 
     `orders` has the nodes to add by (pool, group). `expected` gives a pod's node among those that
-    exist, and `awaited` the (pool, group) whose new node it will get.
+    exist, and `awaited` the (pool, group) whose new node it will get. `passed_over` says of such
+    a pod why the first group that would have done for it is closed, if it is.
     """
 
     orders: dict[tuple[str, str], int]
     expected: dict[str, str]
     awaited: dict[str, tuple[str, str]]
     unhelped: dict[str, Hindrance]
+    passed_over: dict[str, Hindrance]
 
 
 def buy(
@@ -72,8 +74,14 @@ def buy(
     there = plan(pods, hosts, now)
     wanting = (pod for pod in pods if may_buy is None or pod.key in may_buy)
     queue = _Queue(pod for pod in wanting if pod.key in there.unhelped and not pod.gates)
-    purchase = Purchase(Counter(), there.expected, {}, {})
+    purchase = Purchase(Counter(), there.expected, {}, {}, {})
     ranked = sorted(sources, key=lambda each: (-each.priority, _size(each.prospect), each.pool))
+    passed_over = {
+        key: first.closed
+        for alike in queue.kinds
+        if (first := _first_that_fits(next(iter(alike.values())), ranked)) and first.closed
+        for key in alike
+    }
     # Nodes on their way are filled just as they were when chosen, so that none is bought twice.
     for ordering in (False, True):
         left = {_stock(s, ordering): s.room if ordering else s.arriving for s in ranked}
@@ -89,7 +97,12 @@ def buy(
     for alike in queue.kinds:
         hindrance = _hindrance(next(iter(alike.values())), ranked)
         purchase.unhelped.update(dict.fromkeys(alike, hindrance))
+    purchase.passed_over.update({k: v for k, v in passed_over.items() if k in purchase.awaited})
     return purchase
+
+
+def _first_that_fits(pod: Workload, sources: Iterable[Source]) -> Source | None:
+    return next((each for each in sources if not check(pod, each.prospect.host)), None)
 
 
 def _stock(source: Source, ordering: bool) -> tuple[str, str]:

@@ -1,0 +1,29 @@
+"""Node pools: buys nodes for the pods that wait, and returns the nodes that nobody uses."""
+
+import asyncio
+
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.pools.arrivals import Arrivals
+from gpuyard.controller.pools.buyer import Buyer
+from gpuyard.controller.pools.departures import Departures
+from gpuyard.controller.pools.keeper import Keeper
+from gpuyard.controller.slices import Slices
+
+
+class Pools:
+    """Plans from the same pods and nodes as `slices`, so nothing is both cut and bought."""
+
+    def __init__(self, cluster: Cluster, slices: Slices) -> None:
+        keeper = Keeper(cluster)
+        buyer = Buyer(cluster, slices, keeper)
+        self._loops = (
+            keeper.loop,
+            buyer.loop,
+            Arrivals(cluster, keeper).loop,
+            Departures(cluster, keeper, buyer).loop,
+        )
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for loop in self._loops:
+                tasks.create_task(loop.run())

@@ -1,0 +1,155 @@
+"""Orders nodes for the pods that no node will take, and tells those pods what is going on."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.loop import Loop
+from gpuyard.controller.pools import nodes
+from gpuyard.controller.pools.keeper import Keeper
+from gpuyard.controller.pools.ledger import Ledger
+from gpuyard.controller.slices import Slices
+from gpuyard.kube import kinds, pools
+from gpuyard.kube.objects import GpuPool, Node
+from gpuyard.model.workload import Workload
+from gpuyard.planner.placement import Host, plan
+from gpuyard.planner.pools import Purchase, buy
+
+# Pods that come together are planned together: until it has been quiet for the first of these,
+# and no longer than the second.
+_QUIET_SECONDS, _BATCH_SECONDS = 0.4, 1.2
+# Back-offs and refusals run out with no event to say so.
+_LOOK_AGAIN_SECONDS = 3
+_SHUN_SECONDS = 3600
+_WARNINGS = (pools.BACKED_OFF, pools.STOPPED, pools.NOT_READY)
+
+
+class Buyer:
+    def __init__(self, cluster: Cluster, slices: Slices, keeper: Keeper) -> None:
+        self.loop = Loop("purchases", self._pass, workers=1)
+        self._cluster = cluster
+        self._slices = slices
+        self._keeper = keeper
+        self._worthy: set[str] = set()
+        self._batch: tuple[float, float] | None = None
+        # By pod: the groups whose empty node the scheduler would not give it, and until when.
+        self._shunned: dict[str, dict[str, float]] = {}
+        cluster.subscribe(kinds.POD, self._pod_changed)
+        keeper.listeners.append(lambda _: self.loop.add(""))
+
+    def is_wanted(self, node: Node, pool: str, group: str) -> bool:
+        """Whether a pod that waits could have this node, were it not leaving."""
+        host, kind = self._slices.host(node.metadata.name), pools.host_name(pool, group)
+        waiting = [pod for pod in self._waiting() if kind not in pod.refused]
+        return bool(host and waiting and plan(waiting, [_steady(host)], time.time()).expected)
+
+    def _pod_changed(self, key: str) -> None:
+        pod = self._cluster.pods.get(key)
+        if pod and pools.is_worth_a_node(pod):
+            if key not in self._worthy:
+                now = time.monotonic()
+                self._batch = (self._batch[0] if self._batch else now, now)
+                self._worthy.add(key)
+                self.loop.add("")
+        else:
+            self._worthy.discard(key)
+            self._shunned.pop(key, None)
+
+    async def _pass(self, _: str) -> float | None:
+        if self._batch:
+            first, last = self._batch
+            due = min(first + _BATCH_SECONDS, last + _QUIET_SECONDS)
+            if (early := due - time.monotonic()) > 0:
+                return early
+            self._batch = None
+        ledgers = {name: account.ledger for name, account in self._keeper.accounts.items()}
+        # A pool that has not been read may have the very nodes on their way that we would buy.
+        if not ledgers or not all(ledger.ready for ledger in ledgers.values()):
+            return None
+        for ledger in ledgers.values():
+            self._keep_minimum(ledger)
+        if not self._worthy:
+            return None
+        began = time.monotonic()
+        await self._buy(ledgers)
+        await asyncio.sleep(time.monotonic() - began)
+        return _LOOK_AGAIN_SECONDS
+
+    def _keep_minimum(self, ledger: Ledger) -> None:
+        now = time.time()
+        if ledger.scales and (short := ledger.pool.spec.min - ledger.size) > 0:
+            found = pools.sources([ledger.view(now)], self._cluster.read_policies(), (), now)
+            if source := next((each for each in found if not each.closed), None):
+                self._order(ledger, source.group, short)
+
+    async def _buy(self, ledgers: Mapping[str, Ledger]) -> None:
+        # In this order, a node that arrives or a pod that is bound meanwhile buys too little for a
+        # moment, and never too much.
+        now = time.time()
+        views = [ledger.view(now) for ledger in ledgers.values()]
+        absent = {name for ledger in ledgers.values() for name in ledger.absent()}
+        hosts = [_steady(host) for host in await self._slices.hosts() if host.name not in absent]
+        waiting, worthy = self._waiting(), set(self._worthy)
+        policies, daemons = self._cluster.read_policies(), self._cluster.daemon_sets.values()
+
+        def decide() -> Purchase:
+            return buy(waiting, hosts, pools.sources(views, policies, daemons, now), now, worthy)
+
+        purchase = await asyncio.to_thread(decide)
+        if _books(views) != _books(ledger.view(now) for ledger in ledgers.values()):
+            self.loop.add("")
+            return
+        for (pool, group), count in purchase.orders.items():
+            self._order(ledgers[pool], group, count)
+        self._announce(purchase)
+
+    def _order(self, ledger: Ledger, group: str, count: int) -> None:
+        ledger.order(group, count, time.time())
+        self._keeper.loop.add(ledger.pool.metadata.name)
+
+    def _announce(self, purchase: Purchase) -> None:
+        tell = self._slices.tell
+        for key, (pool, _) in purchase.awaited.items():
+            tell(key, "Buying", f"A node of pool {pool} is on its way.", about=pool)
+        for key, (reason, message) in purchase.unhelped.items():
+            tell(key, reason, message, warning=reason in _WARNINGS)
+        for key, (reason, message) in purchase.passed_over.items():
+            if reason in _WARNINGS:
+                tell(key, reason, message, warning=True)
+
+    def _waiting(self) -> list[Workload]:
+        """A pod that an empty node would not do for gets no more of the same."""
+        now, found = time.time(), []
+        for pod in self._slices.waiting(now):
+            for kind in filter(None, map(self._kind_if_empty, pod.refused)):
+                self._shunned.setdefault(pod.key, {})[kind] = now + _SHUN_SECONDS
+            shunned = {kind for kind, end in self._shunned.get(pod.key, {}).items() if end > now}
+            found.append(replace(pod, refused=pod.refused | shunned) if shunned else pod)
+        return found
+
+    def _kind_if_empty(self, name: str) -> str:
+        node = self._cluster.nodes.get(name)
+        found = self._keeper.membership(node) if node else None
+        if not found or nodes.work_among(self._cluster.pods_on(name)):
+            return ""
+        return pools.host_name(found[0].ledger.pool.metadata.name, found[1].group)
+
+
+def _steady(host: Host) -> Host:
+    """Without the taints that go again in a moment, or as soon as a pod wants the node."""
+    passing = ((names.STOPPING_TAINT, ""), (names.LEAVING_TAINT, nodes.IDLE))
+    taints = tuple(taint for taint in host.taints if (taint.key, taint.value) not in passing)
+    return host if taints == host.taints else replace(host, taints=taints)
+
+
+def _books(views: Iterable[GpuPool]) -> list[object]:
+    """What an order rests on, and must not have changed while it was planned."""
+    return [
+        (pool.spec, pool.status.failed_boots, group.name, group.size, group.retry_at)
+        for pool in views
+        for group in pool.status.groups
+    ]

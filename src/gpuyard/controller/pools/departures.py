@@ -1,0 +1,182 @@
+"""Returns a node that is idle, or whose GPUs never came: taint, look again, drain, delete.
+
+Until its taint says `deleting`, any pod that wants the node gets it back. After that the cloud may
+have been told, by this controller or the one before, so the taint stays.
+"""
+
+import time
+
+from gpuyard.api import names
+from gpuyard.api.pool import seconds
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.eviction import evict
+from gpuyard.controller.loop import Loop
+from gpuyard.controller.pools import nodes
+from gpuyard.controller.pools.account import Account
+from gpuyard.controller.pools.buyer import Buyer
+from gpuyard.controller.pools.keeper import Keeper
+from gpuyard.controller.pools.ledger import Ledger, Member
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds
+from gpuyard.kube.objects import Node
+from gpuyard.kube.workloads import Pod, host_of, workload_of
+from gpuyard.planner.placement import admits
+
+# For the scheduler to see the taint, and to finish a binding that it had begun.
+_SETTLE_SECONDS = 3
+_LOOK_AGAIN_SECONDS = 3
+
+
+class Departures:
+    def __init__(self, cluster: Cluster, keeper: Keeper, buyer: Buyer) -> None:
+        self.loop = Loop("departures", self._reconcile)
+        self._cluster = cluster
+        self._keeper = keeper
+        self._buyer = buyer
+        self._idle_since: dict[str, float] = {}
+        # Ahead of the cache, so that two nodes do not each count on the other to stay.
+        self._tainted_at: dict[str, float] = {}
+        self._nodes: dict[str, set[str]] = {}
+        cluster.subscribe_by_node(self._node_changed, kinds.NODE, kinds.GPU_NODE, kinds.POD)
+        keeper.listeners.append(self._pool_changed)
+
+    def _node_changed(self, name: str) -> None:
+        # Here and not in the loop, which a short pod could come and go ahead of.
+        if name in self._idle_since and nodes.work_among(self._cluster.pods_on(name)):
+            del self._idle_since[name]
+        self.loop.add(name)
+
+    def _pool_changed(self, pool: str) -> None:
+        old, account = self._nodes.pop(pool, set()), self._keeper.accounts.get(pool)
+        if account:
+            ledger = account.ledger
+            new = self._nodes[pool] = {m.node.metadata.name for m in ledger.members() if m.node}
+            ledger.kept = {name: why for name, why in ledger.kept.items() if name in new}
+        for name in old | self._nodes.get(pool, set()) | self._tainted_at.keys():
+            self.loop.add(name)
+
+    async def _reconcile(self, name: str) -> float | None:
+        if not (node := self._cluster.nodes.get(name)):
+            self._idle_since.pop(name, None)
+            self._tainted_at.pop(name, None)
+            return None
+        if nodes.taint_of(node, names.LEAVING_TAINT):
+            self._tainted_at.setdefault(name, time.time())
+        found = self._keeper.membership(node)
+        if found and found[0].ledger.scales:
+            return await self._consider(found[0], found[1], node)
+        if all(account.ledger.ready for account in self._keeper.accounts.values()):
+            self._idle_since.pop(name, None)
+            await self._take_back(node)
+        return None
+
+    async def _consider(self, account: Account, member: Member, node: Node) -> float | None:
+        ledger, name, now = account.ledger, node.metadata.name, time.time()
+        pods = self._cluster.pods_on(name)
+        if work := nodes.work_among(pods):
+            gpus = any(pod.asks_for_gpus for pod in work)
+            self._keep(ledger, name, "" if gpus else f"Pod {min(p.key for p in work)} runs there.")
+            return await self._take_back(node)
+        if not member.arrived and member.machine.name not in ledger.condemned:
+            return None
+        if name not in self._tainted_at and (early := self._due(ledger, member, name) - now) > 0:
+            self._keep(ledger, name, "")
+            return early
+        why = self._held(ledger, member, node, pods)
+        if why or (not _committed(node) and self._is_wanted(ledger, member, node)):
+            self._keep(ledger, name, why)
+            await self._take_back(node)
+            # Each read of the pool brings a node that is held back here.
+            return None if why else _LOOK_AGAIN_SECONDS
+        if not nodes.taint_of(node, names.LEAVING_TAINT):
+            self._tainted_at[name] = now
+            await self._taint(node, nodes.IDLE)
+            self._tainted_at[name] = time.time()
+        if (early := self._tainted_at[name] + _SETTLE_SECONDS - time.time()) > 0:
+            return early
+        return await self._finish(account, member, node)
+
+    def _due(self, ledger: Ledger, member: Member, name: str) -> float:
+        if not member.arrived:
+            return ledger.deadline_of(member)
+        since = self._idle_since.setdefault(name, time.time())
+        return since + seconds(ledger.pool.spec.idle_timeout)
+
+    def _is_wanted(self, ledger: Ledger, member: Member, node: Node) -> bool:
+        return self._buyer.is_wanted(node, ledger.pool.metadata.name, member.group)
+
+    def _held(self, ledger: Ledger, member: Member, node: Node, pods: list[Pod]) -> str:
+        name, least = node.metadata.name, ledger.pool.spec.min
+        if why := nodes.pinned(node, self._cluster.gpu_nodes.get(name), pods, time.time()):
+            return why
+        if least and member.arrived and not _committed(node):
+            others = (m.node.metadata.name for m in ledger.members() if m.node and m.arrived)
+            if sum(other != name and other not in self._tainted_at for other in others) < least:
+                return f"The pool's min is {least}."
+        for pod in nodes.lodgers_among(pods):
+            if not pod.metadata.deletion_timestamp and not self._has_refuge(pod):
+                return f"Pod {pod.key} has no other node to go to."
+        return ""
+
+    def _has_refuge(self, pod: Pod) -> bool:
+        workload = workload_of(pod)
+        return any(
+            admits(workload, [host_of(node, filter(_counts, self._cluster.pods_on(name)))])
+            for node in self._cluster.nodes.values()
+            if (name := node.metadata.name) != pod.spec.node_name
+            and name not in self._tainted_at
+            and nodes.is_up(node)
+        )
+
+    async def _finish(self, account: Account, member: Member, node: Node) -> float | None:
+        ledger, name = account.ledger, node.metadata.name
+        # From the API server itself. The cache may be behind.
+        pods = await self._cluster.client.list(kinds.POD, Pod, fields=f"spec.nodeName={name}")
+        if nodes.work_among(pods) or self._held(ledger, member, node, pods):
+            return _LOOK_AGAIN_SECONDS
+        if lodgers := nodes.lodgers_among(pods):
+            reason = f"Node {name} is idle, and is being returned to the cloud."
+            staying = [pod.key for pod in lodgers if not await evict(self._cluster, pod, reason)]
+            if staying:
+                self._keep(ledger, name, f"Pod {staying[0]} may not be evicted yet.")
+            # On a node that is down, a pod is never seen to end.
+            if staying or nodes.is_up(node):
+                return _LOOK_AGAIN_SECONDS
+        if not _committed(node):
+            # The change brings us back here, for one more look at its pods.
+            await self._taint(node, nodes.DELETING)
+            return None
+        try:
+            await account.remove(member)
+        except GpuyardError as error:
+            self._keep(ledger, name, f"The cloud did not delete it. {error}")
+            raise
+        self._keeper.loop.add(ledger.pool.metadata.name)
+        cause = "was idle" if member.arrived else "got no GPUs"
+        await self._cluster.record(ledger.pool, "Removed", f"Node {name} {cause}.")
+        return None
+
+    async def _take_back(self, node: Node) -> None:
+        if not _committed(node):
+            if nodes.taint_of(node, names.LEAVING_TAINT):
+                await self._taint(node, None)
+            self._tainted_at.pop(node.metadata.name, None)
+
+    async def _taint(self, node: Node, value: str | None) -> None:
+        patch = nodes.tainting(node, names.LEAVING_TAINT, value)
+        await self._cluster.client.patch(kinds.NODE, node.metadata.name, patch)
+
+    def _keep(self, ledger: Ledger, name: str, why: str) -> None:
+        if ledger.kept.pop(name, "") != why:
+            self._keeper.loop.add(ledger.pool.metadata.name)
+        if why:
+            ledger.kept[name] = why
+
+
+def _committed(node: Node) -> bool:
+    taint = nodes.taint_of(node, names.LEAVING_TAINT)
+    return bool(taint and taint.value == nodes.DELETING)
+
+
+def _counts(pod: Pod) -> bool:
+    return pod.counts

@@ -1,0 +1,182 @@
+"""Keeps each pool's books: reads its cloud, places its orders, and writes its status."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.api.meta import Condition, condition, stamped, timestamp
+from gpuyard.api.pool import CAN_GROW, READY
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.loop import Loop
+from gpuyard.controller.pools.account import Account
+from gpuyard.controller.pools.ledger import Ledger, Member
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds, pools
+from gpuyard.kube.errors import NotFound
+from gpuyard.kube.objects import GpuPool, Node
+from gpuyard.planner.pools.purchase import POOL_FULL
+
+# A machine may have lost its Node a moment ago, and the cloud be about to say why.
+_MISSING_SECONDS = 30
+
+
+class Keeper:
+    """`listeners` get a pool's name whenever its books may have changed."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.loop = Loop("pools", self._reconcile, workers=16)
+        self.accounts: dict[str, Account] = {}
+        self.listeners: list[Callable[[str], None]] = []
+        self._cluster = cluster
+        self._node_names: dict[str, str] = {}
+        self._provider_ids: dict[str, str] = {}
+        self._missing_since: dict[str, dict[str, float]] = {}
+        cluster.subscribe(kinds.NODE, self._node_changed)
+        cluster.subscribe(kinds.GPU_POOL, self._pool_changed)
+        cluster.subscribe(kinds.GPU_POLICY, self._policy_changed)
+
+    def membership(self, node: Node) -> tuple[Account, Member] | None:
+        """Of a node whose machine is up, in the first pool by name that has it."""
+        if provider_id := node.spec.provider_id.lower():
+            for _, account in sorted(self.accounts.items()):
+                if member := account.ledger.member(provider_id):
+                    return account, member
+        return None
+
+    def _node_of(self, provider_id: str) -> Node | None:
+        return self._cluster.nodes.get(self._node_names.get(provider_id.lower(), ""))
+
+    def _node_changed(self, name: str) -> None:
+        node, old = self._cluster.nodes.get(name), self._provider_ids.pop(name, "")
+        if self._node_names.get(old) == name:
+            del self._node_names[old]
+        if node and (new := node.spec.provider_id.lower()):
+            self._provider_ids[name], self._node_names[new] = new, name
+        for pool, account in self.accounts.items():
+            if account.ledger.knows(self._provider_ids.get(name, old)):
+                self.loop.add(pool)
+
+    def _pool_changed(self, name: str) -> None:
+        pool, account = self._cluster.pools.get(name), self.accounts.get(name)
+        if pool and account and pool.metadata.uid == account.ledger.pool.metadata.uid:
+            account.ledger.follow(pool)
+        elif pool:
+            self.accounts[name] = Account(self._cluster, Ledger(pool, self._node_of))
+            self.accounts[name].ledger.follow(pool)
+        else:
+            self.accounts.pop(name, None)
+            self._missing_since.pop(name, None)
+        self.loop.add(name)
+
+    def _policy_changed(self, _: str) -> None:
+        for name in self.accounts:
+            self.loop.add(name)
+
+    async def _reconcile(self, name: str) -> float | None:
+        if not (account := self.accounts.get(name)):
+            self._tell(name)
+            return None
+        began = time.thread_time()
+        try:
+            await self._deal(account)
+        finally:
+            self._tell(name)
+            await self._report(account.ledger)
+        # On a large and busy pool, this leaves half of the time to everything else.
+        await asyncio.sleep(min(time.thread_time() - began, 0.5))
+        return max(account.next_read(), 0)
+
+    def _tell(self, name: str) -> None:
+        for listener in self.listeners:
+            listener(name)
+
+    async def _deal(self, account: Account) -> None:
+        ledger = account.ledger
+        try:
+            if ledger.scales:
+                await account.place_orders()
+        finally:
+            await account.read_if_due()
+        if ledger.scales:
+            await account.cancel_failed_orders()
+            await self._remove_the_missing(account)
+        else:
+            ledger.orders.clear()
+        if ledger.ready and ledger.ready.status == "True":
+            offers = self._offers(ledger.view(time.time()))
+            ledger.status = replace(ledger.status, offer=next(iter(offers.values()), {}))
+            await account.advertise(offers)
+
+    def _offers(self, pool: GpuPool) -> dict[str, dict[str, int]]:
+        policies, offers = self._cluster.read_policies(), {}
+        for group in pool.status.groups:
+            with suppress(GpuyardError):
+                offers[group.name] = pools.prospect_of(pool, group, policies, ()).offer
+        return offers
+
+    async def _remove_the_missing(self, account: Account) -> None:
+        """Machines that never joined the cluster."""
+        ledger, now = account.ledger, time.time()
+        name, timeout = ledger.pool.metadata.name, ledger.pool.spec.boot_timeout
+        missing = {each.machine.name: each for each in ledger.members() if not each.node}
+        old = self._missing_since.get(name, {})
+        since = self._missing_since[name] = {key: old.get(key, now) for key in missing}
+        for key, member in missing.items():
+            deadline = ledger.deadline_of(member)
+            if now < (deadline if since[key] <= deadline else since[key] + _MISSING_SECONDS):
+                continue
+            why = f"Machine {key} did not join the cluster within {timeout}."
+            if stray := self._stray(name, member):
+                why += f" It stays, as it may be node {stray}, whose providerID differs."
+            if ledger.condemn(member, why):
+                await self._cluster.record(ledger.pool, "NeverJoined", why, warning=True)
+            if not stray and not self._node_of(member.machine.provider_id):
+                await account.remove(member)
+
+    def _stray(self, pool: str, member: Member) -> str:
+        """A Node that could be this machine, and that would lose its pods with it."""
+        last_part = member.machine.provider_id.lower().rpartition("/")[2]
+        for node in self._cluster.nodes.values():
+            name, provider_id = node.metadata.name, node.spec.provider_id.lower()
+            alike = (
+                node.metadata.labels.get(names.POOL_LABEL) == pool
+                or name == member.machine.name
+                or (last_part and provider_id.endswith(f"/{last_part}"))
+                or (not provider_id and self._cluster.gpu_nodes.get(name))
+            )
+            if alike and not any(a.ledger.knows(provider_id) for a in self.accounts.values()):
+                return name
+        return ""
+
+    async def _report(self, ledger: Ledger) -> None:
+        now = time.time()
+        pool, old = ledger.view(now), ledger.pool.status
+        conditions = (*pool.status.conditions, self._growth(pool, now))
+        conditions = stamped(conditions, old.conditions, timestamp(), pool.metadata.generation)
+        if (status := replace(pool.status, conditions=conditions)) == old:
+            return
+        kind, meta = kinds.GPU_POOL, pool.metadata
+        head = {"apiVersion": kind.api_version, "kind": kind.kind}
+        # Spelled out, because encoding the whole would leave out the counts of zero.
+        counts = {"size": status.size, "ready": status.ready, "arriving": status.arriving}
+        body = {"metadata": {"name": meta.name}, "status": msgspec.to_builtins(status) | counts}
+        with suppress(NotFound):
+            await self._cluster.client.apply(head | body, subresource="status")
+        for each in conditions:
+            if each.type == READY and each.status != "True":
+                await self._cluster.record(pool, each.reason, each.message, warning=True)
+
+    def _growth(self, pool: GpuPool, now: float) -> Condition:
+        found = pools.sources([pool], self._cluster.read_policies(), (), now)
+        closed = list(dict.fromkeys(source.closed for source in found if source.closed))
+        message = " ".join(each.message for each in closed)
+        if all(source.closed for source in found):
+            return condition(CAN_GROW, False, closed[0].reason, message)
+        if pool.status.size >= pool.spec.max:
+            return condition(CAN_GROW, False, POOL_FULL, "It is at its max.")
+        return condition(CAN_GROW, True, "Open", message)
