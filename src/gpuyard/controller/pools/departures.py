@@ -76,7 +76,8 @@ class Departures:
         if work := nodes.work_among(pods):
             gpus = any(pod.asks_for_gpus for pod in work)
             self._keep(ledger, name, "" if gpus else f"Pod {min(p.key for p in work)} runs there.")
-            return await self._take_back(node)
+            await self._take_back(node)
+            return None
         if not member.arrived and member.machine.name not in ledger.condemned:
             return None
         if name not in self._tainted_at and (early := self._due(ledger, member, name) - now) > 0:
@@ -121,7 +122,7 @@ class Departures:
     def _has_refuge(self, pod: Pod) -> bool:
         workload = workload_of(pod)
         return any(
-            admits(workload, [host_of(node, filter(_counts, self._cluster.pods_on(name)))])
+            admits(workload, [host_of(node, (p for p in self._cluster.pods_on(name) if p.counts))])
             for node in self._cluster.nodes.values()
             if (name := node.metadata.name) != pod.spec.node_name
             and name not in self._tainted_at
@@ -176,7 +177,3 @@ class Departures:
 def _committed(node: Node) -> bool:
     taint = nodes.taint_of(node, names.LEAVING_TAINT)
     return bool(taint and taint.value == nodes.DELETING)
-
-
-def _counts(pod: Pod) -> bool:
-    return pod.counts

@@ -1,0 +1,100 @@
+import msgspec
+import pytest
+
+from gpuyard.controller.pools import nodes
+from gpuyard.kube import pools
+from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.workloads import Pod, seconds_of
+
+START = "2026-01-01T00:00:00Z"
+ASKS = {"containers": [{"resources": {"limits": {"nvidia.com/mig-1g.10gb": "1"}}}]}
+
+
+def pod(namespace="default", owner="", marks=None, spec=None, **status):
+    metadata = {"name": "p", "namespace": namespace, "annotations": marks or {}}
+    metadata["ownerReferences"] = [{"kind": owner}] if owner else []
+    status = {"phase": "Running", "startTime": START} | status
+    return msgspec.convert({"metadata": metadata, "spec": spec or {}, "status": status}, Pod)
+
+
+@pytest.mark.parametrize(
+    ("each", "role"),
+    [
+        (pod(), "work"),
+        (pod(owner="ReplicaSet"), "work"),
+        (pod("kube-system"), "work"),
+        (pod("kube-system", "Job"), "work"),
+        (pod(owner="DaemonSet", spec=ASKS), "work"),
+        (pod("kube-system", "ReplicaSet", spec=ASKS), "work"),
+        (pod("kube-system", "ReplicaSet"), "lodger"),
+        (pod("openshift-dns", "ReplicaSet"), "lodger"),
+        (pod(owner="DaemonSet"), None),
+        (pod("kube-system", "Node"), None),
+        (pod(spec=ASKS, phase="Succeeded"), None),
+    ],
+)
+def test_what_a_pod_means_for_its_node(each, role):
+    found = (
+        "work" if nodes.work_among([each]) else "lodger" if nodes.lodgers_among([each]) else None
+    )
+    assert found == role
+
+
+@pytest.mark.parametrize(
+    ("marks", "pins"),
+    [
+        ({"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}, True),
+        ({"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}, False),
+        ({"karpenter.sh/do-not-disrupt": "true"}, True),
+        ({"karpenter.sh/do-not-disrupt": "1h"}, True),
+        ({"karpenter.sh/do-not-disrupt": "5m"}, False),
+    ],
+)
+def test_markers_on_a_system_pod_that_has_run_for_ten_minutes(marks, pins):
+    pods = [pod("kube-system", "ReplicaSet", marks)]
+    assert bool(nodes.pinned(Node(), None, pods, seconds_of(START) + 600)) == pins
+
+
+def lacking(allocatable, resources, state="Ready", layout=None):
+    up = [{"type": "Ready", "status": "True"}]
+    node = {"status": {"allocatable": allocatable, "conditions": up}}
+    ready = {"type": "Ready", "status": str(state == "Ready"), "reason": "R", "message": "Why."}
+    gpus = [{"address": "a", "state": each, "reason": "R"} for each in ("Ready", state)]
+    report = {"conditions": [ready], "gpus": gpus, "resources": resources, "layout": layout}
+    return nodes.lacking(msgspec.convert(node, Node), msgspec.convert({"status": report}, GpuNode))
+
+
+@pytest.mark.parametrize("name", ["gpu", "mig-1g.10gb", "gpu.shared"])
+def test_gpus_have_come_under_any_name_once_kubelet_lists_them_all(name):
+    resource = f"nvidia.com/{name}"
+    assert not lacking({resource: "7"}, {resource: 7})
+    assert not lacking({resource: "7"}, {resource: 7}, "Unusable")
+    assert lacking({resource: "3"}, {resource: 7})
+    assert lacking({resource: "7"}, {resource: 7}, "Waiting")
+    assert lacking({resource: "7"}, {resource: 7}, layout={"name": "x", "state": "pending"})
+
+
+def test_only_an_on_demand_node_has_arrived_with_nothing_to_offer():
+    assert lacking({}, {})
+    assert not lacking({}, {}, layout={"name": "on-demand", "state": "success"})
+
+
+def unschedulable(message="0/1 nodes are available", spec=ASKS, **more):
+    refusal = {"type": "PodScheduled", "reason": "Unschedulable", "message": message}
+    return pod(spec=spec, phase="Pending", conditions=[refusal], **more)
+
+
+@pytest.mark.parametrize(
+    ("each", "worth"),
+    [
+        (unschedulable(), True),
+        (pod(spec=ASKS, phase="Pending"), False),
+        (unschedulable(spec={}), False),
+        (unschedulable(spec=ASKS | {"priority": -11}), False),
+        (unschedulable(owner="DaemonSet"), False),
+        (unschedulable(nominatedNodeName="n"), False),
+        (unschedulable("pod has unbound immediate PersistentVolumeClaims"), False),
+    ],
+)
+def test_which_pods_are_worth_a_node(each, worth):
+    assert pools.is_worth_a_node(each) == worth
