@@ -1,5 +1,6 @@
-"""What tests of node pools share: machines for a mock cloud, and a controller that reaches one."""
+"""What tests of node pools share: sandbox pools, and a mock cloud's machines and controller."""
 
+import asyncio
 import json
 import os
 import secrets
@@ -14,9 +15,64 @@ from pathlib import Path
 import msgspec
 
 from gpuyard.api import names
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds import provider_of
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
 from gpuyard.model.workload import Taint
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import eventually
+
+
+def sandbox_pool(cluster, name, gpus, **spec):
+    """Makes a pool's groups and its GpuPool. `spec` has PoolSpec's fields, and max defaults to 3.
+
+    Its group is named as the pool or, with `zones`, each is POOL-ZONE.
+    """
+    spec = PoolSpec(provider="sandbox", instance_type=gpus, **{"max": 3, **spec})
+
+    async def create(provider):
+        blueprint = await provider.plan_create()
+        for step in blueprint.steps:
+            await step.run()
+        return msgspec.to_builtins(blueprint.spec)
+
+    head = {"apiVersion": names.API_VERSION, "kind": "GpuPool", "metadata": {"name": name}}
+    return cluster.api("apply", {**head, "spec": _call(cluster, name, spec, create)})
+
+
+def ask_provider(cluster, name, call):
+    """The result of `call(provider)`, as in `lambda pool: pool.groups()`, for a GpuPool."""
+    spec = msgspec.convert(cluster.get(kinds.GPU_POOL, name)["spec"], PoolSpec)
+    return _call(cluster, name, spec, call)
+
+
+def delete_pool(cluster, name):
+    """Returns when the GpuPool, its groups and its nodes are gone."""
+
+    async def delete(provider):
+        for step in await provider.plan_delete():
+            await step.run()
+
+    ask_provider(cluster, name, delete)
+    cluster.api("delete", kinds.GPU_POOL, name)
+
+
+def pool_fault(cluster, target, fault, seconds=0):
+    """The next orders to a sandbox pool, to one group, or with None to any, meet this fault.
+
+    One of stock-out, quota, slow-boot (by `seconds`), never-join, no-driver, driver-mismatch
+    and clear.
+    """
+    cluster.sandbox.cloud.fault(target, fault, seconds)
+
+
+def _call(cluster, name, spec, call):
+    async def run():
+        async with Client(cluster.sandbox.connection()) as client:
+            return await call(provider_of(name, spec, client))
+
+    return asyncio.run(run())
 
 
 class Machines:

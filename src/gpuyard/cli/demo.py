@@ -13,7 +13,7 @@ from gpuyard.api.names import GPU_RESOURCE, LAYOUT_LABEL
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.cli.bars import bar
 from gpuyard.cli.output import console
-from gpuyard.cli.sandbox import download_bars
+from gpuyard.cli.sandbox import binaries_option, download_bars
 from gpuyard.errors import GpuyardError
 from gpuyard.host.inspection import inspect
 from gpuyard.kube.objects import GpuNode
@@ -50,12 +50,7 @@ class _Stage:
 
 @click.command("demo")
 @click.option("--simulate", is_flag=True, help="Use simulated GPUs even if there is a real one.")
-@click.option(
-    "--binaries",
-    metavar="DIR",
-    type=click.Path(path_type=Path),
-    help="Use the programs that `gpuyard sandbox fetch` put there, and no network.",
-)
+@binaries_option
 def command(simulate: bool, binaries: Path | None) -> None:
     """Start a sandbox, give a pod a GPU, recut a simulated one for another pod, and clean up."""
     check_machine()

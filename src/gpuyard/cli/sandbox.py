@@ -16,11 +16,18 @@ from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.model.catalog import MODELS
 from gpuyard.sandbox import programs
 from gpuyard.sandbox.cluster import Sandbox
+from gpuyard.sandbox.cluster.cloud import FAULTS as POOL_FAULTS
 from gpuyard.sandbox.cluster.sandbox import NoSandbox
 from gpuyard.sandbox.cluster.spec import parse_node
 from gpuyard.sandbox.simulator.faults import KINDS as FAULTS
 
 _name_option = click.option("--name", default="default", show_default=True, help="Which sandbox.")
+binaries_option = click.option(
+    "--binaries",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="Use the programs that `gpuyard sandbox fetch` put there, and no network.",
+)
 
 
 @click.group("sandbox")
@@ -41,12 +48,7 @@ def command() -> None:
     f"The models are {', '.join(MODELS)}.",
 )
 @click.option("--no-install", is_flag=True, help="Leave gpuyard out of the cluster.")
-@click.option(
-    "--binaries",
-    metavar="DIR",
-    type=click.Path(path_type=Path),
-    help="Use the programs that `gpuyard sandbox fetch` put there, and no network.",
-)
+@binaries_option
 @click.option(
     "--mount",
     "mounts",
@@ -151,6 +153,21 @@ def fault(name: str, node: str, gpu: int, kind: str, code: int | None) -> None:
     Sandbox.open(name).node(node).machine.fault(gpu, kind, code)
     effect = "no faults" if kind == "clear" else f"the fault {kind} {code or ''}".rstrip()
     click.echo(f"GPU {gpu} of node {node} now has {effect}.")
+
+
+@command.command("pool-fault", epilog="\n  ".join(["\b\nFAULT is one of:", *POOL_FAULTS]))
+@_name_option
+@click.argument("pool")
+@click.argument("kind", metavar="FAULT", type=click.Choice(POOL_FAULTS))
+@click.argument("seconds", type=click.IntRange(1, 86400), required=False)
+def pool_fault(name: str, pool: str, kind: str, seconds: int | None) -> None:
+    """Make the next orders of a pool, or of one of its groups, go wrong.
+
+    Only slow-boot takes SECONDS, as in: gpuyard sandbox pool-fault small slow-boot 30
+    """
+    Sandbox.open(name).cloud.fault(pool, kind, seconds or 0)
+    effect = "no fault" if kind == "clear" else f"the fault {kind}"
+    click.echo(f"Orders for {pool} now meet {effect}.")
 
 
 @command.command()

@@ -83,7 +83,7 @@ def test_a_node_is_refused_or_has_a_name_that_is_safe_in_paths(text):
         name = spec.parse_node(text).name
     except UsageError:
         return
-    assert name.replace("-", "").isalnum()
+    assert all(part.replace("-", "").isalnum() for part in name.split("."))
     assert not name.startswith("-")
 
 

@@ -3,11 +3,18 @@
 import http.client
 import json
 import ssl
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from gpuyard.errors import GpuyardError
 from gpuyard.sandbox.cluster.state import State
+
+_WATCH_SECONDS = 300
+
+
+class Conflict(GpuyardError):
+    """Somebody else has written or made the object first."""
 
 
 class Api:
@@ -31,23 +38,38 @@ class Api:
     def send(self, method: str, path: str, body: object = None) -> Any:
         media = "application/merge-patch+json" if method == "PATCH" else "application/json"
         content = None if body is None else json.dumps(body)
-        server = http.client.HTTPSConnection("127.0.0.1", self._port, timeout=30, context=self._tls)
+        with self._connect(timeout=30) as server:
+            server.request(method, path, content, {"Content-Type": media})
+            response = server.getresponse()
+            text = response.read().decode(errors="replace")
+        is_json = response.getheader("Content-Type") == "application/json"
+        answer: Any = json.loads(text) if is_json else text
+        if response.status >= 400:
+            cause = answer.get("message") if is_json else text
+            refusal = Conflict if response.status == 409 else GpuyardError
+            raise refusal(f"The API server refused {method} {path}: {cause}")
+        return answer
+
+    def wait_for_change(self, collection: str, version: str) -> None:
+        """Returns once an object there has changed since that version, or after some minutes."""
+        query = f"watch=true&resourceVersion={version}&timeoutSeconds={_WATCH_SECONDS}"
+        with self._connect(timeout=_WATCH_SECONDS + 30) as server:
+            server.request("GET", f"{collection}?{query}")
+            server.getresponse().readline()
+
+    @contextmanager
+    def _connect(self, timeout: float) -> Iterator[http.client.HTTPSConnection]:
+        server = http.client.HTTPSConnection(
+            "127.0.0.1", self._port, timeout=timeout, context=self._tls
+        )
         try:
             with closing(server):
-                server.request(method, path, content, {"Content-Type": media})
-                response = server.getresponse()
-                text = response.read().decode(errors="replace")
+                yield server
         except (OSError, http.client.HTTPException) as error:
             raise GpuyardError(
                 f"The API server of sandbox {self._state.name} does not answer: {error}.",
                 f"See the logs in {self._state.logs}.",
             ) from error
-        is_json = response.getheader("Content-Type") == "application/json"
-        answer: Any = json.loads(text) if is_json else text
-        if response.status >= 400:
-            cause = answer.get("message") if is_json else text
-            raise GpuyardError(f"The API server refused {method} {path}: {cause}")
-        return answer
 
 
 def is_ready(resource: Any) -> bool:

@@ -1,27 +1,57 @@
 """The program that makes a control plane's or a node's namespaces and becomes their first process.
 
 A node's process namespace lies inside the control plane's, so the end of the control plane's
-first process is the end of everything.
+first process is the end of everything. The cloud's process stays outside, and then ends by itself.
 """
 
 import os
 import socket
 import sys
+import traceback
 from pathlib import Path
 
 import msgspec
 
 from gpuyard.errors import GpuyardError
-from gpuyard.sandbox.cluster import cgroups, filesystem, linux, network, relay, state, supervisor
+from gpuyard.sandbox.cluster import (
+    cgroups,
+    datacenter,
+    filesystem,
+    linux,
+    network,
+    relay,
+    state,
+    supervisor,
+)
 from gpuyard.sandbox.cluster.plan import STARTED, ControlPlanePlan, NodePlan, Plan
 from gpuyard.sandbox.cluster.process import Process
 
 
 def _boot_control_plane(plan: ControlPlanePlan) -> None:
+    _fork_cloud(plan)
     network.enter_control_plane()
     _become_first_process(plan)
     linux.mount("proc", "/proc", "proc")
     relay.start(socket.socket(fileno=plan.listener), network.API_PORT)
+
+
+def _fork_cloud(plan: ControlPlanePlan) -> None:
+    """A fork, since a second Python would add its start and its memory to every sandbox."""
+    if os.fork():
+        return
+    try:
+        sandbox = state.State(Path(plan.process_file).parent)
+        state.save(sandbox.cloud_process_file, Process.find("self"))
+        os.close(plan.lock)
+        os.close(plan.listener)
+        _let_go_of_caller(sandbox.logs / "cloud.log")
+        with sandbox.lock():
+            pass  # Now the first process is on record, or will never be.
+        datacenter.run(sandbox)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)  # with no wait for threads that boot nodes
 
 
 def _boot_node(plan: NodePlan) -> None:
@@ -50,10 +80,9 @@ def _become_first_process(plan: Plan) -> None:
     linux.mount("none", "/", flags=linux.REC | linux.SLAVE)  # from here no mount reaches the host
 
 
-def _let_go_of_caller(logs: Path) -> None:
-    log = os.open(logs / "init.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+def _let_go_of_caller(log_file: Path) -> None:
+    log = os.open(log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     null = os.open(os.devnull, os.O_RDONLY)
-    os.write(1, STARTED)
     for source, target in ((null, 0), (log, 1), (log, 2)):
         os.dup2(source, target)
 
@@ -70,7 +99,8 @@ def main() -> None:
         sys.exit(f"{error}. In a container, the sandbox needs it to be privileged.")
     except (GpuyardError, OSError) as error:
         sys.exit(str(error))
-    _let_go_of_caller(Path(plan.logs))
+    os.write(1, STARTED)
+    _let_go_of_caller(Path(plan.logs, "init.log"))
     supervisor.run(plan.services, Path(plan.logs), {"PATH": plan.path})
 
 

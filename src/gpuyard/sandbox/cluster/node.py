@@ -87,6 +87,19 @@ class Node:
             save(directory / "node.json", record)
             return Node(state, spec.name)
 
+    @staticmethod
+    def add(state: State, spec: NodeSpec) -> "Node":
+        """Returns when the Node is Ready. A failure leaves nothing behind."""
+        node = Node.create(state, spec)
+        try:
+            node.boot()
+            node.join()
+            node.wait_until_ready()
+        except BaseException:
+            node.remove()
+            raise
+        return node
+
     @property
     def machine(self) -> Machine:
         """The simulated hardware, to give faults or change the driver."""

@@ -18,6 +18,8 @@ from gpuyard.sandbox.programs import Programs
 CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 # Kubelet starts once this exists. Without its images or its API server it would back off.
 KUBELET_GATE = "/run/sandbox/start-kubelet"
+MAX_PODS = 110
+EVICTION_BYTES = 1 << 20
 _KUBERNETES = "/etc/kubernetes"
 _KUBELET_ROOTS = {
     "plain": "/var/lib/kubelet",
@@ -25,7 +27,8 @@ _KUBELET_ROOTS = {
 }
 # Labels in Kubernetes's own domains, but for the few that a kubelet may give itself.
 _RESERVED_LABEL = re.compile(
-    r"(?!(.*\.)?(node|kubelet)\.kubernetes\.io/|topology\.kubernetes\.io/(zone|region)$)"
+    r"(?!(.*\.)?(node|kubelet)\.kubernetes\.io/)"
+    r"(?!topology\.kubernetes\.io/(zone|region)$|kubernetes\.io/(os|arch)$)"
     r"(.*\.)?(kubernetes|k8s)\.io/"
 )
 
@@ -133,6 +136,7 @@ def _kubelet(spec: NodeSpec) -> dict[str, object]:
         "containerRuntimeEndpoint": f"unix://{CONTAINERD_SOCKET}",
         "providerID": spec.provider_id,
         "registerWithTaints": msgspec.to_builtins(list(spec.taints)),
+        "maxPods": MAX_PODS,
         "authentication": {"x509": {"clientCAFile": f"{_KUBERNETES}/ca.crt"}},
         "tlsCertFile": f"{_KUBERNETES}/kubelet.crt",
         "tlsPrivateKeyFile": f"{_KUBERNETES}/kubelet.key",
@@ -146,6 +150,6 @@ def _kubelet(spec: NodeSpec) -> dict[str, object]:
         "resolvConf": "",
         "oomScoreAdj": 0,
         "localStorageCapacityIsolation": False,
-        "evictionHard": {"memory.available": "1Mi"},
+        "evictionHard": {"memory.available": str(EVICTION_BYTES)},
         "imageGCHighThresholdPercent": 100,  # an image that was collected could not be pulled
     }

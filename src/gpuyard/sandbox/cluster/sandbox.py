@@ -22,6 +22,7 @@ from gpuyard.host.driver import ROOTS as DRIVER_ROOTS
 from gpuyard.sandbox import images, programs
 from gpuyard.sandbox.cluster import agents, archives, cgroups, control_plane, passthrough, spec
 from gpuyard.sandbox.cluster.api import Api
+from gpuyard.sandbox.cluster.cloud import Cloud
 from gpuyard.sandbox.cluster.node import Node
 from gpuyard.sandbox.cluster.spec import NodeSpec
 from gpuyard.sandbox.cluster.state import Record, State, names, save
@@ -115,6 +116,12 @@ class Sandbox:
         record = self._state.record()
         return Images(archives=list(map(Path, record.archives)), gpuyard=record.image)
 
+    @property
+    def cloud(self) -> Cloud:
+        """The simulated cloud, to give faults."""
+        self._state.first_process()
+        return Cloud(Api(self._state))
+
     def connection(self) -> "Connection":
         from gpuyard.kube.connection import Connection
 
@@ -200,15 +207,7 @@ class Sandbox:
     def add_node(self, node: NodeSpec) -> Node:
         """Returns when the Node is Ready."""
         self._state.first_process()
-        added = Node.create(self._state, node)
-        try:
-            added.boot()
-            added.join()
-            added.wait_until_ready()
-        except BaseException:
-            added.remove()
-            raise
-        return added
+        return Node.add(self._state, node)
 
     def remove_node(self, name: str) -> None:
         """Cuts its power, with no drain, and deletes its files and its Node."""
@@ -248,6 +247,7 @@ class Sandbox:
             node.join()
         annotated = {"metadata": {"annotations": {_IMAGE_ANNOTATION: self.images.gpuyard}}}
         Api(self._state).send("PATCH", "/api/v1/namespaces/kube-system", annotated)
+        self.cloud.open()
         control_plane.wait_for_controllers(self._state)
         for node in nodes:
             node.wait_until_ready()

@@ -58,6 +58,10 @@ class State:
         return self.directory / "process.json"
 
     @property
+    def cloud_process_file(self) -> Path:
+        return self.directory / "cloud.json"
+
+    @property
     def pki(self) -> Path:
         return self.directory / "pki"
 
@@ -120,8 +124,9 @@ class State:
     def clear(self) -> None:
         """Ends the processes, and removes the cgroups and files. The lock must be held."""
         if self.record_file.exists():
-            if process := Process.recorded(self.process_file):
-                process.kill()
+            for file in (self.cloud_process_file, self.process_file):
+                if process := Process.recorded(file):
+                    process.kill()
             cgroups.remove(self.record().cgroups)
         elif {entry.name for entry in self.directory.iterdir()} - {"sandbox.draft"}:
             raise GpuyardError(
