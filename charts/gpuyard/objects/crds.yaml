@@ -965,7 +965,7 @@
                       description: 'A subnet''s full resource ID. Default: the cluster''s.'
                     podSubnet:
                       type: string
-                      description: 'A subnet''s full resource ID. Default: the nodes''.'
+                      description: 'A subnet''s full resource ID. Default: the cluster''s.'
                     maxPods:
                       type: integer
                       format: int64

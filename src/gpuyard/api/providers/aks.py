@@ -12,7 +12,7 @@ class Aks(Model, frozen=True, kw_only=True):
     resource_group: Annotated[str, doc("The cluster's resource group.")]
     subscription: Annotated[str, doc("The subscription's ID.")]
     node_subnet: Annotated[str, doc("A subnet's full resource ID. Default: the cluster's.")] = ""
-    pod_subnet: Annotated[str, doc("A subnet's full resource ID. Default: the nodes'.")] = ""
+    pod_subnet: Annotated[str, doc("A subnet's full resource ID. Default: the cluster's.")] = ""
     max_pods: Annotated[int, doc("Pods per node. Default: AKS's choice.")] = 0
     kubernetes_version: Annotated[str, doc("Default: the control plane's.")] = ""
     os_sku: Annotated[str, doc("Such as Ubuntu or AzureLinux. Default: AKS's choice.")] = ""

@@ -1,0 +1,202 @@
+"""One agent pool: what it has now, and changes that never leave Azure to choose a victim."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from azure.core import MatchConditions
+from azure.mgmt.containerservice import models
+
+from gpuyard.clouds.aks import failures
+from gpuyard.clouds.aks.arm import Arm, busy
+from gpuyard.clouds.provider import Cause, CloudError, Failure, Machine
+
+# An agent pool's `properties` as they are on the wire, so that a write keeps what we don't know.
+Properties = dict[str, Any]
+
+_INSTANCE = re.compile(r"/resourceGroups/([^/]+)/.*/virtualMachineScaleSets/([^/]+)/", re.I)
+
+
+class Reading(NamedTuple):
+    properties: Properties
+    machines: tuple[Machine, ...]
+    # Whether the operation in progress is our deletion of machines.
+    shrinking: bool = False
+
+    @property
+    def state(self) -> str:
+        return str(self.properties.get("provisioningState", ""))
+
+    @property
+    def settled(self) -> bool:
+        return self.state in ("Succeeded", "Failed", "Canceled")
+
+    @property
+    def size(self) -> int:
+        """`count` may still include machines that were deleted or evicted, and are not on order."""
+        staying = sum(machine.state != "deleting" for machine in self.machines)
+        if self.state == "Succeeded" or self.shrinking or staying < len(self.machines):
+            return staying
+        return max(int(self.properties.get("count", 0)), staying)
+
+    @property
+    def failed(self) -> list[str]:
+        return [machine.name for machine in self.machines if machine.state == "failed"]
+
+    @property
+    def failure(self) -> Failure | None:
+        """Of the last operation. AKS keeps it on the pool until the next one."""
+        if self.state not in ("Failed", "Canceled"):
+            return None
+        error = self.properties.get("status", {}).get("provisioningError")
+        found = failures.failure(error, f"the agent pool's last operation ended as {self.state}")
+        # It is over, so waiting will not fill the order.
+        return Failure(Cause.OTHER, found.message) if found.cause is Cause.BUSY else found
+
+
+class AgentPool:
+    def __init__(self, arm: Arm, name: str) -> None:
+        self.name = name
+        self._arm = arm
+        self._path = (*arm.cluster, name)
+        # Compute shows a deletion only some time after AKS has accepted it.
+        self._leaving: frozenset[str] = frozenset()
+
+    async def read(self) -> Reading | None:
+        leaving = self._leaving
+        found = await self._arm.find(
+            f"read the agent pool {self.name}", lambda: self._read(leaving)
+        )
+        if found and found.settled:
+            self._leaving -= leaving
+        return found
+
+    async def require(self) -> Reading:
+        if found := await self.read():
+            return found
+        raise CloudError(
+            Cause.OTHER,
+            f"The cluster {self._arm.place.cluster} has no agent pool {self.name}.",
+            "`az aks nodepool list` shows those that it has.",
+        )
+
+    def _read(self, leaving: frozenset[str]) -> Reading:
+        # In this order, the etag is no newer than the machines.
+        pool = Reading(self._arm.aks.agent_pools.get(*self._path).as_dict()["properties"], ())
+        listed = {
+            str(each.name): each.get("properties", {}).get("resourceId", "")
+            for each in self._arm.aks.machines.list(*self._path)
+        }
+        scale_sets = {found.groups() for id in listed.values() if (found := _INSTANCE.search(id))}
+        instances = {
+            str(each.id).lower(): each.as_dict().get("properties", {})
+            for group, name in scale_sets
+            for each in self._arm.compute.virtual_machine_scale_set_vms.list(
+                group, name, expand="instanceView"
+            )
+        }
+        leaving = frozenset() if pool.settled else leaving
+        machines = tuple(
+            _machine(name, id, instances.get(id.lower(), {}), name in leaving)
+            for name, id in listed.items()
+        )
+        return Reading(pool.properties, machines, bool(leaving))
+
+    async def create(self, properties: Properties) -> None:
+        await self._put("create", properties, match_condition=MatchConditions.IfMissing)
+
+    async def update(self, seen: Reading, action: str, changes: Properties) -> None:
+        """Returns once it is accepted. A change to None removes the property.
+
+        Every write scales the pool to `count`. Above the machines that exist, a stale one would
+        buy more, and below them Azure would delete some of its own choice, busy or not.
+        """
+        self._check_settled(seen, action)
+        properties = seen.properties | changes
+        properties["count"] = max(changes.get("count", 0), len(seen.machines))
+        etag = properties.get("eTag")
+        match = MatchConditions.IfNotModified if etag else MatchConditions.IfPresent
+        await self._put(action, properties, etag=etag, match_condition=match)
+
+    async def delete_machines(self, seen: Reading, names: list[str]) -> None:
+        self._check_settled(seen, "delete machines of")
+        machines = models.AgentPoolDeleteMachinesParameter(machine_names=names)
+        await self._begin(
+            "delete machines of",
+            lambda pools: pools.begin_delete_machines(*self._path, machines, polling=False),
+        )
+        self._leaving |= set(names)
+
+    async def abort(self) -> None:
+        await self._begin(
+            "stop scaling",
+            lambda pools: pools.begin_abort_latest_operation(*self._path, polling=False),
+        )
+
+    async def delete(self) -> None:
+        """Returns when it is gone."""
+
+        async def begin() -> None:
+            if (seen := await self.read()) and seen.state != "Deleting":
+                await self._begin(
+                    "delete", lambda pools: pools.begin_delete(*self._path, polling=False)
+                )
+
+        await self._arm.patiently(begin)
+        await self.finish("delete")
+
+    async def settle(self) -> Reading | None:
+        """Waits until no operation is in progress.
+
+        The pool's own state tells that, also of an operation that another process began.
+        """
+
+        async def look() -> Reading | None:
+            if seen := await self.read():
+                self._check_settled(seen, "wait any longer for")
+            return seen
+
+        return await self._arm.patiently(look)
+
+    async def finish(self, action: str) -> None:
+        """Waits for the operation in progress, and raises its failure."""
+        if (seen := await self.settle()) and seen.failure:
+            raise failures.error(f"{action} the agent pool {self.name}", seen.failure)
+
+    def _check_settled(self, seen: Reading, action: str) -> None:
+        if not seen.settled:
+            raise busy(f"{action} the agent pool {self.name}", f"its state is {seen.state}")
+
+    async def _put(self, action: str, properties: Properties, **conditions: Any) -> None:
+        kept = {name: value for name, value in properties.items() if value is not None}
+        body = models.AgentPool({"properties": kept})
+        await self._begin(
+            action,
+            lambda pools: pools.begin_create_or_update(
+                *self._path, body, polling=False, **conditions
+            ),
+        )
+
+    async def _begin(self, action: str, request: Callable[[Any], object]) -> None:
+        await self._arm.call(
+            f"{action} the agent pool {self.name}", lambda: request(self._arm.aks.agent_pools)
+        )
+
+
+def _machine(name: str, id: str, instance: dict[str, Any], leaving: bool) -> Machine:
+    provisioning = instance.get("provisioningState")
+    statuses = {each.get("code") for each in instance.get("instanceView", {}).get("statuses", ())}
+    state: Literal["up", "failed", "deleting"] = "up"
+    if leaving or provisioning == "Deleting":
+        state = "deleting"
+    # A failed update or extension also leaves an instance Failed, while its pods run on.
+    elif provisioning == "Failed" and "PowerState/running" not in statuses:
+        state = "failed"
+    created = instance.get("timeCreated")
+    return Machine(
+        name=name,
+        provider_id=f"azure://{id}" if id else "",
+        state=state,
+        created=datetime.fromisoformat(created).timestamp() if created else 0,
+    )

@@ -1,0 +1,186 @@
+"""Calls to Azure Resource Manager: signed in, off the loop, with deadlines and our own errors."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeVar
+
+from azure.core.credentials import AzureKeyCredential
+from azure.core.exceptions import AzureError, ClientAuthenticationError, HttpResponseError
+from azure.core.pipeline.policies import AzureKeyCredentialPolicy, RetryPolicy
+from azure.identity import DefaultAzureCredential
+from azure.mgmt.authorization.v2022_04_01 import AuthorizationManagementClient
+from azure.mgmt.compute import ComputeManagementClient
+from azure.mgmt.containerservice import ContainerServiceClient
+from azure.mgmt.containerservice.models import ManagedCluster
+from azure.mgmt.msi.v2024_11_30 import ManagedServiceIdentityClient
+
+from gpuyard.api.providers.aks import Aks
+from gpuyard.clouds.aks import failures
+from gpuyard.clouds.provider import Cause, CloudError, Failure
+from gpuyard.errors import UsageError
+
+T = TypeVar("T")
+
+ENDPOINT = "GPUYARD_AZURE_ENDPOINT"
+TOKEN = "GPUYARD_AZURE_TOKEN"
+_LOOPBACK = r"http://(127\.0\.0\.1|\[::1\]):[0-9]{1,5}"
+
+_CALL_SECONDS = 120
+_OPERATION_MINUTES = 45
+_LONGEST_PAUSE = 10
+
+# The SDK logs every request, and what each way of signing in answered.
+logging.getLogger("azure").setLevel(logging.ERROR)
+
+
+class Missing(CloudError):
+    """Azure has no such resource."""
+
+
+class _Retries(RetryPolicy[Any, Any]):
+    """Sits out a short Retry-After. The SDK would hold a thread for a long one too."""
+
+    quiet_until = 0.0
+
+    def is_retry(self, settings: dict[str, Any], response: Any) -> bool:
+        status = response.http_response.status_code
+        pause = self.get_retry_after(response) or 0
+        if status >= 400 and pause > _LONGEST_PAUSE:
+            if status == 429:
+                self.quiet_until = time.monotonic() + pause
+            return False
+        return super().is_retry(settings, response)
+
+
+class Arm:
+    """The SDK's clients for one cluster. Use them only inside `call` and `find`."""
+
+    def __init__(self, place: Aks) -> None:
+        self.place = place
+        self.cluster = (place.resource_group, place.cluster)
+        self._retries = _Retries(retry_total=3)
+        self._local = _local_options()
+        # ARM allows a caller some thousands of reads an hour, and a poll takes three.
+        self.poll_seconds = 0.2 if self._local else 10.0
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        # In a pod, the managed identity would be the node's, which is not ours to use.
+        access = self._local or {
+            "credential": DefaultAzureCredential(exclude_managed_identity_credential=True)
+        }
+        return access | {
+            "subscription_id": self.place.subscription,
+            "retry_policy": self._retries,
+            "connection_timeout": 10,
+            "read_timeout": 30,
+        }
+
+    @cached_property
+    def aks(self) -> ContainerServiceClient:
+        return ContainerServiceClient(**self._options)
+
+    @cached_property
+    def compute(self) -> ComputeManagementClient:
+        return ComputeManagementClient(**self._options)
+
+    @cached_property
+    def identities(self) -> ManagedServiceIdentityClient:
+        return ManagedServiceIdentityClient(**self._options)
+
+    @cached_property
+    def rights(self) -> AuthorizationManagementClient:
+        return AuthorizationManagementClient(**self._options)
+
+    async def call(self, action: str, request: Callable[[], T]) -> T:
+        """`action` completes the sentence "Cannot ...". `request` must read all pages itself."""
+        if (pause := self._retries.quiet_until - time.monotonic()) > 0:
+            raise busy(action, f"Azure asked for no calls in the next {pause:.0f} s")
+        # The SDK's exceptions hold the request, with its token, so none is chained.
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(request), _CALL_SECONDS)
+        except TimeoutError:
+            raise busy(action, f"Azure did not answer in {_CALL_SECONDS} s") from None
+        except AzureError as error:
+            raise _translated(action, error) from None
+
+    async def find(self, action: str, request: Callable[[], T]) -> T | None:
+        """Like `call`, with None for what does not exist."""
+        with suppress(Missing):
+            return await self.call(action, request)
+        return None
+
+    async def read_cluster(self) -> ManagedCluster:
+        found = await self.find(
+            f"read the cluster {self.place.cluster}",
+            lambda: self.aks.managed_clusters.get(*self.cluster),
+        )
+        if found is None:
+            raise Missing(
+                Cause.OTHER,
+                f"The subscription {self.place.subscription} has no AKS cluster "
+                f"{self.place.cluster} in the resource group {self.place.resource_group}.",
+                "Compare them with `az aks list --output table`.",
+            )
+        return found
+
+    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Repeats it for as long as Azure is busy, within the time that an operation may take."""
+        deadline = time.monotonic() + 60 * _OPERATION_MINUTES
+        while True:
+            try:
+                return await attempt()
+            except CloudError as error:
+                if error.cause is not Cause.BUSY or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(self.poll_seconds)
+
+
+def busy(action: str, reason: str) -> CloudError:
+    return failures.error(action, Failure(Cause.BUSY, reason))
+
+
+def _translated(action: str, error: AzureError) -> CloudError:
+    response: Any = error.response if isinstance(error, HttpResponseError) else None
+    # A credential's own errors can quote what it sent, so they are not passed on.
+    if isinstance(error, ClientAuthenticationError):
+        return CloudError(
+            Cause.DENIED,
+            f"Cannot {action}: Azure accepted no credential.",
+            "Run `az login`. The controller gets its identity from `gpuyard pool create`.",
+        )
+    if response is None:
+        return busy(action, f"Azure cannot be reached ({type(error).__name__})")
+    body = None
+    with suppress(ValueError, RecursionError, AzureError):
+        body = json.loads(response.text())
+    found = failures.refusal(action, response.status_code, body)
+    return Missing(found.cause, found.message) if response.status_code == 404 else found
+
+
+def _local_options() -> dict[str, Any]:
+    """For a stand-in of Azure on this machine, if the environment names one."""
+    endpoint, token = os.environ.get(ENDPOINT, ""), os.environ.get(TOKEN, "")
+    if not endpoint and not token:
+        return {}
+    if not re.fullmatch(_LOOPBACK, endpoint) or not re.fullmatch(r"[!-~]+", token):
+        raise UsageError(
+            f"{ENDPOINT} and {TOKEN} go together, and only for a stand-in of Azure at "
+            "http://127.0.0.1:PORT or http://[::1]:PORT.",
+            "Unset both to use Azure.",
+        )
+    key = AzureKeyCredential(token)
+    return {
+        "base_url": endpoint,
+        "credential": key,
+        "authentication_policy": AzureKeyCredentialPolicy(key, "Authorization", prefix="Bearer"),
+        "use_env_settings": False,
+        "permit_redirects": False,
+    }

@@ -1,0 +1,120 @@
+"""What Compute says of a VM size: its GPUs, its zones and its quota."""
+
+import difflib
+import re
+from typing import Any, NamedTuple
+
+from gpuyard.api.pool import Shape
+from gpuyard.clouds.aks.arm import Arm
+from gpuyard.errors import GpuyardError
+from gpuyard.model.future import estimate
+
+# Compute counts a size's GPUs and does not name them. Here are the model and its MiB.
+_MODELS = {
+    r"_T4_v3$": ("Tesla T4", 15360),
+    r"_NC\d+r?s_v3$": ("Tesla V100-PCIE-16GB", 16384),
+    r"_ND40rs_v2$": ("Tesla V100-SXM2-32GB", 32768),
+    r"_NV\d+s_v3$": ("Tesla M60", 8192),
+    # A share of the card, which depends on the size.
+    r"_A10_v\d$": ("NVIDIA A10", 0),
+    r"_NC\w+_A100_v4$": ("NVIDIA A100 80GB PCIe", 81920),
+    r"_ND96asr_(A100_)?v4$": ("NVIDIA A100-SXM4-40GB", 40960),
+    r"_ND96ams\w*_A100_v4$": ("NVIDIA A100-SXM4-80GB", 81920),
+    r"_NC\w+_H100_v5$": ("NVIDIA H100 NVL", 95830),
+    r"_ND\w+_H100_v5$": ("NVIDIA H100 80GB HBM3", 81559),
+    r"_H200_v5$": ("NVIDIA H200", 143771),
+}
+# AMD's cards, and FPGAs, which Compute counts as GPUs too.
+_NOT_NVIDIA = r"_MI\d+|_V\d{3}_|_NV\d+a(h?s)_v4$|_NP\d"
+
+
+class Size(NamedTuple):
+    name: str
+    region: str
+    family: str
+    cpus: int
+    memory_mib: int
+    gpus: int
+    zones: tuple[str, ...]
+    spot: bool
+
+    def shape(self, pods: int) -> Shape:
+        product, memory = model(self.name) or (self.name.removeprefix("Standard_"), 0)
+        allocatable = estimate(self.cpus, self.memory_mib, pods)
+        return Shape(
+            gpus=self.gpus, product=product, gpu_memory_mib=memory, allocatable=allocatable
+        )
+
+
+def model(size: str) -> tuple[str, int] | None:
+    return next((each for name, each in _MODELS.items() if re.search(name, size, re.I)), None)
+
+
+async def describe(arm: Arm, region: str, name: str) -> Size:
+    """Raises GpuyardError unless this subscription can have it there, with NVIDIA GPUs."""
+
+    def read() -> dict[str, Any]:
+        found = arm.compute.resource_skus.list(filter=f"location eq '{region}'")
+        return {str(s.name).lower(): s for s in found if s.resource_type == "virtualMachines"}
+
+    skus = await arm.call(f"list the VM sizes of {region}", read)
+    listing = f"`az vm list-skus --location {region} --size Standard_N` lists the GPU sizes."
+    if not (sku := skus.get(name.lower())):
+        near = difflib.get_close_matches(name.lower(), skus, 1, 0.8)
+        hint = f"Did you mean {skus[near[0]].name}? " if near else ""
+        raise GpuyardError(f"Azure has no VM size {name} in {region}.", hint + listing)
+    has = {each.name: each.value for each in sku.capabilities or ()}
+    if not int(has.get("GPUs", 0)) or re.search(_NOT_NVIDIA, sku.name, re.I):
+        raise GpuyardError(f"The VM size {sku.name} has no NVIDIA GPU.", listing)
+    zones = {zone for place in sku.location_info or () for zone in place.zones or ()}
+    for restriction in sku.restrictions or ():
+        if restriction.type == "Location":
+            raise GpuyardError(
+                f"This subscription may not use {sku.name} in {region} "
+                f"({restriction['reasonCode']}).",
+                "Ask Azure's support for access, or choose another size.",
+            )
+        zones -= set(restriction.restriction_info.zones or ())
+    return Size(
+        name=sku.name,
+        region=region,
+        family=sku.family,
+        cpus=int(has["vCPUs"]),
+        memory_mib=int(float(has["MemoryGB"]) * 1024),
+        gpus=int(has["GPUs"]),
+        zones=tuple(sorted(zones)),
+        spot=has.get("LowPriorityCapable") == "True",
+    )
+
+
+def choose_zones(size: Size, asked: tuple[str, ...]) -> tuple[str, ...]:
+    """Those `asked` for, as `1` or as a node's label has it, `eastus-1`. By default, all."""
+    zones = tuple(sorted({zone.removeprefix(f"{size.region}-") for zone in asked}))
+    if wrong := [zone for zone in zones if zone not in size.zones]:
+        raise GpuyardError(
+            f"{size.region} does not offer {size.name} in zone {', '.join(wrong)}.",
+            f"Choose among {', '.join(size.zones)}."
+            if size.zones
+            else "Leave out --zone: that size has no zones there.",
+        )
+    return zones or size.zones
+
+
+async def headroom(arm: Arm, size: Size, *, spot: bool) -> tuple[int, str] | None:
+    """How many more machines the tightest quota allows, and that quota in words."""
+    usages = await arm.call(
+        f"read the quotas of {size.region}", lambda: list(arm.compute.usage.list(size.region))
+    )
+    counted = ("lowprioritycores",) if spot else ("cores", size.family.lower())
+    return min(
+        (
+            (
+                max(each.limit - each.current_value, 0) // size.cpus,
+                f'"{each.name.localized_value}" in {size.region} has {each.current_value} of '
+                f"{each.limit} vCPUs in use, and a {size.name} takes {size.cpus}",
+            )
+            for each in usages
+            if str(each.name.value).lower() in counted
+        ),
+        default=None,
+    )

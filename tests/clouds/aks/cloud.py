@@ -1,0 +1,245 @@
+"""How AKS treats agent pools: operations take time, one runs at once, and some fail late."""
+
+import itertools
+import re
+import threading
+import uuid
+from datetime import UTC, datetime
+
+from gpuyard.clouds.provider import Cause
+from tests.clouds.aks import catalog
+
+_TYPE = "Microsoft.ContainerService/managedClusters/agentPools"
+_SPOT = "kubernetes.azure.com/scalesetpriority"
+_FIXED = (
+    "vmSize",
+    "availabilityZones",
+    "vnetSubnetID",
+    "maxPods",
+    "scaleSetPriority",
+    "gpuProfile",
+)
+_SETTLED = ("Succeeded", "Failed", "Canceled")
+_STOCK_OUT = {
+    "code": "ResourceOperationFailure",
+    "message": "The resource operation completed with terminal provisioning state 'Failed'.",
+    "details": [{"code": "ZonalAllocationFailed", "message": "No capacity for that size here."}],
+}
+
+
+class Refusal(Exception):
+    def __init__(self, status, code, message):
+        self.status, self.error = status, {"code": code, "message": message}
+
+
+class Azure:
+    """Hold `lock` to use it. An operation ends after `seconds`, or with None at `finish`."""
+
+    def __init__(self, nodes):
+        self.lock = threading.RLock()
+        self.cluster = catalog.cluster()
+        self.quotas = catalog.quotas()
+        self.pools, self.machines = {}, {}
+        # Identities, credentials, roles and assignments, by their IDs in lower case.
+        self.resources = {}
+        # The machines that Azure chose itself, to come down to a lower count.
+        self.victims = []
+        self.seconds = 0
+        self.shortage = (None, None)
+        # Azure's documents leave both of these open.
+        self.count_follows_deletion = False
+        self.keeps_failed_instances = True
+        self._nodes = nodes
+        self._operations = {}
+        self._numbers = itertools.count()
+
+    def pool(self, name):
+        if name not in self.pools:
+            raise Refusal(404, "NotFound", f"Could not find the agentpool: {name}.")
+        id = f"{catalog.CLUSTER_ID}/agentPools/{name}"
+        return {"id": id, "type": _TYPE, "name": name, "properties": dict(self.pools[name])}
+
+    def edit(self, name, **properties):
+        self.pools[name] |= properties | {"eTag": uuid.uuid4().hex}
+
+    def put_pool(self, body, name):
+        old, new = self.pools.get(name), {"maxPods": 110, "osType": "Linux"} | body["properties"]
+        if old:
+            self._check_idle(name)
+        self._validate(name, old, new)
+        more = new["count"] - len(self.machines.get(name, ()))
+        if more > 0 and self._short(Cause.QUOTA, name):
+            raise Refusal(400, "ErrCode_InsufficientVCPUQuota", "Insufficient vcpu quota.")
+        version = new.get("orchestratorVersion") or "1.34.3"
+        self.pools[name] = new
+        self.machines.setdefault(name, {})
+        self.edit(
+            name,
+            orchestratorVersion=version,
+            currentOrchestratorVersion=version,
+            nodeImageVersion="AKSUbuntu-2404gen2containerd-202612.01.0",
+            upgradeSettings=new.get("upgradeSettings", {"maxSurge": "10%"}),
+        )
+        if new.get("scaleSetPriority") == "Spot":
+            taints = [*new.get("nodeTaints", ()), f"{_SPOT}=spot:NoSchedule"]
+            labels = new.get("nodeLabels", {}) | {_SPOT: "spot"}
+            self.edit(name, nodeTaints=list(dict.fromkeys(taints)), nodeLabels=labels)
+            self.pools[name].setdefault("spotMaxPrice", -1)
+        state = "Creating" if not old else "Scaling" if more else "Updating"
+        return self._begin(name, state, lambda: self._reconcile(name))
+
+    def delete_machines(self, name, names):
+        self._check_idle(name)
+        if unknown := set(names) - set(self.machines[name]):
+            raise Refusal(400, "InvalidParameter", f"No such machines: {sorted(unknown)}.")
+
+        def work():
+            for each in names:
+                self.end(name, each)
+            if self.count_follows_deletion:
+                self.edit(name, count=len(self.machines[name]))
+
+        self._begin(name, "DeletingMachines", work)
+
+    def delete_pool(self, name):
+        self._check_idle(name)
+
+        def work():
+            for each in list(self.machines[name]):
+                self.end(name, each)
+            del self.pools[name], self.machines[name]
+
+        self._begin(name, "Deleting", work)
+
+    def abort(self, name):
+        if not self._operations.pop(name, None):
+            raise Refusal(409, "OperationNotAllowed", "There is no operation to abort.")
+        self.edit(name, provisioningState="Canceled")
+
+    def finish(self, name):
+        with self.lock:
+            if not (work := self._operations.pop(name, None)):
+                return
+            error = work()
+            if error:
+                self.edit(name, provisioningState="Failed", status={"provisioningError": error})
+            elif name in self.pools:
+                self.edit(name, provisioningState="Succeeded")
+
+    def end(self, pool, machine):
+        del self.machines[pool][machine]
+        if self._nodes:
+            self._nodes.end(machine)
+
+    def listed_machines(self, name):
+        id = self.pool(name)["id"]
+        address = {"ipAddresses": [{"ip": "10.224.0.4", "family": "IPv4"}]}
+        return [
+            {
+                "id": f"{id}/machines/{machine}",
+                "name": machine,
+                "type": f"{_TYPE}/machines",
+                "zones": self.pools[name].get("availabilityZones", ["1"])[:1],
+                "properties": {"network": address, "resourceId": instance["id"]},
+            }
+            for machine, instance in self.machines[name].items()
+        ]
+
+    def usages(self):
+        used = dict.fromkeys(self.quotas, 0)
+        for name, pool in self.pools.items():
+            sku = next(each for each in catalog.SKUS if each["name"] == pool["vmSize"])
+            spot = pool.get("scaleSetPriority") == "Spot"
+            for quota in ["lowPriorityCores"] if spot else ["cores", sku["family"]]:
+                used[quota] += int(sku["capabilities"][0]["value"]) * len(self.machines[name])
+        return [
+            {
+                "unit": "Count",
+                "currentValue": used[quota],
+                "limit": limit,
+                "name": {"value": quota, "localizedValue": f"{quota} vCPUs"},
+            }
+            for quota, limit in self.quotas.items()
+        ]
+
+    def _validate(self, name, old, new):
+        low, high = new.get("minCount"), new.get("maxCount")
+        problems = {
+            "the name": not re.fullmatch(r"[a-z][a-z0-9]{0,11}", name),
+            "vmSize": all(new["vmSize"] != each["name"] for each in catalog.SKUS),
+            "tags": any(re.search(r"[<>%&\\?/]", each) for each in new.get("tags", ())),
+            "nodeTaints": not all(
+                re.fullmatch(r"[^=:]+=[^=:]*:\w+", each) for each in new.get("nodeTaints", ())
+            ),
+            "minCount and maxCount": not low <= new["count"] <= high
+            if new.get("enableAutoScaling")
+            else (low, high) != (None, None),
+            "what cannot change": old and any(old.get(key) != new.get(key) for key in _FIXED),
+        }
+        for what, wrong in problems.items():
+            if wrong:
+                raise Refusal(400, "InvalidParameter", f"Check {what}.")
+
+    def _check_idle(self, name):
+        if (state := self.pool(name)["properties"]["provisioningState"]) not in _SETTLED:
+            raise Refusal(
+                409, "OperationNotAllowed", f"Another operation ({state}) is in progress."
+            )
+
+    def _short(self, cause, name):
+        return self.shortage in ((cause, None), (cause, name))
+
+    def _begin(self, name, state, work):
+        self.edit(name, provisioningState=state)
+        self.pools[name].pop("status", None)
+        accepted = self.pool(name)
+        self._operations[name] = work
+        if self.seconds == 0:
+            self.finish(name)
+        elif self.seconds:
+            timer = threading.Timer(self.seconds, self.finish, [name])
+            timer.daemon = True
+            timer.start()
+        return accepted
+
+    def _reconcile(self, name):
+        count, machines = self.pools[name]["count"], self.machines[name]
+        for victim in list(machines)[: max(len(machines) - count, 0)]:
+            self.victims.append(victim)
+            self.end(name, victim)
+        missing = count - len(machines)
+        short = missing and self._short(Cause.STOCK_OUT, name)
+        for _ in range(missing if not short or self.keeps_failed_instances else 0):
+            self._add(name, failed=short)
+        return _STOCK_OUT if short else None
+
+    def _add(self, name, failed):
+        pool, number, scale_set = self.pools[name], next(self._numbers), f"aks-{name}-25481572-vmss"
+        id = (
+            f"{catalog.ROOT}/resourceGroups/{catalog.NODE_GROUP}/providers/Microsoft.Compute"
+            f"/virtualMachineScaleSets/{scale_set}/virtualMachines/{number}"
+        )
+        status = "ProvisioningState/failed/AllocationFailed" if failed else "PowerState/running"
+        machine = f"{scale_set}{number:06x}"
+        self.machines[name][machine] = {
+            "id": id,
+            "properties": {
+                "provisioningState": "Failed" if failed else "Succeeded",
+                "timeCreated": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%f}0+00:00",
+                "instanceView": {"statuses": [{"code": status}]},
+            },
+        }
+        if self._nodes and not failed:
+            labels = pool.get("nodeLabels", {}) | {
+                "kubernetes.azure.com/agentpool": name,
+                "kubernetes.azure.com/cluster": catalog.NODE_GROUP,
+                "kubernetes.azure.com/accelerator": "nvidia",
+                "node.kubernetes.io/instance-type": pool["vmSize"],
+            }
+            taints = [
+                dict(zip(("key", "value", "effect"), re.split("[=:]", each), strict=True))
+                for each in pool.get("nodeTaints", ())
+            ]
+            # Azure's cloud controller writes the resource group in lower case.
+            provider_id = "azure://" + id.replace(catalog.NODE_GROUP, catalog.NODE_GROUP.lower())
+            self._nodes.boot(machine, catalog.GPUS[pool["vmSize"]], provider_id, labels, taints)

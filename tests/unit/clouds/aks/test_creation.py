@@ -1,0 +1,224 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuyard.api import names
+from gpuyard.api.pool import PoolTaint
+from gpuyard.api.providers.aks import Aks
+from gpuyard.clouds.aks import settings, sizes
+from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.errors import GpuyardError
+from gpuyard.model.future import hardware
+from gpuyard.model.workload import Taint
+from tests.clouds.aks import PLACE, catalog
+
+pool_names = st.from_regex(r"[a-z0-9][a-z0-9.-]{0,40}", fullmatch=True)
+
+
+def aks(**changes):
+    return {"aks": Aks(**PLACE | changes)}
+
+
+async def run(steps):
+    for step in steps:
+        await step.run()
+
+
+@given(pool_names)
+def test_any_name_gives_one_that_aks_takes_and_that_its_neighbours_do_not(name):
+    assert re.fullmatch(r"[a-z][a-z0-9]{0,10}", settings.agent_pool_name(name))
+    assert len({settings.agent_pool_name(name + end) for end in ("", "-1", "-2", "1")}) == 4
+
+
+@pytest.mark.parametrize(
+    ("size", "product", "memory"),
+    [
+        ("Standard_NC64as_T4_v3", "T4", 15360),
+        ("Standard_NC6s_v3", "V100", 16384),
+        ("Standard_NC96ads_A100_v4", "A100", 81920),
+        ("Standard_ND96asr_v4", "A100", 40960),
+        ("Standard_ND96amsr_A100_v4", "A100", 81920),
+        ("Standard_NC40ads_H100_v5", "H100 NVL", 95830),
+        ("Standard_ND96isr_H100_v5", "H100 80GB", 81559),
+        ("Standard_NV6ads_A10_v5", "A10", 0),
+    ],
+)
+def test_the_model_comes_from_the_size(size, product, memory):
+    assert product in sizes.model(size)[0]
+    assert sizes.model(size)[1] == memory
+
+
+async def test_every_setting_reaches_the_agent_pool_and_the_plan_foretells_it(rig, provider):
+    nodes, pods = f"{catalog.SUBNETS}/nodes", f"{catalog.SUBNETS}/pods"
+    pool = provider(
+        instance_type=catalog.A100.lower(),
+        min=1,
+        zones=("eastus-2",),
+        spot=True,
+        disk_gib=256,
+        labels={"team": "ml"},
+        taints=(PoolTaint(key="sku", value="gpu"), PoolTaint(key="bare", effect="NoExecute")),
+        **aks(
+            node_subnet=nodes,
+            pod_subnet=pods,
+            max_pods=30,
+            kubernetes_version="1.33",
+            os_sku="AzureLinux",
+            driver="gpuyard",
+        ),
+    )
+    plan = await pool.plan_create()
+    assert not rig.server.writes()
+    await run(plan.steps)
+
+    assert rig.server.writes()[-1].body["properties"] == {
+        "vmSize": catalog.A100,
+        "type": "VirtualMachineScaleSets",
+        "mode": "User",
+        "osType": "Linux",
+        "osSKU": "AzureLinux",
+        "osDiskSizeGB": 256,
+        "count": 1,
+        "enableAutoScaling": False,
+        "scaleDownMode": "Delete",
+        "availabilityZones": ["2"],
+        "vnetSubnetID": nodes,
+        "podSubnetID": pods,
+        "maxPods": 30,
+        "orchestratorVersion": "1.33",
+        "scaleSetPriority": "Spot",
+        "scaleSetEvictionPolicy": "Delete",
+        "spotMaxPrice": -1,
+        "gpuProfile": {"driver": "None"},
+        "nodeLabels": {"team": "ml", names.POOL_LABEL: "gpu"},
+        "nodeTaints": ["sku=gpu:NoSchedule", "bare=:NoExecute"],
+        "tags": {"gpuyard.io_pool": "gpu"},
+    }
+    [group], [foretold] = await pool.groups(), plan.groups
+    assert group.taints == (Taint("sku", "gpu"), Taint("bare", "", "NoExecute"), settings.SPOT)
+    assert (foretold.labels, foretold.taints) == (group.labels, group.taints)
+    assert group.labels["topology.kubernetes.io/zone"] == "eastus-2"
+    assert plan.shape == await pool.shape()
+    assert plan.shape.allocatable["pods"] == 30
+    assert hardware(plan.shape).cards[0].gpu.mig_capable
+    assert not (await pool.plan_create()).steps
+
+
+async def test_defaults_are_the_open_zones_the_clusters_subnet_and_no_second_plugin(rig, create):
+    subnet = f"{catalog.SUBNETS}/nodes"
+    rig.azure.cluster["properties"]["agentPoolProfiles"][0]["vnetSubnetID"] = subnet
+    await create(instance_type=catalog.A100)
+    made = rig.azure.pools["gpu"]
+    assert (made["availabilityZones"], made["vnetSubnetID"]) == (["1", "2"], subnet)
+    assert made["gpuProfile"] == {"driver": "Install", "nvidia": {"managementMode": "Unmanaged"}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "says"),
+    [
+        ({"instance_type": "Standard_NC4as_T4_v9"}, f"Did you mean {catalog.T4}"),
+        ({"instance_type": "Standard_D4s_v5"}, "no NVIDIA GPU"),
+        ({"instance_type": "Standard_ND96isr_MI300X_v5"}, "no NVIDIA GPU"),
+        ({"instance_type": "Standard_NC6s_v3"}, "may not use .*NotAvailableForSubscription"),
+        ({"instance_type": catalog.A100, "zones": ("3",)}, "zone 3. Choose among 1, 2"),
+        ({"instance_type": "Standard_ND96asr_v4", "zones": ("1",)}, "Leave out --zone"),
+        ({"instance_type": "Standard_ND96asr_v4", "spot": True}, "no spot machines"),
+        ({"labels": {"kubernetes.azure.com/mode": "x"}}, "keeps the label"),
+        (aks(cluster="other"), "has no AKS cluster other"),
+        (aks(subscription="My Subscription"), "--subscription"),
+        (aks(node_subnet="nodes"), "--node-subnet 'nodes'. Give a subnet's full ID"),
+        (aks(max_pods=5), "10 to 250"),
+        (aks(os_sku="Windows2022"), "--os-sku"),
+        (aks(kubernetes_version="v1.34"), "such as 1.34"),
+    ],
+)
+async def test_a_pool_that_cannot_be_is_refused_with_the_reason(provider, changes, says):
+    with pytest.raises(GpuyardError, match=says):
+        await provider(**changes).plan_create()
+
+
+async def test_an_unknown_model_is_allowed_with_a_note(provider):
+    plan = await provider(instance_type="Standard_NC8ads_Z9_v9").plan_create()
+    assert plan.shape.gpus == 1
+    assert any("not known until" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize(
+    ("quota", "spot"), [(catalog.T4_FAMILY, False), ("cores", False), ("lowPriorityCores", True)]
+)
+async def test_a_tight_quota_is_a_note_and_an_empty_one_an_error(rig, provider, quota, spot):
+    rig.azure.quotas[quota] = 9
+    assert "allows 2 of 3" in (await provider(spot=spot).plan_create()).notes[0]
+    rig.azure.quotas[quota] = 3
+    with pytest.raises(CloudError, match=f"{quota} vCPUs") as raised:
+        await provider(spot=spot).plan_create()
+    assert raised.value.cause is Cause.QUOTA
+
+
+async def test_a_cluster_without_workload_identity_gets_the_command_for_it(rig, provider):
+    del rig.azure.cluster["properties"]["securityProfile"]
+    with pytest.raises(GpuyardError, match=r"az aks update .* --enable-workload-identity"):
+        await provider().plan_create()
+
+
+@pytest.mark.parametrize("remains", [True, False])
+async def test_after_a_failure_only_the_rest_is_done(rig, provider, create, remains):
+    rig.azure.keeps_failed_instances = remains
+    rig.fail_orders(Cause.STOCK_OUT)
+    with pytest.raises(CloudError, match="ZonalAllocationFailed"):
+        await create(min=1)
+    rig.fail_orders(None)
+    rig.azure.seconds = 0.05
+    steps = (await provider(min=1).plan_create()).steps
+    assert [step.title for step in steps] == ["Finish the agent pool gpu"]
+    await run(steps)
+    [group] = await provider().groups()
+    assert [machine.state for machine in group.machines] == ["up"]
+
+
+async def test_a_repeat_with_other_settings_is_refused(provider, create):
+    await create()
+    with pytest.raises(GpuyardError, match="exists with scaleSetPriority Regular, not Spot"):
+        await provider(spot=True).plan_create()
+
+
+async def test_somebody_elses_agent_pool_of_the_same_name_is_never_touched(rig, provider):
+    pool = provider(rig.foreign_group(count=1))
+    with pytest.raises(GpuyardError, match="--adopt theirs"):
+        await pool.plan_create()
+    with pytest.raises(CloudError, match="has no agent pool"):
+        await pool.remove("theirs", *rig.azure.machines["theirs"])
+    assert await pool.groups() == await pool.plan_delete() == []
+
+
+@pytest.mark.parametrize(
+    ("properties", "says"),
+    [
+        ({"vmSize": catalog.A100}, "its machines are"),
+        ({"mode": "System"}, "system pool"),
+        ({"scaleDownMode": "Deallocate"}, "deallocated"),
+        ({"tags": {settings.POOL_TAG: "other"}}, "belongs to the pool other"),
+        ({"gpuProfile": {"nvidia": {"managementMode": "Managed"}}}, "own device plugin"),
+        ({"enableAutoScaling": True, "minCount": 0, "maxCount": 1}, "--scaler cluster-autoscaler"),
+    ],
+)
+async def test_an_unfit_agent_pool_is_not_adopted(rig, provider, properties, says):
+    with pytest.raises(GpuyardError, match=says):
+        await provider(adopt=(rig.foreign_group(**properties),)).plan_create()
+
+
+async def test_pools_share_one_identity_which_goes_with_the_last(rig, provider, create):
+    rig.foreign_group()
+    before = rig.inventory()
+    first = await create("first", min=1)
+    assert len((await provider("second").plan_create()).steps) == 1
+    second = await create("second")
+    access = set(rig.azure.resources)
+    rig.azure.seconds = 0.05
+    await run(await first.plan_delete())
+    assert rig.inventory() == before | access | {"second"}
+    await run(await second.plan_delete())
+    assert rig.inventory() == before
+    assert not await second.plan_delete()
