@@ -33,6 +33,8 @@ POOL_LABEL = f"{GROUP}/pool"
 STARTUP_TAINT = "startup-taint.cluster-autoscaler.kubernetes.io/gpuyard"
 # NoSchedule, on a node that the scaler is about to delete.
 LEAVING_TAINT = f"{GROUP}/leaving"
+# Its value once the cloud may have been told. The controller then never lifts it.
+LEAVING_FOR_GOOD = "deleting"
 # On a pool's node, with the time at which its GPUs were first allocatable.
 ARRIVED_ANNOTATION = f"{GROUP}/arrived"
 # On a GpuPool, with the time at which `pool delete` began. The controller then leaves it alone.

@@ -27,7 +27,7 @@ _MOST_NAMES = 5
     metavar="FILE",
     multiple=True,
     required=True,
-    help="A file of GpuPolicies, or - for standard input. More may follow.",
+    help="A file of GpuPolicies or GpuPools, or - for standard input. More may follow.",
 )
 @click.argument("more", metavar="[FILE]...", nargs=-1)
 @click.option("--dry-run", is_flag=True, help="Show the effect and change nothing.")
@@ -41,7 +41,7 @@ def command(
     kubeconfig: Path | None,
     context: str | None,
 ) -> None:
-    """Check policy files, show their effect on each node, and apply them.
+    """Check files of policies and pools, show their effect on each node, and apply them.
 
     Nothing is applied if a file has a mistake, or the API server or a node would refuse.
     """
@@ -73,19 +73,32 @@ async def _apply(
             if as_json:
                 print_json({**msgspec.structs.asdict(found), "applied": applied})
     if not as_json:
-        done = "Applied. `kubectl get gpupolicies` shows the nodes taking it up."
+        done = "Applied." + " `kubectl get gpupolicies` shows the nodes taking it up." * bool(
+            found.policies
+        )
         click.echo(f"\n{'Dry run: nothing was applied.' if dry_run else done}")
 
 
 def _in_order(manifests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Winners first, or a node would start on a policy that is about to lose it."""
-    return sorted(manifests, key=lambda m: (-m["spec"].get("priority", 0), m["metadata"]["name"]))
+    """Winners first, or a node would start on a policy that is about to lose it.
+
+    Pools come last, or they would buy by the old policies.
+    """
+    return sorted(
+        manifests,
+        key=lambda m: (
+            m["kind"] == "GpuPool",
+            -m["spec"].get("priority", 0),
+            m["metadata"]["name"],
+        ),
+    )
 
 
 def _lines(found: Preview) -> Iterator[str]:
-    for change in found.policies:
-        yield f"GpuPolicy {change.name}: {change.action}"
-        yield from (f"  note: {note}" for note in change.notes)
+    for kind, changes in (("GpuPolicy", found.policies), ("GpuPool", found.pools)):
+        for change in changes:
+            yield f"{kind} {change.name}: {change.action}"
+            yield from (f"  note: {note}" for note in change.notes)
     for effect in found.effects:
         yield f"\n{_names(list(effect.nodes))}"
         yield from (f"  {line}" for line in _effect_lines(effect))

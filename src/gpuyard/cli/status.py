@@ -1,5 +1,6 @@
 """gpuyard status"""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,14 +10,16 @@ from rich.text import Text
 
 from gpuyard.api import gpunode
 from gpuyard.api.gpunode import GpuStatus
-from gpuyard.cli import cluster, completion
+from gpuyard.cli import cluster, completion, pool_report
 from gpuyard.cli.bars import bar
 from gpuyard.cli.lines import show, wrapped
 from gpuyard.cli.output import output_option, print_json
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuPool
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.problems import RELEASED, VALIDATING
 from gpuyard.model.report import hardware_of
-from gpuyard.operate import fleet
+from gpuyard.operate import fleet, pools
 from gpuyard.operate.fleet import NodeReport
 
 _BAR_WIDTH = 64
@@ -33,13 +36,19 @@ def command(
 ) -> None:
     """Show each GPU as a bar of its slices, with holders, health and what is in progress.
 
-    A star marks a GPU or slice that a pod holds, and dots mark room that is not cut.
+    A star marks a GPU or slice that a pod holds, and dots mark room that is not cut. The pools
+    follow, unless nodes are named.
     """
-    reports = cluster.run(cluster.client(kubeconfig, context), lambda c: fleet.read(c, nodes))
+
+    async def read(client: Client) -> tuple[list[NodeReport], list[GpuPool]]:
+        return await fleet.read(client, nodes), [] if nodes else await pools.read(client)
+
+    reports, found = cluster.run(cluster.client(kubeconfig, context), read)
     if output == "json":
-        print_json({"nodes": [_as_json(each) for each in reports]})
+        listed = [pool_report.as_json(each) for each in found]
+        print_json({"nodes": [_as_json(each) for each in reports], "pools": listed})
     else:
-        show(draw(reports))
+        show(draw(reports, found))
 
 
 def _as_json(report: NodeReport) -> dict[str, object]:
@@ -47,7 +56,7 @@ def _as_json(report: NodeReport) -> dict[str, object]:
     return {field: getattr(report, field) for field in fields}
 
 
-def draw(reports: Sequence[NodeReport]) -> Iterator[Text]:
+def draw(reports: Sequence[NodeReport], found: Sequence[GpuPool] = ()) -> Iterator[Text]:
     bars: dict[object, Text] = {}
     for report in reports:
         yield from _heading(report)
@@ -62,6 +71,9 @@ def draw(reports: Sequence[NodeReport]) -> Iterator[Text]:
             if gpu.state != "Ready" and gpu.message not in said:
                 yield from wrapped(f"{gpu.reason}: {gpu.message}", _INDENT, _STATES[gpu.state][1])
             yield from _devices(report, gpu)
+        yield Text()
+    for pool in found:
+        yield from pool_report.state(pool, time.time())
         yield Text()
     yield from wrapped(_total(reports))
 

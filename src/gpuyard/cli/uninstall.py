@@ -99,12 +99,20 @@ def _describe(plan: uninstall.Plan) -> Iterator[str]:
     if plan.policies:
         saving = "`kubectl get gpupolicies -o yaml` saves them"
         yield f"  Your GpuPolicies: {some(plan.policies)} ({saving})"
+    if plan.pools:
+        yield f"  Your GpuPools: {some(plan.pools)} (`kubectl get gpupools -o yaml` saves them)"
     if plan.marked:
         yield f"  gpuyard's labels, annotations and files on {some([n.name for n in plan.marked])}"
     if migrated := [node.name for node in plan.marked if marks.migration_record(node)]:
         yield f"The labels that `gpuyard migrate` changed are put back on {some(migrated)}."
     if down := [node.name for node in plan.marked if not node.up]:
         yield f"Files cannot be removed from nodes that are not ready: {some(down)}."
+    if plan.pools:
+        yield (
+            "The pools' groups and machines stay in the cloud, and go on costing money. gpuyard "
+            "will not scale them, nor lift the start-up taint from a node that joins later. To be "
+            "rid of them, run `gpuyard pool delete NAME` first."
+        )
     if plan.dependents:
         yield f"These pods lose their driver: {some(plan.dependents)}."
     if others := [pod for pod in plan.gpu_pods if pod not in plan.dependents]:

@@ -1,4 +1,4 @@
-"""Files of GpuPolicies."""
+"""Files of GpuPolicies and GpuPools."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,9 +10,11 @@ from gpuyard.api import names
 from gpuyard.api.driver import has_tag
 from gpuyard.api.meta import Model
 from gpuyard.api.policy import PolicySpec
+from gpuyard.api.pool import PROVIDER_PARTS, PoolSpec
 from gpuyard.compat.documents import Document, Steps
 from gpuyard.compat.mig_parted import entry_mistakes
 from gpuyard.compat.strict import InvalidFileError, Remark, convert, remark
+from gpuyard.model import pool
 from gpuyard.model.policy import mistakes
 
 HEAD = {"apiVersion": names.API_VERSION, "kind": "GpuPolicy"}
@@ -33,18 +35,26 @@ class _Metadata(Model, frozen=True, kw_only=True):
     managed_fields: Any = None
 
 
-class _Manifest(Model, frozen=True, kw_only=True):
+class _Object(Model, frozen=True, kw_only=True):
     api_version: Literal["gpuyard.io/v1alpha1"]
-    kind: Literal["GpuPolicy"]
     metadata: _Metadata
-    spec: PolicySpec = msgspec.field(default_factory=PolicySpec)
     status: Any = None
+
+
+class _Policy(_Object, frozen=True, kw_only=True):
+    kind: Literal["GpuPolicy"]
+    spec: PolicySpec = msgspec.field(default_factory=PolicySpec)
+
+
+class _Pool(_Object, frozen=True, kw_only=True):
+    kind: Literal["GpuPool"]
+    spec: PoolSpec
 
 
 def manifests(documents: Iterable[Document]) -> list[dict[str, Any]]:
     """Checked, and ready to apply. Raises InvalidFileError with the mistakes of them all."""
     found = []
-    places: dict[str, str] = {}
+    places: dict[tuple[str, str], str] = {}
     remarks: list[Remark] = []
     for each in documents:
         try:
@@ -52,27 +62,45 @@ def manifests(documents: Iterable[Document]) -> list[dict[str, Any]]:
         except InvalidFileError as error:
             remarks += error.remarks
             continue
-        remarks += [remark(each, path, message) for path, message in _mistakes(typed, places)]
-        places[typed.metadata.name] = each.place
-        found.append(_manifest(typed.metadata, each.at("spec").value or {}))
+        said = list(_pool_mistakes(typed) if isinstance(typed, _Pool) else _mistakes(typed))
+        if place := places.get(key := (typed.kind, typed.metadata.name)):
+            noun = typed.kind.removeprefix("Gpu").lower()
+            said.append((("metadata", "name"), f"the {noun} at {place} has the same name."))
+        remarks += [remark(each, path, message) for path, message in said]
+        places[key] = each.place
+        found.append(_manifest(typed.metadata, each.at("spec").value or {}) | {"kind": typed.kind})
     if remarks:
         raise InvalidFileError(remarks)
     return found
 
 
-def _typed(document: Document) -> _Manifest:
-    if isinstance(kind := document.at("kind").value, str) and kind.lower() != "gpupolicy":
-        message = f"apply takes GpuPolicy, not {kind!r}. `gpuyard import` reads NVIDIA's objects."
-        raise InvalidFileError([remark(document, ("kind",), message)])
-    return convert(document, _Manifest)
+def _typed(document: Document) -> _Policy | _Pool:
+    kind = document.at("kind").value
+    if not isinstance(kind, str) or kind.lower() == "gpupolicy":
+        return convert(document, _Policy)
+    if kind.lower() == "gpupool":
+        return convert(document, _Pool)
+    message = (
+        f"apply takes GpuPolicy and GpuPool, not {kind!r}. `gpuyard import` reads NVIDIA's objects."
+    )
+    raise InvalidFileError([remark(document, ("kind",), message)])
 
 
-def _mistakes(typed: _Manifest, places: Mapping[str, str]) -> Iterator[tuple[Steps, str]]:
+def _pool_mistakes(typed: _Pool) -> Iterator[tuple[Steps, str]]:
+    if message := pool.name_mistake(typed.metadata.name):
+        yield ("metadata", "name"), message
+    for mistake in pool.mistakes(typed.spec):
+        yield ("spec", *mistake.path), mistake.message
+    part = PROVIDER_PARTS.get(provider := typed.spec.provider)
+    needed = part and any(field.required for field in msgspec.structs.fields(part))
+    if needed and not getattr(typed.spec, provider):
+        yield ("spec", provider), "missing. It says which cluster the pool is in."
+
+
+def _mistakes(typed: _Policy) -> Iterator[tuple[Steps, str]]:
     name = typed.metadata.name
     if not _NAME.fullmatch(name):
         yield ("metadata", "name"), "use lower-case letters and digits, joined by - or a dot."
-    if name in places:
-        yield ("metadata", "name"), f"the policy at {places[name]} has the same name."
     for mistake in mistakes(typed.spec):
         yield ("spec", *mistake.path), mistake.message
     if has_tag(typed.spec.driver.image):

@@ -8,12 +8,15 @@ from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.policy import DriverSettings
+from gpuyard.api.pool import PoolSpec
 from gpuyard.compat.documents import Steps
 from gpuyard.compat.strict import dotted
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import GpuNode, GpuPolicy, MetadataOnly
+from gpuyard.kube.errors import NotFound
+from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, MetadataOnly
+from gpuyard.model import pool
 from gpuyard.model.policy import Choice, Policy, choose, layout_name, read_policy
 from gpuyard.model.report import hardware_of
 from gpuyard.planner.effect import effect
@@ -46,6 +49,7 @@ class Change(msgspec.Struct, frozen=True):
 class Preview(msgspec.Struct, frozen=True):
     policies: tuple[Change, ...]
     effects: tuple[Effect, ...]
+    pools: tuple[Change, ...] = ()
 
 
 async def preview(client: Client, manifests: Sequence[Mapping[str, Any]]) -> Preview:
@@ -54,7 +58,8 @@ async def preview(client: Client, manifests: Sequence[Mapping[str, Any]]) -> Pre
         each.metadata.name: each.read() for each in await client.list(kinds.GPU_POLICY, GpuPolicy)
     }
     new, kept = {}, {}
-    for each in manifests:
+    pools = [await _pool(client, each) for each in manifests if kinds.of(each) == kinds.GPU_POOL]
+    for each in (each for each in manifests if kinds.of(each) == kinds.GPU_POLICY):
         # The server's answer, unlike the file, has the fields that other tools own.
         stored = await client.apply(each, dry_run=True)
         name, spec = stored["metadata"]["name"], stored.get("spec", {})
@@ -76,7 +81,25 @@ async def preview(client: Client, manifests: Sequence[Mapping[str, Any]]) -> Pre
         )
         for name, policy in new.items()
     )
-    return Preview(tuple(changes), found)
+    return Preview(tuple(changes), found, tuple(pools))
+
+
+async def _pool(client: Client, manifest: Mapping[str, Any]) -> Change:
+    name, new = manifest["metadata"]["name"], (await client.apply(manifest, dry_run=True))["spec"]
+    kept = [dotted(path) for path in _extra(new, manifest["spec"], ("spec",))]
+    try:
+        old = (await client.get(kinds.GPU_POOL, name, GpuPool)).spec
+    except NotFound:
+        note = f"This makes no group in the cloud. `gpuyard pool create {name}` then does."
+        return Change(name, "create", (note,))
+    changed = pool.changes(old, spec := msgspec.convert(new, PoolSpec))
+    notes = list(_kept_notes("gpupool", name, kept))
+    if built_in := pool.built_in(changed):
+        notes.append(
+            "This changes no group in the cloud, so groups that exist will not have "
+            f"{pool.told(spec, built_in)}. Make another pool for that."
+        )
+    return Change(name, "update" if changed else "keep", tuple(notes))
 
 
 def effects(
@@ -163,15 +186,19 @@ def _shown(settings: DriverSettings, field: str) -> str:
 def _policy_notes(
     policy: Policy, kept: Sequence[str], found: Iterable[Effect], nodes: Iterable[Mapping[str, str]]
 ) -> Iterator[str]:
-    if kept:
-        yield (
-            f"It keeps {', '.join(kept)}, which another tool set and the file lacks. "
-            f"`kubectl edit gpupolicy {policy.name}` can remove that."
-        )
+    yield from _kept_notes("gpupolicy", policy.name, kept)
     if not any(choose([policy], labels).policy.name for labels in nodes):
         yield "It matches no GPU node now."
     elif not any(each.after.policy == policy.name for each in found):
         yield "Other policies win on every node that it matches."
+
+
+def _kept_notes(kind: str, name: str, kept: Sequence[str]) -> Iterator[str]:
+    if kept:
+        yield (
+            f"It keeps {', '.join(kept)}, which another tool set and the file lacks. "
+            f"`kubectl edit {kind} {name}` can remove that."
+        )
 
 
 def _extra(stored: Any, sent: Any, path: Steps) -> Iterator[Steps]:

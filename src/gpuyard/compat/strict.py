@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect as types
 
+from gpuyard.api.pool import DURATION
 from gpuyard.compat.documents import Document, Steps
 from gpuyard.errors import GpuyardError
 
 T = TypeVar("T")
 
 _MOST_SHOWN = 50
+_PATTERNS = {f"^{DURATION}$": "a duration such as 90s, 10m or 1h30m"}
 _INT64 = 2**63 - 1
 
 
@@ -163,7 +165,11 @@ def _fits(value: Any, info: types.Type) -> bool:
             least, most = _range(info)
             return type(value) is int and least <= value <= most
         case types.StrType():
-            return isinstance(value, str) and len(value) <= (info.max_length or len(value))
+            return (
+                isinstance(value, str)
+                and (info.min_length or 0) <= len(value) <= (info.max_length or len(value))
+                and (not info.pattern or bool(re.fullmatch(info.pattern, value)))
+            )
         case types.BoolType():
             return isinstance(value, bool)
         case types.LiteralType():
@@ -190,6 +196,8 @@ def _wanted(choices: Iterable[types.Type]) -> str:
             case types.IntType():
                 least = "" if info.ge is None else f" from {info.ge}"
                 words.append(f"a whole number{least}{'' if info.le is None else f' to {info.le}'}")
+            case types.StrType(pattern=str(pattern)):
+                words.append(_PATTERNS.get(pattern, f"text that matches {pattern}"))
             case types.StrType():
                 words.append(f"up to {info.max_length} characters" if info.max_length else "text")
             case types.BoolType():
@@ -200,7 +208,8 @@ def _wanted(choices: Iterable[types.Type]) -> str:
 
 
 def _mismatch(node: Document, choices: list[types.Type]) -> str:
-    kinds = {type(each) for each in choices}
+    # Quotes make no number into text that must match a pattern.
+    kinds = {type(each) for each in choices if not getattr(each, "pattern", None)}
     if (
         isinstance(node.value, int | float)
         and types.StrType in kinds

@@ -15,6 +15,7 @@ MIGRATED = f"{names.GROUP}/migrated"
 # As the value of a deploy label, it keeps both NVIDIA's plugin and our agent off the GPUs.
 UNDOING = "paused-for-gpuyard"
 
+_TAINTS = (names.STOPPING_TAINT, names.STARTUP_TAINT, names.LEAVING_TAINT)
 _NFD_LIST = "nfd.node.kubernetes.io/feature-labels"
 _NFD_PREFIX = "feature.node.kubernetes.io/"
 
@@ -81,7 +82,7 @@ def removal(node: Node) -> dict[str, Any] | None:
     notes = {*ours["annotations"], *shields, CORDONED, SHIELDED, MIGRATED}
     notes &= annotations.keys()
     spec: dict[str, Any] = {"unschedulable": None} if CORDONED in notes else {}
-    taints = [taint for taint in node.spec.taints if taint.key != names.STOPPING_TAINT]
+    taints = [taint for taint in node.spec.taints if taint.key not in _TAINTS]
     if len(taints) < len(node.spec.taints):
         spec["taints"] = taints or None
     if not (labels or notes or spec):

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     objects: list[Item]
     has_namespace: bool
     policies: list[str]
+    pools: list[str]
     marked: list[marks.Node]
     gpu_pods: list[str]
     """On nodes that gpuyard serves."""
@@ -44,6 +45,7 @@ async def plan(client: Client) -> Plan:
         await inventory.installed(client),
         await namespace.is_ours(client),
         [item.metadata.name for item in await inventory.items(client, kinds.GPU_POLICY)],
+        [item.metadata.name for item in await inventory.items(client, kinds.GPU_POOL)],
         marked,
         [pod.key for pod in pods if pod.spec.node_name in served],
         await _dependents(client, pods),

@@ -101,12 +101,12 @@ def closure(pool: GpuPool, group: GroupStatus, now: float) -> Hindrance | None:
     if pool.deleting:
         then = f"`gpuyard pool delete {name}` finishes that, and `pool create` undoes it."
         return Hindrance(DELETING, f"Pool {name} is being deleted. {then}")
-    if pool.spec.scaler != "gpuyard":
-        return Hindrance(LEFT_TO_AUTOSCALER, f"Pool {name} is scaled by {pool.spec.scaler}.")
     ready = next((each for each in status.conditions if each.type == READY), None)
     if not ready or ready.status != "True":
         cause = ready.message if ready else "The controller has not read it yet."
         return Hindrance(NOT_READY, f"Pool {name} is not ready. {cause}")
+    if pool.spec.scaler != "gpuyard":
+        return Hindrance(LEFT_TO_AUTOSCALER, f"Pool {name} is scaled by {pool.spec.scaler}.")
     if status.failed_boots >= MOST_FAILED_BOOTS:
         cause = f"{status.boot_failure} Mend that, then run {retry}."
         return Hindrance(STOPPED, f"Pool {name} buys no more, as its nodes get no GPUs. {cause}")

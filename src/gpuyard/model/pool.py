@@ -1,13 +1,20 @@
-"""What can be wrong with a pool in any cloud."""
+"""What can be wrong with a pool in any cloud, and how two of its specs differ."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
 
 from gpuyard.api import names
 from gpuyard.api.policy import OUTPUT_LABEL
 from gpuyard.api.pool import DURATION, PROVIDER_PARTS, PoolSpec, seconds
 from gpuyard.model.policy import Mistake
 
+# The keys that lead to a setting from `spec`.
+Path = tuple[str, ...]
+
+_ADJUSTABLE = {"min", "max", "scaler", "priority", "idleTimeout", "bootTimeout", "retry"}
 # The clouds' names for groups and roles are made of it and a zone, in 63 characters.
 _NAME = re.compile(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?")
 _WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
@@ -63,3 +70,40 @@ def _pair_mistake(key: str, value: str) -> str:
     if key.startswith(f"{names.GROUP}/") or key == names.STARTUP_TAINT:
         return f"{key} is kept for gpuyard. Use a key of your own."
     return ""
+
+
+def _settings(spec: PoolSpec) -> dict[Path, Any]:
+    """Defaults included."""
+    found = _fields(spec, ())
+    for part in PROVIDER_PARTS:
+        if found.pop((part,)) is not None:
+            found |= _fields(getattr(spec, part), (part,))
+    return found
+
+
+def _fields(struct: msgspec.Struct, path: Path) -> dict[Path, Any]:
+    fields = msgspec.structs.fields(struct)
+    return {(*path, each.encode_name): getattr(struct, each.name) for each in fields}
+
+
+def changes(old: PoolSpec, new: PoolSpec) -> dict[Path, Any]:
+    """The settings of `new` that differ, by more than the order of a list."""
+    before = {path: _unordered(value) for path, value in _settings(old).items()}
+    return {path: v for path, v in _settings(new).items() if before.get(path) != _unordered(v)}
+
+
+def _unordered(value: object) -> object:
+    return set(value) if isinstance(value, tuple) else value
+
+
+def built_in(paths: Iterable[Path]) -> list[Path]:
+    """Those that the cloud's groups are made from."""
+    return sorted(path for path in paths if path[0] not in _ADJUSTABLE)
+
+
+def told(spec: PoolSpec, paths: Iterable[Path]) -> str:
+    """Such as `max 3, spot true`."""
+    values = _settings(spec)
+    return ", ".join(
+        f"{'.'.join(path)} {msgspec.json.encode(values.get(path)).decode()}" for path in paths
+    )

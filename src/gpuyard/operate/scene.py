@@ -1,4 +1,4 @@
-"""The whole cluster at one moment: its nodes, their policies, and the pods that need room."""
+"""The whole cluster at one moment: its nodes, pools and policies, and the pods that need room."""
 
 import asyncio
 import time
@@ -11,14 +11,17 @@ from gpuyard.api import names
 from gpuyard.api.policy import PolicySpec
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import GpuPolicy
+from gpuyard.kube.objects import GpuPolicy, GpuPool
+from gpuyard.kube.pools import DaemonSet, sources
 from gpuyard.kube.workloads import host_of, with_boards
 from gpuyard.model.policy import layout_name
 from gpuyard.operate import fleet
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
+from gpuyard.operate.pools import stored
 from gpuyard.planner.effect import cuts_on_demand
 from gpuyard.planner.placement import Host
+from gpuyard.planner.pools import Source
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
@@ -31,6 +34,8 @@ class Scene(Struct, frozen=True, kw_only=True):
     pods: Mapping[str, Sequence[Pod]]
     controller_ready: bool
     now: float
+    pools: Sequence[GpuPool] = ()
+    sources: Sequence[Source] = ()
 
     def policy(self, node: NodeReport) -> PolicySpec:
         """That which the node's agent says it runs."""
@@ -50,7 +55,8 @@ class Scene(Struct, frozen=True, kw_only=True):
 
 async def read(client: Client) -> Scene:
     nodes = await fleet.read_all(client)
-    policies, pods, controllers = await asyncio.gather(
+    pools, policies, pods, controllers = await asyncio.gather(
+        stored.read(client),
         client.list(kinds.GPU_POLICY, GpuPolicy),
         client.list(kinds.POD, Pod, fields=_UNFINISHED),
         fleet.own_pods(client, names.CONTROLLER),
@@ -59,10 +65,14 @@ async def read(client: Client) -> Scene:
     for pod in pods:
         if pod.counts:
             by_node[pod.spec.node_name].append(pod)
+    daemon_sets = await client.list(kinds.DAEMON_SET, DaemonSet) if pools else []
+    now = time.time()
     return Scene(
         nodes=nodes,
         policies={each.metadata.name: each for each in policies},
         pods=dict(by_node),
         controller_ready=any(pod.ready for pod in controllers),
-        now=time.time(),
+        now=now,
+        pools=pools,
+        sources=sources(pools, (each.read() for each in policies), daemon_sets, now),
     )

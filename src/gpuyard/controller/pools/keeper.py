@@ -107,7 +107,7 @@ class Keeper:
             await self._remove_the_missing(account)
         else:
             ledger.orders.clear()
-        if ledger.ready and ledger.ready.status == "True":
+        if ledger.ready and ledger.ready.status == "True" and not ledger.pool.deleting:
             offers = self._offers(ledger.view(time.time()))
             ledger.status = replace(ledger.status, offer=next(iter(offers.values()), {}))
             await account.advertise(offers)

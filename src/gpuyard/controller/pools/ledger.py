@@ -67,7 +67,7 @@ class Ledger:
     @property
     def scales(self) -> bool:
         """Whether adding and removing its machines is up to us, and possible."""
-        ours = self.pool.spec.scaler == "gpuyard"
+        ours = self.pool.spec.scaler == "gpuyard" and not self.pool.deleting
         return ours and self.ready is not None and self.ready.status == "True"
 
     def follow(self, pool: GpuPool) -> None:

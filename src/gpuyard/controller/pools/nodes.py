@@ -15,7 +15,7 @@ from gpuyard.model.problems import VALIDATING
 from gpuyard.model.workload import is_device
 
 # The values of the leaving taint: before and after the point of no return.
-IDLE, DELETING = "idle", "deleting"
+IDLE, DELETING = "idle", names.LEAVING_FOR_GOOD
 
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 _DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"

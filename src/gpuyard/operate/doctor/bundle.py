@@ -107,6 +107,7 @@ async def collect(client: Client) -> dict[str, object]:
         add("nodes.json", client.list(kinds.NODE, _Node)),
         add("gpunodes.json", client.list(kinds.GPU_NODE, _Ours)),
         add("gpupolicies.json", client.list(kinds.GPU_POLICY, _Ours)),
+        add("gpupools.json", client.list(kinds.GPU_POOL, _Ours)),
         add("pods.json", pods()),
         add("events.json", events()),
         add("logs/left-out.json", logs()),

@@ -9,7 +9,7 @@ from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.kube.client import Client
 from gpuyard.operate import fleet, scene
-from gpuyard.operate.doctor import findings
+from gpuyard.operate.doctor import findings, pools
 from gpuyard.operate.doctor.findings import Check, Finding
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
@@ -19,7 +19,18 @@ from gpuyard.operate.why import waiting
 # Each takes a pass over all the nodes.
 _MOST_EXPLAINED = 20
 # Waiting is what these call for.
-_IN_ORDER = ("AllTaken", "Slicing", "Draining", "SchedulingGated", "GpuWaiting", "LayoutInProgress")
+_IN_ORDER = (
+    "AllTaken",
+    "Slicing",
+    "Draining",
+    "SchedulingGated",
+    "GpuWaiting",
+    "LayoutInProgress",
+    "Buying",
+    "NodeArriving",
+    "PoolFull",
+    "LeftToAutoscaler",
+)
 
 
 async def examine(client: Client) -> list[Check]:
@@ -51,6 +62,7 @@ def examine_scene(now: Scene) -> list[Check]:
                 *_policies(now),
                 *(found for node in heard for found in _layout(node, now)),
             ],
+            "Pools": pools.examine(now),
             "Pods": [*_forgetful_pods(now), *_waiting_pods(now)],
         }
     )
@@ -65,7 +77,7 @@ _NO_NODES = Finding(
 )
 _NO_CONTROLLER = Finding(
     "ControllerDown",
-    "No controller is ready, so drivers are not rolled out and layouts in use cannot change.",
+    "No controller is ready, so pools, drivers and layouts in use stay as they are.",
     f"See `kubectl -n {names.NAMESPACE} describe deployment {names.CONTROLLER}`.",
 )
 

@@ -17,6 +17,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy, GpuPool, Node
 from gpuyard.kube.pools import DaemonSet, daemons_of
 from gpuyard.kube.workloads import host_of
+from gpuyard.model.pool import Path, built_in, changes, told
 from gpuyard.operate.pools import settings, stored
 from gpuyard.operate.pools.members import members
 from gpuyard.planner.placement import admits
@@ -41,7 +42,7 @@ async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
     pools = {each.metadata.name: each for each in await stored.read(client)}
     old = pools.pop(name, None)
     if old:
-        fixed = settings.changes(old.spec, spec).keys() & {("provider",), ("instanceType",)}
+        fixed = changes(old.spec, spec).keys() & {("provider",), ("instanceType",)}
         _refuse_changes(old, spec, sorted(fixed))
     _refuse_taken(spec, spec.adopt, list(pools.values()))
     await client.apply(_manifest(name, spec), dry_run=True)
@@ -51,10 +52,9 @@ async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
     _refuse_owned(spec, blueprint.groups)
     if old:
         # What the provider only fills in, or makes of the same flags as before, is no change.
-        asked = settings.changes(old.spec, spec).keys() & settings.changes(old.spec, blueprint.spec)
-        built_in = sorted(path for path in asked if path[0] not in settings.ADJUSTABLE)
-        if built_in and await provider_of(name, old.spec, client).groups():
-            _refuse_changes(old, spec, built_in)
+        asked = changes(old.spec, spec).keys() & changes(old.spec, blueprint.spec)
+        if built_in(asked) and await provider_of(name, old.spec, client).groups():
+            _refuse_changes(old, spec, built_in(asked))
 
     warnings = [each async for each in _homeless(client, name, blueprint, list(pools.values()))]
     try:
@@ -76,7 +76,7 @@ def _manifest(name: str, spec: PoolSpec) -> dict[str, Any]:
 
 
 def _writing(client: Client, name: str, spec: PoolSpec, old: GpuPool | None) -> Iterator[Step]:
-    changed = settings.changes(old.spec, spec) if old else {}
+    changed = changes(old.spec, spec) if old else {}
 
     async def create() -> None:
         # Not applied, or a later `gpuyard apply` would drop what the provider has filled in.
@@ -90,16 +90,16 @@ def _writing(client: Client, name: str, spec: PoolSpec, old: GpuPool | None) -> 
     if not old:
         yield Step(f"Create the GpuPool {name}", create)
     elif changed:
-        yield Step(f"Change the GpuPool {name}: {settings.told(spec, changed)}", update)
+        yield Step(f"Change the GpuPool {name}: {told(spec, changed)}", update)
     elif old.deleting:
         yield Step(f"Put the GpuPool {name} back in service", update)
 
 
-def _refuse_changes(old: GpuPool, spec: PoolSpec, paths: Sequence[settings.Path]) -> None:
+def _refuse_changes(old: GpuPool, spec: PoolSpec, paths: Sequence[Path]) -> None:
     if paths:
         raise GpuyardError(
-            f"Pool {old.metadata.name} has {settings.told(old.spec, paths)}, and its groups "
-            f"cannot be changed to {settings.told(spec, paths)}.",
+            f"Pool {old.metadata.name} has {told(old.spec, paths)}, and its groups "
+            f"cannot be changed to {told(spec, paths)}.",
             "Nothing was changed. Make another pool, and delete this one once it is empty.",
         )
 

@@ -1,5 +1,6 @@
 """Plans the end of a pool. Its GpuPool goes last, so that a second run finds the cloud."""
 
+import asyncio
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,11 +19,14 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, Node, Taint
+from gpuyard.model.pool import changes, told
 from gpuyard.model.words import some
-from gpuyard.operate.pools import settings, stored
+from gpuyard.operate.pools import stored
 from gpuyard.operate.pools.members import members
 
-_LEAVING = Taint(names.LEAVING_TAINT, effect="NoSchedule")
+_LEAVING = Taint(names.LEAVING_TAINT, names.LEAVING_FOR_GOOD, "NoSchedule")
+# For the scheduler to see the taint, and to finish a binding that it had begun.
+_SETTLE_SECONDS = 2
 
 
 class Deletion(Struct, frozen=True, kw_only=True):
@@ -64,9 +68,6 @@ async def plan_delete(
             close = partial(_close, client, name, provider, force=force)
             yield Step("Keep new pods off its nodes", close)
         yield from removal
-        if spec.adopt:
-            lift = partial(_retaint, client, ours, off=(names.LEAVING_TAINT, names.STARTUP_TAINT))
-            yield Step("Take gpuyard's taints off its nodes", lift)
         if pool:
             forget = partial(client.delete, kinds.GPU_POOL, name, uid=pool.metadata.uid)
             yield Step(f"Delete the GpuPool {name}", forget)
@@ -81,11 +82,11 @@ async def plan_delete(
 
 
 def _refuse_other_cloud(pool: GpuPool, spec: PoolSpec) -> None:
-    changed = settings.changes(pool.spec, spec).items()
+    changed = changes(pool.spec, spec).items()
     if paths := [p for p, v in changed if p[0] in ("provider", spec.provider) and type(v) is str]:
         raise GpuyardError(
-            f"Pool {pool.metadata.name} has {settings.told(pool.spec, paths[:1])}, not "
-            f"{settings.told(spec, paths[:1])}.",
+            f"Pool {pool.metadata.name} has {told(pool.spec, paths[:1])}, not "
+            f"{told(spec, paths[:1])}.",
             "Nothing was changed. Check the context, or give only the pool's name.",
         )
 
@@ -110,22 +111,24 @@ async def _mark(client: Client, name: str, since: str | None) -> None:
 
 async def _close(client: Client, name: str, provider: Provider, *, force: bool) -> None:
     """Looks again, since nodes and pods may have come while somebody read the plan."""
-    ours = members(name, await provider.groups(), await client.list(kinds.NODE, Node))
-    await _retaint(client, ours, off=[_LEAVING.key], on=[_LEAVING])
-    if not force and (gpu_pods := await _gpu_pods(client, ours)):
-        await _retaint(client, ours, off=[_LEAVING.key])
+    everyone = await client.list(kinds.NODE, Node)
+    ours = members(name, await provider.groups(), everyone)
+    going = {node.metadata.name for node in everyone if _LEAVING in node.spec.taints}
+    fresh = [node for node in ours if node not in going]
+    await _set_leaving(client, fresh, True)
+    if force:
+        return
+    await asyncio.sleep(_SETTLE_SECONDS if fresh else 0)
+    if gpu_pods := await _gpu_pods(client, ours):
+        await _set_leaving(client, fresh, False)
         await _mark(client, name, None)
         _refuse_busy(name, gpu_pods)
 
 
-async def _retaint(
-    client: Client, targets: Sequence[str], *, off: Collection[str], on: Sequence[Taint] = ()
-) -> None:
-    def decide(node: marks.Node) -> dict[str, Any] | None:
-        taints = (*(each for each in node.spec.taints if each.key not in off), *on)
-        if taints == node.spec.taints:
-            return None
-        return node.patch({}, {}) | {"spec": {"taints": taints}}
+async def _set_leaving(client: Client, targets: Sequence[str], leaving: bool) -> None:
+    def decide(node: marks.Node) -> dict[str, Any]:
+        taints = [each for each in node.spec.taints if each.key != _LEAVING.key]
+        return node.patch({}, {}) | {"spec": {"taints": taints + [_LEAVING] * leaving}}
 
     for target in targets:
         with suppress(NotFound):

@@ -15,7 +15,8 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool
-from gpuyard.kube.pools import closure
+from gpuyard.kube.pools import BACKED_OFF, STOPPED, closure
+from gpuyard.model.pool import changes
 from gpuyard.operate.pools import settings
 from gpuyard.planner.pools import Hindrance
 
@@ -84,7 +85,7 @@ async def scale(
     changed = {key: value for key, value in given.items() if value is not None}
     spec = replace(pool.spec, retry=pool.spec.retry + retry, **changed)
     settings.check(spec)
-    patch = settings.patch(settings.changes(pool.spec, spec))
+    patch = settings.patch(changes(pool.spec, spec))
     await client.patch(kinds.GPU_POOL, name, {"spec": patch})
     return replace(pool, spec=spec)
 
@@ -129,8 +130,7 @@ def _short(pool: GpuPool) -> str:
     if status.ready >= pool.spec.min:
         return ""
     count = f"{status.ready} of {pool.spec.min} nodes"
-    refused = any(group.retry_at for group in status.groups) or status.failed_boots
-    if refused and not status.arriving and growth and growth.status == "False":
+    if growth and growth.reason in (BACKED_OFF, STOPPED) and not status.arriving:
         raise GpuyardError(
             f"Pool {name} is made, but has only {count} and can get no more now. {growth.message}",
             "`gpuyard status` shows how it goes on.",

@@ -7,7 +7,7 @@ from gpuyard.kube.errors import Forbidden, NotFound
 from gpuyard.operate import scene
 from gpuyard.operate.pods import Pod
 from gpuyard.operate.why import bound, waiting
-from gpuyard.operate.why.answer import Answer
+from gpuyard.operate.why.answer import Answer, schedulers_word
 
 __all__ = ["Answer", "why"]
 
@@ -26,4 +26,4 @@ async def why(client: Client, namespace: str, name: str) -> Answer:
         return waiting.explain(pod, await scene.read(client))
     except Forbidden as error:
         fix = f"Ask someone who may read the whole cluster to run this. {error.message}"
-        return Answer("Unschedulable", waiting.schedulers_word(pod), fix)
+        return Answer("Unschedulable", schedulers_word(pod), fix)

@@ -1,49 +1,44 @@
 """A pod that has no node. Every verdict on whether it fits is the placement planner's."""
 
-import difflib
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.api import gpunode, names
+from gpuyard.api import gpunode
 from gpuyard.kube.workloads import host_of, requests, workload_of
-from gpuyard.model.quantity import CPU, PODS
 from gpuyard.model.words import some
 from gpuyard.model.workload import Workload, is_device
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
 from gpuyard.operate.scene import Scene
-from gpuyard.operate.why import mending
-from gpuyard.operate.why.answer import Answer, sentence
+from gpuyard.operate.why import buying, mending, remedies
+from gpuyard.operate.why.answer import Answer, describe, schedulers_word
 from gpuyard.planner.placement import Host, Obstacle, Plan, Reason, check, plan
-
-_FIXES = {
-    Reason.GATED: "Whatever set the gate, such as a queue, has to remove it.",
-    Reason.AFFINITY: "Loosen the pod's node affinity, or label a GPU node to meet it.",
-    Reason.CORDONED: "Uncordon it with `kubectl uncordon` once its maintenance is over.",
-    Reason.NOT_OFFERED: "Ask only for resources that one node has together.",
-    Reason.DRAINING: "Wait for those pods, or end them. `gpuyard status` names them.",
-}
 
 
 def explain(pod: Pod, scene: Scene) -> Answer:
-    """If the pod would fit were every node sound, the cause is what ails that node."""
     work, hosts = workload_of(pod), [scene.host(node) for node in scene.nodes]
     if work.gates:
         cause = f"It has the scheduling gate {work.gates[0]}."
-        return Answer(Reason.GATED, cause, _FIXES[Reason.GATED])
+        return Answer(Reason.GATED, cause, remedies.fix(work, Reason.GATED))
     actual = _plan(work, hosts, scene)
     if expected := actual.expected.get(work.key):
         return _fits(pod, next(node for node in scene.nodes if node.name == expected), scene)
-    if (obstacle := actual.unhelped.get(work.key)) and obstacle.reason == Reason.DRAINING:
-        return Answer(obstacle.reason, obstacle.message, _FIXES[obstacle.reason])
+    obstacle = actual.unhelped.get(work.key)
+    here = _unplaced(pod, work, obstacle, scene)
+    return buying.explain(pod, hosts, here, scene) if scene.pools else here
 
+
+def _unplaced(pod: Pod, work: Workload, obstacle: Obstacle | None, scene: Scene) -> Answer:
+    """If the pod would fit were every node sound, the cause is what ails that node."""
+    if obstacle and obstacle.reason == Reason.DRAINING:
+        return Answer(obstacle.reason, obstacle.message, remedies.fix(work, obstacle.reason))
     nodes = [mending.mended(node, scene.policy(node), work) for node in scene.nodes]
     hosts = [scene.host(node) for node in nodes]
-    if missing := _missing(work, hosts, scene):
-        return missing
+    if missing := remedies.missing(work, hosts):
+        return replace(missing, cause=missing.cause + _hint(scene))
     if not obstacle:
-        return Answer("NotAboutGpus", f"It asks for no GPU. {schedulers_word(pod)}", _describe(pod))
+        return Answer("NotAboutGpus", f"It asks for no GPU. {schedulers_word(pod)}", describe(pod))
     for real, host in zip(scene.nodes, hosts, strict=True):
         trouble = mending.trouble(real) if real.status.gpus else None
         if trouble and not check(work, host) and check(work, scene.host(real)):
@@ -55,18 +50,6 @@ def explain(pod: Pod, scene: Scene) -> Answer:
         if _meets(work, host, obstacle)
     ]
     return _blocked(work, obstacle, near, scene)
-
-
-def schedulers_word(pod: Pod) -> str:
-    said = next((c.message for c in pod.status.conditions if c.type == "PodScheduled"), "")
-    said = said.partition(" preemption:")[0].partition(" no new claims")[0]
-    return (
-        f"The scheduler says: {sentence(said)}" if said else "The scheduler has said nothing yet."
-    )
-
-
-def _describe(pod: Pod) -> str:
-    return f"See `kubectl describe pod -n {pod.metadata.namespace} {pod.metadata.name}`."
 
 
 def _plan(work: Workload, hosts: Sequence[Host], scene: Scene) -> Plan:
@@ -90,7 +73,7 @@ def _fits(pod: Pod, report: NodeReport, scene: Scene) -> Answer:
     as_offered = host_of(report.node, scene.pods.get(node, ()))
     if not check(workload_of(pod), as_offered):
         cause = f"Node {node} has its GPUs free, so something else holds it. {schedulers_word(pod)}"
-        return Answer("NotAboutGpus", cause, _describe(pod))
+        return Answer("NotAboutGpus", cause, describe(pod))
     if refused := report.failing(gpunode.POLICY_APPLIED):
         cause = f"No GPU of {node} is cut while its policy is refused. {refused.message}"
         return Answer("PolicyRefused", cause, "Correct the policy and apply it again.")
@@ -98,29 +81,7 @@ def _fits(pod: Pod, report: NodeReport, scene: Scene) -> Answer:
         return Answer("LayoutFailed", f"Cutting a GPU of {node} for it has failed.", layout.message)
     if scene.controller_ready:
         return Answer("Slicing", f"A GPU of {node} is being cut for it.", "Wait a few seconds.")
-    return Answer(
-        "ControllerDown",
-        f"A GPU of {node} could be cut for it, but gpuyard's controller is not running.",
-        f"See `kubectl -n {names.NAMESPACE} describe deployment {names.CONTROLLER}`.",
-    )
-
-
-def _missing(work: Workload, hosts: Sequence[Host], scene: Scene) -> Answer | None:
-    """A resource that no node has. One with a misspelt domain is not even known for a GPU."""
-    boards = [board for host in hosts for board in host.boards]
-    known = {resource for host in hosts for resource in host.free}
-    known |= {shape for board in boards for shape in board.geometry.shapes}
-    known |= {piece.shape.resource for board in boards for piece in board.pieces}
-    excused = {names.GPU_RESOURCE} if boards else set()  # The planner has more to say of that.
-    for resource in sorted(r for r in work.requests.keys() - known - excused if "/" in r):
-        devices = sorted(filter(is_device, known))
-        near = difflib.get_close_matches(resource, devices, 1, 0 if is_device(resource) else 0.6)
-        fix = "Check the name, and `gpuyard status` for the nodes that should have it."
-        if near:
-            others = some([each for each in devices if each != near[0]])
-            fix = f"The nearest name is {near[0]}{f'; nodes also have {others}' if others else ''}."
-        return Answer("NoSuchResource", f"No node offers {resource}.{_hint(scene)}", fix)
-    return None
+    return remedies.no_controller(f"A GPU of {node} could be cut for it")
 
 
 def _hint(scene: Scene) -> str:
@@ -147,57 +108,11 @@ def _blocked(
     if near and reason == Reason.NO_ROOM:
         return _no_room(work, [node for node, _ in near], scene)
     if near and reason == Reason.TAINT:
-        return _taint(work, hosts[0])
-    if near and reason == Reason.SELECTOR:
-        return Answer(reason, cause, _selector_fix(work, hosts))
+        taint = remedies.untolerated(work, hosts[0])
+        cause = f"Node {hosts[0].name} has the taint {taint}, which the pod does not tolerate."
     if reason == Reason.INSUFFICIENT:
-        return Answer(reason, f"It is not GPUs that it waits for. {cause}", _room_fix(work, hosts))
-    return Answer(reason, cause, _FIXES.get(reason, "See `gpuyard status`."))
-
-
-def _taint(work: Workload, host: Host) -> Answer:
-    taint = next(
-        each for each in host.taints if not _tolerated(work, replace(host, taints=(each,)))
-    )
-    cause = f"Node {host.name} has the taint {taint}, which the pod does not tolerate."
-    if taint.key.startswith("node.kubernetes.io/"):
-        fix = f"That marks trouble with the node: see `kubectl describe node {host.name}`."
-    else:
-        match = f'value: "{taint.value}"' if taint.value else "operator: Exists"
-        fix = f"Add to its tolerations: {{key: {taint.key}, {match}, effect: {taint.effect}}}"
-    return Answer(Reason.TAINT, cause, fix)
-
-
-def _tolerated(work: Workload, host: Host) -> bool:
-    found = check(work, host)
-    return not found or found.reason != Reason.TAINT
-
-
-def _selector_fix(work: Workload, hosts: Sequence[Host]) -> str:
-    for key, value in work.selector.items():
-        values = sorted({host.labels[key] for host in hosts if key in host.labels})
-        if not values:
-            return f"No node with such GPUs has the label {key}. Correct the nodeSelector."
-        if value not in values:
-            return f"Correct the nodeSelector: nodes with such GPUs have {key}={some(values)}."
-    return "No node with such GPUs has all of those labels. Loosen the nodeSelector."
-
-
-def _room_fix(work: Workload, hosts: Sequence[Host]) -> str:
-    for resource, asked in work.requests.items():
-        most = max((host.free.get(resource, 0) for host in hosts), default=asked)
-        if most < asked and resource != PODS and not is_device(resource):
-            return (
-                f"It asks for {_amount(resource, asked)}, and the most free beside such GPUs is "
-                f"{_amount(resource, max(most, 0))}. Ask for less, or move other pods away."
-            )
-    return "Ask for less, or move pods that need no GPU off the GPU nodes."
-
-
-def _amount(resource: str, amount: int) -> str:
-    if resource == CPU:
-        return f"{amount / 1000:g} CPU"
-    return f"{amount / 2**30:.1f} GiB" if resource == "memory" else f"{amount} {resource}"
+        cause = f"It is not GPUs that it waits for. {cause}"
+    return Answer(reason, cause, remedies.fix(work, reason, hosts))
 
 
 def _no_room(work: Workload, nodes: Sequence[NodeReport], scene: Scene) -> Answer:
