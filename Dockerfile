@@ -10,7 +10,7 @@ COPY src /source/src
 # here, in the form that is valid whatever times the files end up with.
 RUN python3 -m venv /opt/gpuyard \
  && /opt/gpuyard/bin/pip install --no-cache-dir --no-compile \
-        --constraint /source/constraints.txt /source \
+        --constraint /source/constraints.txt '/source[eks,aks]' \
  && /opt/gpuyard/bin/pip uninstall --yes kubernetes-asyncio pip \
  && /opt/gpuyard/bin/python -m compileall -qf --invalidation-mode unchecked-hash /opt/gpuyard/lib
 

@@ -15,7 +15,7 @@ from tests.cluster.test_uninstall import slow, uninstall
 REPOSITORY = Path(__file__).parents[2]
 IMAGE = "localhost/gpuyard:test"
 LOOK = """
-import importlib.util, os, pathlib, gpuyard
+import importlib.util, os, pathlib, gpuyard.clouds.aks, gpuyard.clouds.eks
 sources = list(pathlib.Path(gpuyard.__file__).parent.rglob("*.py"))
 print(all(os.path.exists(importlib.util.cache_from_source(each)) for each in sources))
 print(importlib.util.find_spec("kubernetes_asyncio"), os.getuid())

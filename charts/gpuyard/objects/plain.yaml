@@ -355,6 +355,12 @@
     - list
     - watch
   - apiGroups:
+    - apps
+    resources:
+    - deployments
+    verbs:
+    - list
+  - apiGroups:
     - image.openshift.io
     resources:
     - imagestreams

@@ -25,6 +25,7 @@ COMMANDS = {
     "doctor": "Check a cluster or this host for the known pitfalls.",
     "gpu": "Quarantine a GPU by hand, or release it.",
     "pool": "Make and delete pools of GPU nodes that scale from zero.",
+    "eks": "Make an Amazon EKS cluster that can take GPU pools.",
     "mig": "Plan, apply, check or export MIG layouts with no cluster.",
     "host": "Prepare this machine for NVIDIA's driver.",
     "simulate": "Replay a workload trace against GPU layouts and node pools.",

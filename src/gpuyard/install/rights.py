@@ -45,6 +45,8 @@ def objects(platform: Platform) -> list[Manifest]:
             _rule(names.GROUP, "gpupools", "list watch"),
             _rule(names.GROUP, "gpupools/status", "patch"),
             _rule("apps", "daemonsets", "list watch"),
+            # To see whether a cluster-autoscaler scales a pool's groups.
+            _rule("apps", "deployments", "list"),
             _rule("image.openshift.io", "imagestreams", "get", only="driver-toolkit"),
         ),
         *_granted(

@@ -70,7 +70,7 @@ class _Found(NamedTuple):
 
 def load(path: Path | None = None, context: str | None = None) -> Connection:
     """As kubectl does it: `path`, or else the files in $KUBECONFIG, or else ~/.kube/config."""
-    files = {each: _read(each) for each in ([path] if path else _default_paths())}
+    files = {each: read(each) for each in ([path] if path else default_paths())}
     current = (str(each.current_context) for each in files.values() if each.current_context)
     if not (name := context or next(current, "")):
         raise KubeError(
@@ -96,14 +96,14 @@ def load(path: Path | None = None, context: str | None = None) -> Connection:
     )
 
 
-def _default_paths() -> list[Path]:
+def default_paths() -> list[Path]:
     listed = [Path(each) for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
     paths = listed or [Path.home() / ".kube" / "config"]
     # Missing files are skipped, unless there is no other: then reading one gives the error.
     return [each for each in paths if os.path.exists(each)] or paths
 
 
-def _read(path: Path) -> _File:
+def read(path: Path) -> _File:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)

@@ -1,0 +1,76 @@
+"""Taking node groups that somebody else made into a pool, and letting them go."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from gpuyard.clouds.eks import nodegroups, tags
+from gpuyard.clouds.eks.aws import call
+from gpuyard.clouds.eks.fleet import Fleet
+from gpuyard.clouds.eks.nodegroups import NodeGroup
+from gpuyard.clouds.provider import Blueprint, Group, Step
+from gpuyard.errors import GpuyardError
+from gpuyard.model.words import some
+
+
+def plan_adoption(fleet: Fleet, existing: Sequence[NodeGroup], views: Sequence[Group]) -> Blueprint:
+    shape = fleet.machine.shape
+    if absent := sorted(set(fleet.spec.adopt) - {each.name for each in existing}):
+        raise GpuyardError(
+            f"The cluster {fleet.cluster} has no managed node group {some(absent)}.",
+            f"It has: {some(nodegroups.listed(fleet.aws, fleet.cluster)) or 'none'}.",
+        )
+
+    def mark(arn: str) -> None:
+        fleet.aws.eks.tag_resource(resourceArn=arn, tags={tags.ADOPTED: fleet.pool})
+
+    steps, notes = [], []
+    for group, view in zip(existing, views, strict=True):
+        _check(fleet, group, view)
+        if not nodegroups.pool_of(group.eks):
+            title = f"Mark the node group {group.name} as adopted"
+            steps.append(Step(title, partial(call, mark, group.eks["nodegroupArn"])))
+        if not view.zone:
+            notes.append(
+                f"{group.name} spans several zones, between which AWS moves machines even when "
+                "they are busy. Suspend AZRebalance on its Auto Scaling group."
+            )
+        if group.eks.get("amiType", "").startswith("BOTTLEROCKET"):
+            notes.append(f"{group.name} runs Bottlerocket's device plugin. Turn that off.")
+    return Blueprint(
+        spec=fleet.spec, shape=shape, groups=tuple(views), steps=tuple(steps), notes=tuple(notes)
+    )
+
+
+def _check(fleet: Fleet, group: NodeGroup, view: Group) -> None:
+    it, types = f"The node group {group.name}", group.eks.get("instanceTypes") or []
+    if (pool := nodegroups.pool_of(group.eks)) not in ("", fleet.pool):
+        raise GpuyardError(f"{it} belongs to the pool {pool}.", "Choose another group.")
+    if group.eks["status"] not in nodegroups.WORKING:
+        raise GpuyardError(f"{it} is {group.eks['status']}.", "Adopt it when it is ACTIVE.")
+    if not types and (used := group.eks.get("launchTemplate")):
+        [version] = fleet.aws.ec2.describe_launch_template_versions(
+            LaunchTemplateId=used["id"], Versions=[used["version"]]
+        )["LaunchTemplateVersions"]
+        types = [version["LaunchTemplateData"].get("InstanceType", "t3.medium")]
+    if fleet.spec.instance_type not in types[:1]:
+        raise GpuyardError(
+            f"{it} has {some(types)}, and not {fleet.spec.instance_type} first.",
+            "Give --type the group's own.",
+        )
+    if view.owner and fleet.spec.scaler == "gpuyard":
+        raise GpuyardError(
+            f"{it} is scaled by {view.owner}.",
+            "Take the group away from it, or pass --scaler cluster-autoscaler.",
+        )
+
+
+def plan_release(fleet: Fleet, groups: Sequence[NodeGroup]) -> list[Step]:
+    def release(group: NodeGroup) -> None:
+        nodegroups.retag(fleet.aws, group, tags.released(fleet.cluster, group.scaling_tags))
+        fleet.aws.eks.untag_resource(resourceArn=group.eks["nodegroupArn"], tagKeys=[tags.ADOPTED])
+
+    return [
+        Step(f"Take gpuyard's tags off {each.name}, which stays", partial(call, release, each))
+        for each in groups
+        if each.eks.get("tags", {}).get(tags.ADOPTED) == fleet.pool
+    ]

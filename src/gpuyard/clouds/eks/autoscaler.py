@@ -1,0 +1,109 @@
+"""cluster-autoscaler: whether one scales a group, and how to set one up for a pool."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from gpuyard.clouds.eks import roles, tags
+from gpuyard.clouds.eks.cluster import Address
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import Meta, Slim
+
+# It takes a node with this label for unready until that has a whole nvidia.com/gpu.
+GPU_LABEL = "k8s.amazonaws.com/accelerator"
+
+
+class _Container(Slim, frozen=True):
+    image: str = ""
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+
+
+class _PodSpec(Slim, frozen=True):
+    containers: tuple[_Container, ...] = ()
+
+
+class _Template(Slim, frozen=True):
+    spec: _PodSpec
+
+
+class _Spec(Slim, frozen=True):
+    template: _Template
+    replicas: int = 1
+
+
+class _Deployment(Slim, frozen=True):
+    metadata: Meta
+    spec: _Spec
+
+
+class Autoscaler(Struct, frozen=True):
+    deployment: str
+    command_line: str
+
+    def claim(self, scaling_group: str, its_tags: Mapping[str, str]) -> str:
+        """In words, how it comes to scale that Auto Scaling group. Empty if it does not."""
+        who = f"cluster-autoscaler (the Deployment {self.deployment})"
+        if scaling_group in self._values("nodes", r"\d+:\d+:"):
+            return f"{who}, whose --nodes names {scaling_group}"
+        for wanted in self._values("node-group-auto-discovery", "asg:tag="):
+            pairs = [each.partition("=") for each in wanted.split(",")]
+            if all(_has(its_tags, key, value) for key, _, value in pairs):
+                return f"{who}, which finds {scaling_group} by the tags {wanted}"
+        return ""
+
+    def _values(self, flag: str, prefix: str) -> list[str]:
+        return re.findall(rf"""--{flag}[= ]["']?{prefix}([^\s"']+)""", self.command_line)
+
+
+def _has(its_tags: Mapping[str, str], key: str, value: str) -> bool:
+    def fits(text: str, wanted: str) -> bool:
+        # Kubelet fills in $(NAME), and we cannot know with what.
+        return bool(re.fullmatch(".*".join(map(re.escape, re.split(r"\$\(\w+\)", wanted))), text))
+
+    return any(fits(k, key) and (not value or fits(v, value)) for k, v in its_tags.items())
+
+
+async def running(client: Client) -> list[Autoscaler]:
+    """One that is restarting counts, and one that is scaled to zero does not."""
+    return [
+        Autoscaler(f"{each.metadata.namespace}/{each.metadata.name}", line)
+        for each in await client.list(kinds.DEPLOYMENT, _Deployment)
+        if each.spec.replicas
+        for container in each.spec.template.spec.containers
+        for line in [" ".join(container.command + container.args)]
+        if "autoscaler" in container.image + line
+    ]
+
+
+def advice(cluster: Address) -> tuple[tuple[str, str], ...]:
+    flags = (
+        "--cloud-provider=aws",
+        f"--node-group-auto-discovery=asg:tag={','.join(tags.discovery(cluster.name))}",
+        "--expander=least-waste",
+        "--scale-down-delay-type-local=true",
+    )
+    reads = [
+        "autoscaling:DescribeAutoScalingGroups",
+        "autoscaling:DescribeAutoScalingInstances",
+        "autoscaling:DescribeLaunchConfigurations",
+        "autoscaling:DescribeScalingActivities",
+        "ec2:DescribeImages",
+        "ec2:DescribeInstanceTypes",
+        "ec2:DescribeLaunchTemplateVersions",
+        "ec2:GetInstanceTypesFromInstanceRequirements",
+        "eks:DescribeNodegroup",
+    ]
+    writes = ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"]
+    its_own = {f"aws:ResourceTag/{k}": v for k, v in tags.discovery(cluster.name).items()}
+    policy = roles.policy(
+        {"Action": reads, "Resource": "*"},
+        {"Action": writes, "Resource": "*", "Condition": {"StringEquals": its_own}},
+    )
+    return (
+        ("Flags for cluster-autoscaler", "\n".join(flags)),
+        ("IAM policy for cluster-autoscaler's service account", json.dumps(policy, indent=2)),
+    )

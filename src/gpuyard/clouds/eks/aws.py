@@ -1,0 +1,196 @@
+"""boto3 with deadlines, off the event loop, and with errors that are safe to show."""
+
+import asyncio
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import boto3
+import botocore.session
+from botocore import exceptions
+from botocore.config import Config
+from botocore.loaders import create_loader
+from botocore.parsers import ResponseParserError
+
+from gpuyard.clouds.provider import Cause, CloudError
+
+if TYPE_CHECKING:
+    from mypy_boto3_autoscaling import AutoScalingClient
+    from mypy_boto3_ec2 import EC2Client
+    from mypy_boto3_eks import EKSClient
+    from mypy_boto3_iam import IAMClient
+    from mypy_boto3_service_quotas import ServiceQuotasClient
+    from mypy_boto3_sts import STSClient
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_ATTEMPTS = 4
+# EC2's service model takes tens of MiB, so all pools share one copy. Sessions are not thread-safe.
+_LOADER = create_loader()
+_LOCK = threading.RLock()
+
+_BUSY = re.compile(
+    "Throttl|RequestLimitExceeded|TooManyRequests|ResourceContention|ScalingActivityInProgress"
+    "|ResourceInUse|ConcurrentModification"
+)
+_FORBIDDEN = re.compile("AccessDenied|UnauthorizedOperation")
+_BAD_LOGIN = re.compile("Signature|AuthFailure|ExpiredToken|ClientTokenId|UnrecognizedClient")
+_ABSENT = re.compile("NotFound|NoSuchEntity")
+_SECRET = re.compile(r"\b(AKIA|ASIA)\w{12,}|Encoded authorization failure message.*|[\w+/=]{200,}")
+_LOG_IN = (
+    "On your own machine, log in or set AWS_PROFILE. "
+    "The controller gets its role from `gpuyard pool create`, which is safe to run again."
+)
+
+
+class Refused(CloudError):
+    """AWS answered with the error `code`."""
+
+    def __init__(self, cause: Cause, code: str, message: str, next_step: str = "") -> None:
+        super().__init__(cause, message, next_step)
+        self.code = code
+
+
+class Aws:
+    """One region. Making a client reads files, so use the properties only inside `call`."""
+
+    def __init__(self, region: str = "") -> None:
+        self._region = region
+
+    @cached_property
+    def _session(self) -> boto3.Session:
+        core = botocore.session.get_session()
+        core.register_component("data_loader", _LOADER)
+        return boto3.Session(botocore_session=core, region_name=self._region or None)
+
+    def _client(self, service: Any, attempts: int = _ATTEMPTS) -> Any:
+        retries: Any = {"mode": "standard", "total_max_attempts": attempts}
+        config = Config(connect_timeout=5, read_timeout=20, retries=retries)
+        with _LOCK:
+            return self._session.client(service, region_name=self.region, config=config)
+
+    @cached_property
+    def region(self) -> str:
+        with _LOCK:
+            if region := self._session.region_name:
+                return region
+        raise CloudError(
+            Cause.OTHER, "No AWS region is set.", "Pass --region, or set AWS_DEFAULT_REGION."
+        )
+
+    @cached_property
+    def eks(self) -> "EKSClient":
+        return self._client("eks")  # type: ignore[no-any-return]
+
+    @cached_property
+    def ec2(self) -> "EC2Client":
+        return self._client("ec2")  # type: ignore[no-any-return]
+
+    @cached_property
+    def iam(self) -> "IAMClient":
+        return self._client("iam")  # type: ignore[no-any-return]
+
+    @cached_property
+    def sts(self) -> "STSClient":
+        return self._client("sts")  # type: ignore[no-any-return]
+
+    @cached_property
+    def quotas(self) -> "ServiceQuotasClient":
+        return self._client("service-quotas")  # type: ignore[no-any-return]
+
+    @cached_property
+    def scaling(self) -> "AutoScalingClient":
+        return self._client("autoscaling")  # type: ignore[no-any-return]
+
+    @cached_property
+    def scaling_once(self) -> "AutoScalingClient":
+        """Never sends a request twice."""
+        return self._client("autoscaling", attempts=1)  # type: ignore[no-any-return]
+
+
+async def call(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Runs blocking work that uses boto3."""
+
+    def run() -> T:
+        with translated():
+            return work(*args, **kwargs)
+
+    return await asyncio.to_thread(run)
+
+
+async def until(done: Callable[[], object], what: str, minutes: int) -> None:
+    """In place of boto3's waiters, which sleep in their thread, where Ctrl-C cannot reach them."""
+    deadline, pause = time.monotonic() + 60 * minutes, 0.05
+    while time.monotonic() < deadline:
+        try:
+            if await call(done):
+                return
+        except CloudError as error:
+            if error.cause is not Cause.BUSY:
+                raise
+        await asyncio.sleep(pause := min(pause * 2, 10))
+    raise CloudError(
+        Cause.BUSY,
+        f"Gave up waiting for {what} after {minutes} minutes.",
+        "AWS carries on. Run the command again to resume.",
+    )
+
+
+def found(read: Callable[[], T]) -> T | None:
+    """None if AWS says that there is no such thing."""
+    try:
+        return read()
+    except exceptions.ClientError as error:
+        if _ABSENT.search(error.response.get("Error", {}).get("Code", "")):
+            return None
+        raise
+
+
+def scrubbed(text: str) -> str:
+    """AWS's words as one sentence, without whatever looks like a key or a token."""
+    return " ".join(_SECRET.sub("...", text).split()).rstrip(".")[:500] + "."
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    # Never chained: a traceback would show what the message leaves out.
+    try:
+        yield
+    except exceptions.ClientError as error:
+        raise _refusal(error) from None
+    except (exceptions.ConnectionError, exceptions.HTTPClientError, ResponseParserError) as error:
+        message = f"No usable answer came from AWS ({type(error).__name__})."
+        raise CloudError(Cause.BUSY, message, "Check the region and the network.") from None
+    except (
+        exceptions.ParamValidationError,
+        exceptions.InvalidRegionError,
+        exceptions.ProfileNotFound,
+        exceptions.ConfigParseError,
+    ) as error:
+        raise CloudError(Cause.OTHER, scrubbed(str(error)), "Correct that and try again.") from None
+    except exceptions.BotoCoreError as error:
+        # These can quote the output of a credential helper.
+        message = f"Found no usable AWS credentials ({type(error).__name__})."
+        raise CloudError(Cause.DENIED, message, _LOG_IN) from None
+
+
+def _refusal(error: exceptions.ClientError) -> Refused:
+    said = error.response.get("Error", {})
+    code, status = said.get("Code", ""), error.response["ResponseMetadata"]["HTTPStatusCode"]
+    head = f"AWS refused {error.operation_name} ({code})"
+    if _BAD_LOGIN.search(code):
+        # AWS explains a bad signature by quoting the request, with its session token.
+        return Refused(Cause.DENIED, code, f"{head}: the credentials are not valid.", _LOG_IN)
+    message = f"{head}: {scrubbed(said.get('Message') or 'no reason given')}"
+    if _FORBIDDEN.search(code):
+        return Refused(Cause.DENIED, code, message, f"That needs more rights. {_LOG_IN}")
+    if _BUSY.search(code) or status == 429 or status >= 500:
+        return Refused(Cause.BUSY, code, message, "Try again shortly.")
+    if "LimitExceeded" in code:
+        return Refused(Cause.QUOTA, code, message, "Ask for more in the Service Quotas console.")
+    return Refused(Cause.OTHER, code, message)

@@ -1,0 +1,102 @@
+"""What `pool create` has left to do."""
+
+import base64
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.clouds.eks import autoscaler, cluster, identity, nodegroups, tags
+from gpuyard.clouds.eks.adoption import plan_adoption
+from gpuyard.clouds.eks.autoscaler import Autoscaler
+from gpuyard.clouds.eks.aws import call, until
+from gpuyard.clouds.eks.cluster import Address
+from gpuyard.clouds.eks.fleet import Fleet
+from gpuyard.clouds.eks.new_groups import plan_groups
+from gpuyard.clouds.provider import Blueprint, Step
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import NotFound
+
+if TYPE_CHECKING:
+    from mypy_boto3_eks.type_defs import ClusterTypeDef
+
+
+async def plan(fleet: Fleet, client: Client) -> Blueprint:
+    described = await call(cluster.usable, fleet.aws, fleet.cluster)
+    await _check_same_cluster(described, client)
+    address = Address.of(described)
+    made = await call(_groups, fleet, described, await autoscaler.running(client))
+    steps, notes = made.steps, made.notes
+    advice = autoscaler.advice(address) if fleet.spec.scaler == "cluster-autoscaler" else ()
+
+    controller = identity.Identity(fleet.aws, address, client)
+    if role := await controller.foreign_role():
+        notes += (f"The controller already has the role {role}, which stays as it is.",)
+        policy = json.dumps(identity.controller_policy(address), indent=2)
+        advice += ((f"IAM policy that {role} needs", policy),)
+    else:
+        steps = (*await call(controller.plan_create), *steps, *await controller.plan_restart())
+    spec = replace(made.spec, eks=replace(fleet.eks, region=address.region))
+    return replace(made, spec=spec, steps=steps, notes=notes, advice=advice)
+
+
+async def _check_same_cluster(described: "ClusterTypeDef", client: Client) -> None:
+    """Another cluster's controller would never see these nodes join, and would delete them."""
+
+    def certificates(pem: str) -> set[str]:
+        return set(re.findall(r"BEGINCERTIFICATE-+([^-]+)", "".join(pem.split())))
+
+    with suppress(NotFound):
+        root = await client.get(
+            kinds.CONFIG_MAP, "kube-root-ca.crt", dict[str, Any], namespace="kube-system"
+        )
+        theirs = base64.b64decode(described["certificateAuthority"]["data"]).decode()
+        if not certificates(theirs) & certificates(root["data"]["ca.crt"]):
+            raise GpuyardError(
+                f"The kubeconfig's cluster is not the EKS cluster {described['name']}: "
+                "their certificate authorities differ.",
+                "Check --context, --cluster and --region.",
+            )
+
+
+def _groups(
+    fleet: Fleet, described: "ClusterTypeDef", autoscalers: Sequence[Autoscaler]
+) -> Blueprint:
+    existing = fleet.read()
+    plan_them = plan_adoption if fleet.spec.adopt else partial(plan_groups, described=described)
+    made = plan_them(fleet, existing, [fleet.view(each, autoscalers) for each in existing])
+    # With the zones filled in, which put the groups in their order.
+    fleet = fleet.with_spec(made.spec)
+    steps = list(made.steps)
+    if steps or any(tags.differing(g.scaling_tags, _marks(fleet)) for g in existing):
+        title = f"Set the groups' tags and limits, for scaling by {fleet.spec.scaler}"
+        steps.append(Step(title, partial(until, partial(_hand_over, fleet), "EKS", minutes=10)))
+    # Groups are made empty, since a stock-out would fail their creation. cluster-autoscaler's get
+    # their machines with their limits.
+    missing = fleet.spec.min - sum(each.size for each in made.groups)
+    if missing > 0 and fleet.spec.scaler == "gpuyard" and not fleet.spec.adopt:
+        first = made.groups[0]
+        order = partial(call, fleet.grow, first.name, first.size + missing)
+        steps.append(Step(f"Order {missing} of {fleet.spec.instance_type} in {first.zone}", order))
+    return replace(made, steps=tuple(steps))
+
+
+def _marks(fleet: Fleet) -> tags.Changes:
+    marks: tags.Changes = {names.POOL_LABEL: fleet.pool, tags.SCALER: fleet.spec.scaler}
+    if fleet.spec.scaler == "gpuyard":
+        marks |= dict.fromkeys(tags.discovery(fleet.cluster))
+    return marks
+
+
+def _hand_over(fleet: Fleet) -> bool:
+    fleet.advertise({})
+    for group in fleet.read():
+        nodegroups.retag(fleet.aws, group, _marks(fleet))
+    return True

@@ -1,0 +1,35 @@
+"""What `pool delete` has left to do."""
+
+from gpuyard.clouds.eks import cluster, nodegroups, template
+from gpuyard.clouds.eks.adoption import plan_release
+from gpuyard.clouds.eks.cluster import Address
+from gpuyard.clouds.eks.fleet import Fleet
+from gpuyard.clouds.eks.identity import Identity
+from gpuyard.clouds.eks.new_groups import node_role
+from gpuyard.clouds.provider import Step
+from gpuyard.kube.client import Client
+
+
+def plan(fleet: Fleet, client: Client) -> list[Step]:
+    aws = fleet.aws
+    address = Address.of(cluster.usable(aws, fleet.cluster))
+    groups = fleet.read()
+    steps = plan_release(fleet, groups)
+    doomed = [] if fleet.spec.adopt else [each.name for each in groups]
+
+    async def delete() -> None:
+        await nodegroups.together(nodegroups.delete(aws, fleet.cluster, name) for name in doomed)
+
+    if doomed:
+        steps.append(Step(f"Delete the node groups {', '.join(doomed)}", delete))
+    names = [name for name in nodegroups.listed(aws, fleet.cluster) if name not in doomed]
+    staying = [each for name in names if (each := nodegroups.find(aws, fleet.cluster, name))]
+    role = node_role(address, fleet.pool)
+    if not fleet.spec.adopt:
+        steps += template.plan_delete(aws, fleet.cluster, fleet.pool)
+        # Somebody may have given it to a group of their own.
+        if all(each["nodeRole"] != role.arn for each in staying):
+            steps += role.plan_delete(aws)
+    if all(nodegroups.pool_of(each) in ("", fleet.pool) for each in staying):
+        steps += Identity(aws, address, client).plan_delete()
+    return steps

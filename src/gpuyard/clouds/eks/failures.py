@@ -1,0 +1,55 @@
+"""Why an Auto Scaling group has fewer instances than it was asked for."""
+
+import re
+from typing import TYPE_CHECKING
+
+from gpuyard.clouds.eks.aws import Aws, scrubbed
+from gpuyard.clouds.provider import Cause, Failure
+
+if TYPE_CHECKING:
+    from mypy_boto3_autoscaling.type_defs import ActivityTypeDef, AutoScalingGroupTypeDef
+    from mypy_boto3_eks.type_defs import NodegroupTypeDef
+
+# An activity has no error code, only a sentence that usually quotes EC2's.
+_CAUSES = {
+    Cause.QUOTA: r"LimitExceeded|MaxSpotInstanceCount|vCPU limit|spot instance count exceeded",
+    Cause.STOCK_OUT: r"Insufficient|UnfulfillableCapacity|ReservationCapacityExceeded|Unsupported"
+    r"|not have sufficient|no Spot capacity|not supported in your requested Availability Zone",
+    Cause.DENIED: r"AccessDenied|not authorized",
+}
+# Health issues have no time, and one about a launch stays long after the shortage has passed.
+# These last only while the group is broken.
+_BROKEN = re.compile(r".*NotFound|Ec2InstanceTypeDoesNotExist|Ec2SubnetInvalidConfiguration")
+
+
+def cause_of(text: str) -> Cause:
+    known = (cause for cause, words in _CAUSES.items() if re.search(words, text, re.IGNORECASE))
+    return next(known, Cause.OTHER)
+
+
+def activities(aws: Aws, scaling_group: str) -> "list[ActivityTypeDef]":
+    """The latest, with those under way first."""
+    said = aws.scaling.describe_scaling_activities(
+        AutoScalingGroupName=scaling_group, MaxRecords=50
+    )
+    return said["Activities"]
+
+
+def latest(
+    aws: Aws, group: "NodegroupTypeDef", scaling: "AutoScalingGroupTypeDef"
+) -> Failure | None:
+    name = scaling["AutoScalingGroupName"]
+    # AWS does this by itself to a group whose launches have failed for a day.
+    if any(each["ProcessName"] == "Launch" for each in scaling.get("SuspendedProcesses", ())):
+        return Failure(Cause.OTHER, f"Launches are suspended in the Auto Scaling group {name}.")
+    for issue in group.get("health", {}).get("issues", ()):
+        if _BROKEN.fullmatch(issue["code"]):
+            return Failure(Cause.OTHER, scrubbed(f"{issue['code']}: {issue['message']}"))
+    launches = [a for a in activities(aws, name) if a.get("Description", "").startswith("Launch")]
+    last = max(launches, key=lambda each: each["StartTime"], default=None)
+    if not last or last["StatusCode"] not in ("Failed", "Cancelled"):
+        return None
+    said = last.get("StatusMessage") or last["Description"]
+    return Failure(
+        cause_of(said), scrubbed(said), last.get("EndTime", last["StartTime"]).timestamp()
+    )

@@ -1,0 +1,176 @@
+"""A pool's groups as they are, and the settings that they should have. All of it blocks."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from functools import cached_property
+from typing import Any
+
+from gpuyard.api import names
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds.eks import autoscaler, failures, instances, nodegroups, sizing, tags
+from gpuyard.clouds.eks.autoscaler import Autoscaler
+from gpuyard.clouds.eks.aws import Aws
+from gpuyard.clouds.eks.nodegroups import NodeGroup
+from gpuyard.clouds.provider import Cause, CloudError, Group, Machine
+from gpuyard.errors import UsageError
+from gpuyard.model import future
+from gpuyard.model.labels import label_value
+from gpuyard.model.workload import Taint
+
+_EFFECTS = {theirs: ours for ours, theirs in nodegroups.EFFECTS.items()}
+STARTUP = Taint(names.STARTUP_TAINT)
+
+
+class Fleet:
+    def __init__(self, pool: str, spec: PoolSpec) -> None:
+        if not spec.eks:
+            raise UsageError(f"The pool {pool} names no EKS cluster.", "Pass --cluster.")
+        self.pool, self.spec, self.eks = pool, spec, spec.eks
+        self.cluster = spec.eks.cluster
+        self.aws = Aws(spec.eks.region)
+
+    def with_spec(self, spec: PoolSpec) -> "Fleet":
+        other = copy(self)
+        other.spec = spec
+        return other
+
+    @cached_property
+    def machine(self) -> instances.InstanceType:
+        return instances.with_gpus(self.aws, self.spec.instance_type)
+
+    def read(self) -> list[NodeGroup]:
+        """In the order of `adopt` or of `zones`."""
+        if self.spec.adopt:
+            return nodegroups.read(self.aws, self.cluster, dict.fromkeys(self.spec.adopt))
+        prefix = nodegroups.prefix(self.pool)
+        order = {prefix + zone: place for place, zone in enumerate(self.spec.zones)}
+        likely = [n for n in nodegroups.listed(self.aws, self.cluster) if n.startswith(prefix)]
+        likely.sort(key=lambda name: order.get(name, len(order)))
+        return [g for g in nodegroups.read(self.aws, self.cluster, likely) if self._has(g)]
+
+    def find(self, name: str) -> NodeGroup | None:
+        """Only one of this pool's."""
+        return next(filter(self._has, nodegroups.read(self.aws, self.cluster, [name])), None)
+
+    def _has(self, group: NodeGroup) -> bool:
+        if self.spec.adopt:
+            return group.name in self.spec.adopt
+        return group.eks.get("tags", {}).get(names.POOL_LABEL) == self.pool
+
+    def cloud_labels(self, group: str, zone: str, spot: bool) -> dict[str, str]:
+        """What EKS and kubelet put on a node."""
+        return {
+            "eks.amazonaws.com/nodegroup": group,
+            "eks.amazonaws.com/capacityType": "SPOT" if spot else "ON_DEMAND",
+            "kubernetes.io/arch": "arm64" if self.machine.arm else "amd64",
+            "kubernetes.io/os": "linux",
+            "node.kubernetes.io/instance-type": self.machine.name,
+            "topology.kubernetes.io/region": self.aws.region,
+            **({"topology.kubernetes.io/zone": zone} if zone else {}),
+        }
+
+    def view(self, group: NodeGroup, autoscalers: Sequence[Autoscaler]) -> Group:
+        scaling = group.scaling
+        zones = scaling["AvailabilityZones"] if scaling else []
+        zone = zones[0] if len(zones) == 1 else ""
+        spot = group.eks.get("capacityType") == "SPOT"
+        taints = [
+            Taint(each["key"], each.get("value", ""), _EFFECTS[each["effect"]])
+            for each in group.eks.get("taints", ())
+        ]
+        if not self.spec.adopt and STARTUP not in taints:
+            taints.append(STARTUP)  # A custom image has it in its user data.
+        short = scaling and len(sizing.live(scaling)) < group.size
+        name = scaling["AutoScalingGroupName"] if scaling else ""
+        claims = (each.claim(name, group.scaling_tags) for each in autoscalers)
+        return Group(
+            name=group.name,
+            zone=zone,
+            size=group.size,
+            machines=self._machines(group),
+            labels=self.cloud_labels(group.name, zone, spot) | group.eks.get("labels", {}),
+            taints=tuple(taints),
+            failure=failures.latest(self.aws, group.eks, scaling) if scaling and short else None,
+            owner=next(filter(None, claims), ""),
+        )
+
+    def _machines(self, group: NodeGroup) -> tuple[Machine, ...]:
+        if not (group.scaling and group.scaling["Instances"]):
+            return ()
+        name = group.scaling["AutoScalingGroupName"]
+        pages = self.aws.ec2.get_paginator("describe_instances").paginate(
+            Filters=[{"Name": "tag:aws:autoscaling:groupName", "Values": [name]}]
+        )
+        launched = {
+            each["InstanceId"]: each["LaunchTime"].timestamp()
+            for page in pages
+            for reservation in page["Reservations"]
+            for each in reservation["Instances"]
+        }
+        return tuple(
+            Machine(
+                name=each["InstanceId"],
+                provider_id=f"aws:///{each['AvailabilityZone']}/{each['InstanceId']}",
+                state="deleting" if sizing.is_leaving(state) else "up",
+                created=launched.get(each["InstanceId"], 0),
+            )
+            for each in group.scaling["Instances"]
+            if sizing.counts(state := each["LifecycleState"]) or sizing.is_leaving(state)
+        )
+
+    def grow(self, name: str, size: int) -> None:
+        if not (group := self.find(name)):
+            raise CloudError(
+                Cause.OTHER,
+                f"The pool {self.pool} has no node group {name} in {self.cluster}.",
+                "Run `gpuyard pool create` again.",
+            )
+        sizing.grow(self.aws, group, size, self.spec.max)
+
+    def remove(self, name: str, instance: str) -> None:
+        if (group := self.find(name)) and group.scaling:
+            sizing.remove(self.aws, group.scaling, instance)
+
+    def cancel(self, name: str) -> None:
+        if (group := self.find(name)) and group.scaling:
+            sizing.cancel(self.aws, group.scaling)
+
+    def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+        groups = [each for each in self.read() if each.eks["status"] in nodegroups.WORKING]
+        for index, group in enumerate(groups):
+            offer = offers.get(group.name)
+            low, high = sizing.share(self.spec, index, len(groups))
+            nodegroups.retag(self.aws, group, self._tags(group, offer, high))
+            update: dict[str, Any] = {
+                "scalingConfig": sizing.limits(group, low, high),
+                "labels": self._relabelling(group, offer),
+            }
+            if changes := {key: value for key, value in update.items() if value}:
+                self.aws.eks.update_nodegroup_config(
+                    clusterName=self.cluster, nodegroupName=group.name, **changes
+                )
+
+    def _tags(self, group: NodeGroup, offer: Mapping[str, int] | None, most: int) -> tags.Changes:
+        if self.spec.scaler == "gpuyard":
+            return tags.for_gpuyard(self.cluster, group.scaling_tags)
+        wanted = tags.for_autoscaler(self.cluster, group.scaling_tags, self.spec, offer)
+        if not most and not group.size:
+            # EKS has no max of 0, so a group with no share of the pool's is hidden instead.
+            wanted |= dict.fromkeys(tags.discovery(self.cluster))
+        return wanted
+
+    def _relabelling(self, group: NodeGroup, offer: Mapping[str, int] | None) -> dict[str, Any]:
+        """cluster-autoscaler's GPU label, only for nodes that will always have whole GPUs."""
+        if self.spec.adopt or offer is None or autoscaler.GPU_LABEL in self.spec.labels:
+            return {}
+        shape = self.machine.shape
+        wanted = (
+            self.spec.scaler == "cluster-autoscaler"
+            and offer.get(names.GPU_RESOURCE, 0) > 0
+            and not any(card.gpu and card.gpu.mig_capable for card in future.hardware(shape).cards)
+        )
+        if wanted == (autoscaler.GPU_LABEL in group.eks.get("labels", {})):
+            return {}
+        if wanted:
+            return {"addOrUpdateLabels": {autoscaler.GPU_LABEL: label_value(shape.product)}}
+        return {"removeLabels": [autoscaler.GPU_LABEL]}

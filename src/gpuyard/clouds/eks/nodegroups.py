@@ -1,0 +1,163 @@
+"""Managed node groups: reading them with their Auto Scaling groups, making and deleting them."""
+
+import asyncio
+import hashlib
+import re
+from collections.abc import Awaitable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from gpuyard.api import names
+from gpuyard.clouds.eks import roles, tags
+from gpuyard.clouds.eks.aws import Aws, call, found, scrubbed, until
+from gpuyard.clouds.eks.failures import cause_of
+from gpuyard.clouds.provider import CloudError
+
+if TYPE_CHECKING:
+    from mypy_boto3_autoscaling.type_defs import AutoScalingGroupTypeDef
+    from mypy_boto3_eks.type_defs import NodegroupTypeDef
+
+EFFECTS = {
+    "NoSchedule": "NO_SCHEDULE",
+    "PreferNoSchedule": "PREFER_NO_SCHEDULE",
+    "NoExecute": "NO_EXECUTE",
+}
+WORKING = ("ACTIVE", "UPDATING", "DEGRADED")
+_MINUTES = 40
+
+
+class NodeGroup(Struct, frozen=True):
+    """EKS has the settings. The Auto Scaling group, once there is one, has the size."""
+
+    eks: "NodegroupTypeDef"
+    scaling: "AutoScalingGroupTypeDef | None"
+
+    @property
+    def name(self) -> str:
+        return self.eks["nodegroupName"]
+
+    @property
+    def size(self) -> int:
+        return self.scaling["DesiredCapacity"] if self.scaling else 0
+
+    @property
+    def scaling_tags(self) -> dict[str, str]:
+        return {each["Key"]: each["Value"] for each in self.scaling["Tags"]} if self.scaling else {}
+
+
+def prefix(pool: str) -> str:
+    """Of a pool's groups, whose names end in their zone and may have 63 characters."""
+    if not re.fullmatch(r"[a-z0-9-]{1,28}", pool):
+        pool = f"{pool.replace('.', '-')[:19]}-{hashlib.sha256(pool.encode()).hexdigest()[:8]}"
+    return f"gpuyard-{pool}-"
+
+
+def pool_of(group: "NodegroupTypeDef") -> str:
+    """The pool that made or adopted it, if any."""
+    marks = group.get("tags", {})
+    return marks.get(names.POOL_LABEL) or marks.get(tags.ADOPTED, "")
+
+
+def listed(aws: Aws, cluster: str) -> list[str]:
+    pages = aws.eks.get_paginator("list_nodegroups").paginate(clusterName=cluster)
+    return sorted(name for page in pages for name in page["nodegroups"])
+
+
+def find(aws: Aws, cluster: str, name: str) -> "NodegroupTypeDef | None":
+    said = found(lambda: aws.eks.describe_nodegroup(clusterName=cluster, nodegroupName=name))
+    return said["nodegroup"] if said else None
+
+
+def read(aws: Aws, cluster: str, wanted: Iterable[str]) -> list[NodeGroup]:
+    """Those that exist."""
+    groups = [group for name in wanted if (group := find(aws, cluster, name))]
+    behind = [
+        [each["name"] for each in group.get("resources", {}).get("autoScalingGroups", ())][:1]
+        for group in groups
+    ]
+    scaling = scaling_groups(aws, [name for each in behind for name in each])
+    return [
+        NodeGroup(group, scaling.get(each[0]) if each else None)
+        for group, each in zip(groups, behind, strict=True)
+    ]
+
+
+def scaling_groups(aws: Aws, wanted: Sequence[str]) -> "dict[str, AutoScalingGroupTypeDef]":
+    if not wanted:  # To AWS that means all of them.
+        return {}
+    paginator = aws.scaling.get_paginator("describe_auto_scaling_groups")
+    pages = paginator.paginate(AutoScalingGroupNames=wanted)
+    return {g["AutoScalingGroupName"]: g for page in pages for g in page["AutoScalingGroups"]}
+
+
+def retag(aws: Aws, group: NodeGroup, wanted: tags.Changes) -> None:
+    """Of its Auto Scaling group. Writes only what differs."""
+    if not group.scaling:
+        return
+    changes = tags.differing(group.scaling_tags, wanted)
+    where = {"ResourceId": group.scaling["AutoScalingGroupName"]}
+    where |= {"ResourceType": "auto-scaling-group"}
+    gone: Any = [{**where, "Key": key} for key, value in changes.items() if value is None]
+    new: Any = [
+        {**where, "Key": key, "Value": value, "PropagateAtLaunch": key == names.POOL_LABEL}
+        for key, value in changes.items()
+        if value is not None
+    ]
+    # In this order, since one of the new tags says that the work is done.
+    if gone:
+        aws.scaling.delete_tags(Tags=gone)
+    if new:
+        aws.scaling.create_or_update_tags(Tags=new)
+
+
+async def create(aws: Aws, request: dict[str, Any]) -> None:
+    """Takes up where an earlier try stopped, and returns when the group works."""
+    cluster, name = request["clusterName"], request["nodegroupName"]
+    look = partial(find, aws, cluster, name)
+    if (left := await call(look)) and left["status"] not in ("CREATING", *WORKING):
+        await delete(aws, cluster, name)
+    await roles.once_known(lambda: look() or aws.eks.create_nodegroup(**request))
+
+    def works() -> bool:
+        if (group := look()) and group["status"] == "CREATE_FAILED":
+            raise _failed("create", group)
+        return bool(group and group["status"] in WORKING)
+
+    await until(works, f"the node group {name}", _MINUTES)
+
+
+async def delete(aws: Aws, cluster: str, name: str) -> None:
+    look = partial(find, aws, cluster, name)
+
+    def begun() -> bool:
+        if (group := look()) and group["status"] != "DELETING":
+            found(lambda: aws.eks.delete_nodegroup(clusterName=cluster, nodegroupName=name))
+        return True
+
+    def gone() -> bool:
+        if (group := look()) and group["status"] == "DELETE_FAILED":
+            raise _failed("delete", group)
+        return not group
+
+    for done in (begun, gone):
+        await until(done, f"the deletion of the node group {name}", _MINUTES)
+
+
+async def together(work: Iterable[Awaitable[None]]) -> None:
+    """Each group takes minutes. One that fails does not stop the others."""
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if result:
+            raise result
+
+
+def _failed(verb: str, group: "NodegroupTypeDef") -> CloudError:
+    issues = group.get("health", {}).get("issues", ())
+    said = "; ".join(f"{each['code']}: {each['message']}" for each in issues)
+    return CloudError(
+        cause_of(said),
+        f"EKS could not {verb} the node group {group['nodegroupName']}: "
+        + scrubbed(said or "it gives no reason"),
+        "Put that right, and run the command again.",
+    )

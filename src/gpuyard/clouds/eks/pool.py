@@ -1,0 +1,52 @@
+"""The Provider."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from gpuyard.api.pool import PoolSpec, Shape
+from gpuyard.clouds.eks import autoscaler, creation, deletion
+from gpuyard.clouds.eks.aws import call
+from gpuyard.clouds.eks.fleet import Fleet
+from gpuyard.clouds.provider import Blueprint, Group, Step
+from gpuyard.kube.client import Client
+
+_AUTOSCALER_SECONDS = 60
+
+
+class Pool:
+    poll_seconds = 5.0
+
+    def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
+        self._fleet = Fleet(name, spec)
+        self._client = client
+        self._autoscalers: list[autoscaler.Autoscaler] = []
+        self._looked: object = None
+
+    async def plan_create(self) -> Blueprint:
+        return await creation.plan(self._fleet, self._client)
+
+    async def plan_delete(self) -> Sequence[Step]:
+        return await call(deletion.plan, self._fleet, self._client)
+
+    async def shape(self) -> Shape:
+        return await call(lambda: self._fleet.machine.shape)
+
+    async def groups(self) -> Sequence[Group]:
+        groups = await call(self._fleet.read)
+        # Listing every Deployment is dear: once a minute, and whenever a tag changes.
+        occasion = (time.monotonic() // _AUTOSCALER_SECONDS, [g.scaling_tags for g in groups])
+        if occasion != self._looked:
+            self._autoscalers, self._looked = await autoscaler.running(self._client), occasion
+        return [await call(self._fleet.view, each, self._autoscalers) for each in groups]
+
+    async def grow(self, group: str, size: int) -> None:
+        await call(self._fleet.grow, group, size)
+
+    async def remove(self, group: str, machine: str) -> None:
+        await call(self._fleet.remove, group, machine)
+
+    async def cancel(self, group: str) -> None:
+        await call(self._fleet.cancel, group)
+
+    async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+        await call(self._fleet.advertise, offers)

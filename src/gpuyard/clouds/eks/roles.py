@@ -1,0 +1,133 @@
+"""IAM roles that gpuyard makes, completes after a failure, and deletes again."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from gpuyard.api import names
+from gpuyard.clouds.eks.aws import Aws, Refused, call, found, translated, until
+from gpuyard.clouds.eks.cluster import Address
+from gpuyard.clouds.provider import Step
+from gpuyard.errors import GpuyardError
+
+# On what serves a whole cluster. The value is the cluster's name.
+CLUSTER_TAG = f"{names.GROUP}/cluster"
+_INLINE = "gpuyard"
+
+
+def policy(*statements: dict[str, Any]) -> dict[str, Any]:
+    allowed = [{"Effect": "Allow", **each} for each in statements]
+    return {"Version": "2012-10-17", "Statement": allowed}
+
+
+class Role(Struct, frozen=True):
+    """`tag` proves that it is ours. `service` may assume it. `managed` are policies of AWS's."""
+
+    cluster: Address
+    purpose: str
+    tag: tuple[str, str]
+    service: str
+    managed: tuple[str, ...] = ()
+    inline: dict[str, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.cluster.unique(self.purpose, *self.tag)
+
+    @property
+    def arn(self) -> str:
+        return self.cluster.arn("iam", f"role/{self.name}")
+
+    def plan_create(self, aws: Aws) -> list[Step]:
+        ours = self._is_ours(aws)
+        if ours is None:
+            return [Step(f"Create the IAM role {self.name}", partial(call, self._create, aws))]
+        if not ours:
+            raise GpuyardError(
+                f"The IAM role {self.name} exists, and lacks the tag {'='.join(self.tag)}.",
+                "Add the tag if gpuyard made the role. Otherwise choose another name.",
+            )
+        inline: Any = found(lambda: aws.iam.get_role_policy(RoleName=self.name, PolicyName=_INLINE))
+        if self._managed() <= self._attached(aws) and self.inline == (
+            inline and inline["PolicyDocument"]
+        ):
+            return []
+        return [Step(f"Complete the IAM role {self.name}", partial(call, self._grant, aws))]
+
+    def plan_delete(self, aws: Aws) -> list[Step]:
+        step = Step(f"Delete the IAM role {self.name}", partial(call, self._delete, aws))
+        return [step] if self._is_ours(aws) else []
+
+    def _is_ours(self, aws: Aws) -> bool | None:
+        """None if there is no such role."""
+        if not (role := found(lambda: aws.iam.get_role(RoleName=self.name)["Role"])):
+            return None
+        return self.tag in [(each["Key"], each["Value"]) for each in role.get("Tags", ())]
+
+    def _managed(self) -> set[str]:
+        return {f"arn:{self.cluster.partition}:iam::aws:policy/{each}" for each in self.managed}
+
+    def _attached(self, aws: Aws) -> set[str]:
+        pages = aws.iam.get_paginator("list_attached_role_policies").paginate(RoleName=self.name)
+        return {each["PolicyArn"] for page in pages for each in page["AttachedPolicies"]}
+
+    def _create(self, aws: Aws) -> None:
+        actions = ["sts:AssumeRole", "sts:TagSession"]
+        trust = policy({"Principal": {"Service": self.service}, "Action": actions})
+        try:
+            aws.iam.create_role(
+                RoleName=self.name,
+                AssumeRolePolicyDocument=json.dumps(trust),
+                Tags=[{"Key": self.tag[0], "Value": self.tag[1]}],
+            )
+        except aws.iam.exceptions.EntityAlreadyExistsException:
+            # The SDK repeats a request whose answer was lost.
+            if not self._is_ours(aws):
+                raise
+        self._grant(aws)
+
+    def _grant(self, aws: Aws) -> None:
+        for arn in sorted(self._managed()):
+            aws.iam.attach_role_policy(RoleName=self.name, PolicyArn=arn)
+        if self.inline:
+            document = json.dumps(self.inline)
+            aws.iam.put_role_policy(RoleName=self.name, PolicyName=_INLINE, PolicyDocument=document)
+
+    def _delete(self, aws: Aws) -> None:
+        if not self._is_ours(aws):
+            return
+        for arn in self._attached(aws):
+            aws.iam.detach_role_policy(RoleName=self.name, PolicyArn=arn)
+        found(lambda: aws.iam.delete_role_policy(RoleName=self.name, PolicyName=_INLINE))
+        found(lambda: aws.iam.delete_role(RoleName=self.name))
+
+
+def for_nodes(cluster: Address, purpose: str, tag: tuple[str, str]) -> Role:
+    managed = (
+        "AmazonEKSWorkerNodePolicy",
+        "AmazonEC2ContainerRegistryPullOnly",
+        "AmazonEKS_CNI_Policy",
+    )
+    return Role(cluster, purpose, tag, "ec2.amazonaws.com", managed)
+
+
+async def once_known(use: Callable[[], object]) -> None:
+    """Makes a request that names a role. EKS refuses a role for its first few seconds."""
+    refusals: list[Refused] = []
+
+    def accepted() -> bool:
+        try:
+            with translated():
+                use()
+        except Refused as error:
+            early = error.code.startswith("Invalid") and "role" in error.message.lower()
+            if not early or len(refusals) == 10:
+                raise
+            refusals.append(error)
+            return False
+        return True
+
+    await until(accepted, "EKS to accept the request", minutes=5)

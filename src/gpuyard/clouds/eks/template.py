@@ -1,0 +1,126 @@
+"""The launch template of a pool's groups: disk, key pair and, for a custom image, how to join."""
+
+import base64
+import json
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from gpuyard.api import names
+from gpuyard.api.providers.eks import Eks
+from gpuyard.clouds.eks.aws import Aws, call, found
+from gpuyard.clouds.eks.cluster import Address
+from gpuyard.clouds.eks.instances import InstanceType
+from gpuyard.clouds.eks.roles import CLUSTER_TAG
+from gpuyard.clouds.provider import Group, Step
+from gpuyard.errors import GpuyardError
+
+if TYPE_CHECKING:
+    from mypy_boto3_eks.type_defs import ClusterTypeDef
+
+# EKS's own 20 GiB do not hold one large CUDA image, unpacked.
+DISK_GIB = 200
+
+
+def contents(
+    aws: Aws, cluster: "ClusterTypeDef", eks: Eks, machine: InstanceType, disk_gib: int, node: Group
+) -> dict[str, Any]:
+    """Checks the image and the key pair. `node` has the labels and taints to join with."""
+    data: dict[str, Any] = {
+        # One hop keeps the node's role from pods.
+        "MetadataOptions": {"HttpTokens": "required", "HttpPutResponseHopLimit": 1}
+    }
+    # In the group's own remoteAccess, a key pair would open port 22 to the internet.
+    if eks.ssh_key:
+        if not found(lambda: aws.ec2.describe_key_pairs(KeyNames=[eks.ssh_key])):
+            raise GpuyardError(
+                f"EC2 has no key pair {eks.ssh_key} in {aws.region}.", "Check --ssh-key."
+            )
+        data["KeyName"] = eks.ssh_key
+    device = "/dev/xvda"
+    if eks.ami:
+        device = _root_device(aws, eks.ami, machine)
+        user_data = base64.b64encode(_user_data(cluster, node).encode()).decode()
+        data |= {"ImageId": eks.ami, "UserData": user_data}
+    disk = {"VolumeSize": disk_gib or DISK_GIB, "VolumeType": "gp3", "Encrypted": True}
+    disk["DeleteOnTermination"] = True
+    return data | {"BlockDeviceMappings": [{"DeviceName": device, "Ebs": disk}]}
+
+
+def name_of(cluster: Address, pool: str, data: dict[str, Any]) -> str:
+    """Other contents have another name, so a corrected command never finds the faulty template."""
+    return cluster.unique(pool, json.dumps(data, sort_keys=True))
+
+
+def plan_create(aws: Aws, cluster: Address, pool: str, data: Any) -> list[Step]:
+    name = name_of(cluster, pool, data)
+    marks: Any = [{"Key": key, "Value": value} for key, value in _marks(cluster.name, pool).items()]
+
+    def create() -> None:
+        if name not in _existing(aws, cluster.name, pool):
+            aws.ec2.create_launch_template(
+                LaunchTemplateName=name,
+                LaunchTemplateData=data,
+                TagSpecifications=[{"ResourceType": "launch-template", "Tags": marks}],
+            )
+
+    if name in _existing(aws, cluster.name, pool):
+        return []
+    return [Step(f"Create the launch template {name}", partial(call, create))]
+
+
+def plan_delete(aws: Aws, cluster: str, pool: str) -> list[Step]:
+    def delete(name: str) -> None:
+        found(lambda: aws.ec2.delete_launch_template(LaunchTemplateName=name))
+
+    return [
+        Step(f"Delete the launch template {name}", partial(call, delete, name))
+        for name in _existing(aws, cluster, pool)
+    ]
+
+
+def _marks(cluster: str, pool: str) -> dict[str, str]:
+    return {CLUSTER_TAG: cluster, names.POOL_LABEL: pool}
+
+
+def _existing(aws: Aws, cluster: str, pool: str) -> list[str]:
+    filters: Any = [{"Name": f"tag:{k}", "Values": [v]} for k, v in _marks(cluster, pool).items()]
+    pages = aws.ec2.get_paginator("describe_launch_templates").paginate(Filters=filters)
+    return [each["LaunchTemplateName"] for page in pages for each in page["LaunchTemplates"]]
+
+
+def _root_device(aws: Aws, ami: str, machine: InstanceType) -> str:
+    if not (images := found(lambda: aws.ec2.describe_images(ImageIds=[ami])["Images"])):
+        raise GpuyardError(
+            f"This account sees no image {ami} in {aws.region}.",
+            "Check --ami. An image has another ID in each region.",
+        )
+    if (images[0]["Architecture"] == "arm64") != machine.arm:
+        raise GpuyardError(
+            f"The image {ami} is for {images[0]['Architecture']}, and {machine.name} is not.",
+            "Choose another image or type.",
+        )
+    return images[0]["RootDeviceName"]
+
+
+def _user_data(cluster: "ClusterTypeDef", node: Group) -> str:
+    """For nodeadm. EKS adds nothing to a custom image's user data."""
+    network = cluster["kubernetesNetworkConfig"]
+    labels = ",".join(f"{key}={value}" for key, value in node.labels.items())
+    taints = ",".join(map(str, node.taints))
+    config = {
+        "apiVersion": "node.eks.aws/v1alpha1",
+        "kind": "NodeConfig",
+        "spec": {
+            "cluster": {
+                "name": cluster["name"],
+                "apiServerEndpoint": cluster["endpoint"],
+                "certificateAuthority": cluster["certificateAuthority"]["data"],
+                "cidr": network.get("serviceIpv6Cidr") or network["serviceIpv4Cidr"],
+            },
+            "kubelet": {"flags": [f"--node-labels={labels}", f"--register-with-taints={taints}"]},
+        },
+    }
+    return (
+        'MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary="//"\n\n'
+        f"--//\nContent-Type: application/node.eks.aws\n\n{json.dumps(config, indent=2)}\n--//--\n"
+    )

@@ -1,0 +1,133 @@
+"""One AWS account on a loopback port. Each call is recorded, checked, and passed on to moto."""
+
+import functools
+import io
+import json
+import os
+import secrets
+import threading
+from unittest import mock
+
+from moto.ec2.models import ec2_backends
+from moto.iam.aws_managed_policies import aws_managed_policies_data
+from moto.iam.models import AWSManagedPolicy
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from werkzeug import Request, Response
+from werkzeug.serving import WSGIRequestHandler, make_server
+
+from gpuyard.api import names
+from tests.clouds.eks import policies
+from tests.clouds.eks.eks import Eks
+from tests.clouds.eks.scaling import Scaling, tags_of
+from tests.clouds.eks.wire import Call, Refusal
+
+REGION = "us-east-1"
+USER_KEY, CONTROLLER_KEY = "AKIAUSEROFTHETESTS00", "ASIACONTROLLER000000"
+_MOTO = DomainDispatcherApplication(create_backend_app)
+
+
+class _Quiet(WSGIRequestHandler):
+    def log_request(self, *arguments):
+        pass
+
+
+@functools.cache
+def _managed_policies():
+    """AWS's own for nodes and clusters. Making all of them would take seconds for each account."""
+    every = json.loads(aws_managed_policies_data)
+    return {k: v for k, v in every.items() if k.startswith(("AmazonEKS", "AmazonEC2Container"))}
+
+
+class Server:
+    """`before(action, hook)` runs a hook at the next such call, which may raise a Refusal."""
+
+    def __init__(self, endpoint, ca, started, stopped):
+        self.account = f"{secrets.randbelow(9 * 10**11) + 10**11}"
+        with mock.patch.dict(os.environ, MOTO_EC2_LOAD_DEFAULT_AMIS="false"):
+            ec2_backends[self.account][REGION]
+        self.scaling = Scaling(self.account, REGION, started, stopped)
+        self.eks = Eks(self.account, REGION, self.scaling, endpoint, ca)
+        for name, data in _managed_policies().items():
+            policy = AWSManagedPolicy.from_data(name, self.account, REGION, data)
+            self.eks.iam.managed_policies[policy.arn] = policy
+        self.lock = threading.RLock()
+        self.calls, self.denied = [], []
+        self.throttled, self.vcpu_quota = 0, 1000
+        self._hooks = {}
+        self._http = make_server("127.0.0.1", 0, self._serve, threaded=True, request_handler=_Quiet)
+        self.url = f"http://127.0.0.1:{self._http.port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self._http.shutdown()
+
+    def before(self, action, hook):
+        self._hooks.setdefault(action, []).append(hook)
+
+    def _serve(self, environ, start_response):
+        request = Request(environ)
+        call = Call.read(request)
+        environ["wsgi.input"] = io.BytesIO(request.get_data())
+        environ["HTTP_X_MOTO_ACCOUNT_ID"] = self.account
+        with self.lock:
+            try:
+                response = self._respond(call, environ)
+            except Refusal as refusal:
+                response = call.refuse(refusal)
+        return response(environ, start_response)
+
+    def _respond(self, call, environ):
+        self.calls.append(call)
+        if self.throttled:
+            self.throttled -= 1
+            raise Refusal("Throttling", "Rate exceeded")
+        if call.key == CONTROLLER_KEY:
+            self._authorize(call)
+        if self._hooks.get(call.action):
+            self._hooks[call.action].pop(0)(call.params)
+        if call.action == "GetServiceQuota":
+            return call.answer({"Quota": {"Value": self.vcpu_quota}})
+        layer = {"eks": self.eks, "autoscaling": self.scaling}.get(call.service)
+        if (own := getattr(layer, call.action, None)) and (result := own(call.params)) is not None:
+            return call.answer(result)
+        response = Response.from_app(_MOTO, environ, buffered=True)
+        if response.status_code == 200 and (after := getattr(layer, f"after_{call.action}", None)):
+            after(call.params)
+        return response
+
+    def _authorize(self, call):
+        """By the policies of the role that Pod Identity gives the controller's service account."""
+        bound = {
+            each["roleArn"]
+            for each in self.eks.associations.values()
+            if (each["namespace"], each["serviceAccount"]) == (names.NAMESPACE, names.CONTROLLER)
+            and (each["name"], "eks-pod-identity-agent") in self.eks.addons
+        }
+        roles = [role for role in self.eks.iam.roles.values() if role.arn in bound]
+        documents = [json.loads(each) for role in roles for each in role.policies.values()]
+        resource, tags = self._resource(call)
+        context = {f"aws:ResourceTag/{key}": value for key, value in tags.items()}
+        context["aws:TagKeys"] = call.listed("Key")
+        action = f"{call.service}:{call.action}"
+        if not any(policies.allows(each, action, resource, context) for each in documents):
+            self.denied.append((action, resource))
+            raise Refusal("AccessDenied", f"Not authorized to perform {action} on {resource}", 403)
+
+    def _resource(self, call):
+        params, home = call.params, f"arn:aws:{call.service}:{REGION}:{self.account}"
+        if call.service == "eks" and "nodegroupName" in params:
+            group = self.eks.nodegroup(params)
+            return group.arn, group.tags
+        if call.service == "eks":
+            return f"{home}:cluster/{params.get('name')}", {}
+        if call.service != "autoscaling" or call.action.startswith("Describe"):
+            return "*", {}
+        if "InstanceId" in params:
+            group = self.scaling.group_of(params["InstanceId"])
+        else:
+            [name] = set(call.listed("ResourceId")) or [params["AutoScalingGroupName"]]
+            group = self.scaling.groups[name]
+        return f"{home}:autoScalingGroup:0:autoScalingGroupName/{group.name}", tags_of(group)

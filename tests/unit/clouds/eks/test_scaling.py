@@ -1,0 +1,212 @@
+import traceback
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds.eks import nodegroups, sizing
+from gpuyard.clouds.eks.autoscaler import GPU_LABEL, Autoscaler
+from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.errors import GpuyardError
+from tests.clouds.eks.wire import Refusal
+
+A, B = "gpuyard-gpus-us-east-1a", "gpuyard-gpus-us-east-1b"
+ONE_ZONE = {"zones": ("us-east-1a",)}
+CA = "k8s.io/cluster-autoscaler/"
+DISCOVER = f"--node-group-auto-discovery=asg:tag={CA}enabled,{CA}lab"
+
+
+async def first(pool):
+    return (await pool.groups())[0]
+
+
+def resources(rig, group):
+    prefix = f"{CA}node-template/resources/"
+    return {k.removeprefix(prefix): v for k, v in rig.tags(group).items() if k.startswith(prefix)}
+
+
+def limits(rig, *groups):
+    return [(each.min_size, each.max_size) for each in map(rig.scaling_group, groups)]
+
+
+async def test_a_removal_whose_answer_is_lost_lowers_the_size_once(pools, rig):
+    def accepted_but_lost(params):
+        rig.aws.scaling.TerminateInstanceInAutoScalingGroup(params)
+        raise Refusal("InternalFailure", "", 500)
+
+    pool = await pools.create(**ONE_ZONE)
+    await pool.grow(A, 3)
+    _, middle, _ = (await first(pool)).machines
+    assert middle.provider_id == f"aws:///us-east-1a/{middle.name}"
+    assert middle.created > 0
+    rig.aws.scaling.lingering = True
+    rig.aws.before("TerminateInstanceInAutoScalingGroup", accepted_but_lost)
+    with pytest.raises(CloudError) as raised:
+        await pool.remove(A, middle.name)
+    assert raised.value.cause is Cause.BUSY
+    await pool.remove(A, middle.name)
+    # A read of the group that lags behind its activities.
+    state = rig.scaling_group(A).instance_states[1]
+    state.lifecycle_state = "InService"
+    await pool.remove(A, middle.name)
+    state.lifecycle_state = "Terminating:Wait"
+    group = await first(pool)
+    assert (group.size, [each.state for each in group.machines]) == (2, ["up", "deleting", "up"])
+
+
+@pytest.mark.parametrize("cause", [Cause.STOCK_OUT, Cause.QUOTA])
+async def test_a_failed_launch_is_reported_and_cancelled_around_what_runs(pools, rig, cause):
+    pool = await pools.create(**ONE_ZONE)
+    await pool.grow(A, 1)
+    rig.fail_orders(cause)
+    await pool.grow(A, 3)
+    assert (await first(pool)).failure.cause is cause
+    await pool.cancel(A)
+    group = await first(pool)
+    assert (group.size, group.failure, rig.aws.scaling.victims) == (1, None, [])
+
+
+async def test_cancel_makes_room_for_a_launch_that_comes_in_between(pools, rig):
+    pool = await pools.create(**ONE_ZONE)
+    rig.fail_orders(Cause.STOCK_OUT)
+    await pool.grow(A, 1)
+    group = rig.scaling_group(A)
+    rig.aws.scaling.record(group, "Launching a new EC2 instance: i-unseen", "PreInService")
+    with pytest.raises(CloudError, match="launching an instance just now"):
+        await pool.cancel(A)
+    rig.aws.scaling.activities.clear()
+    rig.aws.before("DescribeAutoScalingGroups", lambda _: None)
+    rig.aws.before(
+        "DescribeAutoScalingGroups", lambda _: group.replace_autoscaling_group_instances(1, {})
+    )
+    await pool.cancel(A)
+    assert (group.desired_capacity, len(group.instance_states)) == (1, 1)
+
+
+async def test_a_broken_group_fails_an_order_and_an_old_shortage_does_not(pools, rig):
+    pool = await pools.create(**ONE_ZONE)
+    rig.scaling_group(A).desired_capacity = 1
+    issues = rig.nodegroup(A).health["issues"]
+    issues.append({"code": "AsgInstanceLaunchFailures", "message": "InsufficientInstanceCapacity"})
+    assert (await first(pool)).failure is None
+    issues.append({"code": "IamNodeRoleNotFound", "message": "The role is gone"})
+    assert (await first(pool)).failure.message == "IamNodeRoleNotFound: The role is gone."
+
+
+async def test_limits_follow_the_spec_but_never_make_aws_pick_a_victim(pools, rig):
+    await (await pools.create(**ONE_ZONE)).grow(A, 3)
+    await pools.controller(max=1).advertise({})
+    assert (limits(rig, A), rig.aws.scaling.victims) == ([(0, 3)], [])
+    pool = pools.controller(max=5)
+    with pytest.raises(CloudError) as raised:
+        await pool.grow(A, 4)
+    assert raised.value.cause is Cause.BUSY
+    await pool.advertise({})
+    await pool.grow(A, 4)
+
+
+async def test_cluster_autoscaler_is_told_what_a_node_offers_after_slicing(pools, rig):
+    wish = {"scaler": "cluster-autoscaler", "min": 1, "labels": {"team": "ml"}}
+    flags, policy = (text for _, text in (await pools.user(**wish).plan_create()).advice)
+    assert DISCOVER in flags
+    assert f"aws:ResourceTag/{CA}lab" in policy
+    pool = await pools.create(**wish)
+    assert (limits(rig, A, B), (await first(pool)).size) == ([(1, 2), (0, 1)], 1)
+
+    await pool.advertise({A: {"nvidia.com/gpu": 4}})
+    assert (resources(rig, A), rig.nodegroup(A).labels[GPU_LABEL]) == ({"nvidia.com/gpu": "4"}, "L4")
+    assert rig.tags(A)[f"{CA}node-template/label/team"] == "ml"
+    assert rig.tags(A)[f"{CA}node-template/autoscaling-options/scaledownunneededtime"] == "2m"
+    await pool.advertise({A: {"nvidia.com/gpu.shared": 4}})
+    assert resources(rig, A) == {"nvidia.com/gpu": "0", "nvidia.com/gpu.shared": "4"}
+    assert GPU_LABEL not in rig.nodegroup(A).labels
+    rig.aws.calls.clear()
+    await pool.advertise({A: {"nvidia.com/gpu.shared": 4}})
+    assert all(each.action.startswith(("Describe", "List")) for each in rig.aws.calls)
+
+    await pools.controller(**wish, max=1).advertise({A: {"nvidia.com/gpu": 1}})
+    assert resources(rig, A) == {"nvidia.com/gpu": "1"}
+    assert [f"{CA}enabled" in rig.tags(each) for each in (A, B)] == [True, False]
+
+
+async def test_a_card_that_may_be_sliced_never_gets_the_gpu_label(pools, rig):
+    pool = await pools.create(scaler="cluster-autoscaler", instance_type="p5.4xlarge", **ONE_ZONE)
+    await pool.advertise({A: {"nvidia.com/gpu": 1}})
+    assert GPU_LABEL not in rig.nodegroup(A).labels
+
+
+async def test_a_group_is_another_engines_only_if_that_runs_and_finds_it(pools, rig):
+    theirs = rig.foreign_group()
+    pools.kube.run_autoscaler(DISCOVER, replicas=0)
+    await pools.user(adopt=(theirs,)).plan_create()
+    pools.kube.run_autoscaler(DISCOVER)
+    with pytest.raises(GpuyardError, match=r"scaled by cluster-autoscaler \(.* kube-system/ca"):
+        await pools.user(adopt=(theirs,)).plan_create()
+
+    await pools.create(scaler="cluster-autoscaler", **ONE_ZONE)
+    pool = pools.controller()
+    assert "by the tags" in (await first(pool)).owner
+    await pool.advertise({})
+    assert (await first(pool)).owner == ""
+    pools.kube.run_autoscaler("--nodes", f"0:2:{rig.scaling_group(A).name}")
+    assert "--nodes names" in (await first(pools.controller())).owner
+
+
+@pytest.mark.parametrize(
+    ("line", "claims"),
+    [
+        ("--nodes=0:2:asg", True),
+        ("--nodes=0:2:asg-2", False),
+        ("sh -c ./ca '--nodes=0:2:asg'", True),
+        ("--node-group-auto-discovery=asg:tag=a/$(CLUSTER)", True),
+        ("--node-group-auto-discovery=asg:tag=a/lab=owned", True),
+        ("--node-group-auto-discovery=asg:tag=a/lab=shared", False),
+        ("--node-group-auto-discovery=asg:tag=a/lab,other", False),
+    ],
+)
+def test_an_autoscalers_flags_are_read_as_it_reads_them(line, claims):
+    assert bool(Autoscaler("ca", line).claim("asg", {"a/lab": "owned"})) == claims
+
+
+async def test_throttling_is_retried_and_no_error_shows_a_credential(pools, rig, monkeypatch):
+    monkeypatch.setattr("botocore.endpoint.time.sleep", lambda seconds: None)
+    rig.throttle(3)
+    assert await pools.user().groups() == []
+    rig.throttle(4)
+    with pytest.raises(CloudError) as raised:
+        await pools.user().groups()
+    assert raised.value.cause is Cause.BUSY
+
+    key = rig.env["AWS_ACCESS_KEY_ID"]
+    for code, said in [
+        ("InvalidSignatureException", "x-amz-security-token:hush"),
+        ("AccessDeniedException", f"{key} may not. Encoded authorization failure message: hush"),
+    ]:
+
+        def refuse(params, code=code, said=said):
+            raise Refusal(code, said, 403)
+
+        rig.aws.before("ListNodegroups", refuse)
+        with pytest.raises(CloudError) as raised:
+            await pools.user().groups()
+        shown = "".join(traceback.format_exception(raised.value))
+        assert (raised.value.cause, "hush" in shown, key in shown) == (Cause.DENIED, False, False)
+
+
+@given(st.integers(0, 50), st.integers(1, 50), st.integers(1, 6))
+def test_the_groups_shares_add_up_to_the_pools_limits(low, more, groups):
+    spec = PoolSpec(
+        provider="eks", instance_type="t", min=low, max=low + more, scaler="cluster-autoscaler"
+    )
+    shares = [sizing.share(spec, index, groups) for index in range(groups)]
+    assert [sum(each) for each in zip(*shares, strict=True)] == [spec.min, spec.max]
+    assert all(least <= most for least, most in shares)
+
+
+@given(st.text("ab.-", min_size=1, max_size=63))
+def test_any_pool_gives_a_name_that_eks_takes(pool):
+    name = nodegroups.prefix(pool) + "ap-southeast-2-akl-1a"
+    assert len(name) <= 63
+    assert "." not in name
+    assert nodegroups.prefix(pool) != nodegroups.prefix(pool + "a")
