@@ -3,13 +3,14 @@
 import json
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import click
 import msgspec
 
-from gpuyard.api.names import GPU_RESOURCE, LAYOUT_LABEL
+from gpuyard.api.names import GPU_RESOURCE, LAYOUT_LABEL, POOL_LABEL
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.cli.bars import bar
 from gpuyard.cli.output import console
@@ -23,6 +24,7 @@ from gpuyard.sandbox.cluster.sandbox import check_machine
 
 _SIMULATED = "h100-80gb:2"
 _POD_SECONDS = 120
+_CREATE_POOL = "gpuyard pool create small --provider sandbox --gpus l4:1 --max 3 --idle-timeout 3s"
 _SHOW_WHAT_ARRIVED = """
 nvidia-smi -L
 echo "Devices:" /dev/nvidia*
@@ -52,7 +54,7 @@ class _Stage:
 @click.option("--simulate", is_flag=True, help="Use simulated GPUs even if there is a real one.")
 @binaries_option
 def command(simulate: bool, binaries: Path | None) -> None:
-    """Start a sandbox, give a pod a GPU, recut a simulated one for another pod, and clean up."""
+    """Start a sandbox, give a pod a GPU, recut a simulated one, scale a pool, and clean up."""
     check_machine()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     stage = _Stage()
@@ -66,6 +68,7 @@ def command(simulate: bool, binaries: Path | None) -> None:
     try:
         _a_pod_gets_a_gpu(stage, sandbox, real=real)
         _a_gpu_is_recut_beside_a_running_pod(stage, sandbox)
+        _a_pool_grows_from_zero_and_returns(stage, sandbox)
     finally:
         sandbox.down()
     kind = "The first pod had a real GPU" if real else "The GPUs were simulated, so no CUDA ran"
@@ -98,6 +101,26 @@ def _a_gpu_is_recut_beside_a_running_pod(stage: _Stage, sandbox: Sandbox) -> Non
     stage.show(sandbox.kubectl("get", "pods", "neighbour", "large").stdout)
 
 
+def _a_pool_grows_from_zero_and_returns(stage: _Stage, sandbox: Sandbox) -> None:
+    stage.say("Creating a pool in the sandbox's simulated cloud")
+    stage.show(_CREATE_POOL)
+    created = subprocess.run(
+        _CREATE_POOL.split(), env=sandbox.environment(), capture_output=True, text=True
+    )
+    if created.returncode:
+        raise GpuyardError(f"The demo's pool was not created:\n{created.stderr}")
+    stage.say("The pool has no nodes, and a pod asks for one of its GPUs")
+    _create_pod(sandbox, "job", GPU_RESOURCE, "nvidia-smi -L; sleep 3600", {POOL_LABEL: "small"})
+    _wait_for(sandbox, "job", "Running")
+    stage.say("One node was bought, and the pod runs there:")
+    nodes = ("nodes", "--selector", f"{POOL_LABEL}=small")
+    stage.show(sandbox.kubectl("get", *nodes).stdout)
+    stage.show(sandbox.kubectl("logs", "job").stdout)
+    sandbox.kubectl("delete", "pod", "job", "--now", "--wait=false")
+    sandbox.kubectl("wait", "--for=delete", f"--timeout={_POD_SECONDS}s", *nodes)
+    stage.say("With the pod deleted, the idle node went: the pool is back at zero")
+
+
 def _draw(stage: _Stage, sandbox: Sandbox, node: str) -> None:
     report = sandbox.kubectl("get", "gpunode", node, "-o", "json").stdout
     status = msgspec.json.decode(report, type=GpuNode).status
@@ -106,14 +129,16 @@ def _draw(stage: _Stage, sandbox: Sandbox, node: str) -> None:
             stage.out.print(" " * 8, bar(card.gpu, busy=status.holders.keys(), width=70))
 
 
-def _create_pod(sandbox: Sandbox, name: str, resource: str, script: str) -> None:
+def _create_pod(
+    sandbox: Sandbox, name: str, resource: str, script: str, selector: dict[str, str] | None = None
+) -> None:
     container = {
         "name": name,
         "image": sandbox.images.gpuyard,
         "command": ["sh", "-ec", script.replace("$(", "$$(")],
         "resources": {"limits": {resource: 1}},
     }
-    spec = {"restartPolicy": "Never", "containers": [container]}
+    spec = {"restartPolicy": "Never", "nodeSelector": selector, "containers": [container]}
     manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
     sandbox.kubectl("create", "-f", "-", stdin=json.dumps(manifest))
 
