@@ -123,3 +123,9 @@ def test_cleaning_follows_no_link_and_waits_for_the_agent(tmp_path):
     for _ in range(2):
         cleanup.clean(Root(tmp_path))
     assert [name for name in theirs + ours + links if (tmp_path / name).exists()] == theirs
+
+
+def test_takes_off_the_taints_that_only_gpuyard_would_lift():
+    keys = (names.STARTUP_TAINT, "sku", names.LEAVING_TAINT, names.STOPPING_TAINT)
+    tainted = msgspec.convert({"spec": {"taints": [{"key": key} for key in keys]}}, marks.Node)
+    assert [taint.key for taint in marks.removal(tainted)["spec"]["taints"]] == ["sku"]
