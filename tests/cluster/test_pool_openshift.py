@@ -84,9 +84,7 @@ class Scene:
 
     async def running(self, pool, count):
         await pool.grow(A, count)
-        group = await self.until(
-            pool, lambda it: sum(bool(m.provider_id) for m in it.machines) == count
-        )
+        group = await self.until(pool, lambda it: len(it.machines) == count)
         return [each.name for each in group.machines]
 
     async def left(self, pool, *machines):

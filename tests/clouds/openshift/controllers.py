@@ -71,7 +71,7 @@ class Controllers(threading.Thread):
 
     async def _loop(self):
         async with self._client:
-            while not self._stopping.wait(0.1):
+            while not self._stopping.wait(0.15):
                 with self.pause, suppress(Conflict, NotFound):
                     await self._pass()
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.clouds.openshift import api, autoscaler, creation, deletion, sizing
-from gpuyard.clouds.openshift.groups import failure_of, group_of
+from gpuyard.clouds.openshift.groups import group_of, is_unfilled
 from gpuyard.clouds.openshift.instances import shape_of
 from gpuyard.clouds.openshift.objects import MachineAutoscaler, MachineSet
 from gpuyard.clouds.provider import Blueprint, Group, Step
@@ -51,7 +51,7 @@ class Pool:
 
     async def cancel(self, group: str) -> None:
         with api.cloud_errors():
-            await sizing.shrink(self._client, group, lambda it: bool(failure_of(it)), unmade=True)
+            await sizing.shrink(self._client, group, is_unfilled, unmade=True)
 
     async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
         client, spec = self._client, self._spec

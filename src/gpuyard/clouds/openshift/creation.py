@@ -153,8 +153,12 @@ async def _apply(client: Client, manifests: Sequence[dict[str, Any]]) -> None:
 
 
 async def _create(client: Client, manifest: dict[str, Any]) -> None:
+    """Not applied, since that would reset the size of a set that is there already."""
+    wanted = msgspec.convert(manifest, MachineSet)
     with api.cloud_errors():
-        await client.create(manifest)
+        found = await api.find(client, kinds.MACHINE_SET, wanted.name, MachineSet)
+        if not found or found.made_for != wanted.made_for:
+            await client.create(manifest)
 
 
 async def _claim(client: Client, name: str, pool: str) -> None:

@@ -32,6 +32,11 @@ def failure_of(machine: Machine) -> Failure | None:
     return None
 
 
+def is_unfilled(machine: Machine) -> bool:
+    """Whether it has no instance, or has lost it."""
+    return not machine.spec.provider_id or machine.status.phase == "Failed"
+
+
 def counted(machines: Sequence[Machine]) -> list[Machine]:
     """Those that their set counts as replicas, Failed ones included."""
     return [each for each in machines if not each.metadata.deletion_timestamp]
@@ -44,6 +49,8 @@ def group_of(machine_set: MachineSet, machines: Sequence[Machine] = (), owner: s
         meta, failed = each.metadata, failure_of(each)
         leaving = meta.deletion_timestamp or (shrinking and each.mark == OUR_MARK)
         failure = failure if leaving else failure or failed
+        if not (each.spec.provider_id or failed):
+            continue  # It is only an order so far.
         born = meta.creation_timestamp
         found.append(
             provider.Machine(
