@@ -1,5 +1,9 @@
 """Slices on demand, through the real scheduler and kubelets."""
 
+import json
+from datetime import datetime
+from urllib.parse import parse_qs, urlsplit
+
 import pytest
 
 from gpuyard.api import names
@@ -83,3 +87,41 @@ def test_a_node_that_leaves_the_layout_keeps_no_entries(cluster):
     eventually(lambda: not cluster.get(kinds.GPU_NODE, "b").get("spec", {}).get("onDemand"))
     assert slices(cluster, "b") == ["2g.20gb"]
     set_layout(cluster, "b", "on-demand")
+
+
+def requests(cluster, *verbs):
+    """Those of gpuyard's own pods, from the API server's audit log."""
+    *lines, _ = (cluster.sandbox.kubeconfig.parent / "logs/audit.log").read_text().split("\n")
+    return [each for each in map(json.loads, lines) if each["verb"] in verbs]
+
+
+def test_a_settled_cluster_writes_nothing_but_the_leaders_lease(cluster):
+    def renewals_since_any_other_write():
+        times = []
+        for each in reversed(requests(cluster, "create", "update", "patch", "delete")):
+            if each["objectRef"]["resource"] != "leases":
+                break
+            assert each["objectRef"]["name"] == names.CONTROLLER
+            times.append(datetime.fromisoformat(each["stageTimestamp"]).timestamp())
+        # Longer than between two polls of the GPUs' health, or two passes for a pod that waits.
+        assert times, each
+        assert times[0] - times[-1] > 12, each
+        return True
+
+    cluster.start(pod("a", resource=resource_of("2g.20gb")))
+    cluster.wait_unschedulable(cluster.create(pod("a", resource=resource_of("7g.80gb"))))
+    eventually(renewals_since_any_other_write, 120, every=1)
+
+
+def test_an_agent_reads_only_its_own_nodes_objects_and_the_policies(cluster):
+    seen = set()
+    for each in requests(cluster, "get", "list", "watch"):
+        if each["user"]["username"].endswith(names.AGENT):
+            (node,) = each["user"]["extra"]["authentication.kubernetes.io/node-name"]
+            query, what = parse_qs(urlsplit(each["requestURI"]).query), each["objectRef"]
+            own = what.get("name") == node or query.get("fieldSelector") == [
+                f"spec.nodeName={node}"
+            ]
+            seen.add((node, what["resource"], own))
+    reads = ("nodes", True), ("gpunodes", True), ("pods", True), ("gpupolicies", False)
+    assert seen == {(node, *read) for node in NODES for read in reads}

@@ -1,8 +1,10 @@
 """etcd, the API server, the controller manager and the scheduler."""
 
+import json
 import os
 import socket
 
+from gpuyard.api import names
 from gpuyard.sandbox.cluster import cgroups, network
 from gpuyard.sandbox.cluster.api import Api
 from gpuyard.sandbox.cluster.plan import ControlPlanePlan, Service, launch
@@ -22,6 +24,13 @@ _API_HOSTS = (
     "kubernetes.default.svc",
     "kubernetes.default.svc.cluster.local",
 )
+# One line for each request that the agents and the controller make.
+_AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["ResponseStarted", "ResponseComplete"],
+    "rules": [{"level": "Metadata", "userGroups": [f"system:serviceaccounts:{names.NAMESPACE}"]}],
+}
 
 
 def start(state: State, programs: Programs, listener: socket.socket, lock: int) -> None:
@@ -29,6 +38,7 @@ def start(state: State, programs: Programs, listener: socket.socket, lock: int) 
     record = state.record()
     _write_credentials(state, record.port)
     state.logs.mkdir()
+    (state.directory / "audit.json").write_text(json.dumps(_AUDIT_POLICY))
     groups = cgroups.below(record.cgroups, "control-plane")
     cgroups.create([*record.cgroups, *groups])
     plan = ControlPlanePlan(
@@ -127,6 +137,10 @@ def _api_server_flags(state: State) -> list[str]:
         "--authorization-mode=Node,RBAC",
         "--enable-admission-plugins=NodeRestriction",
         "--allow-privileged",
+        f"--audit-policy-file={state.directory}/audit.json",
+        f"--audit-log-path={state.logs}/audit.log",
+        "--audit-log-maxsize=50",
+        "--audit-log-maxbackup=1",
         "--service-account-issuer=https://kubernetes.default.svc.cluster.local",
         f"--service-account-key-file={pki}/service-accounts.crt",
         f"--service-account-signing-key-file={pki}/service-accounts.key",
