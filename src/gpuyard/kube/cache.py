@@ -14,6 +14,7 @@ from gpuyard.kube.client import Client, Selection, decode_item, identify
 from gpuyard.kube.errors import Gone, KubeError, TooManyRequests, Unreachable
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.objects import Meta
+from gpuyard.kube.sharing import Sharing
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,8 @@ class Cache(Generic[T]):
 
     `on_change` gets the key of each object that comes, goes, or changes in a field of `into` other
     than its resource version. An object that stops fitting `into` keeps its last good value.
-    `synced` is set by the first complete list, and stays set.
+    `synced` is set by the first complete list, and stays set. Values share their parts, so
+    never change one.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class Cache(Generic[T]):
         self._selection = Selection(kind, into, namespace, labels, fields)
         self._on_change = on_change or (lambda key: None)
         self._objects: dict[str, T] = {}
+        self._shared = Sharing()
         self._version = ""  # Where to resume. Empty when a list must come first.
         self._complaint = ""
         self._refusals = 0
@@ -109,7 +112,7 @@ class Cache(Generic[T]):
 
     def _decode(self, key: str, raw: msgspec.Raw) -> T | None:
         value = decode_item(self._selection.kind, raw, self._into)
-        return self._objects.get(key) if value is None else value
+        return self._objects.get(key) if value is None else self._shared(value)
 
 
 def _differ(old: Any, new: Any) -> bool:

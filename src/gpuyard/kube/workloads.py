@@ -28,6 +28,8 @@ from gpuyard.planner.placement import Hold, Host, boards_of
 
 # A pod that is restarted whenever it ends is taken for a service once it has run this long.
 _LASTING_SECONDS = 3600
+# The rest, such as a network plugin's notes and kubectl's copy, is most of a pod's size.
+_ANNOTATIONS_READ = (f"{names.GROUP}/", "cluster-autoscaler.kubernetes.io/", "karpenter.sh/")
 
 
 class Term(Slim, frozen=True):
@@ -62,9 +64,14 @@ class PodSpec(objects.PodSpec, frozen=True):
 
 
 class Pod(objects.Pod, frozen=True):
-    """With what decides where it can run."""
+    """With what decides where it can run, and only our annotations and the autoscalers'."""
 
     spec: PodSpec = PodSpec()
+
+    def __post_init__(self) -> None:
+        annotations = self.metadata.annotations
+        for key in [key for key in annotations if not key.startswith(_ANNOTATIONS_READ)]:
+            del annotations[key]
 
     @property
     def counts(self) -> bool:
