@@ -1,4 +1,4 @@
-"""Azure Resource Manager's side: routes, rights, etags, pages, throttling and operations' URLs."""
+"""Azure Resource Manager's side: routes, rights, etags, pages and throttling."""
 
 import json
 import re
@@ -26,7 +26,6 @@ _ROUTES = {
     ("GET", f"{_POOL}/machines"): "machines",
     ("POST", f"{_POOL}/deleteMachines"): "delete_machines",
     ("POST", f"{_POOL}/abort"): "abort",
-    ("GET", rf"{catalog.ROOT}/.*/locations/\w+/(operations|operationresults)/(\w+)"): "operation",
     ("GET", f"{_COMPUTE}/skus"): "skus",
     ("GET", f"{_COMPUTE}/locations/{catalog.REGION}/usages"): "usages",
     ("GET", r".*/virtualMachineScaleSets/aks-(\w+)-\d+-vmss/virtualMachines"): "instances",
@@ -133,15 +132,6 @@ class Server(ThreadingHTTPServer):
 
     def _accepted(self, name):
         return 202, None, {"Location": self._link("operationresults", name)}
-
-    def _operation(self, request, kind, name):
-        pool = self.azure.pools.get(name, {})
-        state = pool.get("provisioningState", "Succeeded")
-        running = state not in ("Succeeded", "Failed", "Canceled")
-        if kind == "operationresults":
-            return self._accepted(name) if running else (204, None, {})
-        error = {"error": pool["status"]["provisioningError"]} if "status" in pool else {}
-        return 200, {"status": "InProgress" if running else state, **error}, {}
 
     def _cluster(self, request):
         return 200, self.azure.cluster, {}

@@ -180,7 +180,7 @@ def _check_adoptable(name: str, spec: PoolSpec, agent_pool: str, now: Properties
             f"The agent pool {agent_pool} cannot be adopted: {', and '.join(reasons)}.",
             "Leave out --adopt to get a new one.",
         )
-    if now.get("enableAutoScaling") and spec.scaler == "gpuyard":
+    if settings.is_taken(now, spec):
         raise GpuyardError(
             f"AKS's cluster-autoscaler scales the agent pool {agent_pool}.",
             "Keep it with --scaler cluster-autoscaler, or turn it off with "

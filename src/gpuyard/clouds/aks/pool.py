@@ -10,6 +10,7 @@ from gpuyard.clouds.aks.agentpool import AgentPool, Reading
 from gpuyard.clouds.aks.arm import Arm, Missing, busy
 from gpuyard.clouds.aks.identity import Identity
 from gpuyard.clouds.provider import Blueprint, Cause, CloudError, Group, Step
+from gpuyard.clouds.shares import spread
 from gpuyard.errors import UsageError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -68,7 +69,7 @@ class Pool:
         pool, seen = await self._scalable(group)
         if seen.size < size:
             self._shrunk.discard(group)
-            await pool.update(seen, "grow", {"count": size})
+            await pool.update(seen, "grow", settings.released(seen.properties) | {"count": size})
 
     async def remove(self, group: str, machine: str) -> None:
         pool, seen = await self._scalable(group)
@@ -88,7 +89,7 @@ class Pool:
             await pool.delete_machines(seen, seen.failed)
             self._shrunk.add(group)
         else:
-            await pool.update(seen, "cancel the order of", {})
+            await pool.update(seen, "cancel the order of", settings.released(seen.properties))
 
     async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
         spec, found, crowded = self._spec, await self._read(), ""
@@ -97,7 +98,7 @@ class Pool:
             if spec.scaler == "gpuyard":
                 changes = settings.released(now)
             else:
-                low, high = (len(range(index, n, len(found))) for n in (spec.min, spec.max))
+                low, high = (spread(n, len(found))[index] for n in (spec.min, spec.max))
                 crowded = name if present > high else crowded
                 limits = (low, max(high, present))
                 changes = settings.autoscaled(now, *limits, spec.idle_timeout, offers.get(name))
@@ -123,7 +124,7 @@ class Pool:
         pool = self._pools.get(group)
         if not pool or not self._is_ours(seen := await pool.require()):
             raise CloudError(Cause.OTHER, f"The pool {self._name} has no agent pool {group}.")
-        if seen.properties.get("enableAutoScaling"):
+        if settings.is_taken(seen.properties, self._spec):
             raise CloudError(
                 Cause.OTHER,
                 f"AKS's cluster-autoscaler scales the agent pool {group}.",

@@ -122,6 +122,11 @@ def released(now: Properties) -> Properties:
     return {"tags": _foreign(tags), **(off if tags[_AUTOSCALER_TAG] == "enabled" else {})}
 
 
+def is_taken(now: Properties, spec: PoolSpec) -> bool:
+    """Whether gpuyard is to scale it, while somebody else has turned AKS's autoscaler on."""
+    return spec.scaler == "gpuyard" and bool((now | released(now)).get("enableAutoScaling"))
+
+
 def _foreign(tags: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in tags.items() if not name.startswith(_OUR_TAGS)}
 
@@ -147,7 +152,6 @@ def group(name: str, seen: Reading, region: str, spec: PoolSpec) -> Group:
         labels[SPOT.key] = SPOT.value
         taints.append(SPOT)
     short = seen.size > sum(machine.state == "up" for machine in seen.machines)
-    taken = now.get("enableAutoScaling") and spec.scaler == "gpuyard"
     return Group(
         name=name,
         zone=zone,
@@ -156,7 +160,7 @@ def group(name: str, seen: Reading, region: str, spec: PoolSpec) -> Group:
         labels=labels,
         taints=tuple(dict.fromkeys(taints)),
         failure=seen.failure if short else None,
-        owner="AKS's cluster-autoscaler (enableAutoScaling is on)" if taken else "",
+        owner="AKS's cluster-autoscaler (enableAutoScaling is on)" if is_taken(now, spec) else "",
     )
 
 

@@ -155,6 +155,7 @@ async def test_the_hosted_autoscaler_learns_the_offer_and_can_be_dismissed(rig, 
     await pool.advertise({"gpu": {"nvidia.com/gpu": 4}})
     assert offered() == {"gpu": "4"}
 
+    assert not (await provider().groups())[0].owner
     await provider().advertise({})
     now = rig.azure.pools["gpu"]
     assert (now["enableAutoScaling"], now["tags"]) == (False, {"gpuyard.io_pool": "gpu"})
