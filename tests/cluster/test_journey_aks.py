@@ -124,9 +124,10 @@ def test_an_identity_of_the_users_own_is_kept(cluster, rig, run):
 
     annotate("mine")
     said = run("pool", "create", "gpu", *rig.flags, f"--type={catalog.T4}", "--max=1", "--dry-run")
+    said += run("pool", "delete", "gpu", *rig.flags, "--adopt", rig.foreign_group(), "--dry-run")
     annotate(None)
     assert "keeps its identity mine" in said
-    assert "managed identity" not in said
+    assert not [each for each in rig.server.requests if "ManagedIdentity" in each.path]
 
 
 def test_a_kubeconfig_of_another_cluster_is_noticed(rig, run):

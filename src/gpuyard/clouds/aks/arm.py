@@ -67,7 +67,7 @@ class Arm:
         self.cluster = (place.resource_group, place.cluster)
         self._retries = _Retries(retry_total=3)
         self._local = _local_options()
-        # ARM allows a caller some thousands of reads an hour, and a poll takes three.
+        # A poll takes three reads, which count against the subscription's limits.
         self.poll_seconds = 0.2 if self._local else 10.0
 
     @cached_property

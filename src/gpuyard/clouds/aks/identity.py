@@ -47,6 +47,10 @@ class _Binding(NamedTuple):
     ours: bool = False
     pod: str = ""
 
+    @property
+    def foreign(self) -> bool:
+        return bool(self.account) and not self.ours
+
 
 class Identity:
     def __init__(self, arm: Arm, client: Client) -> None:
@@ -61,9 +65,9 @@ class Identity:
     ) -> tuple[list[Step], list[str]]:
         """What is missing, and notes."""
         binding = await self._binding()
-        if binding and binding.account and not binding.ours:
-            note = f"The controller keeps its identity {binding.account}, which needs the rights "
-            return [], [note + "that docs/aks.md lists."]
+        if binding and binding.foreign:
+            rights_needed = "docs/aks.md lists the rights that it needs."
+            return [], [f"The controller keeps its identity {binding.account}. {rights_needed}"]
         issuer = self._issuer(cluster)
         found = await self._find()
         if found and not self._is_ours(found):
@@ -95,7 +99,10 @@ class Identity:
     async def plan_delete(self) -> list[Step]:
         """The identity goes last, since its tag is the proof that the rest is ours."""
         steps = []
-        if (binding := await self._binding()) and binding.ours:
+        binding = await self._binding()
+        if binding and binding.foreign:
+            return []
+        if binding and binding.ours:
             steps.append(Step("Take the identity off the controller", partial(self._mark, None)))
         if not (found := await self._find()) or not self._is_ours(found):
             return steps
@@ -148,7 +155,7 @@ class Identity:
         }
         for scope in {each.lower(): each for each in scopes if each.lower() not in held}.values():
             kind, place = scope.split("/")[-2:]
-            title = f"Give {self._name} that role on {kind}/{place}"
+            title = f"Give {self._name} the {role} role on {kind}/{place}"
             steps.append(self._step(title, partial(self._assign, role, scope)))
         return steps
 
