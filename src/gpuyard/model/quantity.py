@@ -3,8 +3,11 @@
 import math
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
+
+from gpuyard.errors import GpuyardError
 
 CPU = "cpu"
 PODS = "pods"
@@ -17,23 +20,23 @@ _SUFFIXES = {
 _QUANTITY = re.compile(
     rf"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))(?:[eE]([+-]?[0-9]+)|({'|'.join(_SUFFIXES)}))?"
 )
-# Kubernetes stores any exponent, and counts with 64 bits.
+# Kubernetes stores any number of digits, and counts with 64 bits.
 _LARGEST = 2**63 - 1
 _LARGEST_EXPONENT = 100
 
 
 @lru_cache(maxsize=4096)
 def amount(resource: str, quantity: str) -> int:
-    """In the scheduler's units, rounded up: millicores for CPU, and ones for all else.
-
-    Raises ValueError for what is no quantity.
-    """
+    """In the scheduler's units, rounded up: millicores for CPU, and ones for all else."""
     if not (match := _QUANTITY.fullmatch(quantity)):
-        raise ValueError(f"{quantity!r} is not a quantity")
+        raise GpuyardError(
+            f"{quantity[:40]!r} is no quantity of {resource}.", "Write it like 250m."
+        )
     number, exponent, suffix = match.groups()
-    power = max(-_LARGEST_EXPONENT, min(int(exponent or 0), _LARGEST_EXPONENT))
-    value = Fraction(number) * _SUFFIXES.get(suffix, Fraction(10) ** power)
-    return min(math.ceil(value * 1000 if resource == CPU else value), _LARGEST)
+    # By way of float and Decimal, since int refuses thousands of digits.
+    power = int(max(-_LARGEST_EXPONENT, min(float(exponent or 0), _LARGEST_EXPONENT)))
+    value = Fraction(Decimal(number)) * _SUFFIXES.get(suffix, Fraction(10) ** power)
+    return max(-_LARGEST, min(math.ceil(value * 1000 if resource == CPU else value), _LARGEST))
 
 
 def amounts(quantities: Mapping[str, str]) -> dict[str, int]:

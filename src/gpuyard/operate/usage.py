@@ -9,8 +9,9 @@ from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuyard.api import names
+from gpuyard.errors import GpuyardError
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import Forbidden, KubeError
+from gpuyard.kube.errors import Forbidden
 from gpuyard.operate.fleet import NodeReport
 
 _ANSWER_SECONDS = 3
@@ -87,10 +88,8 @@ class Reader:
             return NodeUse(node.name, parse(page))
         except Forbidden:
             raise
-        except KubeError as error:
+        except GpuyardError as error:
             return NodeUse(node.name, error=error.message)
-        except ValueError:
-            return NodeUse(node.name, error="Its agent's answer is not a page of metrics.")
 
     async def read_fresh(self, node: NodeReport) -> NodeUse:
         """Like `read`, but asks again for a moment, until the agent has read its cards anew."""
@@ -114,15 +113,17 @@ class _Place(Struct, frozen=True, order=True):
 
 
 def parse(page: str) -> list[DeviceUse]:
-    """Each card, and then its instances. Raises ValueError for a page that is malformed."""
+    """Each card, and then its instances. Raises GpuyardError for a page that is malformed."""
     figures: defaultdict[_Place, dict[str, float]] = defaultdict(dict)
     pods: defaultdict[_Place, dict[str, dict[str, float]]] = defaultdict(dict)
-    for name, labels, value in _samples(page):
-        instance, profile = int(labels.get("GPU_I_ID", -1)), labels.get("GPU_I_PROFILE", "")
-        place = _Place(int(labels["gpu"]), labels["UUID"], instance, profile)
+    try:
+        samples = list(_samples(page))
+    except (ValueError, IndexError) as error:
+        raise GpuyardError("Its agent's answer is not a page of metrics.") from error
+    for place, name, holder, value in samples:
         own = figures[place]
         if name in _OF_PODS:
-            own = pods[place].setdefault(labels.get("holder", ""), {})
+            own = pods[place].setdefault(holder, {})
         own[name] = value
     return [
         _device(place, figures[place], figures[_Place(place.gpu, place.uuid)], pods[place])
@@ -130,13 +131,16 @@ def parse(page: str) -> list[DeviceUse]:
     ]
 
 
-def _samples(page: str) -> Iterator[tuple[str, Mapping[str, str], float]]:
+def _samples(page: str) -> Iterator[tuple[_Place, str, str, float]]:
+    """Each one's name, holder and value. NaN and the infinities stand for no reading."""
     # The parser is slow, and most lines are of no use here.
     wanted = (line for line in page.split("\n") if line.partition("{")[0] in _OF_DEVICES + _OF_PODS)
     for family in text_string_to_metric_families("\n".join(wanted) + "\n"):
-        for each in family.samples:
-            if {"gpu", "UUID"} <= each.labels.keys():
-                yield each.name, each.labels, each.value
+        for name, labels, value, *_ in family.samples:
+            if {"gpu", "UUID"} <= labels.keys() and 0 <= value < 2**63:
+                instance, profile = int(labels.get("GPU_I_ID", -1)), labels.get("GPU_I_PROFILE", "")
+                place = _Place(int(labels["gpu"]), labels["UUID"], instance, profile)
+                yield place, name, labels.get("holder", ""), value
 
 
 def _device(
