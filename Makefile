@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint unit bench protos
+.PHONY: demo test lint unit bench protos generate
 
 demo: .venv/.installed
 	$(BIN)/gpuyard demo
@@ -20,6 +20,10 @@ unit: .venv/.installed
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks
+
+generate: .venv/.installed
+	$(BIN)/python -m gpuyard.install.chart charts/gpuyard
+	$(BIN)/python -m tools.reference > docs/reference.md
 
 protos: .venv/.installed
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src src/gpuyard/kubelet/*.proto

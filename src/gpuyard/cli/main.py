@@ -32,7 +32,7 @@ COMMANDS = {
     "sandbox": "Run a local cluster with simulated or real GPUs.",
     "demo": "Run a GPU pod in a throwaway sandbox.",
 }
-_LINUX_ONLY = ("host", "sandbox", "demo")
+LINUX_ONLY = ("host", "sandbox", "demo")
 
 
 class _Commands(click.Group):
@@ -40,7 +40,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS or (cmd_name in _LINUX_ONLY and sys.platform != "linux"):
+        if cmd_name not in COMMANDS or (cmd_name in LINUX_ONLY and sys.platform != "linux"):
             return None
         command: click.Command = importlib.import_module(f"{__package__}.{cmd_name}").command
         return command
@@ -53,7 +53,7 @@ class _Commands(click.Group):
 
             for near in get_close_matches(args[0], COMMANDS, n=1):
                 ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
-        if not ctx.resilient_parsing and args[0] in _LINUX_ONLY:
+        if not ctx.resilient_parsing and args[0] in LINUX_ONLY:
             require_linux(f"`gpuyard {args[0]}`")
         return super().resolve_command(ctx, args)
 
