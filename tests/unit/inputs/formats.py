@@ -24,6 +24,20 @@ spec:
     - {resource: nvidia.com/gpu, replicas: 4, gpus: [1]}
   exclude: [7]
 """
+POOL = """\
+apiVersion: gpuyard.io/v1alpha1
+kind: GpuPool
+metadata: {name: gpus}
+spec:
+  provider: eks
+  instanceType: g5.xlarge
+  max: 3
+  idleTimeout: 90s
+  labels: {team: ml}
+  taints: [{key: gpu, effect: NoSchedule}]
+  zones: [a, b]
+  eks: {cluster: mine}
+"""
 MIG_PARTED = """\
 version: v1
 mig-configs:
@@ -90,6 +104,10 @@ OPENB = (
 )
 
 
+def _manifests(path):
+    return policies.manifests(documents.read(path))
+
+
 def _imported(path):
     return importer.translate(documents.read(path)).policies
 
@@ -105,7 +123,8 @@ def _jobs(path):
 
 
 YAML = {
-    "policy": (POLICY, lambda path: policies.manifests(documents.read(path))),
+    "policy": (POLICY, _manifests),
+    "pool": (POOL, _manifests),
     "mig-parted": (MIG_PARTED, mig_parted.read),
     "plugin": (PLUGIN, _imported),
     "values": (VALUES, _imported),

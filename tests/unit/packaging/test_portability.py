@@ -17,6 +17,7 @@ from tests.unit.packaging import laptop
 
 PORTABLE = [name for name in COMMANDS if name not in LINUX_ONLY]
 PORTABLE_PACKAGES = ("cli", "clouds", "compat", "install", "kube", "model", "operate", "planner")
+POOL = "pool create gpus --type big --max 1 --dry-run"
 # The exit status of each command, and something that it says.
 CASES = {
     **{f"{name} --help": (0, "Usage:") for name in PORTABLE},
@@ -30,6 +31,9 @@ CASES = {
     "pool list": (0, ""),
     "why 任务": (1, "Error"),
     "doctor --bundle bundle.tar.gz": (1, "Wrote bundle.tar.gz"),
+    "eks bootstrap a --dry-run": (1, "pip install 'gpuyard[eks]'"),
+    f"{POOL} --provider eks --cluster a": (1, "pip install 'gpuyard[eks]'"),
+    f"{POOL} --provider aks --cluster a --resource-group a --subscription a": (1, "gpuyard[aks]'"),
     **dict.fromkeys(
         (*LINUX_ONLY, "inspect", "doctor --host", "mig export", "mig plan"), (2, "needs Linux")
     ),
