@@ -17,7 +17,7 @@ from tests.unit.packaging import laptop
 
 PORTABLE = [name for name in COMMANDS if name not in LINUX_ONLY]
 PORTABLE_PACKAGES = ("cli", "clouds", "compat", "install", "kube", "model", "operate", "planner")
-POOL = "pool create gpus --type big --max 1 --dry-run"
+POOL = "pool create big --type t --max 1 --dry-run"
 # The exit status of each command, and something that it says.
 CASES = {
     **{f"{name} --help": (0, "Usage:") for name in PORTABLE},
@@ -49,7 +49,7 @@ class EmptyCluster(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path.startswith("/version"):
             self.answer(200, {"major": "1", "minor": "34", "gitVersion": "v1.34.0"})
-        elif self.path.partition("?")[0].endswith("s"):
+        elif self.path.partition("?")[0].endswith("s"):  # A plural, so a list.
             self.answer(200, {"metadata": {"resourceVersion": "1"}, "items": []})
         else:
             self.answer(404, {"kind": "Status", "reason": "NotFound", "message": "not found"})
