@@ -11,8 +11,10 @@ from typing import Any
 
 import yaml
 
+from gpuyard.errors import GpuyardError
 from gpuyard.kube import kubeconfig
 from gpuyard.kube.errors import KubeError
+from gpuyard.model import document
 
 _EMPTY = "apiVersion: v1\nkind: Config\n"
 
@@ -25,9 +27,7 @@ class File:
         self._text = ""
         if self.path.exists():
             kubeconfig.read(self.path)
-            data = self.path.read_bytes()
-            utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-            self._text = data.decode("utf-16" if utf16 else "utf-8-sig")
+            self._text = document.decode(self.path.read_bytes(), str(self.path))
 
     def has(self, name: str, cluster: dict[str, Any], user: dict[str, Any]) -> bool:
         """Whether `use` would change nothing."""
@@ -41,7 +41,7 @@ class File:
         wanted = _with(_parsed(text), name, cluster, user)
         # JSON and the like cannot be edited by the line, and are written afresh.
         new = _dump(wanted)
-        with suppress(yaml.YAMLError):
+        with suppress(GpuyardError, yaml.YAMLError):
             if _parsed(edited := _edited(text, wanted, name)) == wanted:
                 new = edited
         self._write(new.replace("\n", "\r\n") if "\r\n" in self._text else new)
@@ -65,7 +65,7 @@ class File:
 
 
 def _parsed(text: str) -> dict[str, Any]:
-    return next(filter(None, yaml.safe_load_all(text)), {})
+    return next((each.value for each in document.parse(text, "kubeconfig")), {})
 
 
 def _dump(value: object) -> str:

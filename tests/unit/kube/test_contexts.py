@@ -41,7 +41,10 @@ def test_the_other_lines_stay_as_they_were(tmp_path, encoding, end):
     lines = path.read_bytes().decode().split(end)
     lost = [each for each in MINE.split("\n") if each not in lines]
     assert lost == ["current-context: prod", "users: null"]
-    assert [each["name"] for each in yaml.safe_load(path.read_text())["clusters"]] == ["prod", "new"]
+    assert [each["name"] for each in yaml.safe_load(path.read_text())["clusters"]] == [
+        "prod",
+        "new",
+    ]
 
 
 def test_a_new_file_is_private_and_a_linked_one_keeps_its_link_and_mode(tmp_path):
@@ -55,13 +58,13 @@ def test_a_new_file_is_private_and_a_linked_one_keeps_its_link_and_mode(tmp_path
 
 
 @given(
-    st.lists(st.text(max_size=5).filter(lambda name: name != "new"), max_size=2),
+    st.lists(st.text("ab1.:#- é\n", max_size=5), max_size=2),
     st.sampled_from([None, True, False, "json"]),
     st.sampled_from([None, '"', "|"]),
 )
 def test_nothing_is_lost_in_any_style(tmp_path_factory, names, flow, quotes):
     users = [{"name": name, "user": {"token": f"{name}\n"}} for name in names]
-    config = {"users": users, "preferences": {"colors": True}}
+    config = {"users": users, "preferences": {"colors": "on"}}
     text = yaml.safe_dump(config, default_flow_style=flow, default_style=quotes)
     path = tmp_path_factory.mktemp("kube") / "config"
     path.write_text(json.dumps(config, ensure_ascii=True) if flow == "json" else text)

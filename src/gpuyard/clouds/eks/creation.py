@@ -18,7 +18,8 @@ from gpuyard.clouds.eks.aws import call, until
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.fleet import Fleet
 from gpuyard.clouds.eks.new_groups import plan_groups
-from gpuyard.clouds.provider import Blueprint, Step
+from gpuyard.clouds.eks.nodegroups import NodeGroup
+from gpuyard.clouds.provider import Blueprint, Group, Step
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -71,7 +72,7 @@ def _groups(
 ) -> Blueprint:
     existing = fleet.read()
     plan_them = plan_adoption if fleet.spec.adopt else partial(plan_groups, described=described)
-    made = plan_them(fleet, existing, [fleet.view(each, autoscalers) for each in existing])
+    made = plan_them(fleet, existing, [_view(fleet, each, autoscalers) for each in existing])
     # With the zones filled in, which put the groups in their order.
     fleet = fleet.with_spec(made.spec)
     steps = list(made.steps)
@@ -86,6 +87,17 @@ def _groups(
         order = partial(call, fleet.grow, first.name, first.size + missing)
         steps.append(Step(f"Order {missing} of {fleet.spec.instance_type} in {first.zone}", order))
     return replace(made, steps=tuple(steps))
+
+
+def _view(fleet: Fleet, group: NodeGroup, autoscalers: Sequence[Autoscaler]) -> Group:
+    """As it will be without its discovery tags, if they are ours to take off."""
+    lent = group.scaling_tags.get(tags.SCALER) == "cluster-autoscaler"
+    if group.scaling and fleet.is_exposed(group) and (lent or not fleet.spec.adopt):
+        going = tags.discovery(fleet.cluster)
+        scaling = group.scaling.copy()
+        scaling["Tags"] = [each for each in scaling["Tags"] if each["Key"] not in going]
+        group = replace(group, scaling=scaling)
+    return fleet.view(group, autoscalers)
 
 
 def _marks(fleet: Fleet) -> tags.Changes:

@@ -57,6 +57,11 @@ class Fleet:
             return group.name in self.spec.adopt
         return group.eks.get("tags", {}).get(names.POOL_LABEL) == self.pool
 
+    def is_exposed(self, group: NodeGroup) -> bool:
+        """Whether it is gpuyard's to scale, and has a tag by which cluster-autoscaler finds it."""
+        discovery = tags.discovery(self.cluster).keys() & group.scaling_tags.keys()
+        return self.spec.scaler == "gpuyard" and bool(discovery)
+
     def cloud_labels(self, group: str, zone: str, spot: bool) -> dict[str, str]:
         """What EKS and kubelet put on a node."""
         return {

@@ -20,7 +20,7 @@ class Pool:
         self._fleet = Fleet(name, spec)
         self._client = client
         self._autoscalers: list[autoscaler.Autoscaler] = []
-        self._looked: object = None
+        self._look_again = 0.0
 
     async def plan_create(self) -> Blueprint:
         return await creation.plan(self._fleet, self._client)
@@ -33,10 +33,10 @@ class Pool:
 
     async def groups(self) -> Sequence[Group]:
         groups = await call(self._fleet.read)
-        # Listing every Deployment is dear: once a minute, and whenever a tag changes.
-        occasion = (time.monotonic() // _AUTOSCALER_SECONDS, [g.scaling_tags for g in groups])
-        if occasion != self._looked:
-            self._autoscalers, self._looked = await autoscaler.running(self._client), occasion
+        # Listing every Deployment is dear, so it is done often only while it is likely to matter.
+        if time.monotonic() > self._look_again or any(map(self._fleet.is_exposed, groups)):
+            self._autoscalers = await autoscaler.running(self._client)
+            self._look_again = time.monotonic() + _AUTOSCALER_SECONDS
         return [await call(self._fleet.view, each, self._autoscalers) for each in groups]
 
     async def grow(self, group: str, size: int) -> None:

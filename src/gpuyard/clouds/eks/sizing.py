@@ -1,5 +1,7 @@
-"""Changing a group's size. AWS picks the victim when a size shrinks, so none ever falls below the
-number of instances: those go by name."""
+"""Changes to a group's size.
+
+AWS picks the victim when a size falls below the number of instances, so instances go only by name.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +10,7 @@ from gpuyard.clouds.eks import failures, nodegroups
 from gpuyard.clouds.eks.aws import Aws
 from gpuyard.clouds.eks.nodegroups import NodeGroup
 from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.clouds.shares import spread
 
 if TYPE_CHECKING:
     from mypy_boto3_autoscaling.type_defs import AutoScalingGroupTypeDef
@@ -32,8 +35,7 @@ def share(spec: PoolSpec, index: int, groups: int) -> tuple[int, int]:
     """The min and max of the group at `index`."""
     if spec.scaler == "gpuyard":
         return 0, spec.max
-    low, high = ((total + groups - 1 - index) // groups for total in (spec.min, spec.max))
-    return low, high
+    return spread(spec.min, groups)[index], spread(spec.max, groups)[index]
 
 
 def limits(group: NodeGroup, low: int, high: int) -> dict[str, Any]:

@@ -110,7 +110,9 @@ async def test_what_cannot_be_is_refused_before_anything_is_made(pools, rig):
     assert rig.inventory() == before
 
 
-async def test_a_zone_without_the_type_and_a_low_quota_are_noted_and_no_quota_is_refused(pools, rig):
+async def test_a_zone_without_the_type_and_a_low_quota_are_noted_and_no_quota_is_refused(
+    pools, rig
+):
     rig.aws.vcpu_quota = 8
     eks = Eks(cluster=CLUSTER, subnets=tuple(rig.subnets("us-east-1a", "us-east-1e")))
     plan = await pools.user(eks=eks).plan_create()

@@ -115,7 +115,10 @@ async def test_cluster_autoscaler_is_told_what_a_node_offers_after_slicing(pools
     assert (limits(rig, A, B), (await first(pool)).size) == ([(1, 2), (0, 1)], 1)
 
     await pool.advertise({A: {"nvidia.com/gpu": 4}})
-    assert (resources(rig, A), rig.nodegroup(A).labels[GPU_LABEL]) == ({"nvidia.com/gpu": "4"}, "L4")
+    assert (resources(rig, A), rig.nodegroup(A).labels[GPU_LABEL]) == (
+        {"nvidia.com/gpu": "4"},
+        "L4",
+    )
     assert rig.tags(A)[f"{CA}node-template/label/team"] == "ml"
     assert rig.tags(A)[f"{CA}node-template/autoscaling-options/scaledownunneededtime"] == "2m"
     await pool.advertise({A: {"nvidia.com/gpu.shared": 4}})
@@ -147,7 +150,8 @@ async def test_a_group_is_another_engines_only_if_that_runs_and_finds_it(pools, 
     await pools.create(scaler="cluster-autoscaler", **ONE_ZONE)
     pool = pools.controller()
     assert "by the tags" in (await first(pool)).owner
-    await pool.advertise({})
+    assert (await pools.user(**ONE_ZONE).plan_create()).groups[0].owner == ""
+    await pools.create(**ONE_ZONE)
     assert (await first(pool)).owner == ""
     pools.kube.run_autoscaler("--nodes", f"0:2:{rig.scaling_group(A).name}")
     assert "--nodes names" in (await first(pools.controller())).owner
