@@ -71,8 +71,16 @@ class Aws:
     def _client(self, service: Any, attempts: int = _ATTEMPTS) -> Any:
         retries: Any = {"mode": "standard", "total_max_attempts": attempts}
         config = Config(connect_timeout=5, read_timeout=20, retries=retries)
-        with _LOCK:
-            return self._session.client(service, region_name=self.region, config=config)
+        try:
+            with _LOCK:
+                return self._session.client(service, region_name=self.region, config=config)
+        except (OSError, ValueError) as error:
+            if isinstance(error, exceptions.BotoCoreError):
+                raise
+            # As from a credential_process that is missing, or prints something other than JSON.
+            message = f"The AWS configuration does not work ({type(error).__name__})."
+            next_step = "Check its credential_process and endpoint_url."
+            raise CloudError(Cause.DENIED, message, next_step) from None
 
     @cached_property
     def region(self) -> str:

@@ -1,12 +1,19 @@
 """The EKS cluster, and the names that follow from it."""
 
+import base64
 import hashlib
-from typing import TYPE_CHECKING
+import re
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from gpuyard.clouds.eks.aws import Aws, found
+from gpuyard.clouds.eks.aws import Aws, call, found
 from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import NotFound
 
 if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef
@@ -53,3 +60,24 @@ def usable(aws: Aws, name: str) -> "ClusterTypeDef":
             "Try again when it is ACTIVE.",
         )
     return cluster
+
+
+async def behind(client: Client, aws: Aws, name: str) -> "ClusterTypeDef":
+    """The usable cluster, if `client` talks to it. From any other, its busy nodes look idle."""
+
+    def certificates(pem: str) -> set[str]:
+        return set(re.findall(r"BEGINCERTIFICATE-+([^-]+)", "".join(pem.split())))
+
+    described = await call(usable, aws, name)
+    with suppress(NotFound):
+        root = await client.get(
+            kinds.CONFIG_MAP, "kube-root-ca.crt", dict[str, Any], namespace="kube-system"
+        )
+        theirs = base64.b64decode(described["certificateAuthority"]["data"]).decode()
+        if not certificates(theirs) & certificates(root["data"]["ca.crt"]):
+            raise GpuyardError(
+                f"The kubeconfig's cluster is not the EKS cluster {name}: "
+                "their certificate authorities differ.",
+                "Check --context, --cluster and --region.",
+            )
+    return described

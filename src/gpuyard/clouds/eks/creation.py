@@ -1,12 +1,9 @@
 """What `pool create` has left to do."""
 
-import base64
 import json
-import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -20,18 +17,14 @@ from gpuyard.clouds.eks.fleet import Fleet
 from gpuyard.clouds.eks.new_groups import plan_groups
 from gpuyard.clouds.eks.nodegroups import NodeGroup
 from gpuyard.clouds.provider import Blueprint, Group, Step
-from gpuyard.errors import GpuyardError
-from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import NotFound
 
 if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef
 
 
 async def plan(fleet: Fleet, client: Client) -> Blueprint:
-    described = await call(cluster.usable, fleet.aws, fleet.cluster)
-    await _check_same_cluster(described, client)
+    described = await cluster.behind(client, fleet.aws, fleet.cluster)
     address = Address.of(described)
     made = await call(_groups, fleet, described, await autoscaler.running(client))
     steps, notes = made.steps, made.notes
@@ -46,25 +39,6 @@ async def plan(fleet: Fleet, client: Client) -> Blueprint:
         steps = (*await call(controller.plan_create), *steps, *await controller.plan_restart())
     spec = replace(made.spec, eks=replace(fleet.eks, region=address.region))
     return replace(made, spec=spec, steps=steps, notes=notes, advice=advice)
-
-
-async def _check_same_cluster(described: "ClusterTypeDef", client: Client) -> None:
-    """Another cluster's controller would never see these nodes join, and would delete them."""
-
-    def certificates(pem: str) -> set[str]:
-        return set(re.findall(r"BEGINCERTIFICATE-+([^-]+)", "".join(pem.split())))
-
-    with suppress(NotFound):
-        root = await client.get(
-            kinds.CONFIG_MAP, "kube-root-ca.crt", dict[str, Any], namespace="kube-system"
-        )
-        theirs = base64.b64decode(described["certificateAuthority"]["data"]).decode()
-        if not certificates(theirs) & certificates(root["data"]["ca.crt"]):
-            raise GpuyardError(
-                f"The kubeconfig's cluster is not the EKS cluster {described['name']}: "
-                "their certificate authorities differ.",
-                "Check --context, --cluster and --region.",
-            )
 
 
 def _groups(

@@ -2,6 +2,7 @@
 
 from gpuyard.clouds.eks import cluster, nodegroups, template
 from gpuyard.clouds.eks.adoption import plan_release
+from gpuyard.clouds.eks.aws import call
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.fleet import Fleet
 from gpuyard.clouds.eks.identity import Identity
@@ -10,10 +11,13 @@ from gpuyard.clouds.provider import Step
 from gpuyard.kube.client import Client
 
 
-def plan(fleet: Fleet, client: Client) -> list[Step]:
-    aws = fleet.aws
-    address = Address.of(cluster.usable(aws, fleet.cluster))
-    groups = fleet.read()
+async def plan(fleet: Fleet, client: Client) -> list[Step]:
+    address = Address.of(await cluster.behind(client, fleet.aws, fleet.cluster))
+    return await call(_steps, fleet, address, Identity(fleet.aws, address, client))
+
+
+def _steps(fleet: Fleet, address: Address, controller: Identity) -> list[Step]:
+    aws, groups = fleet.aws, fleet.read()
     steps = plan_release(fleet, groups)
     doomed = [] if fleet.spec.adopt else [each.name for each in groups]
 
@@ -31,5 +35,5 @@ def plan(fleet: Fleet, client: Client) -> list[Step]:
         if all(each["nodeRole"] != role.arn for each in staying):
             steps += role.plan_delete(aws)
     if all(nodegroups.pool_of(each) in ("", fleet.pool) for each in staying):
-        steps += Identity(aws, address, client).plan_delete()
+        steps += controller.plan_delete()
     return steps

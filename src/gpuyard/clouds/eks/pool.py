@@ -26,7 +26,7 @@ class Pool:
         return await creation.plan(self._fleet, self._client)
 
     async def plan_delete(self) -> Sequence[Step]:
-        return await call(deletion.plan, self._fleet, self._client)
+        return await deletion.plan(self._fleet, self._client)
 
     async def shape(self) -> Shape:
         return await call(lambda: self._fleet.machine.shape)

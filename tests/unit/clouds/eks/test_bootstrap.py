@@ -68,3 +68,15 @@ def test_bad_input_is_refused_before_anything_is_made(account, config, monkeypat
     monkeypatch.delenv("AWS_DEFAULT_REGION")
     assert "1 Error: No AWS region is set" in refusal()
     assert account.inventory() == set()
+
+
+@pytest.mark.parametrize("helper", ["echo hush", "sh -c 'echo hush >&2; exit 1'", "/no/hush"])
+def test_a_broken_credential_helper_is_reported_without_its_output(
+    account, monkeypatch, tmp_path, helper
+):
+    (tmp_path / "aws").write_text(f"[default]\ncredential_process = {helper}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    result = gpuyard("eks", "token", CLUSTER)
+    assert (result.exit_code, "credential" in result.stderr) == (1, True)
+    assert "hush" not in result.output

@@ -105,8 +105,9 @@ async def test_what_cannot_be_is_refused_before_anything_is_made(pools, rig):
         with pytest.raises(GpuyardError, match=words):
             await pools.user(**changes).plan_create()
     pools.kube.objects[kinds.CONFIG_MAP]["data"]["ca.crt"] = "-----BEGIN CERTIFICATE-----\nZWxzZQ"
-    with pytest.raises(GpuyardError, match="is not the EKS cluster lab"):
-        await pools.user().plan_create()
+    for plan in (pools.user().plan_create, pools.user().plan_delete):
+        with pytest.raises(GpuyardError, match="is not the EKS cluster lab"):
+            await plan()
     assert rig.inventory() == before
 
 
