@@ -129,7 +129,7 @@ class Rig:
         self.aws.throttled = calls
 
     def hand_to_autoscaler(self, group):
-        """Gives it the discovery tags, and deploys a cluster-autoscaler that looks for them."""
+        """Gives it the discovery tags, and deploys a cluster-autoscaler that finds it alone."""
         keys = ["k8s.io/cluster-autoscaler/enabled", f"k8s.io/cluster-autoscaler/{CLUSTER}"]
         name = self.scaling_group(group).name
         with self.aws.lock:
@@ -139,7 +139,7 @@ class Rig:
         self._sandbox.kubectl(
             *("-n", "kube-system", "create", "deployment", self._autoscalers[-1]),
             *("--image=gpuyard.local/cluster-autoscaler:1", "--", "./cluster-autoscaler"),
-            f"--node-group-auto-discovery=asg:tag={','.join(keys)}",
+            f"--node-group-auto-discovery=asg:tag={','.join(keys)},eks:nodegroup-name={group}",
         )
 
     def remove_autoscalers(self):
