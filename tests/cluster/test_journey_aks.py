@@ -102,7 +102,8 @@ def test_the_identity_outlives_an_install_and_goes_with_the_last_pool(
     [made] = [e for e in rig.azure.resources.values() if "clientId" in e["properties"]]
     bound = (made["properties"]["clientId"], "true")
     assert identity(cluster) == bound
-    assert "managed identity" not in run(*create, "second", "--adopt", rig.foreign_group())
+    theirs = rig.foreign_group()
+    assert "managed identity" not in run(*create, "second", "--adopt", theirs)
     run("pool", "delete", "first", "--yes")
     assert identity(cluster) == bound
 
@@ -110,9 +111,9 @@ def test_the_identity_outlives_an_install_and_goes_with_the_last_pool(
     cluster.api("delete", kinds.GPU_POOL, "second")
     run("install", "--no-wait")
     assert identity(cluster) == bound
-    run("pool", "delete", "second", *rig.flags, "--adopt=theirs", "--yes")
+    run("pool", "delete", "second", *rig.flags, "--adopt", theirs, "--yes")
     assert identity(cluster) == (None, None)
-    assert rig.inventory() == {"theirs"}
+    assert rig.inventory() == {theirs}
 
 
 def test_an_identity_of_the_users_own_is_kept(cluster, rig, run):
@@ -124,9 +125,10 @@ def test_an_identity_of_the_users_own_is_kept(cluster, rig, run):
 
     annotate("mine")
     said = run("pool", "create", "gpu", *rig.flags, f"--type={catalog.T4}", "--max=1", "--dry-run")
-    said += run("pool", "delete", "gpu", *rig.flags, "--adopt", rig.foreign_group(), "--dry-run")
+    nothing = run("pool", "delete", "gpu", *rig.flags, "--dry-run", status=1)
     annotate(None)
     assert "keeps its identity mine" in said
+    assert "Neither the cluster nor the cloud has anything" in nothing
     assert not [each for each in rig.server.requests if "ManagedIdentity" in each.path]
 
 

@@ -39,7 +39,8 @@ class Rig:
     def throttle(self, n):
         self.server.throttled = n
 
-    def foreign_group(self, name="theirs", **properties):
+    def foreign_group(self, name="", **properties):
+        name = name or f"theirs{len(self.azure.pools)}"
         usual = {"vmSize": catalog.T4, "count": 0, "mode": "User", "nodeLabels": {"team": "other"}}
         with self.azure.lock:
             self.azure.put_pool({"properties": usual | properties}, name)

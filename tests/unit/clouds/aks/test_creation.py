@@ -185,7 +185,7 @@ async def test_a_repeat_with_other_settings_is_refused(provider, create):
 
 
 async def test_somebody_elses_agent_pool_of_the_same_name_is_never_touched(rig, provider):
-    pool = provider(rig.foreign_group(count=1))
+    pool = provider(rig.foreign_group("theirs", count=1))
     with pytest.raises(GpuyardError, match="--adopt theirs"):
         await pool.plan_create()
     with pytest.raises(CloudError, match="has no agent pool"):
