@@ -4,11 +4,13 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.msgpack import encode
+from msgspec.structs import astuple
 
 T = TypeVar("T")
 
 # Objects that are alike are listed together, so a short memory finds nearly all of them.
 _REMEMBERED = 4096
+_SHARED = (str, tuple, dict, Struct)
 
 
 class Sharing:
@@ -22,7 +24,7 @@ class Sharing:
         self._older: dict[object, Any] = {}
 
     def __call__(self, value: T) -> T:
-        if not isinstance(value, str | tuple | dict | Struct):
+        if not isinstance(value, _SHARED):
             return value
         # Dicts have no hash, and neither has what holds one.
         key = value if isinstance(value, str) else hash(encode(value))
@@ -31,7 +33,7 @@ class Sharing:
             return found
         found = self._older.get(key)
         if found is None or found != value:
-            found = self._rebuilt(value)
+            found = value if key is value else self._rebuilt(value)
         if len(self._recent) >= _REMEMBERED:
             self._older, self._recent = self._recent, {}
         self._recent[key] = found
@@ -42,7 +44,5 @@ class Sharing:
             return tuple(map(self, value))
         if isinstance(value, dict):
             return {self(key): self(each) for key, each in value.items()}
-        if isinstance(value, Struct):
-            fields = value.__struct_fields__
-            return type(value)(**{name: self(getattr(value, name)) for name in fields})
-        return value
+        fields = zip(value.__struct_fields__, map(self, astuple(value)), strict=True)
+        return type(value)(**dict(fields))
