@@ -1,11 +1,12 @@
 """One gRPC call to one of kubelet's sockets."""
 
+import asyncio
 from pathlib import Path
 from typing import TypeVar
 
 from google.protobuf.message import Message
 from grpclib.client import Channel, UnaryUnaryMethod
-from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+from grpclib.exceptions import GRPCError
 
 from gpuyard.errors import GpuyardError
 
@@ -20,13 +21,25 @@ class KubeletError(GpuyardError):
 
 async def call(socket: Path, method: str, request: Message, reply: type[Reply]) -> Reply:
     """Connects anew each time: calls are rare, and kubelet may have restarted since the last."""
+    # When a connection ends, grpclib cancels the calling task and takes any cancellation for its
+    # own. In a task apart, it cannot swallow the caller's.
+    task = asyncio.create_task(_call(socket, method, request, reply))
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        return await asyncio.shield(task)
+    finally:
+        task.cancel()
+
+
+async def _call(socket: Path, method: str, request: Message, reply: type[Reply]) -> Reply:
     channel = Channel(path=str(socket))
     try:
         unary = UnaryUnaryMethod(channel, method, type(request), reply)
         return await unary(request, timeout=_SECONDS)
     except GRPCError as error:
         raise KubeletError(f"Kubelet refused {method}: {error.message}.") from error
-    except (OSError, ProtocolError, StreamTerminatedError) as error:
+    except Exception as error:
+        # A hang-up at the wrong moment comes out of grpclib as an AttributeError, among others.
         cause = getattr(error, "strerror", None) or type(error).__name__
         raise KubeletError(
             f"Kubelet does not answer on {socket}: {cause}.", "Check that kubelet is running."
