@@ -42,6 +42,11 @@ _PASTED = {
     "\t": "Indent with spaces, not tabs.",
 }
 _HARMLESS_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq")} | {None, "!"}
+# Programs that quote every value write these before what is not text.
+_TYPE_TAGS = {
+    f"tag:yaml.org,2002:{name}": kind
+    for name, kind in {"bool": bool, "int": int, "float": float, "null": type(None)}.items()
+}
 
 
 class Document(msgspec.Struct, frozen=True):
@@ -165,10 +170,12 @@ class _Parser:
             self._count(line, depth, node.children.values())
             return replace(node, line=line)
         self._count(line, depth)
-        if event.tag not in _HARMLESS_TAGS:
+        scalar, kind = isinstance(event, yaml.ScalarEvent), _TYPE_TAGS.get(event.tag)
+        typed = scalar and kind and type(_plain(event.value)) is kind
+        if not typed and event.tag not in _HARMLESS_TAGS:
             raise self._error(line, f"the tag {event.tag} is not supported.", "Remove it.")
-        if isinstance(event, yaml.ScalarEvent):
-            value = event.value if event.style or event.tag else _plain(event.value)
+        if scalar:
+            value = _plain(event.value) if typed or not (event.style or event.tag) else event.value
             block_line = self._line(index + 1) if event.style == "|" else 0
             node = Document(self._file, line, value, written=event.value, block_line=block_line)
         elif isinstance(event, yaml.SequenceStartEvent):

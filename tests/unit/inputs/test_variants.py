@@ -22,6 +22,7 @@ BYTES = {
 OF_YAML = {
     "document marks": lambda text: f"---\n{text}...\n---\n",
     "sorted keys": lambda text: yaml.dump(yaml.safe_load(text), indent=4),
+    "all quoted": lambda text: yaml.dump(yaml.safe_load(text), default_style='"'),
     "JSON": lambda text: json.dumps(yaml.safe_load(text)),
     "JSON with tabs": lambda text: json.dumps(yaml.safe_load(text), indent="\t"),
 }
