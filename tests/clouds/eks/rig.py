@@ -43,7 +43,7 @@ class Rig:
 
     def __init__(self, sandbox, machines):
         self._sandbox, self._machines = sandbox, machines
-        self._autoscalers = []
+        self._autoscalers, self._clients = [], {}
         endpoint, ca = "https://127.0.0.1:1", NO_CA
         if sandbox:
             endpoint = sandbox.connection().server
@@ -66,7 +66,11 @@ class Rig:
     def client(self, service):
         """The user's own, for what they would do without gpuyard."""
         keys = {"aws_access_key_id": USER_KEY, "aws_secret_access_key": "none"}
-        return boto3.client(service, REGION, endpoint_url=self.aws.url, **keys)
+        if service not in self._clients:
+            self._clients[service] = boto3.client(
+                service, REGION, endpoint_url=self.aws.url, **keys
+            )
+        return self._clients[service]
 
     def spec(self, **changes):
         eks = Eks(cluster=CLUSTER, region=REGION)

@@ -1,6 +1,7 @@
 """One AWS account on a loopback port. Each call is recorded, checked, and passed on to moto."""
 
 import functools
+import gc
 import io
 import json
 import os
@@ -58,6 +59,9 @@ class Server:
         self.url = f"http://127.0.0.1:{self._http.port}"
 
     def __enter__(self):
+        # moto's and botocore's tables are so large that a third of the time went to scanning them.
+        gc.collect()
+        gc.freeze()
         threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
         return self
 
@@ -90,6 +94,10 @@ class Server:
             self._hooks[call.action].pop(0)(call.params)
         if call.action == "GetServiceQuota":
             return call.answer({"Quota": {"Value": self.vcpu_quota}})
+        if call.action == "DeleteLaunchTemplate":
+            known = [each.name for each in self.eks.ec2.launch_templates.values()]
+            if call.params["LaunchTemplateName"] not in known:  # moto has the wrong code for this.
+                raise Refusal("InvalidLaunchTemplateName.NotFoundException", "It does not exist")
         layer = {"eks": self.eks, "autoscaling": self.scaling}.get(call.service)
         if (own := getattr(layer, call.action, None)) and (result := own(call.params)) is not None:
             return call.answer(result)
