@@ -19,7 +19,7 @@ unit: .venv/.installed
 	$(BIN)/pytest tests/unit
 
 bench: .venv/.installed
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(if $(PEER),--peer '$(PEER)')
 
 generate: .venv/.installed
 	$(BIN)/python -m gpuyard.install.chart charts/gpuyard

@@ -1,7 +1,18 @@
 """Runs every benchmark, and prints one table. Needs root, and a machine with nothing else to do."""
 
-from benchmarks import agent, changes, cli, metrics, placement, planner, scale
+import argparse
+
+from benchmarks import agent, changes, cli, metrics, placement, planner, pools, scale, side_by_side
 from benchmarks.report import show
 
-for module in (agent, changes, cli, planner, metrics, placement, scale):
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument(
+    "--peer",
+    type=side_by_side.program,
+    help="NVIDIA's nvidia-device-plugin, to run beside our agent on this machine's real GPUs",
+)
+peer = parser.parse_args().peer
+for module in (agent, changes, cli, planner, metrics, placement, scale, pools):
     show(module.measure())
+if peer:
+    show(side_by_side.measure(peer))

@@ -41,6 +41,11 @@ def stat(pid):
     return [None, None, None, *Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()]
 
 
+def started_at(pid):
+    """On the boot clock, by the kernel's record."""
+    return int(stat(pid)[22]) / TICKS
+
+
 async def until_allocatable(sandbox, *steps):
     """Waits until the Node has shown each (resource, count) in turn, by a watch."""
     changed = asyncio.Event()
@@ -68,7 +73,7 @@ def start_to_allocatable(cluster, count, *, validate):
         (cluster.sandbox.node("gpu").root / "var/lib/gpuyard/state.json").unlink()
     offered = asyncio.run(until_allocatable(cluster.sandbox, (GPU, count)))
     (agent,) = cluster.processes("gpu", "gpuyard.agent")
-    started = int(stat(agent)[22]) / TICKS
+    started = started_at(agent)
     eventually(lambda: is_ready(cluster.agent("gpu")))
     return offered - started
 
@@ -91,12 +96,16 @@ async def allocate_times(node, uuid, calls=2000):
 
 def agent_processes(cluster):
     (agent,) = cluster.processes("gpu", "gpuyard.agent")
+    return with_children(agent)
+
+
+def with_children(pid):
     children = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if int(stat(process.name)[4]) == agent:
+            if int(stat(process.name)[4]) == pid:
                 children.append(int(process.name))
-    return [agent, *children]
+    return [pid, *children]
 
 
 def pss_mib(pids):

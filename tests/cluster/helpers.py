@@ -166,10 +166,13 @@ class Cluster:
         return self.processes_of(self.agent(node), module)
 
     def processes_of(self, pod, module):
-        uid, found = pod["metadata"]["uid"], []
+        return self.processes_running(pod, ["-m", module])
+
+    def processes_running(self, pod, words):
+        uid, part, found = pod["metadata"]["uid"], "\0".join([*words, ""]), []
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                runs_it = f"-m\0{module}\0" in (process / "cmdline").read_text(errors="replace")
+                runs_it = part in (process / "cmdline").read_text(errors="replace")
                 if runs_it and uid in (process / "mountinfo").read_text():
                     found.append(int(process.name))
         return found

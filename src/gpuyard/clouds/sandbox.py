@@ -15,6 +15,7 @@ from gpuyard.api.pool import PoolSpec, PoolTaint, Shape
 from gpuyard.api.providers import sandbox as cloud
 from gpuyard.api.providers.sandbox import InstanceGroup, Region
 from gpuyard.clouds.provider import Blueprint, Cause, CloudError, Failure, Group, Machine, Step
+from gpuyard.clouds.shares import spread
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import (
@@ -136,12 +137,12 @@ class Pool:
         spec = self._spec
         if spec.scaler == "gpuyard":
             return {"min": 0, "max": spec.max}
-        return {"min": _share(spec.min, index, groups), "max": _share(spec.max, index, groups)}
+        return {"min": spread(spec.min, groups)[index], "max": spread(spec.max, groups)[index]}
 
     def _design(self, region: Region) -> dict[str, InstanceGroup]:
         spec, groups = self._spec, {}
         zones = dict.fromkeys(spec.zones or [_DEFAULT_ZONE])
-        for index, zone in enumerate(zones):
+        for zone, size in zip(zones, spread(spec.min, len(zones)), strict=True):
             if not _ZONE.fullmatch(zone):
                 raise UsageError(
                     f"{zone!r} cannot name a zone.",
@@ -157,7 +158,7 @@ class Pool:
                 gpus=spec.instance_type,
                 zone=zone,
                 max=spec.max,
-                size=_share(spec.min, index, len(zones)),
+                size=size,
                 labels=spec.labels | region.labels | labels,
                 taints=(*spec.taints, PoolTaint(key=names.STARTUP_TAINT)),
                 pool=self._name,
@@ -271,10 +272,6 @@ async def _calling() -> AsyncIterator[None]:
         causes = {TooManyRequests: Cause.BUSY, Unreachable: Cause.BUSY, Forbidden: Cause.DENIED}
         cause = causes.get(type(error), Cause.OTHER)
         raise CloudError(cause, error.message, error.next_step) from error
-
-
-def _share(total: int, index: int, parts: int) -> int:
-    return total // parts + (index < total % parts)
 
 
 def _without(group: InstanceGroup, machines: set[str]) -> InstanceGroup:

@@ -34,7 +34,7 @@ def run(state: State) -> None:
             datacenter.serve()
         except Conflict:
             continue
-        except GpuyardError as error:
+        except (GpuyardError, OSError) as error:
             print(error, flush=True)
             time.sleep(1)
 
