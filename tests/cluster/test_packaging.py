@@ -25,10 +25,7 @@ def test_an_install_runs_the_demo_from_outside_the_checkout(source, tmp_path):
         return ran.stdout + ran.stderr
 
     install = "pip", "install", "--constraint", wheel.REPOSITORY / "constraints.txt"
-    url = (
-        wheel.build(tmp_path).as_uri() if source == "wheel" else f"git+{wheel.REPOSITORY.as_uri()}"
-    )
-    run(*install, f"gpuyard @ {url}")
+    run(*install, wheel.build(tmp_path) if source == "wheel" else f"git+file://{wheel.REPOSITORY}")
     assert not any(sdk in run("pip", "freeze") for sdk in ("boto", "azure"))
     assert "Node-hours" in run("gpuyard", "simulate", "--example", "--boot-time", "5m")
     assert "nvidia.com/gpu=1" in run("gpuyard", "inspect", "--simulate", "t4:1")

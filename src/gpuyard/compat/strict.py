@@ -109,7 +109,10 @@ class _Checker:
         fields = {each.encode_name: each for each in struct.fields}
         absent = [name for name in fields if node.at(name).value is None]
         meant = set()
-        for key in node.value.keys() - fields.keys():
+        for key in (key for key in node.value if key not in fields):
+            if len(self.remarks) > _MOST_SHOWN:  # Advice is slow to find, and would not be shown.
+                self._refuse((*path, key), "unknown key.")
+                continue
             near = nearest(key, fields)
             homes = [dotted(each[:-1]) for each in _keys(self.root, ()) if each[-1] == key]
             places = [f"under {each}" if each else "at the top" for each in homes]

@@ -87,6 +87,7 @@ def test_a_number_in_quotes_is_told_to_drop_them(read):
 
 BROKEN_TRACES = {
     "input:2: this is not UTF-8": TRACE.encode("cp1252"),
+    "over 200,000 lines": TRACE + "\n" * 200_000,
     "lacks duration": TRACE.replace("duration", "runtime"),
     "lacks scheduled_time": OPENB.replace("scheduled", "started"),
     "line 4: .* totals": "name,submit,duration,gpu\na,1,5,1\nb,2,5,1\nTotal,3,10,2\n",

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from gpuyard.errors import GpuyardError
 
-MOST_JOBS = 200_000
+MOST_LINES = 200_000
 MOST_BYTES = 50 * 2**20
 # Over 300 years, so Unix times fit, and a float still counts them to the millisecond.
 MOST_SECONDS = 10**10
@@ -21,6 +21,7 @@ _OWN = ("submit", "duration", "gpu")
 _OPENB = ("num_gpu", "gpu_milli", "creation_time", "deletion_time", "scheduled_time")
 _COLUMNS = (*_OWN, *_OPENB, "priority")
 _HEADER_WITHIN = 20
+_MOST_COLUMNS = 1000
 # How spreadsheets number the days of the years 2009 to 2064.
 _FIRST_DAY, _LAST_DAY = 40_000, 60_000
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -55,6 +56,8 @@ class _BadCell(Exception):
 
 def read(text: str, source: str) -> Trace:
     """`source` names the text in errors."""
+    if max(text.count("\n"), text.count("\r")) > MOST_LINES:
+        raise GpuyardError(f"{source} has over {MOST_LINES:,} lines.", "Replay a shorter period.")
     found: list[Job | None] = []
     dated: set[bool] = set()
     for line, delimiter, row in _rows(text, source):
@@ -68,8 +71,6 @@ def read(text: str, source: str) -> Trace:
             column, advice = error.args
             message = f"{source}, line {line}: {column} cannot be {row[column][:40]!r}."
             raise GpuyardError(message, advice) from None
-        if len(found) > MOST_JOBS:
-            raise GpuyardError(f"{source} has over {MOST_JOBS} rows.", "Replay a shorter period.")
     if not (jobs := tuple(filter(None, found))):
         raise GpuyardError(f"{source} has no job that uses a GPU.", "Add a row for each job.")
     if _look_like_days({job.submit for job in jobs}):
@@ -100,6 +101,7 @@ def _rows(text: str, source: str) -> Iterator[tuple[int, str, Row]]:
         )
     if twice := [name for name in _COLUMNS if header.count(name) > 1]:
         raise GpuyardError(f"{source} has the column {twice[0]} twice.", "Remove one.")
+    places = {name: header.index(name) for name in _COLUMNS if name in header}
     try:
         for cells in ([cell.strip() for cell in raw] for raw in reader):
             if any(cells[len(header) :]):
@@ -108,8 +110,8 @@ def _rows(text: str, source: str) -> Iterator[tuple[int, str, Row]]:
                 message = f"{source}, line {reader.line_num}: this looks like a row of totals."
                 raise GpuyardError(message, "Remove it. If it is a job, give it another name.")
             if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
-                cells += [""] * len(header)
-                yield reader.line_num, delimiter, dict(zip(header, cells, strict=False))
+                row = {name: cells[at] if at < len(cells) else "" for name, at in places.items()}
+                yield reader.line_num, delimiter, row
     except csv.Error as error:
         message = f"{source}, line {reader.line_num}: {error}."
         raise GpuyardError(message, "Check that line's quotes and separators.") from None
@@ -120,7 +122,7 @@ def _header(reader: Iterator[list[str]]) -> list[str]:
     nearest: list[str] = []
     with suppress(csv.Error):  # Quoted cells look broken under the wrong delimiter.
         for cells in islice(reader, _HEADER_WITHIN):
-            names = ["_".join(cell.lower().split()) for cell in cells]
+            names = ["_".join(cell.lower().split()) for cell in cells[:_MOST_COLUMNS]]
             if not _lacking(nearest := min(nearest, names, key=lambda n: len(_lacking(n)))):
                 break
     return nearest
@@ -132,12 +134,11 @@ def _lacking(header: list[str]) -> list[str]:
 
 def _with_points(row: Row) -> Row:
     """Semicolons come from places where a comma marks decimals, and a point may mark thousands."""
-    cells = {column: row[column] for column in _COLUMNS if column in row}
-    for column, cell in cells.items():
+    for column, cell in row.items():
         if _GROUPED.fullmatch(cell):
             advice = "That mark could be for thousands or decimals. Remove it, or append a 0."
             raise _BadCell(column, advice)
-    return {column: cell.replace(",", ".") for column, cell in cells.items()}
+    return {column: cell.replace(",", ".") for column, cell in row.items()}
 
 
 def _own(line: int, row: Row) -> Job | None:
