@@ -110,7 +110,7 @@ class _Checker:
         absent = [name for name in fields if node.at(name).value is None]
         meant = set()
         for key in (key for key in node.value if key not in fields):
-            if len(self.remarks) > _MOST_SHOWN:  # Advice is slow to find, and would not be shown.
+            if len(self.remarks) > _MOST_SHOWN:  # Advice is slow to find, and the list is cut.
                 self._refuse((*path, key), "unknown key.")
                 continue
             near = nearest(key, fields)

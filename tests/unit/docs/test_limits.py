@@ -1,0 +1,38 @@
+import pytest
+
+from gpuyard.agent import state
+from gpuyard.api import policy, pool
+from gpuyard.compat import documents
+from gpuyard.install import options
+from gpuyard.kube import kubeconfig
+from gpuyard.model import document
+from gpuyard.planner import effect
+from gpuyard.planner.replay import comparison, trace
+from gpuyard.sandbox.cluster import archives, network
+from gpuyard.sandbox.simulator import spec
+from tests.unit.docs import pages
+
+STATED = [
+    f"`import` reads | {documents.MOST_BYTES >> 20} MiB",
+    f"kubeconfig | {kubeconfig._LARGEST_FILE >> 20} MiB",
+    f"{trace.MOST_BYTES >> 20} MiB | {trace.MOST_LINES:,} lines and {trace._MOST_COLUMNS:,} col",
+    f"up to {trace.MOST_SECONDS:,} s",
+    f"image tar | {archives._MAX_INDEX_BYTES >> 20} MiB",
+    f"state | {state._LARGEST_BYTES >> 20} MiB",
+    f" {document.MOST_VALUES:,} values",
+    f" {document.MOST_DEPTH} levels",
+    f"shared device | {policy.MOST_REPLICAS:,} |",
+    f"rules in a policy | {policy.MOST_RULES} |",
+    f"node offers | {effect.MOST_DEVICES:,} |",
+    f"of a pool | {pool.MOST_NODES:,} |",
+    f"Controller replicas | {options.MOST_CONTROLLERS} |",
+    f"simulated machine | {spec.MAX_CARDS} |",
+    f"of a sandbox | {network.MAX_NODES} |",
+    f"Nodes in `simulate` | {comparison.MOST_NODES} |",
+    f"one model | {comparison.MOST_GPUS_PER_NODE} |",
+]
+
+
+@pytest.mark.parametrize("limit", STATED)
+def test_the_page_states_the_limit_that_the_code_has(limit):
+    assert limit in (pages.ROOT / "docs/limits.md").read_text()
