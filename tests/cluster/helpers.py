@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -227,6 +228,12 @@ class Cluster:
             with contextlib.suppress(NotFound):
                 self.delete(each["metadata"]["name"])
         eventually(lambda: not pods())
+
+
+def kill(pids, number=signal.SIGKILL):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def is_ready(pod):

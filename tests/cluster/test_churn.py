@@ -3,11 +3,9 @@
 GPUYARD_CHURN_PODS sets the number of pods. The full run has 300.
 """
 
-import contextlib
 import os
 import random
 import re
-import signal
 import time
 from collections import Counter
 
@@ -16,7 +14,7 @@ import pytest
 from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
-from tests.cluster.helpers import GPU, Cluster, eventually, pod
+from tests.cluster.helpers import GPU, Cluster, eventually, kill, pod
 
 PODS = int(os.environ.get("GPUYARD_CHURN_PODS", 30))
 NODES = ("one", "two")
@@ -69,12 +67,6 @@ def disturb(cluster, node, what):
             # A new pod, because kubelet would restart this one ever more slowly.
             cluster.api("delete", kinds.POD, each["metadata"]["name"], namespace=names.NAMESPACE)
     return what
-
-
-def kill(pids):
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
 
 
 def use_of(cluster, name):

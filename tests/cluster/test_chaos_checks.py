@@ -1,0 +1,84 @@
+"""Each check of the chaos run notices real harm, done here on purpose."""
+
+import random
+from contextlib import closing
+
+import pytest
+
+from gpuyard.sandbox.cluster import NodeSpec
+from tests.chaos import invariants
+from tests.chaos.churn import Churn
+from tests.chaos.convergence import unrest
+from tests.chaos.witness import Witness, repeating
+from tests.cluster.helpers import GPU, Cluster, eventually
+
+
+@pytest.fixture(scope="module")
+def cluster(start_sandbox):
+    with start_sandbox(NodeSpec("gpu", "h100-80gb:1")) as sandbox, Cluster(sandbox) as cluster:
+        yield cluster
+
+
+class Scene:
+    def __init__(self, churn, witness):
+        self.churn, self.witness = churn, witness
+
+    def history(self):
+        self.churn.step()
+        return self.witness.history(self.churn.jobs())
+
+    def start(self, node="gpu"):
+        name = self.churn.submit(GPU, 3600, node)
+        eventually(lambda: name in [run.pod for run in self.history().runs])
+        return name
+
+    def found_by(self, check):
+        return eventually(lambda: list(check(self.history())))[0]
+
+
+@pytest.fixture
+def scene(cluster):
+    with closing(Witness(cluster.sandbox)) as witness, repeating(witness.look, 0.2):
+        yield Scene(Churn(cluster, random.Random(), {}), witness)
+    cluster.clear()
+
+
+def test_a_cluster_is_not_at_rest_while_a_gpu_is_out(cluster):
+    offers, machine = {"gpu": {GPU: 1}}, cluster.sandbox.node("gpu").machine
+    cluster.set_policy("gpu")
+    eventually(lambda: not unrest(cluster, offers))
+    machine.fault(0, "lost")
+    cluster.wait_allocatable("gpu", 0)
+    assert f"gpu: offers {{}}, not {{'{GPU}': 1}}" in unrest(cluster, offers)
+    machine.fault(0, "clear")
+    cluster.wait_allocatable("gpu", 1)
+
+
+def test_two_pods_on_a_gpu_that_neither_asked_to_share_are_noticed(cluster, scene):
+    cluster.set_policy("gpu", sharing=[{"resource": GPU, "replicas": 2}])
+    cluster.wait_allocatable("gpu", 2)
+    first = scene.start()
+    assert not invariants.violations(scene.history())
+    second = scene.start()
+    found = scene.found_by(invariants.one_pod_for_each_device)
+    assert f"{first} (" in found
+    assert f"{second} (" in found
+
+
+def test_a_pod_that_is_ended_from_outside_is_noticed(cluster, scene):
+    cluster.delete(scene.start())
+    assert "was cut short" in scene.found_by(invariants.no_pod_loses_its_device)
+
+
+def test_a_card_that_is_cut_under_its_pod_is_noticed(cluster, scene):
+    scene.start()
+    cluster.sandbox.node("gpu").machine.partition(0, ["7g.80gb"])
+    assert "destroyed under it" in scene.found_by(invariants.no_pod_loses_its_device)
+
+
+def test_a_node_that_is_deleted_under_its_pod_is_noticed(cluster, scene):
+    cluster.sandbox.add_node(NodeSpec("doomed", "l4:1"))
+    name = scene.start("doomed")
+    cluster.sandbox.remove_node("doomed")
+    assert scene.found_by(invariants.no_busy_node_is_deleted) == f"doomed was deleted under {name}"
+    cluster.sandbox.kubectl("delete", "pod", name, "--force")
