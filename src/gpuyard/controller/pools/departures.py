@@ -87,8 +87,8 @@ class Departures:
         if why or (not _committed(node) and self._is_wanted(ledger, member, node)):
             self._keep(ledger, name, why)
             await self._take_back(node)
-            # Each read of the pool brings a node that is held back here.
-            return None if why else _LOOK_AGAIN_SECONDS
+            # Changes to the node and reads of its pool bring us back. Those to others do not.
+            return None if why and not nodes.lodgers_among(pods) else _LOOK_AGAIN_SECONDS
         if not nodes.taint_of(node, names.LEAVING_TAINT):
             self._tainted_at[name] = now
             await self._taint(node, nodes.IDLE)
