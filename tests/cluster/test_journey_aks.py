@@ -89,29 +89,28 @@ def test_a_gpu_pod_gets_exactly_one_node_which_goes_again(cluster, rig, run, con
     assert orders == [0, 1, [node["metadata"]["name"]], 0]
     assert not rig.azure.victims
     assert not rig.server.denied
-    run("pool", "delete", "gpu-jobs", "--yes")
-    assert not rig.inventory()
 
-
-def test_the_identity_outlives_an_install_and_goes_with_the_last_pool(
-    cluster, rig, run, controller
-):
-    create = ("pool", "create", *rig.flags, f"--type={catalog.T4}", "--max=1", "--no-wait")
+    # In the same test, since each change of controller can cost a pod's grace period.
     controller.stop()
-    run(*create, "first")
+    check_the_identity_outlives_an_install_and_goes_with_the_last_pool(cluster, rig, run)
+
+
+def check_the_identity_outlives_an_install_and_goes_with_the_last_pool(cluster, rig, run):
     [made] = [e for e in rig.azure.resources.values() if "clientId" in e["properties"]]
     bound = (made["properties"]["clientId"], "true")
     assert identity(cluster) == bound
     theirs = rig.foreign_group()
-    assert "managed identity" not in run(*create, "second", "--adopt", theirs)
-    run("pool", "delete", "first", "--yes")
+    second = ("second", *rig.flags, "--adopt", theirs)
+    said = run("pool", "create", *second, f"--type={catalog.T4}", "--max=1", "--no-wait")
+    assert "managed identity" not in said
+    run("pool", "delete", "gpu-jobs", "--yes")
     assert identity(cluster) == bound
 
     # First, since installing starts the controller's pod.
     cluster.api("delete", kinds.GPU_POOL, "second")
     run("install", "--no-wait")
     assert identity(cluster) == bound
-    run("pool", "delete", "second", *rig.flags, "--adopt", theirs, "--yes")
+    run("pool", "delete", *second, "--yes")
     assert identity(cluster) == (None, None)
     assert rig.inventory() == {theirs}
 

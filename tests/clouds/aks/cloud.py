@@ -63,7 +63,12 @@ class Azure:
         self.pools[name] |= properties | {"eTag": uuid.uuid4().hex}
 
     def put_pool(self, body, name):
-        old, new = self.pools.get(name), {"maxPods": 110, "osType": "Linux"} | body["properties"]
+        # The defaults of Azure CNI, which the cluster has.
+        defaults = {
+            "maxPods": 110 if "podSubnetID" in body["properties"] else 30,
+            "osType": "Linux",
+        }
+        old, new = self.pools.get(name), defaults | body["properties"]
         if old:
             self._check_idle(name)
         self._validate(name, old, new)
