@@ -61,8 +61,8 @@ class Scene:
                 await asyncio.sleep(0.05)
         return self.pool(self.controller, **changes)
 
-    async def delete(self):
-        for step in await self.pool(self.admin).plan_delete():
+    async def delete(self, **changes):
+        for step in await self.pool(self.admin, **changes).plan_delete():
             await step.run()
         async with asyncio.timeout(60):
             while not await self.denied():
@@ -242,7 +242,7 @@ async def test_an_adopted_set_keeps_its_own_autoscaler_and_is_given_back(scene, 
     assert await scene.limits() == {name: (0, 3)}
     with pytest.raises(GpuyardError, match="belongs to the pool gpus"):
         await provider_of("other", rig.spec(adopt=(name,)), scene.admin).plan_create()
-    await scene.delete()
+    await scene.delete(scaler="cluster-autoscaler")
     after = await scene.get(kinds.MACHINE_SET, name)
     assert after["spec"] == before["spec"]
     assert after["metadata"]["annotations"] == before["metadata"]["annotations"]

@@ -29,7 +29,7 @@ class Pool:
 
     async def plan_delete(self) -> Sequence[Step]:
         with api.cloud_errors():
-            return await deletion.plan(self._client, self._name)
+            return await deletion.plan(self._client, self._name, self._spec)
 
     async def shape(self) -> Shape:
         return shape_of(self._spec.instance_type)

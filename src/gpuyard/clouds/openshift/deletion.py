@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 from gpuyard.api import names
+from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.openshift import api, autoscaler, rights, sizing
 from gpuyard.clouds.openshift.objects import NAMESPACE, Machine, MachineSet, set_name
 from gpuyard.clouds.provider import Cause, CloudError, Step
@@ -16,7 +17,7 @@ from gpuyard.model.words import some
 _DRAIN_MINUTES = 20
 
 
-async def plan(client: Client, pool: str) -> list[Step]:
+async def plan(client: Client, pool: str, spec: PoolSpec) -> list[Step]:
     """The rights go first, so that the controller makes nothing anew."""
     ours, steps = f"{names.POOL_LABEL}={pool}", []
     for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.MACHINE_AUTOSCALER):
@@ -28,7 +29,7 @@ async def plan(client: Client, pool: str) -> list[Step]:
     for each in sets:
         if each.adopted_by == pool:
             title = f"Release the MachineSet {each.name}, which keeps its machines"
-            steps.append(Step(title, partial(_release, client, each.name)))
+            steps.append(Step(title, partial(_release, client, each.name, spec)))
         elif each.made_for == pool:
             title = f"Delete the MachineSet {each.name}, of size {each.spec.replicas}"
             steps.append(Step(title, partial(_delete, client, kinds.MACHINE_SET, each.metadata)))
@@ -42,8 +43,9 @@ async def _delete(client: Client, kind: kinds.Kind, seen: Meta) -> None:
         await api.delete(client, kind, seen)
 
 
-async def _release(client: Client, name: str) -> None:
-    ours = dict.fromkeys((names.POOL_LABEL, autoscaler.GPU_TYPE, autoscaler.GPU_COUNT))
+async def _release(client: Client, name: str, spec: PoolSpec) -> None:
+    advertised = () if spec.scaler == "gpuyard" else (autoscaler.GPU_TYPE, autoscaler.GPU_COUNT)
+    ours = dict.fromkeys((names.POOL_LABEL, *advertised))
     with api.cloud_errors():
         await sizing.shrink(client, name, lambda machine: False)
         unmarked = {"metadata": {"annotations": ours}}

@@ -50,10 +50,12 @@ def next_move(
         return Move() if going else None
     if stale := [each for each in staying if each.mark == OUR_MARK]:
         return Move([(each, None) for each in stale])
-    if not going:
-        return Move(replicas=len(present)) if unmade and len(present) < replicas else None
-    if len(present) < replicas and not unmade:
+    lacking = len(present) < replicas
+    if not (going or (lacking and unmade)):
+        return None
+    if lacking and not unmade:
         return Move()
+    refuse_policy(machine_set)
     _refuse_rivals(machine_set.name, staying)
     if unmarked := [each for each in going if not each.mark]:
         return Move([(each, OUR_MARK) for each in unmarked])
@@ -72,7 +74,6 @@ async def shrink(client: Client, name: str, chosen: Choice, *, unmade: bool = Fa
                 marked = {"metadata": {"annotations": {DELETE_ANNOTATION: mark}}}
                 await api.change(client, kinds.MACHINE, machine.metadata, marked)
             if move.replicas is not None:
-                refuse_policy(machine_set)
                 return await _resize(client, machine_set, move.replicas)
         await asyncio.sleep(_PAUSE_SECONDS)
     raise _unsettled(name)
