@@ -61,7 +61,8 @@ def test_a_gpu_pod_gets_exactly_one_node_which_goes_again(cluster, rig, run, con
     def nodes():
         return cluster.api("list", kinds.NODE, dict, labels=f"{names.POOL_LABEL}=gpu-jobs")
 
-    rig.azure.seconds = 0.5
+    # A count that stays high is corrected at the next read, half a minute later.
+    rig.azure.seconds, rig.azure.count_follows_deletion = 0.5, True
     subnets = [f"{catalog.SUBNETS}/{name}" for name in ("nodes", "pods")]
     run(
         *("pool", "create", "gpu-jobs", *rig.flags, f"--type={catalog.T4}", "--max=3"),
@@ -86,7 +87,7 @@ def test_a_gpu_pod_gets_exactly_one_node_which_goes_again(cluster, rig, run, con
     eventually(lambda: not nodes() and rig.azure.pools[agent_pool]["count"] == 0, 120)
     scaling = [e for e in rig.server.writes() if "/agentPools/" in e.path]
     orders = [e.body.get("machineNames") or e.body["properties"]["count"] for e in scaling]
-    assert orders == [0, 1, [node["metadata"]["name"]], 0]
+    assert orders == [0, 1, [node["metadata"]["name"]]]
     assert not rig.azure.victims
     assert not rig.server.denied
 
