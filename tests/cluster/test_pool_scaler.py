@@ -239,16 +239,31 @@ def test_an_idle_node_goes_only_when_nothing_keeps_it_and_a_late_pod_gets_it_bac
     cluster.api("delete", kinds.DEPLOYMENT, "dns", namespace="kube-system")
 
 
-def test_a_pod_that_the_scheduler_keeps_off_its_new_node_buys_no_other(cluster):
+def test_a_pod_that_is_kept_off_its_new_node_buys_no_other(cluster):
+    def taint(node):
+        return cluster.sandbox.kubectl("taint", "node", node, "a=b:NoSchedule", check=False)
+
     sandbox_pool(cluster, "odd", "l4:1", max=8, idle_timeout="1s")
     term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"a": "b"}}}
     affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
     name = create(cluster, "odd", affinity=affinity)
+
+    # This node turns out to have a taint that nothing foretold.
+    sandbox_pool(cluster, "taken", "l4:1", max=8, idle_timeout="1s")
+    cluster.set_policy("taken", nodeSelector={names.POOL_LABEL: "taken"}, driver={"source": "host"})
+    pool_fault(cluster, "taken", "no-driver")
+    other = create(cluster, "taken")
+    (node,) = eventually(lambda: nodes_of(cluster, "taken"))
+    cluster.wait_reason(node, "Ready", "DriverMissing")
+    eventually(lambda: not taint(node).returncode)
+    cluster.sandbox.node(node).machine.install_driver()
+
     said(cluster, name, "SchedulerRefused")
-    assert "the scheduler did not put the pod there" in said(cluster, name, "NoPool")
-    said(cluster, "odd", "Removed")
-    assert sizes(cluster, "odd") == [0]
-    assert len(cluster.events("odd", "Growing")) == 1
+    for pool, waiting in {"odd": name, "taken": other}.items():
+        assert f"An empty node of pool {pool} did not get" in said(cluster, waiting, "NoPool")
+        said(cluster, pool, "Removed")
+        assert sizes(cluster, pool) == [0]
+        assert len(cluster.events(pool, "Growing")) == 1
 
 
 def test_a_pool_is_left_alone_when_another_engine_has_it_or_its_object_is_deleted(cluster):

@@ -139,7 +139,7 @@ class PoolStatus(Model, frozen=True, kw_only=True):
         dict[str, int], doc("A new node's devices after slicing and sharing, by resource.")
     ] = field(default_factory=dict)
     kept: Annotated[
-        dict[str, str], doc("By node, why one that runs no GPU pod is not removed.")
+        dict[str, str], doc("By node, why one that does no GPU work is not removed.")
     ] = field(default_factory=dict)
     failed_boots: Annotated[int, doc("Machines in a row whose GPUs never came.")] = 0
     boot_failure: Annotated[str, doc("What was wrong with the last of them.")] = ""

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuyard.api import names
-from gpuyard.api.meta import condition
+from gpuyard.api.meta import condition, timestamp
 from gpuyard.api.pool import READY, PoolSpec
 from gpuyard.clouds.provider import Cause, Failure, Group, Machine
 from gpuyard.controller.pools.ledger import Ledger
@@ -59,9 +59,46 @@ def test_an_order_counts_while_the_clouds_reads_lag_and_only_once_afterwards():
 def test_a_removed_machine_is_out_of_the_count_and_of_open_orders_while_reads_lag():
     ledger = ledger_of(group(2, "one", "two"))
     ledger.order("a", 1, NOW)
-    ledger.take_out(ledger.member("one"))
+    ledger.take_out(ledger.member("one"), NOW)
     ledger.read([group(2, "one", "two")], NOW + 1)
     assert (ledger.size, ledger.orders["a"].size, ledger.member("one")) == (2, 2, None)
+
+
+def test_a_deletion_that_was_accepted_and_did_not_happen_is_open_again():
+    ledger = ledger_of(group(1, "one"))
+    ledger.take_out(ledger.member("one"), NOW)
+    ledger.read([group(1, "one")], NOW + 121)
+    assert (ledger.size, bool(ledger.member("one"))) == (1, True)
+
+
+def test_an_order_that_is_never_accepted_times_out_however_many_follow_it():
+    ledger = ledger_of(group())
+    for later in range(0, 901, 100):
+        ledger.order("a", 1, NOW + later)
+        ledger.read([group()], NOW + later)
+    assert ledger.failure_of(group(), NOW + 901)
+
+
+def test_a_machine_that_loses_its_node_gets_the_boot_timeout_and_is_no_failed_boot():
+    nodes = {"old": node("old", arrived=True)}
+    ledger = ledger_of(group(2, "old", "new"), nodes=nodes)
+
+    def missing(later):
+        return {member.machine.name: never for member, never in ledger.missing(NOW + later)}
+
+    assert (missing(0), missing(899), missing(900)) == ({}, {}, {"new": True})
+    nodes.clear()
+    assert (missing(5000), missing(5900)) == ({"new": True}, {"new": True, "old": False})
+
+
+def test_an_old_machine_gets_the_whole_boot_timeout_from_its_adoption_or_its_new_node():
+    old = Group(name="a", size=1, machines=(Machine(name="m", provider_id="m", created=1),))
+    pool = GpuPool(metadata=Meta(name="p", creation_timestamp=timestamp(NOW)), spec=SPEC)
+    nodes = {"m": node("m")}
+    ledger = ledger_of(old, nodes=nodes, pool=pool)
+    assert ledger.deadline_of(ledger.member("m")) == NOW + 900
+    nodes["m"] = Node(Meta(name="m", creation_timestamp=timestamp(NOW + 5000)))
+    assert ledger.deadline_of(ledger.member("m")) == NOW + 5900
 
 
 def test_back_offs_double_from_five_minutes_to_thirty():

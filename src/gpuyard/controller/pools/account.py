@@ -1,8 +1,9 @@
 """One pool's dealings with its cloud."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from msgspec.structs import replace
@@ -12,10 +13,16 @@ from gpuyard.api.pool import READY, PoolSpec, Shape
 from gpuyard.clouds import provider_of
 from gpuyard.clouds.provider import Cause, CloudError, Failure, Provider
 from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.loop import back_off
 from gpuyard.controller.pools.ledger import Ledger, Member
 from gpuyard.errors import GpuyardError
 
+log = logging.getLogger(__name__)
+
 _SETTLED_SECONDS = 30
+# Until the last good read is this old, throttling and time-outs leave the pool ready.
+_STALE_SECONDS = 120
+_ADVERTISE_SECONDS = 300
 # Until a node has been measured: a small disk, less what the image and kubelet keep.
 _DISK_GIB, _DISK_SHARE = 100, 0.75
 _KARPENTER_LABEL = "karpenter.sh/nodepool"
@@ -29,11 +36,31 @@ class Account:
         self._cluster = cluster
         self._lock = asyncio.Lock()
         self._opened: tuple[PoolSpec, Provider] | None = None
+        # By step: its failures in a row, and when it may be tried again.
+        self._resting: dict[str, tuple[int, float]] = {}
         self._advertised: object = None
-        self._read_at = 0.0
+        self._advertised_at = self._read_at = self._good_read_at = 0.0
 
-    def next_read(self) -> float:
-        """Seconds from now."""
+    async def attempt(self, step: str, run: Callable[[], Awaitable[None]]) -> None:
+        """After a failure the step rests, however often the pool is looked at meanwhile."""
+        failures, until = self._resting.get(step, (0, 0.0))
+        if time.time() < until:
+            return
+        try:
+            await run()
+        except GpuyardError as error:
+            log.warning("GpuPool %s: %s", self.ledger.pool.metadata.name, error)
+            self._resting[step] = failures + 1, time.time() + back_off(failures + 2)
+        else:
+            self._resting.pop(step, None)
+
+    def next_look(self) -> float:
+        """Seconds until a read is due, or a step that failed may be tried again."""
+        now = time.time()
+        rests = {step: until - now for step, (_, until) in self._resting.items() if until > now}
+        return min(({"read": self._next_read()} | rests).values())
+
+    def _next_read(self) -> float:
         ledger = self.ledger
         if not self._opened:
             return _SETTLED_SECONDS
@@ -43,7 +70,7 @@ class Account:
 
     async def read_if_due(self) -> None:
         ledger = self.ledger
-        if self._opened and self._opened[0] == ledger.pool.spec and self.next_read() > 0:
+        if self._opened and self._opened[0] == ledger.pool.spec and self._next_read() > 0:
             return
         try:
             async with self._lock:
@@ -53,10 +80,10 @@ class Account:
                     shape = _with_disk(await provider.shape(), ledger.pool.spec)
                     ledger.status = replace(ledger.status, shape=shape)
                 ledger.read(await provider.groups(), time.time())
+                self._good_read_at = time.time()
         except GpuyardError as error:
             cause = error.cause if isinstance(error, CloudError) else Cause.OTHER
-            # Throttling does not make the last read wrong.
-            if cause != Cause.BUSY or not ledger.ready:
+            if cause != Cause.BUSY or time.time() > self._good_read_at + _STALE_SECONDS:
                 ledger.ready = condition(READY, False, cause, str(error))
             self._read_at = 0
             raise
@@ -64,7 +91,7 @@ class Account:
 
     async def place_orders(self) -> None:
         async with self._lock:
-            waiting = [name for name, order in self.ledger.orders.items() if not order.accepted]
+            waiting = [name for name, order in self.ledger.orders.items() if not order.accepted_at]
             results = await asyncio.gather(*map(self._place, waiting), return_exceptions=True)
         for error in filter(None, results):
             raise error
@@ -76,21 +103,26 @@ class Account:
                 async with self._lock:
                     await (await self._provider()).cancel(group.name)
 
-    async def remove(self, member: Member) -> None:
+    async def remove(self, member: Member, is_unused: Callable[[], Awaitable[bool]]) -> bool:
+        """Whether it was deleted. `is_unused` is asked last of all, after any wait for a turn."""
         async with self._lock:
-            self.ledger.take_out(member)
+            if not await is_unused():
+                return False
+            self.ledger.take_out(member, time.time())
             self._read_at = 0
             try:
                 await (await self._provider()).remove(member.group, member.machine.name)
             except GpuyardError:
-                self.ledger.removed.discard(member.machine.name)
+                self.ledger.removed.pop(member.machine.name, None)
                 raise
+        return True
 
     async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
-        if (news := (self.ledger.pool.spec, offers)) != self._advertised:
+        news = self.ledger.pool.spec, offers
+        if news != self._advertised or time.time() > self._advertised_at + _ADVERTISE_SECONDS:
             async with self._lock:
                 await (await self._provider()).advertise(offers)
-            self._advertised = news
+            self._advertised, self._advertised_at = news, time.time()
 
     async def _provider(self) -> Provider:
         pool = self.ledger.pool
@@ -110,7 +142,7 @@ class Account:
                 raise
             await self._back_off(group, Failure(error.cause, str(error)))
         else:
-            order.accepted = True
+            order.accepted_at = time.time()
             await self._cluster.record(ledger.pool, "Growing", f"{group} grows to {order.size}.")
 
     async def _back_off(self, group: str, failure: Failure) -> None:

@@ -16,7 +16,7 @@ from gpuyard.controller.slices import Slices
 from gpuyard.kube import kinds, pools
 from gpuyard.kube.objects import GpuPool, Node
 from gpuyard.model.workload import Workload
-from gpuyard.planner.placement import Host, plan
+from gpuyard.planner.placement import Host, check, plan
 from gpuyard.planner.pools import Purchase, buy
 
 # Pods that come together are planned together: until it has been quiet for the first of these,
@@ -44,7 +44,7 @@ class Buyer:
     def is_wanted(self, node: Node, pool: str, group: str) -> bool:
         """Whether a pod that waits could have this node, were it not leaving."""
         host, kind = self._slices.host(node.metadata.name), pools.host_name(pool, group)
-        waiting = [pod for pod in self._waiting() if kind not in pod.refused]
+        waiting = [p for p in self._waiting() if p.key in self._worthy and kind not in p.refused]
         return bool(host and waiting and plan(waiting, [_steady(host)], time.time()).expected)
 
     def _pod_changed(self, key: str) -> None:
@@ -87,6 +87,9 @@ class Buyer:
                 self._order(ledger, source.group, short)
 
     async def _buy(self, ledgers: Mapping[str, Ledger]) -> None:
+        wanting = [pod for pod in self._waiting() if pod.key in self._worthy]
+        for ledger in ledgers.values():
+            self._learn(ledger, wanting)
         # In this order, a node that arrives or a pod that is bound meanwhile buys too little for a
         # moment, and never too much.
         now = time.time()
@@ -122,21 +125,31 @@ class Buyer:
                 tell(key, reason, message, warning=True)
 
     def _waiting(self) -> list[Workload]:
-        """A pod that an empty node would not do for gets no more of the same."""
         now, found = time.time(), []
         for pod in self._slices.waiting(now):
-            for kind in filter(None, map(self._kind_if_empty, pod.refused)):
-                self._shunned.setdefault(pod.key, {})[kind] = now + _SHUN_SECONDS
             shunned = {kind for kind, end in self._shunned.get(pod.key, {}).items() if end > now}
             found.append(replace(pod, refused=pod.refused | shunned) if shunned else pod)
         return found
 
-    def _kind_if_empty(self, name: str) -> str:
-        node = self._cluster.nodes.get(name)
-        found = self._keeper.membership(node) if node else None
-        if not found or nodes.work_among(self._cluster.pods_on(name)):
-            return ""
-        return pools.host_name(found[0].ledger.pool.metadata.name, found[1].group)
+    def _learn(self, ledger: Ledger, pods: list[Workload]) -> None:
+        """A pod that an empty node would not do for gets no more of the same."""
+        for kind, empty in self._empty_nodes(ledger).items():
+            newest, there = max(empty, key=nodes.arrival_of), {n.metadata.name for n in empty}
+            host, arrived = self._slices.host(newest.metadata.name), nodes.arrival_of(newest)
+            for pod in (each for each in pods if kind not in each.refused):
+                # A node that came while the pod waited is what the next one would be.
+                unfit = host and pod.created <= arrived and check(pod, _steady(host))
+                if unfit or pod.refused & there:
+                    self._shunned.setdefault(pod.key, {})[kind] = time.time() + _SHUN_SECONDS
+
+    def _empty_nodes(self, ledger: Ledger) -> dict[str, list[Node]]:
+        """By the name of their group's future nodes."""
+        found: dict[str, list[Node]] = {}
+        for group, _, node in ledger.members():
+            sound = node and nodes.has_arrived(node) and nodes.is_up(node)
+            if node and sound and not nodes.work_among(self._cluster.pods_on(node.metadata.name)):
+                found.setdefault(pools.host_name(ledger.pool.metadata.name, group), []).append(node)
+        return found
 
 
 def _steady(host: Host) -> Host:

@@ -5,6 +5,7 @@ have been told, by this controller or the one before, so the taint stays.
 """
 
 import time
+from functools import partial
 
 from gpuyard.api import names
 from gpuyard.api.pool import seconds
@@ -19,7 +20,7 @@ from gpuyard.controller.pools.ledger import Ledger, Member
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import Node
-from gpuyard.kube.workloads import Pod, host_of, workload_of
+from gpuyard.kube.workloads import Pod, host_of, seconds_of, workload_of
 from gpuyard.planner.placement import admits
 
 # For the scheduler to see the taint, and to finish a binding that it had begun.
@@ -74,8 +75,7 @@ class Departures:
         ledger, name, now = account.ledger, node.metadata.name, time.time()
         pods = self._cluster.pods_on(name)
         if work := nodes.work_among(pods):
-            gpus = any(pod.asks_for_gpus for pod in work)
-            self._keep(ledger, name, "" if gpus else f"Pod {min(p.key for p in work)} runs there.")
+            self._keep(ledger, name, _of_work(node, work))
             await self._take_back(node)
             return None
         if not member.arrived and member.machine.name not in ledger.condemned:
@@ -110,8 +110,9 @@ class Departures:
         name, least = node.metadata.name, ledger.pool.spec.min
         if why := nodes.pinned(node, self._cluster.gpu_nodes.get(name), pods, time.time()):
             return why
-        if least and member.arrived and not _committed(node):
-            others = (m.node.metadata.name for m in ledger.members() if m.node and m.arrived)
+        if least and member.arrived and nodes.is_up(node) and not _committed(node):
+            there = (m.node for m in ledger.members() if m.node and m.arrived)
+            others = (each.metadata.name for each in there if nodes.is_up(each))
             if sum(other != name and other not in self._tainted_at for other in others) < least:
                 return f"The pool's min is {least}."
         for pod in nodes.lodgers_among(pods):
@@ -131,8 +132,7 @@ class Departures:
 
     async def _finish(self, account: Account, member: Member, node: Node) -> float | None:
         ledger, name = account.ledger, node.metadata.name
-        # From the API server itself. The cache may be behind.
-        pods = await self._cluster.client.list(kinds.POD, Pod, fields=f"spec.nodeName={name}")
+        pods = await self._pods_now(name)
         if nodes.work_among(pods) or self._held(ledger, member, node, pods):
             return _LOOK_AGAIN_SECONDS
         if lodgers := nodes.lodgers_among(pods):
@@ -140,15 +140,19 @@ class Departures:
             staying = [pod.key for pod in lodgers if not await evict(self._cluster, pod, reason)]
             if staying:
                 self._keep(ledger, name, f"Pod {staying[0]} may not be evicted yet.")
-            # On a node that is down, a pod is never seen to end.
-            if staying or nodes.is_up(node):
+            # On a node that is down, a pod is never seen to end. And one that has come since the
+            # taint tolerates it, so that its replacements would keep coming.
+            since = self._tainted_at.get(name, 0)
+            older = any(seconds_of(pod.metadata.creation_timestamp) < since for pod in lodgers)
+            if staying or (older and nodes.is_up(node)):
                 return _LOOK_AGAIN_SECONDS
         if not _committed(node):
             # The change brings us back here, for one more look at its pods.
             await self._taint(node, nodes.DELETING)
             return None
         try:
-            await account.remove(member)
+            if not await account.remove(member, partial(self._is_unused, name)):
+                return _LOOK_AGAIN_SECONDS
         except GpuyardError as error:
             self._keep(ledger, name, f"The cloud did not delete it. {error}")
             raise
@@ -156,6 +160,13 @@ class Departures:
         cause = "was idle" if member.arrived else "got no GPUs"
         await self._cluster.record(ledger.pool, "Removed", f"Node {name} {cause}.")
         return None
+
+    async def _pods_now(self, node: str) -> list[Pod]:
+        """From the API server itself. The cache may be behind."""
+        return await self._cluster.client.list(kinds.POD, Pod, fields=f"spec.nodeName={node}")
+
+    async def _is_unused(self, node: str) -> bool:
+        return not nodes.work_among(await self._pods_now(node))
 
     async def _take_back(self, node: Node) -> None:
         if not _committed(node):
@@ -172,6 +183,13 @@ class Departures:
             self._keeper.loop.add(ledger.pool.metadata.name)
         if why:
             ledger.kept[name] = why
+
+
+def _of_work(node: Node, work: list[Pod]) -> str:
+    first = min(pod.key for pod in work)
+    if not nodes.is_up(node):
+        return f"It is down, and pod {first} may still run. If not, delete that pod with --force."
+    return "" if any(pod.asks_for_gpus for pod in work) else f"Pod {first} runs there."
 
 
 def _committed(node: Node) -> bool:

@@ -4,25 +4,23 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
-from gpuyard.api import names
 from gpuyard.api.meta import Condition, condition, stamped, timestamp
 from gpuyard.api.pool import CAN_GROW, READY
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.loop import Loop
 from gpuyard.controller.pools.account import Account
 from gpuyard.controller.pools.ledger import Ledger, Member
+from gpuyard.controller.pools.missing import Missing
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds, pools
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, Node
 from gpuyard.planner.pools.purchase import POOL_FULL
-
-# A machine may have lost its Node a moment ago, and the cloud be about to say why.
-_MISSING_SECONDS = 30
 
 
 class Keeper:
@@ -35,7 +33,7 @@ class Keeper:
         self._cluster = cluster
         self._node_names: dict[str, str] = {}
         self._provider_ids: dict[str, str] = {}
-        self._missing_since: dict[str, dict[str, float]] = {}
+        self._missing = Missing(cluster, self.accounts)
         cluster.subscribe(kinds.NODE, self._node_changed)
         cluster.subscribe(kinds.GPU_POOL, self._pool_changed)
         cluster.subscribe(kinds.GPU_POLICY, self._policy_changed)
@@ -70,7 +68,6 @@ class Keeper:
             self.accounts[name].ledger.follow(pool)
         else:
             self.accounts.pop(name, None)
-            self._missing_since.pop(name, None)
         self.loop.add(name)
 
     def _policy_changed(self, _: str) -> None:
@@ -89,28 +86,27 @@ class Keeper:
             await self._report(account.ledger)
         # On a large and busy pool, this leaves half of the time to everything else.
         await asyncio.sleep(min(time.thread_time() - began, 0.5))
-        return max(account.next_read(), 0)
+        return max(account.next_look(), 0)
 
     def _tell(self, name: str) -> None:
         for listener in self.listeners:
             listener(name)
 
     async def _deal(self, account: Account) -> None:
+        """A step that keeps failing holds up no other, since that may be its remedy."""
         ledger = account.ledger
-        try:
-            if ledger.scales:
-                await account.place_orders()
-        finally:
-            await account.read_if_due()
         if ledger.scales:
-            await account.cancel_failed_orders()
-            await self._remove_the_missing(account)
+            await account.attempt("order", account.place_orders)
+        await account.attempt("read", account.read_if_due)
+        if ledger.scales:
+            await account.attempt("cancel", account.cancel_failed_orders)
+            await account.attempt("remove", partial(self._missing.remove, account))
         else:
             ledger.orders.clear()
-        if ledger.ready and ledger.ready.status == "True" and not ledger.pool.deleting:
+        if ledger.ready and ledger.ready.status == "True":
             offers = self._offers(ledger.view(time.time()))
             ledger.status = replace(ledger.status, offer=next(iter(offers.values()), {}))
-            await account.advertise(offers)
+            await account.attempt("advertise", partial(account.advertise, offers))
 
     def _offers(self, pool: GpuPool) -> dict[str, dict[str, int]]:
         policies, offers = self._cluster.read_policies(), {}
@@ -118,40 +114,6 @@ class Keeper:
             with suppress(GpuyardError):
                 offers[group.name] = pools.prospect_of(pool, group, policies, ()).offer
         return offers
-
-    async def _remove_the_missing(self, account: Account) -> None:
-        """Machines that never joined the cluster."""
-        ledger, now = account.ledger, time.time()
-        name, timeout = ledger.pool.metadata.name, ledger.pool.spec.boot_timeout
-        missing = {each.machine.name: each for each in ledger.members() if not each.node}
-        old = self._missing_since.get(name, {})
-        since = self._missing_since[name] = {key: old.get(key, now) for key in missing}
-        for key, member in missing.items():
-            deadline = ledger.deadline_of(member)
-            if now < (deadline if since[key] <= deadline else since[key] + _MISSING_SECONDS):
-                continue
-            why = f"Machine {key} did not join the cluster within {timeout}."
-            if stray := self._stray(name, member):
-                why += f" It stays, as it may be node {stray}, whose providerID differs."
-            if ledger.condemn(member, why):
-                await self._cluster.record(ledger.pool, "NeverJoined", why, warning=True)
-            if not stray and not self._node_of(member.machine.provider_id):
-                await account.remove(member)
-
-    def _stray(self, pool: str, member: Member) -> str:
-        """A Node that could be this machine, and that would lose its pods with it."""
-        last_part = member.machine.provider_id.lower().rpartition("/")[2]
-        for node in self._cluster.nodes.values():
-            name, provider_id = node.metadata.name, node.spec.provider_id.lower()
-            alike = (
-                node.metadata.labels.get(names.POOL_LABEL) == pool
-                or name == member.machine.name
-                or (last_part and provider_id.endswith(f"/{last_part}"))
-                or (not provider_id and self._cluster.gpu_nodes.get(name))
-            )
-            if alike and not any(a.ledger.knows(provider_id) for a in self.accounts.values()):
-                return name
-        return ""
 
     async def _report(self, ledger: Ledger) -> None:
         now = time.time()

@@ -20,8 +20,8 @@ from gpuyard.kube.workloads import seconds_of
 
 _FIRST_BACK_OFF = 300
 _LONGEST_BACK_OFF = 1800
-# An order stands in for the cloud's own count for this long. Reads can lag behind writes.
-_ORDER_SECONDS = 120
+# For this long, a write that the cloud has accepted outweighs a read that does not show it.
+_LAG_SECONDS = 120
 # Between the cloud's clock and ours.
 _SKEW_SECONDS = 30
 
@@ -39,8 +39,7 @@ class Member(NamedTuple):
 @dataclass
 class Order:
     size: int
-    placed: float
-    accepted: bool = False
+    accepted_at: float | None = None
 
 
 @dataclass
@@ -53,11 +52,12 @@ class Ledger:
     # None until the first read has ended, one way or the other.
     ready: Condition | None = None
     orders: dict[str, Order] = field(default_factory=dict)
-    # By machine name: those that we have had deleted, and those whose GPUs will not come.
-    removed: set[str] = field(default_factory=set)
+    # By machine name: when we had it deleted, and those whose GPUs will not come.
+    removed: dict[str, float] = field(default_factory=dict)
     condemned: set[str] = field(default_factory=set)
     kept: dict[str, str] = field(default_factory=dict)
     _first_seen: dict[str, float] = field(default_factory=dict)
+    _missing_since: dict[str, float] = field(default_factory=dict)
     _by_id: dict[str, tuple[str, Machine]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -87,7 +87,12 @@ class Ledger:
             for machine in group.machines
             if machine.provider_id
         }
-        self.removed &= there
+        # A deletion can be accepted and still fail. The machine is then ours to delete again.
+        self.removed = {
+            name: at
+            for name, at in self.removed.items()
+            if name in there and now < at + _LAG_SECONDS
+        }
         self.condemned &= there
         self._first_seen = {name: self._first_seen.get(name, now) for name in there}
         self.orders = {
@@ -95,7 +100,7 @@ class Ledger:
             for group in groups
             if (order := self.orders.get(group.name))
             and order.size > self._size_in_cloud(group)
-            and now < order.placed + _ORDER_SECONDS
+            and now < (order.accepted_at or now) + _LAG_SECONDS
         }
         for group in groups:
             short = self.size_of(group) > len(self._up(group))
@@ -136,12 +141,14 @@ class Ledger:
 
     def order(self, name: str, count: int, now: float) -> None:
         group = next(each for each in self.groups or () if each.name == name)
-        self.orders[name] = Order(self.size_of(group) + count, now)
-        self._note(name, ordered_at=int(now))
+        # More pods must not put off the time-out of an order that the cloud does not accept.
+        if name not in self.orders or self.orders[name].accepted_at:
+            self._note(name, ordered_at=int(now))
+        self.orders[name] = Order(self.size_of(group) + count)
 
-    def take_out(self, member: Member) -> None:
+    def take_out(self, member: Member, now: float) -> None:
         """Call it before the cloud is told, so that no order is sized with the machine in it."""
-        self.removed.add(member.machine.name)
+        self.removed[member.machine.name] = now
         if order := self.orders.get(member.group):
             order.size -= 1
 
@@ -174,10 +181,23 @@ class Ledger:
         return True
 
     def deadline_of(self, member: Member) -> float:
-        """For its GPUs to come."""
+        """For its GPUs to come. An adopted machine, or a Node made anew, gets the whole time."""
+        timeout = seconds(self.pool.spec.boot_timeout)
         joined = seconds_of(member.node.metadata.creation_timestamp) if member.node else 0
         began = member.machine.created or joined or self._first_seen[member.machine.name]
-        return began + seconds(self.pool.spec.boot_timeout)
+        deadline = max(began, seconds_of(self.pool.metadata.creation_timestamp)) + timeout
+        return deadline if joined <= deadline else joined + timeout
+
+    def missing(self, now: float) -> Iterator[tuple[Member, bool]]:
+        """Those that have had no Node for the boot timeout, and whether they never had one."""
+        members = {each.machine.name: each for each in self.members() if not each.node}
+        self._missing_since = {name: self._missing_since.get(name, now) for name in members}
+        for name, member in members.items():
+            since, deadline = self._missing_since[name], self.deadline_of(member)
+            # A spot machine that is taken back loses its Node first, and is no failed boot.
+            new = since <= deadline
+            if now >= (deadline if new else since + seconds(self.pool.spec.boot_timeout)):
+                yield member, new
 
     def condemn(self, member: Member, why: str, *, whole_image: bool = False) -> bool:
         """Whether that is news."""

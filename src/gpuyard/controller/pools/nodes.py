@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from gpuyard.api import gpunode, names
@@ -31,6 +32,13 @@ def is_up(node: Node) -> bool:
 
 def has_arrived(node: Node) -> bool:
     return names.ARRIVED_ANNOTATION in node.metadata.annotations
+
+
+def arrival_of(node: Node) -> float:
+    """In Unix seconds, or 0 if that is not known."""
+    with suppress(ValueError):
+        return seconds_of(node.metadata.annotations.get(names.ARRIVED_ANNOTATION))
+    return 0
 
 
 def taint_of(node: Node, key: str) -> Taint | None:

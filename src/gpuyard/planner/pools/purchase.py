@@ -166,6 +166,9 @@ def _hindrance(pod: Workload, sources: Sequence[Source]) -> Hindrance:
         host, pool = source.prospect.host, source.pool
         if source.closed and not source.prospect.offer:
             faults.setdefault(pool, source.closed.message)
+        elif host.name in pod.refused and not check(replace(pod, refused=frozenset()), host):
+            cause = "The pod's FailedScheduling Event says why."
+            faults.setdefault(pool, f"An empty node of pool {pool} did not get the pod. {cause}")
         elif obstacle := check(pod, host):
             said = obstacle.message.replace(f"Node {host.name}", f"A new node of pool {pool}", 1)
             faults.setdefault(pool, said)
