@@ -192,4 +192,6 @@ def outside_controller(sandbox, env):
         finally:
             controller.stop()
             print(controller.log())
+            # The pod that comes back must find no pool: it has no loopback endpoint.
+            kubectl("delete", "gpupools", "--all")
             kubectl("scale", deployment, f"--replicas={replicas}")

@@ -45,8 +45,6 @@ def run(cluster, rig):
 def controller(cluster, rig):
     with outside_controller(cluster.sandbox, rig.controller_env) as controller:
         yield controller
-        # Its own pod, which comes back next, must find no pool to look for in the real Azure.
-        cluster.sandbox.kubectl("delete", "gpupools", "--all")
 
 
 def identity(cluster):

@@ -1220,7 +1220,7 @@
                   type: object
                   additionalProperties:
                     type: string
-                  description: By node, why one that runs no GPU pod is not removed.
+                  description: By node, why one that does no GPU work is not removed.
                 failedBoots:
                   type: integer
                   format: int64

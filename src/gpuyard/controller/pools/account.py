@@ -64,7 +64,8 @@ class Account:
         ledger = self.ledger
         if not self._opened:
             return _SETTLED_SECONDS
-        settled = ledger.size == sum(member.arrived for member in ledger.members())
+        machines = sum(len(group.machines) for group in ledger.groups or ())
+        settled = machines == ledger.size == sum(member.arrived for member in ledger.members())
         every = _SETTLED_SECONDS if settled else self._opened[1].poll_seconds
         return self._read_at + every - time.time()
 
