@@ -78,6 +78,7 @@ class Agent:
         self._prepared: Hardware | None = None
         self._serving: asyncio.Task[None] | None = None
         self._started = self._stopped = False
+        self._unsaved = ""
         self._timings = Timings()
 
         kubelet = PodResources(directories.find(root.locate, "pod-resources"))
@@ -206,7 +207,10 @@ class Agent:
         if not self._plugins.standing_back:
             self._serve(hardware, () if self._reboot.wanted else offered.devices)
         # Before kubelet hears of anything, so that no later agent checks a device that is out.
-        state.save(self._settings.root, self._state)
+        unsaved = state.save(self._settings.root, self._state)
+        if unsaved and unsaved != self._unsaved:
+            log.warning("%s", unsaved)
+        self._unsaved = unsaved
 
         self._status = status = self._report(hardware, intent)
         labels = self._features | offered.labels

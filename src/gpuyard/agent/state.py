@@ -1,5 +1,6 @@
 """What the agent remembers on the node. It fills gaps, and is never trusted over the hardware."""
 
+import errno
 import logging
 
 import msgspec
@@ -79,8 +80,18 @@ def _was_lost(card: Card) -> bool:
     return card.problem is not None and card.problem.reason in (problems.LOST, problems.HUNG)
 
 
-def save(root: Root, state: State) -> None:
+def save(root: Root, state: State) -> str:
+    """Returns why it could not, or nothing."""
+    path, content = root.locate(PATH), msgspec.json.encode(state)
     try:
-        write_atomically(root.locate(PATH), msgspec.json.encode(state))
+        try:
+            write_atomically(path, content)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # The old file may vouch for a GPU that has failed since, and its room may be enough.
+            path.unlink(missing_ok=True)
+            write_atomically(path, content)
     except OSError as error:
-        log.warning("Cannot write %s (%s). The next agent will validate again.", PATH, error)
+        return f"Cannot write {PATH} ({error}). The next agent will not know of new faults."
+    return ""

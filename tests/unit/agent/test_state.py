@@ -1,3 +1,6 @@
+import errno
+from pathlib import Path
+
 import pytest
 
 from gpuyard.agent import state
@@ -50,3 +53,19 @@ def test_a_card_that_is_gone_after_a_boot_is_kept_only_if_it_had_failed(tmp_path
 def test_a_damaged_file_means_starting_from_the_hardware(tmp_path, text, caplog):
     assert load(tmp_path, text, "first") == state.State(boot_id="first")
     assert state.PATH in caplog.text
+
+
+@pytest.mark.parametrize("room", [1, 0], ids=["for one file", "for none"])
+def test_a_full_disk_leaves_no_proof_of_a_gpu_that_has_lost_it(tmp_path, monkeypatch, room):
+    found, root, write = load(tmp_path, VERSION_1, "first"), Root(tmp_path), Path.write_bytes
+
+    def on_a_small_disk(path, content):
+        if (root / state.PATH).exists() >= room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", on_a_small_disk)
+    found.proofs = {}
+    complaint = state.save(root, found)
+    assert state.load(root, set()) == (found if room else state.State(boot_id="first"))
+    assert ("No space left" in complaint) == (not room)
