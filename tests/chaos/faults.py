@@ -1,5 +1,6 @@
 """The faults, and the seeded order in which they come."""
 
+import itertools
 import signal
 import time
 from collections import Counter
@@ -43,6 +44,10 @@ KINDS = (
     "break gpu",
     "edit policy",
 )
+# Kubernetes' own watches back off for up to a minute after a few of these, and forget that only
+# after two quiet minutes. Until then no pod starts, so more of them would leave little to check.
+_RARE = ("kill api server", "expire watches")
+_ROUNDS_APART = 4
 _GPU_FAULTS = (("xid", 119), ("lost", None), ("ecc", None), ("hang", None))
 _DAMAGE = (b"", b'{"version": 1, "cards": {"0000', b"\0" * 4096, b'{"cards": 7}', b"[" * 10**5)
 _OUTAGE_SECONDS = (2, 6)
@@ -59,14 +64,21 @@ class Faults:
         self._node = cluster.sandbox.node
         self._control_plane = outages.ControlPlane(cluster.sandbox)
         self._rng = rng
-        self._round = []
         self._lasting = {}
         self._policies = {}
 
-    def inject(self):
-        """The next fault. Each kind comes once before any comes again."""
-        self._round = self._round or self._rng.sample(KINDS, len(KINDS))
-        kind, node = self._round.pop(), self._rng.choice(list(POLICIES))
+    def rounds(self):
+        """Lists of kinds. The first has all, and the rare ones come in a round's first half."""
+        for number in itertools.count():
+            order = [kind for kind in KINDS if kind not in _RARE]
+            self._rng.shuffle(order)
+            turn, rest = divmod(number, _ROUNDS_APART)
+            for kind in _RARE if number == 0 else () if rest else [_RARE[turn % 2]]:
+                order.insert(self._rng.randrange(len(order) // 2), kind)
+            yield order
+
+    def inject(self, kind):
+        node = self._rng.choice(list(POLICIES))
         print(f"{now():.2f} {kind} ({node})")
         self.done[kind] += 1
         for each, (until, cause) in list(self._lasting.items()):

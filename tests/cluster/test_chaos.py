@@ -70,11 +70,14 @@ def test_no_fault_harms_a_pod_and_the_cluster_comes_to_rest(cluster):
         with repeating(witness.look, 0.2), repeating(churn.step, 0.3):
             eventually(lambda: check().runs, seconds=120, every=0.5)
             began = now()
-            while len(faults.done) < len(KINDS) or now() < began + SECONDS:
-                time.sleep(rng.uniform(*PAUSE_SECONDS))
-                faults.inject()
-                release_struck_out(cluster, OFFERS)
-                check()
+            for kinds in faults.rounds():
+                for kind in kinds:
+                    time.sleep(rng.uniform(*PAUSE_SECONDS))
+                    faults.inject(kind)
+                    release_struck_out(cluster, OFFERS)
+                    check()
+                if now() > began + SECONDS:
+                    break
             faults.end()
             lasted = now() - began
             churn.drain()
