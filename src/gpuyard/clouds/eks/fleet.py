@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 from gpuyard.api import names
@@ -28,15 +28,16 @@ class Fleet:
         self.pool, self.spec, self.eks = pool, spec, spec.eks
         self.cluster = spec.eks.cluster
         self.aws = Aws(spec.eks.region)
+        self._describe = cache(partial(instances.with_gpus, self.aws))
 
     def with_spec(self, spec: PoolSpec) -> "Fleet":
         other = copy(self)
         other.spec = spec
         return other
 
-    @cached_property
+    @property
     def machine(self) -> instances.InstanceType:
-        return instances.with_gpus(self.aws, self.spec.instance_type)
+        return self._describe(self.spec.instance_type)
 
     def read(self) -> list[NodeGroup]:
         """In the order of `adopt` or of `zones`."""
@@ -62,14 +63,15 @@ class Fleet:
         discovery = tags.discovery(self.cluster).keys() & group.scaling_tags.keys()
         return self.spec.scaler == "gpuyard" and bool(discovery)
 
-    def cloud_labels(self, group: str, zone: str, spot: bool) -> dict[str, str]:
-        """What EKS and kubelet put on a node."""
+    def cloud_labels(self, group: str, zone: str, spot: bool, type: str = "") -> dict[str, str]:
+        """What EKS and kubelet put on a node of that type, or of the pool's."""
+        machine = self._describe(type or self.spec.instance_type)
         return {
             "eks.amazonaws.com/nodegroup": group,
             "eks.amazonaws.com/capacityType": "SPOT" if spot else "ON_DEMAND",
-            "kubernetes.io/arch": "arm64" if self.machine.arm else "amd64",
+            "kubernetes.io/arch": "arm64" if machine.arm else "amd64",
             "kubernetes.io/os": "linux",
-            "node.kubernetes.io/instance-type": self.machine.name,
+            "node.kubernetes.io/instance-type": machine.name,
             "topology.kubernetes.io/region": self.aws.region,
             **({"topology.kubernetes.io/zone": zone} if zone else {}),
         }
@@ -85,6 +87,8 @@ class Fleet:
         ]
         if not self.spec.adopt and STARTUP not in taints:
             taints.append(STARTUP)  # A custom image has it in its user data.
+        # Its own, since whoever deletes a pool need not know the type.
+        type = next(iter(group.eks.get("instanceTypes") or ()), "")
         short = scaling and len(sizing.live(scaling)) < group.size
         name = scaling["AutoScalingGroupName"] if scaling else ""
         claims = (each.claim(name, group.scaling_tags) for each in autoscalers)
@@ -93,7 +97,7 @@ class Fleet:
             zone=zone,
             size=group.size,
             machines=self._machines(group),
-            labels=self.cloud_labels(group.name, zone, spot) | group.eks.get("labels", {}),
+            labels=self.cloud_labels(group.name, zone, spot, type) | group.eks.get("labels", {}),
             taints=tuple(taints),
             failure=failures.latest(self.aws, group.eks, scaling) if scaling and short else None,
             owner=next(filter(None, claims), ""),
