@@ -21,6 +21,7 @@ from tests.cluster.policy_api import apply
 from tests.cluster.pools import ask_provider, outside_controller
 from tests.commands import as_json, findings, gpuyard
 
+HEAD = {"apiVersion": names.API_VERSION, "kind": "GpuPool"}
 L4 = "--gpus l4:1 --max 2"
 
 
@@ -167,6 +168,10 @@ def test_a_pool_whose_object_is_gone_is_deleted_by_its_flags(cluster, cloud, run
     run(f"pool create l4 {L4} --no-wait")
     cluster.api("delete", kinds.GPU_POOL, "l4")
     assert "give the flags" in run("pool delete l4 --yes", 1)
+    heir = {"provider": "sandbox", "instanceType": "l4:1", "max": 1, "adopt": ["l4"]}
+    cluster.create(HEAD | {"metadata": {"name": "heir"}, "spec": heir})
+    assert "belongs to the pool heir" in run("pool delete l4 --yes --provider sandbox", 1)
+    cluster.api("delete", kinds.GPU_POOL, "heir")
     assert cloud.inventory() == {"l4"}
     run("pool delete l4 --yes --provider sandbox")
     assert not cloud.inventory()
@@ -220,7 +225,7 @@ def test_why_status_and_doctor_follow_the_scaler(cluster, cloud, run, tmp_path):
 
 def test_apply_makes_no_group_and_create_then_does(cluster, cloud, run):
     spec = {"provider": "sandbox", "instanceType": "l4:1", "max": 2}
-    head = {"apiVersion": names.API_VERSION, "kind": "GpuPool", "metadata": {"name": "l4"}}
+    head = HEAD | {"metadata": {"name": "l4"}}
     assert "makes no group" in apply(cluster, yaml.safe_dump(head | {"spec": spec})).output
     assert (cloud.inventory(), spec_of(cluster, "l4")) == (set(), spec)
     run("pool create l4 --no-wait")

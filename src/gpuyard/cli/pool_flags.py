@@ -139,6 +139,10 @@ class Given:
         if self.provider:
             self._refuse_foreign(self.provider)
         _checked(replace(ANY, **given))
+        for value in values.values():
+            for word in value if isinstance(value, tuple) else [value]:
+                if not str(word).isprintable():
+                    raise UsageError(f"{word!r} has a character that cannot be printed.")
 
     def onto(self, old: PoolSpec) -> PoolSpec:
         """What is not given stays as it is. Labels are added to those that are there."""

@@ -1,16 +1,10 @@
 import pytest
 
 from gpuyard.compat import policies
-from gpuyard.compat.strict import InvalidFileError
+from tests.unit.compat.test_policies import refused
 
 HEAD = "apiVersion: gpuyard.io/v1alpha1\nkind: GpuPool\nmetadata: {name: a}\n"
 SPEC = "spec:\n  provider: openshift\n  instanceType: g6.xlarge\n  max: 2\n"
-
-
-def refused(found):
-    with pytest.raises(InvalidFileError) as caught:
-        policies.manifests(found)
-    return [str(each) for each in caught.value.remarks]
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ def flags(line):
         ("create a --taint :NoSchedule", "'' cannot be a key"),
         ("create a --taint a=1:NoExecute --taint a=2:NoExecute", "has that effect already"),
         ("create a --zone x --zone x", "--zone: 'x' is empty, or is given twice."),
+        ("create a --subnet 'a\udcff'", "cannot be printed"),
         ("create a --type ''", "The type of machine is empty."),
         ("create a --type x --gpus l4:1", "--gpus takes the place of --type."),
         ("create a --provider eks --gpus l4:1", "--gpus is for sandbox, and this pool is on eks."),

@@ -19,7 +19,7 @@ from gpuyard.kube.pools import DaemonSet, daemons_of
 from gpuyard.kube.workloads import host_of
 from gpuyard.model.pool import Path, built_in, changes, told
 from gpuyard.operate.pools import settings, stored
-from gpuyard.operate.pools.members import members
+from gpuyard.operate.pools.members import members, refuse_taken
 from gpuyard.planner.placement import admits
 from gpuyard.planner.pools import Prospect, prospect
 
@@ -40,15 +40,15 @@ async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
     settings.check_name(name)
     settings.check(spec)
     pools = {each.metadata.name: each for each in await stored.read(client)}
-    old = pools.pop(name, None)
+    old, others = pools.pop(name, None), list(pools.values())
     if old:
         fixed = changes(old.spec, spec).keys() & {("provider",), ("instanceType",)}
         _refuse_changes(old, spec, sorted(fixed))
-    _refuse_taken(spec, spec.adopt, list(pools.values()))
+    refuse_taken(spec, spec.adopt, others)
     await client.apply(_manifest(name, spec), dry_run=True)
 
     blueprint = await provider_of(name, spec, client).plan_create()
-    _refuse_taken(spec, [group.name for group in blueprint.groups], list(pools.values()))
+    refuse_taken(spec, [group.name for group in blueprint.groups], others)
     _refuse_owned(spec, blueprint.groups)
     if old:
         # What the provider only fills in, or makes of the same flags as before, is no change.
@@ -56,7 +56,7 @@ async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
         if built_in(asked) and await provider_of(name, old.spec, client).groups():
             _refuse_changes(old, spec, built_in(asked))
 
-    warnings = [each async for each in _homeless(client, name, blueprint, list(pools.values()))]
+    warnings = [each async for each in _homeless(client, name, blueprint, others)]
     try:
         future = await _prospect(client, name, blueprint)
     except GpuyardError as error:
@@ -102,16 +102,6 @@ def _refuse_changes(old: GpuPool, spec: PoolSpec, paths: Sequence[Path]) -> None
             f"cannot be changed to {told(spec, paths)}.",
             "Nothing was changed. Make another pool, and delete this one once it is empty.",
         )
-
-
-def _refuse_taken(spec: PoolSpec, groups: Sequence[str], others: Sequence[GpuPool]) -> None:
-    for other in others:
-        its = {*other.spec.adopt, *(group.name for group in other.status.groups)}
-        if other.spec.provider == spec.provider and (shared := sorted(its.intersection(groups))):
-            raise GpuyardError(
-                f"The group {shared[0]} belongs to the pool {other.metadata.name}.",
-                "Nothing was changed. A group can be in one pool only.",
-            )
 
 
 def _refuse_owned(spec: PoolSpec, groups: Sequence[Group]) -> None:

@@ -22,7 +22,7 @@ from gpuyard.kube.objects import GpuPool, Node, Taint
 from gpuyard.model.pool import changes, told
 from gpuyard.model.words import some
 from gpuyard.operate.pools import stored
-from gpuyard.operate.pools.members import members
+from gpuyard.operate.pools.members import members, refuse_taken
 
 _LEAVING = Taint(names.LEAVING_TAINT, names.LEAVING_FOR_GOOD, "NoSchedule")
 # For the scheduler to see the taint, and to finish a binding that it had begun.
@@ -57,6 +57,9 @@ async def plan_delete(
             f"Neither the cluster nor the cloud has anything of a pool {name!r}.",
             "Check the name, the context, and the flags that name the cloud.",
         )
+    if not spec.adopt:
+        others = (each for each in await stored.read(client) if each.metadata.name != name)
+        refuse_taken(spec, [group.name for group in groups], others)
     ours = members(name, groups, await client.list(kinds.NODE, Node))
     gpu_pods = await _gpu_pods(client, ours)
     _refuse_busy(name, () if force else gpu_pods)

@@ -1,10 +1,12 @@
-"""The Nodes of a pool."""
+"""Which nodes and groups are a pool's."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from gpuyard.api import names
+from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.provider import Group
-from gpuyard.kube.objects import Node
+from gpuyard.errors import GpuyardError
+from gpuyard.kube.objects import GpuPool, Node
 
 
 def members(pool: str, groups: Iterable[Group], nodes: Iterable[Node]) -> list[str]:
@@ -16,3 +18,13 @@ def members(pool: str, groups: Iterable[Group], nodes: Iterable[Node]) -> list[s
         if node.metadata.labels.get(names.POOL_LABEL) == pool
         or node.spec.provider_id.lower() in ids
     ]
+
+
+def refuse_taken(spec: PoolSpec, groups: Collection[str], others: Iterable[GpuPool]) -> None:
+    for other in others:
+        its = {*other.spec.adopt, *(group.name for group in other.status.groups)}
+        if other.spec.provider == spec.provider and (shared := sorted(its.intersection(groups))):
+            raise GpuyardError(
+                f"The group {shared[0]} belongs to the pool {other.metadata.name}.",
+                "Nothing was changed. A group can be in one pool only.",
+            )

@@ -96,11 +96,9 @@ def _no_pool(
     if nowhere:
         # A pool whose offer is not known may well be the one that has it.
         unknown = next((s.closed for s in scene.sources if s.closed and not s.prospect.offer), None)
-        return (
-            _held_back(unknown, here)
-            if unknown
-            else replace(nowhere, cause=f"{here.cause} {cause}")
-        )
+        if unknown:
+            return _held_back(unknown, here)
+        return replace(nowhere, cause=f"{here.cause} {cause}")
     return Answer(NO_POOL, cause, _pool_fix(work, scene.sources))
 
 
