@@ -1,0 +1,375 @@
+"""What clouds/provider.py promises, asked of every provider through its real SDK."""
+
+import asyncio
+import itertools
+import os
+import re
+from contextlib import contextmanager
+from importlib import import_module
+from typing import get_args
+from unittest import mock
+
+import msgspec
+import pytest
+
+from gpuyard.api import names
+from gpuyard.api.pool import PoolTaint, ProviderName
+from gpuyard.clouds import provider_of
+from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.errors import GpuyardError
+from gpuyard.kube.client import Client
+from gpuyard.model.workload import Taint
+from gpuyard.operate.pools import plan_create
+from tests.cluster.helpers import GPU, eventually
+from tests.cluster.policy_api import policy_api
+from tests.commands import gpuyard
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def sandbox(start_sandbox):
+    """Its own, since OpenShift's kinds change what a cluster is taken for."""
+    with start_sandbox(install=False) as sandbox, policy_api(sandbox):
+        yield sandbox
+
+
+@pytest.fixture(scope="module", params=get_args(ProviderName))
+def rig(request, sandbox):
+    module = import_module(f"tests.clouds.{request.param}")
+    with module.rig(sandbox) as rig, mock.patch.dict(os.environ, rig.env):
+        yield rig
+
+
+class Pool:
+    """A provider with blocking calls. After `restart` it has only the cloud to ask."""
+
+    def __init__(self, runner, client, spec):
+        self.name = f"p{next(_numbers)}"
+        self.spec = spec
+        self.run = runner.run
+        self.client = client
+        self.restart()
+
+    def restart(self):
+        self._provider = provider_of(self.name, self.spec, self.client)
+
+    def __getattr__(self, call):
+        return lambda *arguments: self.run(getattr(self._provider, call)(*arguments))
+
+    def patiently(self, call, *arguments):
+        """Repeats a call for as long as the cloud is busy, as the controller does."""
+
+        def attempt():
+            try:
+                return [getattr(self, call)(*arguments)]
+            except CloudError as error:
+                if error.cause != Cause.BUSY:
+                    raise
+                return []
+
+        return eventually(attempt)[0]
+
+    def create(self):
+        blueprint = self.plan_create()
+        self.carry_out(blueprint.steps)
+        self.spec = blueprint.spec
+        self.restart()
+        return blueprint
+
+    def delete(self):
+        self.carry_out(self.plan_delete())
+
+    def carry_out(self, steps):
+        for step in steps:
+            self.run(step.run())
+
+    def group(self, name):
+        return next(group for group in self.groups() if group.name == name)
+
+    def settled(self, name, size):
+        """The names of its machines, once it has just that many and all are up."""
+
+        def reached():
+            group = self.group(name)
+            assert (group.size, [m.state for m in group.machines]) == (size, ["up"] * size), group
+            assert all(machine.provider_id for machine in group.machines), group
+            return [group]
+
+        (group,) = eventually(reached)
+        assert group.failure is None
+        return {machine.name for machine in group.machines}
+
+    def grown(self, name, size):
+        self.patiently("grow", name, size)
+        return self.settled(name, size)
+
+
+@contextmanager
+def pools_of(rig, sandbox):
+    """Gives `new(**changes)`, for a pool of which nothing exists yet. Deletes them afterwards."""
+    pools, client = [], Client(sandbox.connection())
+    with asyncio.Runner() as runner:
+        runner.run(client.__aenter__())
+
+        def new(**changes):
+            pools.append(Pool(runner, client, rig.spec(**changes)))
+            return pools[-1]
+
+        yield new
+        for pool in pools:
+            pool.delete()
+        runner.run(client.__aexit__())
+
+
+@pytest.fixture
+def new_pool(rig, sandbox):
+    with pools_of(rig, sandbox) as new:
+        yield new
+
+
+@pytest.fixture(scope="module")
+def shared_pool(rig, sandbox):
+    with pools_of(rig, sandbox) as new:
+        pool = new()
+        pool.first = pool.create().groups[0].name
+        yield pool
+
+
+@pytest.fixture
+def pool(rig, shared_pool):
+    """Made, and empty. `first` is the name of its first group."""
+    pool = shared_pool
+    yield pool
+    rig.throttle(0)
+    rig.fail_orders(None)
+    for machine in pool.group(pool.first).machines:
+        pool.patiently("remove", pool.first, machine.name)
+    pool.settled(pool.first, 0)
+
+
+def assert_discreet(text, rig):
+    secrets = [v for k, v in rig.env.items() if re.search("SECRET|_TOKEN$|PASSWORD|KEY_ID", k)]
+    assert not [secret for secret in secrets if secret in text]
+    assert not re.search(r"Bearer \S|Signature=|Authorization", text)
+
+
+def test_planning_changes_nothing(rig, new_pool):
+    before, pool = rig.inventory(), new_pool(min=1)
+    blueprint = pool.plan_create()
+    assert blueprint.steps
+    assert blueprint.groups
+    assert blueprint.shape.gpus == 1
+    assert all(blueprint.shape.allocatable[each] > 0 for each in ("cpu", "memory", "pods"))
+    assert not pool.plan_delete()
+    assert not pool.groups()
+    assert rig.inventory() == before
+
+
+@pytest.mark.parametrize("which", ["unknown_type", "cpu_type"])
+def test_a_type_that_is_unknown_or_has_no_gpu_is_refused_by_name(rig, new_pool, which):
+    before, wrong = rig.inventory(), getattr(rig, which)
+    with pytest.raises(GpuyardError) as caught:
+        new_pool(instance_type=wrong).plan_create()
+    assert wrong.partition(":")[0] in caught.value.message
+    assert_discreet(str(caught.value), rig)
+    assert rig.inventory() == before
+
+
+def test_groups_come_as_planned_and_deleting_leaves_the_cloud_as_it_was(rig, new_pool):
+    before = rig.inventory()
+    pool = new_pool(min=2, labels={"team": "a"}, taints=(PoolTaint(key="team", value="a"),))
+    blueprint = pool.create()
+    groups = pool.groups()
+    assert [(g.name, g.zone) for g in groups] == [(g.name, g.zone) for g in blueprint.groups]
+    for group, planned in zip(groups, blueprint.groups, strict=True):
+        assert group.labels.items() >= {names.POOL_LABEL: pool.name, "team": "a"}.items()
+        assert Taint("team", "a") in group.taints
+        assert (group.labels, set(group.taints)) == (planned.labels, set(planned.taints))
+        assert not group.owner
+    assert sum(len(pool.settled(group.name, group.size)) for group in groups) == 2
+    assert pool.shape() == blueprint.shape
+
+    again = pool.plan_create()
+    assert not again.steps
+    assert again.spec == blueprint.spec
+
+    made = rig.inventory()
+    steps = pool.plan_delete()
+    assert rig.inventory() == made > before
+    pool.carry_out(steps)
+    assert not pool.groups()
+    assert not pool.plan_delete()
+    eventually(lambda: rig.inventory() == before)
+
+
+def test_creating_and_deleting_resume_after_every_step(rig, new_pool):
+    """Each step runs twice, as when its answer was lost, and then a new process takes over."""
+    before, pool = rig.inventory(), new_pool()
+    for plan in (lambda: pool.plan_create().steps, lambda: pool.plan_delete()):
+        steps = plan()
+        assert steps
+        while steps:
+            pool.carry_out([steps[0], steps[0]])
+            pool.restart()
+            left = plan()
+            assert len(left) < len(steps), [step.title for step in left]
+            steps = left
+    eventually(lambda: rig.inventory() == before)
+
+
+def test_a_pool_that_was_made_only_in_part_can_be_deleted(rig, new_pool):
+    before, pool = rig.inventory(), new_pool()
+    pool.carry_out(pool.plan_create().steps[:1])
+    pool.restart()
+    pool.delete()
+    eventually(lambda: rig.inventory() == before)
+
+
+def test_deleting_a_pool_leaves_another_whole(rig, pool, new_pool):
+    machines, before = pool.grown(pool.first, 1), rig.inventory()
+    other = new_pool()
+    assert not {group.name for group in other.create().groups} & {g.name for g in pool.groups()}
+    other.delete()
+    eventually(lambda: rig.inventory() == before)
+    assert not pool.plan_create().steps
+    assert pool.settled(pool.first, 1) == machines
+
+
+def test_growing_never_shrinks_and_removing_takes_just_the_named_machine(pool):
+    first, machines = pool.first, pool.grown(pool.first, 3)
+    for size in (3, 1, 0):
+        pool.patiently("grow", first, size)
+    pool.patiently("cancel", first)
+    assert pool.settled(first, 3) == machines
+    assert len({machine.provider_id.lower() for machine in pool.group(first).machines}) == 3
+
+    # Neither the oldest nor the newest, which are what a cloud would choose by itself.
+    chosen = sorted(pool.group(first).machines, key=lambda each: (each.created, each.name))[1].name
+    for _ in range(2):
+        pool.patiently("remove", first, chosen)
+        assert pool.group(first).size == 2
+        pool.restart()
+    assert pool.settled(first, 2) == machines - {chosen}
+    pool.patiently("remove", first, chosen)
+    assert pool.settled(first, 2) == machines - {chosen}
+    assert all(group.size == 0 for group in pool.groups() if group.name != first)
+
+
+@pytest.mark.parametrize("cause", [Cause.STOCK_OUT, Cause.QUOTA])
+def test_an_order_that_fails_is_reported_and_cancelled_around_live_machines(rig, pool, cause):
+    first, live = pool.first, pool.grown(pool.first, 1)
+    rig.fail_orders(cause, first)
+    try:
+        pool.patiently("grow", first, 3)
+        failure = eventually(lambda: pool.group(first).failure)
+    except CloudError as error:
+        failure = error
+    assert failure.cause == cause
+    assert failure.message
+    assert_discreet(failure.message, rig)
+
+    for _ in range(2):
+        pool.restart()
+        pool.patiently("cancel", first)
+    assert pool.settled(first, 1) == live
+    rig.fail_orders(None)
+    assert pool.grown(first, 2) > live
+
+
+def test_throttled_calls_are_busy_at_worst_and_order_nothing_twice(rig, pool):
+    rig.throttle(2)
+    assert pool.patiently("groups")
+    rig.throttle(2)
+    pool.patiently("grow", pool.first, 1)
+    rig.throttle(0)
+    (machine,) = pool.settled(pool.first, 1)
+    rig.throttle(2)
+    pool.patiently("remove", pool.first, machine)
+    rig.throttle(0)
+    pool.settled(pool.first, 0)
+
+
+def test_a_group_that_is_not_there_is_a_cloud_error_with_no_credential(rig, pool):
+    before = rig.inventory()
+    with pytest.raises(CloudError) as caught:
+        pool.grow("absent", 1)
+    assert caught.value.cause != Cause.BUSY
+    assert_discreet(str(caught.value), rig)
+    assert rig.inventory() == before
+
+
+def test_advertising_to_the_autoscaler_moves_no_machine_and_leaves_nothing(rig, new_pool):
+    before, pool = rig.inventory(), new_pool(scaler="cluster-autoscaler", min=1)
+    pool.create()
+    machines = {group.name: pool.settled(group.name, group.size) for group in pool.groups()}
+    for offer in ({GPU: 4}, {GPU: 4}, {"nvidia.com/mig-1g.10gb": 7}):
+        pool.patiently("advertise", dict.fromkeys(machines, offer))
+    assert {g.name: pool.settled(g.name, g.size) for g in pool.groups()} == machines
+    pool.delete()
+    eventually(lambda: rig.inventory() == before)
+
+
+def test_a_higher_max_can_be_ordered_once_it_is_advertised(pool):
+    pool.spec = msgspec.structs.replace(pool.spec, max=4)
+    pool.restart()
+    pool.patiently("advertise", {group.name: {GPU: 1} for group in pool.groups()})
+    assert not any(group.size or group.owner for group in pool.groups())
+    assert len(pool.grown(pool.first, 4)) == 4
+
+
+def test_an_adopted_group_is_scaled_keeps_its_marks_and_outlives_the_pool(rig, new_pool):
+    name = rig.foreign_group()
+    before, pool = rig.inventory(), new_pool(adopt=(name,))
+    (planned,) = pool.create().groups
+    (group,) = pool.groups()
+    assert group.name == planned.name == name
+    assert (group.labels, group.taints) == (planned.labels, planned.taints)
+    assert names.POOL_LABEL not in group.labels
+    assert Taint(names.STARTUP_TAINT) not in group.taints
+    assert not pool.plan_create().steps
+
+    pool.patiently("advertise", {name: {GPU: 1}})
+    machines = pool.grown(name, group.size + 1)
+    pool.delete()
+    assert not pool.plan_delete()
+    assert pool.settled(name, group.size + 1) == machines
+    pool.patiently("remove", name, max(machines))
+    pool.settled(name, group.size)
+    eventually(lambda: rig.inventory() == before)
+
+
+def test_a_group_to_adopt_must_exist(new_pool):
+    with pytest.raises(GpuyardError, match="absent"):
+        new_pool(adopt=("absent",)).plan_create()
+
+
+def test_the_commands_take_the_providers_flags_and_need_no_type_to_delete(rig, sandbox):
+    def run(verb, flags):
+        words = [word for flag in flags.items() for word in flag]
+        result = gpuyard("pool", *verb.split(), *words, sandbox=sandbox)
+        assert result.exit_code == 0, result.output
+        assert_discreet(result.output, rig)
+        return result.output
+
+    before, spec = rig.inventory(), rig.spec()
+    cloud = dict(zip(rig.flags[::2], rig.flags[1::2], strict=True), **{"--provider": spec.provider})
+    cloud = {flag: value for flag, value in cloud.items() if flag not in ("--type", "--gpus")}
+    create = cloud | {"--type": spec.instance_type, "--max": "2"}
+    run("create cli --no-wait", create)
+    assert "There is nothing to change." in run("create cli --no-wait", create)
+    sandbox.kubectl("delete", "gpupool", "cli")
+    run("delete cli --yes", cloud)
+    eventually(lambda: rig.inventory() == before)
+
+
+def test_another_engine_shows_as_the_owner_and_is_not_fought(rig, new_pool):
+    name = rig.foreign_group()
+    pool = new_pool(adopt=(name,))
+    pool.create()
+    assert not pool.group(name).owner
+    rig.hand_to_autoscaler(name)
+    pool.restart()
+    assert pool.group(name).owner
+    with pytest.raises(GpuyardError, match="--scaler cluster-autoscaler"):
+        pool.run(plan_create(pool.client, pool.name, pool.spec))
