@@ -403,14 +403,6 @@
     - create
     - delete
   - apiGroups:
-    - apps
-    resources:
-    - deployments
-    resourceNames:
-    - gpuyard-controller
-    verbs:
-    - get
-  - apiGroups:
     - coordination.k8s.io
     resources:
     - leases

@@ -14,6 +14,7 @@ from gpuyard.kubelet import checkpoint
 from gpuyard.kubelet.resources import PodResources
 from gpuyard.kubelet.rpc import KubeletError
 from gpuyard.model.holders import Holder
+from gpuyard.model.workload import is_device
 
 _RESYNC_SECONDS = 60.0
 # While kubelet and the API server disagree, at first and at most.
@@ -101,7 +102,7 @@ class Books:
             holders, self.trouble = None, str(error)
         else:
             found = {*listed, *self._unlisted(listed)}
-            holders = sorted(each for each in found if each.resource.startswith("nvidia.com/"))
+            holders = sorted(each for each in found if is_device(each.resource))
         if holders != self.holders:
             self.holders = holders
             self._on_change()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuyard.api.gpunode import DRIVER_READY, OTHER_PLUGIN, POLICY_APPLIED, GpuNodeStatus, GpuStatus
-from gpuyard.api.meta import Condition
+from gpuyard.api.meta import Condition, find
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.model.problems import RELEASED, RELEASING
 
@@ -38,7 +38,7 @@ def news(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[News]:
 
 def _condition(status: GpuNodeStatus, type: str) -> Condition:
     absent = Condition(type=type, status="Unknown", reason="")
-    return next((each for each in status.conditions if each.type == type), absent)
+    return find(status.conditions, type) or absent
 
 
 def _of_gpu(

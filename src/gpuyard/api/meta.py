@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Protocol, TypeVar
 
 import msgspec
 
@@ -29,6 +29,19 @@ class Condition(Model, frozen=True, kw_only=True):
 
 def condition(type: str, holds: bool, reason: str, message: str = "") -> Condition:
     return Condition(type=type, status="True" if holds else "False", reason=reason, message=message)
+
+
+class _Typed(Protocol):
+    @property
+    def type(self) -> str: ...
+
+
+C = TypeVar("C", bound=_Typed)
+
+
+def find(conditions: Iterable[C], type: str) -> C | None:
+    """Among our conditions or Kubernetes' own."""
+    return next((each for each in conditions if each.type == type), None)
 
 
 def timestamp(seconds: float | None = None) -> str:

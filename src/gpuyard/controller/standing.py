@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import POLICY_APPLIED, READY, AppliedPolicy, GpuNodeStatus
-from gpuyard.api.meta import Condition, condition
+from gpuyard.api.meta import Condition, condition, find
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.model.policy import Choice, Policy, layout_name
 from gpuyard.model.words import some
@@ -41,7 +41,7 @@ def standings(
     own, asked = policy.spec.mig.layout, layout_name(policy.spec, labels)
     refusal = wait = ""
     if not applied:
-        said = next((each for each in report.conditions if each.type == POLICY_APPLIED), None)
+        said = find(report.conditions, POLICY_APPLIED)
         refusal = (said.message or said.reason) if said and said.status == "False" else ""
         wait = "The agent has not taken it up yet."
     elif (layout := report.layout) and layout.name == own == asked and layout.state != "success":

@@ -49,7 +49,7 @@ class Node(Slim, frozen=True):
     @property
     def up(self) -> bool:
         """An unready node may still run a pod, but nothing can count on that."""
-        return any(it.type == "Ready" and it.status == "True" for it in self.status.conditions)
+        return self.status.ready
 
     def written(self, part: str, *, by_us: bool) -> set[str]:
         """The keys of `labels` or `annotations` that gpuyard's pods wrote, or that others did."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from gpuyard.api import gpunode, names
 from gpuyard.api.gpunode import OTHER_PLUGIN
+from gpuyard.api.meta import find
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory, marks, nodes
 from gpuyard.install.marks import Changes, Node
@@ -103,7 +104,7 @@ async def migrate(client: Client, name: str, timeout: float) -> dict[str, int]:
     async def served() -> bool:
         nonlocal cause
         node, report = await look(client, name)
-        ready = next((it for it in report.status.conditions if it.type == gpunode.READY), None)
+        ready = find(report.status.conditions, gpunode.READY)
         if ready and ready.status != "True":
             cause = f"{ready.reason}: {ready.message}"
         labelled = "nvidia.com/gpu.product" in node.written("labels", by_us=True)

@@ -13,6 +13,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Conflict, NotFound
 from gpuyard.kube.objects import GpuNode, Pod
 from gpuyard.kube.workloads import requests
+from gpuyard.model.workload import is_gpu_resource
 
 _ATTEMPTS = 10
 _POLL_SECONDS = 0.25
@@ -60,11 +61,6 @@ async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
         and names.PLACEHOLDER_LABEL not in pod.metadata.labels
         and (pod.key in holders or any(is_gpu_resource(r) or r in renamed for r in requests(pod)))
     ]
-
-
-def is_gpu_resource(name: str) -> bool:
-    """NVIDIA's network cards have resources under the same prefix."""
-    return name.startswith((names.GPU_RESOURCE, "nvidia.com/mig-"))
 
 
 def offered(node: Node) -> dict[str, int]:

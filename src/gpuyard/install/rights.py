@@ -53,7 +53,6 @@ def objects(platform: Platform) -> list[Manifest]:
             kinds.ROLE,
             names.CONTROLLER,
             _rule("", "pods", "create delete"),
-            _rule("apps", "deployments", "get", only=names.CONTROLLER),
             # RBAC cannot narrow a create to one name.
             _rule("coordination.k8s.io", "leases", "create"),
             _rule("coordination.k8s.io", "leases", "get patch", only=names.CONTROLLER),

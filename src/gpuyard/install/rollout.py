@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gpuyard.api import gpunode, names
+from gpuyard.api.meta import find
 from gpuyard.errors import GpuyardError
 from gpuyard.install.parts import NAME_LABEL, Progress, quiet
 from gpuyard.kube import kinds
@@ -60,7 +61,7 @@ class _Status(Slim, frozen=True):
     container_statuses: tuple[_Container, ...] = ()
 
     def condition(self, type: str) -> Condition:
-        return next((each for each in self.conditions if each.type == type), Condition())
+        return find(self.conditions, type) or Condition()
 
 
 class _Object(Slim, frozen=True):

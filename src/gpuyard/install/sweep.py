@@ -16,6 +16,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import Pod
 from gpuyard.model.words import some
+from gpuyard.model.workload import is_gpu_resource
 
 _CLEANUP = "gpuyard-cleanup"
 _BY_HAND = "rm -r /var/lib/gpuyard /run/gpuyard /run/cdi/gpuyard.json"
@@ -111,7 +112,7 @@ def lingering(node: Node) -> list[str]:
     return [
         name
         for name in node.status.capacity
-        if nodes.is_gpu_resource(name) and node.status.allocatable.get(name, "0") == "0"
+        if is_gpu_resource(name) and node.status.allocatable.get(name, "0") == "0"
     ]
 
 

@@ -10,9 +10,11 @@ import msgspec
 
 from gpuyard.api import meta, names
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus
+from gpuyard.api.meta import find
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.api.pool import PoolSpec, PoolStatus
 from gpuyard.model.policy import Policy, read_policy
+from gpuyard.model.workload import is_device
 
 NVIDIA_PREFIX = "nvidia.com/"
 
@@ -87,6 +89,10 @@ class NodeStatus(Slim, frozen=True):
     conditions: tuple[Condition, ...] = ()
     node_info: NodeInfo = NodeInfo()
 
+    @property
+    def ready(self) -> bool:
+        return any(each.type == "Ready" and each.status == "True" for each in self.conditions)
+
 
 class Node(Slim, frozen=True):
     metadata: Meta = Meta()
@@ -140,7 +146,7 @@ class Pod(Slim, frozen=True):
     def asks_for_gpus(self) -> bool:
         """Whether any container has a GPU, a slice or a replica. Those always come with a limit."""
         return any(
-            resource.startswith(NVIDIA_PREFIX) and amount != "0"
+            is_device(resource) and amount != "0"
             for container in self.spec.init_containers + self.spec.containers
             for resource, amount in container.resources.limits.items()
         )
@@ -178,7 +184,7 @@ class GpuPool(Slim, frozen=True, kw_only=True):
         return names.DELETING_ANNOTATION in self.metadata.annotations
 
     def condition(self, type: str) -> meta.Condition | None:
-        return next((each for each in self.status.conditions if each.type == type), None)
+        return find(self.status.conditions, type)
 
 
 class GpuPolicy(Slim, frozen=True):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.api.meta import timestamp
+from gpuyard.api.meta import find, timestamp
 from gpuyard.api.pool import MOST_FAILED_BOOTS, READY, GroupStatus
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.objects import GpuPool, Meta, Slim
@@ -101,7 +101,7 @@ def closure(pool: GpuPool, group: GroupStatus, now: float) -> Hindrance | None:
     if pool.deleting:
         then = f"`gpuyard pool delete {name}` finishes that, and `pool create` undoes it."
         return Hindrance(DELETING, f"Pool {name} is being deleted. {then}")
-    ready = next((each for each in status.conditions if each.type == READY), None)
+    ready = find(status.conditions, READY)
     if not ready or ready.status != "True":
         cause = ready.message if ready else "The controller has not read it yet."
         return Hindrance(NOT_READY, f"Pool {name} is not ready. {cause}")

@@ -7,7 +7,7 @@ Keys are always text.
 import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -65,9 +65,6 @@ class Document(msgspec.Struct, frozen=True):
         for step in path:
             found = found.children.get(step) or Document(found.file, found.line)
         return found
-
-    def line_of(self, path: Sequence[str | int]) -> int:
-        return self.at(*path).line
 
     @property
     def place(self) -> str:

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from gpuyard.api.names import GPU_RESOURCE
+
 # Stands for the node's name where a requirement wants a label's key. No label can have this key.
 NODE_NAME = ""
 
@@ -61,3 +63,8 @@ class Workload(Struct, frozen=True, kw_only=True):
 def is_device(resource: str) -> bool:
     """Whether it is a GPU or a slice, under its own name or one that a policy gave it."""
     return resource.startswith("nvidia.com/")
+
+
+def is_gpu_resource(resource: str) -> bool:
+    """By its name alone. NVIDIA's network cards have resources under the prefix too."""
+    return resource.startswith((GPU_RESOURCE, "nvidia.com/mig-"))

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpuyard.api import gpunode, names
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus
-from gpuyard.api.meta import Condition
+from gpuyard.api.meta import Condition, find
 from gpuyard.errors import GpuyardError
 from gpuyard.install.parts import NAME_LABEL
 from gpuyard.kube import kinds
@@ -49,9 +49,7 @@ class NodeReport(Struct, frozen=True, kw_only=True):
 
     @property
     def down(self) -> bool:
-        return not any(
-            c.type == "Ready" and c.status == "True" for c in self.node.status.conditions
-        )
+        return not self.node.status.ready
 
     @property
     def stale(self) -> str:
@@ -65,7 +63,7 @@ class NodeReport(Struct, frozen=True, kw_only=True):
         return f"its agent {self.agent.metadata.name} is not ready"
 
     def condition(self, type: str) -> Condition | None:
-        return next((each for each in self.status.conditions if each.type == type), None)
+        return find(self.status.conditions, type)
 
     def failing(self, type: str) -> Condition | None:
         found = self.condition(type)

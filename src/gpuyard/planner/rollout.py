@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gpuyard.api.driver import DRIVER_ROLLOUT, ROOT, Build, Record
 from gpuyard.api.gpunode import DRIVER_READY, READY, GpuNodeStatus
-from gpuyard.api.meta import Condition, condition
+from gpuyard.api.meta import Condition, condition, find
 from gpuyard.api.policy import DriverSettings
 from gpuyard.model.policy import Policy
 from gpuyard.model.problems import NOT_IN_DRIVER
@@ -70,7 +70,7 @@ class Situation(Struct, frozen=True, kw_only=True):
         return sum(gpu.state == "Ready" for gpu in self.status.gpus)
 
     def said(self, type: str) -> Condition:
-        return next((each for each in self.status.conditions if each.type == type), _UNHEARD)
+        return find(self.status.conditions, type) or _UNHEARD
 
     def answers(self, *reasons: str) -> bool:
         """Whether the agent says one of these of its driver, having seen what we last asked."""

@@ -30,9 +30,9 @@ def parse(text):
 def test_files_read_alike_however_they_were_saved(read, data):
     (document,) = read(a=data)
     assert document.value == {"mig": {"layouts": ["é", {"count": 2}]}}
-    assert document.line_of(("mig", "layouts")) == 3
-    assert document.line_of(("mig", "layouts", 1, "count")) == 5
-    assert document.line_of(("mig", "absent", "deeper")) == 2
+    assert document.at("mig", "layouts").line == 3
+    assert document.at("mig", "layouts", 1, "count").line == 5
+    assert document.at("mig", "absent", "deeper").line == 2
 
 
 def test_lists_are_taken_apart(read):
@@ -72,8 +72,8 @@ def test_keys_stay_text_and_written_keys_win_over_merged_ones():
 
 def test_a_config_maps_file_has_the_lines_of_the_outer_one(read):
     (outer,) = read(a='data:\n  block: |\n    a: 1\n\n    b: 2\n  quoted: "a: 1\\nb: 2"')
-    assert documents.embedded(outer.at("data", "block")).line_of(["b"]) == 5
-    assert documents.embedded(outer.at("data", "quoted")).line_of(["b"]) == 6
+    assert documents.embedded(outer.at("data", "block")).at("b").line == 5
+    assert documents.embedded(outer.at("data", "quoted")).at("b").line == 6
 
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))

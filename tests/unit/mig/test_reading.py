@@ -102,4 +102,3 @@ async def test_processes_are_told_by_slice_or_by_card(host):
     cut, whole = await machine.card(0), await machine.card(1)
     assert await reslice.users(machine.nvml, cut) == {first: [11, 12], second: [13]}
     assert await reslice.users(machine.nvml, whole) == {whole.gpu.uuid: [21]}
-    assert await machine.nvml.processes(cut.pci.address) == [11, 12]

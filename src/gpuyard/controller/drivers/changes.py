@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api import names
 from gpuyard.api.driver import ASK_KERNEL, DRIVER, NEXT_KERNEL, Build, Record
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.api.meta import Condition, condition
@@ -17,6 +16,7 @@ from gpuyard.controller.drivers.progress import OurPod
 from gpuyard.kube.objects import GpuNode, Node, Pod
 from gpuyard.kube.workloads import requests
 from gpuyard.model.policy import Policy
+from gpuyard.model.workload import is_device, is_gpu_resource
 from gpuyard.planner import rollout
 from gpuyard.planner.rollout import NO_IMAGE, Plan, Progress, Situation
 
@@ -129,9 +129,8 @@ def _is_gpu(resource: str, view: View, around: Surroundings) -> bool:
     So one counts unless it is on offer, and by somebody else.
     """
     renamed = (rule.rename for rule in around.policy.spec.sharing)
-    ours = (names.GPU_RESOURCE, "nvidia.com/mig-")
-    return resource.startswith("nvidia.com/") and (
-        resource.startswith(ours)
+    return is_device(resource) and (
+        is_gpu_resource(resource)
         or resource in (*view.gpu_node.status.resources, *renamed)
         or view.node.status.allocatable.get(resource, "0") == "0"
     )

@@ -146,7 +146,7 @@ class Buyer:
         """By the name of their group's future nodes."""
         found: dict[str, list[Node]] = {}
         for group, _, node in ledger.members():
-            sound = node and nodes.has_arrived(node) and nodes.is_up(node)
+            sound = node and nodes.has_arrived(node) and node.status.ready
             if node and sound and not nodes.work_among(self._cluster.pods_on(node.metadata.name)):
                 found.setdefault(pools.host_name(ledger.pool.metadata.name, group), []).append(node)
         return found

@@ -110,9 +110,9 @@ class Departures:
         name, least = node.metadata.name, ledger.pool.spec.min
         if why := nodes.pinned(node, self._cluster.gpu_nodes.get(name), pods, time.time()):
             return why
-        if least and member.arrived and nodes.is_up(node) and not _committed(node):
+        if least and member.arrived and node.status.ready and not _committed(node):
             there = (m.node for m in ledger.members() if m.node and m.arrived)
-            others = (each.metadata.name for each in there if nodes.is_up(each))
+            others = (each.metadata.name for each in there if each.status.ready)
             if sum(other != name and other not in self._tainted_at for other in others) < least:
                 return f"The pool's min is {least}."
         for pod in nodes.lodgers_among(pods):
@@ -127,7 +127,7 @@ class Departures:
             for node in self._cluster.nodes.values()
             if (name := node.metadata.name) != pod.spec.node_name
             and name not in self._tainted_at
-            and nodes.is_up(node)
+            and node.status.ready
         )
 
     async def _finish(self, account: Account, member: Member, node: Node) -> float | None:
@@ -144,7 +144,7 @@ class Departures:
             # taint tolerates it, so that its replacements would keep coming.
             since = self._tainted_at.get(name, 0)
             older = any(seconds_of(pod.metadata.creation_timestamp) < since for pod in lodgers)
-            if staying or (older and nodes.is_up(node)):
+            if staying or (older and node.status.ready):
                 return _LOOK_AGAIN_SECONDS
         if not _committed(node):
             # The change brings us back here, for one more look at its pods.
@@ -187,7 +187,7 @@ class Departures:
 
 def _of_work(node: Node, work: list[Pod]) -> str:
     first = min(pod.key for pod in work)
-    if not nodes.is_up(node):
+    if not node.status.ready:
         return f"It is down, and pod {first} may still run. If not, delete that pod with --force."
     return "" if any(pod.asks_for_gpus for pod in work) else f"Pod {first} runs there."
 

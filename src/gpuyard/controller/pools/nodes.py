@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuyard.api import gpunode, names
 from gpuyard.api.driver import SHIELDS
-from gpuyard.api.meta import Condition
+from gpuyard.api.meta import Condition, find
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.api.pool import DURATION, seconds
 from gpuyard.kube.objects import GpuNode, Node, Taint
@@ -24,10 +24,6 @@ _SYSTEM_NAMESPACE = re.compile(rf"kube-system|{names.NAMESPACE}|openshift-.*")
 _JOINING = ("node.kubernetes.io/not-ready", "node.cloudprovider.kubernetes.io/uninitialized")
 _OTHERS_REMOVE_IT = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
 _SET_ASIDE = ("Excluded", gpunode.QUARANTINED)
-
-
-def is_up(node: Node) -> bool:
-    return any(each.type == "Ready" and each.status == "True" for each in node.status.conditions)
 
 
 def has_arrived(node: Node) -> bool:
@@ -56,7 +52,7 @@ def tainting(node: Node, key: str, value: str | None) -> dict[str, Any]:
 
 def lacking(node: Node, gpu_node: GpuNode | None) -> str:
     """Why its GPUs are not there for pods yet. Empty once they are, under whatever name."""
-    if not is_up(node) or any(taint.key in _JOINING for taint in node.spec.taints):
+    if not node.status.ready or any(taint.key in _JOINING for taint in node.spec.taints):
         return "The node is not ready."
     if not gpu_node or not (ready := _ready(gpu_node)):
         return "No agent has reported a GPU."
@@ -86,7 +82,7 @@ def has_bad_image(gpu_node: GpuNode | None) -> bool:
 
 
 def _ready(gpu_node: GpuNode) -> Condition | None:
-    return next((each for each in gpu_node.status.conditions if each.type == gpunode.READY), None)
+    return find(gpu_node.status.conditions, gpunode.READY)
 
 
 def work_among(pods: Iterable[Pod]) -> list[Pod]:

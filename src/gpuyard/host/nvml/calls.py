@@ -15,7 +15,6 @@ from gpuyard.model.hardware import Gpu
 from gpuyard.model.topology import Link
 
 _SWITCH = "switch"
-_COMPUTING = nvml.nvmlDeviceGetComputeRunningProcesses
 
 
 def start() -> None:
@@ -57,17 +56,10 @@ def ping(address: str) -> None:
     optional(nvml.nvmlDeviceGetMemoryInfo, handle(address))
 
 
-def processes(address: str) -> list[int]:
-    # Under MIG only root may ask the card itself, but anyone may ask its slices.
-    card = handle(address)
-    found = (pid for device in (card, *mig.devices(card)) for pid in _pids(device, _COMPUTING))
-    return list(dict.fromkeys(found))
-
-
 def users(address: str) -> dict[str, list[int]]:
     """Documented on `host.reslice.users`."""
     card = handle(address)
-    kinds = _COMPUTING, nvml.nvmlDeviceGetGraphicsRunningProcesses
+    kinds = nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses
     # The card is asked last, or a process that ended meanwhile would seem to use all of it.
     found = {nvml.nvmlDeviceGetUUID(device): _pids(device, *kinds) for device in mig.devices(card)}
     on_slices = {pid for pids in found.values() for pid in pids}

@@ -92,10 +92,6 @@ class Nvml:
         """Raise unless the card itself answers."""
         await self.call(object, "calls.ping", address)
 
-    async def processes(self, address: str) -> list[int]:
-        """The IDs of the processes that compute on the card."""
-        return await self.call(list[int], "calls.processes", address)
-
     async def links(self, addresses: Sequence[str]) -> list[Link]:
         return await self.call(list[Link], "calls.links", *addresses)
 
