@@ -15,6 +15,7 @@ from gpuyard.compat import documents, mig_parted, policies
 from gpuyard.model.document import parse
 from tests.commands import gpuyard
 from tests.unit.docs import pages
+from tools import reference
 
 every_page = pytest.mark.parametrize("page", pages.PAGES, ids=pages.name)
 COMMANDS = [(page, command) for page in pages.PAGES for command in pages.commands(page)]
@@ -32,12 +33,16 @@ FILES = {
 }
 
 
+def only_prints(words):
+    return words[-1] in ("--help", "--version") and "--" not in words
+
+
 def needs_no_cluster(words):
     simulated = words[0] in ("inspect", "mig") and "--simulate" in words
-    return words[0] in ("simulate", "import") or simulated
+    return words[0] in ("simulate", "import") or simulated or only_prints(words)
 
 
-def cases(wanted=lambda words: True):
+def cases(wanted):
     return [
         pytest.param(command, id=f"{page.name}: {' '.join(command.words)}")
         for page, command in COMMANDS
@@ -58,7 +63,7 @@ def test_commands_are_found_in_every_way_that_pages_write_them(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("command", cases())
+@pytest.mark.parametrize("command", cases(lambda words: not only_prints(words)))
 def test_a_command_parses(command, monkeypatch):
     monkeypatch.setattr(click.Path, "convert", lambda self, value, *_: value)
     found, words, context = main, command.words, None
@@ -87,7 +92,7 @@ def test_a_command_that_needs_no_cluster_gives_what_is_shown(command, tmp_path, 
 @every_page
 def test_commands_and_flags_in_running_text_exist(page):
     for span in {each for each in pages.spans(page) if each.startswith("gpuyard ")} - AZURE_ROLES:
-        found, flags = main, {"--help"}
+        found, flags = main, {"--help", "--version"}
         for word in span.partition(" -- ")[0].split()[1:]:
             flags |= {flag for each in found.params for flag in each.opts + each.secondary_opts}
             if flag := re.match(r"\[?(--?[a-z][a-z-]*)", word):
@@ -119,6 +124,10 @@ def test_relative_links_lead_somewhere(page):
         target = (page.parent / unquote(link.path)).resolve() if link.path else page
         assert target.exists(), link.geturl()
         assert not link.fragment or link.fragment in pages.anchors(target), link.geturl()
+
+
+def test_the_reference_is_current():
+    assert (pages.ROOT / "docs/reference.md").read_text() == reference.page(), "run `make generate`"
 
 
 def test_the_python_page_runs_and_names_the_whole_api(tmp_path, monkeypatch):
