@@ -148,7 +148,10 @@ async def populate(sandbox, nodes):
 
 
 def controller(cluster, size):
-    """Its start counts. It is synced when the policies' status has counted every node."""
+    """Its start counts. It is synced when the policies' status has counted every node.
+
+    The peak includes some 35 MiB for reading a kubeconfig, which it does not do in a pod.
+    """
 
     def counted():
         assert process.poll() is None
@@ -168,13 +171,17 @@ def controller(cluster, size):
             process.terminate()
 
 
-def status(cluster, size):
+def status(cluster, size, runs=3):
     argv = Path(sys.executable).with_name("gpuyard"), "status"
-    began = time.monotonic()
-    said = subprocess.check_output(argv, env=cluster.sandbox.environment(), text=True)
-    took = time.monotonic() - began
-    assert f"Nodes: {size}. GPUs: {8 * size}, {8 * size} ok" in said, said[-200:]
-    return took
+    times, before = [], os.times()
+    for _ in range(runs):
+        began = time.monotonic()
+        said = subprocess.check_output(argv, env=cluster.sandbox.environment(), text=True)
+        times.append(time.monotonic() - began)
+        assert f"Nodes: {size}. GPUs: {8 * size}, {8 * size} ok" in said, said[-200:]
+    cpu = (sum(os.times()[2:4]) - sum(before[2:4])) / runs
+    figure = median(f"gpuyard status, {size} nodes", times, "s", 3)
+    return figure._replace(detail=f"{figure.detail}; {cpu:.1f} s of its CPU")
 
 
 def on_api_server(sizes):
@@ -185,8 +192,7 @@ def on_api_server(sizes):
             at = f"{size} nodes, {size * fleet.PODS_PER_NODE} pods"
             yield Figure(f"Controller synced, {at}", synced, "s", 10, f"{cpu:.1f} s of its CPU")
             yield Figure(f"Controller's peak, {at}", peak, "MiB", 150)
-            times = [status(cluster, size) for _ in range(3)]
-            yield median(f"gpuyard status, {size} nodes", times, "s", 3)
+            yield status(cluster, size)
 
 
 def measure(sizes=(100, 1000), offline=5000):
