@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Cluster tests mostly wait, so three files at a time suit even two cores.
+JOBS ?= 3
 
 .PHONY: demo test lint unit bench protos generate
 
@@ -7,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/gpuyard demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
