@@ -101,7 +101,12 @@ class Eks:
         group.scaling_config["desiredSize"] = self.scaling_group(group).desired_capacity
         if not self._settles(group):
             return
-        if group.status == "DELETING":
+        if group.status == "DELETING" and any(
+            state.protected_from_scale_in for state in self.scaling_group(group).active_instances()
+        ):
+            issue = {"code": "InternalFailure", "message": "Instances are protected from scale-in"}
+            group.status, group.health = "DELETE_FAILED", {"issues": [issue]}
+        elif group.status == "DELETING":
             self._scaling.delete(self.scaling_group(group).name)
             cluster = self.clusters[params["name"]]
             del cluster.nodegroups[group.nodegroup_name]

@@ -1,4 +1,4 @@
-"""Auto Scaling as moto lacks it: limits, activities, failed launches, and slow terminations."""
+"""Auto Scaling as moto lacks it: limits, activities, failed launches, victims, and slow drains."""
 
 from collections import defaultdict
 from datetime import UTC, datetime
@@ -64,8 +64,11 @@ class Scaling:
         if not group.min_size <= size <= group.max_size:
             raise Refusal("ValidationError", f"New SetDesiredCapacity value {size} is out of range")
         group.desired_capacity = size
+        surplus = max(len(group.active_instances()) - size, 0)
         # Oldest first, whatever runs on it.
-        for state in group.active_instances()[: max(len(group.active_instances()) - size, 0)]:
+        for state in [s for s in group.active_instances() if not s.protected_from_scale_in][
+            :surplus
+        ]:
             self.victims.append(state.instance.id)
             self._terminate(group, state)
         self.fill(group)
@@ -105,6 +108,21 @@ class Scaling:
     def SetDesiredCapacity(self, params):
         self.resize(self.groups[params["AutoScalingGroupName"]], int(params["DesiredCapacity"]))
         return {}
+
+    def SetInstanceProtection(self, params):
+        group = self.groups[params["AutoScalingGroupName"]]
+        states = {state.instance.id: state for state in group.active_instances()}
+        named = [value for key, value in params.items() if key.startswith("InstanceIds.")]
+        if not 0 < len(named) <= 50 or not states.keys() >= set(named):
+            raise Refusal("ValidationError", "Name 1 to 50 instances that are InService")
+        for each in named:
+            states[each].protected_from_scale_in = params["ProtectedFromScaleIn"] == "true"
+        self.resize(group, group.desired_capacity)
+        return {}
+
+    def CreateOrUpdateTags(self, params):
+        if any(key.endswith(".Value") and len(value) > 256 for key, value in params.items()):
+            raise Refusal("ValidationError", "A tag's value is too long")
 
     def TerminateInstanceInAutoScalingGroup(self, params):
         """Lowers the size each time, also for an instance that is on its way out."""

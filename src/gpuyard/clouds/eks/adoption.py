@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from gpuyard.clouds.eks import nodegroups, tags
+from gpuyard.clouds.eks import nodegroups, protection, sizing, tags
 from gpuyard.clouds.eks.aws import call
 from gpuyard.clouds.eks.fleet import Fleet
 from gpuyard.clouds.eks.nodegroups import NodeGroup
@@ -65,12 +65,17 @@ def _check(fleet: Fleet, group: NodeGroup, view: Group) -> None:
 
 
 def plan_release(fleet: Fleet, groups: Sequence[NodeGroup]) -> list[Step]:
-    def release(group: NodeGroup) -> None:
+    def release(name: str) -> None:
+        if not (group := fleet.find(name)):
+            return
+        if protection.is_on(group):
+            sizing.make_room(fleet.aws, group)
+            protection.lift(fleet.aws, group)
         nodegroups.retag(fleet.aws, group, tags.released(fleet.cluster, group.scaling_tags))
         fleet.aws.eks.untag_resource(resourceArn=group.eks["nodegroupArn"], tagKeys=[tags.ADOPTED])
 
     return [
-        Step(f"Take gpuyard's tags off {each.name}, which stays", partial(call, release, each))
+        Step(f"Take gpuyard's tags off {each.name}, which stays", partial(call, release, each.name))
         for each in groups
         if each.eks.get("tags", {}).get(tags.ADOPTED) == fleet.pool
     ]

@@ -1,6 +1,6 @@
 """What `pool delete` has left to do."""
 
-from gpuyard.clouds.eks import cluster, nodegroups, template
+from gpuyard.clouds.eks import cluster, nodegroups, protection, template
 from gpuyard.clouds.eks.adoption import plan_release
 from gpuyard.clouds.eks.aws import call
 from gpuyard.clouds.eks.cluster import Address
@@ -21,7 +21,13 @@ def _steps(fleet: Fleet, address: Address, controller: Identity) -> list[Step]:
     steps = plan_release(fleet, groups)
     doomed = [] if fleet.spec.adopt else [each.name for each in groups]
 
+    def unprotect() -> None:
+        """EKS empties a group by setting its size to 0, which protected instances outlast."""
+        for group in fleet.read():
+            protection.lift(aws, group)
+
     async def delete() -> None:
+        await call(unprotect)
         await nodegroups.together(nodegroups.delete(aws, fleet.cluster, name) for name in doomed)
 
     if doomed:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.eks import autoscaler, failures, instances, nodegroups, sizing, tags
+from gpuyard.clouds.eks import autoscaler, failures, instances, nodegroups, protection, sizing, tags
 from gpuyard.clouds.eks.autoscaler import Autoscaler
 from gpuyard.clouds.eks.aws import Aws
 from gpuyard.clouds.eks.nodegroups import NodeGroup
@@ -89,9 +89,8 @@ class Fleet:
             taints.append(STARTUP)  # A custom image has it in its user data.
         # Its own, since whoever deletes a pool need not know the type.
         type = next(iter(group.eks.get("instanceTypes") or ()), "")
-        short = scaling and len(sizing.live(scaling)) < group.size
-        name = scaling["AutoScalingGroupName"] if scaling else ""
-        claims = (each.claim(name, group.scaling_tags) for each in autoscalers)
+        short = scaling and len(group.live) < group.size
+        claims = (each.claim(group.scaling_name, group.scaling_tags) for each in autoscalers)
         return Group(
             name=group.name,
             zone=zone,
@@ -104,11 +103,10 @@ class Fleet:
         )
 
     def _machines(self, group: NodeGroup) -> tuple[Machine, ...]:
-        if not (group.scaling and group.scaling["Instances"]):
+        if not group.instances:
             return ()
-        name = group.scaling["AutoScalingGroupName"]
         pages = self.aws.ec2.get_paginator("describe_instances").paginate(
-            Filters=[{"Name": "tag:aws:autoscaling:groupName", "Values": [name]}]
+            Filters=[{"Name": "tag:aws:autoscaling:groupName", "Values": [group.scaling_name]}]
         )
         launched = {
             each["InstanceId"]: each["LaunchTime"].timestamp()
@@ -120,11 +118,11 @@ class Fleet:
             Machine(
                 name=each["InstanceId"],
                 provider_id=f"aws:///{each['AvailabilityZone']}/{each['InstanceId']}",
-                state="deleting" if sizing.is_leaving(state) else "up",
+                state="deleting" if nodegroups.is_leaving(state) else "up",
                 created=launched.get(each["InstanceId"], 0),
             )
-            for each in group.scaling["Instances"]
-            if sizing.counts(state := each["LifecycleState"]) or sizing.is_leaving(state)
+            for each in group.instances
+            if nodegroups.counts(state := each["LifecycleState"]) or nodegroups.is_leaving(state)
         )
 
     def grow(self, name: str, size: int) -> None:
@@ -137,21 +135,33 @@ class Fleet:
         sizing.grow(self.aws, group, size, self.spec.max)
 
     def remove(self, name: str, instance: str) -> None:
-        if (group := self.find(name)) and group.scaling:
-            sizing.remove(self.aws, group.scaling, instance)
+        if group := self.find(name):
+            sizing.remove(self.aws, group, instance)
 
     def cancel(self, name: str) -> None:
-        if (group := self.find(name)) and group.scaling:
-            sizing.cancel(self.aws, group.scaling)
+        if group := self.find(name):
+            sizing.cancel(self.aws, group)
+
+    def lift_protection(self) -> None:
+        for group in self.read():
+            protection.lift_if_safe(self.aws, group)
 
     def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
-        groups = [each for each in self.read() if each.eks["status"] in nodegroups.WORKING]
+        # One that is being made keeps its share, or the others would buy that for the time being.
+        groups = [g for g in self.read() if g.eks["status"] in ("CREATING", *nodegroups.WORKING)]
         for index, group in enumerate(groups):
+            if group.eks["status"] == "CREATING":
+                continue
             offer = offers.get(group.name)
             low, high = sizing.share(self.spec, index, len(groups))
             nodegroups.retag(self.aws, group, self._tags(group, offer, high))
+            limits = sizing.limits(group, low, high)
+            lowers = limits and limits["maxSize"] < group.eks["scalingConfig"]["maxSize"]
+            if lowers and self.spec.scaler == "cluster-autoscaler":
+                # It may order a machine meanwhile, and the size would then fall with the max.
+                protection.protect(self.aws, group)
             update: dict[str, Any] = {
-                "scalingConfig": sizing.limits(group, low, high),
+                "scalingConfig": limits,
                 "labels": self._relabelling(group, offer),
             }
             if changes := {key: value for key, value in update.items() if value}:

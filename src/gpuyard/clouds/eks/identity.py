@@ -38,7 +38,8 @@ def controller_policy(cluster: Address) -> dict[str, Any]:
         "StringEquals": {"aws:ResourceTag/eks:cluster-name": cluster.name},
         "Null": {f"aws:ResourceTag/{names.POOL_LABEL}": "false"},
     }
-    keys = {"ForAllValues:StringLike": {"aws:TagKeys": [f"{tags.AUTOSCALER}*", tags.SCALER]}}
+    writable = [f"{tags.AUTOSCALER}*", f"{tags.PROTECTED}*", tags.SCALER]
+    keys = {"ForAllValues:StringLike": {"aws:TagKeys": writable}}
     return roles.policy(
         {
             # AWS cannot narrow these to a resource.
@@ -63,6 +64,7 @@ def controller_policy(cluster: Address) -> dict[str, Any]:
         {
             "Action": [
                 "autoscaling:SetDesiredCapacity",
+                "autoscaling:SetInstanceProtection",
                 "autoscaling:TerminateInstanceInAutoScalingGroup",
             ],
             "Resource": scaling_groups,

@@ -33,7 +33,8 @@ def plan_groups(
     spec, machine = fleet.spec, fleet.machine
     _check_labels(spec)
     subnets, notes = _subnets(fleet, described)
-    notes += instances.check_quota(fleet.aws, spec, machine.cpus)
+    running = {instance for group in existing for instance in group.live}
+    notes += instances.check_quota(fleet.aws, spec, machine.cpus, running)
     node = Group(
         name="",
         labels={**spec.labels, names.POOL_LABEL: fleet.pool},

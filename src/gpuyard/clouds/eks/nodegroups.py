@@ -16,7 +16,7 @@ from gpuyard.clouds.eks.failures import cause_of
 from gpuyard.clouds.provider import CloudError
 
 if TYPE_CHECKING:
-    from mypy_boto3_autoscaling.type_defs import AutoScalingGroupTypeDef
+    from mypy_boto3_autoscaling.type_defs import AutoScalingGroupTypeDef, InstanceTypeDef
     from mypy_boto3_eks.type_defs import NodegroupTypeDef
 
 EFFECTS = {
@@ -43,8 +43,29 @@ class NodeGroup(Struct, frozen=True):
         return self.scaling["DesiredCapacity"] if self.scaling else 0
 
     @property
+    def instances(self) -> "list[InstanceTypeDef]":
+        return self.scaling["Instances"] if self.scaling else []
+
+    @property
+    def live(self) -> list[str]:
+        return [each["InstanceId"] for each in self.instances if counts(each["LifecycleState"])]
+
+    @property
+    def scaling_name(self) -> str:
+        return self.scaling["AutoScalingGroupName"] if self.scaling else ""
+
+    @property
     def scaling_tags(self) -> dict[str, str]:
         return {each["Key"]: each["Value"] for each in self.scaling["Tags"]} if self.scaling else {}
+
+
+def is_leaving(state: str) -> bool:
+    return state.startswith("Terminat")
+
+
+def counts(state: str) -> bool:
+    """Whether an instance in that life-cycle state is one of the desired capacity."""
+    return not (is_leaving(state) or state.startswith(("Detach", "Warmed")) or "Standby" in state)
 
 
 def prefix(pool: str) -> str:
@@ -97,7 +118,7 @@ def retag(aws: Aws, group: NodeGroup, wanted: tags.Changes) -> None:
     if not group.scaling:
         return
     changes = tags.differing(group.scaling_tags, wanted)
-    where = {"ResourceId": group.scaling["AutoScalingGroupName"]}
+    where = {"ResourceId": group.scaling_name}
     where |= {"ResourceType": "auto-scaling-group"}
     gone: Any = [{**where, "Key": key} for key, value in changes.items() if value is None]
     new: Any = [

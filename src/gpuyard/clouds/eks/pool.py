@@ -49,4 +49,6 @@ class Pool:
         await call(self._fleet.cancel, group)
 
     async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+        # First, since EKS refuses new limits for as long as it updates a group.
+        await call(self._fleet.lift_protection)
         await call(self._fleet.advertise, offers)

@@ -10,6 +10,8 @@ from gpuyard.model.workload import is_device
 ADOPTED = f"{names.GROUP}/adopted-by"
 # On an Auto Scaling group, with the scaler for which its other tags were last written.
 SCALER = f"{names.GROUP}/scaler"
+# On an Auto Scaling group, numbered: the instances that gpuyard protects from scale-in, since when.
+PROTECTED = f"{names.GROUP}/protected-"
 AUTOSCALER = "k8s.io/cluster-autoscaler/"
 _TEMPLATE = f"{AUTOSCALER}node-template/"
 _RESOURCE = f"{_TEMPLATE}resources/"

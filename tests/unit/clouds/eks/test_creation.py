@@ -126,6 +126,24 @@ async def test_a_zone_without_the_type_and_a_low_quota_are_noted_and_no_quota_is
     assert raised.value.cause is Cause.QUOTA
 
 
+async def test_the_quota_is_less_by_what_others_run_under_it(pools, rig):
+    rig.aws.vcpu_quota = 16
+    await pools.create(min=1, **ONE_ZONE)
+
+    def run(kind, **more):
+        request = {"ImageId": "ami-00000000", "InstanceType": kind, "MinCount": 1, "MaxCount": 1}
+        return rig.client("ec2").run_instances(**request, **more)["Instances"][0]["InstanceId"]
+
+    for kind in ("g5.2xlarge", "p5.4xlarge", "m5.large"):
+        run(kind)
+    run("g6.xlarge", InstanceMarketOptions={"MarketType": "spot"})
+    rig.client("ec2").stop_instances(InstanceIds=[run("g6.xlarge")])
+    [note] = (await pools.user(**ONE_ZONE).plan_create()).notes
+    assert "other instances use 8. That leaves enough for 2 of g6.xlarge. Ask for 20" in note
+    with pytest.raises(CloudError, match=r"use 12\. That leaves enough for 1 "):
+        await pools.user("second", min=2).plan_create()
+
+
 async def test_creation_resumes_from_failed_half_made_and_half_deleted_groups(pools, rig):
     def too_new(params):
         raise Refusal("InvalidParameterException", "The role could not be assumed")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.eks import nodegroups, sizing
+from gpuyard.clouds.eks import nodegroups, protection, sizing
 from gpuyard.clouds.eks.autoscaler import GPU_LABEL, Autoscaler
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
@@ -131,6 +131,38 @@ async def test_cluster_autoscaler_is_told_what_a_node_offers_after_slicing(pools
     await pools.controller(**wish, max=1).advertise({A: {"nvidia.com/gpu": 1}})
     assert resources(rig, A) == {"nvidia.com/gpu": "1"}
     assert [f"{CA}enabled" in rig.tags(each) for each in (A, B)] == [True, False]
+
+
+async def test_a_max_below_the_size_is_reached_as_nodes_go(pools, rig, monkeypatch):
+    monkeypatch.setattr(protection, "HOLD_SECONDS", -1)
+    pool = await pools.create(scaler="cluster-autoscaler", max=6)
+    await pool.grow(A, 3)
+    await pool.grow(B, 1)
+    pool = pools.controller(scaler="cluster-autoscaler", max=1)
+    seen = []
+    for group in await pool.groups():
+        for machine in group.machines:
+            await pool.advertise({})
+            seen.append([most for _, most in limits(rig, A, B)])
+            await pool.remove(group.name, machine.name)
+    assert (seen, rig.aws.scaling.victims) == ([[3, 1], [2, 1], [1, 1], [1, 1]], [])
+    await pool.advertise({})
+    assert [f"{CA}enabled" in rig.tags(each) for each in (A, B)] == [True, False]
+    assert not [key for key in rig.tags(A) | rig.tags(B) if "protected" in key]
+
+
+async def test_a_group_that_is_being_made_keeps_its_share_and_gets_it_later(pools, rig):
+    await pools.create(scaler="cluster-autoscaler", max=6)
+    pool = pools.controller(scaler="cluster-autoscaler", min=2, max=4)
+    rig.nodegroup(A).status = "CREATING"
+    # It is described twice, once for the protection, and must be unfinished both times.
+    for _ in range(4):
+        rig.aws.before("DescribeNodegroup", lambda _: rig.aws.eks.shown.clear())
+    await pool.advertise({})
+    assert limits(rig, A, B) == [(0, 3), (1, 2)]
+    await pool.advertise({})
+    assert limits(rig, A, B) == [(1, 2), (1, 2)]
+    assert [each.size for each in await pool.groups()] == [1, 1]
 
 
 async def test_a_card_that_may_be_sliced_never_gets_the_gpu_label(pools, rig):
