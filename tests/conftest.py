@@ -14,3 +14,8 @@ def shared():
     if not path.is_dir():
         pytest.skip("the reference files in ../shared are absent")
     return path
+
+
+def pytest_collection_modifyitems(items):
+    """Chaos has a deadline to converge by, so it runs when the other sandboxes have gone."""
+    items.sort(key=lambda item: item.path.name == "test_chaos.py")
