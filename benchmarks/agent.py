@@ -11,6 +11,7 @@ from pathlib import Path
 from grpclib.client import Channel, UnaryUnaryMethod
 
 from benchmarks.report import Figure, median, show
+from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
@@ -30,6 +31,13 @@ def cluster_of(*nodes):
             yield cluster
     finally:
         sandbox.down()
+
+
+def remove_controller(cluster):
+    """On the agent's node it would share Python's pages, and so flatter the agent's memory."""
+    cluster.api("delete", kinds.DEPLOYMENT, names.CONTROLLER, namespace=names.NAMESPACE)
+    its_pods = f"app.kubernetes.io/name={names.CONTROLLER}"
+    eventually(lambda: not cluster.api("list", kinds.POD, dict, labels=its_pods))
 
 
 def boot_clock():
@@ -126,6 +134,7 @@ def measure(gpus="a100-80gb:8", runs=9, idle_seconds=60):
     real = gpus == "host"
     with cluster_of(NodeSpec("gpu", gpus)) as cluster:
         count = len(eventually(lambda: cluster.report("gpu").get("gpus")))
+        remove_controller(cluster)
         cold = [start_to_allocatable(cluster, count, validate=True) for _ in range(runs)]
         yield median("Agent start to allocatable, validating", cold, "s", None if real else 1.5)
         warm = [start_to_allocatable(cluster, count, validate=False) for _ in range(runs)]

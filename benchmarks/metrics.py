@@ -5,7 +5,7 @@ import http.client
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.agent import agent_processes, cluster_of, pss_mib
+from benchmarks.agent import agent_processes, cluster_of, pss_mib, remove_controller
 from benchmarks.report import Figure, median, show
 from gpuyard.api.names import AGENT_PORT
 from gpuyard.sandbox.cluster import NodeSpec, linux
@@ -60,6 +60,7 @@ def measure(gpus="h100-80gb:8", scrapes=10_000):
     with cluster_of(NodeSpec("gpu", gpus)) as cluster:
         if not real:
             hold_56_slices(cluster)
+        remove_controller(cluster)
         pids = agent_processes(cluster)
         connection = connect(pids[0])
         scrape_times(connection, 200)

@@ -23,6 +23,7 @@ from benchmarks.agent import (
     boot_clock,
     cluster_of,
     pss_mib,
+    remove_controller,
     started_at,
     until_allocatable,
     with_children,
@@ -182,8 +183,7 @@ def contest(cluster, contender, count, runs):
 def measure(peer, runs=9):
     with cluster_of(NodeSpec("gpu", "host")) as cluster:
         report = eventually(lambda: cluster.report("gpu").get("driver") and cluster.report("gpu"))
-        # The controller would share Python's pages with the agent, and so flatter its memory.
-        cluster.api("delete", kinds.DEPLOYMENT, names.CONTROLLER, namespace=names.NAMESPACE)
+        remove_controller(cluster)
         in_turn = {"spec": {"template": {"spec": {"nodeSelector": {TURN: names.AGENT}}}}}
         cluster.api("patch", kinds.DAEMON_SET, names.AGENT, in_turn, namespace=names.NAMESPACE)
         install_peer(cluster, peer, report["driver"]["root"])

@@ -158,6 +158,7 @@ def test_create_waits_for_min_nodes_and_delete_spares_gpu_pods(cluster, cloud, r
     assert names.LEAVING_TAINT not in taints(cluster, node)
     assert "being deleted" not in run("pool list")
     assert f"default/{landed[0]}" in run("pool delete l4 --yes", 1)
+    assert f"default/{landed[0]}" in run("pool delete l4 --dry-run")
     assert cloud.inventory() == before
 
     assert "These GPU pods are ended" in run("pool delete l4 --yes --force")

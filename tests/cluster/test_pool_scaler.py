@@ -11,7 +11,7 @@ from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import GPU, Cluster, eventually, pod
 from tests.cluster.pools import ask_provider, delete_pool, pool_fault, sandbox_pool
-from tests.commands import as_json
+from tests.commands import as_json, gpuyard
 
 SMALL, HALF, SHARED = "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb", "nvidia.com/gpu.shared"
 
@@ -56,6 +56,10 @@ def said(cluster, name, reason, count=1):
         return len(found) >= count and " ".join(found)
 
     return eventually(messages, 120, every=0.25)
+
+
+def listed(cluster):
+    return " ".join(gpuyard("pool", "list", sandbox=cluster.sandbox).stdout.split())
 
 
 def sizes(cluster, pool):
@@ -182,6 +186,7 @@ def test_an_image_whose_module_and_libraries_differ_is_bought_once(cluster):
     assert "The kernel module is" in mismatch
     assert mismatch in message
     assert sizes(cluster, "skew") == [1]
+    eventually(lambda: "It got no GPUs" in listed(cluster))
 
 
 def lodge_a_system_pod(cluster):
@@ -278,6 +283,7 @@ def test_a_pool_is_left_alone_when_another_engine_has_it_or_its_object_is_delete
     eventually(lambda: not taints(cluster, node))
 
     cluster.api("delete", kinds.GPU_POOL, "theirs")
+    assert f"nothing will return its nodes: {node}" in listed(cluster)
     assert runs_on(cluster, create(cluster, "theirs")) == node
     head = {"apiVersion": made["apiVersion"], "kind": made["kind"], "metadata": {"name": "theirs"}}
     cluster.create({**head, "spec": made["spec"]})

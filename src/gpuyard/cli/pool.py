@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from gpuyard.cli.output import confirm, output_option, print_json
 from gpuyard.cli.pool_flags import Given
 from gpuyard.errors import UsageError
 from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuPool
 from gpuyard.operate import pools
 
 
@@ -88,11 +90,17 @@ def _progress(text: str) -> None:
 @output_option
 def list_(kubeconfig: Path | None, context: str | None, output: str) -> None:
     """Show the pools, with their nodes and whatever holds them back."""
-    found = cluster.run(cluster.client(kubeconfig, context), pools.read)
+
+    async def look(client: Client) -> tuple[Sequence[GpuPool], dict[str, list[str]]]:
+        found = await pools.read(client)
+        return found, await pools.strays(client, found)
+
+    found, strays = cluster.run(cluster.client(kubeconfig, context), look)
     if output == "json":
         print_json({"pools": [pool_report.as_json(each) for each in found]})
     else:
         show(pool_report.table(found, time.time()))
+        show(pool_report.strays(strays))
 
 
 @command.command(params=[_name(), *pool_flags.common("min", "max", "idle_timeout", "priority")])
@@ -145,7 +153,7 @@ def delete(
     async def look() -> pools.Deletion:
         async with client:
             spec = await _where(client, name, given)
-            return await pools.plan_delete(client, name, spec, force=force)
+            return await pools.plan_delete(client, name, spec, force=force or dry_run)
 
     async def act(plan: pools.Deletion) -> None:
         async with client:

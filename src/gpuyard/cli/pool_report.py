@@ -98,6 +98,16 @@ def table(pools: Sequence[GpuPool], now: float) -> Iterator[Text]:
     for pool in pools:
         for message in _troubles(pool, now):
             yield from wrapped(message, style="yellow")
+        if pool.status.failed_boots:
+            for node, reason in sorted(pool.status.kept.items()):
+                yield from wrapped(f"{node} is kept: {reason}", style="yellow")
+
+
+def strays(found: Mapping[str, Sequence[str]]) -> Iterator[Text]:
+    for pool, left in sorted(found.items()):
+        cause = f"The GpuPool {pool} is gone, so nothing will return its nodes: {some(left)}."
+        remedy = f"Run `gpuyard pool create {pool}` again, or `gpuyard pool delete {pool}`."
+        yield from wrapped(f"{cause} {remedy}", style="yellow")
 
 
 def _troubles(pool: GpuPool, now: float) -> list[str]:

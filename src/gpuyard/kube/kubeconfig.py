@@ -110,7 +110,8 @@ def read(path: Path) -> _File:
     except OSError as error:
         raise KubeError(
             f"Cannot read the kubeconfig {path}: {error.strerror}.",
-            "Pass --kubeconfig or set KUBECONFIG. With no cluster, try `gpuyard sandbox up`.",
+            "Pass --kubeconfig or set KUBECONFIG. With no cluster, try `gpuyard sandbox up`, and "
+            "run commands through `gpuyard sandbox exec`.",
         ) from error
     if len(data) > _LARGEST_FILE:
         raise KubeError(f"The kubeconfig {path} is larger than {_LARGEST_FILE >> 20} MiB.", _REPAIR)

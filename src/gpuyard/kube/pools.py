@@ -108,7 +108,7 @@ def closure(pool: GpuPool, group: GroupStatus, now: float) -> Hindrance | None:
     if pool.spec.scaler != "gpuyard":
         return Hindrance(LEFT_TO_AUTOSCALER, f"Pool {name} is scaled by {pool.spec.scaler}.")
     if status.failed_boots >= MOST_FAILED_BOOTS:
-        cause = f"{status.boot_failure} Mend that, then run {retry}."
+        cause = f"{status.boot_failure} Mend the image or the policy, then run {retry}."
         return Hindrance(STOPPED, f"Pool {name} buys no more, as its nodes get no GPUs. {cause}")
     if group.retry_at > now:
         place = f"Pool {name} in {group.zone}" if group.zone else f"Pool {name}"

@@ -8,6 +8,7 @@ import time
 from functools import partial
 
 from gpuyard.api import names
+from gpuyard.api.meta import timestamp
 from gpuyard.api.pool import seconds
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.eviction import evict
@@ -81,7 +82,8 @@ class Departures:
         if not member.arrived and member.machine.name not in ledger.condemned:
             return None
         if name not in self._tainted_at and (early := self._due(ledger, member, name) - now) > 0:
-            self._keep(ledger, name, "")
+            spent = f"It got no GPUs, and is deleted at {timestamp(ledger.deadline_of(member))}."
+            self._keep(ledger, name, "" if member.arrived else spent)
             return early
         why = self._held(ledger, member, node, pods)
         if why or (not _committed(node) and self._is_wanted(ledger, member, node)):

@@ -6,7 +6,9 @@ from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.provider import Group
 from gpuyard.errors import GpuyardError
-from gpuyard.kube.objects import GpuPool, Node
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuPool, MetadataOnly, Node
 
 
 def members(pool: str, groups: Iterable[Group], nodes: Iterable[Node]) -> list[str]:
@@ -18,6 +20,16 @@ def members(pool: str, groups: Iterable[Group], nodes: Iterable[Node]) -> list[s
         if node.metadata.labels.get(names.POOL_LABEL) == pool
         or node.spec.provider_id.lower() in ids
     ]
+
+
+async def strays(client: Client, pools: Iterable[GpuPool]) -> dict[str, list[str]]:
+    """By pool, the nodes whose label names none of these."""
+    known = {pool.metadata.name for pool in pools}
+    found: dict[str, list[str]] = {}
+    for node in await client.list(kinds.NODE, MetadataOnly, labels=names.POOL_LABEL):
+        if (pool := node.metadata.labels[names.POOL_LABEL]) not in known:
+            found.setdefault(pool, []).append(node.metadata.name)
+    return found
 
 
 def refuse_taken(spec: PoolSpec, groups: Collection[str], others: Iterable[GpuPool]) -> None:
