@@ -77,6 +77,10 @@ def test_outside_a_sandbox_it_asks_for_an_image(sandbox):
     assert "pass it as --image" in result.stderr
 
 
+# The garbage collector may get to a pod first.
+REMOVE_PODS = "delete", "-n", names.NAMESPACE, "pods", "--force", "--ignore-not-found"
+
+
 class TestRollout:
     @pytest.fixture(autouse=True)
     async def _nodes(self, sandbox, client):
@@ -99,7 +103,7 @@ class TestRollout:
         yield
         sandbox.kubectl("delete", "-n", names.NAMESPACE, "daemonset,deployment,gpunodes", "--all")
         sandbox.kubectl("delete", "nodes", "broken", "good-1", "good-2", "no-gpu", "windows")
-        sandbox.kubectl("delete", "-n", names.NAMESPACE, "pods", "--all", "--force")
+        sandbox.kubectl(*REMOVE_PODS, "--all")
 
     async def play_kubelets(self, sandbox, client, image, unready):
         """Runs pods until all are of `image`. Each node's agent keeps its given state."""
@@ -111,7 +115,7 @@ class TestRollout:
                 if node and name.startswith(names.CONTROLLER):
                     node = "controller"
                 if "deletionTimestamp" in pod["metadata"]:
-                    sandbox.kubectl("delete", "-n", names.NAMESPACE, "pod", name, "--force")
+                    sandbox.kubectl(*REMOVE_PODS, name)
                 elif node and pod["status"]["phase"] == "Pending":
                     status = pod_status(node not in unready, unready.get(node, {"running": {}}))
                     await client.patch(kinds.POD, name, status, subresource="status", **HERE)
