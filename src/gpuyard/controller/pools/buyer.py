@@ -36,7 +36,7 @@ class Buyer:
         self._keeper = keeper
         self._worthy: set[str] = set()
         self._batch: tuple[float, float] | None = None
-        # By pod: the groups whose empty node the scheduler would not give it, and until when.
+        # By pod: the groups whose empty node would not do for it, and until when.
         self._shunned: dict[str, dict[str, float]] = {}
         cluster.subscribe(kinds.POD, self._pod_changed)
         keeper.listeners.append(lambda _: self.loop.add(""))
@@ -143,11 +143,14 @@ class Buyer:
                     self._shunned.setdefault(pod.key, {})[kind] = time.time() + _SHUN_SECONDS
 
     def _empty_nodes(self, ledger: Ledger) -> dict[str, list[Node]]:
-        """By the name of their group's future nodes."""
+        """By the name of their group's future nodes. One that is out of order is no example."""
         found: dict[str, list[Node]] = {}
         for group, _, node in ledger.members():
-            sound = node and nodes.has_arrived(node) and node.status.ready
-            if node and sound and not nodes.work_among(self._cluster.pods_on(node.metadata.name)):
+            if not node or not nodes.has_arrived(node) or node.spec.unschedulable:
+                continue
+            name = node.metadata.name
+            sound = not nodes.lacking(node, self._cluster.gpu_nodes.get(name))
+            if sound and not nodes.work_among(self._cluster.pods_on(name)):
                 found.setdefault(pools.host_name(ledger.pool.metadata.name, group), []).append(node)
         return found
 
