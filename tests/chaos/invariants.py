@@ -101,7 +101,7 @@ def no_busy_node_is_deleted(history):
         node = run.node if run else job.node
         busy = not run.finished and job.fate != "Withdrawn" if run else job.fate == "Lost"
         if busy and node in history.deleted_nodes:
-            yield f"{node} was deleted under {name}"
+            yield f"{node} was deleted under {name}: {job.detail}"
 
 
 def violations(history):

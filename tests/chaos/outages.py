@@ -36,6 +36,9 @@ class ControlPlane:
             yield
         self._wait_for_api()
 
+    def scheduler_stopped(self):
+        return self._frozen("kube-scheduler")
+
     def expire_watches(self):
         """Has etcd forget changes that the API server has not seen, which ends every watch."""
         with self._frozen("kube-apiserver"):

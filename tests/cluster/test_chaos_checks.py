@@ -80,5 +80,5 @@ def test_a_node_that_is_deleted_under_its_pod_is_noticed(cluster, scene):
     cluster.sandbox.add_node(NodeSpec("doomed", "l4:1"))
     name = scene.start("doomed")
     cluster.sandbox.remove_node("doomed")
-    assert scene.found_by(invariants.no_busy_node_is_deleted) == f"doomed was deleted under {name}"
+    assert f"doomed was deleted under {name}:" in scene.found_by(invariants.no_busy_node_is_deleted)
     cluster.sandbox.kubectl("delete", "pod", name, "--force")

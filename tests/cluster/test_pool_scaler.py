@@ -9,6 +9,7 @@ import pytest
 from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
+from tests.chaos.outages import ControlPlane
 from tests.cluster.helpers import GPU, Cluster, eventually, pod
 from tests.cluster.pools import ask_provider, delete_pool, pool_fault, sandbox_pool
 from tests.commands import as_json, gpuyard
@@ -242,6 +243,32 @@ def test_an_idle_node_goes_only_when_nothing_keeps_it_and_a_late_pod_gets_it_bac
     eventually(lambda: not nodes_of(cluster, "idle"))
     said(cluster, dns, "Evicted")
     cluster.api("delete", kinds.DEPLOYMENT, "dns", namespace="kube-system")
+
+
+def test_a_node_is_not_deleted_before_the_scheduler_has_seen_its_taint(cluster):
+    sandbox_pool(cluster, "unseen", "l4:1", min=1, idle_timeout="1s")
+    wait_status(cluster, "unseen", ready=1)
+    (node,) = nodes_of(cluster, "unseen")
+    with ControlPlane(cluster.sandbox).scheduler_stopped():
+        edit(cluster, "unseen", min=0)
+        wait_status(cluster, "unseen", kept={node: "The scheduler has not seen its taint yet."})
+        assert taints(cluster, node) == {names.LEAVING_TAINT: "idle"}
+    eventually(lambda: not nodes_of(cluster, "unseen"))
+    assert not cluster.placeholders()
+
+
+def test_a_node_that_is_cordoned_as_it_comes_does_not_stop_the_pod_buying_another(cluster):
+    cluster.set_policy("shut", nodeSelector={names.POOL_LABEL: "shut"}, driver={"source": "host"})
+    sandbox_pool(cluster, "shut", "l4:1", max=2)
+    pool_fault(cluster, "shut", "no-driver")
+    name = create(cluster, "shut")
+    (node,) = eventually(lambda: nodes_of(cluster, "shut"))
+    cluster.wait_reason(node, "Ready", "DriverMissing")
+    cluster.api("patch", kinds.NODE, node, {"spec": {"unschedulable": True}})
+    pool_fault(cluster, "shut", "slow-boot", 3600)
+    cluster.sandbox.node(node).machine.install_driver()
+    eventually(lambda: sizes(cluster, "shut") == [2], every=0.5)
+    assert not cluster.events(name, "NoPool")
 
 
 def test_a_pod_that_is_kept_off_its_new_node_buys_no_other(cluster):

@@ -16,7 +16,8 @@ from gpuyard.agent.withdrawal import Supply
 from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import KubeError
-from gpuyard.kube.objects import Node, Pod, Taint
+from gpuyard.kube.objects import Node, Pod
+from gpuyard.kube.taints import taint_of, tainting
 from gpuyard.kubelet.resources import PodResources
 from gpuyard.kubelet.rpc import KubeletError
 
@@ -111,13 +112,8 @@ class Capacity:
 
     async def _keep_taint(self, node: Node) -> None:
         """This also lifts one that an agent left behind when it was killed."""
-        others = [taint for taint in node.spec.taints if taint.key != names.STOPPING_TAINT]
-        if self._tainting != (len(others) < len(node.spec.taints)):
-            ours = [Taint(names.STOPPING_TAINT, effect="NoSchedule")] if self._tainting else []
-            patch = {
-                "metadata": {"resourceVersion": node.metadata.resource_version},
-                "spec": {"taints": [*others, *ours] or None},
-            }
+        if self._tainting != bool(taint_of(node, names.STOPPING_TAINT)):
+            patch = tainting(node, names.STOPPING_TAINT, "" if self._tainting else None)
             await self._cluster.client.patch(kinds.NODE, self._cluster.name, patch)
 
     async def hold_off(self) -> None:
@@ -147,8 +143,7 @@ class Capacity:
             await asyncio.sleep(0.05)
 
     def _tainted(self) -> bool:
-        taints = self._cluster.node.spec.taints if self._cluster.node else ()
-        return any(taint.key == names.STOPPING_TAINT for taint in taints)
+        return bool((node := self._cluster.node) and taint_of(node, names.STOPPING_TAINT))
 
     def _quiet(self) -> bool:
         return time.monotonic() - (self._zero_since or float("inf")) >= _QUIET_SECONDS

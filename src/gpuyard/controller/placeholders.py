@@ -1,17 +1,14 @@
 """Pods that take devices through the scheduler, so that an agent can withdraw them with no race."""
 
-import hashlib
-import os
 import re
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse
-from typing import Any
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import Withdrawal
+from gpuyard.controller import idle_pod
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.index import Index
 from gpuyard.controller.loop import Loop, back_off
@@ -19,15 +16,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.errors import ApiError, Conflict
 from gpuyard.kube.objects import NVIDIA_PREFIX, GpuNode, Pod
 
-_DEADLINE_SECONDS = 120
-_NOBODY = 65534
 _WORD = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
-# Neither is to buy a node for it or to evict it. Karpenter buys none for a pod with matchFields.
-_AUTOSCALERS_KEEP_OFF = {
-    "cluster-autoscaler.kubernetes.io/pod-scale-up-delay": "8760h",
-    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-    "karpenter.sh/do-not-disrupt": "true",
-}
 
 
 @dataclass
@@ -63,7 +52,7 @@ class Placeholders:
         pods = filter(None, map(self._cluster.pods.get, self._by_node.members(node)))
         found = {pod.metadata.name: pod for pod in pods}
         for name in found.keys() - wanted.keys():
-            await self._delete(found[name])
+            await idle_pod.delete(self._cluster, found[name])
         earlier = self._tries.pop(node, {})
         if not (gpu_node and asked):
             return None
@@ -83,25 +72,18 @@ class Placeholders:
         return min((tries[name].next_at - time.monotonic() for name in lacking), default=None)
 
     async def _replace(self, gpu_node: GpuNode, withdrawal: Withdrawal, old: Pod | None) -> None:
+        cluster, name = self._cluster, _name(gpu_node.metadata.name, withdrawal)
         if old:
-            await self._delete(old)
-        cluster = self._cluster
+            await idle_pod.delete(cluster, old)
+        limits, everything = {withdrawal.resource: str(withdrawal.count)}, [{"operator": "Exists"}]
+        manifest = idle_pod.manifest(cluster, gpu_node, name, withdrawal.id, limits, everything)
         try:
             with suppress(Conflict):
-                await cluster.client.create(
-                    _manifest(gpu_node, withdrawal, cluster.image, cluster.pull_secrets)
-                )
+                await cluster.client.create(manifest)
         except ApiError as error:
             message = f"{withdrawal.resource} cannot be withdrawn with no placeholder. {error}"
             await cluster.record(gpu_node, "PlaceholderRefused", message, warning=True)
             raise
-
-    async def _delete(self, pod: Pod) -> None:
-        meta = pod.metadata
-        with suppress(Conflict):
-            await self._cluster.client.delete(
-                kinds.POD, meta.name, namespace=meta.namespace, uid=meta.uid
-            )
 
 
 def _is_sound(withdrawal: Withdrawal) -> bool:
@@ -115,9 +97,7 @@ def _is_sound(withdrawal: Withdrawal) -> bool:
 
 
 def _name(node: str, withdrawal: Withdrawal) -> str:
-    """The same from any replica, so that the API server refuses a second pod."""
-    about = f"{node} {withdrawal.id} {withdrawal.resource} {withdrawal.count}"
-    return names.PLACEHOLDER_PREFIX + hashlib.sha256(about.encode()).hexdigest()[:16]
+    return idle_pod.name_for(node, withdrawal.id, withdrawal.resource, withdrawal.count)
 
 
 def _node_of(pod: Pod) -> str:
@@ -126,54 +106,3 @@ def _node_of(pod: Pod) -> str:
         return ""
     owners = pod.metadata.owner_references
     return next((each.name for each in owners if each.kind == kinds.GPU_NODE.kind), "")
-
-
-def _manifest(
-    gpu_node: GpuNode, withdrawal: Withdrawal, image: str, pull_secrets: Sequence[str]
-) -> dict[str, Any]:
-    node = gpu_node.metadata.name
-    owner = {"apiVersion": names.API_VERSION, "kind": kinds.GPU_NODE.kind, "name": node}
-    there = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
-    container = {
-        "name": "placeholder",
-        "image": image,
-        "imagePullPolicy": "IfNotPresent",
-        "command": ["python3", "-S", "-c", f"import time; time.sleep({_DEADLINE_SECONDS})"],
-        "resources": {"limits": {withdrawal.resource: str(withdrawal.count)}},
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-            "readOnlyRootFilesystem": True,
-            "runAsNonRoot": True,
-            # OpenShift admits only the namespace's own range of users, which ours is in.
-            "runAsUser": os.getuid() or _NOBODY,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-    }
-    return {
-        "apiVersion": kinds.POD.api_version,
-        "kind": kinds.POD.kind,
-        "metadata": {
-            "name": _name(node, withdrawal),
-            "namespace": names.NAMESPACE,
-            "labels": {names.PLACEHOLDER_LABEL: withdrawal.id},
-            "annotations": _AUTOSCALERS_KEEP_OFF,
-            "ownerReferences": [{**owner, "uid": gpu_node.metadata.uid, "controller": True}],
-        },
-        "spec": {
-            "affinity": {
-                "nodeAffinity": {
-                    "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [there]}
-                }
-            },
-            "tolerations": [{"operator": "Exists"}],
-            "priorityClassName": names.PLACEHOLDER_PRIORITY,
-            "imagePullSecrets": [{"name": secret} for secret in pull_secrets],
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,
-            "restartPolicy": "Never",
-            "activeDeadlineSeconds": _DEADLINE_SECONDS,
-            "terminationGracePeriodSeconds": 0,
-            "containers": [container],
-        },
-    }

@@ -8,7 +8,8 @@ import msgspec
 
 from gpuyard.api import names
 from gpuyard.api.driver import CORDONED, SHIELDED, SHIELDS
-from gpuyard.kube.objects import NodeSpec, NodeStatus, Slim
+from gpuyard.kube import objects
+from gpuyard.kube.objects import Slim
 
 # The labels that `migrate` changed, as JSON, with the values that they had. Null: it was not there.
 MIGRATED = f"{names.GROUP}/migrated"
@@ -27,20 +28,14 @@ class _Writer(Slim, frozen=True):
     fields: dict[str, Any] = msgspec.field(default_factory=dict, name="fieldsV1")
 
 
-class _Meta(Slim, frozen=True):
-    name: str = ""
-    resource_version: str = ""
-    labels: dict[str, str] = msgspec.field(default_factory=dict)
-    annotations: dict[str, str] = msgspec.field(default_factory=dict)
+class _Meta(objects.Meta, frozen=True):
     managed_fields: tuple[_Writer, ...] = ()
 
 
-class Node(Slim, frozen=True):
+class Node(objects.Node, frozen=True):
     """With the server's record of who wrote which field."""
 
     metadata: _Meta = _Meta()
-    spec: NodeSpec = NodeSpec()
-    status: NodeStatus = NodeStatus()
 
     @property
     def name(self) -> str:

@@ -13,6 +13,7 @@ from gpuyard.controller.pools.keeper import Keeper
 from gpuyard.controller.pools.ledger import Ledger, Member
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.taints import taint_of, tainting
 from gpuyard.model import future
 from gpuyard.model.quantity import amounts
 from gpuyard.model.workload import is_device
@@ -39,7 +40,7 @@ class Arrivals:
         if not (node := self._cluster.nodes.get(name)):
             return None
         gpu_node, found = self._cluster.gpu_nodes.get(name), self._keeper.membership(node)
-        held = nodes.taint_of(node, names.STARTUP_TAINT)
+        held = taint_of(node, names.STARTUP_TAINT)
         if not (found or held):
             return None
         if why := nodes.lacking(node, gpu_node):
@@ -50,7 +51,7 @@ class Arrivals:
         if found and gpu_node:
             _measure(found[0].ledger, node, gpu_node, again=new)
         if new:
-            patch = nodes.tainting(node, names.STARTUP_TAINT, None)
+            patch = tainting(node, names.STARTUP_TAINT, None)
             patch["metadata"]["annotations"] = {names.ARRIVED_ANNOTATION: timestamp()}
             await self._cluster.client.patch(kinds.NODE, name, patch)
         if new and found:

@@ -1,4 +1,4 @@
-"""Returns a node that is idle, or whose GPUs never came: taint, look again, drain, delete.
+"""Returns a node that is idle, or whose GPUs never came: taint, probe, look again, drain, delete.
 
 Until its taint says `deleting`, any pod that wants the node gets it back. After that the cloud may
 have been told, by this controller or the one before, so the taint stays.
@@ -18,14 +18,14 @@ from gpuyard.controller.pools.account import Account
 from gpuyard.controller.pools.buyer import Buyer
 from gpuyard.controller.pools.keeper import Keeper
 from gpuyard.controller.pools.ledger import Ledger, Member
+from gpuyard.controller.pools.probes import Probes
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import Node
+from gpuyard.kube.taints import SETTLE_SECONDS, taint_of, tainting
 from gpuyard.kube.workloads import Pod, host_of, seconds_of, workload_of
 from gpuyard.planner.placement import admits
 
-# For the scheduler to see the taint, and to finish a binding that it had begun.
-_SETTLE_SECONDS = 3
 _LOOK_AGAIN_SECONDS = 3
 
 
@@ -35,6 +35,7 @@ class Departures:
         self._cluster = cluster
         self._keeper = keeper
         self._buyer = buyer
+        self._probes = Probes(cluster, self.loop.add)
         self._idle_since: dict[str, float] = {}
         # Ahead of the cache, so that two nodes do not each count on the other to stay.
         self._tainted_at: dict[str, float] = {}
@@ -61,8 +62,9 @@ class Departures:
         if not (node := self._cluster.nodes.get(name)):
             self._idle_since.pop(name, None)
             self._tainted_at.pop(name, None)
+            await self._probes.end(name)
             return None
-        if nodes.taint_of(node, names.LEAVING_TAINT):
+        if taint_of(node, names.LEAVING_TAINT):
             self._tainted_at.setdefault(name, time.time())
         found = self._keeper.membership(node)
         if found and found[0].ledger.scales:
@@ -91,11 +93,17 @@ class Departures:
             await self._take_back(node)
             # Changes to the node and reads of its pool bring us back. Those to others do not.
             return None if why and not nodes.lodgers_among(pods) else _LOOK_AGAIN_SECONDS
-        if not nodes.taint_of(node, names.LEAVING_TAINT):
+        if not taint_of(node, names.LEAVING_TAINT):
             self._tainted_at[name] = now
             await self._taint(node, nodes.IDLE)
             self._tainted_at[name] = time.time()
-        if (early := self._tainted_at[name] + _SETTLE_SECONDS - time.time()) > 0:
+            await self._probes.end(name)
+        if not (seen := await self._probes.seen_since(node)):
+            if time.time() > self._tainted_at[name] + SETTLE_SECONDS:
+                self._keep(ledger, name, "The scheduler has not seen its taint yet.")
+            return 1
+        if (early := seen + SETTLE_SECONDS - time.time()) > 0:
+            self._keep(ledger, name, "")
             return early
         return await self._finish(account, member, node)
 
@@ -172,12 +180,13 @@ class Departures:
 
     async def _take_back(self, node: Node) -> None:
         if not _committed(node):
-            if nodes.taint_of(node, names.LEAVING_TAINT):
+            if taint_of(node, names.LEAVING_TAINT):
                 await self._taint(node, None)
             self._tainted_at.pop(node.metadata.name, None)
+            await self._probes.end(node.metadata.name)
 
     async def _taint(self, node: Node, value: str | None) -> None:
-        patch = nodes.tainting(node, names.LEAVING_TAINT, value)
+        patch = tainting(node, names.LEAVING_TAINT, value)
         await self._cluster.client.patch(kinds.NODE, node.metadata.name, patch)
 
     def _keep(self, ledger: Ledger, name: str, why: str) -> None:
@@ -195,5 +204,5 @@ def _of_work(node: Node, work: list[Pod]) -> str:
 
 
 def _committed(node: Node) -> bool:
-    taint = nodes.taint_of(node, names.LEAVING_TAINT)
+    taint = taint_of(node, names.LEAVING_TAINT)
     return bool(taint and taint.value == nodes.DELETING)

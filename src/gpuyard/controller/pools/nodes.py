@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 from gpuyard.api import gpunode, names
 from gpuyard.api.driver import SHIELDS
 from gpuyard.api.meta import Condition, find
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.api.pool import DURATION, seconds
-from gpuyard.kube.objects import GpuNode, Node, Taint
+from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.workloads import Pod, seconds_of
 from gpuyard.model.problems import VALIDATING
 from gpuyard.model.workload import is_device
@@ -35,19 +34,6 @@ def arrival_of(node: Node) -> float:
     with suppress(ValueError):
         return seconds_of(node.metadata.annotations.get(names.ARRIVED_ANNOTATION))
     return 0
-
-
-def taint_of(node: Node, key: str) -> Taint | None:
-    return next((taint for taint in node.spec.taints if taint.key == key), None)
-
-
-def tainting(node: Node, key: str, value: str | None) -> dict[str, Any]:
-    """The patch that sets that taint, or lifts it. It is refused if the Node has changed since."""
-    taints = [taint for taint in node.spec.taints if taint.key != key]
-    if value is not None:
-        taints.append(Taint(key, value, "NoSchedule"))
-    metadata = {"resourceVersion": node.metadata.resource_version}
-    return {"metadata": metadata, "spec": {"taints": taints or None}}
 
 
 def lacking(node: Node, gpu_node: GpuNode | None) -> str:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from msgspec import Struct
 
@@ -14,19 +13,18 @@ from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds import provider_of
 from gpuyard.clouds.provider import Group, Provider, Step
 from gpuyard.errors import GpuyardError
-from gpuyard.install import marks, nodes
+from gpuyard.install import nodes
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, Node, Taint
+from gpuyard.kube.taints import SETTLE_SECONDS, tainting
 from gpuyard.model.pool import changes, told
 from gpuyard.model.words import some
 from gpuyard.operate.pools import stored
 from gpuyard.operate.pools.members import members, refuse_taken
 
 _LEAVING = Taint(names.LEAVING_TAINT, names.LEAVING_FOR_GOOD, "NoSchedule")
-# For the scheduler to see the taint, and to finish a binding that it had begun.
-_SETTLE_SECONDS = 2
 
 
 class Deletion(Struct, frozen=True, kw_only=True):
@@ -121,7 +119,7 @@ async def _close(client: Client, name: str, provider: Provider, *, force: bool) 
     await _set_leaving(client, fresh, True)
     if force:
         return
-    await asyncio.sleep(_SETTLE_SECONDS if fresh else 0)
+    await asyncio.sleep(SETTLE_SECONDS if fresh else 0)
     if gpu_pods := await _gpu_pods(client, ours):
         await _set_leaving(client, fresh, False)
         await _mark(client, name, None)
@@ -129,10 +127,7 @@ async def _close(client: Client, name: str, provider: Provider, *, force: bool) 
 
 
 async def _set_leaving(client: Client, targets: Sequence[str], leaving: bool) -> None:
-    def decide(node: marks.Node) -> dict[str, Any]:
-        taints = [each for each in node.spec.taints if each.key != _LEAVING.key]
-        return node.patch({}, {}) | {"spec": {"taints": taints + [_LEAVING] * leaving}}
-
+    decide = partial(tainting, key=_LEAVING.key, value=_LEAVING.value if leaving else None)
     for target in targets:
         with suppress(NotFound):
             await nodes.change(client, target, decide)
