@@ -24,20 +24,25 @@ STAY = "trap exit TERM; sleep 3600 & wait"
 _numbers = itertools.count()
 
 
-def eventually(look, seconds=60, every=0.1):
-    """The first true result of `look`. Its own assertions count as "not yet"."""
+def eventually(look, seconds=60, every=0.1, explain=None):
+    """The first true result of `look`. Its own assertions count as "not yet".
+
+    A slow look is repeated less often, or waiting would take the CPU from what is waited for.
+    """
     deadline = time.monotonic() + seconds
     while True:
-        late = time.monotonic() > deadline
+        late = (began := time.monotonic()) > deadline
         try:
             if result := look():
                 return result
-        except AssertionError:
+        except AssertionError as error:
             if late:
+                if explain:
+                    error.add_note(str(explain()))
                 raise
         if late:
             pytest.fail(f"still {result!r} after {seconds} s")
-        time.sleep(every)
+        time.sleep(max(every, min(0.5, 15 * (time.monotonic() - began))))
 
 
 def pod(node, script=STAY, *, gpus=1, resource=GPU, image=BUSYBOX, spec=None, **container):
@@ -93,10 +98,10 @@ class Cluster:
 
     def wait_allocatable(self, node, count, resource=GPU, seconds=60):
         def reached():
-            assert self.allocatable(node, resource) == count, self.report(node)
+            assert self.allocatable(node, resource) == count
             return True
 
-        eventually(reached, seconds)
+        eventually(reached, seconds, explain=lambda: self.report(node))
 
     def report(self, node):
         return self.get(kinds.GPU_NODE, node).get("status", {})
@@ -190,10 +195,10 @@ class Cluster:
             if status["phase"] == "Failed" and "Failed" not in phases:
                 logs = self.sandbox.kubectl("logs", name, check=False).stdout
                 pytest.fail(f"{name} failed: {status}\n{logs}")
-            assert status["phase"] in phases, (status, self.events(name, "Failed"))
+            assert status["phase"] in phases, status
             return status
 
-        return eventually(reached, seconds)
+        return eventually(reached, seconds, explain=lambda: self.events(name, "Failed"))
 
     def wait_unschedulable(self, name):
         return eventually(lambda: self.events(name, "FailedScheduling"))[0]["message"]
