@@ -148,10 +148,7 @@ async def populate(sandbox, nodes):
 
 
 def controller(cluster, size):
-    """Its start counts. It is synced when the policies' status has counted every node.
-
-    The peak includes some 35 MiB for reading a kubeconfig, which it does not do in a pod.
-    """
+    """Its start counts. It is synced when the policies' status has counted every node."""
 
     def counted():
         assert process.poll() is None

@@ -1,18 +1,19 @@
 """Connections from kubeconfig files.
 
-kubernetes_asyncio turns a user and a cluster into credentials, and runs exec plugins. Choosing
-those two is done here: the library lets the last file's current-context win where kubectl takes the
-first, which would aim a command at the wrong cluster.
+kubernetes_asyncio runs exec plugins, and nothing else: it lets the last file's current-context win
+where kubectl takes the first, which would aim a command at the wrong cluster.
 """
 
 import asyncio
+import base64
 import ipaddress
 import logging
 import os
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -215,8 +216,16 @@ class _Login:
 
     async def _obtain(self) -> Credentials:
         try:
-            async with asyncio.timeout(_LOGIN_SECONDS):
-                loaded = await self._run_loader()
+            user = await self._run_plugin() if "exec" in self._user else self._user
+            with ExitStack() as scratch:
+                tls = tls_context(
+                    _pem_file(msgspec.to_builtins(self._cluster), "certificate-authority", scratch),
+                    _pem_file(user, "client-certificate", scratch),
+                    _pem_file(user, "client-key", scratch),
+                    verify=not self._cluster.insecure_skip_tls_verify,
+                )
+        except KubeError as error:
+            raise KubeError(f"In {self._place}: {error.message}", error.next_step) from error
         except Exception as error:  # The library passes on whatever bad settings make it hit.
             late = isinstance(error, TimeoutError)
             cause = "its login program did not finish" if late else str(error).rstrip(".")
@@ -224,30 +233,41 @@ class _Login:
                 f"Cannot get credentials for {self._place}: {cause}.",
                 "Run `kubectl version` with that context, and log in if it asks you to.",
             ) from error
-        files = loaded.ssl_ca_cert, loaded.cert_file, loaded.key_file
-        ca, cert, key = (Path(each) if each else None for each in files)
-        try:
-            tls = tls_context(ca, cert, key, verify=not self._cluster.insecure_skip_tls_verify)
-        except KubeError as error:
-            raise KubeError(f"In {self._place}: {error.message}", error.next_step) from error
-        token = loaded.api_key.get("BearerToken", "").removeprefix("Bearer ").strip()
-        return Credentials(tls, token)
+        return Credentials(tls, str(user.get("token", "")).strip())
 
-    async def _run_loader(self) -> Any:
+    async def _run_plugin(self) -> dict[str, Any]:
+        """The settings of a plain user who has what the plugin hands out."""
         # Half a second and 35 MiB, so only now.
         from kubernetes_asyncio import client, config
 
         # It logs the errors that it also raises.
         logging.getLogger(config.__name__).setLevel(logging.CRITICAL)
         loaded = client.Configuration()
-        if self._loader:
-            await self._loader.load_and_set(loaded)
-            return loaded
-        cluster = {key: value for key, value in msgspec.to_builtins(self._cluster).items() if value}
         only = {
-            "clusters": [{"name": "it", "cluster": cluster}],
+            "clusters": [{"name": "it", "cluster": {"server": self._cluster.server}}],
             "users": [{"name": "it", "user": self._user}],
             "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
         }
-        self._loader = await config.load_kube_config_from_dict(only, "it", loaded)
-        return loaded
+        async with asyncio.timeout(_LOGIN_SECONDS):
+            if self._loader:
+                await self._loader.load_and_set(loaded)
+            else:
+                self._loader = await config.load_kube_config_from_dict(only, "it", loaded)
+        return {
+            "client-certificate": loaded.cert_file,
+            "client-key": loaded.key_file,
+            "token": loaded.api_key.get("BearerToken", "").removeprefix("Bearer "),
+        }
+
+
+def _pem_file(settings: dict[str, Any], key: str, scratch: ExitStack) -> Path | None:
+    """The ssl module takes a client's key only from a file, so embedded data gets a brief one."""
+    if not (data := settings.get(f"{key}-data")):
+        return Path(settings[key]) if settings.get(key) else None
+    try:
+        pem = base64.b64decode(data)
+    except (TypeError, ValueError) as error:
+        raise KubeError(f"`{key}-data` is not base64.", _REPAIR) from error
+    path = Path(scratch.enter_context(TemporaryDirectory()), f"{key}-data")
+    path.write_bytes(pem)
+    return path

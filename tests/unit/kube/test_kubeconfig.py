@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+import tempfile
 
 import pytest
 import yaml
@@ -127,12 +128,27 @@ def test_names_a_missing_file(tmp_path):
         (config(user=plugin(sys.executable, "-c", "print('hi')")), "failed to decode"),
         (config(user={"client-certificate": "absent.crt"}), "absent.crt"),
         (config(user={"client-certificate-data": "aGk="}), "Cannot load the client certificate"),
+        (config(user={"client-key-data": "a"}), "`client-key-data` is not base64"),
+        (config(user={"client-key-data": 3}), "`client-key-data` is not base64"),
     ],
 )
 async def test_says_why_there_are_no_credentials(save, caplog, content, said):
     with pytest.raises(KubeError, match=f"context 'a' of .*{said}"):
         await token(kubeconfig.load(save(content)))
     assert not caplog.text
+
+
+async def test_a_plain_user_does_not_wait_for_the_library_that_runs_plugins(save, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kubernetes_asyncio", None)
+    assert await token(kubeconfig.load(save(config()))) == "secret"
+
+
+async def test_leaves_no_embedded_key_on_disk(save, monkeypatch, tmp_path):
+    path = save(config(user={"client-certificate-data": "aGk=", "client-key-data": "aGk="}))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(KubeError, match=f"with the key {tmp_path}"):
+        await token(kubeconfig.load(path))
+    assert list(tmp_path.iterdir()) == [path]
 
 
 async def test_rereads_a_token_file_that_lies_beside_the_kubeconfig(save):
