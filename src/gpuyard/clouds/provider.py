@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.errors import GpuyardError
+from gpuyard.kube.errors import Conflict, Forbidden, KubeError, TooManyRequests, Unreachable
 from gpuyard.model.workload import Taint
 
 
@@ -26,6 +27,13 @@ class CloudError(GpuyardError):
     def __init__(self, cause: Cause, message: str, next_step: str = "") -> None:
         super().__init__(message, next_step)
         self.cause = cause
+
+
+def cause_of(error: KubeError) -> Cause:
+    """For the providers whose cloud is reached through the API server."""
+    if isinstance(error, Conflict | TooManyRequests | Unreachable):
+        return Cause.BUSY
+    return Cause.DENIED if isinstance(error, Forbidden) else Cause.OTHER
 
 
 class Failure(Struct, frozen=True):

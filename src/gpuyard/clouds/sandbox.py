@@ -14,18 +14,20 @@ from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec, PoolTaint, Shape
 from gpuyard.api.providers import sandbox as cloud
 from gpuyard.api.providers.sandbox import InstanceGroup, Region
-from gpuyard.clouds.provider import Blueprint, Cause, CloudError, Failure, Group, Machine, Step
+from gpuyard.clouds.provider import (
+    Blueprint,
+    Cause,
+    CloudError,
+    Failure,
+    Group,
+    Machine,
+    Step,
+    cause_of,
+)
 from gpuyard.clouds.shares import spread
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import (
-    Conflict,
-    Forbidden,
-    KubeError,
-    NotFound,
-    TooManyRequests,
-    Unreachable,
-)
+from gpuyard.kube.errors import Conflict, Forbidden, KubeError, NotFound
 from gpuyard.kube.kinds import CONFIG_MAP
 from gpuyard.model import catalog
 from gpuyard.model.workload import Taint
@@ -269,9 +271,7 @@ async def _calling() -> AsyncIterator[None]:
             "Undo the edit that was made to it.",
         ) from error
     except KubeError as error:
-        causes = {TooManyRequests: Cause.BUSY, Unreachable: Cause.BUSY, Forbidden: Cause.DENIED}
-        cause = causes.get(type(error), Cause.OTHER)
-        raise CloudError(cause, error.message, error.next_step) from error
+        raise CloudError(cause_of(error), error.message, error.next_step) from error
 
 
 def _without(group: InstanceGroup, machines: set[str]) -> InstanceGroup:

@@ -5,20 +5,17 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from gpuyard.clouds.openshift.objects import NAMESPACE, Machine, MachineSet
-from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.clouds.provider import CloudError, cause_of
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import (
-    Conflict,
-    Forbidden,
-    KubeError,
-    NotFound,
-    TooManyRequests,
-    Unreachable,
-)
+from gpuyard.kube.errors import Forbidden, KubeError, NotFound
 from gpuyard.kube.objects import Meta
 
 T = TypeVar("T")
+
+_GET_RIGHTS = (
+    "Run `gpuyard pool create` as a cluster administrator: it grants the controller's rights."
+)
 
 
 @contextmanager
@@ -26,17 +23,9 @@ def cloud_errors() -> Iterator[None]:
     """The API server is this provider's cloud."""
     try:
         yield
-    except Forbidden as error:
-        raise CloudError(
-            Cause.DENIED,
-            error.message,
-            "Run `gpuyard pool create` as a cluster administrator: it grants the controller's "
-            "rights.",
-        ) from error
     except KubeError as error:
-        passing = isinstance(error, Conflict | TooManyRequests | Unreachable)
-        cause = Cause.BUSY if passing else Cause.OTHER
-        raise CloudError(cause, error.message, error.next_step) from error
+        next_step = _GET_RIGHTS if isinstance(error, Forbidden) else error.next_step
+        raise CloudError(cause_of(error), error.message, next_step) from error
 
 
 async def every(client: Client, kind: kinds.Kind, into: type[T], labels: str = "") -> list[T]:
