@@ -103,7 +103,7 @@ def list_(kubeconfig: Path | None, context: str | None, output: str) -> None:
         show(pool_report.strays(strays))
 
 
-@command.command(params=[_name(), *pool_flags.common("min", "max", "idle_timeout", "priority")])
+@command.command(params=[_name(), *pool_flags.changes("min", "max", "idle_timeout", "priority")])
 @click.option("--retry", is_flag=True, help="End its back-offs, and buy again after failed boots.")
 @cluster.options
 def scale(

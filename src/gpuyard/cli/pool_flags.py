@@ -71,7 +71,7 @@ def _flag(field: types.Field) -> str:
     return _RENAMED.get(name, f"--{name.replace('_', '-')}")
 
 
-def _option(field: types.Field, help: str, *, hidden: bool) -> click.Option:
+def _option(field: types.Field, help: str, *, hidden: bool = False) -> click.Option:
     flag, info = _flag(field), _plain(field)[0]
     metavar: str | None = _METAVARS.get(field.name, flag.rpartition("-")[2].upper())
     kind: Any = str
@@ -95,16 +95,21 @@ def _option(field: types.Field, help: str, *, hidden: bool) -> click.Option:
     )
 
 
-def common(*names: str, hidden: bool = False) -> list[click.Parameter]:
-    fields = [_COMMON[name] for name in names]
-    return [_option(f, _HELP.get(f.name) or _plain(f)[1], hidden=hidden) for f in fields]
+def _help(name: str) -> str:
+    return _HELP.get(name) or _plain(_COMMON[name])[1]
+
+
+def changes(*names: str) -> list[click.Parameter]:
+    """For a pool that exists, where a flag that is left out has no default."""
+    return [_option(_COMMON[name], _help(name).partition(" Default:")[0]) for name in names]
 
 
 def options(*, only_cloud: bool = False) -> list[click.Parameter]:
     """With `only_cloud`, the help leaves out those that say nothing of where the pool is."""
     found: list[click.Parameter] = []
-    for name in _COMMON:
-        found += common(name, hidden=only_cloud and name not in ("provider", "adopt"))
+    for name, field in _COMMON.items():
+        hidden = only_cloud and name not in ("provider", "adopt")
+        found.append(_option(field, _help(name), hidden=hidden))
     gpus = "sandbox: A node's GPUs, such as l4:1. It takes the place of --type."
     found.append(click.Option(["--gpus"], metavar="GPUS", help=gpus, hidden=only_cloud))
     for fields in _OWN.values():
@@ -112,7 +117,7 @@ def options(*, only_cloud: bool = False) -> list[click.Parameter]:
         for provider, field in fields.items():
             users[_plain(field)[1]].append(provider)
         help = " ".join(f"{', '.join(providers)}: {text}" for text, providers in users.items())
-        found.append(_option(next(iter(fields.values())), help, hidden=False))
+        found.append(_option(next(iter(fields.values())), help))
     return found
 
 
