@@ -97,8 +97,9 @@ def _stack(found: Inputs, ledger: Ledger) -> Stack:
 
 def _spec(document: Document, ledger: Ledger) -> Settings:
     whole = Settings(document, ledger)
-    for key in document.children.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
-        whole.warn(key, why="left out: settings belong under spec.")
+    for key in document.children:
+        if key not in ("apiVersion", "kind", "metadata", "spec", "status"):
+            whole.warn(key, why="left out: settings belong under spec.")
     return whole.under("spec")
 
 

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 
 from gpuyard.compat.documents import Document, Steps
 from gpuyard.compat.strict import InvalidFileError, Remark, convert, dotted, nearest, remark
+from gpuyard.errors import GpuyardError
+
+# A whole installation has a few hundred.
+_MOST_LEFT = 5000
 
 
 class Reason(NamedTuple):
@@ -22,6 +26,17 @@ class Ledger:
         self.mistakes: list[Remark] = []
         self.warnings: list[Remark] = []
         self.needless: list[Remark] = []
+        self._left = 0
+
+    def leave(self, setting: Remark, *, matters: bool = True) -> None:
+        """About one setting that is not carried over as it is."""
+        self._left += 1
+        if self._left > _MOST_LEFT:
+            raise GpuyardError(
+                f"{setting.place}: by here, over {_MOST_LEFT:,} settings cannot be carried over.",
+                "Check that this is the right file, and take out what is not NVIDIA's.",
+            )
+        (self.warnings if matters else self.needless).append(setting)
 
     def warn(self, document: Document, why: str) -> None:
         """About a document as a whole."""
@@ -78,7 +93,7 @@ class Settings:
     def warn(self, *path: str | int, why: str) -> None:
         full = (*self._prefix, *path)
         self._settled.add(full)
-        self._ledger.warnings.append(remark(self._document, full, why))
+        self._ledger.leave(remark(self._document, full, why))
 
     def refuse(self, *path: str | int, why: str) -> None:
         self._ledger.mistakes.append(remark(self._document, (*self._prefix, *path), why))
@@ -109,8 +124,7 @@ class Settings:
         text, matters = reason or Reason(f"gpuyard has no such setting.{self._hint(path)}")
         if path[-2:-1] == ("env",):
             path = (*path[:-1], node.at("name").written)  # Never its value, which may be a secret.
-        notes = self._ledger.warnings if matters else self._ledger.needless
-        notes.append(Remark(node.file, node.line, dotted(path), text))
+        self._ledger.leave(Remark(node.file, node.line, dotted(path), text), matters=matters)
 
     def _hint(self, path: Steps) -> str:
         """The key that was looked for in place of the first unknown one on `path`."""

@@ -305,3 +305,10 @@ def test_no_setting_is_dropped_silently(parent, value, managed):
     key = f"{parent}novel.deeper"
     assert remark.key
     assert key.startswith(remark.key)
+
+
+@pytest.mark.parametrize("indent", ["", "  "])
+def test_thousands_of_unknown_settings_are_refused_where_the_limit_is_passed(run, indent):
+    keys = "".join(f"\n{indent}key{n}: 1" for n in range(6000))
+    with pytest.raises(GpuyardError, match=r"a\.yaml:5005: .* over 5,000 settings"):
+        run(a=nvidia("ClusterPolicy", keys))

@@ -2,7 +2,7 @@ import pytest
 
 from gpuyard.agent import state
 from gpuyard.api import policy, pool
-from gpuyard.compat import documents
+from gpuyard.compat import documents, settings
 from gpuyard.install import options
 from gpuyard.kube import kubeconfig
 from gpuyard.model import document
@@ -24,6 +24,7 @@ STATED = [
     f"shared device | {policy.MOST_REPLICAS:,} |",
     f"rules in a policy | {policy.MOST_RULES} |",
     f"node offers | {effect.MOST_DEVICES:,} |",
+    f"not carry over | {settings._MOST_LEFT:,} |",
     f"of a pool | {pool.MOST_NODES:,} |",
     f"Controller replicas | {options.MOST_CONTROLLERS} |",
     f"simulated machine | {spec.MAX_CARDS} |",
