@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
 from gpuyard.api.gpunode import DriverStatus
 from gpuyard.api.mig import Instance
@@ -16,7 +16,7 @@ from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
 from gpuyard.model.hardware import Card, Hardware, Problem
 from gpuyard.model.offer import offer
-from gpuyard.model.report import driver_status, mig_mode
+from gpuyard.model.report import driver_status, gpu_status
 
 _NO_CARD = Problem("NoGpu", "PCI shows no NVIDIA GPU. To try simulated ones, use --simulate.")
 
@@ -84,22 +84,7 @@ async def _scan(scanner: Scanner) -> Hardware:
 
 
 def _gpu(card: Card) -> InspectedGpu:
-    pci, gpu = card.pci, card.gpu
-    known = InspectedGpu(
-        address=pci.address,
-        pci_id=f"{pci.vendor:04x}:{pci.device:04x}",
-        numa_node=pci.numa_node,
-        problem=card.problem,
-    )
-    if not gpu:
-        return known
-    return replace(
-        known,
-        index=gpu.index,
-        uuid=gpu.uuid,
-        product=gpu.name,
-        memory_mib=gpu.memory_mib,
-        compute_capability=".".join(map(str, gpu.compute_capability)),
-        mig=mig_mode(gpu),
-        instances=gpu.instances,
-    )
+    """In the words of a GpuNode's status, but for the state, which takes an agent to tell."""
+    status = asdict(gpu_status(card, "Waiting", "", ""))
+    known = InspectedGpu.__struct_fields__ if card.gpu else ("address", "pci_id", "numa_node")
+    return InspectedGpu(**{it: status[it] for it in known if it in status}, problem=card.problem)

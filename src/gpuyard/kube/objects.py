@@ -10,7 +10,6 @@ import msgspec
 
 from gpuyard.api import meta, names
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus
-from gpuyard.api.meta import find
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.api.pool import PoolSpec, PoolStatus
 from gpuyard.model.policy import Policy, read_policy
@@ -184,7 +183,7 @@ class GpuPool(Slim, frozen=True, kw_only=True):
         return names.DELETING_ANNOTATION in self.metadata.annotations
 
     def condition(self, type: str) -> meta.Condition | None:
-        return find(self.status.conditions, type)
+        return meta.find(self.status.conditions, type)
 
 
 class GpuPolicy(Slim, frozen=True):

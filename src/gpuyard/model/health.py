@@ -58,7 +58,6 @@ class Vitals(Struct, frozen=True, kw_only=True):
     remap_pending: bool | None = None
     remap_failed: bool | None = None
     pcie_width: int | None = None
-    pcie_max_width: int | None = None
     # In a low power state, where a card may narrow its own link.
     resting: bool = False
     nvlinks_down: tuple[int, ...] | None = None

@@ -16,7 +16,7 @@ from gpuyard.model.hardware import (
 _PENDING: dict[bool, MigMode] = {False: "pending-on", True: "pending-off"}
 
 
-def mig_mode(gpu: Gpu) -> MigMode:
+def _mig_mode(gpu: Gpu) -> MigMode:
     if not gpu.mig_capable:
         return "unsupported"
     if gpu.mig_pending:
@@ -44,7 +44,7 @@ def gpu_status(card: Card, state: GpuState, reason: str, message: str) -> GpuSta
         product=gpu.name,
         memory_mib=gpu.memory_mib,
         compute_capability=".".join(map(str, gpu.compute_capability)),
-        mig=mig_mode(gpu),
+        mig=_mig_mode(gpu),
         instances=gpu.instances,
         withheld={uuid: problem.reason for uuid, problem in card.slice_problems.items()},
     )

@@ -10,7 +10,6 @@ WELL = Vitals(
     remap_pending=False,
     remap_failed=False,
     pcie_width=16,
-    pcie_max_width=16,
     nvlinks_down=(),
     switched=True,
     fabric="ready",

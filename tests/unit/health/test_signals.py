@@ -45,7 +45,7 @@ async def test_no_model_has_a_fault_when_new(build):
 async def test_what_a_card_cannot_give_is_none(build):
     rig = build("gtx-1080-ti:1")
     assert await telemetry.vitals(rig.nvml, rig.addresses[0]) == Vitals(
-        pcie_width=16, pcie_max_width=16, slowdown="none", reset_needed=False
+        pcie_width=16, slowdown="none", reset_needed=False
     )
 
 

@@ -34,7 +34,6 @@ def read(address: str) -> Vitals:
         remap_pending=pending,
         remap_failed=failed,
         pcie_width=width or None,
-        pcie_max_width=widest or None,
         resting=resting or (width != widest and _resting(card)),
         # MIG mode turns a card's NVLinks off.
         nvlinks_down=None if not links or (down and _in_mig_mode(card)) else down,
