@@ -30,7 +30,8 @@ generate: .venv/.installed
 protos: .venv/.installed
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src src/gpuyard/kubelet/*.proto
 
+# Compiling all of the cloud SDKs would take longer than the rest, and few of their modules are used.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[eks,aks,sandbox,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[eks,aks,sandbox,dev]'
 	touch $@

@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from gpuyard.sandbox.cluster.state import State
 from gpuyard.sandbox.simulator import mig
@@ -39,29 +39,6 @@ def diarist(resource, seconds, node=None):
         args=[str(seconds)],
         volumeMounts=[{"name": "diaries", "mountPath": "/diaries"}],
     )
-
-
-@contextmanager
-def repeating(step, seconds):
-    """Calls `step` again and again in a thread. What it raises is raised at the end."""
-    done, errors = threading.Event(), []
-
-    def repeat():
-        try:
-            while not done.wait(seconds):
-                step()
-        except BaseException as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=repeat)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        if errors:
-            raise errors[0]
 
 
 class Witness:

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -43,6 +44,29 @@ def eventually(look, seconds=60, every=0.1, explain=None):
         if late:
             pytest.fail(f"still {result!r} after {seconds} s")
         time.sleep(max(every, min(0.5, 15 * (time.monotonic() - began))))
+
+
+@contextlib.contextmanager
+def repeating(step, seconds):
+    """Calls `step` again and again in a thread. What it raises is raised at the end."""
+    done, errors = threading.Event(), []
+
+    def repeat():
+        try:
+            while not done.wait(seconds):
+                step()
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        if errors:
+            raise errors[0]
 
 
 def pod(node, script=STAY, *, gpus=1, resource=GPU, image=BUSYBOX, spec=None, **container):

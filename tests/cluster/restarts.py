@@ -8,6 +8,7 @@ from gpuyard.api import names
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.leader import lead
 from gpuyard.kube.client import Client
+from tests.cluster.helpers import repeating
 
 
 def _fatal(method):
@@ -50,14 +51,12 @@ def restarting_controller(sandbox, image, between):
             leading.cancel()
 
     def relay():
-        while not done.is_set():
+        if not done.is_set():
             between()
             asyncio.run(live())
 
-    thread = threading.Thread(target=relay)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    with repeating(relay, 0):
+        try:
+            yield
+        finally:
+            done.set()

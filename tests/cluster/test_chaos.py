@@ -13,8 +13,8 @@ from tests.chaos.churn import Churn
 from tests.chaos.convergence import release_struck_out, unrest
 from tests.chaos.faults import KINDS, SHARED, Faults
 from tests.chaos.invariants import violations
-from tests.chaos.witness import Witness, now, repeating
-from tests.cluster.helpers import GPU, Cluster, eventually
+from tests.chaos.witness import Witness, now
+from tests.cluster.helpers import GPU, Cluster, eventually, repeating
 from tests.commands import gpuyard
 
 # Whatever the time, each kind of fault comes once.

@@ -9,8 +9,8 @@ from gpuyard.sandbox.cluster import NodeSpec
 from tests.chaos import invariants
 from tests.chaos.churn import Churn
 from tests.chaos.convergence import unrest
-from tests.chaos.witness import Witness, repeating
-from tests.cluster.helpers import GPU, Cluster, eventually
+from tests.chaos.witness import Witness
+from tests.cluster.helpers import GPU, Cluster, eventually, repeating
 
 
 @pytest.fixture(scope="module")
