@@ -63,7 +63,7 @@ def test_a_mode_that_stays_pending_is_no_success_and_reboots_only_if_allowed(clu
     node.machine.set_resettable(False)
 
     cluster.set_layout("a100", "all-7g.40gb", until="pending")
-    eventually(lambda: "reboot" in cluster.layout("a100").get("message", "").lower())
+    eventually(lambda: "Reboot the node" in cluster.layout("a100").get("message", ""))
     assert not asked.exists()
 
     cluster.set_policy(nodeSelector={"kubernetes.io/hostname": "a100"}, mig={"reboot": True})

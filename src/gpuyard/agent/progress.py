@@ -68,8 +68,12 @@ def _causes(job: Job, holders: Sequence[Holder]) -> Iterator[str]:
     name = f"GPU {job.card.gpu.index}" if job.card.gpu else job.card.pci.address
     if job.card.problem:
         yield f"{name} cannot be cut while it has the problem {job.card.problem.reason}."
+    elif isinstance(job.error, reslice.NeedsReboot):
+        # The error's own advice, `nvidia-smi -r`, is refused while the agent holds the card.
+        yield f"{job.error.message} Reboot the node; a policy's mig.reboot does that for you."
     elif job.error:
-        yield f"{name}: {job.error}"
+        named = job.error.message.startswith(f"{name} ")
+        yield str(job.error) if named else f"{name}: {job.error}"
     in_the_way = set()
     for uuid in job.plan.blocked_by:
         pods = {f"pod {holder.pod}" for holder in holders if holder.uuid == uuid}

@@ -186,7 +186,9 @@ def _shape(gpu: Gpu, name: str) -> Shape:
                 f"It gives {', '.join(slice_name(profile.name, part) for part in parts)}.",
             )
     known = sorted(profile.name for profile in gpu.profiles)
-    near = difflib.get_close_matches(name[:100], known, n=1)
+    # A name from another model, such as 3g.40gb on a card of 40 GB, means the same compute.
+    alike = [each for each in known if each.partition(".")[0] == name.partition(".")[0]]
+    near = difflib.get_close_matches(name[:100], alike or known, n=1)
     guess = f"The nearest is {near[0]}. " if near else ""
     raise LayoutError(
         f"{_title(gpu)} has no MIG profile {name[:100]!r}.",

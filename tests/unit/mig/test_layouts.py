@@ -104,6 +104,8 @@ def test_a_named_layout_hides_a_built_in_one():
         ("???", "Choose from all-disabled, all-enabled, all-balanced"),
         ([entry((1,), {})], "GPU 1 (Tesla T4) cannot do MIG"),
         ([entry("all", {"7g.79gb": 1})], "no MIG profile '7g.79gb'. The nearest is 7g.80gb"),
+        ([entry("all", {"3g.20gb": 1})], "no MIG profile '3g.20gb'. The nearest is 3g.40gb"),
+        ([entry("all", {"7g.40gb": 1})], "no MIG profile '7g.40gb'. The nearest is 7g.80gb"),
         ([entry("all", {"3c.4g.40gb": 1})], "It gives 1c.4g.40gb, 2c.4g.40gb, 4g.40gb"),
         ([entry("all", {"1g.10gb+me": 2})], "at most 1 of 1g.10gb+me"),
         ([entry("all", {"4g.40gb": 1, "2g.20gb": 2})], "8 compute slices, and it has 7"),
