@@ -27,7 +27,6 @@ FILES = {
     "openb_pod_list_default.csv": (
         "num_gpu,gpu_milli,creation_time,deletion_time,scheduled_time\n1,460,0,90,5\n"
     ),
-    "clusterpolicy.yaml": CLUSTER_POLICY,
     "operator.yaml": CLUSTER_POLICY,
     "configmaps.yaml": "{kind: ConfigMap, data: {any: 'flags: {migStrategy: none}'}}",
 }
