@@ -120,7 +120,7 @@ def full_state_disk(node):
         set -e
         cd {folder}
         mount -t tmpfs -o size=256k full {folder}
-        cp state.json {folder}
+        cp state.json {folder} || true  # An agent may just have set a damaged one aside.
         ! dd if=/dev/zero of={folder}/filler bs=4k count=65
     """
     node.run(["sh", "-c", script])
