@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.msgpack import encode
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 T = TypeVar("T")
 
@@ -44,5 +44,4 @@ class Sharing:
             return tuple(map(self, value))
         if isinstance(value, dict):
             return {self(key): self(each) for key, each in value.items()}
-        fields = zip(value.__struct_fields__, map(self, astuple(value)), strict=True)
-        return type(value)(**dict(fields))
+        return type(value)(**{name: self(each) for name, each in asdict(value).items()})
