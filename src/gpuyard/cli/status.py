@@ -41,7 +41,8 @@ def command(
     """
 
     async def read(client: Client) -> tuple[list[NodeReport], list[GpuPool]]:
-        return await fleet.read(client, nodes), [] if nodes else await pools.read(client)
+        reports = await fleet.read(client, nodes, cached=True)
+        return reports, [] if nodes else await pools.read(client)
 
     reports, found = cluster.run(cluster.client(kubeconfig, context), read)
     if output == "json":

@@ -125,10 +125,15 @@ class Client:
         namespace: str | None = None,
         labels: str | None = None,
         fields: str | None = None,
+        cached: bool = False,
     ) -> builtins.list[T]:
-        """With no namespace, from all of them. What does not fit `into` is logged and left out."""
-        found = []
-        async for _, items in self.pages(Selection(kind, into, namespace, labels, fields)):
+        """With no namespace, from all of them. What does not fit `into` is logged and left out.
+
+        `cached` takes the API server's own copy, which may lag, so decide nothing on it. A server
+        that would otherwise go to etcd needs a tenth of the time for custom resources.
+        """
+        found, selection = [], Selection(kind, into, namespace, labels, fields)
+        async for _, items in self.pages(selection, cached=cached):
             found += [each for raw in items if (each := decode_item(kind, raw, into)) is not None]
         return found
 
@@ -221,16 +226,17 @@ class Client:
         return (await self._transport.read(request, self._deadline)).decode(errors="replace")
 
     async def pages(
-        self, selection: Selection
+        self, selection: Selection, *, cached: bool = False
     ) -> AsyncIterator[tuple[str, tuple[msgspec.Raw, ...]]]:
         """One snapshot in parts: the version to watch from, and some undecoded objects."""
-        more = ""
+        start = {"resourceVersion": "0"} if cached else {}
         while True:
-            request = selection.request("list", {"limit": str(_PAGE_SIZE), "continue": more})
+            request = selection.request("list", {"limit": str(_PAGE_SIZE), **start})
             page = await self._call(request, _Page)
             yield page.metadata.resource_version, page.items or ()
-            if not (more := page.metadata.more):
+            if not page.metadata.more:
                 return
+            start = {"continue": page.metadata.more}
 
     async def watch(
         self, selection: Selection, since: str, on_event: Callable[[str, msgspec.Raw], None]

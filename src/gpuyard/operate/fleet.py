@@ -92,9 +92,11 @@ def gpu_name(gpu: GpuStatus) -> str:
     return f"GPU {gpu.address if gpu.index is None else gpu.index}"
 
 
-async def read(client: Client, only: Sequence[str] = ()) -> list[NodeReport]:
+async def read(
+    client: Client, only: Sequence[str] = (), *, cached: bool = False
+) -> list[NodeReport]:
     """By name: the nodes that have GPUs or have yet to be looked at, or those in `only`."""
-    reports = await read_all(client)
+    reports = await read_all(client, cached=cached)
     by_name = {each.name: each for each in reports}
     for name in only:
         if name not in by_name:
@@ -104,10 +106,10 @@ async def read(client: Client, only: Sequence[str] = ()) -> list[NodeReport]:
     return [each for each in reports if not each.has_no_gpu]
 
 
-async def read_all(client: Client) -> list[NodeReport]:
-    """Every node, from three lists however many there are."""
+async def read_all(client: Client, *, cached: bool = False) -> list[NodeReport]:
+    """Every node, from three lists however many there are. `cached` GpuNodes are only to show."""
     nodes, gpu_nodes, agents = await asyncio.gather(
-        client.list(kinds.NODE, Node), _gpu_nodes(client), own_pods(client, names.AGENT)
+        client.list(kinds.NODE, Node), _gpu_nodes(client, cached), own_pods(client, names.AGENT)
     )
     # During a rollout a node has two for a moment.
     agent_of = {pod.spec.node_name: pod for pod in sorted(agents, key=lambda pod: pod.ready)}
@@ -131,11 +133,12 @@ class NotInstalled(GpuyardError):
         )
 
 
-async def _gpu_nodes(client: Client) -> dict[str, GpuNode]:
+async def _gpu_nodes(client: Client, cached: bool) -> dict[str, GpuNode]:
     try:
-        return {each.metadata.name: each for each in await client.list(kinds.GPU_NODE, GpuNode)}
+        found = await client.list(kinds.GPU_NODE, GpuNode, cached=cached)
     except NotFound:
         raise NotInstalled from None
+    return {each.metadata.name: each for each in found}
 
 
 def _suggest(name: str, known: Iterable[str]) -> str:

@@ -138,3 +138,12 @@ def test_what_the_agent_imports_brings_nothing_heavy():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "aiohttp" in loaded
     assert not loaded & {"kubernetes_asyncio", "yaml", "rich", "click", "aiohttp.web"}
+
+
+@pytest.mark.parametrize(("cached", "version"), [(False, None), (True, "0")])
+async def test_takes_the_servers_cache_only_when_asked(server, client, cached, version):
+    server.answer(page(node("a"), more="next"), page(node("b")))
+    assert len(await client.list(kinds.NODE, Node, cached=cached)) == 2
+    # The server refuses a version beside a token to continue from.
+    asked = [(it.query.get("resourceVersion"), it.query.get("continue")) for it in server.requests]
+    assert asked == [(version, None), (None, "next")]
