@@ -108,3 +108,28 @@ tests:
             exp_annotations:
               summary: team/notebook holds a GPU of a and does not use it.
               description: It has been idle for over two hours. Deleting the pod frees the GPU.
+
+  - name: a layout that waits and then fails, and a card with no slices and no layout
+    input_series:
+      - {series: 'gpuyard_layout_info{Hostname="a",layout="x",state="pending"}', values: 1x19 stale}
+      - {series: 'gpuyard_layout_info{Hostname="a",layout="x",state="failed"}', values: _x20 1x20}
+      - {series: 'gpuyard_layout_info{Hostname="b",layout="all-enabled",state="success"}', values: 1x40}
+      - {series: 'gpuyard_mig_slices{Hostname="b",pci_bus_id="1"}', values: 0x40}
+      - {series: 'gpuyard_mig_slices{Hostname="c",pci_bus_id="1"}', values: 0x40}
+      - {series: 'gpuyard_mig_slices{Hostname="c",pci_bus_id="2"}', values: 7x40}
+    alert_rule_test:
+      - {alertname: MigLayoutNotApplied, eval_time: 29m}
+      - alertname: MigLayoutNotApplied
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, Hostname: a, layout: x}
+            exp_annotations:
+              summary: a has not reached the MIG layout x.
+              description: "`gpuyard status` gives the cause and the next step."
+      - alertname: MigWithoutSlices
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, Hostname: c, pci_bus_id: "1"}
+            exp_annotations:
+              summary: GPU 1 of c has MIG on and offers nothing.
+              description: Slices do not outlast a reboot. Name a layout, and they are cut at each boot.

@@ -40,6 +40,23 @@ groups:
           summary: "{{ $labels.Hostname }} has GPUs and no working driver."
           description: "`gpuyard status` gives the cause and the next step."
 
+      - alert: MigLayoutNotApplied
+        # Without the state, so that going from pending to failed does not start the wait anew.
+        expr: max without (state) (gpuyard_layout_info{state!="success"})
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.Hostname }} has not reached the MIG layout {{ $labels.layout }}."
+          description: "`gpuyard status` gives the cause and the next step."
+
+      - alert: MigWithoutSlices
+        expr: gpuyard_mig_slices == 0 unless on (Hostname) gpuyard_layout_info
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.pci_bus_id }} of {{ $labels.Hostname }} has MIG on and offers nothing.
+          description: Slices do not outlast a reboot. Name a layout, and they are cut at each boot.
+
       - alert: SharedGpuMemoryNearlyFull
         expr: |
           topk by (UUID, GPU_I_ID) (1, gpuyard_pod_memory_bytes{holder!=""})

@@ -10,6 +10,7 @@ from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import GPU, Cluster, eventually, pod
+from tests.commands import as_json, findings
 
 SMALL, MEDIUM, LARGE = (f"nvidia.com/mig-{name}" for name in ("1g.10gb", "2g.20gb", "3g.40gb"))
 
@@ -65,6 +66,11 @@ def test_a_mode_that_stays_pending_is_no_success_and_reboots_only_if_allowed(clu
     cluster.set_layout("a100", "all-7g.40gb", until="pending")
     eventually(lambda: "Reboot the node" in cluster.layout("a100").get("message", ""))
     assert not asked.exists()
+
+    def doctor():
+        return findings(as_json("doctor", sandbox=cluster.sandbox)[1])
+
+    eventually(lambda: doctor().get("LayoutPending", {}).get("problem"))
 
     cluster.set_policy(nodeSelector={"kubernetes.io/hostname": "a100"}, mig={"reboot": True})
     eventually(asked.exists)

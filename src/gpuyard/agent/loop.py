@@ -166,6 +166,7 @@ class Agent:
         return View(
             hardware=self._discovery.hardware,
             holders=None if self._books.holders is None else self._books.workloads(),
+            layout=self._status.layout if self._status else None,
             healthy={
                 gpu.uuid: gpu.state != "Unusable" and not gpu.fault for gpu in gpus if gpu.uuid
             },

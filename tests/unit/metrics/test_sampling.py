@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 from msgspec.structs import replace
 
+from gpuyard.api.gpunode import LayoutStatus
 from gpuyard.model import problems
 
 TEMPERATURE = "DCGM_FI_DEV_GPU_TEMP"
@@ -96,3 +97,15 @@ async def test_pods_that_come_and_go_leave_nothing_behind(start):
     finally:
         tracemalloc.stop()
     assert after - before < 10_000
+
+
+async def test_a_card_with_mig_on_tells_its_slices_and_the_node_its_layout(start):
+    node = await start("h100-80gb:3")
+    node.machine.partition(0, [])
+    node.machine.partition(1, ["3g.40gb", "1g.10gb"])
+    await node.scan()
+    scrape = await node.after()
+    assert scrape.by("gpu", "gpuyard_mig_slices") == {"0": 0, "1": 2}
+    assert not scrape.find("gpuyard_layout_info")
+    node.change(layout=LayoutStatus(name='a "b"', state="failed"))
+    assert (await node.after()).by("layout", "gpuyard_layout_info") == {'a "b"': 1}

@@ -120,3 +120,29 @@ def test_status_names_a_slice_with_a_fault_and_not_one_that_is_being_checked():
     text = drawn(replace(report, status=replace(report.status, gpus=(gpu,))))
     assert "withheld, Xid119" in text
     assert "Validating" not in text
+
+
+def in_mode(mode, **reported):
+    report = node(**reported)
+    gpus = (replace(report.status.gpus[0], mig=mode),)
+    return replace(report, status=replace(report.status, gpus=gpus))
+
+
+@pytest.mark.parametrize(
+    ("mode", "state", "problems"),
+    [
+        ("on", None, ["MigWithoutSlices"]),
+        ("on", "success", []),
+        ("on", "pending", []),
+        ("pending-on", "pending", ["LayoutPending"]),
+        ("pending-on", "rebooting", []),
+    ],
+)
+def test_a_card_with_no_slices_is_a_problem_only_if_somebody_must_act(mode, state, problems):
+    report = in_mode(mode, layout=state and LayoutStatus(name="all-enabled", state=state))
+    found = [each for check in examine_scene(scene(report)) for each in check.findings]
+    assert [each.reason for each in found if each.problem] == problems
+
+
+def test_a_pod_that_wants_a_whole_gpu_is_told_that_mig_is_on():
+    assert "MIG is on at n: " in waiting.explain(pod(), scene(in_mode("on"))).fix

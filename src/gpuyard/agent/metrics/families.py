@@ -37,6 +37,8 @@ _DCGM = {
 FAMILIES = {DCGM + name: family for name, family in _DCGM.items()} | {
     "gpuyard_driver_ready": ("gauge", "1 if the agent can use the node's driver."),
     "gpuyard_gpu_healthy": ("gauge", "1 if the GPU has no fault."),
+    "gpuyard_layout_info": ("gauge", "The node's MIG layout and its state, as labels."),
+    "gpuyard_mig_slices": ("gauge", "How many slices a GPU with MIG on has."),
     "gpuyard_xid_errors_total": ("counter", "Xids since the agent started, by code."),
     "gpuyard_sample_timestamp_seconds": ("gauge", "When the GPU's figures were read."),
     "gpuyard_pod_names_known": ("gauge", "0 if kubelet does not say which pods hold devices."),

@@ -40,6 +40,9 @@ class Series(Struct, frozen=True):
         if hardware and hardware.cards:
             page.add("gpuyard_driver_ready", node, hardware.driver is not None)
         page.add("gpuyard_pod_names_known", node, view.holders is not None)
+        if view.layout:
+            which = labels(layout=view.layout.name, state=view.layout.state)
+            page.add("gpuyard_layout_info", node + which, 1)
         for step, (count, seconds) in view.timings.items():
             page.add("gpuyard_agent_step_seconds", node + labels(step=step), seconds, "_sum")
             page.add("gpuyard_agent_step_seconds", node + labels(step=step), count, "_count")
@@ -80,6 +83,8 @@ class Series(Struct, frozen=True):
         _dcgm(page, theirs, values)
         if sample:
             page.add("gpuyard_sample_timestamp_seconds", ours, sample.unix_time)
+        if driver and gpu.mig_enabled:
+            page.add("gpuyard_mig_slices", ours, sum(len(each.slices) for each in gpu.instances))
         if driver:
             self._health(page, ours, theirs, gpu.uuid, view.healthy.get(gpu.uuid, not card.problem))
 

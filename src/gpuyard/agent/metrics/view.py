@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, field
 
+from gpuyard.api.gpunode import LayoutStatus
 from gpuyard.model.hardware import Gpu, Hardware
 from gpuyard.model.holders import Holder
 from gpuyard.model.readings import Reading
@@ -15,6 +16,7 @@ class View(Struct, frozen=True):
     hardware: Hardware | None = None
     # None while kubelet does not say.
     holders: Sequence[Holder] | None = None
+    layout: LayoutStatus | None = None
     # These three are by the card's UUID. `xids` counts each code.
     healthy: Mapping[str, bool] = field(default_factory=dict)
     xids: Mapping[tuple[str, int], int] = field(default_factory=dict)

@@ -6,7 +6,6 @@ from gpuyard import __version__
 from gpuyard.api import gpunode, names
 from gpuyard.api.driver import DRIVER_ROLLOUT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
-from gpuyard.api.policy import ON_DEMAND
 from gpuyard.kube.client import Client
 from gpuyard.operate import fleet, scene
 from gpuyard.operate.doctor import findings, pools
@@ -117,8 +116,8 @@ def _plugin(node: NodeReport) -> Iterator[Finding]:
 
 def _gpus(node: NodeReport) -> Iterator[Finding]:
     here, driver = (node.name,), node.failing(gpunode.DRIVER_READY)
-    layout = node.status.layout
-    being_cut = layout and (layout.name == ON_DEMAND or layout.state in ("pending", "rebooting"))
+    # A layout has a check of its own, and may ask for no slices.
+    unowned = not node.status.layout
     for gpu in node.status.gpus:
         name = fleet.gpu_name(gpu)
         if gpu.reason == "Excluded":
@@ -133,7 +132,7 @@ def _gpus(node: NodeReport) -> Iterator[Finding]:
         elif gpu.fault:
             message = f"A slice of {name} is withheld after {gpu.fault}."
             yield Finding(gpu.fault, message, "It is tested again once it is idle.", here)
-        elif gpu.mig == "on" and not being_cut and not any(i.slices for i in gpu.instances):
+        elif gpu.mig == "on" and unowned and not any(i.slices for i in gpu.instances):
             yield findings.no_slices(name, node.name)
 
 
@@ -161,8 +160,9 @@ def _layout(node: NodeReport, now: Scene) -> Iterator[Finding]:
         )
     if layout and layout.state != "success":
         message = f"The layout {layout.name} is in the state {layout.state}. {layout.message}"
-        failed = layout.state == "failed"
-        yield Finding(f"Layout{layout.state.title()}", message.rstrip(), "", here, failed)
+        needs_reboot = any(gpu.mig.startswith("pending") for gpu in node.status.gpus)
+        stuck = layout.state == "failed" or (layout.state == "pending" and needs_reboot)
+        yield Finding(f"Layout{layout.state.title()}", message.rstrip(), "", here, stuck)
 
 
 def _forgetful_pods(now: Scene) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.api import gpunode
+from gpuyard.api import gpunode, names
 from gpuyard.kube.workloads import host_of, requests, workload_of
 from gpuyard.model.words import some
 from gpuyard.model.workload import Workload, is_device
@@ -36,7 +36,8 @@ def _unplaced(pod: Pod, work: Workload, obstacle: Obstacle | None, scene: Scene)
     nodes = [mending.mended(node, scene.policy(node), work) for node in scene.nodes]
     hosts = [scene.host(node) for node in nodes]
     if missing := remedies.missing(work, hosts):
-        return replace(missing, cause=missing.cause + _hint(scene))
+        fix = missing.fix + _mig_hint(work, scene)
+        return replace(missing, cause=missing.cause + _hint(scene), fix=fix)
     if not obstacle:
         return Answer("NotAboutGpus", f"It asks for no GPU. {schedulers_word(pod)}", describe(pod))
     for real, host in zip(scene.nodes, hosts, strict=True):
@@ -94,6 +95,16 @@ def _hint(scene: Scene) -> str:
         if node.unreported:
             return f" Node {node.name} has not reported its GPUs yet."
     return ""
+
+
+def _mig_hint(work: Workload, scene: Scene) -> str:
+    cut = [node.name for node in scene.nodes if any(gpu.mig == "on" for gpu in node.status.gpus)]
+    if not (cut and names.GPU_RESOURCE in work.requests):
+        return ""
+    return (
+        f" MIG is on at {some(cut, 3)}: the layout all-disabled makes cards whole again, and the "
+        f"strategy single offers equal slices as {names.GPU_RESOURCE}."
+    )
 
 
 def _blocked(
