@@ -5,14 +5,27 @@ import os
 import re
 import signal
 import threading
+import time
 
 import pytest
 
+from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import Cluster, eventually, is_ready, pod
 
 UUID = re.compile(r"GPU-[0-9a-f-]{36}")
+SLOW_TO_EXIT = """
+import time
+from gpuyard.agent import __main__, loop
+stop = loop.Agent.stop_serving
+async def stop_and_freeze(self):
+    await stop(self)
+    print("frozen", flush=True)
+    time.sleep(25)
+loop.Agent.stop_serving = stop_and_freeze
+__main__.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -210,3 +223,20 @@ def test_gpus_come_back_after_a_reboot_and_are_validated_again(cluster):
     eventually(lambda: node.machine.contexts_created(1) > contexts)
     eventually(lambda: is_ready(cluster.agent("two")))
     assert sorted(gpus_of(cluster, cluster.start(pod("two", gpus=2)))) == sorted(before)
+
+
+def test_kubelet_does_not_offer_the_gpus_of_an_agent_that_is_slow_to_exit(cluster):
+    """Last in the file, because it leaves the agents changed."""
+    cluster.run_agents_as(SLOW_TO_EXIT, "two")
+    cluster.wait_allocatable("two", 2)
+    agent = cluster.agent("two")["metadata"]["name"]
+    cluster.api("delete", kinds.POD, agent, namespace=names.NAMESPACE)
+    eventually(
+        lambda: "frozen" in cluster.sandbox.kubectl("-n", names.NAMESPACE, "logs", agent).stdout
+    )
+
+    assert "taints" not in cluster.node("two")["spec"]
+    past_kubelets_tick = time.monotonic() + 11
+    while time.monotonic() < past_kubelets_tick:
+        assert cluster.allocatable("two") == 0
+        time.sleep(0.5)

@@ -73,6 +73,7 @@ async def _serve(settings: Settings) -> None:
             await stop.wait()
             await agent.stop_serving()
             running.cancel()
+        await agent.close()
     log.info("Stopped")
 
 

@@ -5,6 +5,7 @@ unused, or binds pods to withdrawn ones, and kubelet fails those pods for good.
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = (0.02, 2.0)
 # How long the scheduler gets to bind what it had decided before it saw a change.
 _QUIET_SECONDS = 1.0
+# Time to correct a report that kubelet began just before the plugins left.
+LINGER_SECONDS = 0.3
 
 
 class Capacity:
@@ -117,11 +120,12 @@ class Capacity:
             await self._cluster.client.patch(kinds.NODE, self._cluster.name, patch)
 
     async def hold_off(self) -> None:
-        """Return once no pod is on its way to this node's GPUs, and none can be sent.
+        """Take the plugins from kubelet once no pod is on its way to them, and none can be sent.
 
         The Node's count ends at zero, which is the truth once we have gone and needs no undoing.
         But kubelet admits by that count too, and forgives it only as long as no other pod ends at
-        that moment. So a taint, which kubelet ignores, stops the flow first.
+        that moment. So a taint, which kubelet ignores, stops the flow first. It stays until kubelet
+        has dropped the devices, because till then kubelet's tick restores the count.
         """
         self._tainting = True
         try:
@@ -130,6 +134,10 @@ class Capacity:
             await self._until(self._tainted)
             # If kubelet's tick restores the count, this wait starts over.
             self._holding = True
+            await self._until(self._quiet)
+            self._plugins.leave()
+            await self._until_dropped()
+            await asyncio.sleep(LINGER_SECONDS)
             await self._until(self._quiet)
         finally:
             self._tainting = False
@@ -141,6 +149,12 @@ class Capacity:
         self.wake()
         while not (holds() and not await self._pods_arriving() and holds()):
             await asyncio.sleep(0.05)
+
+    async def _until_dropped(self) -> None:
+        # A kubelet that is away reports nothing, and the next one starts with no devices.
+        with contextlib.suppress(KubeletError):
+            while any(map((await self._kubelet.allocatable()).get, self._plugins.by_resource)):
+                await asyncio.sleep(0.05)
 
     def _tainted(self) -> bool:
         return bool((node := self._cluster.node) and taint_of(node, names.STOPPING_TAINT))

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from gpuyard.agent import progress, state
 from gpuyard.agent.books import Books
-from gpuyard.agent.capacity import Capacity
+from gpuyard.agent.capacity import LINGER_SECONDS, Capacity
 from gpuyard.agent.cluster import Cluster
 from gpuyard.agent.discovery import Discovery
 from gpuyard.agent.health import Health
@@ -35,6 +35,7 @@ from gpuyard.agent.withdrawal import Supply
 from gpuyard.api import names
 from gpuyard.api.gpunode import DRIVER_READY, GpuNodeSpec, GpuNodeStatus
 from gpuyard.errors import GpuyardError
+from gpuyard.host import reslice
 from gpuyard.host.features import feature_labels, host_status
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
@@ -53,8 +54,6 @@ log = logging.getLogger(__name__)
 
 # Well inside the pod's grace period of 30 s.
 _HOLD_OFF_SECONDS = 20
-# Time to correct a report that kubelet began just before the plugins stopped.
-_LINGER_SECONDS = 0.3
 # Longer than a scan in which every card hangs.
 _STUCK_SECONDS = 600
 
@@ -76,7 +75,6 @@ class Agent:
         self._features, self._host = feature_labels(root), host_status(root)
         self._sockets = directories.find(root.locate, "device-plugins")
         self._prepared: Hardware | None = None
-        self._serving: asyncio.Task[None] | None = None
         self._started = self._stopped = False
         self._unsaved = ""
         self._timings = Timings()
@@ -106,7 +104,7 @@ class Agent:
             tasks.create_task(self._cluster.run())
             await self._cluster.synced_or_away()
             self._mind_others()
-            self._serving = tasks.create_task(self._plugins.run())
+            tasks.create_task(self._plugins.run())
             for part in (
                 self._discovery,
                 self._books,
@@ -132,15 +130,19 @@ class Agent:
         self._stopped = True
         self._slicing.stop()
         connected = any(plugin.connected for plugin in self._plugins.by_resource.values())
-        if not (self._serving and connected) or self._plugins.standing_back:
+        if not connected or self._plugins.standing_back:
             return
         try:
             async with asyncio.timeout(_HOLD_OFF_SECONDS):
                 await self._capacity.hold_off()
         except (TimeoutError, KubeError) as error:
             log.warning("Could not hold new pods off: %s", str(error) or "it took too long.")
-        self._serving.cancel()
-        await asyncio.sleep(_LINGER_SECONDS)
+            self._plugins.leave()
+            await asyncio.sleep(LINGER_SECONDS)
+
+    async def close(self) -> None:
+        """After `run`: NVML's child must end while there is still a loop to hear of it."""
+        await reslice.release(self._scanner.nvml)
 
     def not_alive(self) -> str:
         silence = time.monotonic() - self._discovery.last_scan

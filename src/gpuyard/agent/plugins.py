@@ -55,6 +55,10 @@ class Plugins:
                 plugin.pause() if back else plugin.resume()
             self._on_change()
 
+    def leave(self) -> None:
+        for plugin in self.by_resource.values():
+            plugin.leave()
+
     async def run(self) -> None:
         started: set[str] = set()
         async with asyncio.TaskGroup() as tasks:

@@ -60,6 +60,7 @@ class DevicePlugin:
         self._changed = asyncio.Event()
         self._paused = False
         self._registered = False
+        self._left = False
         # Of our last preference, the IDs that were found to be free.
         self._vetted: set[str] = set()
 
@@ -90,13 +91,22 @@ class DevicePlugin:
         self._paused = self._registered = False
         self._changed.set()
 
+    def leave(self) -> None:
+        """End kubelet's stream, so that it stops counting the devices.
+
+        Cancelling `run` would not: grpclib tells the peer nothing of a cancelled call, and kubelet
+        would count them until our process has gone.
+        """
+        self._left = True
+        self.announce()
+
     async def run(self) -> None:
-        """Serve until cancelled.
+        """Serve until `leave` is called.
 
         Kubelet's stream ends when kubelet does, so no watch on its directory is needed. The next
         kubelet deletes our socket as it starts, which is why each attempt listens anew.
         """
-        while True:
+        while not self._left:
             await self._until(lambda: not self._paused)
             server = Server([self])
             try:
@@ -165,7 +175,7 @@ class DevicePlugin:
         try:
             self._changed.set()
             self._on_change()
-            while True:
+            while not self._left:
                 due.clear()
                 devices = map(_message, self.devices.values())
                 await stream.send_message(pb.ListAndWatchResponse(devices=devices))
