@@ -168,6 +168,8 @@ def test_machines_whose_gpus_never_come_are_replaced_twice_and_no_more(cluster):
     name = create(cluster, "dud")
     (node,) = eventually(lambda: nodes_of(cluster, "dud"))
     cluster.wait_reason(node, "Ready", "DriverMissing")
+    # The agent tolerates this taint, so it can report first. The scaler would then blame the taint.
+    eventually(lambda: "node.kubernetes.io/not-ready" not in taints(cluster, node))
     pool_fault(cluster, "dud", "never-join")
     edit(cluster, "dud", bootTimeout="5s")
     assert "No NVIDIA driver" in said(cluster, "dud", "GpusNeverCame")
