@@ -2,12 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Cluster tests mostly wait, so three files at a time suit even two cores.
 JOBS ?= 3
+# The install compiles nothing, so without cached bytecode every command would compile its imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint unit bench protos generate
 
 demo: .venv/.installed
 	$(BIN)/gpuyard demo
 
+# Three clusters on two cores spend less CPU if Go collects less often and wakes fewer threads.
+test: export GOGC ?= 400
+test: export GOMAXPROCS ?= 1
 test: lint
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 

@@ -28,11 +28,12 @@ _numbers = itertools.count()
 def eventually(look, seconds=60, every=0.1, explain=None):
     """The first true result of `look`. Its own assertions count as "not yet".
 
-    A slow look is repeated less often, or waiting would take the CPU from what is waited for.
+    A slow look, or one late in a long wait, is repeated less often, or waiting would take the CPU
+    from what is waited for.
     """
-    deadline = time.monotonic() + seconds
+    first = time.monotonic()
     while True:
-        late = (began := time.monotonic()) > deadline
+        late = (began := time.monotonic()) > first + seconds
         try:
             if result := look():
                 return result
@@ -43,7 +44,8 @@ def eventually(look, seconds=60, every=0.1, explain=None):
                 raise
         if late:
             pytest.fail(f"still {result!r} after {seconds} s")
-        time.sleep(max(every, min(0.5, 15 * (time.monotonic() - began))))
+        pause = max(15 * (time.monotonic() - began), (began - first) / 8)
+        time.sleep(max(every, min(0.5, pause)))
 
 
 @contextlib.contextmanager

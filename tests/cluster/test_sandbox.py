@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -50,7 +51,10 @@ def sandbox(start_sandbox, mounted):
         NodeSpec("gpu", "t4:1", labels={"node-role.kubernetes.io/gpu": ""}),
         NodeSpec("cpu", "none"),
     )
-    with start_sandbox(*nodes, install=False, mounts=[mounted]) as sandbox:
+    with (
+        mock.patch.dict(os.environ, GOGC="399", TOKEN="private"),
+        start_sandbox(*nodes, install=False, mounts=[mounted]) as sandbox,
+    ):
         yield sandbox
 
 
@@ -127,6 +131,14 @@ def test_a_kubelet_may_change_only_its_own_node(sandbox):
     note = '-p={"metadata": {"annotations": {"note": "x"}}}'
     sandbox.kubectl(*patch, "cpu", note)
     assert "Forbidden" in sandbox.kubectl(*patch, "gpu", note, check=False).stderr
+
+
+def test_the_programs_inherit_the_tuning_of_go_and_nothing_else(sandbox):
+    read = "tr '\\0' '\\n' < /proc/$(pidof kubelet)/environ"
+    printed = sandbox.node("cpu").run(["sh", "-c", read]).stdout
+    inherited = dict(line.split("=", 1) for line in printed.splitlines())
+    assert inherited.keys() - {"GOMAXPROCS"} == {"PATH", "GOGC"}
+    assert inherited["GOGC"] == "399"
 
 
 def test_no_route_leads_out(sandbox, servers):

@@ -5,6 +5,7 @@ import json
 import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cached_property
 from typing import Any
 
 from gpuyard.errors import GpuyardError
@@ -21,8 +22,13 @@ class Api:
     def __init__(self, state: State) -> None:
         self._state = state
         self._port = state.record().port
-        self._tls = ssl.create_default_context(cafile=state.pki / "ca.crt")
-        self._tls.load_cert_chain(state.pki / "admin.crt", state.pki / "admin.key")
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        pki = self._state.pki
+        context = ssl.create_default_context(cafile=pki / "ca.crt")
+        context.load_cert_chain(pki / "admin.crt", pki / "admin.key")
+        return context
 
     def get(self, path: str) -> Any:
         """The JSON or text at `path`, or None while there is none. Fails if the sandbox ended."""

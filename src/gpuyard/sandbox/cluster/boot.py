@@ -26,6 +26,9 @@ from gpuyard.sandbox.cluster import (
 from gpuyard.sandbox.cluster.plan import STARTED, ControlPlanePlan, NodePlan, Plan
 from gpuyard.sandbox.cluster.process import Process
 
+# All that the cluster's programs get of the caller's environment.
+_GO_TUNING = ("GOGC", "GOMAXPROCS")
+
 
 def _boot_control_plane(plan: ControlPlanePlan) -> None:
     _fork_cloud(plan)
@@ -101,7 +104,8 @@ def main() -> None:
         sys.exit(str(error))
     os.write(1, STARTED)
     _let_go_of_caller(Path(plan.logs, "init.log"))
-    supervisor.run(plan.services, Path(plan.logs), {"PATH": plan.path})
+    tuning = {name: os.environ[name] for name in _GO_TUNING if name in os.environ}
+    supervisor.run(plan.services, Path(plan.logs), {"PATH": plan.path, **tuning})
 
 
 if __name__ == "__main__":
