@@ -10,6 +10,7 @@ from gpuyard.kube import kinds
 from gpuyard.model.quantity import amount
 from gpuyard.model.workload import Taint
 from gpuyard.sandbox.cluster import NodeSpec
+from gpuyard.sandbox.cluster.state import State
 from tests.cluster.helpers import Cluster, eventually
 from tests.cluster.pools import (
     Machines,
@@ -75,6 +76,20 @@ def test_machines_keep_the_fault_that_they_were_ordered_under(cluster):
     }
     delete_pool(cluster, "bad")
     assert (cluster.api("list", kinds.NODE, dict), cluster.sandbox.nodes()) == ([], [])
+
+
+def test_a_machine_that_is_slow_to_go_holds_up_no_order(cluster):
+    sandbox_pool(cluster, "swap", "t4:1", scaler="cluster-autoscaler")
+    old = order(cluster, "swap", 1).name
+    eventually(lambda: cluster.report(old))
+    pool_fault(cluster, "swap", "never-join")
+    with State.named(cluster.sandbox.name).lock():  # which the removal of a node waits for
+        ask_provider(cluster, "swap", lambda it: it.remove("swap", old))
+        ask_provider(cluster, "swap", lambda it: it.grow("swap", 1))
+        eventually(lambda: len(group(cluster, "swap").machines) == 2, seconds=20)
+        assert [each.state for each in group(cluster, "swap").machines] == ["deleting", "up"]
+    delete_pool(cluster, "swap")
+    assert cluster.sandbox.nodes() == []
 
 
 def test_the_command_starts_a_stock_out_and_an_order_is_filled_when_it_ends(cluster):

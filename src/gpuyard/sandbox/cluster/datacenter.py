@@ -58,6 +58,7 @@ class _Datacenter:
         self._api = Api(state)
         self._threads = ThreadPoolExecutor(8)
         self._boots: dict[str, Future[Node]] = {}
+        self._removals: dict[str, Future[None]] = {}
         self._busy = False
 
     def serve(self) -> None:
@@ -95,8 +96,9 @@ class _Datacenter:
         if boot and not boot.done():
             self._busy = True
         elif instance.state == "deleting":
-            if boot and not boot.exception():
-                boot.result().remove()
+            if boot and not boot.exception() and not self._is_removed(boot.result()):
+                self._busy = True
+                return instance
             self._boots.pop(instance.name, None)
             return None
         elif boot and (error := boot.exception()):
@@ -106,6 +108,15 @@ class _Datacenter:
             if time.time() >= instance.created + (fault.seconds if fault else 0):
                 self._boots[instance.name] = self._threads.submit(self._boot, instance, group)
         return instance
+
+    def _is_removed(self, node: Node) -> bool:
+        """A removal can take seconds, in which orders are still filled. A failed one is redone."""
+        if node.name not in self._removals:
+            self._removals[node.name] = self._threads.submit(node.remove)
+        if not self._removals[node.name].done():
+            return False
+        self._removals.pop(node.name).result()
+        return True
 
     def _boot(self, instance: Instance, group: InstanceGroup) -> Node:
         spec = NodeSpec(
