@@ -65,10 +65,10 @@ class Api:
 
     @contextmanager
     def _connect(self, timeout: float) -> Iterator[http.client.HTTPSConnection]:
-        server = http.client.HTTPSConnection(
-            "127.0.0.1", self._port, timeout=timeout, context=self._tls
-        )
         try:
+            server = http.client.HTTPSConnection(
+                "127.0.0.1", self._port, timeout=timeout, context=self._tls
+            )
             with closing(server):
                 yield server
         except (OSError, http.client.HTTPException) as error:
