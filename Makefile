@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Cluster tests mostly wait, so three files at a time suit even two cores.
+# Three files at a time keep two cores busy. Four are no faster there.
 JOBS ?= 3
 # The install compiles nothing, so without cached bytecode every command would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
