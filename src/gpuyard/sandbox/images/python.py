@@ -4,6 +4,7 @@ The interpreter goes under /usr, and the packages into a virtual environment at 
 distributions disagree about where site-packages is, except in one of those.
 """
 
+import functools
 import importlib.metadata
 import importlib.util
 import marshal
@@ -48,7 +49,8 @@ _UNUSED_MODULES = re.compile(
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
-def runtime_sources() -> dict[str, Path]:
+@functools.cache
+def runtime_sources() -> Mapping[str, Path]:
     """The interpreter, standard library and distributions, by their path in the image."""
     sources = {_INTERPRETER: Path(sys.executable).resolve()}
     standard = Path(sysconfig.get_path("stdlib"))
