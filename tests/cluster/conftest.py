@@ -1,11 +1,14 @@
 import os
 import secrets
+import tempfile
 from contextlib import contextmanager
 
 import pytest
 
 from gpuyard.sandbox.cluster import Sandbox
 from tests.cluster.helpers import BINARIES, Cluster
+
+MEMORY = "/dev/shm"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,8 +20,28 @@ def _root():
         pytest.skip(reason)
 
 
+def memory_can_hold_sandboxes():
+    if not os.path.isdir(MEMORY):
+        return False
+    found = os.statvfs(MEMORY)
+    return found.f_bavail * found.f_frsize >= 6 << 30 and not found.f_flag & os.ST_NOEXEC
+
+
 @pytest.fixture(scope="session")
-def start_sandbox():
+def _state_in_memory():
+    """Each node unpacks its images, which costs less in memory than on a disk."""
+    if "GPUYARD_SANDBOX_DIR" in os.environ or not memory_can_hold_sandboxes():
+        yield
+        return
+    home = tempfile.mkdtemp(prefix="gpuyard-tests-", dir=MEMORY)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUYARD_SANDBOX_DIR", home)
+        yield
+    os.rmdir(home)
+
+
+@pytest.fixture(scope="session")
+def start_sandbox(_state_in_memory):
     """`with start_sandbox(NodeSpec(...), ...) as sandbox` gives a cluster, and removes it."""
 
     @contextmanager

@@ -60,6 +60,8 @@ def name(tmp_path, monkeypatch):
     (home / ".kube/config").write_text("# mine\n")
     monkeypatch.setenv("GPUYARD_CACHE", str(cache.directory()))
     monkeypatch.setenv("HOME", str(home))
+    if state.home().name.startswith("gpuyard-tests-"):  # These tests cover the default, on disk.
+        monkeypatch.delenv("GPUYARD_SANDBOX_DIR")
     before = host(name, home)
     yield name
     after = host(name, home)
