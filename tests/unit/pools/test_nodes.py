@@ -79,6 +79,26 @@ def test_only_an_on_demand_node_has_arrived_with_nothing_to_offer():
     assert not lacking({}, {}, layout={"name": "on-demand", "state": "success"})
 
 
+@pytest.mark.parametrize(
+    ("up", "taint", "layout"),
+    [
+        ("False", "other", None),
+        ("True", "node.kubernetes.io/not-ready", None),
+        ("True", "node.cloudprovider.kubernetes.io/uninitialized", None),
+        ("True", "other", {"name": "x", "state": "pending"}),
+    ],
+)
+@pytest.mark.parametrize(("reason", "blamed"), [("DriverMismatch", True), ("DriverMissing", False)])
+def test_a_bad_image_is_blamed_before_what_would_pass(up, taint, layout, reason, blamed):
+    spec = {"taints": [{"key": taint, "effect": "NoSchedule"}]}
+    node = {"spec": spec, "status": {"conditions": [{"type": "Ready", "status": up}]}}
+    ready = {"type": "Ready", "status": "False", "reason": reason, "message": "The driver."}
+    gpu_node = {"status": {"conditions": [ready], "layout": layout}}
+    why = nodes.lacking(msgspec.convert(node, Node), msgspec.convert(gpu_node, GpuNode))
+    assert why
+    assert (why == "The driver.") == blamed
+
+
 def unschedulable(message="0/1 nodes are available", spec=ASKS, **more):
     refusal = {"type": "PodScheduled", "reason": "Unschedulable", "message": message}
     return pod(spec=spec, phase="Pending", conditions=[refusal], **more)

@@ -38,6 +38,15 @@ def arrival_of(node: Node) -> float:
 
 def lacking(node: Node, gpu_node: GpuNode | None) -> str:
     """Why its GPUs are not there for pods yet. Empty once they are, under whatever name."""
+    why = _first_obstacle(node, gpu_node)
+    # The agent can report while the node is still joining. A bad image stops the pool at once,
+    # so it must be the cause that is given.
+    if why and gpu_node and has_bad_image(gpu_node) and (ready := _ready(gpu_node)):
+        return ready.message or why
+    return why
+
+
+def _first_obstacle(node: Node, gpu_node: GpuNode | None) -> str:
     if not node.status.ready or any(taint.key in _JOINING for taint in node.spec.taints):
         return "The node is not ready."
     if not gpu_node or not (ready := _ready(gpu_node)):
