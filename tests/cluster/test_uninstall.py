@@ -40,7 +40,7 @@ def cluster(start_sandbox):
 @pytest.fixture(scope="module")
 def before(cluster):
     """The cluster as it was, once gpuyard has been installed on it."""
-    found = state(cluster) | {"runtime": runtime(cluster)}
+    found = eventually(lambda: settled(cluster)) | {"runtime": runtime(cluster)}
     result = install(cluster.sandbox)
     assert result.exit_code == 0, result.output
     eventually(lambda: names.NO_GPU_LABEL in cluster.labels("cpu"))
@@ -71,6 +71,13 @@ def state(cluster):
             "files": set(files.stdout.split()),
         }
         found |= {f"{part} of {name}": value for part, value in parts.items()}
+    return found
+
+
+def settled(cluster):
+    """Kubernetes can taint a new node as not ready a moment after it became ready."""
+    found = state(cluster)
+    assert not any("taints" in found[f"spec of {name}"] for name in ("gpu", "cpu"))
     return found
 
 
