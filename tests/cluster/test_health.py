@@ -158,7 +158,7 @@ def test_a_fault_of_one_slice_withdraws_that_slice_alone(cluster):
     cluster.set_layout("gpu", "all-disabled")
 
 
-def test_a_signal_on_most_of_the_cluster_raises_an_alarm_and_empties_nothing(cluster):
+def test_a_signal_on_most_of_the_cluster_raises_an_alarm_and_offers_no_faulty_gpu(cluster):
     other = cluster.sandbox.add_node(NodeSpec("other", "h100-80gb:2"))
     cluster.wait_allocatable("other", 2)
     for gpu in range(8):
@@ -168,10 +168,11 @@ def test_a_signal_on_most_of_the_cluster_raises_an_alarm_and_empties_nothing(clu
     other.machine.fault(0, "overheat")
 
     assert "9 of 10 GPUs" in eventually(lambda: cluster.events("gpu", "FaultAlarm"))[0]["message"]
-    cluster.wait_allocatable("gpu", 8)
-    cluster.wait_allocatable("other", 2)
+    assert "distrustedFaults" not in cluster.get(kinds.GPU_NODE, "gpu")["spec"]
 
-    for gpu in range(8):
-        cluster.machine.fault(gpu, "clear")
-    wait_out(cluster, {0: "ThermalSlowdown"}, "other")
-    eventually(lambda: "distrustedFaults" not in cluster.get(kinds.GPU_NODE, "gpu")["spec"])
+    # As an earlier controller left it. The quarantine shows when the agent has read the spec.
+    order = {"by": "test", "time": "now"}
+    spec = {"distrustedFaults": ["ThermalSlowdown"], "quarantine": {other.machine.uuids[1]: order}}
+    cluster.api("patch", kinds.GPU_NODE, "other", {"spec": spec})
+    wait_out(cluster, {0: "ThermalSlowdown", 1: "Quarantined"}, "other")
+    wait_out(cluster, dict.fromkeys(range(8), "ThermalSlowdown"))

@@ -19,8 +19,6 @@ from gpuyard.model.verdicts import Record, Verdict
 
 # Between tests of one device, at first and at most.
 _RETEST_SECONDS = (3.0, 300.0)
-# How long an Xid that the whole cluster has stays on the books.
-_DISTRUSTED_SECONDS = 600
 
 
 class Health:
@@ -83,14 +81,9 @@ class Health:
             if not (held and (verdict := held.verdict)):
                 continue
             self.signals.setdefault(gpu.uuid, verdict)
-            if verdict.reason not in spec.distrusted_faults:
-                found[uuid] = verdict.problem
-                if vitals and not faults and verdict.may_be_retested(vitals, self._epoch()):
-                    self._retests[uuid] = card
-            elif vitals and not faults:
-                lasts = _DISTRUSTED_SECONDS if verdict.from_xid else 0
-                if time.time() - verdict.since > lasts:
-                    held.verdict, held.strikes = None, []
+            found[uuid] = verdict.problem
+            if vitals and not faults and verdict.may_be_retested(vitals, self._epoch()):
+                self._retests[uuid] = card
         return found
 
     def _read(self, record: Record, gpu: Gpu, vitals: health.Vitals) -> list[health.Fault]:

@@ -32,7 +32,7 @@ class GpuStatus(Model, frozen=True, kw_only=True):
     product: Annotated[str, doc("The model's name.")] = ""
     memory_mib: Annotated[int, doc("Total memory in MiB.")] = 0
     numa_node: Annotated[int | None, doc("The NUMA node that it is attached to.")] = None
-    fault: Annotated[str, doc("The verdict against it or a slice, even a distrusted one.")] = ""
+    fault: Annotated[str, doc("The hardware fault of the GPU or of one of its slices.")] = ""
     fault_since: Annotated[int, doc("When that came, in Unix seconds.")] = 0
     pci_id: Annotated[str, doc("Vendor and device, such as 10de:2330.")] = ""
     pci_subsystem_id: str = ""
@@ -139,7 +139,7 @@ class GpuNodeSpec(Model, frozen=True, kw_only=True):
         dict[str, Order], doc("By GPU UUID. Each new time clears the verdicts so far.")
     ] = field(default_factory=dict)
     distrusted_faults: Annotated[
-        tuple[str, ...], doc("Faults that withdraw nothing, because most of the cluster has them.")
+        tuple[str, ...], doc("Deprecated, and has no effect. Stored objects may have it.")
     ] = ()
 
     @property

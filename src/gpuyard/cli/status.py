@@ -129,9 +129,17 @@ def _row(report: NodeReport, status: GpuStatus, gpu: Gpu | None, bars: dict[obje
         picture = bars[key]
     else:
         picture = Text(f"|{status.address:^{_BAR_WIDTH - 1}}|")
-    word = ("faulty", "yellow") if status.state == "Ready" and status.fault else None
-    word = ("stale", "dim") if report.stale else word or _STATES[status.state]
+    word = _health(report, status)
     return Text.assemble(f"{'-' if status.index is None else status.index:>4} ", picture, " ", word)
+
+
+def _health(report: NodeReport, gpu: GpuStatus) -> tuple[str, str]:
+    """The word for a GPU in its row and in the total, with the word's style."""
+    if report.stale:
+        return "stale", "dim"
+    if gpu.state == "Ready" and (gpu.fault or "ValidationFailed" in gpu.withheld.values()):
+        return "faulty", "yellow"
+    return _STATES[gpu.state]
 
 
 def _devices(report: NodeReport, gpu: GpuStatus) -> Iterator[Text]:
@@ -141,9 +149,6 @@ def _devices(report: NodeReport, gpu: GpuStatus) -> Iterator[Text]:
             yield from wrapped(f"{lead}withheld, {reason}", _INDENT, "yellow")
         if pods := report.status.holders.get(uuid):
             yield from wrapped(f"* {lead}{', '.join(pods)}", _INDENT)
-    if gpu.fault and gpu.fault in report.spec.distrusted_faults:
-        note = f"{gpu.fault} withdraws nothing, since most of the cluster's GPUs show it."
-        yield from wrapped(note, _INDENT, "yellow")
     if gpu.mig.startswith("pending"):
         yield from wrapped(f"MIG is {gpu.mig}: the change takes a reset.", _INDENT, "yellow")
 
@@ -152,7 +157,7 @@ def _total(reports: Sequence[NodeReport]) -> str:
     if not reports:
         return "No node has an NVIDIA GPU."
     gpus = [(report, gpu) for report in reports for gpu in report.status.gpus]
-    counts = Counter("stale" if r.stale else _STATES[gpu.state][0] for r, gpu in gpus)
+    counts = Counter(_health(report, gpu)[0] for report, gpu in gpus)
     states = "".join(f", {count} {state}" for state, count in sorted(counts.items()))
     held = sum(bool(report.holders(gpu)) for report, gpu in gpus)
     return f"Nodes: {len(reports)}. GPUs: {len(gpus)}{states}; {held} with pods."

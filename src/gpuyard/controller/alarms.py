@@ -1,7 +1,7 @@
-"""A fault that most of the cluster has at once is more likely the signal's than the cards'.
+"""The fault alarm: a warning that most of the cluster's GPUs got the same fault at once.
 
-Each agent withdraws its own GPUs within a second, and cannot see the others. So the brake is here:
-the agents are told to distrust that signal, and offer again whatever passes the CUDA check.
+Such a fault probably has one cause, which no agent can see from its own node. The alarm only
+warns: every faulty GPU stays withdrawn.
 """
 
 from bisect import bisect_left
@@ -22,6 +22,8 @@ _AT_ONCE_SECONDS = 600
 
 
 class Alarms:
+    """Keeps the alarm's metric, and adds an Event to each GpuNode that has the fault."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._loop = Loop("alarms", self._reconcile)
@@ -30,6 +32,8 @@ class Alarms:
         # By node, the reason and the time of each GPU's fault.
         self._faults: dict[str, list[tuple[str, int]]] = {}
         self._alarms: dict[str, int] = {}
+        # By node, the alarms that already have an Event.
+        self._announced: dict[str, set[str]] = {}
 
     async def run(self) -> None:
         self._cluster.subscribe(kinds.GPU_NODE, self._changed)
@@ -50,7 +54,7 @@ class Alarms:
             self._faults[name] = faults
         if before != (len(gpus), faults):
             self._count()
-        if faults or (node and node.spec.distrusted_faults):
+        if faults or name in self._announced:
             self._loop.add(name)
 
     def _count(self) -> None:
@@ -73,18 +77,15 @@ class Alarms:
             _ALARM.labels(reason).set(count)
 
     async def _reconcile(self, name: str) -> None:
-        if not (node := self._cluster.gpu_nodes.get(name)):
+        announced = self._announced.pop(name, set())
+        raised = self._alarms.keys() & {reason for reason, _ in self._faults.get(name, ())}
+        if not (raised and (node := self._cluster.gpu_nodes.get(name))):
             return
-        wanted = sorted(self._alarms.keys() & {reason for reason, _ in self._faults.get(name, ())})
-        if wanted == list(node.spec.distrusted_faults):
-            return
-        patch = {"spec": {"distrustedFaults": wanted or None}}
-        await self._cluster.client.patch(kinds.GPU_NODE, name, patch)
-        for reason in set(wanted).difference(node.spec.distrusted_faults):
+        self._announced[name] = raised
+        for reason in raised - announced:
             message = (
-                f"{self._alarms.get(reason, 0)} of {self._total} GPUs report {reason}. "
-                "Those that pass the CUDA check stay on offer. Look for a common cause, such as "
-                "the driver, the cooling or the power."
+                f"{self._alarms.get(reason, 0)} of {self._total} GPUs report {reason}, and are "
+                "withdrawn. Look for a common cause, such as the driver, the cooling or the power."
             )
             await self._cluster.record(node, "FaultAlarm", message, warning=True)
 

@@ -13,7 +13,7 @@ from gpuyard.cli.lines import wrapped
 from gpuyard.kube.objects import Condition, Meta, Node, NodeStatus
 from gpuyard.operate import usage
 from gpuyard.operate.fleet import NodeReport
-from gpuyard.operate.pods import Container, Pod, PodSpec
+from gpuyard.operate.pods import Container, Pod, PodSpec, PodStatus
 
 
 @given(st.lists(st.text(max_size=30), max_size=20))
@@ -33,6 +33,20 @@ def test_a_report_that_nobody_keeps_up_is_marked_stale(ready, why):
     assert why in lines[1]
     assert lines[4].endswith("| stale")
     assert max(map(len, lines)) <= 80
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"fault": "Xid119"}, {"withheld": {"MIG-1": "ValidationFailed"}}]
+)
+def test_a_card_with_a_faulty_slice_is_not_counted_as_ok(wrong):
+    ready = (Condition("Ready", "True"),)
+    gpu = {"address": "0000:01:00.0", "state": "Ready", "reason": "Sliced"}
+    report = NodeReport(
+        node=Node(Meta("n"), status=NodeStatus(conditions=ready)),
+        agent=Pod(status=PodStatus(conditions=ready)),
+        status=GpuNodeStatus(gpus=(GpuStatus(**gpu), GpuStatus(**gpu, **wrong))),
+    )
+    assert "GPUs: 2, 1 faulty, 1 ok;" in list(status.draw([report]))[-1].plain
 
 
 def test_slices_show_their_own_use_and_a_missing_figure_is_no_zero():

@@ -126,9 +126,6 @@ def _gpus(node: NodeReport) -> Iterator[Finding]:
             yield Finding(gpu.reason, gpu.message, "", here, gpu.reason != QUARANTINED)
         elif gpu.reason in ("FabricNotReady", "FabricStarting"):
             yield Finding(gpu.reason, gpu.message, "", here, problem=False)
-        elif gpu.fault in node.spec.distrusted_faults:
-            message = f"Most of the cluster's GPUs show {gpu.fault}, so it withdraws none."
-            yield Finding(gpu.fault, message, "Look for a common cause, such as the driver.", here)
         elif gpu.fault:
             message = f"A slice of {name} is withheld after {gpu.fault}."
             yield Finding(gpu.fault, message, "It is tested again once it is idle.", here)
