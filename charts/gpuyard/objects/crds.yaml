@@ -115,8 +115,8 @@
                   type: array
                   items:
                     type: string
-                  description: Faults that withdraw nothing, because most of the cluster
-                    has them.
+                  description: Deprecated, and has no effect. Stored objects may have
+                    it.
             status:
               type: object
               description: Written by the node's agent.
@@ -202,8 +202,8 @@
                         description: The NUMA node that it is attached to.
                       fault:
                         type: string
-                        description: The verdict against it or a slice, even a distrusted
-                          one.
+                        description: The hardware fault of the GPU or of one of its
+                          slices.
                       faultSince:
                         type: integer
                         format: int64

@@ -42,7 +42,7 @@ class Books:
     def idle(self) -> bool:
         """Whether it is certain that no workload holds a device, or is about to."""
         asking = (pod for pod in self._cluster.live_pods() if pod.asks_for_gpus)
-        arriving = any(names.PLACEHOLDER_LABEL not in pod.metadata.labels for pod in asking)
+        arriving = any(not pod.is_placeholder for pod in asking)
         return (
             self._cluster.synced and self.holders is not None and not (arriving or self.workloads())
         )
@@ -53,9 +53,8 @@ class Books:
         requested: Counter[str] = Counter()
         workloads, placeholders = set(), {}
         for pod in self._cluster.live_pods():
-            withdrawal = pod.metadata.labels.get(names.PLACEHOLDER_LABEL)
-            if withdrawal and pod.metadata.namespace == names.NAMESPACE:
-                placeholders[withdrawal] = pod.key
+            if pod.is_placeholder:
+                placeholders[pod.metadata.labels[names.PLACEHOLDER_LABEL]] = pod.key
             else:
                 workloads.add(pod.key)
                 requested.update(requests(pod))

@@ -1,6 +1,5 @@
 """Evicts the pods that are in a MIG layout's way, where the node's policy allows it."""
 
-from gpuyard.api import names
 from gpuyard.api.gpunode import AppliedPolicy, LayoutStatus
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.controller.cluster import Cluster
@@ -67,6 +66,5 @@ def _may_go(pod: Pod, node: str) -> bool:
     return (
         pod.spec.node_name == node
         and pod.asks_for_gpus
-        and not (pod.finished or pod.of_daemon_set)
-        and names.PLACEHOLDER_LABEL not in pod.metadata.labels
+        and not (pod.finished or pod.of_daemon_set or pod.is_placeholder)
     )

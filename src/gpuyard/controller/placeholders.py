@@ -102,7 +102,7 @@ def _name(node: str, withdrawal: Withdrawal) -> str:
 
 def _node_of(pod: Pod) -> str:
     """The node that a placeholder is for, even before it is bound. Empty for other pods."""
-    if names.PLACEHOLDER_LABEL not in pod.metadata.labels:
+    if not pod.is_placeholder:
         return ""
     owners = pod.metadata.owner_references
     return next((each.name for each in owners if each.kind == kinds.GPU_NODE.kind), "")

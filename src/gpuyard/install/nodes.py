@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from gpuyard.api import names
 from gpuyard.install.marks import Node
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -57,8 +56,7 @@ async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
     return [
         pod
         for pod in await client.list(kinds.POD, Pod, fields=fields)
-        if not pod.finished
-        and names.PLACEHOLDER_LABEL not in pod.metadata.labels
+        if not (pod.finished or pod.is_placeholder)
         and (pod.key in holders or any(is_gpu_resource(r) or r in renamed for r in requests(pod)))
     ]
 

@@ -151,6 +151,16 @@ class Pod(Slim, frozen=True):
         )
 
     @property
+    def is_ours(self) -> bool:
+        """Whether it is in gpuyard's namespace. Any user can copy a label, a name or an owner."""
+        return self.metadata.namespace == names.NAMESPACE
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether the controller made it, to take free devices or to probe the scheduler."""
+        return self.is_ours and names.PLACEHOLDER_LABEL in self.metadata.labels
+
+    @property
     def of_daemon_set(self) -> bool:
         return any(owner.kind == "DaemonSet" for owner in self.metadata.owner_references)
 

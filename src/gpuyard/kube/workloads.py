@@ -76,7 +76,7 @@ class Pod(objects.Pod, frozen=True):
     @property
     def counts(self) -> bool:
         """Whether it needs room. A placeholder only stands for devices on their way out."""
-        return not self.finished and names.PLACEHOLDER_LABEL not in self.metadata.labels
+        return not (self.finished or self.is_placeholder)
 
 
 def requests(pod: objects.Pod) -> dict[str, int]:

@@ -39,7 +39,7 @@ class Probes:
 
     def _pod_changed(self, key: str) -> None:
         pod = self._cluster.pods.get(key)
-        if pod and pod.metadata.labels.get(names.PLACEHOLDER_LABEL) == _PURPOSE:
+        if pod and pod.is_placeholder and pod.metadata.labels[names.PLACEHOLDER_LABEL] == _PURPOSE:
             for owner in pod.metadata.owner_references:
                 self._wake(owner.name)
 

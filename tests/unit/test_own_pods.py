@@ -1,0 +1,53 @@
+"""Anyone can put gpuyard's labels on a pod. Only pods in gpuyard's namespace are gpuyard's."""
+
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from gpuyard.agent.books import Books
+from gpuyard.api import names
+from gpuyard.controller import layouts
+from gpuyard.controller.pools import nodes as pool_nodes
+from gpuyard.install import nodes as install_nodes
+from gpuyard.kube import kinds
+from gpuyard.kube.workloads import Pod
+
+
+@pytest.fixture(params=["team", names.NAMESPACE])
+def pod(request):
+    """A copy of a placeholder, in a user's namespace and in gpuyard's."""
+    metadata = {
+        "namespace": request.param,
+        "name": f"{names.PLACEHOLDER_PREFIX}0",
+        "labels": {names.PLACEHOLDER_LABEL: "a"},
+        "ownerReferences": [{"kind": "GpuNode", "name": "n"}],
+    }
+    spec = {"nodeName": "n", "containers": [{"resources": {"limits": {names.GPU_RESOURCE: "1"}}}]}
+    return msgspec.convert({"metadata": metadata, "spec": spec}, Pod)
+
+
+def is_users(pod):
+    return pod.metadata.namespace == "team"
+
+
+def test_a_users_copy_keeps_its_node_in_the_pool(pod):
+    assert bool(pool_nodes.work_among([pod])) == is_users(pod)
+
+
+def test_a_users_copy_is_evicted_for_a_layout(pod):
+    assert layouts._may_go(pod, "n") == is_users(pod)
+
+
+def test_a_users_copy_keeps_the_agent_from_rebooting_the_node(pod):
+    books = Books(SimpleNamespace(synced=True, live_pods=lambda: [pod]), None, None, None)
+    books.holders = []
+    assert books.idle() != is_users(pod)
+    assert bool(books.demand().placeholders) != is_users(pod)
+
+
+async def test_a_users_copy_is_a_gpu_pod_to_uninstall_and_migrate(pod):
+    async def listed(kind, into, **selection):
+        return [pod] if kind == kinds.POD else []
+
+    assert bool(await install_nodes.gpu_pods(SimpleNamespace(list=listed))) == is_users(pod)
