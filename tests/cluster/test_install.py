@@ -36,6 +36,10 @@ def install(sandbox, *args):
     return CliRunner().invoke(main, ["install", "--kubeconfig", str(sandbox.kubeconfig), *args])
 
 
+def remove_workloads(sandbox):
+    sandbox.kubectl("delete", "-n", names.NAMESPACE, "daemonset,deployment", "--all")
+
+
 def thing(kind, name, **fields):
     metadata = {"name": name, **fields.pop("metadata", {})}
     return {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": metadata, **fields}
@@ -70,11 +74,71 @@ def test_installs_the_sandboxs_image_and_a_repeat_changes_nothing(sandbox):
 
 def test_outside_a_sandbox_it_asks_for_an_image(sandbox):
     annotate, key = ("annotate", "namespace", "kube-system"), "gpuyard.io/sandbox-image"
+    remove_workloads(sandbox)
     sandbox.kubectl(*annotate, f"{key}-")
     result = install(sandbox)
     sandbox.kubectl(*annotate, f"{key}={sandbox.images.gpuyard}")
     assert result.exit_code == 2
     assert "pass it as --image" in result.stderr
+
+
+class TestRememberedOptions:
+    CHOSEN = (
+        "--image=first",
+        "--image-pull-secret=one",
+        "--injection=mounts",
+        "--driver-root=/opt/$(x)",
+        "--controller-replicas=2",
+        "--tolerate=spot",
+        "--no-runtime-class",
+    )
+
+    @pytest.fixture(autouse=True)
+    def _fresh(self, sandbox):
+        remove_workloads(sandbox)
+        yield
+        remove_workloads(sandbox)
+
+    def run(self, sandbox, *args):
+        """The specs of the DaemonSet and the Deployment after that install."""
+        result = install(sandbox, "--no-wait", *args)
+        assert result.exit_code == 0, result.output
+        return self.specs(sandbox)
+
+    def specs(self, sandbox):
+        listed = sandbox.kubectl("get", "-n", names.NAMESPACE, "daemonset,deployment", "-ojson")
+        return [each["spec"] for each in json.loads(listed.stdout)["items"]]
+
+    def test_an_option_lasts_until_it_is_given_again_or_reset(self, sandbox):
+        plain = self.run(sandbox, "--image=first")
+        chosen = self.run(sandbox, *self.CHOSEN)
+        assert self.run(sandbox) == chosen != plain
+        assert not sandbox.kubectl("get", "runtimeclass", "-oname").stdout
+        agent, controller = self.run(sandbox, "--controller-replicas=3")
+        assert (agent, controller) == (chosen[0], chosen[1] | {"replicas": 3})
+        assert self.run(sandbox, "--reset=controller-replicas")[1] == chosen[1] | {"replicas": 1}
+        assert self.run(sandbox, "--reset=all") == plain
+
+    def test_the_options_of_an_installation_with_no_record_are_read_from_its_objects(self, sandbox):
+        chosen = self.run(sandbox, *self.CHOSEN)
+        annotate = "annotate", "-n", names.NAMESPACE, "daemonset", names.AGENT
+        sandbox.kubectl(*annotate, "gpuyard.io/install-")
+        assert self.run(sandbox, "--image=first") == chosen
+        assert not sandbox.kubectl("get", "runtimeclass", "-oname").stdout
+
+        sandbox.kubectl(*annotate, "--overwrite", "gpuyard.io/install={")
+        result = install(sandbox)
+        assert result.exit_code == 1
+        assert "gpuyard.io/install-" in result.stderr
+
+    def test_a_rollback_undoes_the_last_change_however_often_that_was_repeated(self, sandbox):
+        first = self.run(sandbox, *self.CHOSEN)
+        assert install(sandbox, "--rollback").exit_code == 1
+        second = self.run(sandbox, "--image=second", "--reset=all")
+        assert self.run(sandbox) == second
+        assert self.run(sandbox, "--rollback") == first
+        assert self.run(sandbox) == first
+        assert self.run(sandbox, "--rollback") == second
 
 
 # The garbage collector may get to a pod first.

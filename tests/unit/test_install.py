@@ -53,6 +53,8 @@ def test_options_reach_the_agent_as_they_were_typed(install):
         ("--controller-replicas=0", "not in the range"),
         ("--timeout=0", "not in the range"),
         ("--output=json", "goes with --dry-run"),
+        ("--reset=image", "not one of"),
+        ("--rollback", "as it was"),
     ],
 )
 def test_bad_usage_is_refused_before_a_cluster_is_looked_for(install, argument, said):

@@ -1,26 +1,41 @@
 """gpuyard install"""
 
 import asyncio
-from collections.abc import Callable
+import dataclasses
+import json
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 import yaml
+from click.core import ParameterSource
 
+from gpuyard import __version__
 from gpuyard.api import names
 from gpuyard.cli import cluster
 from gpuyard.cli.output import console, print_json
 from gpuyard.errors import UsageError
-from gpuyard.install import apply, manifests, preflight, rollout
+from gpuyard.install import apply, history, manifests, preflight, rollout
 from gpuyard.install.options import MOST_CONTROLLERS, Injection, InstallOptions, Platform
 from gpuyard.kube.client import Client
 from gpuyard.model.words import some
 
+# The fields of InstallOptions, by their names for --reset.
+_RESETTABLE = {
+    field.name.replace("_", "-").replace("secrets", "secret"): field.name
+    for field in dataclasses.fields(InstallOptions)
+    if field.name != "image"
+}
+
 
 @click.command("install")
-@click.option("--image", metavar="REF", help="gpuyard's image. Required, except in a sandbox.")
+@click.option(
+    "--image",
+    metavar="REF",
+    help="gpuyard's image. Required for a first install or a new version, except in a sandbox.",
+)
 @click.option(
     "--image-pull-secret",
     "image_pull_secrets",
@@ -65,7 +80,18 @@ from gpuyard.model.words import some
     help="Offer the RuntimeClass nvidia if there is none, or do not.",
 )
 @click.option(
-    "--service-monitor", is_flag=True, help="Have the Prometheus Operator scrape gpuyard."
+    "--service-monitor/--no-service-monitor",
+    help="Have the Prometheus Operator scrape gpuyard, or do not.",
+)
+@click.option(
+    "--reset",
+    type=click.Choice([*_RESETTABLE, "all"]),
+    metavar="OPTION",
+    multiple=True,
+    help="Return an option, such as `tolerate`, or `all`, to its default. May be repeated.",
+)
+@click.option(
+    "--rollback", is_flag=True, help="Return to the image and options before the last install."
 )
 @click.option("--dry-run", is_flag=True, help="Print the objects and change nothing.")
 @click.option(
@@ -85,55 +111,88 @@ from gpuyard.model.words import some
 )
 @cluster.options
 def command(
-    image: str | None,
-    platform: Platform | None,
+    reset: tuple[str, ...],
+    rollback: bool,
     dry_run: bool,
     output: str | None,
     wait: bool,
     timeout: int,
     kubeconfig: Path | None,
     context: str | None,
-    **chosen: Any,
+    **options: Any,
 ) -> None:
     """Install or upgrade gpuyard on a cluster.
 
-    It is safe to repeat. Options are not remembered: give them each time.
+    It is safe to repeat. An option that you leave out keeps its value from the last install.
     """
+    source = click.get_current_context().get_parameter_source
+    given = {name: it for name, it in options.items() if source(name) != ParameterSource.DEFAULT}
     if output and not dry_run:
         raise UsageError("--output goes with --dry-run.", "Add --dry-run, or leave --output out.")
+    if rollback and (given or reset or dry_run):
+        raise UsageError(
+            "--rollback returns to an earlier installation as it was.",
+            "Leave out --dry-run, --reset and the options that describe an installation.",
+        )
+    checked = InstallOptions(**{"image": "unknown", **given})
     connect = partial(cluster.client, kubeconfig, context)
-    options = InstallOptions(
-        image=asyncio.run(_sandbox_image(connect)) if image is None else image,
-        platform=platform or "plain",
-        **chosen,
-    )
     if not dry_run:
-        asyncio.run(_install(connect(), options, timeout if wait else None, detect=not platform))
-    elif output == "json":
-        print_json({"apiVersion": "v1", "kind": "List", "items": manifests.objects(options)})
+        change = partial(_install, given=given, reset=reset)
+        asyncio.run(_run(connect(), _roll_back if rollback else change, timeout if wait else None))
+        return
+    if "image" not in given:
+        checked = dataclasses.replace(checked, image=cluster.run(connect(), _sandbox_image))
+    if output == "json":
+        print_json({"apiVersion": "v1", "kind": "List", "items": manifests.objects(checked)})
     else:
-        click.echo(yaml.safe_dump_all(manifests.objects(options), sort_keys=False), nl=False)
+        click.echo(yaml.safe_dump_all(manifests.objects(checked), sort_keys=False), nl=False)
 
 
-async def _sandbox_image(connect: Callable[[], Client]) -> str:
-    async with connect() as client:
-        if image := await preflight.sandbox_image(client):
-            return image
+def _progress(line: str) -> None:
+    console(stderr=True).print(line, soft_wrap=True)
+
+
+async def _sandbox_image(client: Client) -> str:
+    if image := await preflight.sandbox_image(client):
+        return image
     raise UsageError(
         "This cluster is not a sandbox, so gpuyard does not know which image to run.",
-        "Push gpuyard's image to a registry that the nodes can reach, and pass it as --image.",
+        f"Push the image of gpuyard {__version__} to a registry that the nodes can reach, and "
+        "pass it as --image.",
     )
 
 
-async def _install(
-    client: Client, options: InstallOptions, timeout: int | None, *, detect: bool
+async def _install(client: Client, given: dict[str, Any], reset: tuple[str, ...]) -> None:
+    last = await history.read(client)
+    record = last.current.record if last else history.Record({})
+    dropped = {*given, *map(_RESETTABLE.get, reset)}
+    if "all" in reset:
+        dropped |= record.options.keys() - {"image"}
+    if record.version != __version__:
+        # Another version's image may not run under this version's manifests.
+        dropped.add("image")
+    kept = {name: value for name, value in record.options.items() if name not in dropped}
+    chosen = kept | given
+    if "image" not in chosen:
+        chosen["image"] = await _sandbox_image(client)
+    options = history.options_from(chosen)
+    for name, value in kept.items():
+        _progress(f"Kept from the last install: {name.replace('_', '-')} {json.dumps(value)}")
+    await apply.install(client, options, detect="platform" not in chosen, progress=_progress)
+
+
+async def _roll_back(client: Client) -> None:
+    await apply.roll_back(client, progress=_progress)
+
+
+async def _run(
+    client: Client, change: Callable[[Client], Awaitable[None]], timeout: int | None
 ) -> None:
-    progress = partial(console(stderr=True).print, soft_wrap=True)
     result = "`kubectl get gpunodes` shows the nodes as their agents start."
     async with client:
-        await apply.install(client, options, detect=detect, progress=progress)
+        await change(client)
         if timeout is not None:
-            result = _summary(await rollout.wait(client, timeout, progress=progress))
+            result = _summary(await rollout.wait(client, timeout, progress=_progress))
     console().print(f"gpuyard is installed. {result}", soft_wrap=True)
 
 

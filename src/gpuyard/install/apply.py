@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
-from gpuyard.install import inventory, manifests, platforms, preflight, rollout
+from gpuyard.install import history, inventory, manifests, platforms, preflight, rollout
 from gpuyard.install.options import InstallOptions
 from gpuyard.install.parts import Manifest, Progress, quiet
 from gpuyard.kube import kinds
@@ -22,8 +22,27 @@ async def install(
 
     With `detect`, the cluster's platform takes the place of the one in `options`.
     """
-    found = await preflight.survey(client)
-    if detect:
+    revision = history.Revision(history.record_of(options, detect=detect), {})
+    await _apply(client, revision, progress)
+
+
+async def roll_back(client: Client, *, progress: Progress = quiet) -> None:
+    """Returns to the installation before the last: its image, its options and its pods."""
+    found = await history.read(client)
+    if not (found and found.previous):
+        raise GpuyardError(
+            "No earlier installation is on record here.",
+            "Nothing was changed. Pass the image to return to as --image. "
+            "Under Helm, use `helm rollback`.",
+        )
+    progress(f"Rolling back to {found.previous.record.options.get('image')}")
+    await _apply(client, found.previous, progress)
+
+
+async def _apply(client: Client, revision: history.Revision, progress: Progress) -> None:
+    found, before = await preflight.survey(client), await history.read(client)
+    options = history.options_from(revision.record.options)
+    if "platform" not in revision.record.options:
         options = replace(options, platform=found.platform)
     progress(f"Platform: {options.platform}")
     await preflight.check(client, options)
@@ -42,6 +61,10 @@ async def install(
     )
     for manifest in wanted:
         name = manifest["metadata"]["name"]
+        if spec := revision.specs.get(manifest["kind"]):
+            manifest["spec"] = spec
+        if kinds.of(manifest) == kinds.DAEMON_SET:
+            history.annotate(manifest, revision.record, before)
         await client.apply(manifest)
         if kinds.of(manifest) == kinds.CRD:
             await _established(client, name)

@@ -9,7 +9,7 @@ from gpuyard.kube import kinds
 
 # What GPU nodes are usually tainted with, so that a cluster of nothing else has a controller. The
 # last is a cordon: the controller must be able to come back and lift its own.
-_TOLERATED = (
+TOLERATED = (
     names.GPU_RESOURCE,
     "sku",
     "kubernetes.azure.com/scalesetpriority",
@@ -97,7 +97,7 @@ def controller(options: InstallOptions) -> Manifest:
             "podAntiAffinity": {preferred: [{"weight": 50, "podAffinityTerm": peers}]},
         },
         "tolerations": [
-            {"key": key, "operator": "Exists"} for key in (*_TOLERATED, *options.tolerate)
+            {"key": key, "operator": "Exists"} for key in (*TOLERATED, *options.tolerate)
         ],
     }
     return _workload(kinds.DEPLOYMENT, names.CONTROLLER, pod, replicas=options.controller_replicas)
