@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from functools import partial
 
+import msgspec
 import pytest
 
 from gpuyard.api import names
@@ -12,6 +13,7 @@ from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Credentials, tls_context
 from gpuyard.kube.objects import MetadataOnly, Node, Pod, Reference
+from gpuyard.model import catalog
 from tests.cluster.test_install import eventually, thing
 from tests.cluster.test_kube import running
 from tests.unit.kube.scripted import until
@@ -69,7 +71,14 @@ async def agent(sandbox, tokens):
 
 
 async def test_an_agent_can_do_its_job(sandbox, agent, caplog):
-    keys = ["nvidia.com/gpu.present", "feature.node.kubernetes.io/rdma.capable", "gpuyard.io/x"]
+    keys = [
+        "nvidia.com/gpu.present",
+        "nvidia.com/mig-1g.10gb.me.engines.jpeg",
+        names.LAYOUT_STATE_LABEL,
+        "feature.node.kubernetes.io/custom-rdma.capable",
+        names.NO_GPU_LABEL,
+        "gpuyard.io/count.Tesla-T4",
+    ]
     ours = dict.fromkeys(keys, "true")
     await agent.apply(thing(kinds.NODE, "own", metadata={"labels": ours}))
     for count in ("8", "0", None):
@@ -98,6 +107,13 @@ async def test_an_agent_can_do_its_job(sandbox, agent, caplog):
 
 
 OWNER = {"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "gone"}
+NOT_THE_AGENTS = (
+    names.POOL_LABEL,
+    names.SIMULATED_LABEL,
+    names.LAYOUT_LABEL,
+    "nvidia.com/gpu.deploy.device-plugin",
+    "feature.node.kubernetes.io/custom-trusted",
+)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +123,7 @@ OWNER = {"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "gone"}
         (None, {"metadata": {"labels": {"pool": "b"}}}, "pool"),
         (None, {"metadata": {"labels": None}}, "pool"),
         (None, {"metadata": {"labels": {"not-nvidia.com/x": "b"}}}, "not-nvidia.com/x"),
+        *((None, {"metadata": {"labels": {key: "b"}}}, key) for key in NOT_THE_AGENTS),
         (None, {"metadata": {"annotations": {"note": None}}}, "note"),
         (
             None,
@@ -184,6 +201,24 @@ async def test_an_agent_cannot_write_the_spec_of_its_gpunode(sandbox, agent):
     await agent.apply(thing(kinds.GPU_NODE, "own", metadata={"labels": {"a": "b"}}))
     with pytest.raises(errors.Forbidden, match="may not change the spec"):
         await agent.patch(kinds.GPU_NODE, "own", {"spec": None})
+    with pytest.raises(errors.Forbidden, match="may not change the finalizers"):
+        await agent.patch(kinds.GPU_NODE, "own", {"metadata": {"finalizers": ["a.b/c"]}})
+    await agent.delete(kinds.GPU_NODE, "own")
+
+
+async def test_an_agent_cannot_report_more_than_a_node_can_have(agent):
+    profile = msgspec.to_builtins(catalog.card("h100-80gb").gpu.profiles[0])
+    withdrawal = {"id": "a", "resource": names.GPU_RESOURCE, "count": 1}
+    await agent.apply(thing(kinds.GPU_NODE, "own"))
+    for field, value in (
+        ("profiles", {"H100": [profile | {"starts": [-1]}]}),
+        ("profiles", {"H100": [profile | {"size": 10**12}]}),
+        ("withdrawals", [withdrawal] * 10_000),
+        ("resources", {names.GPU_RESOURCE: -1}),
+    ):
+        report = thing(kinds.GPU_NODE, "own", status={field: value})
+        with pytest.raises(errors.Invalid, match=f"status.{field}"):
+            await agent.apply(report, subresource="status")
     await agent.delete(kinds.GPU_NODE, "own")
 
 

@@ -154,6 +154,7 @@
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys:
                   - type
+                  maxItems: 32
                 summary:
                   type: string
                   description: The GPUs by model, such as `8 x NVIDIA H200`.
@@ -166,6 +167,7 @@
                     properties:
                       address:
                         type: string
+                        maxLength: 256
                         description: PCI address.
                       state:
                         type: string
@@ -176,6 +178,7 @@
                         description: Only Ready GPUs are offered to pods.
                       reason:
                         type: string
+                        maxLength: 256
                         description: Why it is in that state, as one CamelCase word.
                       message:
                         type: string
@@ -187,13 +190,17 @@
                         description: The index that nvidia-smi shows.
                       uuid:
                         type: string
+                        maxLength: 256
                         description: The UUID, which is also its device ID in kubelet.
                       product:
                         type: string
+                        maxLength: 256
                         description: The model's name.
                       memoryMib:
                         type: integer
                         format: int64
+                        minimum: 0
+                        maximum: 4294967296
                         description: Total memory in MiB.
                       numaNode:
                         type: integer
@@ -202,6 +209,7 @@
                         description: The NUMA node that it is attached to.
                       fault:
                         type: string
+                        maxLength: 256
                         description: The hardware fault of the GPU or of one of its
                           slices.
                       faultSince:
@@ -210,11 +218,14 @@
                         description: When that came, in Unix seconds.
                       pciId:
                         type: string
+                        maxLength: 256
                         description: Vendor and device, such as 10de:2330.
                       pciSubsystemId:
                         type: string
+                        maxLength: 256
                       computeCapability:
                         type: string
+                        maxLength: 256
                       mig:
                         type: string
                         enum:
@@ -237,12 +248,17 @@
                               description: The GPU instance ID.
                             profile:
                               type: string
+                              maxLength: 256
                             start:
                               type: integer
                               format: int64
+                              minimum: -1
+                              maximum: 64
                             size:
                               type: integer
                               format: int64
+                              minimum: 0
+                              maximum: 64
                             slices:
                               type: array
                               items:
@@ -252,8 +268,10 @@
                                 properties:
                                   uuid:
                                     type: string
+                                    maxLength: 256
                                   name:
                                     type: string
+                                    maxLength: 256
                                     description: Its instance's profile, or `1c.3g.40gb`
                                       for a part of one.
                                   id:
@@ -263,6 +281,8 @@
                                   computeSlices:
                                     type: integer
                                     format: int64
+                                    minimum: 0
+                                    maximum: 64
                                   multiprocessors:
                                     type: integer
                                     format: int64
@@ -271,11 +291,13 @@
                                 - name
                                 - id
                                 - computeSlices
+                              maxItems: 64
                           required:
                           - id
                           - profile
                           - start
                           - size
+                        maxItems: 64
                       withheld:
                         type: object
                         additionalProperties:
@@ -286,6 +308,7 @@
                     - address
                     - state
                     - reason
+                  maxItems: 1024
                 profiles:
                   type: object
                   additionalProperties:
@@ -297,6 +320,7 @@
                       properties:
                         name:
                           type: string
+                          maxLength: 256
                           description: Such as `3g.40gb` or `1g.10gb+me`.
                         id:
                           type: integer
@@ -305,27 +329,40 @@
                         computeSlices:
                           type: integer
                           format: int64
+                          minimum: 0
+                          maximum: 64
                         size:
                           type: integer
                           format: int64
+                          minimum: 0
+                          maximum: 64
                           description: How many memory slices it covers.
                         starts:
                           type: array
                           items:
                             type: integer
                             format: int64
+                            minimum: 0
+                            maximum: 64
+                          maxItems: 64
                           description: The memory slices at which it may begin.
                         maxCount:
                           type: integer
                           format: int64
+                          minimum: 0
+                          maximum: 4294967296
                           description: The most instances of it that one card can
                             hold.
                         memoryMib:
                           type: integer
                           format: int64
+                          minimum: 0
+                          maximum: 4294967296
                         multiprocessors:
                           type: integer
                           format: int64
+                          minimum: 0
+                          maximum: 4294967296
                         copyEngines:
                           type: integer
                           format: int64
@@ -350,6 +387,8 @@
                       - maxCount
                       - memoryMib
                       - multiprocessors
+                    maxItems: 64
+                  maxProperties: 64
                   description: MIG profiles by product.
                 driver:
                   type: object
@@ -422,6 +461,7 @@
                       type: array
                       items:
                         type: string
+                      maxItems: 16384
                       description: Pods in the way, as namespace/name.
                     generation:
                       type: integer
@@ -436,6 +476,9 @@
                   additionalProperties:
                     type: integer
                     format: int64
+                    minimum: 0
+                    maximum: 4294967296
+                  maxProperties: 256
                   description: Healthy devices by resource name.
                 holders:
                   type: object
@@ -443,6 +486,8 @@
                     type: array
                     items:
                       type: string
+                    maxItems: 16384
+                  maxProperties: 16384
                   description: Pods, as namespace/name, by GPU or slice UUID.
                 withdrawals:
                   type: array
@@ -453,16 +498,21 @@
                     properties:
                       resource:
                         type: string
+                        maxLength: 256
                       count:
                         type: integer
                         format: int64
+                        minimum: 0
+                        maximum: 4294967296
                       id:
                         type: string
+                        maxLength: 256
                         description: New for each attempt.
                     required:
                     - resource
                     - count
                     - id
+                  maxItems: 256
                 injection:
                   type: string
                   description: 'How containers get their GPUs: `cdi` or `mounts`.'
@@ -1151,6 +1201,7 @@
                         properties:
                           name:
                             type: string
+                            maxLength: 256
                             description: Such as `3g.40gb` or `1g.10gb+me`.
                           id:
                             type: integer
@@ -1159,27 +1210,40 @@
                           computeSlices:
                             type: integer
                             format: int64
+                            minimum: 0
+                            maximum: 64
                           size:
                             type: integer
                             format: int64
+                            minimum: 0
+                            maximum: 64
                             description: How many memory slices it covers.
                           starts:
                             type: array
                             items:
                               type: integer
                               format: int64
+                              minimum: 0
+                              maximum: 64
+                            maxItems: 64
                             description: The memory slices at which it may begin.
                           maxCount:
                             type: integer
                             format: int64
+                            minimum: 0
+                            maximum: 4294967296
                             description: The most instances of it that one card can
                               hold.
                           memoryMib:
                             type: integer
                             format: int64
+                            minimum: 0
+                            maximum: 4294967296
                           multiprocessors:
                             type: integer
                             format: int64
+                            minimum: 0
+                            maximum: 4294967296
                           copyEngines:
                             type: integer
                             format: int64

@@ -101,8 +101,7 @@
     - name: labels
       expression: (variables.new_labels.filter(key, !(key in variables.old_labels)
         || variables.old_labels[key] != variables.new_labels[key]) + variables.old_labels.filter(key,
-        !(key in variables.new_labels))).filter(key, !(['nvidia.com/', 'feature.node.kubernetes.io/',
-        'gpuyard.io/'].exists(prefix, key.startsWith(prefix))))
+        !(key in variables.new_labels))).filter(key, !(key.matches('^(nvidia[.]com/((gpu|mig-.+)[.](product|count|memory|replicas|sharing-strategy|multiprocessors|(slices|engines)[.].+)|gpu[.](present|machine|family|mode|clique|compute[.].+)|cuda[.].+|mig[.](strategy|capable|config[.]state)|mps[.]capable|vgpu[.]present)|feature[.]node[.]kubernetes[.]io/((pci|kernel|cpu|storage)-.+|system-os_release[.].+|custom-rdma[.].+)|gpuyard[.]io/(no-gpu|count[.].+))$')))
     - name: new_annotations
       expression: dyn(object).?metadata.?annotations.orValue({})
     - name: old_annotations
@@ -148,6 +147,11 @@
     - expression: 'request.resource.resource != ''gpunodes'' || object == null ||
         dyn(object).?spec.orValue({}) == (oldObject == null ? {} : dyn(oldObject).?spec.orValue({}))'
       messageExpression: '''an agent may not change the spec of its GpuNode'''
+      reason: Forbidden
+    - expression: 'request.resource.resource != ''gpunodes'' || object == null ||
+        dyn(object).metadata.?finalizers.orValue([]) == (oldObject == null ? [] :
+        dyn(oldObject).metadata.?finalizers.orValue([]))'
+      messageExpression: '''an agent may not change the finalizers of its GpuNode'''
       reason: Forbidden
     - expression: request.resource.resource != 'nodes' || size(variables.spec) ==
         0

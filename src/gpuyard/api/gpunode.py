@@ -5,7 +5,16 @@ from typing import Annotated, Literal
 from msgspec import field
 
 from gpuyard.api.meta import Conditions, Model, doc
-from gpuyard.api.mig import Instance, Profile, Wanted
+from gpuyard.api.mig import (
+    MOST_MEMORY_SLICES,
+    MOST_PROFILES,
+    Amount,
+    Instance,
+    Name,
+    Profile,
+    Wanted,
+)
+from gpuyard.api.schema import bounded
 
 DRIVER_READY = "DriverReady"
 VALIDATED = "Validated"
@@ -16,6 +25,14 @@ OTHER_PLUGIN = "OtherPlugin"
 # The reason of a GPU that was taken out by hand.
 QUARANTINED = "Quarantined"
 
+# The status is bounded because every controller and command holds all nodes' statuses in memory.
+# With SR-IOV, each virtual function is a card on the PCI bus.
+_MOST_CARDS = 1024
+_MOST_RESOURCES = 256
+_MOST_PODS = 16384
+_Pods = Annotated[tuple[str, ...], bounded(maxItems=_MOST_PODS)]
+_Profiles = Annotated[tuple[Profile, ...], bounded(maxItems=MOST_PROFILES)]
+
 GpuState = Literal["Ready", "Waiting", "Unusable"]
 MigMode = Literal["unsupported", "off", "on", "pending-on", "pending-off"]
 
@@ -23,22 +40,22 @@ MigMode = Literal["unsupported", "off", "on", "pending-on", "pending-off"]
 class GpuStatus(Model, frozen=True, kw_only=True):
     """One NVIDIA card on the PCI bus, whether or not the driver can use it."""
 
-    address: Annotated[str, doc("PCI address.")]
+    address: Annotated[Name, doc("PCI address.")]
     state: Annotated[GpuState, doc("Only Ready GPUs are offered to pods.")]
-    reason: Annotated[str, doc("Why it is in that state, as one CamelCase word.")]
+    reason: Annotated[Name, doc("Why it is in that state, as one CamelCase word.")]
     message: Annotated[str, doc("The cause and the next step, for people.")] = ""
     index: Annotated[int | None, doc("The index that nvidia-smi shows.")] = None
-    uuid: Annotated[str, doc("The UUID, which is also its device ID in kubelet.")] = ""
-    product: Annotated[str, doc("The model's name.")] = ""
-    memory_mib: Annotated[int, doc("Total memory in MiB.")] = 0
+    uuid: Annotated[Name, doc("The UUID, which is also its device ID in kubelet.")] = ""
+    product: Annotated[Name, doc("The model's name.")] = ""
+    memory_mib: Annotated[Amount, doc("Total memory in MiB.")] = 0
     numa_node: Annotated[int | None, doc("The NUMA node that it is attached to.")] = None
-    fault: Annotated[str, doc("The hardware fault of the GPU or of one of its slices.")] = ""
+    fault: Annotated[Name, doc("The hardware fault of the GPU or of one of its slices.")] = ""
     fault_since: Annotated[int, doc("When that came, in Unix seconds.")] = 0
-    pci_id: Annotated[str, doc("Vendor and device, such as 10de:2330.")] = ""
-    pci_subsystem_id: str = ""
-    compute_capability: str = ""
+    pci_id: Annotated[Name, doc("Vendor and device, such as 10de:2330.")] = ""
+    pci_subsystem_id: Name = ""
+    compute_capability: Name = ""
     mig: Annotated[MigMode, doc("The MIG mode.")] = "unsupported"
-    instances: tuple[Instance, ...] = ()
+    instances: Annotated[tuple[Instance, ...], bounded(maxItems=MOST_MEMORY_SLICES)] = ()
     withheld: Annotated[
         dict[str, str], doc("By UUID, why single slices of a Ready GPU are not offered.")
     ] = field(default_factory=dict)
@@ -78,38 +95,42 @@ class LayoutStatus(Model, frozen=True, kw_only=True):
     name: str
     state: Literal["pending", "rebooting", "success", "failed"]
     message: Annotated[str, doc("What it waits for, or why it failed.")] = ""
-    blocked_by: Annotated[tuple[str, ...], doc("Pods in the way, as namespace/name.")] = ()
+    blocked_by: Annotated[_Pods, doc("Pods in the way, as namespace/name.")] = ()
     generation: Annotated[int, doc("The GpuNode generation that this is about.")] = 0
 
 
 class Withdrawal(Model, frozen=True, kw_only=True):
     """Asks the controller for a placeholder pod that takes `count` units of `resource`."""
 
-    resource: str
-    count: int
-    id: Annotated[str, doc("New for each attempt.")]
+    resource: Name
+    count: Amount
+    id: Annotated[Name, doc("New for each attempt.")]
 
 
 class GpuNodeStatus(Model, frozen=True, kw_only=True):
     """Written by the node's agent."""
 
-    conditions: Conditions = ()
+    conditions: Annotated[Conditions, bounded(maxItems=32)] = ()
     summary: Annotated[str, doc("The GPUs by model, such as `8 x NVIDIA H200`.")] = ""
-    gpus: tuple[GpuStatus, ...] = ()
-    profiles: Annotated[dict[str, tuple[Profile, ...]], doc("MIG profiles by product.")] = field(
-        default_factory=dict
-    )
+    gpus: Annotated[tuple[GpuStatus, ...], bounded(maxItems=_MOST_CARDS)] = ()
+    profiles: Annotated[
+        dict[str, _Profiles], bounded(maxProperties=64), doc("MIG profiles by product.")
+    ] = field(default_factory=dict)
     driver: DriverStatus | None = None
     host: HostStatus = HostStatus()
     policy: AppliedPolicy | None = None
     layout: LayoutStatus | None = None
-    resources: Annotated[dict[str, int], doc("Healthy devices by resource name.")] = field(
-        default_factory=dict
-    )
-    holders: Annotated[
-        dict[str, tuple[str, ...]], doc("Pods, as namespace/name, by GPU or slice UUID.")
+    resources: Annotated[
+        dict[str, Amount],
+        bounded(maxProperties=_MOST_RESOURCES),
+        doc("Healthy devices by resource name."),
     ] = field(default_factory=dict)
-    withdrawals: tuple[Withdrawal, ...] = ()
+    holders: Annotated[
+        dict[str, _Pods],
+        bounded(maxProperties=_MOST_PODS),
+        doc("Pods, as namespace/name, by GPU or slice UUID."),
+    ] = field(default_factory=dict)
+    withdrawals: Annotated[tuple[Withdrawal, ...], bounded(maxItems=_MOST_RESOURCES)] = ()
     injection: Annotated[str, doc("How containers get their GPUs: `cdi` or `mounts`.")] = ""
     agent_version: str = ""
 

@@ -30,6 +30,14 @@ def checked(rules: Mapping[str, str], **bounds: int) -> Meta:
     return Meta(extra_json_schema={"x-kubernetes-validations": validations, **bounds})
 
 
+def bounded(**bounds: int) -> Meta:
+    """OpenAPI bounds such as `maxItems`, which only the API server checks, on each write.
+
+    Decoding does not, so an object that was stored before a bound existed can still be read.
+    """
+    return Meta(extra_json_schema=bounds)
+
+
 def structural(model: Any) -> Schema:
     """Raises TypeError for a type that no structural schema can describe."""
     return _convert(types.type_info(model), ())

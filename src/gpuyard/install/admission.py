@@ -3,8 +3,8 @@
 from typing import Any
 
 from gpuyard.api import names
+from gpuyard.install import agent_labels
 
-_LABEL_PREFIXES = ["nvidia.com/", "feature.node.kubernetes.io/", f"{names.GROUP}/"]
 _RESOURCE_PREFIXES = ["nvidia.com/"]
 _NODE_CLAIM = "authentication.kubernetes.io/node-name"
 
@@ -18,7 +18,7 @@ def _under(prefixes: list[str]) -> str:
 _MAY_CHANGE = {
     "spec": "key == 'taints' && variables.other_taints_stay",
     "metadata": "key in ['labels', 'annotations', 'managedFields', 'resourceVersion']",
-    "metadata.labels": _under(_LABEL_PREFIXES),
+    "metadata.labels": f"key.matches('{agent_labels.PATTERN}')",
     # The controller keeps the state of driver rollouts there.
     "metadata.annotations": "false",
     "status": "key in ['capacity', 'allocatable']",
@@ -47,6 +47,13 @@ def policy_spec() -> dict[str, Any]:
             " || dyn(object).?spec.orValue({})"
             " == (oldObject == null ? {} : dyn(oldObject).?spec.orValue({}))",
             "'an agent may not change the spec of its GpuNode'",
+        ),
+        # A finalizer would hold up the deletion of the CRD, and so an uninstall.
+        _rule(
+            "request.resource.resource != 'gpunodes' || object == null"
+            " || dyn(object).metadata.?finalizers.orValue([])"
+            " == (oldObject == null ? [] : dyn(oldObject).metadata.?finalizers.orValue([]))",
+            "'an agent may not change the finalizers of its GpuNode'",
         ),
     ]
     for part, allowed in _MAY_CHANGE.items():

@@ -12,6 +12,7 @@ from gpuyard.model.hardware import (
     PciDevice,
     Problem,
 )
+from gpuyard.model.report_checks import INVALID_REPORT, vetted
 
 _PENDING: dict[bool, MigMode] = {False: "pending-on", True: "pending-off"}
 
@@ -59,7 +60,7 @@ def hardware_of(status: GpuNodeStatus) -> Hardware:
     """Enough to plan and to work out an offer. It has no minor numbers or PCI classes."""
     driver = status.driver
     return Hardware(
-        cards=tuple(_card(each, status) for each in status.gpus),
+        cards=tuple(_card(each, status) for each in vetted(status).gpus),
         driver=Driver(driver.version, _pair(driver.cuda_version), driver.root) if driver else None,
     )
 
@@ -91,8 +92,9 @@ def _card(each: GpuStatus, status: GpuNodeStatus) -> Card:
     )
     problem = Problem(each.reason, each.message, passing=each.state == "Waiting")
     withheld = {uuid: Problem(reason, "") for uuid, reason in each.withheld.items()}
+    described = each.uuid and each.reason != INVALID_REPORT
     return Card(
-        pci, gpu if each.uuid else None, None if each.state == "Ready" else problem, withheld
+        pci, gpu if described else None, None if each.state == "Ready" else problem, withheld
     )
 
 

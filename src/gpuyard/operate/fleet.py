@@ -15,6 +15,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.model.report_checks import vetted
 from gpuyard.operate.pods import Pod
 
 SEE_AGENTS = f"See `kubectl -n {names.NAMESPACE} get pods -o wide`, and the agent's log."
@@ -116,7 +117,7 @@ async def read_all(client: Client, *, cached: bool = False) -> list[NodeReport]:
     reports = []
     for node in sorted(nodes, key=lambda each: each.metadata.name):
         own, agent = gpu_nodes.get(node.metadata.name, GpuNode()), agent_of.get(node.metadata.name)
-        reports.append(NodeReport(node=node, agent=agent, spec=own.spec, status=own.status))
+        reports.append(NodeReport(node=node, agent=agent, spec=own.spec, status=vetted(own.status)))
     return reports
 
 

@@ -16,6 +16,7 @@ from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.taints import taint_of, tainting
 from gpuyard.model import future
 from gpuyard.model.quantity import amounts
+from gpuyard.model.report import hardware_of
 from gpuyard.model.workload import is_device
 
 
@@ -71,8 +72,9 @@ class Arrivals:
 
 def _measure(ledger: Ledger, node: Node, gpu_node: GpuNode, *, again: bool) -> None:
     """A real node knows better than the cloud's catalogue and our estimate."""
-    old, gpus = ledger.status.shape, gpu_node.status.gpus
-    whole = old and len(gpus) == old.gpus and all(gpu.uuid for gpu in gpus)
+    old, cards = ledger.status.shape, hardware_of(gpu_node.status).cards
+    # An invalid report must not become the shape of all the pool's future nodes.
+    whole = old and len(cards) == old.gpus and all(card.gpu for card in cards)
     if old and whole and (again or not old.pci_id):
         has = {r: n for r, n in amounts(node.status.allocatable).items() if n and not is_device(r)}
         ledger.status = replace(ledger.status, shape=future.measured(gpu_node.status, has))
