@@ -11,6 +11,7 @@ from gpuyard.sandbox.cluster import NodeSpec
 from gpuyard.sandbox.programs import catalog, conda
 from gpuyard.sandbox.simulator.machine import Driver
 from tests.cluster.helpers import BINARIES, Cluster, eventually, pod
+from tests.commands import as_json, findings
 
 SYSROOT = "x86_64-conda-linux-gnu/sysroot/lib64"
 # AlmaLinux 8's glibc: a real Red Hat loader, which looks in /usr/lib64 and nowhere else.
@@ -65,14 +66,14 @@ def archive(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["cdi", "mounts"])
 def running(request, start_sandbox, archive):
-    """For mounts, containerd has CDI off and the agent is left to choose."""
+    """The agent chooses where containerd has CDI on, and is asked for CDI where that is off."""
     cdi = request.param == "cdi"
     driver = Driver(root="/usr/local/nvidia" if cdi else "/")
     node = NodeSpec("gpu", "a100-40gb:2", cdi=cdi, driver=driver)
     with start_sandbox(node, install=False) as sandbox, Cluster(sandbox) as cluster:
         sandbox.load(archive)
         cluster.runtime_before = runtime(cluster)
-        sandbox.install(injection="cdi" if cdi else "auto")
+        sandbox.install(injection="auto" if cdi else "cdi")
         cluster.wait_allocatable("gpu", 2)
         eventually(lambda: cluster.report("gpu").get("injection") == request.param)
         yield cluster
@@ -154,6 +155,37 @@ def test_devices_are_declared_to_the_runtime_and_linked_for_systemd(cluster):
 def test_the_runtime_is_neither_edited_nor_restarted(cluster):
     cluster.run(pod("gpu", "nvidia-smi -L"))
     assert runtime(cluster) == cluster.runtime_before
+
+
+def test_the_runtimes_config_is_reported_and_an_edit_counts_only_after_a_restart(cluster):
+    node, mode = cluster.sandbox.node("gpu"), cluster.report("gpu")["injection"]
+
+    def doctor():
+        _, report = as_json("doctor", sandbox=cluster.sandbox)
+        return {reason for reason in findings(report) if reason.startswith("Cdi")}
+
+    def becomes(cdi, injection):
+        eventually(lambda: cluster.report("gpu")["host"]["runtime"]["cdi"] == cdi)
+        assert cluster.report("gpu")["injection"] == injection
+        assert cluster.run(pod("gpu", "nvidia-smi -L")).count("GPU-") == 1
+
+    reported = cluster.report("gpu")["host"]["runtime"]
+    assert (reported["handlers"], reported["defaultHandler"]) == (["runc"], "runc")
+    assert doctor() == (set() if mode == "cdi" else {"CdiOff"})
+    if mode == "cdi":
+        return
+    config = node.root / "etc/containerd/config.toml"
+    before = config.read_text()
+    try:
+        config.write_text(before.replace("enable_cdi = false", "enable_cdi = true"))
+        becomes("awaiting-restart", "mounts")
+        node.restart("containerd")
+        becomes("on", "cdi")
+    finally:
+        config.write_text(before)
+        node.restart("containerd")
+        cluster.runtime_before = runtime(cluster)
+    becomes("off", "mounts")
 
 
 def test_a_container_restarts_with_its_gpu_while_no_agent_runs(cluster):

@@ -426,6 +426,50 @@
                       type: string
                       description: The file, if any, whose default runtime gives GPUs
                         to pods that ask for none.
+                    runtime:
+                      type: object
+                      description: The container runtime that serves the node's pods,
+                        as its own config describes it.
+                      properties:
+                        name:
+                          type: string
+                          description: Such as `containerd` or `cri-o`.
+                        configFile:
+                          type: string
+                          description: The config file with the last word on pods.
+                        configTable:
+                          type: string
+                          description: The TOML table in that file with the CDI settings.
+                        cdi:
+                          type: string
+                          enum:
+                          - awaiting-restart
+                          - 'off'
+                          - 'on'
+                          - unknown
+                          - unsupported
+                          description: Whether the running process reads /run/cdi.
+                        cdiSpecDirs:
+                          type: array
+                          items:
+                            type: string
+                          description: Empty if left to the default.
+                        handlers:
+                          type: array
+                          items:
+                            type: string
+                          description: The runtime handlers that are set up. Empty
+                            if unknown.
+                        defaultHandler:
+                          type: string
+                          description: The handler of pods with no RuntimeClass.
+                        defaultHandlerFile:
+                          type: string
+                          description: The config file that chooses that handler.
+                        leakingToolkitConfig:
+                          type: string
+                          description: The config, if any, under which that handler
+                            obeys NVIDIA_VISIBLE_DEVICES.
                 policy:
                   type: object
                   description: The policy that the node runs, which is its last good
@@ -516,6 +560,9 @@
                 injection:
                   type: string
                   description: 'How containers get their GPUs: `cdi` or `mounts`.'
+                requestedInjection:
+                  type: string
+                  description: What the policy or the install asks for.
                 agentVersion:
                   type: string
 - apiVersion: apiextensions.k8s.io/v1

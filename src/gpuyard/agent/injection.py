@@ -2,13 +2,13 @@
 
 import os
 import platform
-import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
 
 from gpuyard.api.names import GROUP
+from gpuyard.api.runtime import CdiState
 from gpuyard.host.devices import card_nodes, common_nodes
 from gpuyard.host.driver import DriverFiles
 from gpuyard.host.root import Root, link, write_atomically
@@ -23,11 +23,13 @@ CDI_SPEC = "/run/cdi/gpuyard.json"
 LINKS = "/run/gpuyard/driver"
 
 
-def choose_mode(wanted: str, runtime: str) -> Mode:
-    """CDI only where it is known to be on: containerd 1.7 has it off, and then ignores it."""
-    if wanted != "auto":
-        return "cdi" if wanted == "cdi" else "mounts"
-    return "cdi" if re.match(r"cri-o://|containerd://v?([2-9]|\d\d)", runtime) else "mounts"
+def choose_mode(wanted: str, cdi: CdiState) -> Mode:
+    """CDI only where the runtime has it on: otherwise containerd starts the pod with no GPU.
+
+    Asking for `cdi` decides only where the runtime's config cannot be read.
+    """
+    usable = cdi == "on" or (cdi == "unknown" and wanted == "cdi")
+    return "cdi" if usable and wanted != "mounts" else "mounts"
 
 
 def describe(root: Root, files: DriverFiles, cards: Sequence[Card]) -> Needs:
@@ -97,7 +99,9 @@ class Injection:
             )
 
     def answer(self, uuids: Sequence[str]) -> pb.ContainerAllocateResponse:
-        reply = pb.ContainerAllocateResponse()
+        # The environment is in the reply with CDI too. Should the runtime drop the CDI devices, an
+        # image's NVIDIA_VISIBLE_DEVICES=all must still not get every GPU from NVIDIA's runtime.
+        reply = pb.ContainerAllocateResponse(envs=self._common.envs)
         if self.mode == "cdi":
             for uuid in uuids:
                 reply.cdi_devices.add(name=f"{CDI_KIND}={uuid}")

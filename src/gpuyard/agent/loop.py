@@ -26,6 +26,7 @@ from gpuyard.agent.neighbours import foreign_holder, other_plugin
 from gpuyard.agent.plugins import Plugins
 from gpuyard.agent.publisher import Publisher
 from gpuyard.agent.reboot import Reboot
+from gpuyard.agent.runtime import Runtime
 from gpuyard.agent.slicing import Slicing
 from gpuyard.agent.status import node_status, unproven_of
 from gpuyard.agent.timings import Timings
@@ -36,7 +37,7 @@ from gpuyard.api import names
 from gpuyard.api.gpunode import DRIVER_READY, GpuNodeSpec, GpuNodeStatus
 from gpuyard.errors import GpuyardError
 from gpuyard.host import reslice
-from gpuyard.host.features import feature_labels, host_status
+from gpuyard.host.features import feature_labels, host_status, with_runtime
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
 from gpuyard.kube.client import Client
@@ -89,7 +90,9 @@ class Agent:
         self._slicing = Slicing(self._scanner, self._discovery, wake)
         self._reboot = Reboot(root, self._state, wake)
         self._validation = Validation(self._scanner.nvml, self._books, self._state, wake)
+        self._runtime = Runtime(root, self._cluster, wake)
         self._injection = Injection(root)
+        self._requested_injection = settings.injection
         self._supply = Supply()
         self._plugins = Plugins(
             self._sockets, self._injection, self._supply, self._books, self._plugins_changed
@@ -103,10 +106,12 @@ class Agent:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._cluster.run())
             await self._cluster.synced_or_away()
+            await self._runtime.refresh()
             self._mind_others()
             tasks.create_task(self._plugins.run())
             for part in (
                 self._discovery,
+                self._runtime,
                 self._books,
                 self._health,
                 self._slicing,
@@ -249,11 +254,8 @@ class Agent:
         return intent
 
     def _prepare(self, hardware: Hardware, injection: str) -> Hardware:
-        node = self._cluster.node
-        self._injection.mode = choose_mode(
-            self._settings.injection if injection == "auto" else injection,
-            node.status.node_info.container_runtime_version if node else "",
-        )
+        self._requested_injection = self._settings.injection if injection == "auto" else injection
+        self._injection.mode = choose_mode(self._requested_injection, self._runtime.status.cdi)
         self._plugins.links = self._discovery.links
         if self._scanner.files and not hardware.problem and hardware is not self._prepared:
             try:
@@ -304,11 +306,12 @@ class Agent:
         proofs, verdicts = self._state.proofs, self._health.signals
         return replace(
             node_status(hardware, intent, proofs, verdicts, workloads, unserved),
-            host=self._host,
+            host=with_runtime(self._host, self._runtime.status),
             layout=layout,
             resources={} if self._plugins.standing_back else dict(served),
             withdrawals=self._supply.withdrawals,
             injection=self._injection.mode,
+            requested_injection=self._requested_injection,
         )
 
     def _unserved(self) -> Problem | None:

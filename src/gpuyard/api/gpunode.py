@@ -14,6 +14,7 @@ from gpuyard.api.mig import (
     Profile,
     Wanted,
 )
+from gpuyard.api.runtime import RuntimeStatus
 from gpuyard.api.schema import bounded
 
 DRIVER_READY = "DriverReady"
@@ -80,6 +81,7 @@ class HostStatus(Model, frozen=True, kw_only=True):
     nvidia_default_runtime: Annotated[
         str, doc("The file, if any, whose default runtime gives GPUs to pods that ask for none.")
     ] = ""
+    runtime: RuntimeStatus = RuntimeStatus()
 
 
 class AppliedPolicy(Model, frozen=True, kw_only=True):
@@ -132,6 +134,7 @@ class GpuNodeStatus(Model, frozen=True, kw_only=True):
     ] = field(default_factory=dict)
     withdrawals: Annotated[tuple[Withdrawal, ...], bounded(maxItems=_MOST_RESOURCES)] = ()
     injection: Annotated[str, doc("How containers get their GPUs: `cdi` or `mounts`.")] = ""
+    requested_injection: Annotated[str, doc("What the policy or the install asks for.")] = "auto"
     agent_version: str = ""
 
 

@@ -4,10 +4,12 @@ import gzip
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from gpuyard.api.gpunode import HostStatus
+from gpuyard.api.runtime import RuntimeStatus
 from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
-from gpuyard.host.runtime import nvidia_default_runtime
 from gpuyard.model.labels import label_value
 
 PREFIX = "feature.node.kubernetes.io/"
@@ -48,8 +50,12 @@ def host_status(root: Root) -> HostStatus:
         ostree_version=release.get("OSTREE_VERSION", ""),
         kernel=root.read("/proc/sys/kernel/osrelease"),
         secure_boot=secure_boot(root),
-        nvidia_default_runtime=nvidia_default_runtime(root),
     )
+
+
+def with_runtime(host: HostStatus, runtime: RuntimeStatus) -> HostStatus:
+    culprit = runtime.default_handler_file if runtime.leaking_toolkit_config else ""
+    return replace(host, runtime=runtime, nvidia_default_runtime=culprit)
 
 
 def secure_boot(root: Root) -> bool:

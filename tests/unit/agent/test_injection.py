@@ -1,4 +1,5 @@
 import json
+from typing import get_args
 
 import jsonschema
 import pytest
@@ -6,6 +7,7 @@ from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT7
 
 from gpuyard.agent.injection import CDI_SPEC, Injection, choose_mode
+from gpuyard.api.runtime import CdiState
 from gpuyard.host.driver import find_driver
 from gpuyard.host.root import Root
 from gpuyard.model import catalog
@@ -13,18 +15,10 @@ from gpuyard.sandbox.simulator.loader import scratch_machine
 
 
 @pytest.mark.parametrize(
-    ("runtime", "mode"),
-    [
-        ("containerd://1.7.27", "mounts"),
-        ("containerd://2.1.4-k3s1", "cdi"),
-        ("containerd://v2.0.0", "cdi"),
-        ("cri-o://1.33.2", "cdi"),
-        ("docker://28.2.2", "mounts"),
-        ("", "mounts"),
-    ],
+    ("wanted", "with_cdi"), [("auto", {"on"}), ("cdi", {"on", "unknown"}), ("mounts", set())]
 )
-def test_cdi_is_chosen_only_where_it_is_known_to_be_on(runtime, mode):
-    assert choose_mode("auto", runtime) == mode
+def test_cdi_is_never_chosen_where_it_may_have_been_turned_off(wanted, with_cdi):
+    assert {cdi for cdi in get_args(CdiState) if choose_mode(wanted, cdi) == "cdi"} == with_cdi
 
 
 @pytest.fixture
@@ -57,3 +51,5 @@ def test_both_modes_give_a_container_the_same_things(prepared):
     nodes = common.get("deviceNodes", []) + own["containerEdits"]["deviceNodes"]
     assert [device.host_path for device in plain.devices] == [node["path"] for node in nodes]
     assert {f"{name}={value}" for name, value in plain.envs.items()} == set(common["env"])
+    injection.mode = "cdi"
+    assert injection.answer([uuid]).envs == plain.envs

@@ -8,7 +8,7 @@ from gpuyard.api.driver import DRIVER_ROLLOUT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
 from gpuyard.kube.client import Client
 from gpuyard.operate import fleet, scene
-from gpuyard.operate.doctor import findings, pools
+from gpuyard.operate.doctor import findings, pools, runtime
 from gpuyard.operate.doctor.findings import Check, Finding
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
@@ -52,9 +52,11 @@ def examine_scene(now: Scene) -> list[Check]:
             "Driver": (found for node in heard for found in _driver(node)),
             "Device plugins": (found for node in heard for found in _plugin(node)),
             "Container runtime": (
-                findings.default_runtime(file, node.name)
+                found
                 for node in nodes
-                if (file := node.status.host.nvidia_default_runtime)
+                for found in runtime.examine(
+                    node.status.host, node.name, requested=node.status.requested_injection
+                )
             ),
             "GPUs": (found for node in heard for found in _gpus(node)),
             "Policies and layouts": [

@@ -38,18 +38,6 @@ def _merge(findings: Iterable[Finding]) -> list[Finding]:
     ]
 
 
-def default_runtime(file: str, *where: str) -> Finding:
-    return Finding(
-        "NvidiaDefaultRuntime",
-        f"{file} makes NVIDIA's runtime the default, so a pod that asks for no GPU sees them all "
-        "if its image sets NVIDIA_VISIBLE_DEVICES=all, as CUDA images do.",
-        "gpuyard does not need that runtime. Make runc or crun the default, or set "
-        "accept-nvidia-visible-devices-envvar-when-unprivileged = false in "
-        "/etc/nvidia-container-runtime/config.toml.",
-        where,
-    )
-
-
 def secure_boot(*where: str) -> Finding:
     return Finding(
         "SecureBoot",

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from gpuyard.api.gpunode import OTHER_PLUGIN
-from gpuyard.host.features import host_status
+from gpuyard.host.features import host_status, with_runtime
 from gpuyard.host.inspection import Inspection, inspect
 from gpuyard.host.root import Root
+from gpuyard.host.runtime.reader import RuntimeReader
 from gpuyard.kubelet import directories
-from gpuyard.operate.doctor import findings
+from gpuyard.operate.doctor import findings, runtime
 from gpuyard.operate.doctor.findings import Check, Finding
 
 
@@ -20,13 +21,12 @@ def examine(
 ) -> tuple[list[Check], Inspection]:
     """The arguments are those of `inspect`, whose result comes second."""
     root, seen = Root(machine), inspect(machine, driver_root=driver_root, environment=environment)
-    host = host_status(root)
-    runtime = host.nvidia_default_runtime
+    host = with_runtime(host_status(root), RuntimeReader(root).read())
     found = {
         "Driver": _driver(root, seen, secure_boot=host.secure_boot),
         "GPUs": _gpus(seen),
         "Device plugins": _plugins(root),
-        "Container runtime": [findings.default_runtime(runtime)] if runtime else [],
+        "Container runtime": runtime.examine(host),
     }
     return findings.checks(found), seen
 

@@ -139,7 +139,7 @@ class Node:
         self.wait_until_ready()
 
     def restart(self, what: str) -> None:
-        """Stops `kubelet` or the `agent` gracefully, and returns when its successor is ready."""
+        """Stops `kubelet`, `containerd` or the `agent`, and returns when its successor is ready."""
         self._first_process()
         if what == "agent":
             agents.restart(self._api, self.name)
@@ -149,6 +149,12 @@ class Node:
             self.run(["kill", old])
             health = f"/api/v1/nodes/{self.name}/proxy/healthz"
             self._wait("kubelet", lambda: pid_file.read_text() != old and self._api.get(health))
+        elif what == "containerd":
+            pid_file = self._path(f"{_LOGS}/containerd.pid")
+            old = pid_file.read_text()
+            self.run(["kill", old])
+            self._wait("containerd", lambda: pid_file.read_text() != old)
+            self.run([node_config.program(self._programs, "ctr"), "version"])
         else:
             raise ValueError(f"cannot restart {what!r}")
 
