@@ -8,9 +8,12 @@ from typing import get_args
 import pytest
 import yaml
 
+from gpuyard.api import names
 from gpuyard.install import manifests
 from gpuyard.install.options import InstallOptions, Platform
+from gpuyard.kube import kinds
 from gpuyard.sandbox import programs
+from tests.cluster.helpers import Cluster, eventually
 
 CHART = Path(__file__).parents[2] / "charts/gpuyard"
 EVERY_OPTION = {
@@ -53,6 +56,66 @@ def test_no_option_is_left_out_of_that_comparison():
 def test_detects_openshift():
     result = template({"image": "a"}, "--api-versions=security.openshift.io/v1")
     assert_same(result, {"image": "a", "platform": "openshift"})
+
+
+def test_detects_eks():
+    result = template({"image": "a"}, "--kube-version=v1.33.5-eks-113cf36")
+    assert_same(result, {"image": "a", "platform": "eks"})
+
+
+@pytest.fixture(scope="module")
+def cluster(start_sandbox):
+    """A control plane that admits pods as GKE's does."""
+    with (
+        start_sandbox(install=False, limit_critical_pods=True) as sandbox,
+        Cluster(sandbox) as cluster,
+    ):
+        yield cluster
+
+
+@pytest.fixture
+def upgrade(cluster, tmp_path):
+    def upgrade(*arguments):
+        command = [programs.tool("helm"), "upgrade", "--install", "gpuyard", CHART, "--set=image=a"]
+        environment = {"KUBECONFIG": str(cluster.sandbox.kubeconfig), "HOME": str(tmp_path)}
+        done = subprocess.run([*command, *arguments], env=environment, capture_output=True)
+        assert done.returncode == 0, done.stderr
+
+    return upgrade
+
+
+def test_the_controllers_pod_is_admitted_as_on_gke(cluster, upgrade):
+    def admitted():
+        refusals = cluster.api("list", kinds.EVENT, dict, fields="reason=FailedCreate")
+        pods = cluster.api("list", kinds.POD, dict, namespace=names.NAMESPACE)
+        assert pods, [each["message"] for each in refusals]
+        return True
+
+    upgrade()
+    eventually(admitted, 20)
+
+
+@pytest.mark.parametrize("server_side", ["true", "false"])
+def test_an_upgrade_replaces_our_runtime_class_only_to_change_its_handler(
+    cluster, upgrade, server_side
+):
+    def runtime_class(platform):
+        upgrade(f"--set=platform={platform}", f"--server-side={server_side}")
+        return cluster.get(kinds.RUNTIME_CLASS, "nvidia")
+
+    assert runtime_class("plain")["handler"] == "runc"
+    replaced = runtime_class("eks")
+    assert replaced["handler"] == "nvidia"
+    assert runtime_class("eks")["metadata"]["uid"] == replaced["metadata"]["uid"]
+
+
+def test_an_upgrade_leaves_a_foreign_runtime_class(cluster, upgrade):
+    upgrade("--set=runtimeClass=false")
+    head = {"apiVersion": kinds.RUNTIME_CLASS.api_version, "kind": kinds.RUNTIME_CLASS.kind}
+    theirs = cluster.api("create", head | {"metadata": {"name": "nvidia"}, "handler": "theirs"})
+    upgrade("--set=platform=eks")
+    assert cluster.get(kinds.RUNTIME_CLASS, "nvidia") == theirs
+    cluster.api("delete", kinds.RUNTIME_CLASS, "nvidia")
 
 
 @pytest.mark.parametrize(

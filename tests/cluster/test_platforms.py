@@ -6,7 +6,8 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.kube import kinds
-from tests.cluster.helpers import Cluster, eventually
+from gpuyard.kube.errors import ApiError
+from tests.cluster.helpers import Cluster, eventually, pod
 from tests.cluster.test_install import install, thing
 from tests.cluster.test_uninstall import uninstall
 
@@ -15,7 +16,7 @@ HERE = f"--namespace={names.NAMESPACE}"
 
 @pytest.fixture(scope="module")
 def sandbox(start_sandbox):
-    with start_sandbox(install=False) as sandbox:
+    with start_sandbox(install=False, limit_critical_pods=True) as sandbox:
         yield sandbox
 
 
@@ -24,7 +25,7 @@ def create(sandbox, *objects):
 
 
 def installs(sandbox, *args):
-    result = install(sandbox, "--no-wait", *args)
+    result = install(sandbox, "--no-wait", "--reset=all", *args)
     assert result.exit_code == 0, result.output
     return result.stderr
 
@@ -87,6 +88,36 @@ def test_an_upgrade_prunes_what_is_ours_and_leaves_a_foreign_runtime_class(sandb
     assert "stays as it is" in installs(sandbox)
     assert sandbox.kubectl("get", "runtimeclass/nvidia", "-ojson").stdout == before
     sandbox.kubectl("delete", "runtimeclass/nvidia")
+
+
+def test_critical_pods_are_admitted_where_they_need_a_quota_as_on_gke(sandbox):
+    def critical(namespace, priority):
+        made = pod(None, gpus=0, spec={"priorityClassName": f"system-{priority}-critical"})
+        made["metadata"]["namespace"] = namespace
+        return made
+
+    installs(sandbox)
+    with Cluster(sandbox) as cluster:
+        with pytest.raises(ApiError, match="insufficient quota to match these scopes"):
+            cluster.create(critical("default", "node"))
+        for priority in ("node", "cluster"):
+            made = critical(names.NAMESPACE, priority)
+            made["spec"]["serviceAccountName"] = names.AGENT
+            cluster.api("delete", kinds.POD, cluster.create(made), namespace=names.NAMESPACE)
+        (quota,) = cluster.api("list", kinds.RESOURCE_QUOTA, dict, namespace=names.NAMESPACE)
+    # So no number of nodes is too many, and admission neither reads nor writes its status.
+    assert "hard" not in quota["spec"]
+
+
+def test_an_upgrade_on_eks_replaces_the_runtime_class_whose_handler_the_nodes_lack(sandbox):
+    def handler():
+        return sandbox.kubectl("get", "runtimeclass/nvidia", "-ojsonpath={.handler}").stdout
+
+    installs(sandbox, "--platform=plain")
+    assert handler() == "runc"
+    installs(sandbox, "--platform=eks")
+    assert handler() == "nvidia"
+    installs(sandbox, "--platform=plain")
 
 
 def test_openshift_is_detected_and_its_real_crd_accepts_the_constraints(sandbox, shared):

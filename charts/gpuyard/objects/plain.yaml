@@ -10,6 +10,22 @@
       pod-security.kubernetes.io/audit: privileged
       pod-security.kubernetes.io/warn: privileged
 - apiVersion: v1
+  kind: ResourceQuota
+  metadata:
+    name: gpuyard-critical-pods
+    namespace: gpuyard-system
+    labels:
+      app.kubernetes.io/part-of: gpuyard
+      gpuyard.io/installed: gpuyard-critical-pods
+  spec:
+    scopeSelector:
+      matchExpressions:
+      - scopeName: PriorityClass
+        operator: In
+        values:
+        - system-node-critical
+        - system-cluster-critical
+- apiVersion: v1
   kind: ServiceAccount
   metadata:
     name: gpuyard-agent

@@ -1,11 +1,16 @@
 {{- /* Puts the values into the objects of `gpuyard install`, which are generated in objects/. */}}
 {{- $image := required "Set image: build it from gpuyard's Dockerfile, and push it." .Values.image }}
 {{- $secrets := uniq .Values.imagePullSecrets }}
-{{- $openshift := eq .Values.platform "openshift" }}
-{{- if eq .Values.platform "auto" }}
-  {{- $openshift = .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+{{- $platform := .Values.platform }}
+{{- if eq $platform "auto" }}
+  {{- $platform = "plain" }}
+  {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+    {{- $platform = "openshift" }}
+  {{- else if contains "-eks-" .Capabilities.KubeVersion.Version }}
+    {{- $platform = "eks" }}
+  {{- end }}
 {{- end }}
-{{- $file := ternary "objects/openshift.yaml" "objects/plain.yaml" $openshift }}
+{{- $file := ternary "objects/openshift.yaml" "objects/plain.yaml" (eq $platform "openshift") }}
 
 {{- range concat (.Files.Get "objects/crds.yaml" | fromYamlArray) (.Files.Get $file | fromYamlArray) }}
   {{- $wanted := true }}
@@ -19,6 +24,16 @@
     {{- $found := lookup .apiVersion .kind "" .metadata.name }}
     {{- $ours := dig "metadata" "labels" "gpuyard.io/installed" "" $found }}
     {{- $wanted = and $.Values.runtimeClass (or (not $found) $ours) }}
+    {{- $_ := set . "handler" (get ($.Files.Get "objects/handlers.yaml" | fromYaml) $platform) }}
+    {{- if and $wanted $found (ne .handler (dig "handler" "" $found)) }}
+      {{- /* A handler is immutable. Helm deletes a hook's object before it creates it, so a copy
+             of the class as a hook replaces the old one, and the upgrade then finds no change. */}}
+      {{- $hook := dict "helm.sh/hook" "pre-upgrade" "helm.sh/hook-delete-policy" "before-hook-creation" }}
+      {{- $owner := dict "meta.helm.sh/release-name" $.Release.Name "meta.helm.sh/release-namespace" $.Release.Namespace }}
+      {{- $metadata := dict "annotations" (merge $hook $owner) "labels" (dict "app.kubernetes.io/managed-by" "Helm") }}
+---
+{{ toYaml (merge (dict "metadata" $metadata) (deepCopy .)) }}
+    {{- end }}
   {{- else if eq .kind "ServiceMonitor" }}
     {{- $wanted = $.Values.serviceMonitor }}
   {{- else if has .kind (list "DaemonSet" "Deployment") }}

@@ -11,7 +11,7 @@ from typing import Any, get_args
 import yaml
 
 from gpuyard import __version__
-from gpuyard.install import manifests, options
+from gpuyard.install import manifests, options, platforms
 from gpuyard.install.parts import Manifest
 from gpuyard.kube import kinds
 
@@ -33,6 +33,9 @@ def files() -> dict[str, str]:
         "objects/crds.yaml": _objects("plain", crds=True),
         "objects/plain.yaml": _objects("plain"),
         "objects/openshift.yaml": _objects("openshift"),
+        "objects/handlers.yaml": {
+            platform: platforms.runtime_handler(platform) for platform in get_args(options.Platform)
+        },
     }
     texts = {path: _NOTICE + yaml.safe_dump(it, sort_keys=False) for path, it in documents.items()}
     return texts | {"values.schema.json": json.dumps(_schema(), indent=2) + "\n"}

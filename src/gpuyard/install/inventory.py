@@ -20,6 +20,7 @@ _KINDS = (
     kinds.SERVICE,
     kinds.RUNTIME_CLASS,
     kinds.PRIORITY_CLASS,
+    kinds.RESOURCE_QUOTA,
     kinds.ROLE_BINDING,
     kinds.ROLE,
     kinds.CLUSTER_ROLE_BINDING,

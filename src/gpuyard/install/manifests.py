@@ -24,6 +24,7 @@ def objects(options: InstallOptions, *, nodes: int = 0) -> list[Manifest]:
     return [
         namespace(options.platform),
         *(manifest(kinds.CRD, it["metadata"]["name"], spec=it["spec"]) for it in crd.definitions()),
+        _critical_pods_quota(),
         *rights.objects(options.platform),
         manifest(
             kinds.PRIORITY_CLASS,
@@ -49,6 +50,18 @@ def namespace(platform: Platform) -> Manifest:
         labelled(made, {"security.openshift.io/scc.podSecurityLabelSync": "false"})
         made["metadata"]["annotations"] = {"openshift.io/node-selector": ""}
     return made
+
+
+def _critical_pods_quota() -> Manifest:
+    """GKE admits the system priority classes only in a namespace with a quota scoped to them.
+
+    The scope alone does that. With a `hard` limit, however large, the API server would refuse pods
+    until the quota's status is computed, and would then write that status for each new pod.
+    """
+    classes = ["system-node-critical", "system-cluster-critical"]
+    scope = {"scopeName": "PriorityClass", "operator": "In", "values": classes}
+    spec = {"scopeSelector": {"matchExpressions": [scope]}}
+    return manifest(kinds.RESOURCE_QUOTA, "gpuyard-critical-pods", spec=spec)
 
 
 def _service(name: str) -> Manifest:

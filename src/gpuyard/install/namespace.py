@@ -22,7 +22,7 @@ _KINDS = (
     kinds.POD,
     kinds.DISRUPTION_BUDGET,
     kinds.ROLE,
-    kinds.Kind("v1", "ResourceQuota", "resourcequotas", True),
+    kinds.RESOURCE_QUOTA,
     kinds.Kind("v1", "LimitRange", "limitranges", True),
     kinds.Kind("batch/v1", "CronJob", "cronjobs", True),
     kinds.Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies", True),

@@ -14,6 +14,9 @@ _LABEL_MARKS: Mapping[str, Platform] = {
     "kubernetes.azure.com/agentpool": "aks",
 }
 
+# Amazon's NVIDIA images, AL2023 and Bottlerocket alike, configure no runtime named runc.
+_HANDLERS: Mapping[Platform, str] = {"eks": "nvidia", "openshift": "crun"}
+
 _RANCHER = (
     "The distribution's own RuntimeClass nvidia works only on nodes that have NVIDIA's runtime. "
     "GPU pods need no runtimeClassName."
@@ -36,5 +39,5 @@ def detect(version: str, node_labels: Collection[str], *, serves_scc: bool) -> P
 
 
 def runtime_handler(platform: Platform) -> str:
-    """The name under which the platform's nodes know their ordinary runtime."""
-    return "crun" if platform == "openshift" else "runc"
+    """The name under which the platform's GPU nodes know their default runtime."""
+    return _HANDLERS.get(platform, "runc")

@@ -31,14 +31,27 @@ _AUDIT_POLICY = {
     "omitStages": ["ResponseStarted", "ResponseComplete"],
     "rules": [{"level": "Metadata", "userGroups": [f"system:serviceaccounts:{names.NAMESPACE}"]}],
 }
+_CRITICAL_PODS = {
+    "scopeName": "PriorityClass",
+    "operator": "In",
+    "values": ["system-node-critical", "system-cluster-critical"],
+}
 
 
-def start(state: State, programs: Programs, listener: socket.socket, lock: int) -> None:
+def start(
+    state: State,
+    programs: Programs,
+    listener: socket.socket,
+    lock: int,
+    *,
+    limit_critical_pods: bool,
+) -> None:
     """Starts the programs, without waiting for them."""
     record = state.record()
     _write_credentials(state, record.port)
     state.logs.mkdir()
     (state.directory / "audit.json").write_text(json.dumps(_AUDIT_POLICY))
+    (state.directory / "admission.json").write_text(json.dumps(_admission(limit_critical_pods)))
     groups = cgroups.below(record.cgroups, "control-plane")
     cgroups.create([*record.cgroups, *groups])
     plan = ControlPlanePlan(
@@ -73,6 +86,21 @@ def wait_for_controllers(state: State) -> None:
         ),
         lambda: tail(state.logs / "kube-controller-manager.log"),
     )
+
+
+def exempt_kube_system(state: State) -> None:
+    """Gives kube-system the quota for critical pods that it has on GKE."""
+    spec = {"hard": {"pods": "1G"}, "scopeSelector": {"matchExpressions": [_CRITICAL_PODS]}}
+    quota = {"metadata": {"name": "gcp-critical-pods"}, "spec": spec}
+    Api(state).send("POST", "/api/v1/namespaces/kube-system/resourcequotas", quota)
+
+
+def _admission(limit_critical_pods: bool) -> dict[str, object]:
+    version = {"apiVersion": "apiserver.config.k8s.io/v1"}
+    limited = [{"resource": "pods", "matchScopes": [_CRITICAL_PODS]}] if limit_critical_pods else []
+    quotas = {**version, "kind": "ResourceQuotaConfiguration", "limitedResources": limited}
+    plugins = [{"name": "ResourceQuota", "configuration": quotas}]
+    return {**version, "kind": "AdmissionConfiguration", "plugins": plugins}
 
 
 def _write_credentials(state: State, port: int) -> None:
@@ -136,6 +164,7 @@ def _api_server_flags(state: State) -> list[str]:
         f"--client-ca-file={pki}/ca.crt",
         "--authorization-mode=Node,RBAC",
         "--enable-admission-plugins=NodeRestriction",
+        f"--admission-control-config-file={state.directory}/admission.json",
         "--allow-privileged",
         f"--audit-policy-file={state.directory}/audit.json",
         f"--audit-log-path={state.logs}/audit.log",

@@ -62,12 +62,14 @@ class Sandbox:
         install: bool = True,
         binaries: Path | None = None,
         mounts: Sequence[Path] = (),
+        limit_critical_pods: bool = False,
         progress: programs.Progress | None = None,
         report: Callable[[str], None] = _quiet,
     ) -> "Sandbox":
         """Returns when the nodes are Ready and, with `install`, their GPUs are allocatable.
 
         `progress` hears of downloads and `report` of each step. A failure leaves nothing behind.
+        With `limit_critical_pods`, a pod of a system priority class needs a quota, as on GKE.
         """
         sandbox = cls(State.named(name))
         directories = sorted({Path(os.path.abspath(each)) for each in mounts})
@@ -79,8 +81,10 @@ class Sandbox:
         with ExitStack() as undo:
             with sandbox._state.claim() as lock:
                 undo.callback(sandbox.down)
-                sandbox._start(tools, built, directories, lock)
+                sandbox._start(tools, built, directories, lock, limit_critical_pods)
             sandbox._start_nodes(nodes, report)
+            if limit_critical_pods:
+                control_plane.exempt_kube_system(sandbox._state)
             if install:
                 report("Installing gpuyard")
                 sandbox.install()
@@ -214,7 +218,12 @@ class Sandbox:
         self.node(name).remove()
 
     def _start(
-        self, tools: programs.Programs, built: Images, mounts: list[Path], lock: int
+        self,
+        tools: programs.Programs,
+        built: Images,
+        mounts: list[Path],
+        lock: int,
+        limit_critical_pods: bool,
     ) -> None:
         state = self._state
         kept = [state.images / f"0-{each.name}" for each in built.archives]
@@ -229,7 +238,9 @@ class Sandbox:
                 archives=list(map(str, kept)),
             )
             save(state.record_file, record)
-            control_plane.start(state, tools, listener, lock)
+            control_plane.start(
+                state, tools, listener, lock, limit_critical_pods=limit_critical_pods
+            )
         # Copies, since the cache forgets old images and a node may be added much later.
         state.images.mkdir()
         for archive, copy in zip(built.archives, kept, strict=True):
