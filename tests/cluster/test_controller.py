@@ -10,12 +10,16 @@ import re
 import signal
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from gpuyard.api import names
+from gpuyard.controller.placeholders import MOST_PER_NODE
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import GPU, Cluster, eventually, is_ready, pod
+from tests.commands import gpuyard
+from tests.unit.controller.test_one_bad_node import report as h100_report
 
 HERE = {"namespace": names.NAMESPACE}
 SLICE = "nvidia.com/mig-1g.10gb"
@@ -223,6 +227,39 @@ def test_each_withdrawal_has_one_placeholder_until_it_or_its_node_goes(cluster, 
     assert uid(wait_placeholders(cluster, "b")[0]) == uid(b)
     cluster.api("delete", kinds.NODE, "made")
     eventually(lambda: not placeholders(cluster))
+
+
+def test_a_node_gets_only_so_many_placeholders_and_the_rest_wait_their_turn(cluster, made):
+    ids = [f"{number:03}" for number in range(200)]
+    report(cluster, withdrawals=[withdrawal(id) for id in ids])
+
+    def present():
+        found = placeholders(cluster)
+        return sorted(each["metadata"]["labels"][names.PLACEHOLDER_LABEL] for each in found)
+
+    eventually(lambda: present() == ids[:MOST_PER_NODE])
+    report(cluster, withdrawals=[withdrawal(id) for id in ids[1:]])
+    eventually(lambda: present() == ids[1 : MOST_PER_NODE + 1])
+
+
+def test_an_impossible_report_stops_cuts_on_its_own_node_alone(cluster, made):
+    on_demand = {"labels": {names.LAYOUT_LABEL: "on-demand"}}
+    cluster.api("patch", kinds.NODE, "made", {"metadata": on_demand})
+    cluster.create(thing(kinds.NODE, "sound", on_demand, status={"allocatable": {"pods": "9"}}))
+    cluster.create(thing(kinds.GPU_NODE, "sound"))
+    # Within the schema's bounds, and a division by zero for the planner.
+    report(cluster, **msgspec.to_builtins(h100_report("GPU-bad", {"compute_slices": 0})))
+    report(cluster, "sound", **msgspec.to_builtins(h100_report()))
+    anywhere = {"tolerations": [{"operator": "Exists"}]}
+    name = cluster.create(pod(None, resource="nvidia.com/mig-3g.40gb", spec=anywhere))
+    try:
+        eventually(lambda: cluster.get(kinds.GPU_NODE, "sound").get("spec", {}).get("onDemand"))
+        eventually(lambda: cluster.events("made", "InvalidReport"))
+        assert "InvalidReport" in gpuyard("status", sandbox=cluster.sandbox).stdout
+    finally:
+        cluster.delete(name)
+        cluster.api("delete", kinds.GPU_NODE, "sound")
+        cluster.api("delete", kinds.NODE, "sound")
 
 
 def test_a_placeholder_that_fails_or_is_deleted_is_replaced(cluster, made):

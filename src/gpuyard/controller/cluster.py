@@ -73,6 +73,7 @@ class Cluster:
 
     def subscribe(self, kind: Kind, callback: Callback) -> None:
         """Passes on the key of each object there is, then of each that comes, changes or goes."""
+        callback = _guarded(callback)
         self._by_key[kind].append(callback)
         for each in self._caches[kind].values():
             callback(each.key if kind == kinds.POD else each.metadata.name)
@@ -82,6 +83,7 @@ class Cluster:
 
         A node's own are its Node, its GpuNode, the pods on it, and the choice of its policy.
         """
+        callback = _guarded(callback)
         for kind in about:
             self._by_node[kind].append(callback)
         for node in self.nodes.values():
@@ -151,3 +153,15 @@ class Cluster:
         for callback in self._by_node[kind]:
             for node in nodes:
                 callback(node)
+
+
+def _guarded(callback: Callback) -> Callback:
+    """Subscribers run in the watch's task, where an exception would end the whole controller."""
+
+    def call(key: str) -> None:
+        try:
+            callback(key)
+        except Exception:
+            log.exception("Handling a change of %s failed", key)
+
+    return call

@@ -4,7 +4,7 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import filterfalse, islice
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import Withdrawal
@@ -12,11 +12,17 @@ from gpuyard.controller import idle_pod
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.index import Index
 from gpuyard.controller.loop import Loop, back_off
+from gpuyard.controller.rate_limit import TokenBucket
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import ApiError, Conflict
 from gpuyard.kube.objects import NVIDIA_PREFIX, GpuNode, Pod
 
 _WORD = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
+# An agent asks for one placeholder for each resource that loses devices. These limits keep a broken
+# or compromised node from filling the cluster with pods. A withdrawal over them waits for its turn.
+MOST_PER_NODE = 16
+_BURST, _PER_SECOND = 64, 2
+_MOST_EVENTS = 3
 
 
 @dataclass
@@ -26,13 +32,14 @@ class _Tries:
 
 
 class Placeholders:
-    """Keeps one pod for each of a GpuNode's withdrawals, and no others."""
+    """Keeps one pod for each of a GpuNode's withdrawals, up to the limit, and no others."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._loop = Loop("placeholders", self._reconcile, workers=16)
         self._by_node = Index()
         self._tries: dict[str, dict[str, _Tries]] = {}
+        self._creations: dict[str, TokenBucket] = {}
         cluster.subscribe(kinds.POD, self._pod_changed)
         cluster.subscribe_by_node(self._loop.add, kinds.NODE, kinds.GPU_NODE)
 
@@ -46,9 +53,15 @@ class Placeholders:
                 self._loop.add(node)
 
     async def _reconcile(self, node: str) -> float | None:
-        gpu_node = self._cluster.gpu_nodes.get(node) if self._cluster.nodes.get(node) else None
+        gpu_node = self._cluster.gpu_nodes.get(node)
+        if not self._cluster.nodes.get(node):
+            # The limit ends only with the Node, since an agent can delete its own GpuNode.
+            self._creations.pop(node, None)
+            gpu_node = None
         asked = gpu_node.status.withdrawals if gpu_node else ()
-        wanted = {_name(node, each): each for each in asked if _is_sound(each)}
+        wanted = {
+            _name(node, each): each for each in islice(filter(_is_sound, asked), MOST_PER_NODE)
+        }
         pods = filter(None, map(self._cluster.pods.get, self._by_node.members(node)))
         found = {pod.metadata.name: pod for pod in pods}
         for name in found.keys() - wanted.keys():
@@ -58,12 +71,19 @@ class Placeholders:
             return None
         tries = self._tries[node] = {name: earlier.get(name, _Tries()) for name in wanted}
         lacking = [name for name in wanted if name not in found or found[name].finished]
+        creations = self._creations.setdefault(
+            node, TokenBucket(burst=_BURST, per_second=_PER_SECOND)
+        )
         for name in lacking:
-            if time.monotonic() >= tries[name].next_at:
-                await self._replace(gpu_node, wanted[name], found.get(name))
-                tries[name].count += 1
-                tries[name].next_at = time.monotonic() + back_off(tries[name].count)
-        for each in filterfalse(_is_sound, asked):
+            if (now := time.monotonic()) < tries[name].next_at:
+                continue
+            if wait := creations.take(now):
+                tries[name].next_at = now + wait
+                continue
+            await self._replace(gpu_node, wanted[name], found.get(name))
+            tries[name].count += 1
+            tries[name].next_at = time.monotonic() + back_off(tries[name].count)
+        for each in islice(filterfalse(_is_sound, asked), _MOST_EVENTS):
             message = (
                 f"The withdrawal {each.id!r} of {each.count} {each.resource!r} is ignored. It "
                 f"needs a label value as ID, a count from 1, and a resource under {NVIDIA_PREFIX}."

@@ -1,9 +1,10 @@
 """Slices on demand: tells each node's agent how to cut its GPUs for the pods that wait."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -16,15 +17,23 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.workloads import host_of, with_boards, workload_of
+from gpuyard.model.isolation import isolate
 from gpuyard.model.policy import layout_name
+from gpuyard.model.report_checks import INVALID_REPORT, vetted
 from gpuyard.model.workload import Workload
 from gpuyard.planner.effect import cuts_on_demand
 from gpuyard.planner.placement import Host, Plan, Reason, plan
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Pods become overdue and tries run out with no event to say so.
 _LOOK_AGAIN_SECONDS = 3
 # So does a pod turn out to be a service.
 _VIEW_SECONDS = 300
+# After an exception, unless the node changes first.
+_LEFT_OUT_SECONDS = 60
 # Of the other reasons, the scheduler's own Event says as much.
 _WORTH_AN_EVENT = (Reason.NOT_OFFERED, Reason.NEEDS_RESET, Reason.NO_ROOM, Reason.DRAINING)
 
@@ -54,6 +63,10 @@ class Slices:
         self._passes = Loop("slices", self._pass, workers=1)
         self._writes = Loop("slice-writes", self._write, workers=16)
         self._events = Loop("slice-events", self._record)
+        self._warnings = Loop("slice-warnings", self._warn)
+        # By node: until when it is left out of planning, and the Event that it is due.
+        self._left_out: dict[str, float] = {}
+        self._warning_of: dict[str, tuple[str, str]] = {}
         self._waiters: dict[str, _Waiter] = {}
         self._views: dict[str, _View] = {}
         # Nodes that may hold an entry which nobody needs, even when no pod waits.
@@ -69,7 +82,7 @@ class Slices:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for loop in (self._passes, self._writes, self._events):
+            for loop in (self._passes, self._writes, self._events, self._warnings):
                 tasks.create_task(loop.run())
 
     def waiting(self, now: float) -> list[Workload]:
@@ -83,6 +96,13 @@ class Slices:
 
     async def hosts(self) -> list[Host]:
         return [view.host for view in (await self._look(self._all())).values()]
+
+    async def calculate(self, compute: Callable[[Sequence[Host]], T], hosts: Sequence[Host]) -> T:
+        """Runs a planner in a thread, without any node that makes the planner raise."""
+        result, failed = await asyncio.to_thread(isolate, compute, hosts)
+        for host, error in failed:
+            self._leave_out(host.name, error)
+        return result
 
     def tell(
         self, key: str, reason: str, message: str, *, warning: bool = False, about: str = ""
@@ -105,6 +125,7 @@ class Slices:
 
     def _node_changed(self, name: str) -> None:
         self._views.pop(name, None)
+        self._left_out.pop(name, None)
         if self._cluster.gpu_nodes.get(name):
             self._to_tidy.add(name)
             self._passes.add("")
@@ -122,7 +143,7 @@ class Slices:
             waiters = {k: w for k, w in self._waiters.items() if not w.tries.resting(now)}
         pods = [replace(w.workload, refused=w.tries.refused(now)) for w in waiters.values()]
         hosts = [view.host for view in views.values()]
-        result = await asyncio.to_thread(plan, pods, hosts, now)
+        result = await self.calculate(lambda usable: plan(pods, usable, now), hosts)
         for name, view in views.items():
             self._decide(name, view.standing | result.changes.get(name, {}))
         self._to_tidy |= result.changes.keys()
@@ -146,11 +167,30 @@ class Slices:
 
     def _view_of(self, name: str) -> _View | None:
         node, gpu_node = self._cluster.nodes.get(name), self._cluster.gpu_nodes.get(name)
-        if not (node and gpu_node):
+        if not (node and gpu_node) or self._left_out.get(name, 0) > time.time():
             return None
         if name not in self._views or self._views[name].expires < time.time():
-            self._views[name] = self._view(node, gpu_node)
+            try:
+                self._views[name] = self._view(node, gpu_node)
+            except Exception as error:
+                self._leave_out(name, error)
+                return None
         return self._views[name]
+
+    def _leave_out(self, name: str, error: Exception) -> None:
+        log.error("Planning for node %s failed", name, exc_info=error)
+        self._left_out[name] = time.time() + _LEFT_OUT_SECONDS
+        message = (
+            f"No GPU is cut on this node, because planning with its report fails: {error!r:.200}. "
+            "Restart its agent. If that does not help, report it with the controller's log."
+        )
+        self._warning_of[name] = "NotPlanned", message
+        self._warnings.add(name)
+
+    async def _warn(self, name: str) -> None:
+        warning, gpu_node = self._warning_of.pop(name, None), self._cluster.gpu_nodes.get(name)
+        if warning and gpu_node:
+            await self._cluster.record(gpu_node, *warning, warning=True)
 
     def _view(self, node: Node, gpu_node: GpuNode) -> _View:
         name, status, now = node.metadata.name, gpu_node.status, time.time()
@@ -164,6 +204,9 @@ class Slices:
             return view
         if not cuts_on_demand(policy.spec, layout_name(policy.spec, node.metadata.labels)):
             return view._replace(standing={})
+        if invalid := [gpu for gpu in vetted(status).gpus if gpu.reason == INVALID_REPORT]:
+            self._warning_of[name] = INVALID_REPORT, invalid[0].message
+            self._warnings.add(name)
         host = with_boards(host, status, entries, policy.spec, pods, now)
         # A drain stands only for as long as each pass asks for it again.
         kept = {gpu.uuid for gpu in status.gpus} - {b.uuid for b in host.boards if b.drained_for}

@@ -88,7 +88,8 @@ def sources(
             )
             try:
                 found.append(replace(source, prospect=prospect_of(pool, group, policies, daemons)))
-            except GpuyardError as error:
+            except Exception as error:
+                # One node's report gave the shape, so any failure must stay with this pool.
                 why = Hindrance(NOT_READY, f"Pool {name} would offer nothing: {error}")
                 found.append(replace(source, closed=source.closed or why))
     return found

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -99,10 +99,10 @@ class Buyer:
         waiting, worthy = self._waiting(), set(self._worthy)
         policies, daemons = self._cluster.read_policies(), self._cluster.daemon_sets.values()
 
-        def decide() -> Purchase:
-            return buy(waiting, hosts, pools.sources(views, policies, daemons, now), now, worthy)
+        def decide(usable: Sequence[Host]) -> Purchase:
+            return buy(waiting, usable, pools.sources(views, policies, daemons, now), now, worthy)
 
-        purchase = await asyncio.to_thread(decide)
+        purchase = await self._slices.calculate(decide, hosts)
         if _books(views) != _books(ledger.view(now) for ledger in ledgers.values()):
             self.loop.add("")
             return

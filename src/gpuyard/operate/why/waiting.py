@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from gpuyard.api import gpunode, names
 from gpuyard.kube.workloads import host_of, requests, workload_of
+from gpuyard.model.isolation import isolate
 from gpuyard.model.words import some
 from gpuyard.model.workload import Workload, is_device
 from gpuyard.operate.fleet import NodeReport
@@ -17,6 +18,16 @@ from gpuyard.planner.placement import Host, Obstacle, Plan, Reason, check, plan
 
 
 def explain(pod: Pod, scene: Scene) -> Answer:
+    """A node whose report makes the planner raise is left out, as the controller leaves it out."""
+    answer, failed = isolate(lambda nodes: _explain(pod, replace(scene, nodes=nodes)), scene.nodes)
+    if not failed:
+        return answer
+    left_out = some([node.name for node, _ in failed], 3)
+    note = f"This leaves out {left_out}, whose GpuNode cannot be used: {failed[0][1]!r:.200}."
+    return replace(answer, cause=f"{answer.cause} {note}")
+
+
+def _explain(pod: Pod, scene: Scene) -> Answer:
     work, hosts = workload_of(pod), [scene.host(node) for node in scene.nodes]
     if work.gates:
         cause = f"It has the scheduling gate {work.gates[0]}."
