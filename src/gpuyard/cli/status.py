@@ -139,7 +139,16 @@ def _health(report: NodeReport, gpu: GpuStatus) -> tuple[str, str]:
         return "stale", "dim"
     if gpu.state == "Ready" and (gpu.fault or "ValidationFailed" in gpu.withheld.values()):
         return "faulty", "yellow"
-    return _STATES[gpu.state]
+    if gpu.state != "Ready":
+        return _STATES[gpu.state]
+    slices = {each.uuid for instance in gpu.instances for each in instance.slices}
+    if gpu.mig in ("on", "pending-off") and not slices:
+        return "empty", "yellow"
+    withheld = (slices and slices <= gpu.withheld.keys()) or gpu.reason == "ToBeSliced"
+    ready = report.failing(gpunode.READY)
+    unserved = ready and ready.reason == "KubeletUnreachable"
+    offers = any(report.status.resources.values()) and not (withheld or unserved)
+    return _STATES["Ready" if offers else "Waiting"]
 
 
 def _devices(report: NodeReport, gpu: GpuStatus) -> Iterator[Text]:
@@ -149,6 +158,9 @@ def _devices(report: NodeReport, gpu: GpuStatus) -> Iterator[Text]:
             yield from wrapped(f"{lead}withheld, {reason}", _INDENT, "yellow")
         if pods := report.status.holders.get(uuid):
             yield from wrapped(f"* {lead}{', '.join(pods)}", _INDENT)
+    if _health(report, gpu)[0] == "empty" and not report.status.layout:
+        note = "MIG is on and there are no slices. Name a layout; all-disabled turns MIG off."
+        yield from wrapped(note, _INDENT, "yellow")
     if gpu.mig.startswith("pending"):
         yield from wrapped(f"MIG is {gpu.mig}: the change takes a reset.", _INDENT, "yellow")
 

@@ -146,3 +146,22 @@ def test_a_card_with_no_slices_is_a_problem_only_if_somebody_must_act(mode, stat
 
 def test_a_pod_that_wants_a_whole_gpu_is_told_that_mig_is_on():
     assert "MIG is on at n: " in waiting.explain(pod(), scene(in_mode("on"))).fix
+
+
+@pytest.mark.parametrize(
+    ("reported", "word"),
+    [
+        ({"resources": {SLICE: 1}, "card": ("a100-80gb", {"3g.40gb": 1})}, "ok"),
+        ({"resources": {SLICE: 1}, "card": ("a100-80gb", {})}, "empty"),
+        ({"resources": {names.GPU_RESOURCE: 0}}, "waiting"),
+        (
+            {
+                "resources": {names.GPU_RESOURCE: 1},
+                "conditions": (condition(gpunode.READY, False, "KubeletUnreachable", ""),),
+            },
+            "waiting",
+        ),
+    ],
+)
+def test_status_calls_only_a_card_that_offers_something_ok(reported, word):
+    assert f"GPUs: 1, 1 {word};" in drawn(node(**reported))

@@ -44,7 +44,9 @@ def test_a_card_with_a_faulty_slice_is_not_counted_as_ok(wrong):
     report = NodeReport(
         node=Node(Meta("n"), status=NodeStatus(conditions=ready)),
         agent=Pod(status=PodStatus(conditions=ready)),
-        status=GpuNodeStatus(gpus=(GpuStatus(**gpu), GpuStatus(**gpu, **wrong))),
+        status=GpuNodeStatus(
+            gpus=(GpuStatus(**gpu), GpuStatus(**gpu, **wrong)), resources={"nvidia.com/gpu": 1}
+        ),
     )
     assert "GPUs: 2, 1 faulty, 1 ok;" in list(status.draw([report]))[-1].plain
 
