@@ -24,6 +24,7 @@ _KUBERNETES = "/etc/kubernetes"
 _KUBELET_ROOTS = {
     "plain": "/var/lib/kubelet",
     "microk8s": "/var/snap/microk8s/common/var/lib/kubelet",
+    "data-disk": "/mnt/data-disk/kubelet",
 }
 # Labels in Kubernetes's own domains, but for the few that a kubelet may give itself.
 _RESERVED_LABEL = re.compile(

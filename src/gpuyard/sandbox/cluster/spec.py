@@ -11,14 +11,15 @@ from gpuyard.model.workload import Taint
 from gpuyard.sandbox.simulator.machine import Driver
 from gpuyard.sandbox.simulator.spec import parse_gpus
 
-Layout = Literal["plain", "microk8s"]
+Layout = Literal["plain", "microk8s", "data-disk"]
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 # A node needs its own of these, so no mount may cover one.
 _NODE_DIRECTORIES = (
     "/bin /sbin /lib /lib64 /usr/bin /usr/sbin /usr/lib /etc /opt/sandbox /run /tmp /var/run "
-    "/var/log /var/lib/kubelet /var/lib/containerd /var/snap/microk8s /proc /sys /dev"
+    "/var/log /var/lib/kubelet /var/lib/containerd /var/snap/microk8s /proc /sys /dev "
+    "/mnt/data-disk/kubelet"
 )
 
 
@@ -27,8 +28,8 @@ class NodeSpec:
     """One node. `gpus` is `MODEL:COUNT`, several of them joined by `+`, `host` or `none`.
 
     `driver` is the simulated driver that the node starts with, and `cdi` is containerd's setting.
-    `layout` is the distribution whose folders kubelet uses. Kubelet registers the Node with
-    `labels`, `taints` and `provider_id`.
+    `layout` says where kubelet's root directory is. Kubelet registers the Node with `labels`,
+    `taints` and `provider_id`.
     """
 
     name: str
