@@ -1,7 +1,7 @@
 """Pods and nodes as the scheduler sees them."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 
 from msgspec import field
@@ -13,8 +13,11 @@ from gpuyard.api.mig import Wanted
 from gpuyard.api.policy import PolicySpec
 from gpuyard.kube import objects
 from gpuyard.kube.objects import Slim
-from gpuyard.model.quantity import PODS, amounts
+from gpuyard.model.hardware import Hardware
+from gpuyard.model.offer import offer
+from gpuyard.model.quantity import PODS, amount, amounts
 from gpuyard.model.report import hardware_of
+from gpuyard.model.units import limited_to_one
 from gpuyard.model.workload import (
     CORDON,
     NODE_NAME,
@@ -92,8 +95,8 @@ def requests(pod: objects.Pod) -> dict[str, int]:
     running = sum((_asked(container.resources) for container in pod.spec.containers), sidecars)
     total = running | peak
     if isinstance(pod, Pod):
-        for resource, amount in amounts(pod.spec.resources.requests).items():
-            total[resource] = amount
+        for resource, count in amounts(pod.spec.resources.requests).items():
+            total[resource] = count
     return dict(total + Counter(amounts(pod.spec.overhead)))
 
 
@@ -108,16 +111,27 @@ def workload_of(pod: Pod) -> Workload:
         affinity=tuple(map(_requirements, required.node_selector_terms)),
         tolerations=pod.spec.tolerations,
         gates=tuple(gate.name for gate in pod.spec.scheduling_gates),
+        several=_several(pod),
     )
+
+
+def _several(pod: Pod) -> tuple[str, ...]:
+    found = {
+        resource
+        for container in pod.spec.init_containers + pod.spec.containers
+        for resource, quantity in container.resources.limits.items()
+        if is_device(resource) and amount(resource, quantity) > 1
+    }
+    return tuple(sorted(found))
 
 
 def host_of(node: objects.Node, pods: Iterable[objects.Pod]) -> Host:
     """With its GPUs as they are offered now. `pods` are those that take up its room."""
-    free = {name: amount for name, amount in amounts(node.status.allocatable).items() if amount}
+    free = {name: count for name, count in amounts(node.status.allocatable).items() if count}
     for pod in pods:
-        for resource, amount in (requests(pod) | {PODS: 1}).items():
+        for resource, count in (requests(pod) | {PODS: 1}).items():
             if resource in free:
-                free[resource] -= amount
+                free[resource] -= count
     taints = [Taint(each.key, each.value, each.effect) for each in node.spec.taints]
     return Host(
         name=node.metadata.name,
@@ -145,11 +159,42 @@ def with_boards(
     }
     holding = {key for keys in status.holders.values() for key in keys}
     asked = sum((Counter(requests(pod)) for pod in pods if pod.key not in holding), Counter[str]())
+    hardware = hardware_of(status)
+    for uuid, key in _further_replicas(hardware, spec, status.holders, pods):
+        holds[uuid].append(by_key[key])
     return replace(
         host,
-        boards=boards_of(hardware_of(status), spec, holds, wanted),
+        boards=boards_of(hardware, spec, holds, wanted),
         arriving={resource: count for resource, count in asked.items() if is_device(resource)},
+        limit_one=limited_to_one(hardware, spec),
     )
+
+
+def _further_replicas(
+    hardware: Hardware, spec: PolicySpec, holders: Mapping[str, Sequence[str]], pods: Sequence[Pod]
+) -> Iterator[tuple[str, str]]:
+    """A UUID and a pod for each replica that the pod holds beyond its first on that device.
+
+    A GpuNode names a pod once for each device, so the rest of the pod's request is counted on
+    whichever of its devices has the most replicas left.
+    """
+    if not spec.sharing:
+        return
+    shared = [device for device in offer(hardware, spec).devices if device.sharing]
+    resources = {device.uuid: device.resource for device in shared}
+    left = Counter(device.uuid for device in shared)
+    left.subtract({uuid: len(keys) for uuid, keys in holders.items()})
+    held = defaultdict(list)
+    for uuid, resource in resources.items():
+        for key in holders.get(uuid, ()):
+            held[key, resource].append(uuid)
+    for pod in pods:
+        for resource, count in requests(pod).items():
+            uuids = held.get((pod.key, resource), [])
+            for _ in range(min(count - len(uuids), sum(left[uuid] for uuid in uuids))):
+                emptiest = max(uuids, key=left.__getitem__)
+                left[emptiest] -= 1
+                yield emptiest, pod.key
 
 
 def _hold(pod: Pod, now: float) -> Hold:

@@ -67,6 +67,18 @@ def units(
     return [replace(unit, sharing=_rule(unit, spec.sharing)) for unit in found]
 
 
+def limited_to_one(hardware: Hardware, spec: PolicySpec) -> frozenset[str]:
+    """The resources of which the node's agent refuses a container more than one."""
+    return frozenset(
+        rule.rename or rule.resource
+        for rule in spec.sharing
+        if rule.limit_one
+        for card in hardware.cards
+        if card.gpu and not is_named(card.gpu, spec.exclude)
+        if not rule.gpus or is_named(card.gpu, rule.gpus)
+    )
+
+
 def _of_card(card: Card, gpu: Gpu) -> Iterator[Unit]:
     if not gpu.mig_enabled:
         yield Unit(card, gpu)

@@ -47,6 +47,7 @@ class Workload(Struct, frozen=True, kw_only=True):
 
     A node must meet every requirement of any one term of `affinity`, if there are terms.
     `refused` names the nodes where the scheduler turned it down by a rule that is not here.
+    `several` names the device resources of which a single container asks for more than one.
     """
 
     key: str
@@ -58,6 +59,7 @@ class Workload(Struct, frozen=True, kw_only=True):
     tolerations: tuple[Toleration, ...] = ()
     gates: tuple[str, ...] = ()
     refused: frozenset[str] = frozenset()
+    several: tuple[str, ...] = ()
 
 
 def is_device(resource: str) -> bool:

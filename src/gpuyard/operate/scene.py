@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.policy import PolicySpec
@@ -15,6 +16,8 @@ from gpuyard.kube.objects import GpuPolicy, GpuPool
 from gpuyard.kube.pools import DaemonSet, sources
 from gpuyard.kube.workloads import host_of, with_boards
 from gpuyard.model.policy import layout_name
+from gpuyard.model.report import hardware_of
+from gpuyard.model.units import limited_to_one
 from gpuyard.operate import fleet
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
@@ -36,6 +39,8 @@ class Scene(Struct, frozen=True, kw_only=True):
     now: float
     pools: Sequence[GpuPool] = ()
     sources: Sequence[Source] = ()
+    # Pods in the phase Failed, where `read` was asked for them.
+    failed: Sequence[Pod] = ()
 
     def policy(self, node: NodeReport) -> PolicySpec:
         """That which the node's agent says it runs."""
@@ -48,12 +53,12 @@ class Scene(Struct, frozen=True, kw_only=True):
         host = host_of(node.node, pods)
         on_demand = cuts_on_demand(spec, layout_name(spec, node.node.metadata.labels))
         if not on_demand or node.spec.hands_off or node.stale:
-            return host
+            return replace(host, limit_one=limited_to_one(hardware_of(node.status), spec))
         wanted = {} if empty else node.spec.on_demand
         return with_boards(host, node.status, wanted, spec, pods, self.now)
 
 
-async def read(client: Client) -> Scene:
+async def read(client: Client, *, with_failed: bool = False) -> Scene:
     nodes = await fleet.read_all(client)
     pools, policies, pods, controllers = await asyncio.gather(
         stored.read(client),
@@ -66,6 +71,7 @@ async def read(client: Client) -> Scene:
         if pod.counts:
             by_node[pod.spec.node_name].append(pod)
     daemon_sets = await client.list(kinds.DAEMON_SET, DaemonSet) if pools else []
+    failed = await client.list(kinds.POD, Pod, fields="status.phase=Failed") if with_failed else []
     now = time.time()
     return Scene(
         nodes=nodes,
@@ -75,4 +81,5 @@ async def read(client: Client) -> Scene:
         now=now,
         pools=pools,
         sources=sources(pools, (each.read() for each in policies), daemon_sets, now),
+        failed=failed,
     )

@@ -30,25 +30,23 @@ def prefer(
 
 
 def refusal(devices: Sequence[Device]) -> str:
-    """Why one container may not have these together, or nothing."""
+    """Why one container may not have these devices together, or nothing."""
     resource, count = devices[0].resource, len(devices)
-    if count > 1 and any(device.sharing and device.sharing.limit_one for device in devices):
+    if count > 1 and any(map(_limited_to_one, devices)):
         return (
             f"{resource} is time-sliced with a limit of one per container; ask for 1, not {count}"
         )
-    if (distinct := len({device.uuid for device in devices})) < count:
-        return (
-            f"{resource} is time-sliced, and the {count} replicas asked for are on only {distinct} "
-            "device(s); a second replica of one device adds nothing, so ask for fewer"
-        )
     return ""
+
+
+def _limited_to_one(device: Device) -> bool:
+    return bool(device.sharing and device.sharing.limit_one)
 
 
 def _parts(free: Sequence[Device], required: Sequence[Device], size: int) -> list[Device]:
     """Replicas come from different devices. Slices fill one card, which leaves others to recut."""
     replicas = Counter(device.uuid for device in free)
     on_card = Counter(device.address for device in free)
-    chosen = list(required)
 
     def rank(device: Device) -> tuple[int, int]:
         rule = device.sharing
@@ -58,14 +56,15 @@ def _parts(free: Sequence[Device], required: Sequence[Device], size: int) -> lis
             0 if rule else on_card[device.address],
         )
 
-    # The best replica of each device first, and only then second ones.
+    # One replica of each device first, then a second of each, and so on.
     rest = sorted((device for device in free if device not in required), key=rank)
-    used = {device.uuid for device in required}
-    seconds: list[Device] = []
+    used = Counter(device.uuid for device in required)
+    turn = {}
     for device in rest:
-        (seconds if device.uuid in used else chosen).append(device)
-        used.add(device.uuid)
-    return [*chosen, *seconds][:size]
+        turn[device.id] = used[device.uuid]
+        used[device.uuid] += 1
+    rest.sort(key=lambda device: (size > 1 and _limited_to_one(device), turn[device.id]))
+    return [*required, *rest][:size]
 
 
 def best_connected(

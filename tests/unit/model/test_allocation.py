@@ -1,9 +1,12 @@
+from collections import Counter
 from itertools import combinations
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuyard.agent.replicas import shortfalls
+from gpuyard.model.holders import Holder
 from gpuyard.model.offer import offer
 from gpuyard.planner.allocation import best_connected, prefer, refusal
 from tests.unit.model.machines import machine, policy
@@ -57,6 +60,31 @@ def test_two_replicas_come_from_two_cards_even_when_packed():
     assert not refusal(chosen)
 
 
-def test_two_replicas_of_one_card_and_a_broken_limit_are_refused():
-    assert "on only 1 device" in refusal(replicas()[:2])
+def test_more_replicas_than_cards_are_granted_and_spread_evenly():
+    chosen = prefer(replicas(), [], 4, [])
+    assert list(Counter(device.uuid for device in chosen).values()) == [2, 2]
+    assert not refusal(chosen)
+
+
+def test_several_replicas_are_refused_under_limit_one():
     assert "limit of one" in refusal(replicas(limitOne=True)[2:4])
+
+
+def test_several_replicas_avoid_a_card_that_has_limit_one():
+    rule = {"resource": "nvidia.com/gpu", "replicas": 3}
+    rules = [rule | {"gpus": [0], "limitOne": True}, rule | {"gpus": [1]}]
+    free = offer(machine("t4", "t4"), policy(sharing=rules).spec).devices
+    assert not refusal(prefer(free, [], 2, []))
+
+
+def test_only_a_container_with_several_replicas_of_one_card_gets_an_event():
+    def holding(pod, container, *ids):
+        return [Holder(pod=pod, container=container, resource="r", id=id) for id in ids]
+
+    holders = [
+        *holding("a/short", "main", "GPU-1::0", "GPU-1::1", "GPU-2::0"),
+        *holding("a/distinct", "main", "GPU-1::2", "GPU-2::1"),
+        *holding("a/distinct", "sidecar", "GPU-1::3"),
+    ]
+    (event,) = shortfalls(holders)
+    assert (event.reason, event.pods) == ("FewerGpusThanRequested", ("a/short",))

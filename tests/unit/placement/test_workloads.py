@@ -122,6 +122,20 @@ def test_a_report_is_read_together_with_the_pods_that_are_bound(now, stays):
     assert host.boards[0].pieces[0].stays == stays
 
 
+def test_a_pod_with_several_replicas_of_one_slice_uses_them_all():
+    gpu, _ = builders.card("1g.10gb@0 1g.10gb@1")
+    status = GpuNodeStatus(
+        gpus=(gpu_status(Card(catalog.card("h100-80gb").pci, gpu), "Ready", "Sliced", ""),),
+        profiles={gpu.name: gpu.profiles},
+        holders={gpu.instances[0].slices[0].uuid: ("ns/one", "ns/three")},
+    )
+    spec = msgspec.convert({"sharing": [{"resource": SLICE, "replicas": 5}]}, PolicySpec)
+    asked = {"one": "1", "three": "3"}
+    pods = [pod(name, containers=[container(**{SLICE: n})]) for name, n in asked.items()]
+    host = with_boards(host_of(node(), pods), status, {}, spec, pods, 120)
+    assert [piece.used for piece in host.boards[0].pieces] == [4, 0]
+
+
 def test_the_scheduler_gets_its_time_from_when_it_can_see_the_devices():
     tries = Tries()
     assert not tries.overdue("a", False, 0)

@@ -3,14 +3,18 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import convert
 from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.pool import Shape
 from gpuyard.errors import GpuyardError
+from gpuyard.kube.workloads import Pod, workload_of
 from gpuyard.model import future
+from gpuyard.model.offer import offer
 from gpuyard.model.policy import read_policy
 from gpuyard.model.workload import Taint, Toleration, Workload
+from gpuyard.planner.allocation import prefer, refusal
 from gpuyard.planner.placement import check
 from gpuyard.planner.pools import Hindrance, Source, buy, prospect
 
@@ -171,3 +175,22 @@ def test_an_order_is_in_bounds_wastes_no_node_and_is_never_placed_twice(pools, a
         after.append(replace(each, arriving=count, room=each.room - count))
     again = buy(waiting, [], after, 0)
     assert (again.orders, again.awaited) == ({}, purchase.awaited)
+
+
+@pytest.mark.parametrize("layout", ["", "on-demand"])
+@pytest.mark.parametrize("limit_one", [False, True])
+@pytest.mark.parametrize("each", [1, 4])
+def test_a_node_is_bought_for_replicas_only_if_its_agent_will_grant_them(layout, limit_one, each):
+    rule = {"resource": GPU, "replicas": 24, "limitOne": limit_one}
+    policy = {"sharing": [rule], "mig": {"layout": layout}}
+    devices = offer(future.hardware(shape()), read_policy("p", 1, policy).spec).devices
+    refused = bool(refusal(prefer(devices, [], each, [])))
+    assert refused == (limit_one and each > 1)
+
+    container = {"resources": {"limits": {GPU: str(each)}}}
+    manifests = [{"metadata": {"name": name}, "spec": {"containers": [container]}} for name in "ab"]
+    waiting = [workload_of(convert(manifest, Pod)) for manifest in manifests]
+    pool = source("a", policy=policy)
+    assert orders(waiting, pool) == ({} if refused else {"a": 1})
+    obstacle = check(waiting[0], pool.prospect.host)
+    assert (obstacle and obstacle.reason) == ("LimitOne" if refused else None)

@@ -8,12 +8,10 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
 from gpuyard.kube.objects import Slim
 from gpuyard.model.words import some
-from gpuyard.operate import fleet
+from gpuyard.operate import admission, fleet
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
 from gpuyard.operate.why.answer import Answer, sentence
-
-_REPLICAS = " is time-sliced"
 
 
 class _Event(Slim, frozen=True):
@@ -22,9 +20,8 @@ class _Event(Slim, frozen=True):
 
 
 async def explain(client: Client, pod: Pod) -> Answer:
-    refused = pod.status.reason == "UnexpectedAdmissionError"
-    if pod.asks_for_gpus and (refused or pod.status.reason.startswith("OutOfnvidia.com/")):
-        return await _not_admitted(client, pod)
+    if refusal := admission.refusal(pod):
+        return await _not_admitted(client, pod, refusal)
     if sign := pod.forgotten_gpu:
         return Answer(
             "NoGpuRequested",
@@ -47,13 +44,15 @@ async def explain(client: Client, pod: Pod) -> Answer:
     return Answer("Running", f"It is running on {pod.spec.node_name}{held}.")
 
 
-async def _not_admitted(client: Client, pod: Pod) -> Answer:
+async def _not_admitted(client: Client, pod: Pod, refusal: admission.Refusal) -> Answer:
     node, said = pod.spec.node_name, pod.status.message
-    if _REPLICAS in said:
+    if refusal.reason == admission.TOPOLOGY:
+        return Answer(*refusal)
+    if refusal.reason == admission.TIME_SLICING:
         # Kubelet wraps the agent's words in its own and in gRPC's.
         words = said.rpartition("desc = ")[2].removesuffix(", which is unexpected")
         return Answer(
-            "TimeSlicingRefused",
+            refusal.reason,
             f"The agent on {node} refused it: {sentence(words)}",
             "Lower the limit and create the pod again, or ask for a resource that is not shared.",
         )

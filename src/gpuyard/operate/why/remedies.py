@@ -18,6 +18,7 @@ _FIXES = {
     Reason.AFFINITY: "Loosen the pod's node affinity, or label a GPU node to meet it.",
     Reason.CORDONED: "Uncordon it with `kubectl uncordon` once its maintenance is over.",
     Reason.NOT_OFFERED: "Ask only for resources that one node has together.",
+    Reason.LIMIT_ONE: "Ask for 1 in each container, or take limitOne out of the GpuPolicy.",
     Reason.DRAINING: "Wait for those pods, or end them. `gpuyard status` names them.",
 }
 

@@ -55,6 +55,7 @@ class NodeIndex:
         self.everyone = (1 << len(hosts)) - 1
         self._hosts = hosts
         self._tainted = group(host.taints for host in hosts)
+        self._limiting = group(host.limit_one for host in hosts)
         self._labelled = cache(self._group_by_label)
         self._meeting = cache(self._find_meeting)
         self._ladder = cache(self._build_ladder)
@@ -77,6 +78,9 @@ class NodeIndex:
         for resource, amount in pod.requests.items():
             if not is_device(resource):
                 yield Rule(self._with(resource, amount), Reason.INSUFFICIENT, lacks(resource))
+        for resource in pod.several:
+            fault = f"allows a container only one {resource} (limitOne), and the pod asks for more"
+            yield Rule(~self._limiting[resource], Reason.LIMIT_ONE, fault)
         if pod.refused:
             nodes = union(self._labelled(NODE_NAME).get(name, 0) for name in pod.refused)
             fault = "had the devices ready, and the scheduler did not put the pod there"

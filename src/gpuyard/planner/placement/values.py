@@ -17,6 +17,8 @@ class Host(Struct, frozen=True, kw_only=True):
 
     `boards` are the cards under the layout on-demand. A node that has some gets its devices from
     them and not from `free`, less those in `arriving`: what bound pods have yet to be given.
+
+    `limit_one` names the time-sliced resources of which a container may have only one.
     """
 
     name: str
@@ -25,6 +27,7 @@ class Host(Struct, frozen=True, kw_only=True):
     taints: tuple[Taint, ...] = ()
     boards: tuple[Board, ...] = ()
     arriving: dict[str, int] = {}
+    limit_one: frozenset[str] = frozenset()
 
 
 class Reason(StrEnum):
@@ -35,6 +38,7 @@ class Reason(StrEnum):
     CORDONED = "Cordoned"
     TAINT = "Taint"
     INSUFFICIENT = "InsufficientResource"
+    LIMIT_ONE = "LimitOne"
     REFUSED = "SchedulerRefused"
     NEEDS_RESET = "NeedsReset"
     NO_ROOM = "NoGpuRoom"

@@ -11,6 +11,7 @@ from gpuyard.errors import GpuyardError
 from gpuyard.model import future
 from gpuyard.model.offer import offer
 from gpuyard.model.policy import Policy, choose, layout_name
+from gpuyard.model.units import limited_to_one
 from gpuyard.model.workload import Taint, Workload, is_device
 from gpuyard.planner.effect import cuts_on_demand, effect
 from gpuyard.planner.placement import Host, admits, boards_of
@@ -52,6 +53,7 @@ def prospect(
         free=shape.allocatable | offered.allocatable,
         labels=labels,
         taints=tuple(taint for taint in taints if taint.key != names.STARTUP_TAINT),
+        limit_one=limited_to_one(hardware, policy.spec),
     )
     if cuts_on_demand(policy.spec, layout_name(policy.spec, labels)):
         host = replace(host, boards=boards_of(hardware, policy.spec))
