@@ -1,6 +1,10 @@
 """`gpuyard apply` against a real API server, whose nodes report cards from the catalog."""
 
 import json
+import os
+import pty
+import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
@@ -13,6 +17,7 @@ from gpuyard.compat.policies import HEAD
 from gpuyard.kube import kinds
 from gpuyard.model import catalog
 from gpuyard.model.report import gpu_status
+from tests.cluster.helpers import eventually, pod
 from tests.cluster.policy_api import apply, policy_api
 
 GPU = names.GPU_RESOURCE
@@ -136,3 +141,107 @@ def test_counts_and_names_the_fields_that_kubectl_still_owns(cluster):
     found = report(cluster, policy("a", "small", priority=1))
     assert found["effects"][0]["after"]["resources"] == {GPU: 8}
     assert "It keeps spec.sharing" in found["policies"][0]["notes"][0]
+
+
+SMALL = "nvidia.com/mig-1g.10gb"
+
+
+@pytest.fixture
+def workload(cluster):
+    """Makes workloads that ask for one device, and deletes them afterwards."""
+    made = []
+
+    def make(kind, name, resource=GPU, pool="inference", **pod_spec):
+        selector = {"nodeSelector": {"pool": pool}}
+        manifest = pod(None, resource=resource, spec=selector | pod_spec)
+        template = {"metadata": {"labels": {"app": name}}, "spec": manifest["spec"]}
+        if kind == "Job":
+            manifest = {"apiVersion": "batch/v1", "spec": {"template": template}}
+        elif kind == "CronJob":
+            spec = {"schedule": "@yearly", "jobTemplate": {"spec": {"template": template}}}
+            manifest = {"apiVersion": "batch/v1", "spec": spec}
+        elif kind != "Pod":
+            template["spec"]["restartPolicy"] = "Always"
+            spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+            manifest = {"apiVersion": "apps/v1", "spec": spec}
+        manifest |= {"kind": kind, "metadata": {"name": name, "namespace": "default"}}
+        cluster.sandbox.kubectl("create", "-f-", stdin=json.dumps(manifest))
+        made.append(f"{kind}/{name}")
+
+    yield make
+    cluster.sandbox.kubectl("delete", "--wait=false", *made)
+    cluster.sandbox.kubectl("delete", "pods", "--all", "--force", "--wait=false")
+
+
+def lost(cluster, text):
+    found = report(cluster, text, "--dry-run")["losses"]
+    return {f"{it['kind']} {it['name']}": (it["nodes"], it["remaining"]) for it in found}
+
+
+def test_names_each_kind_of_workload_that_loses_a_resource_once(cluster, workload):
+    losers = ["CronJob", "DaemonSet", "Deployment", "Job", "Pod", "StatefulSet"]
+    for kind in losers:
+        workload(kind, kind.lower())
+    workload("Deployment", "elsewhere", pool="small")
+    workload("Deployment", "never-had-it", SMALL)
+    workload("Pod", "on-a-node-that-stays", nodeName="h100-c")
+    eventually(lambda: len(cluster.api("list", kinds.POD, dict)) >= 7)
+    text = policy("cut", "inference", mig={"layout": "all-3g.40gb"})
+
+    assert lost(cluster, text) == {f"{k} {k.lower()}": (["h100-a", "h100-b"], 1) for k in losers}
+
+    # Off a terminal nobody is asked, so scripts go on.
+    result = apply(cluster, text)
+    assert f"Deployment default/deployment: 1 x {GPU} on h100-a, h100-b;" in result.stdout
+    assert (result.exit_code, list(stored(cluster))) == (0, ["cut"])
+
+
+def test_slices_that_are_cut_on_demand_count_as_offered(cluster, workload):
+    workload("Deployment", "serve", SMALL, "notebooks")
+    apply(cluster, policy("cut", "notebooks", mig={"layout": "all-1g.10gb"}))
+    on_demand = policy("cut", "notebooks", mig={"layout": "on-demand"})
+    assert lost(cluster, on_demand) == {}
+    apply(cluster, on_demand)
+    halves = policy("cut", "notebooks", mig={"layout": "all-3g.40gb"})
+    assert lost(cluster, halves) == {"Deployment serve": (["h100-d"], 0)}
+
+
+def test_a_selector_on_a_label_that_sharing_changes_is_a_loss(cluster, workload):
+    workload("Deployment", "by-pool", pool="small")
+    workload("Deployment", "by-product", nodeSelector={"nvidia.com/gpu.product": "Tesla-T4"})
+    found = lost(cluster, policy("shared", "small", sharing=SHARED))
+    assert found == {"Deployment by-product": (["t4"], 0)}
+
+
+def test_a_pool_with_no_nodes_counts_too(cluster, workload):
+    workload("CronJob", "nightly", pool="zero")
+    spec = {"provider": "sandbox", "instanceType": "t4:1", "max": 1}
+    cluster.create({**HEAD, "kind": "GpuPool", "metadata": {"name": "zero"}, "spec": spec})
+    shape = {"gpus": 1, "product": "T4", "allocatable": {"pods": 9}}
+    status = {"shape": shape, "groups": [{"name": "a", "labels": {"pool": "zero"}}]}
+    cluster.api("patch", kinds.GPU_POOL, "zero", {"status": status}, subresource="status")
+    renamed = [SHARED[0] | {"rename": f"{GPU}.shared"}]
+    found = lost(cluster, policy("shared", "zero", sharing=renamed))
+    cluster.api("delete", kinds.GPU_POOL, "zero")
+    assert found == {"CronJob nightly": (["pool/zero/a"], 0)}
+
+
+@pytest.mark.parametrize(
+    ("options", "typed", "applied"), [([], "n", False), ([], "y", True), (["--yes"], "n", True)]
+)
+def test_asks_on_a_terminal(cluster, workload, tmp_path, options, typed, applied):
+    workload("CronJob", "nightly")
+    (file := tmp_path / "cut.yaml").write_text(
+        policy("cut", "inference", mig={"layout": "all-3g.40gb"})
+    )
+    program = [sys.executable, "-c", "from gpuyard.cli.main import main; main()"]
+    arguments = ["apply", "--kubeconfig", cluster.sandbox.kubeconfig, "-f", file, *options]
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, f"{typed}\n".encode())
+    done = subprocess.run(
+        [*program, *arguments], stdin=terminal, stderr=terminal, stdout=subprocess.PIPE, check=False
+    )
+    os.close(keyboard)
+    os.close(terminal)
+    assert b"CronJob default/nightly" in done.stdout
+    assert (done.returncode == 0, bool(stored(cluster))) == (applied, applied)

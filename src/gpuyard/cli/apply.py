@@ -1,6 +1,7 @@
 """gpuyard apply"""
 
 import asyncio
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ import click
 import msgspec
 
 from gpuyard.cli import cluster
-from gpuyard.cli.output import output_option, print_json
+from gpuyard.cli.output import confirm, output_option, print_json
 from gpuyard.compat import documents, policies
+from gpuyard.compat.losses import WorkloadLoss
 from gpuyard.compat.preview import Effect, Preview, preview
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.client import Client
@@ -30,12 +32,14 @@ _MOST_NAMES = 5
     help="A file of GpuPolicies or GpuPools, or - for standard input. More may follow.",
 )
 @click.argument("more", metavar="[FILE]...", nargs=-1)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask, although workloads lose a resource.")
 @click.option("--dry-run", is_flag=True, help="Show the effect and change nothing.")
 @output_option
 @cluster.options
 def command(
     files: tuple[str, ...],
     more: tuple[str, ...],
+    yes: bool,
     dry_run: bool,
     output: str,
     kubeconfig: Path | None,
@@ -43,40 +47,52 @@ def command(
 ) -> None:
     """Check files of policies and pools, show their effect on each node, and apply them.
 
-    Nothing is applied if a file has a mistake, or the API server or a node would refuse.
+    Nothing is applied if a file has a mistake, or the API server or a node would refuse. It
+    names the workloads that would lose a resource and, on a terminal, asks before it goes on.
     """
     manifests = policies.manifests(documents.read_all([*files, *more]))
-    asyncio.run(_apply(cluster.client(kubeconfig, context), manifests, dry_run, output == "json"))
-
-
-async def _apply(
-    client: Client, manifests: list[dict[str, Any]], dry_run: bool, as_json: bool
-) -> None:
+    client, as_json = cluster.client(kubeconfig, context), output == "json"
+    found = asyncio.run(_preview(client, manifests))
+    if not as_json:
+        click.echo("\n".join([*_lines(found), *_loss_lines(found)]))
     applied: list[str] = []
-    async with client:
-        found = await preview(client, manifests)
-        if not as_json:
-            click.echo("\n".join(_lines(found)))
-        try:
-            if refusing := [node for each in found.effects if each.refusal for node in each.nodes]:
-                raise GpuyardError(
-                    f"Nothing was applied, because {_names(refusing)} would refuse it.",
-                    "Correct the policy, or narrow its nodeSelector.",
-                )
-            for each in [] if dry_run else _in_order(manifests):
-                await client.apply(each)
-                applied.append(each["metadata"]["name"])
-        except KubeError as error:
-            done = f"Applied so far: {', '.join(applied) or 'nothing'}. It is safe to repeat."
-            raise GpuyardError(error.message, f"{error.next_step} {done}") from error
-        finally:
+    try:
+        if refusing := [node for each in found.effects if each.refusal for node in each.nodes]:
+            raise GpuyardError(
+                f"Nothing was applied, because {_names(refusing)} would refuse it.",
+                "Correct the policy, or narrow its nodeSelector.",
+            )
+        if found.losses and not (yes or dry_run) and sys.stdin.isatty() and sys.stderr.isatty():
             if as_json:
-                print_json({**msgspec.structs.asdict(found), "applied": applied})
+                click.echo("\n".join(_loss_lines(found)), err=True)
+            confirm()
+        if not dry_run:
+            asyncio.run(_apply(client, manifests, applied))
+    finally:
+        if as_json:
+            print_json({**msgspec.structs.asdict(found), "applied": applied})
     if not as_json:
         done = "Applied." + " `kubectl get gpupolicies` shows the nodes taking it up." * bool(
             found.policies
         )
         click.echo(f"\n{'Dry run: nothing was applied.' if dry_run else done}")
+
+
+async def _preview(client: Client, manifests: list[dict[str, Any]]) -> Preview:
+    async with client:
+        return await preview(client, manifests)
+
+
+async def _apply(client: Client, manifests: list[dict[str, Any]], applied: list[str]) -> None:
+    """Adds to `applied` the name of each object as it is applied."""
+    async with client:
+        try:
+            for each in _in_order(manifests):
+                await client.apply(each)
+                applied.append(each["metadata"]["name"])
+        except KubeError as error:
+            done = f"Applied so far: {', '.join(applied) or 'nothing'}. It is safe to repeat."
+            raise GpuyardError(error.message, f"{error.next_step} {done}") from error
 
 
 def _in_order(manifests: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -115,6 +131,23 @@ def _effect_lines(effect: Effect) -> Iterator[str]:
         for name in sorted(before.resources | after.resources):
             yield _row(name, before.resources.get(name, 0), after.resources.get(name, 0))
     yield from (f"note: {note}" for note in effect.notes)
+
+
+def _loss_lines(found: Preview) -> Iterator[str]:
+    if found.losses:
+        yield "\nThese workloads lose a resource:"
+        yield from (f"  {_loss_line(each)}" for each in found.losses)
+    if found.unchecked:
+        unchecked = ", ".join(found.unchecked)
+        yield f"\nNot checked for lost resources, because you may not list them: {unchecked}"
+
+
+def _loss_line(loss: WorkloadLoss) -> str:
+    # Any user can write any text into the owner of a pod.
+    workload = repr(f"{loss.kind} {loss.namespace}/{loss.name}")[1:-1]
+    asked = " and ".join(f"{count} x {name}" for name, count in loss.resources.items())
+    left = f"nodes left: {loss.remaining}" if loss.remaining else "no node is left"
+    return f"{workload}: {asked} on {_names(list(loss.nodes))}; {left}"
 
 
 def _row(what: str, before: object, after: object) -> str:

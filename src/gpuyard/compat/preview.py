@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.policy import DriverSettings
 from gpuyard.api.pool import PoolSpec
+from gpuyard.compat import losses
 from gpuyard.compat.documents import Steps
+from gpuyard.compat.losses import WorkloadLoss
 from gpuyard.compat.strict import dotted
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
@@ -47,9 +49,13 @@ class Change(msgspec.Struct, frozen=True):
 
 
 class Preview(msgspec.Struct, frozen=True):
+    """`unchecked` names the kinds that the user may not list, and that `losses` thus lacks."""
+
     policies: tuple[Change, ...]
     effects: tuple[Effect, ...]
     pools: tuple[Change, ...] = ()
+    losses: tuple[WorkloadLoss, ...] = ()
+    unchecked: tuple[str, ...] = ()
 
 
 async def preview(client: Client, manifests: Sequence[Mapping[str, Any]]) -> Preview:
@@ -81,7 +87,7 @@ async def preview(client: Client, manifests: Sequence[Mapping[str, Any]]) -> Pre
         )
         for name, policy in new.items()
     )
-    return Preview(tuple(changes), found, tuple(pools))
+    return Preview(tuple(changes), found, tuple(pools), *await losses.find(client, old, new, nodes))
 
 
 async def _pool(client: Client, manifest: Mapping[str, Any]) -> Change:
@@ -112,7 +118,10 @@ def effects(
     for node, labels in sorted(nodes, key=lambda each: each[0].metadata.name):
         before, after = choose(old.values(), labels), choose({**old, **new}.values(), labels)
         if new.keys() & {before.policy.name, after.policy.name, *after.tied}:
-            found = _effect(node, labels, before.policy, after)
+            try:
+                found = _effect(node, labels, before.policy, after)
+            except Exception as error:
+                found = _unknown_effect(before.policy, after.policy, error)
             group = groups.setdefault(key := msgspec.json.encode(found), found)
             groups[key] = replace(group, nodes=(*group.nodes, node.metadata.name))
     return tuple(groups.values())
@@ -140,12 +149,18 @@ def _effect(node: GpuNode, labels: Mapping[str, str], old: Policy, choice: Choic
     if after.layout and cuts[0] != cuts[1] and any(node.status.holders.values()) and not refusal:
         fate = "are evicted" if spec.mig.evict else "keep running, and the layout waits for them"
         notes.append(f"Pods hold GPUs here. Those in the layout's way {fate}.")
-    if not any(each.uuid for each in node.status.gpus):
+    if not any(card.gpu for card in hardware_of(node.status).cards):
         notes.append("No GPU works here yet, so the policy cannot be checked against them.")
     if choice.policy.name or old.spec.driver.source == "host":
         # With no policy, a node keeps the driver that it has.
         notes += _driver_notes(old.spec.driver, spec.driver)
     return Effect((), before, after, refusal, tuple(notes))
+
+
+def _unknown_effect(old: Policy, new: Policy, error: Exception) -> Effect:
+    """One node's broken report must not keep a policy from all the other nodes."""
+    note = f"The policy cannot be checked against this GpuNode: {error!r:.200}."
+    return Effect((), State(old.name, "", {}), State(new.name, "", {}), notes=(note,))
 
 
 def _state(node: GpuNode, labels: Mapping[str, str], policy: Policy) -> tuple[State, str]:
