@@ -244,3 +244,19 @@ def test_uninstall_warns_of_the_machines_that_stay(cluster, run):
     said = run("uninstall --dry-run")
     assert "Your GpuPools: l4" in said
     assert "machines stay in the cloud" in said
+
+
+def test_uninstall_stops_before_any_change_while_a_pool_has_machines(cluster, run):
+    def installed():
+        kept = cluster.get(kinds.DEPLOYMENT, names.CONTROLLER, names.NAMESPACE)["spec"]
+        return kept, spec_of(cluster, "l4")
+
+    run(f"pool create l4 {L4} --min 2 --no-wait")
+    eventually(lambda: cluster.get(kinds.GPU_POOL, "l4").get("status", {}).get("size") == 2)
+    before = installed()
+    for options in ("--yes", "--yes --force", "--dry-run"):
+        said = run(f"uninstall {options}", 1)
+        assert "l4 (2)" in said
+        assert "--keep-machines" in said
+    assert installed() == before
+    run("uninstall --dry-run --keep-machines")

@@ -126,7 +126,13 @@ def test_leaves_the_nodes_as_they_were_and_gpu_pods_running(cluster, before, run
     cluster.sandbox.kubectl("-n", names.NAMESPACE, "create", "quota", "own", "--hard=secrets=9")
     container = cluster.container(running)
 
-    result = uninstall(cluster, "--yes", "--force")
+    # The pool's status has no size, so only the Node shows that it has a machine.
+    spec = {"provider": "sandbox", "instanceType": "t4:1", "max": 1, "scaler": "cluster-autoscaler"}
+    cluster.create(thing(kinds.GPU_POOL, "kept", spec=spec))
+    cluster.sandbox.kubectl("label", "node", "down", f"{names.POOL_LABEL}=kept")
+    assert "kept (1)" in uninstall(cluster, "--yes", "--force").stderr
+
+    result = uninstall(cluster, "--yes", "--force", "--keep-machines")
     assert result.exit_code == 0, result.output
     assert "Files stay on down." in result.stdout
     assert "stays, for it holds Secret registry, ResourceQuota own." in result.stdout

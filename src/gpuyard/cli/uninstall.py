@@ -25,6 +25,11 @@ from gpuyard.model.words import some
     help="Go on although pods would lose their driver, or a node cannot be cleaned.",
 )
 @click.option(
+    "--keep-machines",
+    is_flag=True,
+    help="Go on although pools have machines. They run on, and gpuyard never removes them.",
+)
+@click.option(
     "--forget-resources",
     is_flag=True,
     help="Then wait about five minutes for kubelet, and remove from all Nodes the GPU resources "
@@ -43,6 +48,7 @@ def command(
     yes: bool,
     dry_run: bool,
     force: bool,
+    keep_machines: bool,
     forget_resources: bool,
     timeout: int,
     kubeconfig: Path | None,
@@ -50,18 +56,20 @@ def command(
 ) -> None:
     """Remove gpuyard, and all that it made, from a cluster.
 
-    It shows what will go, and asks. It is safe to repeat. MIG layouts stay as they are.
+    It shows what will go, and asks. It is safe to repeat. MIG layouts stay as they are. It stops
+    while pools have machines.
     """
     say = partial(console().print, soft_wrap=True)
     client = cluster.client(kubeconfig, context)
     plan = asyncio.run(_plan(client))
     say("gpuyard is not installed here." if plan.empty else "\n".join(_describe(plan)))
     uninstall.refuse_dependents([] if force else plan.dependents)
+    uninstall.refuse_machines({} if keep_machines else plan.machines)
     if dry_run or (plan.empty and not forget_resources):
         return
     if not yes:
         confirm()
-    left = asyncio.run(_remove(client, plan, force, forget_resources, timeout))
+    left = asyncio.run(_remove(client, plan, force, keep_machines, forget_resources, timeout))
     say("\n".join(["gpuyard is removed.", *left]))
 
 
@@ -71,11 +79,18 @@ async def _plan(client: Client) -> uninstall.Plan:
 
 
 async def _remove(
-    client: Client, plan: uninstall.Plan, force: bool, forget: bool, timeout: int
+    client: Client,
+    plan: uninstall.Plan,
+    force: bool,
+    keep_machines: bool,
+    forget: bool,
+    timeout: int,
 ) -> list[str]:
     progress = partial(console(stderr=True).print, soft_wrap=True)
     async with client:
-        left = await uninstall.run(client, force=force, timeout=timeout, progress=progress)
+        left = await uninstall.run(
+            client, force=force, keep_machines=keep_machines, timeout=timeout, progress=progress
+        )
         if forget:
             progress("Waiting for kubelet to forget the GPU resources")
             if kept := await sweep.resources(client):

@@ -1,5 +1,7 @@
 """Takes gpuyard off a cluster. Each step starts from what is there, so it can be repeated."""
 
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from gpuyard.install.parts import NAME_LABEL, Progress, quiet
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
-from gpuyard.kube.objects import Pod
+from gpuyard.kube.objects import GpuPool, MetadataOnly, Pod
 from gpuyard.model.words import some
 
 
@@ -23,6 +25,8 @@ class Plan(NamedTuple):
     has_namespace: bool
     policies: list[str]
     pools: list[str]
+    machines: dict[str, int]
+    """By name, of the pools that have any."""
     marked: list[marks.Node]
     gpu_pods: list[str]
     """On nodes that gpuyard serves."""
@@ -46,6 +50,7 @@ async def plan(client: Client) -> Plan:
         await namespace.is_ours(client),
         [item.metadata.name for item in await inventory.items(client, kinds.GPU_POLICY)],
         [item.metadata.name for item in await inventory.items(client, kinds.GPU_POOL)],
+        await _machines(client),
         marked,
         [pod.key for pod in pods if pod.spec.node_name in served],
         await _dependents(client, pods),
@@ -60,12 +65,27 @@ def refuse_dependents(pods: list[str], next_step: str = "Nothing was changed.") 
         )
 
 
+def refuse_machines(machines: Mapping[str, int], next_step: str = "Nothing was changed.") -> None:
+    if machines:
+        pools = some([f"{name} ({count})" for name, count in machines.items()])
+        raise GpuyardError(
+            f"These pools have machines, which would run on and cost money: {pools}.",
+            f"{next_step} Run `gpuyard pool delete NAME` first, or pass --keep-machines.",
+        )
+
+
 async def run(
-    client: Client, *, force: bool = False, timeout: float = 120, progress: Progress = quiet
+    client: Client,
+    *,
+    force: bool = False,
+    keep_machines: bool = False,
+    timeout: float = 120,
+    progress: Progress = quiet,
 ) -> list[str]:
     """Returns a sentence on each thing that had to stay. `timeout` is for each wait."""
     found = await plan(client)
     refuse_dependents([] if force else found.dependents)
+    refuse_machines({} if keep_machines else found.machines)
     await preflight.check_rights(client, {item.kind for item in found.objects}, ["delete"])
     await preflight.check_rights(client, [kinds.NODE], ["patch"])
     up = {node.name for node in await client.list(kinds.NODE, marks.Node) if node.up}
@@ -86,12 +106,13 @@ async def run(
     progress("Stopping the controller and the agents")
     agent_pod = await _park(client)
     await gone(f"{NAME_LABEL} in ({names.AGENT},{names.CONTROLLER})")
+    stopped = "The controller and the agents have stopped; `gpuyard install` brings them back."
     if not force:
         # No GPU is on offer by now, so this answer holds.
-        refuse_dependents(
-            await _dependents(client, await nodes.gpu_pods(client)),
-            "The agents have stopped; `gpuyard install` brings them back.",
-        )
+        refuse_dependents(await _dependents(client, await nodes.gpu_pods(client)), stopped)
+    if not keep_machines:
+        # The controller may have ordered a machine since the first check.
+        refuse_machines(await _machines(client), stopped)
     for labels in (names.PLACEHOLDER_LABEL, f"{NAME_LABEL} in ({DRIVER},{DRIVER}-check)"):
         for item in await inventory.items(client, kinds.POD, labels):
             await item.delete(client)
@@ -127,6 +148,18 @@ async def _park(client: Client) -> dict[str, Any] | None:
     except NotFound:
         return None
     return dict(agents["spec"]["template"]["spec"])
+
+
+async def _machines(client: Client) -> dict[str, int]:
+    """A pool's status counts machines that have not joined, but lags while no controller runs."""
+    try:
+        pools = await client.list(kinds.GPU_POOL, GpuPool)
+    except NotFound:
+        return {}
+    labelled = await client.list(kinds.NODE, MetadataOnly, labels=names.POOL_LABEL)
+    joined = Counter(node.metadata.labels[names.POOL_LABEL] for node in labelled)
+    counts = {p.metadata.name: max(p.status.size, joined[p.metadata.name]) for p in pools}
+    return {name: count for name, count in counts.items() if count}
 
 
 async def _dependents(client: Client, gpu_pods: list[Pod]) -> list[str]:
