@@ -18,7 +18,9 @@ from gpuyard.model.hardware import Card, Gpu, Problem
 
 _CAPABILITY = "nvidia-caps/nvidia-cap"
 _CONTROL_MINOR = 255
+_MODESET_MINOR = 254
 _MODPROBE_SECONDS = 30
+_MODPROBE_FOLDERS = ("/sbin", "/usr/sbin", "/usr/bin", "/run/current-system/sw/bin")
 
 Nodes = dict[str, tuple[int, int]]
 
@@ -38,7 +40,7 @@ async def load_uvm(root: Root, driver_root: str) -> Problem | None:
     for tree in (Root(root / each) for each in dict.fromkeys((driver_root, "/"))):
         if "nvidia-uvm" in majors(root):
             break
-        programs = (f"{folder}/modprobe" for folder in ("/sbin", "/usr/sbin", "/usr/bin"))
+        programs = (f"{folder}/modprobe" for folder in _MODPROBE_FOLDERS)
         if program := next((each for each in programs if tree.locate(each).is_file()), None):
             command = ["chroot", str(tree.path), program, "nvidia-uvm"]
             try:
@@ -56,11 +58,13 @@ async def load_uvm(root: Root, driver_root: str) -> Problem | None:
 
 def wanted_nodes(root: Root, gpus: Sequence[Gpu]) -> Nodes:
     """Major and minor by path below /dev, for the modules that are loaded."""
-    known = majors(root)
+    known, modules = majors(root), root.names("/sys/module")
     nodes: Nodes = {}
     if main := known.get("nvidia"):
         nodes["nvidiactl"] = main, _CONTROL_MINOR
         nodes |= {f"nvidia{gpu.minor}": (main, gpu.minor) for gpu in gpus}
+    if modeset := known.get("nvidia-modeset") or ("nvidia_modeset" in modules and main):
+        nodes["nvidia-modeset"] = modeset, _MODESET_MINOR
     if caps := known.get("nvidia-caps"):
         pairs = (pair for gpu in gpus for pair in _capabilities(root, gpu).values())
         nodes |= {f"{_CAPABILITY}{minor}": (caps, minor) for pair in pairs for minor in pair}
@@ -101,11 +105,27 @@ def card_nodes(root: Root, card: Card) -> dict[str, tuple[str, ...]]:
     if not card.gpu:
         return {}
     parent = f"/dev/nvidia{card.gpu.minor}"
-    rendering = (f"/dev/dri/{name}" for name in root.names(f"{DEVICES}/{card.pci.address}/drm"))
-    return {card.gpu.uuid: (parent, *_present(root, rendering))} | {
-        uuid: (parent, *(f"/dev/{_CAPABILITY}{minor}" for minor in minors))
+    drm = _drm_nodes(root, card)
+    # Other slices cannot render, and the DRM nodes are the whole card's.
+    graphics = {
+        s.uuid for each in card.gpu.instances if "+gfx" in each.profile for s in each.slices
+    }
+    return {card.gpu.uuid: (parent, *drm)} | {
+        uuid: (
+            parent,
+            *(f"/dev/{_CAPABILITY}{minor}" for minor in minors),
+            *(drm if uuid in graphics else ()),
+        )
         for uuid, minors in _capabilities(root, card.gpu).items()
     }
+
+
+def _drm_nodes(root: Root, card: Card) -> tuple[str, ...]:
+    """The card's nodes in /dev/dri, and udev's links to them, which become nodes in a container."""
+    names = root.names(f"{DEVICES}/{card.pci.address}/drm")
+    nodes = _present(root, (f"/dev/dri/{name}" for name in names))
+    links = root.glob("/dev/dri/by-path/pci-*") if nodes else []
+    return (*nodes, *(path for path in links if root.resolve(path) in nodes))
 
 
 def _capabilities(root: Root, gpu: Gpu) -> dict[str, tuple[int, int]]:

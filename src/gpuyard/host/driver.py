@@ -1,27 +1,30 @@
 """Finds the NVIDIA driver: its kernel module and its files."""
 
-import os
+import fnmatch
 import platform
+import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from msgspec import Struct
 
+from gpuyard.host.driver_places import CONTAINER_ROOT, Place, find_places, names_in, resolve_file
 from gpuyard.host.root import Root
+from gpuyard.model.container import library_directories
 from gpuyard.model.problems import KernelModule
 
-# On the host, in a driver container, and where GKE and some clouds unpack it.
-ROOTS = ("/", "/run/nvidia/driver", "/usr/local/nvidia", "/home/kubernetes/bin/nvidia")
+_NVIDIA_LIBRARY = re.compile(r"lib(nv|cuda|\w+_nvidia)")
+# These ship with the driver, under version numbers of their own.
+_UNVERSIONED_LIBRARY = re.compile(r"libnvidia-(nvvm70|egl-\w+)\.so\.")
+# Programs load these by their bare `.so` name, for which many packages have no link.
+_LOADED_WITHOUT_VERSION = ("libcuda", "libnvidia-opticalflow", "libnvidia-vulkan-producer")
 
-_MULTIARCH = f"{platform.machine()}-linux-gnu"
-_LIBRARY_DIRECTORIES = tuple(
-    f"{prefix}/{directory}{below}"
-    for prefix in ("/usr", "")
-    for directory in (f"lib/{_MULTIARCH}", "lib64")
-    for below in ("", "/nvidia/current", "/vdpau")
+_PROGRAM_FOLDERS = (
+    *("/usr/bin", "/bin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/local/sbin"),
+    "/usr/libexec/nvidia/tesla/bin",  # Bottlerocket
+    "/run/current-system/sw/bin",  # NixOS
 )
-_PROGRAM_DIRECTORIES = ("/usr/bin", "/bin", "/usr/sbin", "/sbin")
 _PROGRAMS = (
     "nvidia-smi",
     "nvidia-debugdump",
@@ -30,20 +33,26 @@ _PROGRAMS = (
     "nvidia-cuda-mps-server",
     "nvidia-imex",
     "nvidia-imex-ctl",
+    "nvidia-xconfig",
 )
+# GKE has `vulkan` straight under the driver's root.
+_DATA_FOLDERS = ("/etc", "/usr/local/share", "/usr/share", "/share", "")
 # What tells the graphics and OpenCL loaders of the driver, and where each belongs in a container.
-_DATA_DIRECTORIES = ("/etc", "/usr/share", "/share")
 _DATA = {
     "glvnd/egl_vendor.d/10_nvidia.json": "/usr/share",
+    "egl/egl_external_platform.d/*_nvidia_*.json": "/usr/share",
     "vulkan/icd.d/nvidia_icd.json": "/etc",
+    f"vulkan/icd.d/nvidia_icd.{platform.machine()}.json": "/etc",
+    "vulkan/icd.d/nvidia_layers.json": "/etc",
     "vulkan/implicit_layer.d/nvidia_layers.json": "/etc",
     "OpenCL/vendors/nvidia.icd": "/etc",
     "nvidia/nvoptix.bin": "/usr/share",
+    "X11/xorg.conf.d/10-nvidia.conf": "/usr/share",
+    "X11/xorg.conf.d/nvidia-drm-outputclass.conf": "/usr/share",
 }
-_FIRMWARE_DIRECTORIES = ("/usr/lib/firmware", "/lib/firmware", "/firmware")
-_NVIDIA_LIBRARY = re.compile(r"lib(nv|cuda|\w+_nvidia|GLX_indirect)")
-# These ship with the driver, under version numbers of their own.
-_UNVERSIONED_LIBRARY = re.compile(r"libnvidia-(nvvm70|egl-\w+)\.so\.")
+_FIRMWARE_FOLDERS = ("/usr/lib/firmware", "/lib/firmware", "/firmware")
+# Where the X servers of Debian- and Red Hat-style systems look for modules.
+_XORG_MODULES = ("/usr/lib/xorg/modules", "/usr/lib64/xorg/modules")
 
 
 class DriverFiles(Struct, frozen=True, kw_only=True):
@@ -53,7 +62,7 @@ class DriverFiles(Struct, frozen=True, kw_only=True):
     version: str
     # The file behind each name that a program may load.
     libraries: dict[str, str]
-    # Programs and data, by their path in a container.
+    # Programs, data, and libraries that belong at one particular path, by that path in a container.
     others: dict[str, str]
     # The links through which the libraries were found.
     links: tuple[str, ...]
@@ -72,66 +81,119 @@ def find_driver(machine: Path, driver_root: str | None = None) -> DriverFiles | 
     """The driver files that match the loaded module, or else the first that there are."""
     root = Root(machine)
     module = kernel_module(root)
-    found = [
-        (directory, version)
-        for directory in ((driver_root,) if driver_root else ROOTS)
-        if (version := _version(Root(root.locate(directory))))
-    ]
-    if not found:
-        return None
-    directory, version = next((f for f in found if module and f[1] == module.version), found[0])
-    return _files(root, root.resolve(directory), version)
+    first = None
+    for place in find_places(root, driver_root):
+        if not module or place.version == module.version:
+            return _files(root, place)
+        first = first or place
+    return _files(root, first) if first else None
 
 
-def _version(tree: Root) -> str | None:
-    """The version that the loader would pick: files of older ones are often left beside it."""
-    for directory in _LIBRARY_DIRECTORIES:
-        library = tree.locate(f"{directory}/libnvidia-ml.so.1")
-        version = re.fullmatch(r"libnvidia-ml\.so\.(\d+\.[\d.]+)", library.name)
-        if version and library.is_file():
-            return version[1]
-    return None
-
-
-def _files(root: Root, directory: str, version: str) -> DriverFiles:
-    tree = Root(root / directory)
-    prefix = directory.rstrip("/")
+def _files(root: Root, place: Place) -> DriverFiles:
     libraries: dict[str, str] = {}
     links = []
-    for path, file in _libraries(tree, version):
-        libraries.setdefault(os.path.basename(path), prefix + file)
+    for path, file in _libraries(root, place):
+        libraries.setdefault(posixpath.basename(path), file)
         if path != file:
-            links.append(prefix + path)
+            links.append(path)
+    for name in _LOADED_WITHOUT_VERSION:
+        if target := libraries.get(f"{name}.so.{place.version}"):
+            libraries.setdefault(f"{name}.so", target)
     others: dict[str, str] = {}
-    for path, container_path in _other_candidates(tree, version):
-        if (tree / (file := tree.resolve(path))).is_file():
-            others.setdefault(container_path, prefix + file)
+    for base in _bases(root, place):
+        for path, container_path in _other_candidates(root, base, place):
+            if container_path not in others and (found := resolve_file(root, base, path)):
+                others[container_path] = found
+    others |= _libraries_at_fixed_paths(root, place.version, libraries, others)
     return DriverFiles(
-        root=directory, version=version, libraries=libraries, others=others, links=tuple(links)
+        root=place.root,
+        version=place.version,
+        libraries=libraries,
+        others=others,
+        links=tuple(links),
     )
 
 
-def _libraries(tree: Root, version: str) -> Iterator[tuple[str, str]]:
+def _libraries(root: Root, place: Place) -> Iterator[tuple[str, str]]:
     """By pattern rather than by list, so that a new driver's new libraries come along."""
-    suffix = f".so.{version}"
-    for directory in dict.fromkeys(map(tree.resolve, _LIBRARY_DIRECTORIES)):
-        for name in tree.names(directory):
+    suffix, tree = f".so.{place.version}", Root(root / place.root)
+    for real, folder in {tree.resolve(each): each for each in place.folders}.items():
+        for name in names_in(root, place.root, folder):
             if not (name.endswith(suffix) or _NVIDIA_LIBRARY.match(name)):
                 continue
-            file = tree.resolve(f"{directory}/{name}")
-            ours = file.endswith(suffix) or _UNVERSIONED_LIBRARY.match(os.path.basename(file))
-            if ours and (tree / file).is_file():
-                yield f"{directory}/{name}", file
+            file = resolve_file(root, place.root, f"{folder}/{name}") or ""
+            if file.endswith(suffix) or _UNVERSIONED_LIBRARY.match(posixpath.basename(file)):
+                yield place.root.rstrip("/") + posixpath.join(real, name), file
 
 
-def _other_candidates(tree: Root, version: str) -> Iterator[tuple[str, str]]:
-    for directory in _PROGRAM_DIRECTORIES:
+def _bases(root: Root, place: Place) -> list[str]:
+    """The folders below which the driver's programs and data may be."""
+    if place.root in ("/", CONTAINER_ROOT):
+        return [place.root]
+    # The root may be the libraries' own folder, with the rest beside it.
+    bases = [place.root, re.split(r"/lib(?:64)?(?:/|$)", place.root)[0] or "/", "/"]
+    # Another driver's nvidia-smi would not run with these libraries.
+    own = next(find_places(root, "/"), place)
+    return [base for base in dict.fromkeys(bases) if base != "/" or own.version == place.version]
+
+
+def _other_candidates(root: Root, base: str, place: Place) -> Iterator[tuple[str, str]]:
+    """Paths below `base` where a file may be, each with the file's path in a container."""
+    for folder in _PROGRAM_FOLDERS:
         for name in _PROGRAMS:
-            yield f"{directory}/{name}", f"/usr/bin/{name}"
-    for directory in _DATA_DIRECTORIES:
-        for name, home in _DATA.items():
-            yield f"{directory}/{name}", f"{home}/{name}"
-    for directory in _FIRMWARE_DIRECTORIES:
-        folder = tree.resolve(f"{directory}/nvidia/{version}")
-        for name in tree.names(folder):
-            yield f"{folder}/{name}", f"/lib/firmware/nvidia/{version}/{name}"
+            yield f"{folder}/{name}", f"/usr/bin/{name}"
+    for folder in _DATA_FOLDERS:
+        for pattern, home in _DATA.items():
+            below, like = posixpath.split(pattern)
+            for name in fnmatch.filter(names_in(root, base, f"{folder}/{below}"), like):
+                yield f"{folder}/{below}/{name}", f"{home}/{below}/{name}"
+    for folder in _FIRMWARE_FOLDERS:
+        below = f"nvidia/{place.version}"
+        for name in names_in(root, base, f"{folder}/{below}"):
+            yield f"{folder}/{below}/{name}", f"/lib/firmware/{below}/{name}"
+    library_folders = place.folders if base == place.root else ()
+    for folder in library_folders:
+        yield f"{folder}/nvoptix.bin", "/usr/share/nvidia/nvoptix.bin"
+    yield from _xorg_candidates(root, base, library_folders, place.version)
+
+
+def _xorg_candidates(
+    root: Root, base: str, library_folders: tuple[str, ...], version: str
+) -> Iterator[tuple[str, str]]:
+    glx = "libglxserver_nvidia.so"
+    modules = (
+        ("drivers", "nvidia_drv.so", "nvidia_drv.so"),
+        ("extensions", f"{glx}.{version}", glx),
+        ("extensions", f"{glx}.{version}", f"{glx}.{version}"),
+    )
+    beside = (
+        f"{folder}{below}"
+        for folder in library_folders
+        for below in ("/nvidia/xorg", "/xorg/modules", "/xorg/modules/updates")
+    )
+    for folder in (*beside, *_XORG_MODULES):
+        if names_in(root, base, folder):
+            for kind, name, alias in modules:
+                for path in (f"{folder}/{name}", f"{folder}/{kind}/{name}"):
+                    yield from ((path, f"{home}/{kind}/{alias}") for home in _XORG_MODULES)
+
+
+def _libraries_at_fixed_paths(
+    root: Root, version: str, libraries: Mapping[str, str], others: Mapping[str, str]
+) -> dict[str, str]:
+    """Further paths in a container at which one of `libraries` has to be."""
+    directories = library_directories(platform.machine())
+    found = {}
+    if allocator := libraries.get(f"libnvidia-allocator.so.{version}"):
+        found |= {f"{each}/gbm/nvidia-drm_gbm.so": allocator for each in directories}
+    # Not in Debian's folder, where an image with Mesa has this name as a link to Mesa's library.
+    # A mount follows links, so it would replace that library.
+    if glx := libraries.get(f"libGLX_nvidia.so.{version}"):
+        found[f"{directories[0]}/libGLX_indirect.so.0"] = glx
+    # On GKE and NixOS, the loaders' files name their library by its whole path.
+    for manifest in (file for path, file in others.items() if path.endswith(".json")):
+        for path in re.findall(r'"library_path"\s*:\s*"(/[^"]+)"', root.read(manifest)):
+            folder, name = posixpath.split(path)
+            if name in libraries and folder not in directories:
+                found[path] = libraries[name]
+    return found

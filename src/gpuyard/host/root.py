@@ -1,5 +1,6 @@
 """A machine's file system, wherever it is mounted."""
 
+import fnmatch
 import os
 from pathlib import Path, PurePosixPath
 
@@ -58,6 +59,19 @@ class Root:
             return sorted(os.listdir(self / directory))
         except OSError:
             return []
+
+    def glob(self, pattern: str) -> list[str]:
+        """The paths that fit a pattern with `*`, in order. Parts with no `*` need not exist."""
+        paths = [""]
+        for part in os.path.normpath(pattern).strip("/").split("/"):
+            paths = [
+                f"{path}/{name}"
+                for path in paths
+                for name in (
+                    fnmatch.filter(self.names(self.resolve(path)), part) if "*" in part else [part]
+                )
+            ]
+        return paths
 
 
 def write_atomically(path: Path, content: bytes) -> None:

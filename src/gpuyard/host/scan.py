@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpuyard.host.child import driver_environment
-from gpuyard.host.driver import ROOTS, DriverFiles, find_driver, kernel_module
+from gpuyard.host.driver import DriverFiles, find_driver, kernel_module
+from gpuyard.host.driver_places import ROOTS
 from gpuyard.host.features import secure_boot
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.host.pci import pci_devices
@@ -42,7 +43,11 @@ class Scanner:
             self._use(find_driver(self.root.path, self._driver_root))
         except OSError as error:
             return Hardware(cards=tuple(map(Card, found))).failed(problems.not_prepared(error))
-        searched = (self._driver_root,) if self._driver_root else ROOTS
+        searched = (
+            (self._driver_root,)
+            if self._driver_root
+            else (*ROOTS, "the folders of /etc/ld.so.conf")
+        )
         version = self.files.version if self.files else None
         problem = problems.driver_problem(
             found, module, version, searched, secure_boot=secure_boot(self.root)

@@ -83,11 +83,12 @@ def _main_model(gpus: Sequence[Gpu]) -> list[Gpu]:
 def _model_labels(gpus: Sequence[Gpu]) -> dict[str, str]:
     capability = gpus[0].compute_capability
     first_of_family = max((first for first in _FAMILIES if first <= capability), default=None)
+    # Cards of one model differ when only some have ECC on. A GB10 has no memory of its own.
+    memory = min(gpu.memory_mib for gpu in gpus)
     return {
         "gpu.product": label_value(gpus[0].name),
         "gpu.count": str(len(gpus)),
-        # Cards of one model differ when only some have ECC on.
-        "gpu.memory": str(min(gpu.memory_mib for gpu in gpus)),
+        **({"gpu.memory": str(memory)} if memory else {}),
         "gpu.compute.major": str(capability[0]),
         "gpu.compute.minor": str(capability[1]),
         "gpu.family": _FAMILIES[first_of_family] if first_of_family else "undefined",

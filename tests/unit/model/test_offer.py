@@ -129,3 +129,11 @@ def test_a_report_gives_back_hardware_with_the_same_offer():
         driver=report.driver_status(hardware.driver),
     )
     assert offer(report.hardware_of(status)) == offer(replace(hardware, cards=cards))
+
+
+def test_a_gpu_with_no_memory_of_its_own_has_no_memory_label():
+    hardware = machine("t4")
+    (card,) = hardware.cards
+    unified = replace(card, gpu=replace(card.gpu, memory_bytes=0))
+    lost = offer(hardware).labels.keys() - offer(replace(hardware, cards=(unified,))).labels.keys()
+    assert lost == {"nvidia.com/gpu.memory"}

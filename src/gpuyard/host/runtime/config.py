@@ -1,6 +1,5 @@
 """Loads the config files of containerd and CRI-O, by each runtime's own rules for merging them."""
 
-import fnmatch
 import posixpath
 import tomllib
 from collections.abc import Mapping
@@ -82,14 +81,14 @@ def containerd(root: Root, path: str, release: tuple[int, ...]) -> Config:
         server = table_at(content, "grpc") or table_at(plugins, "io.containerd.server.v1.grpc")
         config.socket = str(server.get("address") or config.socket)
         for pattern in strings(content.get("imports")):
-            pending += _matches(root, posixpath.join(posixpath.dirname(file), pattern))
+            pending += root.glob(posixpath.join(posixpath.dirname(file), pattern))
     return config
 
 
 def crio(root: Root, path: str, directory: str) -> Config:
     """The file at `path`, and then each file of `directory` in order of name."""
     config = Config(file=f"{directory}/99-gpuyard.conf", table="crio.runtime")
-    for file in (path, *_matches(root, f"{directory}/*")):
+    for file in (path, *root.glob(f"{directory}/*")):
         if file and not root.locate(file).is_dir():
             config.sources[file] = table_at(config.load(root, file), "crio", "runtime")
             config.settings = _merged(config.settings, config.sources[file])
@@ -113,17 +112,3 @@ def _merged(earlier: Table, later: Table) -> Table:
     for key, value in later.items():
         merged[key] = _merged(table_at(earlier, key), value) if isinstance(value, dict) else value
     return merged
-
-
-def _matches(root: Root, pattern: str) -> list[str]:
-    """The node's paths that match. `glob` would follow absolute links out of the node's root."""
-    paths = [""]
-    for part in posixpath.normpath(pattern).strip("/").split("/"):
-        paths = [
-            f"{path}/{name}"
-            for path in paths
-            for name in (
-                fnmatch.filter(root.names(root.resolve(path)), part) if "*" in part else [part]
-            )
-        ]
-    return paths

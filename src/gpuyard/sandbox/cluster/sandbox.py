@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuyard.api.names import GROUP
 from gpuyard.errors import GpuyardError
-from gpuyard.host.driver import ROOTS as DRIVER_ROOTS
+from gpuyard.host.driver_places import ROOTS as DRIVER_ROOTS
 from gpuyard.sandbox import images, programs
 from gpuyard.sandbox.cluster import agents, archives, cgroups, control_plane, passthrough, spec
 from gpuyard.sandbox.cluster.api import Api

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .schema import Card, Installation, State
 
 CONTAINER_ROOT = "/run/nvidia/driver"
+_MACHINE = os.uname().machine
 
 # By path in the machine: a file's content, a symbolic link's target, or a hard link's other path.
 _Files = dict[PurePosixPath, bytes | str | Path]
@@ -34,11 +35,22 @@ _LIBRARIES = {
     None: "nvidia-eglcore nvidia-glcore nvidia-glsi nvidia-glvkspirv nvidia-gpucomp nvidia-pkcs11"
     " nvidia-pkcs11-openssl3 nvidia-rtcore nvidia-tls",
 }
-_PROGRAMS = ("cuda-mps-control", "cuda-mps-server", "debugdump", "persistenced")
+_PROGRAMS = ("cuda-mps-control", "cuda-mps-server", "debugdump", "persistenced", "xconfig")
+# The EGL platforms' libraries have versions of their own. By the priority of their loader's file.
+_EGL_PLATFORMS = {"10": ("wayland", "1.1.20"), "15": ("gbm", "1.1.2"), "20": ("xcb", "1.0.3")}
+# Packages for running programs have none of these links, which come with those for developers.
+_WITHOUT_BARE_LINK = ("cuda", "nvidia-opticalflow")
 _LOADER_FILES = {
     "glvnd/egl_vendor.d/10_nvidia.json": ("ICD", "libEGL_nvidia.so.0"),
     "vulkan/icd.d/nvidia_icd.json": ("ICD", "libGLX_nvidia.so.0"),
     "vulkan/implicit_layer.d/nvidia_layers.json": ("layer", "libGLX_nvidia.so.0"),
+    **{
+        f"egl/egl_external_platform.d/{priority}_nvidia_{name}.json": (
+            "ICD",
+            f"libnvidia-egl-{name}.so.1",
+        )
+        for priority, (name, _) in _EGL_PLATFORMS.items()
+    },
 }
 
 
@@ -72,7 +84,7 @@ def _directories(driver_root: str) -> tuple[PurePosixPath, ...]:
     """Where libraries, programs, firmware and shared data go, relative to the machine's root."""
     names = ["lib64", "bin", "firmware", "share"]
     if driver_root in ("/", CONTAINER_ROOT):
-        names = [f"usr/lib/{os.uname().machine}-linux-gnu", "usr/bin", "lib/firmware", "usr/share"]
+        names = [f"usr/lib/{_MACHINE}-linux-gnu", "usr/bin", "lib/firmware", "usr/share"]
     return tuple(PurePosixPath(driver_root.lstrip("/"), name) for name in names)
 
 
@@ -93,6 +105,9 @@ def install(root: Path, installed: Installation, cards: Sequence[Card]) -> None:
     for name, (kind, library) in _LOADER_FILES.items():
         manifest = {"file_format_version": "1.0.0", kind: {"library_path": library}}
         files[shared / name] = json.dumps(manifest).encode()
+    files[shared / "X11/xorg.conf.d/10-nvidia.conf"] = b'Section "OutputClass"\nEndSection\n'
+    for name in ("nvidia_drv.so", f"libglxserver_nvidia.so.{version}"):
+        files[libraries / "nvidia/xorg" / name] = elf.shared_object(name, version, _MACHINE)
     if installed["root"] == CONTAINER_ROOT:
         files |= _container_tools(root)
     for path, content in files.items():
@@ -144,9 +159,13 @@ def _libraries(version: str) -> dict[str, bytes | str]:
     for number, names in _LIBRARIES.items():
         for name in names.split():
             real, soname = f"lib{name}.so.{version}", f"lib{name}.so.{number or version}"
-            files[real] = elf.shared_object(soname, version, os.uname().machine)
+            files[real] = elf.shared_object(soname, version, _MACHINE)
             files.setdefault(soname, real)
-            files[f"lib{name}.so"] = soname
+            if name not in _WITHOUT_BARE_LINK:
+                files[f"lib{name}.so"] = soname
+    for name, own_version in _EGL_PLATFORMS.values():
+        real, soname = (f"libnvidia-egl-{name}.so.{each}" for each in (own_version, 1))
+        files |= {real: elf.shared_object(soname, own_version, _MACHINE), soname: real}
     return files
 
 
