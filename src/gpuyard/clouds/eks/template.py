@@ -1,4 +1,4 @@
-"""The launch template of a pool's groups: disk, key pair and, for a custom image, how to join."""
+"""The launch template of a pool's groups: disk, key pair, image and user data."""
 
 import base64
 import json
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuyard.api import names
 from gpuyard.api.providers.eks import Eks
+from gpuyard.clouds.eks import user_data
 from gpuyard.clouds.eks.aws import Aws, call, found
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.instances import InstanceType
@@ -36,11 +37,11 @@ def contents(
                 f"EC2 has no key pair {eks.ssh_key} in {aws.region}.", "Check --ssh-key."
             )
         data["KeyName"] = eks.ssh_key
-    device = "/dev/xvda"
+    device, text = "/dev/xvda", user_data.for_amazon_image()
     if eks.ami:
         device = _root_device(aws, eks.ami, machine)
-        user_data = base64.b64encode(_user_data(cluster, node).encode()).decode()
-        data |= {"ImageId": eks.ami, "UserData": user_data}
+        data["ImageId"], text = eks.ami, user_data.for_custom_image(cluster, node)
+    data["UserData"] = base64.b64encode(text.encode()).decode()
     disk = {"VolumeSize": disk_gib or DISK_GIB, "VolumeType": "gp3", "Encrypted": True}
     disk["DeleteOnTermination"] = True
     return data | {"BlockDeviceMappings": [{"DeviceName": device, "Ebs": disk}]}
@@ -100,27 +101,3 @@ def _root_device(aws: Aws, ami: str, machine: InstanceType) -> str:
             "Choose another image or type.",
         )
     return images[0]["RootDeviceName"]
-
-
-def _user_data(cluster: "ClusterTypeDef", node: Group) -> str:
-    """For nodeadm. EKS adds nothing to a custom image's user data."""
-    network = cluster["kubernetesNetworkConfig"]
-    labels = ",".join(f"{key}={value}" for key, value in node.labels.items())
-    taints = ",".join(map(str, node.taints))
-    config = {
-        "apiVersion": "node.eks.aws/v1alpha1",
-        "kind": "NodeConfig",
-        "spec": {
-            "cluster": {
-                "name": cluster["name"],
-                "apiServerEndpoint": cluster["endpoint"],
-                "certificateAuthority": cluster["certificateAuthority"]["data"],
-                "cidr": network.get("serviceIpv6Cidr") or network["serviceIpv4Cidr"],
-            },
-            "kubelet": {"flags": [f"--node-labels={labels}", f"--register-with-taints={taints}"]},
-        },
-    }
-    return (
-        'MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary="//"\n\n'
-        f"--//\nContent-Type: application/node.eks.aws\n\n{json.dumps(config, indent=2)}\n--//--\n"
-    )

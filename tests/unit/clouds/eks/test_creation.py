@@ -1,8 +1,11 @@
 import base64
 import email
 import json
+import tomllib
+from itertools import product
 
 import pytest
+import tomlkit
 import yaml
 
 from gpuyard.api import names
@@ -10,11 +13,14 @@ from gpuyard.api.pool import PoolTaint
 from gpuyard.api.providers.eks import Eks
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
+from gpuyard.host.root import Root
+from gpuyard.host.runtime.reader import RuntimeReader
 from gpuyard.kube import kinds
 from tests.clouds.eks import CLUSTER
 from tests.clouds.eks.wire import Refusal
 
 A, B = "gpuyard-gpus-us-east-1a", "gpuyard-gpus-us-east-1b"
+CRI = "io.containerd.grpc.v1.cri"
 ONE_ZONE = {"zones": ("us-east-1a",)}
 
 
@@ -206,3 +212,53 @@ async def test_a_role_that_the_controller_has_already_stays_and_the_policy_is_ad
     [(title, policy)] = plan.advice
     assert "role/theirs" in title
     assert "autoscaling:SetDesiredCapacity" in json.dumps(json.loads(policy))
+
+
+def merged(base, over):
+    """As nodeadm merges TOML: tables key by key, and the user's values win."""
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: merged(base.get(key), value) for key, value in over.items()}
+
+
+def nodeadm_config(runtime, binary):
+    """nodeadm's config of version 2 for Kubernetes 1.31, as far as it concerns runtimes."""
+    handler = {
+        "runtime_type": "io.containerd.runc.v2",
+        "base_runtime_spec": "/etc/containerd/base-runtime-spec.json",
+        "options": {"BinaryName": binary, "SystemdCgroup": True},
+    }
+    containerd = {"default_runtime_name": runtime, "runtimes": {runtime: handler}}
+    return {"version": 2, "plugins": {CRI: {"enable_cdi": False, "containerd": containerd}}}
+
+
+def as_the_agent_reads(root, config, version):
+    path = root / "etc/containerd/config.toml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(tomlkit.dumps(config))
+    return RuntimeReader(Root(root)).read(version)
+
+
+@pytest.mark.parametrize("custom", [False, True])
+async def test_new_nodes_run_every_pod_under_runc_with_cdi(pools, rig, tmp_path, custom):
+    ami = rig.client("ec2").register_image(Name="baked")["ImageId"]
+    rig.aws.eks.ec2.amis[ami].architecture = "x86_64"
+    await pools.create(eks=Eks(cluster=CLUSTER, ami=ami if custom else ""), **ONE_ZONE)
+    [part] = email.message_from_bytes(base64.b64decode(launch_data(rig)["UserData"])).get_payload()
+    assert part.get_content_type() == "application/node.eks.aws"
+    spec = yaml.safe_load(part.get_payload())["spec"]
+    assert ("cluster" in spec) == custom
+    # By these words nodeadm knows config version 3, which it refuses under containerd 1.7.
+    assert "io.containerd.cri.v1" not in spec["containerd"]["config"]
+
+    ours = tomllib.loads(spec["containerd"]["config"])
+    nvidia = nodeadm_config("nvidia", "/usr/bin/nvidia-container-runtime")
+    plain = nodeadm_config("runc", "/usr/sbin/runc")
+    runc = plain["plugins"][CRI]["containerd"]["runtimes"]["runc"]
+    for image, version in product((nvidia, plain), ("containerd://1.7.27", "containerd://2.1.4")):
+        before = as_the_agent_reads(tmp_path, image, version)
+        assert (bool(before.leaking_toolkit_config), before.cdi) == (image is nvidia, "off")
+        written = merged(image, ours)
+        after = as_the_agent_reads(tmp_path, written, version)
+        assert (after.leaking_toolkit_config, after.cdi) == ("", "on")
+        assert written["plugins"][CRI]["containerd"]["runtimes"] == {"runc": runc, "nvidia": runc}
