@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 # Linux keeps 60 to 63 for local use. A node with NVIDIA's own 195 would open a real card.
 GPU_MAJOR, UVM_MAJOR, CAPS_MAJOR = 60, 61, 62
 
+# Modules that use NVIDIA's, and so keep it from being unloaded.
+HOLDERS = ("nvidia_fs", "gdrdrv")
+
 _LINK = "-> "
 _DRIVER = "proc/driver/nvidia"
 _HOST_BRIDGE = {"vendor": "0x8086", "device": "0x29c0", "class": "0x060000"}
@@ -23,6 +26,8 @@ _HOST_BRIDGE = {"vendor": "0x8086", "device": "0x29c0", "class": "0x060000"}
 def publish(store: Store, state: State, *, uvm: bool | None = None) -> None:
     """Bring the files up to date with the state. `uvm` loads or unloads that module."""
     files = {"proc/devices": _devices(), "proc/driver/": "", "sys/module/": ""} | _pci(state)
+    for name, users in state["other_modules"].items():
+        files[f"sys/module/{name}/refcnt"] = f"{users}\n"
     if module := state["module"]:
         uvm = store.uvm_loaded() if uvm is None else uvm
         files |= _module(state, module, uvm)
@@ -46,7 +51,8 @@ def _pci(state: State) -> dict[str, str]:
     devices = [("0000:00:00.0", _HOST_BRIDGE, "")]
     for card in state["cards"]:
         attributes = models.load(card["model"])["pci"] | {"numa_node": str(card["numa"])}
-        devices.append((card["address"], attributes, "nvidia" if card["driven"] else ""))
+        driver = "nouveau" if "nouveau" in state["other_modules"] else ""
+        devices.append((card["address"], attributes, "nvidia" if card["driven"] else driver))
     for address, device in state["switches"].items():
         attributes = {"device": device, "class": "0x068000", "numa_node": "0"}
         devices.append((address, attributes, "nvidia-nvswitch" if state["module"] else ""))
@@ -68,7 +74,8 @@ def _module(state: State, module: Module, uvm: bool) -> dict[str, str]:
     banner = f"{machine} Kernel Module  {version}"
     if module["flavour"] == "open":
         banner = f"Open Kernel Module for {machine}  {version}"
-    users = uvm + sum(len(card["processes"]) for card in state["cards"])
+    holders = [name for name in HOLDERS if name in state["other_modules"]]
+    users = uvm + len(holders) + sum(len(card["processes"]) for card in state["cards"])
     files = {
         "proc/devices": _devices(nvidia=True, uvm=uvm),
         "proc/driver/nvidia-caps/mig-minors": _mig_minors(),
@@ -80,6 +87,8 @@ def _module(state: State, module: Module, uvm: bool) -> dict[str, str]:
         "sys/module/nvidia/refcnt": f"{users}\n",
         "sys/module/nvidia/initstate": "live\n",
     }
+    for name in holders:
+        files[f"sys/module/nvidia/holders/{name}"] = f"{_LINK}../../{name}"
     if uvm:
         files["sys/module/nvidia_uvm/initstate"] = "live\n"
     return files

@@ -66,6 +66,7 @@ class Machine:
                 "switches": switches,
                 "installed": None,
                 "module": None,
+                "other_modules": {},
                 "fabric_ready": True,
                 "resettable": True,
                 "events": [],
@@ -103,7 +104,7 @@ class Machine:
             elif installed:
                 module = {"version": installed["version"], "flavour": installed["flavour"]}
             state["booted"] = state["fabric_ready"] = True
-            state["rules"] = []
+            state["rules"], state["other_modules"] = [], {}
             for card in state["cards"]:
                 faults.clear(card)
             self._load(state, module)
@@ -127,6 +128,27 @@ class Machine:
         with self._store.edit() as state:
             self._load(state, None)
             self._set_files(state, None)
+
+    def load_module(self, name: str, *, users: int = 0) -> None:
+        """Load nouveau, nvidia_fs or gdrdrv until the next boot, or change its count of users."""
+        if name not in (known := ("nouveau", *kernel.HOLDERS)):
+            raise UsageError(f"The module {name!r} is not simulated.", f"Use {', '.join(known)}.")
+        with self._store.edit() as state:
+            if name == "nouveau" and state["module"]:
+                raise GpuyardError("NVIDIA's module holds the cards.", "Remove the driver first.")
+            if name != "nouveau" and not state["module"]:
+                raise GpuyardError(f"{name} needs NVIDIA's module.", "Install a driver first.")
+            state["other_modules"][name] = users
+            kernel.publish(self._store, state)
+
+    def unload_module(self, name: str) -> None:
+        """Do what `rmmod` does to a module that `load_module` loaded."""
+        with self._store.edit() as state:
+            if name not in state["other_modules"]:
+                raise GpuyardError(f"Module {name} is not currently loaded.", "Check its name.")
+            if state["other_modules"].pop(name):
+                raise GpuyardError(f"Module {name} is in use.", "End its users first.")
+            kernel.publish(self._store, state)
 
     def fault(self, gpu: int, kind: str, code: int | None = None) -> None:
         """Inject one of `faults.KINDS`: `xid` with its code, `lost` and so on, or `clear` them."""
@@ -253,6 +275,10 @@ class Machine:
 
     def _load(self, state: State, module: Module | None) -> None:
         """Unload the kernel modules, with all that they remember, and load `module`."""
+        if holders := [name for name in kernel.HOLDERS if name in state["other_modules"]]:
+            raise GpuyardError(f"Module nvidia is in use by {holders[0]}.", "Unload that first.")
+        if "nouveau" in state["other_modules"]:
+            module = None  # It finds no card that is free.
         nodes.remove(self.root)
         for card in state["cards"]:
             flavours = models.load(card["model"])["modules"]

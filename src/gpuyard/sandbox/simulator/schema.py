@@ -130,6 +130,7 @@ class State(TypedDict):
     switches: dict[str, str]  # PCI address to device ID
     installed: Installation | None
     module: Module | None
+    other_modules: dict[str, int]  # how many users each has, by name
     fabric_ready: bool
     resettable: bool
     events: list[Event]
