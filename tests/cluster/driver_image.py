@@ -1,6 +1,7 @@
 """A stand-in for NVIDIA's driver image, which keeps its contract on a sandbox's nodes.
 
-The test builds the image with `load`. Inside it, this same file is the program `nvidia-driver`.
+The test builds the image with `load`. Inside it, this same file is the program `nvidia-driver`,
+and an `rmmod` that acts on the simulated kernel.
 """
 
 import fcntl
@@ -14,6 +15,7 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
+from gpuyard.errors import GpuyardError
 from gpuyard.sandbox.simulator.machine import Driver, Machine
 from gpuyard.sandbox.simulator.store import Holds, Store
 
@@ -28,16 +30,21 @@ _DAEMONS = Path("/run/nvidia/validations/.driver-daemons-status")
 _UNPACKED = "/run/nvidia/unpacked"
 
 
-def load(sandbox, directory, *tags):
-    """Gives the nodes an image for each tag, which is a version and perhaps a kernel release."""
+def load(sandbox, directory, *tags, system=""):
+    """Gives the nodes an image for each tag, which is a version and perhaps a kernel release.
+
+    `system` ends the tags, and is by default that of the nodes.
+    """
     from gpuyard.sandbox.images import PATH, File, Image, write_archive
 
     release = platform.freedesktop_os_release()
+    system = system or release["ID"] + release["VERSION_ID"]
     program = b"#!/usr/local/bin/python3\n" + Path(__file__).read_bytes()
-    layers = [*_layers(sandbox, directory), {"/usr/local/bin/nvidia-driver": File(program, 0o755)}]
+    programs = dict.fromkeys(("/usr/local/bin/nvidia-driver", "/sbin/rmmod"), File(program, 0o755))
+    layers = [*_layers(sandbox, directory), programs]
     images = (
         Image(
-            f"{IMAGE}:{tag}-{release['ID']}{release['VERSION_ID']}",
+            f"{IMAGE}:{tag}-{system}",
             layers,
             env={"PATH": PATH, "DRIVER_VERSION": tag.partition("-")[0]},
         )
@@ -61,10 +68,21 @@ def _layers(sandbox, directory):
             yield path
 
 
-def _init():
+def _machine():
     # From in here the link to the node's root reads as "/", so it must not be resolved.
     Path.resolve = lambda path: path
-    machine, version = Machine(Path(_NODE)), os.environ["DRIVER_VERSION"]
+    return Machine(Path(_NODE))
+
+
+def _rmmod(name):
+    try:
+        _machine().unload_module(name)
+    except GpuyardError as error:
+        sys.exit(f"rmmod: ERROR: {error.message}")
+
+
+def _init():
+    machine, version = _machine(), os.environ["DRIVER_VERSION"]
     digest, flavour = os.environ["DRIVER_CONFIG_DIGEST"], os.environ["KERNEL_MODULE_TYPE"]
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     fcntl.flock(os.open("/run/nvidia/nvidia-driver.pid", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -75,8 +93,12 @@ def _init():
         sys.exit("The driver is in use.")
     if version == BROKEN:
         sys.exit("The module does not compile for this kernel.")
+    if not keep and not _can_install_headers():
+        sys.exit("FATAL: RHEL entitlement may be improperly deployed.")
     flavour = None if flavour == "auto" else flavour
     machine.install_driver(Driver(version=version, flavour=flavour, root=_UNPACKED))
+    if not _loaded():
+        sys.exit("modprobe: ERROR: could not insert 'nvidia': No such device")
     _note(f"{'kept' if keep else 'loaded'} {version}")
     _shell(f"""
         {_NODE}/sbin/modprobe nvidia-uvm
@@ -90,11 +112,20 @@ def _init():
         print("The driver is in use.", flush=True)
 
 
+def _can_install_headers():
+    if "ID=rhel" not in Path("/host-etc/os-release").read_text():
+        return True
+    needed = ("etc-pki-entitlement/*.pem", "rhsm/rhsm.conf", "redhat.repo")
+    return all(any(Path("/run/secrets").glob(pattern)) for pattern in needed)
+
+
 def _loaded():
     return Path("/sys/module/nvidia/refcnt").exists()
 
 
 def _unload(machine):
+    if any(Path("/sys/module/nvidia/holders").glob("*")):
+        return False
     store = Store(_NODE)
     with closing(Holds(store)) as holds:
         cards = store.read()["cards"]
@@ -117,5 +148,8 @@ def _shell(script):
 
 
 if __name__ == "__main__":
-    assert sys.argv[1:] == ["init"], sys.argv
-    _init()
+    if Path(sys.argv[0]).name == "rmmod":
+        _rmmod(*sys.argv[1:])
+    else:
+        assert sys.argv[1:] == ["init"], sys.argv
+        _init()

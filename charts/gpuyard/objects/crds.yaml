@@ -470,6 +470,14 @@
                           type: string
                           description: The config, if any, under which that handler
                             obeys NVIDIA_VISIBLE_DEVICES.
+                    subscriptionFiles:
+                      type: array
+                      items:
+                        type: string
+                      maxItems: 16
+                      nullable: true
+                      description: The paths of RHEL's or SUSE's subscription that
+                        the host has.
                 policy:
                   type: object
                   description: The policy that the node runs, which is its last good
@@ -666,7 +674,8 @@
                       maxLength: 100
                     image:
                       type: string
-                      description: 'The driver image without its tag. Default: NVIDIA''s.'
+                      description: 'A repository, or one image by its tag or digest.
+                        Default: NVIDIA''s repository.'
                     imagePullSecrets:
                       type: array
                       items:

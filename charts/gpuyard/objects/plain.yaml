@@ -418,6 +418,16 @@
     - pods
     verbs:
     - create
+    - patch
+    - delete
+  - apiGroups:
+    - policy
+    resources:
+    - poddisruptionbudgets
+    verbs:
+    - list
+    - watch
+    - create
     - delete
   - apiGroups:
     - coordination.k8s.io
@@ -641,6 +651,8 @@
         - key: kubernetes.azure.com/scalesetpriority
           operator: Exists
         - key: node.kubernetes.io/unschedulable
+          operator: Exists
+        - key: status-taint.cluster-autoscaler.kubernetes.io/gpuyard-driver-upgrade
           operator: Exists
 - apiVersion: apps/v1
   kind: DaemonSet

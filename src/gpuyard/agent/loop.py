@@ -40,6 +40,7 @@ from gpuyard.host import reslice
 from gpuyard.host.features import feature_labels, host_status, with_runtime
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
+from gpuyard.host.subscription import with_subscription
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import KubeError
 from gpuyard.kubelet import directories
@@ -304,9 +305,10 @@ class Agent:
         for device in self._supply.served.values():
             served[device.resource] += device.healthy
         proofs, verdicts = self._state.proofs, self._health.signals
+        host = with_runtime(self._host, self._runtime.status)
         return replace(
             node_status(hardware, intent, proofs, verdicts, workloads, unserved),
-            host=with_runtime(self._host, self._runtime.status),
+            host=with_subscription(host, self._settings.root),
             layout=layout,
             resources={} if self._plugins.standing_back else dict(served),
             withdrawals=self._supply.withdrawals,

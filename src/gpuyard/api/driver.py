@@ -16,11 +16,17 @@ NEXT_KERNEL = "NextKernel"
 
 # Annotations of a Node. The first holds a Record, and the last is for users to set.
 RECORD = f"{GROUP}/driver"
+# Says that the Node's cordon is gpuyard's. The controller replaces both with UPGRADE_TAINT.
 CORDONED = f"{GROUP}/cordoned"
+# Driver images that the node could not pull, and for which it uses another tag.
+UNPULLED = f"{GROUP}/unpulled-images"
 SHIELDED = f"{GROUP}/shielded"
 ASK_KERNEL = f"{GROUP}/next-kernel"
 # What keeps autoscalers off a node. SHIELDED lists those that we added.
 SHIELDS = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
+# NoSchedule, while a node's driver is changed. With this prefix, cluster-autoscaler does not expect
+# the taint on new nodes of the same group.
+UPGRADE_TAINT = "status-taint.cluster-autoscaler.kubernetes.io/gpuyard-driver-upgrade"
 
 Step = Literal["Idle", "Draining", "Releasing", "Swapping", "Failed"]
 
@@ -28,7 +34,7 @@ Step = Literal["Idle", "Draining", "Releasing", "Swapping", "Failed"]
 class Build(Model, frozen=True, kw_only=True):
     """All that makes one driver differ from another. Nothing else ever causes a swap.
 
-    `version` is empty where an image's digest alone names the driver.
+    `version` is empty where an image's tag or digest alone names the driver.
     """
 
     version: str
@@ -54,6 +60,6 @@ class Record(Model, frozen=True, kw_only=True):
     gpus: int = 0
 
 
-def has_tag(image: str) -> bool:
-    """Such an image cannot be used: the tag is made for each node, unless there is a digest."""
-    return "@" not in image and ":" in image.rpartition("/")[2]
+def is_pinned(image: str) -> bool:
+    """Whether the reference has a tag or a digest. Otherwise a tag is made for each node."""
+    return "@" in image or ":" in image.rpartition("/")[2]

@@ -82,6 +82,10 @@ class HostStatus(Model, frozen=True, kw_only=True):
         str, doc("The file, if any, whose default runtime gives GPUs to pods that ask for none.")
     ] = ""
     runtime: RuntimeStatus = RuntimeStatus()
+    subscription_files: Annotated[
+        Annotated[tuple[str, ...], bounded(maxItems=16)] | None,
+        doc("The paths of RHEL's or SUSE's subscription that the host has."),
+    ] = None
 
 
 class AppliedPolicy(Model, frozen=True, kw_only=True):

@@ -140,7 +140,9 @@ class DriverSettings(Model, frozen=True, kw_only=True):
         doc("Such as 580.178.04, in quotes. Default: gpuyard's choice."),
         _matching(f"|{DRIVER_VERSION}", "write it as 580.178.04, or as a branch such as 580"),
     ] = ""
-    image: Annotated[str, doc("The driver image without its tag. Default: NVIDIA's.")] = ""
+    image: Annotated[
+        str, doc("A repository, or one image by its tag or digest. Default: NVIDIA's repository.")
+    ] = ""
     image_pull_secrets: tuple[str, ...] = ()
     precompiled: Annotated[bool, doc("Use the image that is built for the node's kernel.")] = False
     kernel_module: Literal["auto", "open", "proprietary"] = "auto"

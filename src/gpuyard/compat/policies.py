@@ -7,7 +7,6 @@ from typing import Any, Literal
 import msgspec
 
 from gpuyard.api import names
-from gpuyard.api.driver import has_tag
 from gpuyard.api.meta import Model
 from gpuyard.api.policy import PolicySpec
 from gpuyard.api.pool import PROVIDER_PARTS, PoolSpec
@@ -103,8 +102,6 @@ def _mistakes(typed: _Policy) -> Iterator[tuple[Steps, str]]:
         yield ("metadata", "name"), "use lower-case letters and digits, joined by - or a dot."
     for mistake in mistakes(typed.spec):
         yield ("spec", *mistake.path), mistake.message
-    if has_tag(typed.spec.driver.image):
-        yield ("spec", "driver", "image"), "leave the tag out, and set version. Or give a digest."
     for layout, entries in typed.spec.mig.layouts.items():
         for position, entry in enumerate(entries):
             for key, message in entry_mistakes(entry):

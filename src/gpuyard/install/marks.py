@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from gpuyard.api import names
-from gpuyard.api.driver import CORDONED, SHIELDED, SHIELDS
+from gpuyard.api.driver import CORDONED, SHIELDED, SHIELDS, UPGRADE_TAINT
 from gpuyard.kube import objects
 from gpuyard.kube.objects import Slim
 
@@ -16,7 +16,7 @@ MIGRATED = f"{names.GROUP}/migrated"
 # As the value of a deploy label, it keeps both NVIDIA's plugin and our agent off the GPUs.
 UNDOING = "paused-for-gpuyard"
 
-_TAINTS = (names.STOPPING_TAINT, names.STARTUP_TAINT, names.LEAVING_TAINT)
+_TAINTS = (names.STOPPING_TAINT, names.STARTUP_TAINT, names.LEAVING_TAINT, UPGRADE_TAINT)
 _NFD_LIST = "nfd.node.kubernetes.io/feature-labels"
 _NFD_PREFIX = "feature.node.kubernetes.io/"
 

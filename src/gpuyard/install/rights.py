@@ -52,7 +52,8 @@ def objects(platform: Platform) -> list[Manifest]:
         *_granted(
             kinds.ROLE,
             names.CONTROLLER,
-            _rule("", "pods", "create delete"),
+            _rule("", "pods", "create patch delete"),
+            _rule("policy", "poddisruptionbudgets", "list watch create delete"),
             # RBAC cannot narrow a create to one name.
             _rule("coordination.k8s.io", "leases", "create"),
             _rule("coordination.k8s.io", "leases", "get patch", only=names.CONTROLLER),

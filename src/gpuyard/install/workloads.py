@@ -3,17 +3,19 @@
 from typing import Any
 
 from gpuyard.api import names
+from gpuyard.api.driver import UPGRADE_TAINT
 from gpuyard.install.options import InstallOptions
 from gpuyard.install.parts import NAME_LABEL, PART_OF, Manifest, labelled, manifest
 from gpuyard.kube import kinds
 
 # What GPU nodes are usually tainted with, so that a cluster of nothing else has a controller. The
-# last is a cordon: the controller must be able to come back and lift its own.
+# last two let it come back to a node that is drained, or whose driver it is changing.
 TOLERATED = (
     names.GPU_RESOURCE,
     "sku",
     "kubernetes.azure.com/scalesetpriority",
     "node.kubernetes.io/unschedulable",
+    UPGRADE_TAINT,
 )
 _NOBODY = 65534
 

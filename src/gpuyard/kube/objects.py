@@ -104,11 +104,16 @@ class Resources(Slim, frozen=True):
     requests: dict[str, str] = {}
 
 
+class SecurityContext(Slim, frozen=True):
+    privileged: bool = False
+
+
 class Container(Slim, frozen=True):
     name: str = ""
     image: str = ""
     resources: Resources = Resources()
     restart_policy: str = ""
+    security_context: SecurityContext = SecurityContext()
 
 
 class PodSpec(Slim, frozen=True):

@@ -71,17 +71,23 @@ def driver_problem(
 def _no_module(
     cards: Sequence[PciDevice], library_version: str | None, searched: Sequence[str]
 ) -> Problem:
-    if held := [card.address for card in cards if card.driver == "nouveau"]:
-        return Problem(
-            "NouveauLoaded",
-            f"The nouveau driver holds {', '.join(held)}, so NVIDIA's cannot load. "
-            "Run `gpuyard host prepare` on the node, which blacklists it, and reboot.",
-        )
+    held = ", ".join(card.address for card in cards if card.driver == "nouveau")
     if library_version is None:
+        nouveau = (
+            f" nouveau holds {held}. A driver pod unloads it; before you install a driver on the "
+            "host, run `gpuyard host prepare` there and reboot."
+        )
         return Problem(
             "DriverMissing",
             "No NVIDIA driver: its kernel module is not loaded, and libnvidia-ml.so.1 is not "
-            f"under {', '.join(searched)}. Install it, or name its directory with --driver-root.",
+            f"under {', '.join(searched)}. Install it, or name its directory with --driver-root."
+            + (nouveau if held else ""),
+        )
+    if held:
+        return Problem(
+            "NouveauLoaded",
+            f"The nouveau driver holds {held}, so NVIDIA's cannot load. "
+            "Run `gpuyard host prepare` on the node, which blacklists it, and reboot.",
         )
     needs = {needed_flavour(card) for card in cards} - {None}
     hint = f" These cards need the {needs.pop()} module." if len(needs) == 1 else ""

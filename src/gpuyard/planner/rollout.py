@@ -12,7 +12,7 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.driver import DRIVER_ROLLOUT, ROOT, Build, Record
+from gpuyard.api.driver import DRIVER_ROLLOUT, ROOT, Build, Record, is_pinned
 from gpuyard.api.gpunode import DRIVER_READY, READY, GpuNodeStatus
 from gpuyard.api.meta import Condition, condition, find
 from gpuyard.api.policy import DriverSettings
@@ -27,6 +27,9 @@ DEFAULT_VERSION = "580.178.04"
 CRASHED = "DriverCrashed"
 HOST_DRIVER = "HostDriver"
 NO_IMAGE = "ImageUnavailable"
+NO_SUBSCRIPTION = "SubscriptionMissing"
+NOUVEAU = "NouveauLoaded"
+POD_FAILURES = (CRASHED, NO_IMAGE, NO_SUBSCRIPTION, NOUVEAU)
 
 _UNHEARD = Condition(type="", status="Unknown", reason="", message="The agent has not reported.")
 
@@ -98,7 +101,7 @@ def wanted(node: Situation) -> Build | None:
     if not node.policy.name and (kept := record.good or record.driver):
         return kept
     version = settings.version
-    if not version and "@" not in settings.image:
+    if not version and not is_pinned(settings.image):
         # A node stays on its version when gpuyard's default moves on.
         same_kind = record.good and record.good.precompiled == settings.precompiled
         version = (record.good.version if record.good and same_kind else "") or DEFAULT_VERSION
@@ -134,8 +137,8 @@ def _first(node: Situation, build: Build) -> Plan:
     said, insists = node.said(DRIVER_READY), node.settings.source == "container"
     if said.reason in ("", "DriverReleased"):
         return Plan()
-    if said.reason == "NouveauLoaded":
-        message = f"nouveau is in the way of {build}. Run `gpuyard host prepare` there, and reboot."
+    if said.reason == NOUVEAU:  # With no driver on the host the agent says DriverMissing.
+        message = "nouveau keeps the host's driver out. Run `gpuyard host prepare`, and reboot."
         return Plan(None, _not_yet(said.reason, message))
     if said.reason != "DriverMissing":
         message = (
@@ -157,11 +160,11 @@ def _first(node: Situation, build: Build) -> Plan:
 def _host_took_over(node: Situation, record: Record) -> bool:
     """As when someone answers a failing pod by installing a driver, which a retry would unload."""
     reason, driver = node.pod.reason if node.pod else "", node.status.driver
-    if reason not in (CRASHED, NO_IMAGE):
+    if reason not in POD_FAILURES:
         return reason == HOST_DRIVER
     if driver:
         return driver.root != ROOT
-    return record.good is None and node.said(DRIVER_READY).reason == "DriverNotLoaded"
+    return record.good is None and node.said(DRIVER_READY).reason in ("DriverNotLoaded", NOUVEAU)
 
 
 def _obstacle(node: Situation, record: Record, build: Build | None) -> Condition | None:
@@ -196,9 +199,9 @@ def _advance(node: Situation, record: Record, build: Build | None) -> Plan:
     evicts = node.settings.upgrade.evict
     aim = f"{build} can replace it" if build else "it can be removed"
     if record.step not in ("Draining", "Releasing"):
-        message = f"Cordoned, so that the driver falls idle and {aim}."
-        return Plan(replace(record, step="Draining"), _not_yet("Cordoned", message))
-    # A DaemonSet's pod comes back to a cordoned node for as long as that offers GPUs.
+        message = f"Tainted, so that the driver falls idle and {aim}."
+        return Plan(replace(record, step="Draining"), _not_yet("Draining", message))
+    # A DaemonSet's pod may tolerate the taint, and then comes back for as long as GPUs are offered.
     later = node.daemons if evicts and record.step == "Draining" else ()
     if pods := tuple(pod for pod in node.gpu_pods if pod not in later):
         message = (
@@ -240,7 +243,7 @@ def _settle(node: Situation, record: Record) -> Plan:
         return Plan(record, waiting)
     release = not pod.ready and not node.gpu_pods
     left = record.since + node.settings.upgrade.timeout_seconds - node.now
-    if record.step == "Swapping" and pod.reason != CRASHED and left > 0:
+    if record.step == "Swapping" and pod.reason not in (CRASHED, NO_SUBSCRIPTION) and left > 0:
         return Plan(record, waiting, release, delay=left)
     message = f"The rollout has stopped at {build}. {doubt} Repair that, or revert the policy."
     return Plan(replace(record, step="Failed"), _not_yet("Failed", message), release)

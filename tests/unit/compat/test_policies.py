@@ -31,7 +31,6 @@ def refused(found):
         ("mig: {strategy: off}", "give mixed, none or single, not off."),
         ("mig: {layout: no}", 'YAML reads no as false. Put it in quotes: "no".'),
         ("driver: {version: 580.10}", 'YAML reads 580.10 as a number. Put it in quotes: "580.10".'),
-        ("driver: {image: 'own:5000/driver:580'}", "spec.driver.image: leave the tag out"),
         ("nodeSelector: {gpu: true}", "spec.nodeSelector.gpu: YAML reads true as true."),
         ("priority: 010", "may read 010 as octal"),
         ("priority: '1'", "give a whole number, not '1'."),

@@ -6,14 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpuyard.api.driver import ASK_KERNEL, RECORD, Build, Record
+from gpuyard.api.driver import ASK_KERNEL, CORDONED, RECORD, UNPULLED, UPGRADE_TAINT, Build, Record
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
+from gpuyard.api.meta import Condition
 from gpuyard.api.policy import DriverSettings, PolicySpec, Sharing
-from gpuyard.controller.drivers import marks, pods
+from gpuyard.controller.drivers import fallback, marks, pods
 from gpuyard.controller.drivers.changes import Surroundings, View, changes
 from gpuyard.controller.drivers.images import Unfit, images_for
 from gpuyard.controller.drivers.progress import OurPod
-from gpuyard.kube.objects import GpuNode, Meta, Node, NodeSpec, NodeStatus, Pod
+from gpuyard.host.root import Root
+from gpuyard.host.subscription import with_subscription
+from gpuyard.kube.objects import GpuNode, Meta, Node, NodeInfo, NodeSpec, NodeStatus, Pod, Taint
 from gpuyard.model.policy import Policy
 
 BUILD = Build(version="580.178.04")
@@ -21,9 +24,18 @@ PRECOMPILED = Build(version="580", precompiled=True)
 UBUNTU = HostStatus(os_id="ubuntu", os_version="24.04", kernel="6.8.0-50-generic")
 ROCKY = HostStatus(os_id="rocky", os_version="9.4")
 RHCOS = HostStatus(os_id="rhcos", os_version="4.18", ostree_version="418.94.1-0")
+RHSM = ("/etc/pki/entitlement", "/etc/rhsm", "/etc/yum.repos.d/redhat.repo")
+RHEL = HostStatus(os_id="rhel", os_version="9.4", subscription_files=RHSM)
+UNREGISTERED = replace(RHEL, subscription_files=("/etc/rhsm",))
+SLES = HostStatus(os_id="sles", os_version="15.6", subscription_files=("/etc/zypp/credentials.d",))
+UPGRADING = Taint(UPGRADE_TAINT, "", "NoSchedule")
 TOOLKITS = {"418.94.1-0": "quay.example/toolkit@sha256:1", "418.94.2-0": "quay.example/toolkit:2"}
 PASCAL, AMPERE, BLACKWELL = "10de:1b06", "10de:20b2", "10de:2901"
 SERVES = {"containerStatuses": [{"name": pods.CONTAINER, "ready": True}]}
+CRASHES = {"containerStatuses": [{"state": {"terminated": {"reason": "Error", "exitCode": 1}}}]}
+CANNOT_PULL = {
+    "initContainerStatuses": [{"name": "guard", "state": {"waiting": {"reason": "ErrImagePull"}}}]
+}
 SHIELDS = ["cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt"]
 
 
@@ -40,6 +52,7 @@ def status(host=UBUNTU, *cards):
         (BUILD, ROCKY, "nvcr.io/nvidia/driver:580.178.04-rocky9"),
         (PRECOMPILED, UBUNTU, "nvcr.io/nvidia/driver:580-6.8.0-50-generic-ubuntu24.04"),
         (replace(BUILD, image="own:5000/d"), UBUNTU, "own:5000/d:580.178.04-ubuntu24.04"),
+        (replace(BUILD, image="own:5000/d:mine"), HostStatus(), "own:5000/d:mine"),
         (replace(BUILD, image="own/d@sha256:ab"), HostStatus(), "own/d@sha256:ab"),
     ],
 )
@@ -59,7 +72,6 @@ def test_the_module_is_the_one_that_the_cards_need(cards, flavour):
     ("build", "node", "cause"),
     [
         (replace(BUILD, kernel_module="open"), status(UBUNTU, PASCAL), "only the proprietary"),
-        (replace(BUILD, image="own/driver:580"), status(), "with a tag"),
         (BUILD, status(HostStatus(os_id="arch")), "VERSION_ID"),
         (BUILD, status(RHCOS), "no tag for RHCOS 418.94.1-0"),
     ],
@@ -71,6 +83,11 @@ def test_a_driver_that_cannot_suit_the_node_is_refused_with_the_cause(build, nod
 
 def test_the_digest_that_spares_a_loaded_module_is_the_same_in_every_release():
     assert pods.digest(BUILD) == "6b22c4990e8224fd"
+
+
+def test_a_pod_that_is_still_compiling_is_recognised_by_every_release():
+    made = pods.driver_pod(Meta(name="a"), BUILD, images_for(BUILD, status(), {}))
+    assert made["metadata"]["annotations"][pods.IMAGES] == "a9e0aa0239acf2ef"
 
 
 def test_the_longest_node_names_give_distinct_valid_pod_names():
@@ -167,15 +184,138 @@ def patched(node, record):
     patch = marks.node_patch(node, record)
     merged = node.metadata.annotations | patch["metadata"]["annotations"]
     annotations = {key: value for key, value in merged.items() if value is not None}
-    spec = NodeSpec(unschedulable=bool(patch["spec"]["unschedulable"]))
+    spec = msgspec.to_builtins(node.spec) | msgspec.to_builtins(patch["spec"])
+    spec = msgspec.convert({key: value for key, value in spec.items() if value}, NodeSpec)
     return Node(Meta(annotations=annotations), spec)
 
 
-@given(st.booleans(), st.dictionaries(st.sampled_from([*SHIELDS, "other"]), st.just("true")))
-def test_a_rollout_takes_back_its_own_marks_and_no_others(cordoned, annotations):
-    before = Node(Meta(annotations=annotations), NodeSpec(unschedulable=cordoned))
+@given(
+    st.booleans(),
+    st.booleans(),
+    st.dictionaries(st.sampled_from([*SHIELDS, "other"]), st.just("true")),
+)
+def test_a_rollout_takes_back_its_own_marks_and_leaves_the_cordon(cordoned, later, annotations):
+    spec = NodeSpec(taints=(Taint("other", "", "NoExecute"),), unschedulable=cordoned)
+    before = Node(Meta(annotations=annotations), spec)
     during = patched(patched(before, Record(step="Draining")), Record(step="Swapping"))
-    assert during.spec.unschedulable
+    assert during.spec == replace(spec, taints=(*spec.taints, UPGRADING))
     assert set(SHIELDS) <= set(during.metadata.annotations)
     assert marks.node_patch(during, Record(step="Swapping")) is None
-    assert patched(during, None) == before
+    during = replace(during, spec=replace(during.spec, unschedulable=later))
+    assert patched(during, None) == replace(before, spec=replace(spec, unschedulable=later))
+
+
+def test_a_stored_cordon_of_gpuyards_becomes_the_taint_in_one_write():
+    stored = Node(Meta(annotations={CORDONED: "true"}), NodeSpec(unschedulable=True))
+    after = patched(stored, Record(step="Draining"))
+    assert after.spec == NodeSpec(taints=(UPGRADING,))
+    assert CORDONED not in after.metadata.annotations
+
+
+def on_node(host, driver=None, *, build=BUILD, now=0, notes=(), others=(), runtime="", **settings):
+    record = msgspec.json.encode(Record(driver=build, good=build)).decode()
+    node = Node(
+        Meta(name="a", annotations={RECORD: record} | dict(notes)),
+        status=NodeStatus(node_info=NodeInfo(container_runtime_version=runtime)),
+    )
+    others = [msgspec.convert(each, Pod) for each in others]
+    view = View(node=node, gpu_node=GpuNode(status=status(host)), pods=others, driver=driver)
+    spec = PolicySpec(driver=DriverSettings(precompiled=build.precompiled, **settings))
+    return changes(view, Surroundings(now=now, policy=Policy("all", 1, spec), toolkits=TOOLKITS))
+
+
+def image_of(manifest):
+    return manifest["spec"]["containers"][0]["image"]
+
+
+def test_the_tags_with_the_major_and_the_minor_version_take_turns_until_one_is_pulled():
+    (major,) = on_node(RHEL).create
+    todo = on_node(RHEL, our_pod(major, CANNOT_PULL))
+    assert todo.delete
+    assert todo.plan.condition.reason == "Starting"
+    notes = {UNPULLED: todo.node["metadata"]["annotations"][UNPULLED]}
+    (minor,) = on_node(RHEL, notes=notes).create
+    assert [image_of(each).rpartition("-")[2] for each in (major, minor)] == ["rhel9", "rhel9.4"]
+
+    waiting = on_node(RHEL, our_pod(minor, CANNOT_PULL), notes=notes)
+    assert (waiting.disturb, waiting.plan.condition.reason) == (False, "ImageUnavailable")
+    assert image_of(major) in waiting.plan.condition.message
+    later = {"notes": notes, "now": fallback.RETRY_SECONDS}
+    again = on_node(RHEL, our_pod(minor, CANNOT_PULL), **later)
+    assert again.delete
+    assert again.node["metadata"]["annotations"] == {UNPULLED: None}
+    assert not on_node(RHEL, our_pod(minor, SERVES), **later).disturb
+    assert not on_node(RHEL, our_pod(minor, SERVES)).disturb
+
+
+@pytest.mark.parametrize(
+    ("host", "how", "targets"),
+    [
+        (RHEL, {}, {f"/run/secrets/{n}" for n in ("etc-pki-entitlement", "rhsm", "redhat.repo")}),
+        (UNREGISTERED, {}, {"/run/secrets/rhsm"}),
+        (SLES, {"runtime": "cri-o://1.33.0"}, {"/etc/zypp/credentials.d"}),
+        (RHEL, {"runtime": "cri-o://1.33.0"}, set()),
+        (RHEL, {"build": PRECOMPILED}, set()),
+        (replace(RHEL, ostree_version="418.94.1-0"), {}, set()),
+        (replace(UBUNTU, subscription_files=("/etc/shadow", "/etc/rhsm")), {}, set()),
+    ],
+)
+def test_the_subscription_is_mounted_where_the_image_needs_it(host, how, targets):
+    (manifest,) = on_node(host, **how).create
+    mounts = manifest["spec"]["containers"][0]["volumeMounts"]
+    found = {m["mountPath"]: m["readOnly"] for m in mounts if m["name"].startswith("subscription")}
+    assert found == dict.fromkeys(targets, True)
+
+
+def test_only_a_pod_that_does_not_serve_is_replaced_to_get_the_subscription():
+    (without,) = on_node(replace(RHEL, subscription_files=None)).create
+    assert not on_node(RHEL, our_pod(without, SERVES)).disturb
+    assert on_node(RHEL, our_pod(without, CRASHES)).delete
+
+
+def test_a_missing_subscription_explains_a_crash_and_holds_back_an_upgrade_to_nvidias_image():
+    (manifest,) = on_node(UNREGISTERED).create
+    crashed = on_node(UNREGISTERED, our_pod(manifest, CRASHES)).plan.condition
+    assert crashed.reason == "SubscriptionMissing"
+    assert "/etc/pki/entitlement" in crashed.message
+    serving = our_pod(manifest, SERVES)
+    held = on_node(UNREGISTERED, serving, version="595.1")
+    assert (held.disturb, held.plan.condition.reason) == (False, "SubscriptionMissing")
+    assert on_node(UNREGISTERED, serving, image="own/driver").plan.condition.reason == "Checking"
+
+
+def test_an_empty_entitlement_directory_is_no_subscription(tmp_path):
+    for directory in ("etc/pki/entitlement", "etc/rhsm/ca"):
+        (tmp_path / directory).mkdir(parents=True)
+    assert with_subscription(RHEL, Root(tmp_path)) == UNREGISTERED
+
+
+@pytest.mark.parametrize(
+    ("changed", "in_use"),
+    [
+        ({}, True),
+        ({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}}, True),
+        ({"status": {"phase": "Succeeded"}}, False),
+        ({"metadata": {"ownerReferences": [{"kind": "DaemonSet"}]}}, False),
+        ({"spec": {}}, False),
+    ],
+)
+def test_the_driver_pod_outlasts_the_gpu_pods_that_a_drain_evicts(changed, in_use):
+    job = {"spec": {"containers": [{"resources": {"limits": {"nvidia.com/gpu": "1"}}}]}}
+    assert on_node(UBUNTU, others=[job | changed]).in_use == in_use
+
+
+@pytest.mark.parametrize(("privileged", "reason"), [(True, "OtherInstaller"), (False, "Starting")])
+def test_another_installer_is_known_by_its_privileges_whatever_its_labels(privileged, reason):
+    container = {"name": pods.CONTAINER, "securityContext": {"privileged": privileged}}
+    metadata = {"namespace": "other", "labels": {"app.kubernetes.io/name": "gpuyard-driver"}}
+    other = msgspec.convert({"metadata": metadata, "spec": {"containers": [container]}}, Pod)
+    missing = Condition(
+        type="DriverReady",
+        status="False",
+        reason="DriverMissing",
+        last_transition_time="1970-01-01T00:00:00Z",
+    )
+    gpu_node = GpuNode(status=replace(status(), conditions=(missing,)))
+    view = View(node=Node(), gpu_node=gpu_node, pods=[other])
+    assert changes(view, Surroundings(now=1000, policy=Policy())).plan.condition.reason == reason

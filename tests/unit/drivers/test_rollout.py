@@ -125,12 +125,13 @@ def test_a_driver_in_service_needs_a_place_in_the_budget_though_never_validated(
     assert plan(replace(node, status=report("DriverMissing"))).record.step == "Draining"
 
 
-def test_an_image_with_a_digest_needs_no_version():
-    pinned = policy(image="own/driver@sha256:ab")
+@pytest.mark.parametrize("image", ["own/driver@sha256:ab", "own:5000/driver:575.1-rhel9.4"])
+def test_an_image_with_a_tag_or_a_digest_needs_no_version(image):
+    pinned = policy(image=image)
     build = wanted(serving(policy=pinned))
     node = serving(policy=pinned, record=Record(driver=build), status=report(version="575.1"))
     assert plan(node).record.good == build
-    assert plan(node).condition.message == "The node runs driver own/driver@sha256:ab."
+    assert plan(node).condition.message == f"The node runs driver {image}."
     assert wanted(serving(policy=policy(), record=plan(node).record)).version
 
 

@@ -7,10 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.api.driver import ASK_KERNEL, DRIVER, NEXT_KERNEL, Build, Record
-from gpuyard.api.gpunode import GpuNodeStatus
+from gpuyard.api.gpunode import GpuNodeStatus, HostStatus
 from gpuyard.api.meta import Condition, condition
-from gpuyard.controller.drivers import marks, pods
-from gpuyard.controller.drivers.images import Images, Unfit, images_for, needs_toolkit
+from gpuyard.controller.drivers import fallback, marks, pods, subscription
+from gpuyard.controller.drivers.images import Images, Unfit, images_for, needs_toolkit, references
 from gpuyard.controller.drivers.pods import Manifest
 from gpuyard.controller.drivers.progress import OurPod
 from gpuyard.kube.objects import GpuNode, Node, Pod
@@ -18,7 +18,7 @@ from gpuyard.kube.workloads import requests
 from gpuyard.model.policy import Policy
 from gpuyard.model.workload import is_device, is_gpu_resource
 from gpuyard.planner import rollout
-from gpuyard.planner.rollout import NO_IMAGE, Plan, Progress, Situation
+from gpuyard.planner.rollout import CRASHED, NO_IMAGE, NO_SUBSCRIPTION, Plan, Progress, Situation
 
 # The containers of NVIDIA's operator and of GKE's installer.
 _INSTALLERS = (pods.CONTAINER, "nvidia-driver-installer")
@@ -26,13 +26,17 @@ _KERNEL = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 class View(Struct, frozen=True, kw_only=True):
-    """`pods` is all those on the node, and `driver` and `check` are ours among them."""
+    """`pods` is all those on the node, and `driver` and `check` are ours among them.
+
+    `unpulled` has the image references to pass over for their fallbacks. `changes` works it out.
+    """
 
     node: Node
     gpu_node: GpuNode
     pods: Sequence[Pod]
     driver: OurPod | None = None
     check: OurPod | None = None
+    unpulled: frozenset[str] = frozenset()
 
 
 class Surroundings(Struct, frozen=True, kw_only=True):
@@ -46,7 +50,10 @@ class Surroundings(Struct, frozen=True, kw_only=True):
 
 
 class Changes(Struct, frozen=True, kw_only=True):
-    """`release` is None if the GpuNode's spec is right as it is."""
+    """`release` is None if the GpuNode's spec is right as it is.
+
+    `in_use` is whether the node has GPU pods that a drain would evict.
+    """
 
     plan: Plan
     node: Manifest | None
@@ -54,6 +61,7 @@ class Changes(Struct, frozen=True, kw_only=True):
     delete: list[OurPod]
     create: list[Manifest]
     conditions: list[Condition]
+    in_use: bool
 
     @property
     def disturb(self) -> bool:
@@ -70,6 +78,7 @@ class _Wish(Struct, frozen=True):
 
 def changes(view: View, around: Surroundings) -> Changes:
     status = view.gpu_node.status
+    view = replace(view, unpulled=_unpulled(view, around))
     node = _situation(view, around)
     record, build = node.record, rollout.wanted(node)
     check = kernel = None
@@ -90,12 +99,37 @@ def changes(view: View, around: Surroundings) -> Changes:
             delete.append(pod)
     return Changes(
         plan=plan,
-        node=marks.node_patch(view.node, plan.record),
+        node=marks.node_patch(view.node, plan.record, view.unpulled),
         release=None if plan.release == view.gpu_node.spec.release_driver else plan.release,
         delete=delete,
         create=create,
         conditions=[each for each in (plan.condition, kernel) if each],
+        in_use=any(_drain_evicts(pod) for pod in _gpu_pods(view, around)),
     )
+
+
+def _unpulled(view: View, around: Surroundings) -> frozenset[str]:
+    host, record = view.gpu_node.status.host, _record(view)
+    if record is None:
+        return frozenset()
+    ours = [pod for pod in (view.driver, view.check) if pod]
+    node = Situation(now=0, policy=around.policy, status=view.gpu_node.status, record=record)
+    builds = [each for each in (record.driver, record.good, rollout.wanted(node)) if each]
+    next_kernel = view.node.metadata.annotations.get(ASK_KERNEL, host.kernel)
+    hosts = (host, replace(host, kernel=next_kernel))
+    choices = {references(build, each) for build in builds for each in hosts}
+    return fallback.unpulled(view.node, choices, ours, around.now)
+
+
+def _gpu_pods(view: View, around: Surroundings) -> list[Pod]:
+    alive = (pod for pod in view.pods if not pod.finished)
+    return [pod for pod in alive if any(_is_gpu(name, view, around) for name in requests(pod))]
+
+
+def _drain_evicts(pod: Pod) -> bool:
+    """A drain leaves DaemonSets' pods and static pods, so it would wait for those without end."""
+    owners = {owner.kind for owner in pod.metadata.owner_references}
+    return not (pod.is_placeholder or owners & {"DaemonSet", "Node"})
 
 
 def _situation(view: View, around: Surroundings) -> Situation:
@@ -104,7 +138,7 @@ def _situation(view: View, around: Surroundings) -> Situation:
     if record and record.driver:
         progress = _driver(view, around, record.driver).progress
     alive = [pod for pod in view.pods if not pod.finished]
-    users = [pod for pod in alive if any(_is_gpu(name, view, around) for name in requests(pod))]
+    users = _gpu_pods(view, around)
     return Situation(
         now=around.now,
         policy=around.policy,
@@ -147,33 +181,53 @@ def _record(view: View) -> Record | None:
 
 
 def _installs_driver(pod: Pod) -> bool:
-    return pod.metadata.labels.get("app.kubernetes.io/name") != DRIVER and any(
-        container.name in _INSTALLERS
+    """Any user can copy a container's name, but only a privileged one can load a module."""
+    ours = pod.is_ours and pod.metadata.labels.get("app.kubernetes.io/name") == DRIVER
+    return not ours and any(
+        container.name in _INSTALLERS and container.security_context.privileged
         for container in (*pod.spec.init_containers, *pod.spec.containers)
     )
 
 
 def _driver(view: View, around: Surroundings, build: Build) -> _Wish:
-    pod = view.driver
+    pod, host = view.driver, view.gpu_node.status.host
     progress = pod.progress() if pod and pod.build == build else Progress()
     try:
-        images = _images(around, build, view.gpu_node.status)
+        images = _images(view, around, build, view.gpu_node.status)
     except Unfit as error:
         return _Wish(None, progress if progress.ready else _unfit(error))
-    return _Wish(pods.driver_pod(view.node.metadata, build, images), progress)
+    mounts = subscription.mounts(build, host, view.node)
+    manifest = pods.driver_pod(view.node.metadata, build, images, mounts)
+    if progress.reason == NO_IMAGE and pod and not pod.stands_for(manifest):
+        progress = Progress()  # Its successor tries another image.
+    elif progress.reason == CRASHED and (missing := subscription.missing(build, host)):
+        progress = Progress(reason=NO_SUBSCRIPTION, trouble=f"{missing} {progress.trouble}")
+    return _Wish(manifest, _naming_both_tags(progress, view, build, host))
 
 
 def _check(view: View, around: Surroundings, build: Build, status: GpuNodeStatus) -> _Wish:
+    # NVIDIA's image would fail after the old driver has gone. Another may bring its own packages.
+    if not build.image and (missing := subscription.missing(build, status.host)):
+        return _Wish(None, Progress(reason=NO_SUBSCRIPTION, trouble=missing))
     try:
-        manifest = pods.check_pod(view.node.metadata, build, _images(around, build, status))
+        manifest = pods.check_pod(view.node.metadata, build, _images(view, around, build, status))
     except Unfit as error:
         return _Wish(None, _unfit(error))
     pod = view.check
-    return _Wish(manifest, pod.progress() if pod and pod.stands_for(manifest) else Progress())
+    progress = pod.progress() if pod and pod.stands_for(manifest) else Progress()
+    return _Wish(manifest, _naming_both_tags(progress, view, build, status.host))
 
 
-def _images(around: Surroundings, build: Build, status: GpuNodeStatus) -> Images:
-    return images_for(build, status, around.toolkits, around.policy.spec.driver.image_pull_secrets)
+def _naming_both_tags(progress: Progress, view: View, build: Build, host: HostStatus) -> Progress:
+    tried = view.unpulled.intersection(references(build, host))
+    if progress.reason == NO_IMAGE and tried:
+        return replace(progress, trouble=f"{progress.trouble} Nor can it pull {min(tried)}.")
+    return progress
+
+
+def _images(view: View, around: Surroundings, build: Build, status: GpuNodeStatus) -> Images:
+    secrets = around.policy.spec.driver.image_pull_secrets
+    return images_for(build, status, around.toolkits, secrets, view.unpulled)
 
 
 def _unfit(error: Unfit) -> Progress:

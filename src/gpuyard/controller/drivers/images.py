@@ -1,10 +1,10 @@
 """Which images bring a driver to a node."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
-from gpuyard.api.driver import Build, has_tag
+from gpuyard.api.driver import Build, is_pinned
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
 from gpuyard.errors import GpuyardError
 from gpuyard.model.hardware import THREE_D_CONTROLLER, PciDevice
@@ -35,10 +35,22 @@ def needs_toolkit(host: HostStatus) -> bool:
 
 
 def images_for(
-    build: Build, status: GpuNodeStatus, toolkits: Mapping[str, str], secrets: tuple[str, ...] = ()
+    build: Build,
+    status: GpuNodeStatus,
+    toolkits: Mapping[str, str],
+    secrets: tuple[str, ...] = (),
+    unpulled: Collection[str] = (),
 ) -> Images:
-    """`toolkits` has the Driver Toolkit's images by RHCOS version."""
+    """`toolkits` has the Driver Toolkit's images by RHCOS version.
+
+    A reference in `unpulled` is passed over if the driver has another.
+    """
     host = status.host
+    if not (choices := references(build, host)):
+        raise Unfit(
+            "The node's /etc/os-release lacks ID or VERSION_ID, which name the driver's image.",
+            "Give driver.image with a tag or a digest, or install a driver on the host.",
+        )
     rhcos = host.ostree_version if needs_toolkit(host) and not build.precompiled else ""
     if rhcos and rhcos not in toolkits:
         raise Unfit(
@@ -46,7 +58,7 @@ def images_for(
             "See `oc -n openshift get istag`; the tag comes with the OpenShift release.",
         )
     return Images(
-        driver=_reference(build, host),
+        driver=choices[-1] if choices[0] in unpulled else choices[0],
         flavour=_flavour(build, status.gpus),
         toolkit=toolkits[rhcos] if rhcos else "",
         rhcos=rhcos,
@@ -54,21 +66,18 @@ def images_for(
     )
 
 
-def _reference(build: Build, host: HostStatus) -> str:
+def references(build: Build, host: HostStatus) -> tuple[str, ...]:
+    """The driver image's reference and any fallback. Empty if the system has no name."""
     image = build.image or NVIDIA_IMAGE
-    if "@" in image:
-        return image
-    if has_tag(image):
-        raise Unfit(f"driver.image is {image}, with a tag.", "Leave the tag out, or give a digest.")
+    if is_pinned(image):
+        return (image,)
     if not (host.os_id and host.os_version):
-        raise Unfit(
-            "The node's /etc/os-release lacks ID or VERSION_ID, which name the driver's image.",
-            "Give driver.image with a digest, or install a driver on the host.",
-        )
-    by_major = host.os_id in _TAGGED_BY_MAJOR_VERSION
-    system = host.os_id + (host.os_version.partition(".")[0] if by_major else host.os_version)
+        return ()
+    versions = [host.os_version]
+    if host.os_id in _TAGGED_BY_MAJOR_VERSION and "." in host.os_version:
+        versions.insert(0, host.os_version.partition(".")[0])
     kernel = f"{host.kernel}-" if build.precompiled else ""
-    return f"{image}:{build.version}-{kernel}{system}"
+    return tuple(f"{image}:{build.version}-{kernel}{host.os_id}{each}" for each in versions)
 
 
 def _flavour(build: Build, gpus: tuple[GpuStatus, ...]) -> str:

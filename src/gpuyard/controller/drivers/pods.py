@@ -1,6 +1,7 @@
 """The pod that runs NVIDIA's driver image by its contract, and the pod that only pulls it."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -9,15 +10,21 @@ from gpuyard.api import names
 from gpuyard.api.driver import DRIVER, ROOT, Build
 from gpuyard.controller.drivers.images import Images
 from gpuyard.kube.objects import Meta
+from gpuyard.model.subscription import SubscriptionFile
 
 Manifest = dict[str, Any]
 
 CHECK = f"{DRIVER}-check"
 CONTAINER = "nvidia-driver-ctr"
-# Annotations of the pods: the Build, and a digest of the Images.
+GUARD = "guard"
+# Annotations of the pods: the Build, a digest of the Images and subscription mounts, and the
+# driver image as it was before any admission webhook rewrote it.
 BUILD = f"{names.GROUP}/build"
 IMAGES = f"{names.GROUP}/images"
+DRIVER_IMAGE = f"{names.GROUP}/driver-image"
+# Exit statuses of the guard.
 HOST_DRIVER_STATUS = 86
+NOUVEAU_STATUS = 87
 
 _NAME_LENGTH = 253
 _SHARED = "/mnt/shared-nvidia-driver-toolkit"
@@ -28,11 +35,24 @@ _PRIVILEGED = {"privileged": True, "seLinuxOptions": {"level": "s0"}}
 # The image unloads whatever it finds, and a host may have got a driver since we last looked. The
 # state file, where the image keeps its digest, shows that this boot's module is a container's.
 # The root of a pod that was killed stays mounted, and would take the new one's firmware.
+#
+# The image unloads neither nouveau nor the modules of GPUDirect Storage and GDRCopy. Those two
+# stay if the image will keep the loaded module. rmmod refuses a module that is in use, and is
+# called by its path because a busybox shell would run its own.
 _GUARD = f"""
 if [ ! -e /sys/module/nvidia/refcnt ]; then
+    if [ -e /sys/module/nouveau/refcnt ]; then
+        /sbin/rmmod nouveau || exit {NOUVEAU_STATUS}
+    fi
     : >/run/nvidia/nvidia-driver.state
 elif [ ! -e /run/nvidia/nvidia-driver.state ]; then
     exit {HOST_DRIVER_STATUS}
+elif [ "$(cat /run/nvidia/nvidia-driver.state)" != "$DRIVER_CONFIG_DIGEST" ]; then
+    for module in nvidia_fs gdrdrv; do
+        if [ -e /sys/module/nvidia/holders/$module ]; then
+            /sbin/rmmod $module || exit 1
+        fi
+    done
 fi
 rm -f {_READY} {_DAEMONS}
 while umount -l {ROOT} 2>/dev/null; do :; done
@@ -67,8 +87,8 @@ _HOST_PATHS: dict[str, tuple[str, str, Manifest]] = {
 }
 
 
-def digest(value: Build | Images) -> str:
-    """Fields at their defaults are left out, so adding one changes no digest."""
+def digest(value: object) -> str:
+    """A Build's fields at their defaults are left out, so adding one changes no digest."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
@@ -80,7 +100,9 @@ def pod_name(role: str, node: str) -> str:
     return f"{role}.{hashlib.sha256(node.encode()).hexdigest()}"
 
 
-def driver_pod(node: Meta, build: Build, images: Images) -> Manifest:
+def driver_pod(
+    node: Meta, build: Build, images: Images, subscription: Sequence[SubscriptionFile] = ()
+) -> Manifest:
     variables = {
         "NODE_NAME": node.name,
         "KERNEL_MODULE_TYPE": images.flavour,
@@ -99,7 +121,8 @@ def driver_pod(node: Meta, build: Build, images: Images) -> Manifest:
         "failureThreshold": 1800,
     }
     main["lifecycle"] = {"preStop": {"exec": {"command": ["rm", "-f", _READY, _DAEMONS]}}}
-    guard = _privileged("guard", images.driver, ["sh", "-c", _GUARD], "run-nvidia", "modules")
+    guard = _privileged(GUARD, images.driver, ["sh", "-c", _GUARD], "run-nvidia", "modules")
+    guard["env"] = _environment(variables)
     spec: Manifest = {
         "hostPID": True,
         "initContainers": [guard],
@@ -109,6 +132,11 @@ def driver_pod(node: Meta, build: Build, images: Images) -> Manifest:
             for name, (path, type, _) in _HOST_PATHS.items()
         ],
     }
+    for number, file in enumerate(subscription):
+        name = f"subscription-{number}"
+        source = {"path": file.host_path, "type": file.type}
+        spec["volumes"].append({"name": name, "hostPath": source})
+        main["volumeMounts"].append({"name": name, "mountPath": file.mount_path, "readOnly": True})
     if images.toolkit:
         command = ["bash", "-c", _BUILD_WITH_TOOLKIT]
         mounts = ("var-log", "mellanox", "os-release", "run-nvidia")
@@ -119,7 +147,10 @@ def driver_pod(node: Meta, build: Build, images: Images) -> Manifest:
         spec["volumes"].append({"name": "shared", "emptyDir": {}})
         for container in spec["containers"]:
             container["volumeMounts"].append({"name": "shared", "mountPath": _SHARED})
-    return _pod(DRIVER, node, build, images, spec)
+    pod = _pod(DRIVER, node, build, images, spec)
+    if subscription:
+        pod["metadata"]["annotations"][IMAGES] = digest((images, subscription))
+    return pod
 
 
 def check_pod(node: Meta, build: Build, images: Images) -> Manifest:
@@ -149,6 +180,7 @@ def _pod(role: str, node: Meta, build: Build, images: Images, spec: Manifest) ->
             "annotations": {
                 BUILD: msgspec.json.encode(build).decode(),
                 IMAGES: digest(images),
+                DRIVER_IMAGE: images.driver,
                 "cluster-autoscaler.kubernetes.io/daemonset-pod": "true",
             },
             # Nothing of gpuyard's may take the pod along when it goes. Karpenter also takes this

@@ -7,7 +7,7 @@ import msgspec
 from gpuyard.api.driver import DRIVER, Build
 from gpuyard.controller.drivers import pods
 from gpuyard.kube.objects import Meta, PodSpec, Slim
-from gpuyard.planner.rollout import CRASHED, HOST_DRIVER, NO_IMAGE, Progress
+from gpuyard.planner.rollout import CRASHED, HOST_DRIVER, NO_IMAGE, NOUVEAU, Progress
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 _LONGEST_QUOTE = 300
@@ -60,6 +60,17 @@ class OurPod(Slim, frozen=True):
     def serves(self) -> bool:
         return any(c.name == pods.CONTAINER and c.ready for c in self.status.container_statuses)
 
+    @property
+    def unpulled_image(self) -> str:
+        """The reference of the driver image, while the node fails to pull it."""
+        containers = (*self.status.init_container_statuses, *self.status.container_statuses)
+        failing = any(
+            each.state.waiting.reason in _PULL_FAILURES
+            for each in containers
+            if each.name in (pods.GUARD, pods.CONTAINER, "driver")
+        )
+        return self.metadata.annotations.get(pods.DRIVER_IMAGE, "") if failing else ""
+
     def stands_for(self, manifest: dict[str, Any]) -> bool:
         """Whether it has that pod's driver and images. The rest of a template is no matter."""
         ours, theirs = self.metadata.annotations, manifest["metadata"]["annotations"]
@@ -84,8 +95,14 @@ class OurPod(Slim, frozen=True):
         ended = (state if state.terminated.reason else container.last_state).terminated
         if ended.exit_code == pods.HOST_DRIVER_STATUS:
             return Progress(reason=HOST_DRIVER, trouble="The host has loaded a driver.")
+        words = " ".join(ended.message.split())[-_LONGEST_QUOTE:].rstrip(".")
+        if ended.exit_code == pods.NOUVEAU_STATUS:
+            return Progress(
+                reason=NOUVEAU,
+                trouble=f'nouveau could not be unloaded: "{words}". '
+                "Run `gpuyard host prepare` on the node, and reboot.",
+            )
         if ended.exit_code and "Unknown" not in ended.reason:  # That is a reboot.
-            words = " ".join(ended.message.split())[-_LONGEST_QUOTE:].rstrip(".")
             return Progress(
                 reason=CRASHED,
                 trouble=f'Its image ended with status {ended.exit_code}: "{words}". '

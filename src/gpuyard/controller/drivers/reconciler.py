@@ -7,6 +7,7 @@ from gpuyard.api import names
 from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, NEXT_KERNEL, Record
 from gpuyard.api.meta import Condition, condition, stamped, timestamp
 from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.drivers.budgets import Budgets
 from gpuyard.controller.drivers.changes import Changes, Surroundings, View, changes
 from gpuyard.controller.drivers.images import needs_toolkit
 from gpuyard.controller.drivers.marks import record_of
@@ -20,11 +21,11 @@ from gpuyard.kube.cache import Cache
 from gpuyard.kube.errors import Forbidden, Invalid, NotFound
 from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.workloads import Pod
-from gpuyard.planner.rollout import CRASHED, HOST_DRIVER, NO_IMAGE
+from gpuyard.planner.rollout import HOST_DRIVER, POD_FAILURES
 
 _OUR_PODS = f"app.kubernetes.io/name in ({DRIVER},{CHECK})"
 _EVICT_AGAIN_SECONDS = 3
-_WARNINGS = (CRASHED, HOST_DRIVER, NO_IMAGE, "Failed", "Halted", "NouveauLoaded", "PodRefused")
+_WARNINGS = (*POD_FAILURES, HOST_DRIVER, "Failed", "Halted", "PodRefused")
 
 
 class Drivers:
@@ -41,6 +42,7 @@ class Drivers:
             on_change=self._pod_changed,
         )
         self._pod_nodes: dict[str, str] = {}
+        self._budgets = Budgets(cluster.client, self._budget_changed)
         self._toolkit = Toolkit(cluster.client)
         # The nodes that are not Idle. It follows our own reads and writes, never the cache: that
         # may lag, and would then let a node through that the budget has no room for.
@@ -53,6 +55,7 @@ class Drivers:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._pods.run())
+            tasks.create_task(self._budgets.cache.run())
             await self._pods.synced.wait()
             await self._loop.run()
 
@@ -76,6 +79,7 @@ class Drivers:
             todo = changes(view, self._around(name))
             await self._write(view, todo)
         await self._report(view, todo.conditions)
+        await self._budgets.reconcile(name, view.driver, in_use=todo.in_use)
         if todo.plan.evict:
             return _EVICT_AGAIN_SECONDS
         return todo.plan.delay or (FRESH_SECONDS if openshift else None)
@@ -171,6 +175,10 @@ class Drivers:
         if pod := self._pods.get(key):
             self._pod_nodes[key] = pod.spec.node_name
         self._loop.add(self._pod_nodes[key] if pod else self._pod_nodes.pop(key))
+
+    def _budget_changed(self, key: str) -> None:
+        if pod := self._pods.get(key):
+            self._loop.add(pod.spec.node_name)
 
 
 def _rolls(record: Record | None) -> Record | None:

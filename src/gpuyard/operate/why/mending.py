@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuyard.api import gpunode, names
-from gpuyard.api.driver import DRIVER_ROLLOUT
+from gpuyard.api.driver import DRIVER_ROLLOUT, UPGRADE_TAINT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED, GpuNodeStatus, GpuStatus
 from gpuyard.api.policy import PolicySpec
 from gpuyard.errors import GpuyardError
@@ -15,7 +15,7 @@ from gpuyard.model.offer import offer
 from gpuyard.model.policy import layout_name
 from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
-from gpuyard.model.workload import CORDON, Workload, is_device
+from gpuyard.model.workload import Workload, is_device
 from gpuyard.operate import fleet
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod, PodStatus
@@ -35,13 +35,12 @@ def mended(node: NodeReport, spec: PolicySpec, pod: Workload) -> NodeReport:
     real = node.node
     devices = Counter({r: n for r, n in amounts(real.status.allocatable).items() if is_device(r)})
     devices |= _devices(node, status, spec, pod)
-    changing = node.failing(DRIVER_ROLLOUT) is not None
-    passing = (*_DOWN, CORDON.key) if changing else _DOWN
+    passing = (*_DOWN, UPGRADE_TAINT)
     up = replace(
         real,
         spec=objects.NodeSpec(
             taints=tuple(each for each in real.spec.taints if each.key not in passing),
-            unschedulable=real.spec.unschedulable and not changing,
+            unschedulable=real.spec.unschedulable,
         ),
         status=replace(
             real.status,

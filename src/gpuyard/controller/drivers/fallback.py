@@ -1,0 +1,33 @@
+"""Falls back from an image tag with the system's major version to the one with its minor version.
+
+NVIDIA tags newer drivers `rhel9`, and older ones only `rhel9.4`. Only a pull shows which exists.
+The Node's annotation lists the references that the node has failed to pull.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from gpuyard.api.driver import UNPULLED
+from gpuyard.controller.drivers.progress import OurPod
+from gpuyard.kube.objects import Node
+from gpuyard.kube.workloads import seconds_of
+
+# The first pull may have failed only because the registry was away, so the tags take turns.
+RETRY_SECONDS = 300
+
+
+def unpulled(
+    node: Node, choices: Iterable[Sequence[str]], pods: Sequence[OurPod], now: float
+) -> frozenset[str]:
+    """The references to pass over. `choices` has, for each driver in play, its references."""
+    known = node.metadata.annotations.get(UNPULLED, "").split(",")
+    failing = {pod.unpulled_image: pod for pod in pods}
+    found = set()
+    for preferred, fallback in (each for each in choices if len(each) == 2):
+        if pod := failing.get(fallback):
+            passed_over = now - seconds_of(pod.metadata.creation_timestamp) < RETRY_SECONDS
+            passed_over = passed_over and preferred in known
+        else:
+            passed_over = preferred in known or preferred in failing
+        if passed_over:
+            found.add(preferred)
+    return frozenset(found)
