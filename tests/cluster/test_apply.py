@@ -148,12 +148,12 @@ SMALL = "nvidia.com/mig-1g.10gb"
 
 @pytest.fixture
 def workload(cluster):
-    """Makes workloads that ask for one device, and deletes them afterwards."""
+    """Makes workloads that ask for devices, and deletes them afterwards."""
     made = []
 
-    def make(kind, name, resource=GPU, pool="inference", **pod_spec):
+    def make(kind, name, resource=GPU, pool="inference", gpus=1, **pod_spec):
         selector = {"nodeSelector": {"pool": pool}}
-        manifest = pod(None, resource=resource, spec=selector | pod_spec)
+        manifest = pod(None, gpus=gpus, resource=resource, spec=selector | pod_spec)
         template = {"metadata": {"labels": {"app": name}}, "spec": manifest["spec"]}
         if kind == "Job":
             manifest = {"apiVersion": "batch/v1", "spec": {"template": template}}
@@ -211,6 +211,13 @@ def test_a_selector_on_a_label_that_sharing_changes_is_a_loss(cluster, workload)
     workload("Deployment", "by-product", nodeSelector={"nvidia.com/gpu.product": "Tesla-T4"})
     found = lost(cluster, policy("shared", "small", sharing=SHARED))
     assert found == {"Deployment by-product": (["t4"], 0)}
+
+
+def test_limit_one_is_a_loss_for_a_container_that_asks_for_two(cluster, workload):
+    workload("Deployment", "one", pool="small")
+    workload("Deployment", "two", pool="small", gpus=2)
+    found = lost(cluster, policy("shared", "small", sharing=[SHARED[0] | {"limitOne": True}]))
+    assert found == {"Deployment two": (["t4"], 0)}
 
 
 def test_a_pool_with_no_nodes_counts_too(cluster, workload):

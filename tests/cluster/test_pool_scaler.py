@@ -106,6 +106,9 @@ def test_slices_replicas_and_on_demand_each_buy_exactly_the_nodes_needed(cluster
     assert runs_on(cluster, create(cluster, "any", SMALL)) == nodes_of(cluster, "any")[0]
     assert sizes(cluster, "any") == [1]
 
+    # A user's pods keep their node even if they carry the label of gpuyard's placeholders.
+    cluster.sandbox.kubectl("label", "pods", *pods[:3], f"{names.PLACEHOLDER_LABEL}=mine")
+
     # Of two nodes, the one that still runs a pod stays.
     edit(cluster, "cut", idleTimeout="1s")
     edit(cluster, "shared", idleTimeout="1s")

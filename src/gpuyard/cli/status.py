@@ -60,23 +60,33 @@ def _as_json(report: NodeReport) -> dict[str, object]:
 def draw(reports: Sequence[NodeReport], found: Sequence[GpuPool] = ()) -> Iterator[Text]:
     bars: dict[object, Text] = {}
     for report in reports:
-        yield from _heading(report)
-        # The agent words maintenance as it does a change of driver.
-        said = {RELEASED.message} if report.spec.maintenance else set()
-        for note, style in _notes(report):
-            if note not in said:
-                said.add(note)
-                yield from wrapped(note, 2, style)
-        for gpu, card in zip(report.status.gpus, hardware_of(report.status).cards, strict=True):
-            yield _row(report, gpu, card.gpu, bars)
-            if gpu.state != "Ready" and gpu.message not in said:
-                yield from wrapped(f"{gpu.reason}: {gpu.message}", _INDENT, _STATES[gpu.state][1])
-            yield from _devices(report, gpu)
+        try:
+            yield from _node(report, bars)
+        except Exception as error:
+            # The node's agent writes the report, and one bad report must not hide the other nodes.
+            yield from wrapped(
+                f"The rest of this GpuNode cannot be shown: {error!r:.200}", 2, "red"
+            )
         yield Text()
     for pool in found:
         yield from pool_report.state(pool, time.time())
         yield Text()
     yield from wrapped(_total(reports))
+
+
+def _node(report: NodeReport, bars: dict[object, Text]) -> Iterator[Text]:
+    yield from _heading(report)
+    # The agent words maintenance as it does a change of driver.
+    said = {RELEASED.message} if report.spec.maintenance else set()
+    for note, style in _notes(report):
+        if note not in said:
+            said.add(note)
+            yield from wrapped(note, 2, style)
+    for gpu, card in zip(report.status.gpus, hardware_of(report.status).cards, strict=True):
+        yield _row(report, gpu, card.gpu, bars)
+        if gpu.state != "Ready" and gpu.message not in said:
+            yield from wrapped(f"{gpu.reason}: {gpu.message}", _INDENT, _STATES[gpu.state][1])
+        yield from _devices(report, gpu)
 
 
 def _heading(report: NodeReport) -> Iterator[Text]:

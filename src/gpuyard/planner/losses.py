@@ -11,6 +11,7 @@ from gpuyard.api.mig import Wanted
 from gpuyard.api.policy import PolicySpec
 from gpuyard.model.hardware import Hardware
 from gpuyard.model.policy import layout_name
+from gpuyard.model.units import limited_to_one
 from gpuyard.model.workload import Workload, is_device
 from gpuyard.planner.effect import cuts_on_demand, effect
 from gpuyard.planner.placement import Host, boards_of, check
@@ -27,7 +28,13 @@ def idle_host(
     """A node with no pods, and only the agent's labels. Raises GpuyardError if it would refuse."""
     offered = effect(hardware, spec, labels, on_demand)
     boards = boards_of(hardware, spec) if cuts_on_demand(spec, layout_name(spec, labels)) else ()
-    return Host(name=name, free=offered.allocatable, labels=offered.labels, boards=boards)
+    return Host(
+        name=name,
+        free=offered.allocatable,
+        labels=offered.labels,
+        boards=boards,
+        limit_one=limited_to_one(hardware, spec),
+    )
 
 
 def with_node_labels(before: Host, after: Host, labels: Mapping[str, str]) -> tuple[Host, Host]:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
+from gpuyard.cli import status
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.placeholders import MOST_PER_NODE, Placeholders
 from gpuyard.controller.rate_limit import TokenBucket
@@ -55,10 +56,10 @@ def arrive(cache, **fields):
 
 def cluster_of(**reports):
     cluster = Cluster(Api(), "image")
-    for name, status in reports.items():
+    for name, reported in reports.items():
         metadata = {"name": name, "labels": {names.LAYOUT_LABEL: "on-demand"}}
         arrive(cluster.nodes, metadata=metadata, status={"allocatable": {"pods": "9"}})
-        arrive(cluster.gpu_nodes, metadata={"name": name}, status=status)
+        arrive(cluster.gpu_nodes, metadata={"name": name}, status=reported)
     return cluster
 
 
@@ -134,6 +135,20 @@ def test_why_answers_from_the_other_nodes_and_names_the_one_left_out():
     answer = waiting.explain(causes.pod(SLICE), replace(causes.scene(good), nodes=[bad, good]))
     assert answer.reason == "Slicing"
     assert "broken" in answer.cause
+
+
+def test_status_goes_on_after_a_node_that_it_cannot_draw(monkeypatch):
+    bar = status.bar
+
+    def failing(gpu, *rest):
+        assert gpu.uuid != "GPU-bad"
+        return bar(gpu, *rest)
+
+    monkeypatch.setattr(status, "bar", failing)
+    reports = [replace(causes.node(), status=report(uuid)) for uuid in ("GPU-bad", "GPU-good")]
+    drawn = [line.plain for line in status.draw(reports)]
+    assert sum("cannot be shown" in line for line in drawn) == 1
+    assert sum("|1g.10gb|" in line for line in drawn) == 1
 
 
 def test_a_subscriber_that_raises_stops_neither_the_watch_nor_other_subscribers():

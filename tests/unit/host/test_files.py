@@ -1,6 +1,7 @@
 """Reading a machine's files: links, the driver, and the features of the rest."""
 
 import os
+import re
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from gpuyard.host.driver import find_driver, kernel_module
 from gpuyard.host.features import PREFIX, feature_labels, host_status
 from gpuyard.host.root import Root
+from gpuyard.install import agent_labels
 
 LIB = f"usr/lib/{os.uname().machine}-linux-gnu"
 
@@ -105,6 +107,7 @@ def test_features_are_spelled_as_nfd_spells_them(tmp_path):
             "usr/lib/os-release": '\ufeffID=ubuntu\r\n# ID=other\r\nVERSION_ID="22.04"\r\n',
         },
     )
+    assert all(re.search(agent_labels.PATTERN, key) for key in feature_labels(root))
     assert {key.removeprefix(PREFIX): value for key, value in feature_labels(root).items()} == {
         "pci-15b3.present": "true",
         "pci-15b3.sriov.capable": "true",
