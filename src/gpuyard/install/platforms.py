@@ -22,8 +22,9 @@ _RANCHER = (
     "GPU pods need no runtimeClassName."
 )
 NOTES: Mapping[Platform, str] = {
-    "eks": "On Amazon's NVIDIA images a pod that asks for no GPU can still see them all, if its "
-    "image sets NVIDIA_VISIBLE_DEVICES=all. That comes from the node's default runtime.",
+    "eks": "On Amazon's NVIDIA images a pod that asks for no GPU can see them all, if its image "
+    "sets NVIDIA_VISIBLE_DEVICES=all. `gpuyard pool create` sets up the node groups that it makes "
+    "so that no pod can. For other nodes, `gpuyard doctor` prints the change to make.",
     "k3s": _RANCHER,
     "rke2": _RANCHER,
 }

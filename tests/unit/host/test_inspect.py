@@ -106,3 +106,14 @@ async def test_a_cuda_check_that_hangs_fails_at_its_deadline():
         Machine(root).fault(0, "hang")
         problem = await check(Machine(root).uuids[0], environment, seconds=0.3)
     assert "did not finish" in problem.message
+
+
+@pytest.mark.parametrize(
+    ("driver", "reason"), [(None, "DriverMissing"), (Driver(loaded=False), "NouveauLoaded")]
+)
+def test_under_nouveau_only_a_host_with_no_driver_is_said_to_lack_one(driver, reason):
+    with scratch_machine(["t4"], driver=driver) as (root, environment):
+        Machine(root).load_module("nouveau")
+        problem = inspect(root, environment=environment).problem
+    assert problem.reason == reason
+    assert "gpuyard host prepare" in problem.message

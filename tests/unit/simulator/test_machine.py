@@ -172,3 +172,28 @@ def test_an_impossible_fault_is_refused(build, fault, said):
 def test_an_impossible_driver_is_refused(options):
     with pytest.raises(UsageError, match=repr(*options.values())):
         Driver(**options)
+
+
+def test_nouveau_keeps_nvidias_module_out_until_it_is_idle_and_unloaded(tmp_path):
+    machine = Machine.create(tmp_path, ["t4"], seed="node", driver=None)
+    machine.load_module("nouveau", users=1)
+    machine.install_driver()
+    assert module_version(machine) is None
+    with pytest.raises(GpuyardError, match="in use"):
+        machine.unload_module("nouveau")
+    machine.load_module("nouveau", users=0)
+    machine.unload_module("nouveau")
+    machine.install_driver()
+    assert module_version(machine) == "580.178.04"
+
+
+@pytest.mark.parametrize("holder", ["nvidia_fs", "gdrdrv"])
+def test_a_module_that_uses_nvidias_must_be_unloaded_first(tmp_path, holder):
+    machine = node(tmp_path)
+    machine.load_module(holder)
+    assert (view(machine, "/sys/module") / "nvidia/holders" / holder).is_dir()
+    with pytest.raises(GpuyardError, match=holder):
+        machine.remove_driver()
+    machine.unload_module(holder)
+    machine.remove_driver()
+    assert module_version(machine) is None
