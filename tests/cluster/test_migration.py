@@ -85,7 +85,7 @@ def cluster(start_sandbox):
 @pytest.fixture(scope="module")
 def old_pod(cluster):
     """It got its GPU from the other plugin, before gpuyard came."""
-    name = cluster.start(pod("a"))
+    name = cluster.start(pod("a", env=[{"name": "NVIDIA_GDRCOPY", "value": "enabled"}]))
     return name, cluster.container(name)
 
 
@@ -115,6 +115,13 @@ def test_install_finishes_and_says_where_it_stands_back(cluster, old_pod):
     result = install(cluster.sandbox)
     assert result.exit_code == 0, result.output
     assert "It stands back on a, b," in result.stdout
+
+
+def test_pods_that_rely_on_the_toolkits_variables_are_named(cluster, old_pod):
+    said = migrate(cluster, "--dry-run", "a", "b").splitlines()
+    (caution,) = (line for line in said if "NVIDIA_GDRCOPY" in line)
+    assert caution.startswith(f"a: default/{old_pod[0]} ")
+    assert "gdrcopy: true" in caution
 
 
 def test_nothing_changes_in_a_dry_run_or_if_one_name_is_wrong(cluster):

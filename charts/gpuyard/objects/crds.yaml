@@ -833,6 +833,34 @@
                     pattern: ^GPU-[0-9a-f-]{36}$
                   description: Indices or UUIDs of GPUs that are never offered or
                     cut.
+                extraDevices:
+                  type: object
+                  description: Device nodes that every container with a GPU gets,
+                    on the nodes that have them.
+                  properties:
+                    gdrcopy:
+                      type: boolean
+                      description: 'GDRCopy: /dev/gdrdrv.'
+                    gds:
+                      type: boolean
+                      description: 'GPUDirect Storage: /dev/nvidia-fs*, with /run/udev
+                        and /etc/cufile.json.'
+                    infiniband:
+                      type: boolean
+                      description: 'RDMA: /dev/infiniband/uverbs* and rdma_cm.'
+                    nvswitch:
+                      type: boolean
+                      description: /dev/nvidia-nvswitch*.
+                    imexChannels:
+                      type: array
+                      items:
+                        type: integer
+                        format: int64
+                        minimum: 0
+                        maximum: 2047
+                      maxItems: 64
+                      description: IMEX channels, for NVLink between nodes. Usually
+                        [0].
             status:
               type: object
               description: Written by the controller.

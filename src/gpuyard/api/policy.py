@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.api.meta import Conditions, Model, doc
 from gpuyard.api.schema import checked
 
@@ -168,6 +169,7 @@ class PolicySpec(Model, frozen=True, kw_only=True):
     exclude: Annotated[
         tuple[GpuReference, ...], doc("Indices or UUIDs of GPUs that are never offered or cut.")
     ] = ()
+    extra_devices: ExtraDevices = ExtraDevices()
 
 
 class PolicyStatus(Model, frozen=True, kw_only=True):

@@ -11,6 +11,7 @@ from gpuyard.cli.output import console
 from gpuyard.install import marks, migration, nodes
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
+from gpuyard.operate import extra_devices
 
 
 @click.command("migrate")
@@ -50,7 +51,8 @@ async def _move(client: Client, names: list[str], dry_run: bool, timeout: int) -
         changes = [migration.handover(node) for node, _ in found]
         for (node, report), labels in zip(found, changes, strict=True):
             _show(node, labels)
-            for caution in migration.cautions(node, report):
+            lacking = await extra_devices.cautions(client, report)
+            for caution in (*migration.cautions(node, report), *lacking):
                 _say(f"{node.name}: {caution}")
             if dry_run:
                 _say(f"{node.name}: the agent would then replace NVIDIA's labels about the GPUs")

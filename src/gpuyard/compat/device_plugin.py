@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
+from gpuyard.api.extra_devices import ExtraDevices, ImexChannels
 from gpuyard.api.policy import MOST_REPLICAS, MOST_RULES, PolicySpec, Sharing, Strategy
 from gpuyard.compat import reasons
 from gpuyard.compat.settings import Settings
@@ -22,11 +23,20 @@ class Flags(msgspec.Struct, frozen=True):
 
     strategy: Strategy | None = None
     allocation: Allocation | None = None
+    gdrcopy: bool | None = None
+    gds: bool | None = None
+    mofed: bool | None = None
+
+    def extra_devices(self) -> ExtraDevices:
+        return ExtraDevices(
+            gdrcopy=bool(self.gdrcopy), gds=bool(self.gds), infiniband=bool(self.mofed)
+        )
 
 
 class Config(msgspec.Struct, frozen=True):
     strategy: Strategy | None = None
     sharing: tuple[Sharing, ...] = ()
+    extra_devices: ExtraDevices = ExtraDevices()
 
 
 def config(settings: Settings, flags: Flags) -> Config:
@@ -42,16 +52,22 @@ def config(settings: Settings, flags: Flags) -> Config:
         if rules:
             sharing.warn("timeSlicing", why="NVIDIA's plugin ignores it beside mps.")
         rules = ()
+    devices = ExtraDevices(
+        gdrcopy=bool(_flag(settings, ("flags", "gdrcopyEnabled"), bool, flags.gdrcopy)),
+        gds=bool(_flag(settings, ("flags", "gdsEnabled"), bool, flags.gds)),
+        infiniband=bool(_flag(settings, ("flags", "mofedEnabled"), bool, flags.mofed)),
+        imex_channels=settings.take("imex", "channelIDs", of=ImexChannels, default=()),
+    )
     settings.close(reasons.CONFIG)
-    return Config(strategy, rules)
+    return Config(strategy, rules, devices)
 
 
-def _flag(settings: Settings, path: tuple[str, ...], of: Any, outer: str | None) -> Any:
+def _flag(settings: Settings, path: tuple[str, ...], of: Any, outer: object) -> Any:
     inner = settings.take(*path, of=of)
-    if outer and inner and outer != inner:
+    if outer is not None and inner is not None and outer != inner:
         why = f"the policy has {outer}: the plugin is started with that, which wins over its file."
         settings.warn(*path, why=why)
-    return outer or inner
+    return inner if outer is None else outer
 
 
 def _time_slicing(settings: Settings, packed: bool) -> tuple[Sharing, ...]:

@@ -70,6 +70,7 @@ def translate(documents: Iterable[Document]) -> Imported:
                 driver=driver.settings,
                 mig=replace(mig, strategy=config.strategy or stack.strategy or mig.strategy),
                 sharing=config.sharing,
+                extra_devices=config.extra_devices,
             )
     if ledger.mistakes:
         raise InvalidFileError(ledger.mistakes)
@@ -154,7 +155,7 @@ def _layouts(chosen: Files | None, stack: Stack, ledger: Ledger) -> mig_parted.L
 
 def _configs(chosen: Files | None, stack: Stack, ledger: Ledger) -> dict[str, Config]:
     """By the label's value, with "" for nodes that have no label."""
-    empty = Config(stack.flags.strategy)
+    empty = Config(stack.flags.strategy, extra_devices=stack.flags.extra_devices())
     if not chosen:
         return {"": empty}
     configs = {

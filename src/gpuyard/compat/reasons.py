@@ -13,7 +13,10 @@ def _needless(text: str, patterns: str) -> dict[str, Reason]:
 
 _ROOT = "if the driver is in no usual place, give `gpuyard install --driver-root`."
 _INJECTION = "gpuyard picks CDI or mounts for each node's runtime; spec.injection overrides it."
-_GPU_DIRECT = "gpuyard does not set up GPUDirect RDMA, GPUDirect Storage or GDRCopy."
+_GPU_DIRECT = (
+    "gpuyard loads no modules for GPUDirect RDMA, GPUDirect Storage or GDRCopy. Install them with "
+    "a driver on the host; spec.extraDevices gives their device nodes to pods."
+)
 _LABELS = "the agent writes the node labels itself."
 _PODS = "it is about NVIDIA's own pods, which gpuyard does not run."
 _PULL = "give gpuyard's own with `gpuyard install --image-pull-secret`."
@@ -21,8 +24,7 @@ _RETRIES = "the agent reports a missing driver, and tries again."
 
 CONFIG = {
     **_matters(_ROOT, "flags.nvidiaDriverRoot flags.nvidiaDevRoot"),
-    **_matters(_GPU_DIRECT, "flags.gdsEnabled flags.mofedEnabled flags.gdrcopyEnabled"),
-    **_matters("gpuyard does not offer IMEX channels.", "imex"),
+    **_matters("a node without IMEX channels still offers its GPUs.", "imex.required"),
     **_matters(
         "NVIDIA's plugin ignores it and shares every device, and so does the policy. "
         "To make it count, set `gpus` on the sharing rule.",
@@ -46,7 +48,6 @@ CONFIG = {
 
 PLUGIN_CHART = {
     **_matters(_ROOT, "nvidiaDriverRoot nvidiaDevRoot"),
-    **_matters(_GPU_DIRECT, "gdsEnabled mofedEnabled gdrcopyEnabled"),
     **_matters("the agent runs on every node that has an NVIDIA card.", "affinity"),
     **_needless(_INJECTION, "compatWithCPUManager device*Strategy cdi runtimeClassName"),
     **_needless(_LABELS, "gfd nfd"),

@@ -47,7 +47,12 @@ def plugin_chart(settings: Settings) -> Stack:
     data = config.at("map") if config.take("map", of=dict[str, Any]) else None
     _check_enabled(settings)
     stack = Stack(
-        flags=Flags(settings.take("migStrategy", of=Strategy)),
+        flags=Flags(
+            settings.take("migStrategy", of=Strategy),
+            gdrcopy=settings.take("gdrcopyEnabled", of=bool),
+            gds=settings.take("gdsEnabled", of=bool),
+            mofed=settings.take("mofedEnabled", of=bool),
+        ),
         strategy="none",
         selector=selector(settings),
         driver=_HOST,
@@ -69,10 +74,16 @@ def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> St
     driver, reads_nvidia_drivers = _driver(settings.under("driver"), chart, has_nvidia_drivers)
     _check_enabled(settings)
     _check_layouts(manager)
+    # With GPUDirect Storage, the operator has the plugin pass on the InfiniBand nodes too.
+    gds = settings.peek("gds", "enabled", of=bool) or None
     stack = Stack(
         flags=Flags(
             plugin.take_env("MIG_STRATEGY", of=Strategy) or strategy,
             plugin.take_env("SHARED_DEVICES_ALLOCATION_POLICY", of=Allocation),
+            # Only looked at, so that the warning about their kernel modules is still given.
+            gdrcopy=settings.peek("gdrcopy", "enabled", of=bool) or None,
+            gds=gds,
+            mofed=gds,
         ),
         strategy="single",
         driver=driver,

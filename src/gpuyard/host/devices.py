@@ -17,6 +17,7 @@ from gpuyard.host.root import Root, link
 from gpuyard.model.hardware import Card, Gpu, Problem
 
 _CAPABILITY = "nvidia-caps/nvidia-cap"
+_OPEN_NODES = "/run/gpuyard/dev"
 _CONTROL_MINOR = 255
 _MODESET_MINOR = 254
 _MODPROBE_SECONDS = 30
@@ -92,6 +93,28 @@ def make_nodes(root: Root, dev: Path, nodes: Nodes) -> None:
         by_number = dev / f"char/{major}:{minor}"
         if not by_number.exists():
             link(by_number, f"../{name}")
+
+
+def open_to_all(root: Root, path: str) -> str:
+    """`path`, or a copy of that node if only some users may open it, as is usual in /dev/dri.
+
+    A container's node gets the owner and mode of the one that kubelet names, and a device plugin
+    cannot add groups to a container. The copies are in a folder that only root can enter.
+    """
+    if not root.locate(path).is_char_device():
+        return path
+    status = root.locate(path).stat()
+    needed = stat.S_IROTH if _CAPABILITY in path else stat.S_IROTH | stat.S_IWOTH
+    if status.st_mode & needed == needed:
+        return path
+    folder = root.locate(_OPEN_NODES)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    copy = folder / path.removeprefix("/dev/").replace("/", "_")
+    if not (copy.is_char_device() and copy.stat().st_rdev == status.st_rdev):
+        copy.unlink(missing_ok=True)
+        os.mknod(copy, stat.S_IFCHR, status.st_rdev)
+    copy.chmod(0o666)
+    return f"{_OPEN_NODES}/{copy.name}"
 
 
 def common_nodes(root: Root) -> tuple[str, ...]:

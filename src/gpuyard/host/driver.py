@@ -183,7 +183,7 @@ def _libraries_at_fixed_paths(
 ) -> dict[str, str]:
     """Further paths in a container at which one of `libraries` has to be."""
     directories = library_directories(platform.machine())
-    found = {}
+    found: dict[str, str] = {}
     if allocator := libraries.get(f"libnvidia-allocator.so.{version}"):
         found |= {f"{each}/gbm/nvidia-drm_gbm.so": allocator for each in directories}
     # Not in Debian's folder, where an image with Mesa has this name as a link to Mesa's library.

@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.api.policy import DriverSettings, Sharing, Upgrade
 from gpuyard.cli.main import main
 from gpuyard.compat import documents, policies, writing
@@ -66,6 +67,26 @@ def run(read):
 def test_each_stack_keeps_its_own_defaults(run, text, strategy, source):
     spec = winner(run(a=text), {})
     assert (spec.mig.strategy, spec.driver.source) == (strategy, source)
+
+
+@pytest.mark.parametrize(
+    ("text", "granted", "warned"),
+    [
+        ("toolkit: {enabled: true}", {}, set()),
+        ("gds: {enabled: true}", {"gds": True, "infiniband": True}, {"gds"}),
+        ("gdrcopy: {enabled: true}", {"gdrcopy": True}, {"gdrcopy"}),
+        ("mofedEnabled: true\ngdsEnabled: false", {"infiniband": True}, set()),
+        (
+            "flags: {gdrcopyEnabled: true}\nimex: {channelIDs: [0], required: true}",
+            {"gdrcopy": True, "imex_channels": (0,)},
+            {"imex.required"},
+        ),
+    ],
+)
+def test_devices_that_the_plugin_passed_on_are_granted(run, text, granted, warned):
+    result = run(a=text)
+    assert winner(result, {}).extra_devices == ExtraDevices(**granted)
+    assert warnings(result).keys() == warned
 
 
 def test_the_operators_strategy_wins_over_a_configs(run):

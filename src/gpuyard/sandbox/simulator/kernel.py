@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from .store import Store
 
 # Linux keeps 60 to 63 for local use. A node with NVIDIA's own 195 would open a real card.
-GPU_MAJOR, UVM_MAJOR, CAPS_MAJOR = 60, 61, 62
+GPU_MAJOR, UVM_MAJOR, CAPS_MAJOR, DRM_MAJOR = 60, 61, 62, 63
 
 # Modules that use NVIDIA's, and so keep it from being unloaded.
 HOLDERS = ("nvidia_fs", "gdrdrv")
+# It brings nvidia_modeset along, and both go when the driver is replaced.
+DRM = "nvidia_drm"
 
 _LINK = "-> "
 _DRIVER = "proc/driver/nvidia"
@@ -34,6 +36,12 @@ def publish(store: Store, state: State, *, uvm: bool | None = None) -> None:
         for card in state["cards"]:
             if card["driven"]:
                 files |= _card(card, module)
+        if DRM in state["other_modules"]:
+            files["sys/module/nvidia_modeset/refcnt"] = "1\n"
+            for card in state["cards"]:
+                for name, minor in drm_minors(card).items():
+                    path = f"sys/bus/pci/devices/{card['address']}/drm/{name}/dev"
+                    files[path] = f"{DRM_MAJOR}:{minor}\n"
     _sync(store.directory, files)
 
 
@@ -119,6 +127,12 @@ def _card(card: Card, module: Module) -> dict[str, str]:
             path = f"{mig}/gi{instance['id']}/ci{compute['id']}/access"
             files[path] = _capability(minor + 1 + compute["id"])
     return files
+
+
+def drm_minors(card: Card) -> dict[str, int]:
+    """The card's nodes in /dev/dri, by name."""
+    primary, render = card["minor"], 128 + card["minor"]
+    return {f"card{primary}": primary, f"renderD{render}": render} if card["driven"] else {}
 
 
 def instance_minor(gpu_minor: int, instance: int) -> int:

@@ -130,8 +130,8 @@ class Machine:
             self._set_files(state, None)
 
     def load_module(self, name: str, *, users: int = 0) -> None:
-        """Load nouveau, nvidia_fs or gdrdrv until the next boot, or change its count of users."""
-        if name not in (known := ("nouveau", *kernel.HOLDERS)):
+        """Load nouveau, nvidia_drm, nvidia_fs or gdrdrv until the next boot, or set its users."""
+        if name not in (known := ("nouveau", kernel.DRM, *kernel.HOLDERS)):
             raise UsageError(f"The module {name!r} is not simulated.", f"Use {', '.join(known)}.")
         with self._store.edit() as state:
             if name == "nouveau" and state["module"]:
@@ -140,6 +140,7 @@ class Machine:
                 raise GpuyardError(f"{name} needs NVIDIA's module.", "Install a driver first.")
             state["other_modules"][name] = users
             kernel.publish(self._store, state)
+            nodes.follow_modules(self.root, state)
 
     def unload_module(self, name: str) -> None:
         """Do what `rmmod` does to a module that `load_module` loaded."""
@@ -149,6 +150,7 @@ class Machine:
             if state["other_modules"].pop(name):
                 raise GpuyardError(f"Module {name} is in use.", "End its users first.")
             kernel.publish(self._store, state)
+            nodes.follow_modules(self.root, state)
 
     def fault(self, gpu: int, kind: str, code: int | None = None) -> None:
         """Inject one of `faults.KINDS`: `xid` with its code, `lost` and so on, or `clear` them."""
@@ -279,6 +281,8 @@ class Machine:
             raise GpuyardError(f"Module nvidia is in use by {holders[0]}.", "Unload that first.")
         if "nouveau" in state["other_modules"]:
             module = None  # It finds no card that is free.
+        state["other_modules"].pop(kernel.DRM, None)
+        nodes.follow_modules(self.root, state)
         nodes.remove(self.root)
         for card in state["cards"]:
             flavours = models.load(card["model"])["modules"]

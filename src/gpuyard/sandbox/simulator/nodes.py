@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .schema import State
 
 _MAJORS = (kernel.GPU_MAJOR, kernel.UVM_MAJOR, kernel.CAPS_MAJOR)
+_VIDEO_GROUP = 44
 
 
 def _directory(root: Path, driver_root: str) -> Path:
@@ -36,6 +37,35 @@ def create(root: Path, state: State) -> None:
         except PermissionError:
             return
         (directory / name).chmod(0o666)
+
+
+def follow_modules(root: Path, state: State) -> None:
+    """Give the modules that were loaded by hand their nodes, as udev does, and remove others'."""
+    if state["scratch"]:
+        return
+    dev, loaded = _directory(root, "/"), state["other_modules"]
+    # The simulator has one major to spare, which GDRCopy shares.
+    minors = {"gdrdrv": 255} if "gdrdrv" in loaded else {}
+    links = {}
+    for card in state["cards"] if kernel.DRM in loaded else ():
+        for name, minor in kernel.drm_minors(card).items():
+            minors[f"dri/{name}"] = minor
+            kind = "card" if name.startswith("card") else "render"
+            links[f"dri/by-path/pci-{card['address']}-{kind}"] = f"../{name}"
+    for path in [*dev.glob("dri/by-path/*"), *dev.glob("dri/*"), dev / "gdrdrv"]:
+        simulated = path.is_char_device() and os.major(path.stat().st_rdev) == kernel.DRM_MAJOR
+        if simulated and str(path.relative_to(dev)) not in minors | links:
+            path.unlink()
+    for name, minor in minors.items():
+        if not (path := dev / name).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            os.mknod(path, stat.S_IFCHR, os.makedev(kernel.DRM_MAJOR, minor))
+            os.chown(path, 0, 0 if name == "gdrdrv" else _VIDEO_GROUP)
+            path.chmod(0o666 if name == "gdrdrv" else 0o660)
+    for name, target in links.items():
+        if not (path := dev / name).is_symlink():
+            path.parent.mkdir(exist_ok=True)
+            path.symlink_to(target)
 
 
 def remove(root: Path) -> None:
