@@ -8,7 +8,7 @@ from gpuyard.api.driver import DRIVER_ROLLOUT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
 from gpuyard.kube.client import Client
 from gpuyard.operate import fleet, scene
-from gpuyard.operate.doctor import findings, pools, runtime
+from gpuyard.operate.doctor import admission, findings, pools, runtime
 from gpuyard.operate.doctor.findings import Check, Finding
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
@@ -34,7 +34,7 @@ _IN_ORDER = (
 
 async def examine(client: Client) -> list[Check]:
     try:
-        return examine_scene(await scene.read(client))
+        return examine_scene(await scene.read(client, with_failed=True))
     except fleet.NotInstalled as error:
         return findings.checks(
             {"Agents": [Finding("NotInstalled", error.message, error.next_step)]}
@@ -64,7 +64,7 @@ def examine_scene(now: Scene) -> list[Check]:
                 *(found for node in heard for found in _layout(node, now)),
             ],
             "Pools": pools.examine(now),
-            "Pods": [*_forgetful_pods(now), *_waiting_pods(now)],
+            "Pods": [*_forgetful_pods(now), *_waiting_pods(now), *admission.examine(now)],
         }
     )
 
