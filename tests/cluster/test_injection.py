@@ -6,59 +6,30 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.sandbox import cache, images, libraries, programs
+from gpuyard.sandbox import images, programs
 from gpuyard.sandbox.cluster import NodeSpec
-from gpuyard.sandbox.programs import catalog, conda
 from gpuyard.sandbox.simulator.machine import Driver
+from tests.cluster import loaders
 from tests.cluster.helpers import BINARIES, Cluster, eventually, pod
+from tests.cluster.loaders import FIND_LIBCUDA, LOCKED_DOWN
 from tests.commands import as_json, findings
 
-SYSROOT = "x86_64-conda-linux-gnu/sysroot/lib64"
-# AlmaLinux 8's glibc: a real Red Hat loader, which looks in /usr/lib64 and nowhere else.
-RED_HAT_GLIBC = catalog.Pin(
-    name="sysroot_linux-64",
-    version="2.28",
-    build="h4ee821c_9",
-    platform="noarch",
-    size=24008591,
-    sha256="c47299fe37aebb0fcf674b3be588e67e4afb86225be4b0d452c7eb75c086b851",
-    files=(f"{SYSROOT}/ld-2.28.so", f"{SYSROOT}/libc-2.28.so"),
-)
 IMAGE_ENV = {"PATH": images.PATH, "LD_LIBRARY_PATH": "/opt/app", "NVIDIA_VISIBLE_DEVICES": "all"}
-LOCKED_DOWN = {
-    "runAsUser": 1000,
-    "runAsNonRoot": True,
-    "readOnlyRootFilesystem": True,
-    "allowPrivilegeEscalation": False,
-    "capabilities": {"drop": ["ALL"]},
-}
-FIND_LIBCUDA = "LD_PRELOAD=libcuda.so.1 /ld.so --list /libc.so"
 
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
-    """Two images that differ in their loader, each with a CUDA image's environment."""
-    fetched = cache.entry(
-        "tests", "glibc-2.28", lambda into: conda.fetch([RED_HAT_GLIBC], into, lambda *_: None)
-    )
-    ours = {
-        Path(at).name: file.resolve() for at, file in libraries.closure([Path("/bin/sh")]).items()
-    }
-    loaders = {
-        "red-hat": [fetched / file for file in RED_HAT_GLIBC.files],
-        "debian": [ours["ld-linux-x86-64.so.2"], ours["libc.so.6"]],
-    }
-    base = images.busybox_layer(programs.ensure(BINARIES)) | {
-        "/etc/ld.so.cache": images.File(b"own")
-    }
+    """Two images that differ in their loader, and a CUDA image with an old libcuda in its cache."""
+    base, red_hat = images.busybox_layer(programs.ensure(BINARIES)), loaders.red_hat_loader()
     path = tmp_path_factory.mktemp("images") / "styles.tar"
     images.write_archive(
         path,
-        *(
-            images.Image(
-                f"test.local/{style}:1", [base | {"/ld.so": ld, "/libc.so": libc}], env=IMAGE_ENV
-            )
-            for style, (ld, libc) in loaders.items()
+        images.Image("test.local/red-hat:1", [base, red_hat], env=IMAGE_ENV),
+        images.Image("test.local/debian:1", [base, loaders.own_loader()], env=IMAGE_ENV),
+        images.Image(
+            "test.local/cuda:1",
+            [base, red_hat, loaders.compat_in_cache("580.95.05")],
+            env=IMAGE_ENV | {"LD_LIBRARY_PATH": loaders.CUDA_SEARCH_PATH},
         ),
     )
     return path
@@ -103,14 +74,22 @@ def oci_spec(cluster, name):
 def test_the_images_own_loader_finds_the_driver_for_a_locked_down_user(cluster, style, directory):
     if style == "debian" and not Path("/etc/debian_version").exists():
         pytest.skip("the Debian-style image is made from this machine's loader")
+    if cluster.report("gpu")["injection"] == "cdi":
+        directory = "/usr/lib64"  # The hook's cache names this one for every loader.
     name = cluster.start(pod("gpu", image=f"test.local/{style}:1", securityContext=LOCKED_DOWN))
     assert f"libcuda.so.1 => {directory}/libcuda.so.1" in cluster.shell(name, FIND_LIBCUDA)
     assert cluster.shell(name, "nvidia-smi -L").count("GPU-") == 1
-    assert cluster.shell(name, "cat /etc/ld.so.cache") == "own"
     environment = dict(line.split("=", 1) for line in cluster.shell(name, "env").splitlines())
     assert environment["LD_LIBRARY_PATH"] == "/opt/app"
     assert environment["NVIDIA_VISIBLE_DEVICES"] == "void"
     cluster.shell(name, f"test -e {environment['TRITON_LIBCUDA_PATH']}/libcuda.so")
+
+
+def test_the_driver_wins_over_an_older_libcuda_in_a_cuda_images_cache(cluster):
+    manifest = pod("gpu", FIND_LIBCUDA, image="test.local/cuda:1", securityContext=LOCKED_DOWN)
+    by_mode = {"cdi": "/usr/lib64", "mounts": "/usr/local/nvidia/lib64"}
+    directory = by_mode[cluster.report("gpu")["injection"]]
+    assert f"libcuda.so.1 => {directory}/libcuda.so.1" in cluster.run(manifest)
 
 
 @pytest.mark.parametrize("limits", [{}, {"nvidia.com/gpu": "0"}])
@@ -149,7 +128,6 @@ def test_devices_are_declared_to_the_runtime_and_linked_for_systemd(cluster):
             Path(path).name,
             os.makedev(major, minor),
         )
-    assert not spec.get("hooks")
 
 
 def test_the_runtime_is_neither_edited_nor_restarted(cluster):
@@ -190,8 +168,9 @@ def test_the_runtimes_config_is_reported_and_an_edit_counts_only_after_a_restart
 
 def test_a_container_restarts_with_its_gpu_while_no_agent_runs(cluster):
     always = {"restartPolicy": "Always"}
-    name = cluster.start(pod("gpu", spec=always))
-    held = cluster.shell(name, "nvidia-smi -L")
+    name = cluster.start(pod("gpu", image="test.local/cuda:1", spec=always))
+    look = f"nvidia-smi -L; {FIND_LIBCUDA} | grep -o '/.*/libcuda.so.1'"
+    held = cluster.shell(name, look)
     cluster.sandbox.kubectl("-n", "gpuyard-system", "delete", "daemonset", "gpuyard-agent")
     eventually(lambda: cluster.agent("gpu") is None)
     assert cluster.allocatable("gpu") == 0
@@ -199,4 +178,4 @@ def test_a_container_restarts_with_its_gpu_while_no_agent_runs(cluster):
     cluster.sandbox.kubectl("exec", name, "--", "kill", "1", check=False)
 
     eventually(lambda: (now := cluster.container(name))[2] and "running" in now[1])
-    assert cluster.shell(name, "nvidia-smi -L") == held
+    assert cluster.shell(name, look) == held

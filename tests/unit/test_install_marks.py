@@ -109,6 +109,8 @@ def test_cleaning_follows_no_link_and_waits_for_the_agent(tmp_path):
     plugins = "var/lib/kubelet/device-plugins"
     theirs = ["run/cdi/nvidia.json", f"{plugins}/nvidia-gpu.sock", "data/kept"]
     ours = ["run/cdi/gpuyard.json", f"{plugins}/gpuyard-gpu.sock", "run/gpuyard/agent.lock"]
+    ours += ["opt/gpuyard-cdi-hook/1/bin/python3", "home/kubernetes/bin/gpuyard-cdi-hook/1/lib"]
+    theirs += ["opt/gpuyard/bin/gpuyard"]
     for name in theirs + ours:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()

@@ -470,6 +470,18 @@
                           type: string
                           description: The config, if any, under which that handler
                             obeys NVIDIA_VISIBLE_DEVICES.
+                    cdiHook:
+                      type: object
+                      description: The CDI hook, which puts the driver in each GPU
+                        container's ld.so.cache.
+                      properties:
+                        directory:
+                          type: string
+                          description: Where it is installed on the node.
+                        failure:
+                          type: string
+                          description: Why the node goes without it.
+                      nullable: true
                     subscriptionFiles:
                       type: array
                       items:

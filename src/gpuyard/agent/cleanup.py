@@ -7,13 +7,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard.agent.injection import CDI_SPEC
 from gpuyard.agent.state import LOCK
 from gpuyard.errors import GpuyardError
+from gpuyard.host.node_paths import NODE_PATHS
 from gpuyard.host.root import Root
 from gpuyard.kubelet import directories
-
-_PATHS = (CDI_SPEC, "/var/lib/gpuyard", "/run/gpuyard")
 
 
 def clean(root: Root) -> None:
@@ -25,7 +23,7 @@ def clean(root: Root) -> None:
             raise GpuyardError("An agent is still running on this node.") from None
     for socket in directories.find(root.locate, "device-plugins").glob("gpuyard-*.sock"):
         socket.unlink()
-    for name in _PATHS:
+    for name in NODE_PATHS:
         # The last part is not followed: where it is a link, what it leads to is not ours.
         folder, last = os.path.split(name)
         _remove(root.locate(folder) / last)

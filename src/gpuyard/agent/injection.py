@@ -1,26 +1,43 @@
-"""Gets GPUs into containers, through CDI or through plain devices and mounts. No hook runs."""
+"""Gets GPUs into containers, through CDI or through plain devices and mounts."""
 
 import os
 import platform
+import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from gpuyard import hook
+from gpuyard.agent.cdi_hook import InstalledHook
 from gpuyard.api.names import GROUP
 from gpuyard.api.runtime import CdiState
 from gpuyard.host.devices import card_nodes, common_nodes
 from gpuyard.host.driver import DriverFiles
+from gpuyard.host.node_paths import CDI_SPEC
 from gpuyard.host.root import Root, link, write_atomically
 from gpuyard.kubelet import deviceplugin_pb2 as pb
-from gpuyard.model.container import ENVIRONMENT, Edits, Mount, Needs, library_directories
+from gpuyard.model.container import (
+    CUDA_IMAGE_SEARCH_PATH,
+    ENVIRONMENT,
+    LIBRARY_DIRECTORY,
+    Edits,
+    Hook,
+    Mount,
+    Needs,
+    library_directories,
+)
 from gpuyard.model.hardware import Card
 
 Mode = Literal["cdi", "mounts"]
 
 CDI_KIND = f"{GROUP}/gpu"
-CDI_SPEC = "/run/cdi/gpuyard.json"
 LINKS = "/run/gpuyard/driver"
+# A folder of links that lead, in a container, to the driver's libraries.
+_SEARCH_PATH_LINKS = "/run/gpuyard/lib64"
+# NVIDIA supports forward compatibility on its professional cards. On these, CUDA gives error 804.
+_CONSUMER_CARD = re.compile("GeForce|TITAN")
 
 
 def choose_mode(wanted: str, cdi: CdiState) -> Mode:
@@ -46,6 +63,28 @@ def describe(root: Root, files: DriverFiles, cards: Sequence[Card]) -> Needs:
     )
 
 
+def with_hook(
+    needs: Needs, installed: InstalledHook, files: DriverFiles, cards: Sequence[Card]
+) -> Needs:
+    """`needs` with the hook that puts the driver's libraries in the image's ld.so.cache."""
+    consumer = any(card.gpu and _CONSUMER_CARD.search(card.gpu.name) for card in cards)
+    arguments = hook.arguments(
+        files.version, LIBRARY_DIRECTORY, sorted(files.libraries), allow_compat=not consumer
+    )
+    hooks = (Hook((*installed.command, *arguments), installed.environment),)
+    return replace(needs, common=replace(needs.common, hooks=hooks))
+
+
+def with_search_path(needs: Needs) -> Needs:
+    """`needs` with what mounts alone can do against an older libcuda in the image's ld.so.cache.
+
+    LD_LIBRARY_PATH goes before the cache, so this would also defeat the hook's choice of a newer
+    forward-compatibility library. It is for containers that get no hook.
+    """
+    mounts = (*needs.common.mounts, Mount(_SEARCH_PATH_LINKS, CUDA_IMAGE_SEARCH_PATH))
+    return replace(needs, common=replace(needs.common, mounts=mounts))
+
+
 def cdi_spec(needs: Needs) -> dict[str, Any]:
     def edits(of: Edits) -> dict[str, Any]:
         options = ["ro", "nosuid", "nodev", "rbind", "rprivate"]
@@ -55,6 +94,15 @@ def cdi_spec(needs: Needs) -> dict[str, Any]:
             "mounts": [
                 {"hostPath": m.host_path, "containerPath": m.container_path, "options": options}
                 for m in of.mounts
+            ],
+            "hooks": [
+                {
+                    "hookName": "createContainer",
+                    "path": each.command[0],
+                    "args": each.command,
+                    "env": each.environment,
+                }
+                for each in of.hooks
             ],
         }
         return {key: value for key, value in parts.items() if value}
@@ -74,15 +122,21 @@ class Injection:
         self._needs = Needs(Edits(), {})
         self._common = pb.ContainerAllocateResponse()
 
-    def prepare(self, files: DriverFiles, cards: Sequence[Card]) -> None:
+    def prepare(
+        self, files: DriverFiles, cards: Sequence[Card], installed: InstalledHook | None = None
+    ) -> None:
         """Put on the node what the cards and their slices need. Call it before they are offered.
 
         Both modes are prepared, because kubelet replays a container's first answer at each of
         its restarts, whatever the mode is by then.
         """
-        needs = describe(self._root, files, cards)
+        basic = describe(self._root, files, cards)
+        needs = for_cdi = with_search_path(basic)
+        if installed and installed.command:
+            for_cdi = with_hook(basic, installed, files, cards)
+        self._link_search_path(files)
         if needs.devices:
-            spec = msgspec.json.format(msgspec.json.encode(cdi_spec(needs)))
+            spec = msgspec.json.format(msgspec.json.encode(cdi_spec(for_cdi)))
             write_atomically(self._root.locate(CDI_SPEC), spec)
         # A replayed answer may name files that an upgrade has removed, and the runtime creates
         # a missing source as a directory. Through these links it cannot do that in /usr/lib.
@@ -97,6 +151,11 @@ class Injection:
                 container_path=mount.container_path,
                 read_only=True,
             )
+
+    def _link_search_path(self, files: DriverFiles) -> None:
+        folder = self._root.locate(_SEARCH_PATH_LINKS)
+        for name in files.libraries:
+            link(folder / name, f"{LIBRARY_DIRECTORY}/{name}")
 
     def answer(self, uuids: Sequence[str]) -> pb.ContainerAllocateResponse:
         # The environment is in the reply with CDI too. Should the runtime drop the CDI devices, an

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from gpuyard.agent import progress, state
 from gpuyard.agent.books import Books
 from gpuyard.agent.capacity import LINGER_SECONDS, Capacity
+from gpuyard.agent.cdi_hook import CdiHookInstaller, InstalledHook
 from gpuyard.agent.cluster import Cluster
 from gpuyard.agent.discovery import Discovery
 from gpuyard.agent.health import Health
@@ -76,7 +77,7 @@ class Agent:
         self._status: GpuNodeStatus | None = None
         self._features, self._host = feature_labels(root), host_status(root)
         self._sockets = directories.find(root.locate, "device-plugins")
-        self._prepared: Hardware | None = None
+        self._prepared: tuple[Hardware, InstalledHook | None] | None = None
         self._started = self._stopped = False
         self._unsaved = ""
         self._timings = Timings()
@@ -92,6 +93,7 @@ class Agent:
         self._reboot = Reboot(root, self._state, wake)
         self._validation = Validation(self._scanner.nvml, self._books, self._state, wake)
         self._runtime = Runtime(root, self._cluster, wake)
+        self._hook = CdiHookInstaller(root, wake)
         self._injection = Injection(root)
         self._requested_injection = settings.injection
         self._supply = Supply()
@@ -108,11 +110,13 @@ class Agent:
             tasks.create_task(self._cluster.run())
             await self._cluster.synced_or_away()
             await self._runtime.refresh()
-            self._mind_others()
+            if not self._mind_others() and self._state.cards and self._runtime.status.cdi == "on":
+                self._hook.request()  # After a restart, it is tested while the GPUs are scanned.
             tasks.create_task(self._plugins.run())
             for part in (
                 self._discovery,
                 self._runtime,
+                self._hook,
                 self._books,
                 self._health,
                 self._slicing,
@@ -213,7 +217,7 @@ class Agent:
         hardware = self._validation.review(hardware, doomed | excluded)
         offered = offer(hardware, spec, doomed)
 
-        if not self._plugins.standing_back:
+        if not (self._plugins.standing_back or self._hook.pending):
             self._serve(hardware, () if self._reboot.wanted else offered.devices)
         # Before kubelet hears of anything, so that no later agent checks a device that is out.
         unsaved = state.save(self._settings.root, self._state)
@@ -258,12 +262,19 @@ class Agent:
         self._requested_injection = self._settings.injection if injection == "auto" else injection
         self._injection.mode = choose_mode(self._requested_injection, self._runtime.status.cdi)
         self._plugins.links = self._discovery.links
-        if self._scanner.files and not hardware.problem and hardware is not self._prepared:
+        if not self._scanner.files or hardware.problem:
+            return hardware
+        if self._injection.mode == "cdi":
+            self._hook.request()
+        # Until the hook is tested, containers start by the spec that the last agent wrote.
+        hook, prepared = self._hook.outcome, self._prepared
+        current = prepared and prepared[0] is hardware and prepared[1] is hook
+        if not (current or self._hook.pending):
             try:
-                self._injection.prepare(self._scanner.files, hardware.cards)
+                self._injection.prepare(self._scanner.files, hardware.cards, hook)
             except (OSError, GpuyardError) as error:
                 return hardware.failed(problems.not_prepared(error))
-            self._prepared = hardware
+            self._prepared = hardware, hook
         return hardware
 
     def _serve(self, hardware: Hardware, target: Sequence[Device]) -> None:
@@ -308,7 +319,9 @@ class Agent:
         host = with_runtime(self._host, self._runtime.status)
         return replace(
             node_status(hardware, intent, proofs, verdicts, workloads, unserved),
-            host=with_subscription(host, self._settings.root),
+            host=replace(
+                with_subscription(host, self._settings.root), cdi_hook=self._hook.status()
+            ),
             layout=layout,
             resources={} if self._plugins.standing_back else dict(served),
             withdrawals=self._supply.withdrawals,
@@ -322,6 +335,6 @@ class Agent:
             troubles.append(self._books.trouble)
         if trouble := next(filter(None, troubles), None):
             return Problem("KubeletUnreachable", trouble)
-        if self._capacity.settled:
+        if self._capacity.settled and not self._hook.pending:
             return None
         return Problem("Registering", "Kubelet has not confirmed the devices yet.", passing=True)

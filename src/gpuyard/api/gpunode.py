@@ -14,7 +14,7 @@ from gpuyard.api.mig import (
     Profile,
     Wanted,
 )
-from gpuyard.api.runtime import RuntimeStatus
+from gpuyard.api.runtime import CdiHookStatus, RuntimeStatus
 from gpuyard.api.schema import bounded
 
 DRIVER_READY = "DriverReady"
@@ -82,6 +82,7 @@ class HostStatus(Model, frozen=True, kw_only=True):
         str, doc("The file, if any, whose default runtime gives GPUs to pods that ask for none.")
     ] = ""
     runtime: RuntimeStatus = RuntimeStatus()
+    cdi_hook: CdiHookStatus | None = None
     subscription_files: Annotated[
         Annotated[tuple[str, ...], bounded(maxItems=16)] | None,
         doc("The paths of RHEL's or SUSE's subscription that the host has."),

@@ -23,3 +23,10 @@ class RuntimeStatus(Model, frozen=True, kw_only=True):
     leaking_toolkit_config: Annotated[
         str, doc("The config, if any, under which that handler obeys NVIDIA_VISIBLE_DEVICES.")
     ] = ""
+
+
+class CdiHookStatus(Model, frozen=True, kw_only=True):
+    """The CDI hook, which puts the driver in each GPU container's ld.so.cache."""
+
+    directory: Annotated[str, doc("Where it is installed on the node.")] = ""
+    failure: Annotated[str, doc("Why the node goes without it.")] = ""

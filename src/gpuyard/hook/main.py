@@ -18,13 +18,6 @@ SELF_TEST_PASSED = "passed"
 _DEADLINE_SECONDS = 10
 
 
-def arguments(
-    driver_version: str, directory: str, names: list[str], *, allow_compat: bool
-) -> list[str]:
-    """The hook's arguments for a driver whose libraries, `names`, are mounted in `directory`."""
-    return [driver_version, "compat" if allow_compat else "no-compat", directory, *names]
-
-
 def main() -> None:
     """Exits with 0 whatever happens, since any other status would fail the container."""
     signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
@@ -35,6 +28,7 @@ def main() -> None:
 
 
 def _prepare_container() -> None:
+    """The arguments are those of `gpuyard.hook.arguments`."""
     driver_version, compat, directory, *names = sys.argv[1:]
     bundle = json.loads(sys.stdin.read())["bundle"]
     with open(f"{bundle}/config.json", encoding="utf-8") as file:

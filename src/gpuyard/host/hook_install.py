@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpuyard.hook.main import SELF_TEST, SELF_TEST_PASSED
 from gpuyard.host import hook_bundle
-from gpuyard.host.hook_places import CDI_SPEC, PLACES
+from gpuyard.host.node_paths import CDI_SPEC, HOOK_PLACES
 from gpuyard.host.root import Root
 
 _SHELL = "/bin/sh"
@@ -37,7 +37,7 @@ def install(root: Root) -> str:
     files = hook_bundle.sources()
     version = hook_bundle.version(files)
     reasons = []
-    for place in PLACES:
+    for place in HOOK_PLACES:
         if not root.locate(place.base).is_dir():
             continue
         try:
@@ -114,7 +114,7 @@ def _self_test_failure(root: Root, directory: str) -> str:
 def _remove_unused_versions(root: Root, version: str) -> None:
     """The version in the CDI spec stays, as containers start with it until the spec is replaced."""
     spec = root.read(CDI_SPEC)
-    for place in PLACES:
+    for place in HOOK_PLACES:
         folder = root.resolve(place.path)
         for name in root.names(folder):
             if name != version and f"{place.path}/{name}/" not in spec:
@@ -127,8 +127,10 @@ def main(root: Root) -> None:
         directory = install(root)
     except NotInstalled as error:
         print(json.dumps({"failure": str(error)}))
-    else:
-        print(json.dumps({"directory": directory, "command": command(root, directory)}))
+        return
+    environment = [f"{name}={value}" for name, value in hook_bundle.ENVIRONMENT.items()]
+    outcome = {"command": command(root, directory), "environment": environment}
+    print(json.dumps({"directory": directory, **outcome}))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
+from gpuyard.host.node_paths import NODE_PATHS
 from gpuyard.install import inventory, nodes
 from gpuyard.install.marks import Node
 from gpuyard.install.parts import NAME_LABEL, Manifest
@@ -19,7 +20,7 @@ from gpuyard.model.words import some
 from gpuyard.model.workload import is_gpu_resource
 
 _CLEANUP = "gpuyard-cleanup"
-_BY_HAND = "rm -r /var/lib/gpuyard /run/gpuyard /run/cdi/gpuyard.json"
+_BY_HAND = f"rm -rf {' '.join(NODE_PATHS)}"
 # Kubelet remembers a plugin for five minutes, and reports every ten seconds.
 _FORGET_SECONDS = 360
 _REPORT_SECONDS = 12

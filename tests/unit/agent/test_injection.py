@@ -6,9 +6,11 @@ import pytest
 from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT7
 
-from gpuyard.agent.injection import CDI_SPEC, Injection, choose_mode
+from gpuyard.agent.cdi_hook import InstalledHook
+from gpuyard.agent.injection import Injection, choose_mode
 from gpuyard.api.runtime import CdiState
 from gpuyard.host.driver import find_driver
+from gpuyard.host.node_paths import CDI_SPEC
 from gpuyard.host.root import Root
 from gpuyard.model import catalog
 from gpuyard.sandbox.simulator.loader import scratch_machine
@@ -19,6 +21,9 @@ from gpuyard.sandbox.simulator.loader import scratch_machine
 )
 def test_cdi_is_never_chosen_where_it_may_have_been_turned_off(wanted, with_cdi):
     assert {cdi for cdi in get_args(CdiState) if choose_mode(wanted, cdi) == "cdi"} == with_cdi
+
+
+HOOK = InstalledHook("/hook", ("/hook/run",), ("LC_ALL=C",))
 
 
 @pytest.fixture
@@ -36,7 +41,9 @@ def test_the_spec_fits_the_cdi_schema(shared, prepared):
         json.loads((folder / f"{n}.json").read_text()) for n in ("schema", "defs")
     )
     registry = Registry().with_resource("defs.json", Resource(definitions, DRAFT7))
-    spec = json.loads((prepared[0] / CDI_SPEC).read_text())
+    root, injection, _ = prepared
+    injection.prepare(find_driver(root.path), [catalog.card("t4")], HOOK)
+    spec = json.loads((root / CDI_SPEC).read_text())
     assert list(jsonschema.Draft7Validator(schema, registry=registry).iter_errors(spec)) == []
 
 
@@ -53,3 +60,23 @@ def test_both_modes_give_a_container_the_same_things(prepared):
     assert {f"{name}={value}" for name, value in plain.envs.items()} == set(common["env"])
     injection.mode = "cdi"
     assert injection.answer([uuid]).envs == plain.envs
+
+
+@pytest.mark.parametrize(
+    ("installed", "has_hook"), [(HOOK, True), (InstalledHook(failure="noexec"), False)]
+)
+def test_the_spec_has_either_the_hook_or_the_cuda_images_search_path(prepared, installed, has_hook):
+    root, injection, uuid = prepared
+    injection.prepare(find_driver(root.path), [catalog.card("t4")], installed)
+    edits = json.loads((root / CDI_SPEC).read_text())["containerEdits"]
+    assert [each["env"] for each in edits.get("hooks", ())] == [["LC_ALL=C"]] * has_hook
+    assert ("/usr/local/nvidia/lib64" in {m["containerPath"] for m in edits["mounts"]}) != has_hook
+    assert "/usr/local/nvidia/lib64" in {m.container_path for m in injection.answer([uuid]).mounts}
+
+
+@pytest.mark.parametrize(("model", "compat"), [("t4", "compat"), ("gtx-1080-ti", "no-compat")])
+def test_forward_compatibility_is_only_for_professional_cards(prepared, model, compat):
+    root, injection, _ = prepared
+    injection.prepare(find_driver(root.path), [catalog.card(model)], HOOK)
+    (hook,) = json.loads((root / CDI_SPEC).read_text())["containerEdits"]["hooks"]
+    assert hook["args"][:3] == ["/hook/run", "580.178.04", compat]

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from gpuyard.hook import ldcache, main
+from gpuyard.hook import arguments, ldcache
 from gpuyard.host import hook_bundle
 from tests.cuda_images import COMPAT, LDCONFIG, build_cache, compat_folder, library, listed
 from tests.cuda_images import write_files as write
@@ -40,7 +40,7 @@ def run(command, root):
         config = {"root": {"path": "rootfs"}, "linux": linux}
         (root.parent / "config.json").write_text(json.dumps(config))
         return subprocess.run(
-            [*command, *main.arguments(VERSION, "/usr/lib64", NAMES, allow_compat=allow_compat)],
+            [*command, *arguments(VERSION, "/usr/lib64", NAMES, allow_compat=allow_compat)],
             input=state or json.dumps({"bundle": str(root.parent)}),
             env=hook_bundle.ENVIRONMENT,
             cwd=root,

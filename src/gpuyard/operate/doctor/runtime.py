@@ -9,10 +9,11 @@ from gpuyard.api.runtime import RuntimeStatus
 from gpuyard.host.runtime.reader import OBEYS_VARIABLE
 from gpuyard.operate.doctor.findings import Finding
 
-_WITHOUT_CDI = (
-    "Pods get their GPUs as plain mounts, with no hook to put the driver in the image's "
-    "ld.so.cache: `ldconfig -p` misses it, and CUDA forward compatibility stays off."
+_WITHOUT_HOOK = (
+    "Without the hook, the driver is not in a container's ld.so.cache: `ldconfig -p` misses it, "
+    "an older libcuda there can give CUDA error 803, and forward compatibility stays off."
 )
+_WITHOUT_CDI = f"Pods get their GPUs as plain mounts, which cannot carry a hook. {_WITHOUT_HOOK}"
 
 
 def examine(host: HostStatus, *where: str, requested: str = "auto") -> Iterator[Finding]:
@@ -21,6 +22,15 @@ def examine(host: HostStatus, *where: str, requested: str = "auto") -> Iterator[
         yield _default_runtime(host, where)
     if host.runtime.name and host.runtime.cdi != "on" and requested != "mounts":
         yield _no_cdi(host, where, forced=requested == "cdi")
+    if host.cdi_hook and host.cdi_hook.failure:
+        yield Finding(
+            "CdiHookUnavailable",
+            f"The CDI hook cannot run on the node: {host.cdi_hook.failure}. {_WITHOUT_HOOK}",
+            "Let the node execute programs from /var/lib/gpuyard or /opt. The agent tries again "
+            "every ten minutes.",
+            where,
+            problem=False,
+        )
 
 
 def _default_runtime(host: HostStatus, where: tuple[str, ...]) -> Finding:

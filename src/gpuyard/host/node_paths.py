@@ -1,0 +1,31 @@
+"""Where the agent puts files on a node."""
+
+from typing import NamedTuple
+
+CDI_SPEC = "/run/cdi/gpuyard.json"
+
+
+class HookPlace(NamedTuple):
+    """A directory for the CDI hook's versions, which is tried only on nodes that have `base`."""
+
+    base: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return f"{self.base}/{self.name}"
+
+
+# Hardened nodes mount /var and /run with noexec. GKE's Container-Optimized OS has no writable /opt.
+_FALLBACKS = (
+    HookPlace("/home/kubernetes/bin", "gpuyard-cdi-hook"),
+    HookPlace("/opt", "gpuyard-cdi-hook"),
+)
+# In order of preference.
+HOOK_PLACES = (
+    HookPlace("/var/lib", "gpuyard/cdi-hook"),
+    HookPlace("/run", "gpuyard/cdi-hook"),
+    *_FALLBACKS,
+)
+# What uninstalling removes, in order: the spec goes before the hook that it names.
+NODE_PATHS = (CDI_SPEC, "/var/lib/gpuyard", "/run/gpuyard", *(it.path for it in _FALLBACKS))
