@@ -35,7 +35,9 @@ from gpuyard.agent.validation import Validation
 from gpuyard.agent.wake import Wake
 from gpuyard.agent.withdrawal import Supply
 from gpuyard.api import names
+from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.api.gpunode import DRIVER_READY, GpuNodeSpec, GpuNodeStatus
+from gpuyard.api.policy import PolicySpec
 from gpuyard.errors import GpuyardError
 from gpuyard.host import reslice
 from gpuyard.host.features import feature_labels, host_status, with_runtime
@@ -77,7 +79,7 @@ class Agent:
         self._status: GpuNodeStatus | None = None
         self._features, self._host = feature_labels(root), host_status(root)
         self._sockets = directories.find(root.locate, "device-plugins")
-        self._prepared: tuple[Hardware, InstalledHook | None] | None = None
+        self._prepared: tuple[Hardware, InstalledHook | None, ExtraDevices] | None = None
         self._started = self._stopped = False
         self._unsaved = ""
         self._timings = Timings()
@@ -206,7 +208,7 @@ class Agent:
             hardware = seen.failed(problems.RELEASING if why == problems.RELEASED else why)
         intent = self._decide(hardware)
         spec, workloads = intent.policy.spec, self._books.workloads()
-        hardware = self._prepare(hardware, spec.injection)
+        hardware = self._prepare(hardware, spec)
         hardware = self._health.review(hardware, self._state.spec)
 
         doomed = self._slicing.review(
@@ -258,7 +260,9 @@ class Agent:
         remembered.policy, remembered.layout = intent.policy, intent.layout
         return intent
 
-    def _prepare(self, hardware: Hardware, injection: str) -> Hardware:
+    def _prepare(self, hardware: Hardware, spec: PolicySpec) -> Hardware:
+        injection, extra = spec.injection, spec.extra_devices
+        self._injection.runtime = self._runtime.status.name
         self._requested_injection = self._settings.injection if injection == "auto" else injection
         self._injection.mode = choose_mode(self._requested_injection, self._runtime.status.cdi)
         self._plugins.links = self._discovery.links
@@ -268,13 +272,13 @@ class Agent:
             self._hook.request()
         # Until the hook is tested, containers start by the spec that the last agent wrote.
         hook, prepared = self._hook.outcome, self._prepared
-        current = prepared and prepared[0] is hardware and prepared[1] is hook
+        current = prepared and prepared[0] is hardware and prepared[1:] == (hook, extra)
         if not (current or self._hook.pending):
             try:
-                self._injection.prepare(self._scanner.files, hardware.cards, hook)
+                self._injection.prepare(self._scanner.files, hardware.cards, hook, extra)
             except (OSError, GpuyardError) as error:
                 return hardware.failed(problems.not_prepared(error))
-            self._prepared = hardware, hook
+            self._prepared = hardware, hook, extra
         return hardware
 
     def _serve(self, hardware: Hardware, target: Sequence[Device]) -> None:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 from gpuyard.api.meta import Model, doc
 
 CdiState = Literal["on", "off", "awaiting-restart", "unsupported", "unknown"]
+# The NVIDIA Container Toolkit's setting under which any image can ask for GPUs by a variable.
+OBEYS_VARIABLE = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 
 
 class RuntimeStatus(Model, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gpuyard.api.runtime import CdiState, RuntimeStatus
+from gpuyard.api.runtime import OBEYS_VARIABLE, CdiState, RuntimeStatus
 from gpuyard.host.root import Root
 from gpuyard.host.runtime import config as configs
 from gpuyard.host.runtime import daemons
@@ -31,7 +31,6 @@ _SPEC_DIRECTORIES = {"/run/cdi", "/var/run/cdi"}
 # The first release that takes CDI devices from kubelet's CRI field.
 _FIRST_WITH_CDI = {"containerd": (1, 7, 2), "cri-o": (1, 28, 0)}
 _TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
-OBEYS_VARIABLE = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 # A process's start is known to a clock tick, and k3s writes the config just before it.
 _CLOCK_SLACK_SECONDS = 0.05
 

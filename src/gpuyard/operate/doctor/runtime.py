@@ -5,8 +5,7 @@ import posixpath
 from collections.abc import Iterator
 
 from gpuyard.api.gpunode import HostStatus
-from gpuyard.api.runtime import RuntimeStatus
-from gpuyard.host.runtime.reader import OBEYS_VARIABLE
+from gpuyard.api.runtime import OBEYS_VARIABLE, RuntimeStatus
 from gpuyard.operate.doctor.findings import Finding
 
 _WITHOUT_HOOK = (
