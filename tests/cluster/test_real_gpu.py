@@ -6,17 +6,22 @@ driver in it. The Python that runs the tests, with PyTorch, Triton and JAX, is m
 
 import importlib.util
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from gpuyard.hook import forward_compatibility
+from gpuyard.hook.container_root import ContainerRoot
 from gpuyard.host.driver import find_driver
 from gpuyard.host.inspection import inspect
 from gpuyard.sandbox import images, programs
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import BINARIES, Cluster, eventually, pod
+from tests.cluster.loaders import CUDA_SEARCH_PATH
+from tests.cuda_images import COMPAT, LDCONFIG, build_cache
 
 pytestmark = [
     pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs a real NVIDIA GPU"),
@@ -24,6 +29,8 @@ pytestmark = [
 ]
 
 IMAGE = "test.local/frameworks:1"
+COMPAT_IMAGE = "test.local/compat-in-cache:1"
+needs_compat = pytest.mark.skipif(not Path(COMPAT).is_dir(), reason=f"needs {COMPAT}")
 PYTHON = sorted({sys.prefix, sys.base_prefix} - {"/usr"})
 USER = {"runAsUser": 1000, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
 
@@ -50,10 +57,56 @@ import jax, jax.numpy as jnp
 y = jax.jit(lambda x: (x + x).sum())(jnp.arange(1024.))
 print("jax", jax.__version__, y.device.device_kind, int(y))
 """
+LIBCUDA = """
+import ctypes, ctypes.util
+print(ctypes.CDLL("libcuda.so.1").cuInit(0), ctypes.util.find_library("cuda"))
+"""
+VULKAN = """
+from ctypes import *
+vulkan = CDLL("libvulkan.so.1")
+instance, count, devices = c_void_p(), c_uint32(16), (c_void_p * 16)()
+create_info = create_string_buffer(b"\\1", 64)
+assert vulkan.vkCreateInstance(create_info, None, byref(instance)) == 0
+assert vulkan.vkEnumeratePhysicalDevices(instance, byref(count), devices) == 0
+for device in devices[: count.value]:
+    properties = create_string_buffer(4096)
+    vulkan.vkGetPhysicalDeviceProperties(c_void_p(device), properties)
+    print("vulkan", string_at(addressof(properties) + 20).decode())
+"""
+EGL = """
+from ctypes import *
+egl = CDLL("libEGL.so.1")
+egl.eglGetProcAddress.restype = c_void_p
+
+def function(name, result, *arguments):
+    return CFUNCTYPE(result, *arguments)(egl.eglGetProcAddress(name.encode()))
+
+PLATFORM_DEVICE, OPENGL_API, RENDERER = 0x313F, 0x30A2, 0x1F01
+count, devices = c_int(), (c_void_p * 16)()
+assert function("eglQueryDevicesEXT", c_int, c_int, c_void_p, c_void_p)(16, devices, byref(count))
+get_display = function("eglGetPlatformDisplayEXT", c_void_p, c_int, c_void_p, c_void_p)
+egl.eglCreateContext.restype = c_void_p
+for device in devices[: count.value]:
+    display = c_void_p(get_display(PLATFORM_DEVICE, device, None))
+    assert egl.eglInitialize(display, None, None) and egl.eglBindAPI(OPENGL_API)
+    context = c_void_p(egl.eglCreateContext(display, None, None, None))
+    assert egl.eglMakeCurrent(display, None, None, context)
+    print("egl", function("glGetString", c_char_p, c_int)(RENDERER).decode())
+"""
 
 
 @pytest.fixture(scope="module")
-def archive(tmp_path_factory):
+def compat_root(tmp_path_factory):
+    """The machine's compat folder, with the cache that `ldconfig` makes of it, as vLLM's has."""
+    root = tmp_path_factory.mktemp("compat")
+    if Path(COMPAT).is_dir():
+        shutil.copytree(COMPAT, root / COMPAT.lstrip("/"), symlinks=True)
+        build_cache(root, COMPAT)
+    return root
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory, compat_root):
     """Triton compiles its launcher with gcc, which needs the headers and libraries beside it."""
     driver = set(find_driver(Path("/")).paths())
     multiarch = f"{platform.machine()}-linux-gnu"
@@ -76,8 +129,20 @@ def archive(tmp_path_factory):
     env = {"PATH": images.PATH, "NVIDIA_VISIBLE_DEVICES": "all", "HOME": "/tmp", "USER": "user"}
     base = images.busybox_layer(programs.ensure(BINARIES))
     path = tmp_path_factory.mktemp("images") / "frameworks.tar"
-    images.write_archive(path, images.Image(IMAGE, [base | layer], env=env))
+    images.write_layer(lower := path.with_name("layer.tar"), base | layer)
+    compat = {f"/{it.name}": it for it in compat_root.iterdir()} | {"/sbin/ldconfig": ldconfig()}
+    images.write_archive(
+        path,
+        images.Image(IMAGE, [lower], env=env),
+        images.Image(COMPAT_IMAGE, [lower, compat], env=env),
+    )
     return path
+
+
+def ldconfig():
+    """The program itself. Ubuntu's `ldconfig` is a script around it."""
+    real = Path(f"{LDCONFIG}.real")
+    return real if real.exists() else Path(LDCONFIG)
 
 
 @pytest.fixture(scope="module", params=["cdi", "mounts"])
@@ -97,15 +162,16 @@ def run(cluster, manifest):
     return printed
 
 
-def python_pod(source, **options):
+def python_pod(source, image=IMAGE, search_path=None, **options):
     folders = {f"python-{number}": path for number, path in enumerate(PYTHON)}
     volumes = [{"name": name, "hostPath": {"path": path}} for name, path in folders.items()]
     mounts = [{"name": name, "mountPath": path} for name, path in folders.items()]
+    variables = {"SOURCE": source, "LD_LIBRARY_PATH": search_path}
     return pod(
         "gpu",
         f'printf %s "$SOURCE" > /tmp/job.py && {sys.executable} /tmp/job.py',
-        image=IMAGE,
-        env=[{"name": "SOURCE", "value": source}],
+        image=image,
+        env=[{"name": name, "value": value} for name, value in variables.items() if value],
         securityContext=USER,
         volumeMounts=[*mounts, {"name": "tmp", "mountPath": "/tmp"}],
         spec={"volumes": [*volumes, {"name": "tmp", "emptyDir": {}}]},
@@ -136,6 +202,53 @@ def test_frameworks_compute_as_a_plain_user_on_a_read_only_root(cluster, name, s
         pytest.skip(f"{name} is not installed")
     product = cluster.report("gpu")["gpus"][0]["product"]
     assert f"{product} {1023 * 1024}" in run(cluster, python_pod(source))
+
+
+@needs_compat
+def test_pytorch_computes_in_an_image_with_a_compat_library_in_its_cache(cluster):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+    report = cluster.report("gpu")
+    with_hook = report["injection"] == "cdi"
+    # The hook needs no help from the image. Mounts alone need the search path of CUDA images.
+    manifest = python_pod(LIBCUDA + TORCH, COMPAT_IMAGE, None if with_hook else CUDA_SEARCH_PATH)
+    initialized, computed = run(cluster, manifest).splitlines()
+    assert initialized == "0 libcuda.so.1"
+    assert computed.endswith(f"{report['gpus'][0]['product']} {1023 * 1024}")
+    root = ContainerRoot("/")
+    too_old = not forward_compatibility.usable_libraries(root, report["driver"]["version"])
+    if too_old and not with_hook:
+        assert run(cluster, python_pod(LIBCUDA, COMPAT_IMAGE)).startswith("803 ")
+
+
+@needs_compat
+def test_the_branches_in_a_real_compat_librarys_note_are_read(compat_root):
+    root = ContainerRoot(str(compat_root))
+    branches = [
+        n for n in range(400, 700) if forward_compatibility.usable_libraries(root, f"{n}.1")
+    ]
+    print(f"\n{COMPAT} supports {branches}")
+    # A library whose note was missed would be taken for every lower branch.
+    assert 0 < len(branches) < 10
+
+
+@pytest.mark.parametrize(
+    ("loader", "source"), [("vulkan", VULKAN), ("EGL", EGL)], ids=["vulkan", "egl"]
+)
+def test_graphics_find_the_card(cluster, loader, source):
+    if not list(Path("/usr/lib").glob(f"*/lib{loader}.so.1")):
+        pytest.skip(f"the machine has no lib{loader}.so.1 to put in the image")
+    (found,) = run(cluster, python_pod(source)).splitlines()
+    assert cluster.report("gpu")["gpus"][0]["product"] in found
+
+
+def test_the_hook_keeps_the_libraries_from_making_device_nodes(cluster):
+    if cluster.report("gpu")["injection"] != "cdi":
+        pytest.skip("only CDI has the hook")
+    file = "/proc/driver/nvidia/params"
+    printed = run(cluster, pod("gpu", f"grep ModifyDeviceFiles {file}; echo > {file} || true"))
+    assert "ModifyDeviceFiles: 0" in printed
+    assert "Read-only file system" in printed or "ModifyDeviceFiles: 0" in Path(file).read_text()
 
 
 def test_a_pod_that_asks_for_no_gpu_sees_none(cluster):
