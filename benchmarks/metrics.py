@@ -1,40 +1,23 @@
 """The agent's metrics: a scrape of 56 held slices, and memory over many scrapes. Needs root."""
 
 import argparse
-import http.client
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.agent import agent_processes, cluster_of, pss_mib, remove_controller
 from benchmarks.report import Figure, median, show
 from gpuyard.api.names import AGENT_PORT
-from gpuyard.sandbox.cluster import NodeSpec, linux
+from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import eventually, pod
-from tests.exposition import scrape_agent
+from tests.exposition import connect, metrics_token, scrape_agent
 
 SLICE = "nvidia.com/mig-1g.10gb"
 
 
-def connect(pid):
-    """To the agent's port from inside its pod's network, so that no proxy is timed."""
-
-    def from_inside():
-        with linux.namespace(pid, "net") as network:
-            linux.setns(network, linux.NEWNET)
-        connection = http.client.HTTPConnection("127.0.0.1", AGENT_PORT)
-        connection.connect()
-        return connection
-
-    # Only this thread changes its namespace, and the socket stays where it was made.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(from_inside).result()
-
-
-def scrape_times(connection, count):
+def scrape_times(connection, token, count):
     times = []
     for _ in range(count):
         before = time.perf_counter()
-        connection.request("GET", "/metrics")
+        connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {token}"})
         reply = connection.getresponse()
         reply.read()
         times.append(1000 * (time.perf_counter() - before))
@@ -49,8 +32,10 @@ def hold_56_slices(cluster):
         cluster.start(pod("gpu", gpus=7, resource=SLICE))
 
     def held():
-        engines = scrape_agent(cluster, "gpu").find("DCGM_FI_PROF_GR_ENGINE_ACTIVE")
-        return sum(bool(each.labels["pod"]) for each in engines) == 56
+        scrape = scrape_agent(cluster, "gpu")
+        engines = scrape.find("DCGM_FI_PROF_GR_ENGINE_ACTIVE")
+        measured = sum("GPU_I_ID" in each.labels for each in engines)
+        return measured == len(scrape.find("gpuyard_pod_devices")) == 56
 
     eventually(held)
 
@@ -62,10 +47,11 @@ def measure(gpus="h100-80gb:8", scrapes=10_000):
             hold_56_slices(cluster)
         remove_controller(cluster)
         pids = agent_processes(cluster)
-        connection = connect(pids[0])
-        scrape_times(connection, 200)
+        # From inside the agent's pod, so that no proxy is timed.
+        connection, token = connect(pids[0], "127.0.0.1", AGENT_PORT), metrics_token(cluster)
+        scrape_times(connection, token, 200)
         before = pss_mib(pids)
-        times = scrape_times(connection, scrapes)
+        times = scrape_times(connection, token, scrapes)
         after = pss_mib(pids)
         connection.close()
         yield median("Scrape of the real GPU" if real else "Scrape of 56 slices", times, "ms", 25)

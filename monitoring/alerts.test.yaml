@@ -133,3 +133,18 @@ tests:
             exp_annotations:
               summary: GPU 1 of c has MIG on and offers nothing.
               description: Slices do not outlast a reboot. Name a layout, and they are cut at each boot.
+
+  - name: a job that sends no token, beside one that does
+    input_series:
+      - {series: 'gpuyard_scrape_authorized{job="old",Hostname="a"}', values: 0x20}
+      - {series: 'gpuyard_scrape_authorized{job="old",Hostname="b"}', values: 0x20}
+      - {series: 'gpuyard_scrape_authorized{job="new",Hostname="a"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: GpuMetricsScrapedWithoutToken, eval_time: 14m}
+      - alertname: GpuMetricsScrapedWithoutToken
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: info, job: old}
+            exp_annotations:
+              summary: The job old gets GPU metrics with no pod names.
+              description: Have it send the token of the Secret gpuyard-metrics in gpuyard-system.

@@ -83,3 +83,11 @@ groups:
         annotations:
           summary: The GPU metrics of {{ $labels.Hostname }} name no pods.
           description: Kubelet's pod-resources socket does not answer. The agent's log says why.
+
+      - alert: GpuMetricsScrapedWithoutToken
+        expr: count by (job) (gpuyard_scrape_authorized == 0)
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: The job {{ $labels.job }} gets GPU metrics with no pod names.
+          description: Have it send the token of the Secret gpuyard-metrics in gpuyard-system.

@@ -1,27 +1,30 @@
-"""A real Prometheus scrapes the agent and the controller, through the API server's proxy."""
+"""A real Prometheus scrapes the agent and the controller, from a pod's network."""
 
 import json
 import re
 import shutil
-import socket
 import subprocess
 import tempfile
 import urllib.parse
-import urllib.request
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+import yaml
+from click.testing import CliRunner
 
 from gpuyard.api import names
+from gpuyard.cli.main import main
 from gpuyard.kube import kinds
 from gpuyard.sandbox import cache, programs
-from gpuyard.sandbox.cluster import NodeSpec
+from gpuyard.sandbox.cluster import NodeSpec, network
 from gpuyard.sandbox.programs import apt
+from tests.chaos import outages
 from tests.cluster.helpers import Cluster, eventually, is_ready, pod
-from tests.exposition import proxy_path, scrape_agent
+from tests.exposition import connect, in_network_of, metrics_token
 
 MONITORING = Path(__file__).parents[2] / "monitoring"
+MANUAL = Path(__file__).parents[2] / "docs/metrics.md"
 SLICE = "nvidia.com/mig-1g.10gb"
 WHOLE, CUT, SHARED = 0, 1, 2
 POLICY = {
@@ -59,7 +62,10 @@ def promtool():
 @pytest.fixture(scope="module")
 def cluster(start_sandbox):
     node = NodeSpec("gpu", "h100-80gb:2+t4:1")
-    with start_sandbox(node, install=False) as sandbox, Cluster(sandbox) as cluster:
+    with (
+        start_sandbox(node, install=False, limit_critical_pods=True) as sandbox,
+        Cluster(sandbox) as cluster,
+    ):
         sandbox.node("gpu").machine.partition(CUT, ["1g.10gb"] * 7)
         sandbox.install()
         cluster.create(POLICY)
@@ -100,43 +106,56 @@ def pods(cluster):
 
 
 @pytest.fixture(scope="module")
-def query(cluster, pods, tmp_path_factory):
-    def controllers():
-        label = f"app.kubernetes.io/name={names.CONTROLLER}"
-        return list(filter(is_ready, cluster.api("list", kinds.POD, dict, labels=label)))
+def tenant(cluster, pods):
+    """A process in an ordinary pod's network."""
+    return cluster.processes_running(cluster.pod(pods["slice"]), ["sleep", "3600"])[0]
 
-    paths = [proxy_path(each, names.CONTROLLER_PORT) for each in eventually(controllers)]
-    paths.append(proxy_path(cluster.agent("gpu"), names.AGENT_PORT))
-    server = cluster.sandbox.connection().server.removeprefix("https://")
+
+def get(tenant, address, port, path, token=None):
+    with closing(connect(tenant, address, port)) as connection:
+        connection.request(
+            "GET", path, headers={"Authorization": f"Bearer {token}"} if token else {}
+        )
+        return connection.getresponse().read().decode()
+
+
+def documented_jobs(cluster, directory):
+    """The manual's scrape config, with the credentials that a pod would have mounted."""
+    (block,) = re.findall(r"```yaml\n(scrape_configs:.*?)```", MANUAL.read_text(), re.DOTALL)
+    agents, controller = jobs = yaml.safe_load(block)["scrape_configs"]
+    assert "authorization" not in controller
+    (directory / "token").write_text(metrics_token(cluster))
+    agents["authorization"]["credentials_file"] = str(directory / "token")
     pki = cluster.sandbox.kubeconfig.parent / "pki"
     files = {"ca_file": "ca.crt", "cert_file": "admin.crt", "key_file": "admin.key"}
-    job = {
-        "scheme": "https",
-        "tls_config": {option: str(pki / name) for option, name in files.items()},
-        "static_configs": [{"targets": [server]}],
-    }
+    for job in jobs:
+        job["kubernetes_sd_configs"][0] |= {
+            "api_server": f"https://{network.API_SERVICE}",
+            "tls_config": {option: str(pki / name) for option, name in files.items()},
+        }
+    return jobs
+
+
+@pytest.fixture(scope="module")
+def query(cluster, tenant, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("prometheus")
     config = {
         "global": {"scrape_interval": "1s"},
         "rule_files": [str(MONITORING / "alerts.yaml")],
-        "scrape_configs": [job | {"job_name": path, "metrics_path": path} for path in paths],
+        "scrape_configs": documented_jobs(cluster, directory),
     }
-    directory = tmp_path_factory.mktemp("prometheus")
     (directory / "prometheus.yml").write_text(json.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def query(expression):
-        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
-        with direct.open(url, timeout=30) as reply:
-            return json.load(reply)["data"]["result"]
+        path = f"/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        return json.loads(get(tenant, "127.0.0.1", 9090, path))["data"]["result"]
 
     def scraping():
-        with suppress(OSError):
-            return len(query("up == 1")) == len(paths)
+        with suppress(OSError, json.JSONDecodeError):
+            return len(query("up == 1")) == len(query("up")) == 2
 
-    command = [programs.tool("prometheus"), f"--web.listen-address={address}", "--log.level=warn"]
-    with subprocess.Popen(command, cwd=directory) as prometheus:
+    command = [programs.tool("prometheus"), "--log.level=warn"]
+    with in_network_of(tenant, lambda: subprocess.Popen(command, cwd=directory)) as prometheus:
         try:
             eventually(scraping)
             yield query
@@ -197,8 +216,82 @@ def test_an_applications_xid_is_counted_and_the_gpu_stays_healthy(query):
     expect(query, "gpuyard_gpu_healthy", "gpu", {"0": 1, "1": 1, "2": 1})
 
 
-def test_promtool_objects_only_to_the_names_that_dcgm_exporter_chose(cluster, query, promtool):
-    lines = scrape_agent(cluster, "gpu").text.splitlines(keepends=True)
+def test_a_tenants_pod_reads_the_devices_and_no_pods_name(cluster, pods, tenant, query):
+    expect(query, "count(gpuyard_pod_devices)", "pod", {None: len(pods)})
+    ours = cluster.api("list", kinds.POD, dict, namespace=names.NAMESPACE)
+    ports = {
+        each["status"]["podIP"]: each["spec"]["containers"][0]["ports"][0]["containerPort"]
+        for each in ours
+        if is_ready(each)
+    }
+    assert set(ports.values()) == {names.AGENT_PORT, names.CONTROLLER_PORT}
+    own_token = cluster.sandbox.kubectl("create", "token", "default").stdout.strip()
+    for token in None, own_token:
+        text = "".join(
+            get(tenant, address, port, path, token)
+            for address, port in ports.items()
+            for path in ("/metrics", "/readyz", "/healthz")
+        )
+        assert "DCGM_FI_DEV_GPU_UTIL{" in text
+        assert [name for name in (*pods.values(), "default", '"main"') if name in text] == []
+
+
+def test_the_api_server_refuses_the_metrics_token(cluster):
+    def authenticated(token):
+        head = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview"}
+        review = json.dumps(head | {"spec": {"token": token}})
+        answer = cluster.sandbox.kubectl("create", "-f-", "-ojson", stdin=review).stdout
+        return json.loads(answer)["status"].get("authenticated", False)
+
+    assert authenticated(cluster.sandbox.kubectl("create", "token", "default").stdout.strip())
+    assert not authenticated(metrics_token(cluster))
+
+
+def test_the_token_outlasts_an_upgrade_and_works_while_the_api_server_is_down(
+    cluster, pods, tenant
+):
+    token, address = metrics_token(cluster), cluster.agent("gpu")["status"]["podIP"]
+    cluster.sandbox.install()
+    assert metrics_token(cluster) == token
+    with outages.ControlPlane(cluster.sandbox).api_server_down():
+        assert cluster.sandbox.kubectl("get", "nodes", check=False).returncode
+        page = get(tenant, address, names.AGENT_PORT, "/metrics", token)
+    assert f'holder="default/{pods["whole"]}"' in page
+
+
+def test_top_names_the_pods_of_a_shared_gpu_or_gives_uids_to_who_may_not_list_pods(
+    cluster, pods, tmp_path
+):
+    def memory(kubeconfig):
+        done = CliRunner().invoke(main, ["top", "-o", "json", f"--kubeconfig={kubeconfig}"])
+        assert done.exit_code == 0, done.output
+        (node,) = json.loads(done.stdout)["nodes"]
+        return {each["pod"]: each["memoryMib"] for each in node["devices"][-1]["pods"]}
+
+    used, kubectl = {pods["large"]: 768, pods["small"]: 256}, cluster.sandbox.kubectl
+    named = {f"default/{name}": mib for name, mib in used.items()}
+    eventually(lambda: memory(cluster.sandbox.kubeconfig) == named)
+
+    read, here = "--verb=get,list", f"--namespace={names.NAMESPACE}"
+    kubectl("create", "clusterrole", "watcher", read, "--resource=nodes,gpunodes.gpuyard.io")
+    kubectl("create", "role", "watcher", read, here, "--resource=pods,pods/proxy")
+    kubectl("create", "serviceaccount", "watcher")
+    account = "--serviceaccount=default:watcher"
+    kubectl("create", "clusterrolebinding", "watcher", "--clusterrole=watcher", account)
+    kubectl("create", "rolebinding", "watcher", "--role=watcher", here, account)
+    config = json.loads(kubectl("config", "view", "--raw", "-ojson").stdout)
+    config["users"][0]["user"] = {"token": kubectl("create", "token", "watcher").stdout.strip()}
+    (tmp_path / "config").write_text(json.dumps(config))
+    by_uid = {cluster.pod(name)["metadata"]["uid"]: mib for name, mib in used.items()}
+    eventually(lambda: memory(tmp_path / "config") == by_uid)
+
+
+def test_promtool_objects_only_to_the_names_that_dcgm_exporter_chose(
+    cluster, tenant, query, promtool
+):
+    address = cluster.agent("gpu")["status"]["podIP"]
+    page = get(tenant, address, names.AGENT_PORT, "/metrics", metrics_token(cluster))
+    lines = page.splitlines(keepends=True)
     ours = "".join(line for line in lines if "DCGM_FI_" not in line)
     assert "gpuyard_pod_memory_bytes{" in ours
     checked = promtool("check", "metrics", stdin=ours)

@@ -28,6 +28,27 @@
 - apiVersion: v1
   kind: ServiceAccount
   metadata:
+    name: gpuyard-metrics
+    namespace: gpuyard-system
+    labels:
+      app.kubernetes.io/part-of: gpuyard
+      gpuyard.io/installed: gpuyard-metrics
+  automountServiceAccountToken: false
+- apiVersion: v1
+  kind: Secret
+  metadata:
+    name: gpuyard-metrics
+    namespace: gpuyard-system
+    labels:
+      app.kubernetes.io/part-of: gpuyard
+      gpuyard.io/installed: gpuyard-metrics
+      kubernetes.io/legacy-token-invalid-since: '1970-01-01'
+    annotations:
+      kubernetes.io/service-account.name: gpuyard-metrics
+  type: kubernetes.io/service-account-token
+- apiVersion: v1
+  kind: ServiceAccount
+  metadata:
     name: gpuyard-agent
     namespace: gpuyard-system
     labels:
@@ -529,6 +550,11 @@
     endpoints:
     - port: gpu-metrics
       path: /metrics
+      authorization:
+        type: Bearer
+        credentials:
+          name: gpuyard-metrics
+          key: token
 - apiVersion: monitoring.coreos.com/v1
   kind: ServiceMonitor
   metadata:
@@ -740,6 +766,9 @@
             mountPropagation: HostToContainer
           - name: tmp
             mountPath: /tmp
+          - name: metrics-token
+            mountPath: /etc/gpuyard/metrics
+            readOnly: true
         priorityClassName: system-node-critical
         affinity:
           nodeAffinity:
@@ -758,3 +787,7 @@
             type: Directory
         - name: tmp
           emptyDir: {}
+        - name: metrics-token
+          secret:
+            secretName: gpuyard-metrics
+            optional: true

@@ -10,6 +10,9 @@ AGENT_PORT = 9400
 # The controller's Deployment, service account, Lease and field manager.
 CONTROLLER = "gpuyard-controller"
 CONTROLLER_PORT = 9401
+# The Secret with the token that opens the pod names in the metrics, and where agents mount it.
+METRICS_SECRET = "gpuyard-metrics"
+METRICS_SECRET_MOUNT = "/etc/gpuyard/metrics"
 
 GPU_RESOURCE = "nvidia.com/gpu"
 

@@ -64,7 +64,7 @@ async def _serve(path: Path | None, pod_name: str, image: str, pull_secrets: lis
         election = Election(client, names.NAMESPACE, names.CONTROLLER, pod_name)
         # A task that fails ends the process, so to answer at all is to be alive.
         answers = {"/healthz": lambda: "", "/readyz": lambda: election.trouble}
-        serving = probes.serving(names.CONTROLLER_PORT, answers, generate_latest)
+        serving = probes.serving(names.CONTROLLER_PORT, answers, lambda _: generate_latest())
         async with nullcontext() if path else serving, asyncio.TaskGroup() as tasks:
             running = tasks.create_task(election.run(serve_term))
             await stop.wait()

@@ -28,6 +28,7 @@ _KINDS = (
     kinds.SECURITY_CONSTRAINTS,
     kinds.ADMISSION_POLICY_BINDING,
     kinds.ADMISSION_POLICY,
+    kinds.SECRET,
     kinds.SERVICE_ACCOUNT,
     kinds.CRD,
 )

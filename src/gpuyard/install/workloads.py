@@ -50,6 +50,7 @@ def _agent_pod(options: InstallOptions) -> dict[str, Any]:
         "volumeMounts": [
             {"name": "host", "mountPath": "/host", "mountPropagation": "HostToContainer"},
             {"name": "tmp", "mountPath": "/tmp"},
+            {"name": "metrics-token", "mountPath": names.METRICS_SECRET_MOUNT, "readOnly": True},
         ],
     }
     may_have_gpus = {"nodeSelectorTerms": [_without(names.NO_GPU_LABEL)]}
@@ -63,6 +64,11 @@ def _agent_pod(options: InstallOptions) -> dict[str, Any]:
         "volumes": [
             {"name": "host", "hostPath": {"path": "/", "type": "Directory"}},
             {"name": "tmp", "emptyDir": {}},
+            # Optional, because no GPU should wait for the metrics' token.
+            {
+                "name": "metrics-token",
+                "secret": {"secretName": names.METRICS_SECRET, "optional": True},
+            },
         ],
     }
 

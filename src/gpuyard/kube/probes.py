@@ -1,9 +1,17 @@
-"""What the cluster asks of a pod over HTTP: liveness, readiness and metrics."""
+"""What the cluster asks of a pod over HTTP: liveness, readiness and metrics.
+
+Any pod can reach the port. So whatever may name a tenant's pod goes only to an authorized request,
+which is one that bears the metrics token.
+"""
 
 import contextlib
+import hmac
 from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
 
-from aiohttp import web
+from aiohttp import hdrs, web
+
+from gpuyard.api import names
 
 # Says what is wrong, or nothing.
 Probe = Callable[[], str]
@@ -13,15 +21,24 @@ _PROMETHEUS_TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 @contextlib.asynccontextmanager
 async def serving(
-    port: int, probes: Mapping[str, Probe], metrics: Callable[[], bytes] | None = None
+    port: int,
+    probes: Mapping[str, Probe],
+    metrics: Callable[[bool], bytes] | None = None,
+    token_file: Path = Path(names.METRICS_SECRET_MOUNT, "token"),
 ) -> AsyncIterator[None]:
-    """`probes` is by path. `metrics` gives the page /metrics, in Prometheus' text format."""
+    """`probes` is by path. `metrics` gives the page /metrics, in Prometheus' text format.
+
+    Its argument is whether the request is authorized. A wrong token counts as none and is not
+    refused, so that a scraper keeps the device metrics while the token is being replaced.
+    """
 
     async def answer(request: web.Request) -> web.Response:
+        authorized = _is_authorized(request, token_file)
         if metrics and request.path == "/metrics":
-            return web.Response(body=metrics(), headers=_PROMETHEUS_TEXT)
-        wrong = probes[request.path]()
-        return web.Response(status=503 if wrong else 200, text=f"{wrong or 'ok'}\n")
+            return web.Response(body=metrics(authorized), headers=_PROMETHEUS_TEXT)
+        if wrong := probes[request.path]():
+            return web.Response(status=503, text=f"{wrong if authorized else 'not ok'}\n")
+        return web.Response(text="ok\n")
 
     application = web.Application()
     paths = [*probes, "/metrics"] if metrics else probes
@@ -33,3 +50,15 @@ async def serving(
         yield
     finally:
         await runner.cleanup()
+
+
+def _is_authorized(request: web.Request, token_file: Path) -> bool:
+    scheme, _, given = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    if scheme.lower() != "bearer" or not given:
+        return False
+    try:
+        # Read each time, because kubelet adds, replaces and removes the file with its Secret.
+        token = token_file.read_bytes().strip()
+    except FileNotFoundError:
+        return False
+    return hmac.compare_digest(given.encode(errors="surrogateescape"), token)

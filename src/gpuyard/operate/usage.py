@@ -1,17 +1,24 @@
-"""The use of each GPU, slice and pod, from the agents' metrics by way of the API server."""
+"""The use of each GPU, slice and pod, from the agents' metrics by way of the API server.
+
+The API server's proxy carries no token, so the metrics give each pod's UID and the API its name.
+"""
 
 import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
+from gpuyard.kube.objects import MetadataOnly
 from gpuyard.operate.fleet import NodeReport
 
 _ANSWER_SECONDS = 3
@@ -35,7 +42,11 @@ _OF_PODS = ("gpuyard_pod_devices", _POD_MEMORY, _IDLE_SINCE)
 
 
 class PodUse(Struct, frozen=True, kw_only=True, rename="camel"):
-    """`pod` is empty for processes outside any pod. `idle_seconds` is None unless it is idle."""
+    """One pod's use of a device. `idle_seconds` is None unless the pod is idle.
+
+    `pod` is `namespace/name`, or the UID if the API does not name the pod to this account. It is
+    empty for processes outside any pod.
+    """
 
     pod: str
     memory_mib: int | None
@@ -71,6 +82,8 @@ class Reader:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._turns = asyncio.Semaphore(_AT_ONCE)
+        # By node, from a pod's UID to its `namespace/name`.
+        self._pod_names: dict[str, dict[str, str]] = {}
 
     async def read(self, node: NodeReport) -> NodeUse:
         """Raises only if this account may ask no agent at all."""
@@ -85,11 +98,30 @@ class Reader:
                     namespace=names.NAMESPACE,
                     seconds=_ANSWER_SECONDS,
                 )
-            return NodeUse(node.name, parse(page))
+                return NodeUse(node.name, await self._named(node.name, parse(page)))
         except Forbidden:
             raise
         except GpuyardError as error:
             return NodeUse(node.name, error=error.message)
+
+    async def _named(self, node: str, devices: list[DeviceUse]) -> list[DeviceUse]:
+        """Puts names in the place of UIDs. It lists the node's pods only when a UID is new."""
+        known = self._pod_names.get(node, {})
+        # An older agent gives the names themselves.
+        uids = {use.pod for each in devices for use in each.pods if use.pod and "/" not in use.pod}
+        if not uids <= known.keys():
+            with suppress(Forbidden):
+                here = f"spec.nodeName={node}"
+                pods = await self._client.list(kinds.POD, MetadataOnly, fields=here, cached=True)
+                found = (pod.metadata for pod in pods)
+                known = {meta.uid: f"{meta.namespace}/{meta.name}" for meta in found}
+                self._pod_names[node] = known
+
+        def named(uses: list[PodUse]) -> list[PodUse]:
+            renamed = (replace(use, pod=known.get(use.pod, use.pod)) for use in uses)
+            return sorted(renamed, key=lambda use: use.pod)
+
+        return [replace(device, pods=named(device.pods)) for device in devices]
 
     async def read_fresh(self, node: NodeReport) -> NodeUse:
         """Like `read`, but asks again for a moment, until the agent has read its cards anew."""

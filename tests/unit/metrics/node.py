@@ -45,8 +45,8 @@ class Node:
         self.change(pod_uids={**self.view.pod_uids, uid: pod})
         return pid
 
-    def scrape(self):
-        return Scrape(self.metrics.render().decode())
+    def scrape(self, authorized=True):
+        return Scrape(self.metrics.render(authorized).decode())
 
     async def after(self, seconds=60):
         self.now += seconds

@@ -2,6 +2,7 @@ import pytest
 
 from gpuyard.agent.metrics.devices import pod_uid
 from gpuyard.host.root import Root
+from gpuyard.model.holders import Holder
 
 MEMORY, IDLE = "gpuyard_pod_memory_bytes", "gpuyard_pod_idle_since_timestamp_seconds"
 PROCESS = 256 << 20
@@ -28,6 +29,40 @@ async def test_a_shared_gpu_is_counted_once_and_its_memory_is_charged_by_pod(sli
     assert scrape.values("DCGM_FI_DEV_FB_USED") == [sum(memory.values()) >> 20]
     assert scrape.values("gpuyard_pod_devices", container="main") == [1, 1, 1, 1]
     assert scrape.by("holder", IDLE).keys() == {"team/asleep", "team/late"}
+
+
+async def test_an_anonymous_scrape_knows_pods_only_by_their_uids(sliced):
+    """`late` has no UID yet, as while the API server is away. `large` has two containers."""
+    sliced.process("team/asleep")
+    replica = f"{sliced.machine.uuids[0]}::4"
+    second = Holder(pod="team/large", container="sidecar", resource="nvidia.com/gpu", id=replica)
+    sliced.change(holders=[*sliced.view.holders, second])
+    await sliced.after()
+    scrape = sliced.scrape(authorized=False)
+
+    def by_name(family):
+        return {sliced.view.pod_uids[uid]: it for uid, it in scrape.by("holder", family).items()}
+
+    assert by_name(MEMORY) == {"team/large": 9 << 30, "team/small": PROCESS, "team/asleep": 0}
+    assert by_name("gpuyard_pod_devices") == {"team/large": 2, "team/small": 1, "team/asleep": 1}
+    assert by_name(IDLE).keys() == {"team/asleep"}
+    values = " ".join(value for each in scrape.samples for value in each.labels.values())
+    private = "team", "large", "small", "asleep", "late", "main", "sidecar"
+    assert [name for name in private if name in values] == []
+
+
+async def test_an_anonymous_scrape_has_every_figure_of_a_device_but_not_its_owner(start):
+    node = await start("t4:1")
+    node.hold("team/alone", node.machine.uuids[0])
+    full, anonymous = await node.after(), node.scrape(authorized=False)
+
+    def figures(scrape):
+        return [(each.name, each.value) for each in scrape.samples if "DCGM" in each.name]
+
+    assert figures(anonymous) == figures(full) != []
+    assert full.by("pod", "DCGM_FI_DEV_FB_USED").keys() == {"alone"}
+    assert "alone" not in anonymous.text
+    assert [each.values("gpuyard_scrape_authorized") for each in (full, anonymous)] == [[1], [0]]
 
 
 async def test_a_process_of_no_known_pod_might_be_anyones(sliced):

@@ -30,7 +30,7 @@ async def test_cards_are_read_as_often_as_anyone_looks(start, scrape_every, read
         if node.now == 120:
             calls.clear()
         if scrape_every and node.now % scrape_every == 0:
-            node.metrics.render()
+            node.metrics.render(True)
         await node.metrics.refresh()
     assert len(calls) == readings
 
@@ -87,7 +87,7 @@ async def test_pods_that_come_and_go_leave_nothing_behind(start):
             node.hold(f"team/job-{number}", node.machine.uuids[0])
             node.now += 2
             await node.metrics.refresh()
-            node.metrics.render()
+            node.metrics.render(True)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

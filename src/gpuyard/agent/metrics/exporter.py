@@ -64,15 +64,15 @@ class Metrics:
         if due:
             self._note_idle(self._view())
 
-    def render(self) -> bytes:
-        """The page for a scrape, in Prometheus' text format."""
+    def render(self, authorized: bool) -> bytes:
+        """The page for a scrape, in Prometheus' text format. It names pods only if `authorized`."""
         view, now = self._view(), self._clock()
         self._scrapes = self._scrapes[1], now
         self._note_xids(view)
         fresh = {uuid for uuid, (_, at) in self._xids.items() if now - at < _FRESH_XID_SECONDS}
         samples = self._current(view)
         idle = {key: since for key, since in self._idle_since.items() if key[0] in samples}
-        return Series(self._node_name, view, samples, idle, fresh).render()
+        return Series(self._node_name, view, samples, idle, fresh, authorized).render()
 
     def _is_due(self, uuid: str) -> bool:
         now = self._clock()

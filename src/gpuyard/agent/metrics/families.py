@@ -42,6 +42,7 @@ FAMILIES = {DCGM + name: family for name, family in _DCGM.items()} | {
     "gpuyard_xid_errors_total": ("counter", "Xids since the agent started, by code."),
     "gpuyard_sample_timestamp_seconds": ("gauge", "When the GPU's figures were read."),
     "gpuyard_pod_names_known": ("gauge", "0 if kubelet does not say which pods hold devices."),
+    "gpuyard_scrape_authorized": ("gauge", "0 if the scrape lacks the token that opens pod names."),
     "gpuyard_pod_devices": ("gauge", "Units of the device that the container holds."),
     "gpuyard_pod_memory_bytes": ("gauge", "Memory of the device that the pod's processes use."),
     "gpuyard_pod_idle_since_timestamp_seconds": ("gauge", "Since when the held device is unused."),

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gpuyard.agent.metrics.devices import Device, devices
 from gpuyard.agent.metrics.families import DCGM, Page, labels
+from gpuyard.agent.metrics.naming import Naming
 from gpuyard.agent.metrics.view import Sample, View
 from gpuyard.model.hardware import Card, Gpu
 from gpuyard.model.health import classify
@@ -14,8 +15,6 @@ from gpuyard.model.health import classify
 # dcgm-exporter repeats all of a MIG card's figures for each instance. We repeat only those that
 # nobody adds up, so that the sum of a node's power is right.
 _REPEATED = ("DEV_SM_CLOCK", "DEV_MEM_CLOCK", "DEV_GPU_TEMP", "DEV_MEMORY_TEMP")
-# Empty labels keep Prometheus from putting the agent's own pod in their place.
-_NO_OWNER = labels(namespace="", pod="", container="")
 
 # A card's UUID, the ID of a GPU instance or None, and a pod.
 Holding = tuple[str, int | None, str]
@@ -33,6 +32,8 @@ class Series(Struct, frozen=True):
     idle_since: Mapping[Holding, float]
     # The UUIDs of cards that have had an Xid lately.
     fresh_xids: Container[str]
+    # Whether the scrape may learn the names of namespaces, pods and containers.
+    authorized: bool
 
     def render(self) -> bytes:
         page, view, hardware = Page(), self.view, self.view.hardware
@@ -40,6 +41,8 @@ class Series(Struct, frozen=True):
         if hardware and hardware.cards:
             page.add("gpuyard_driver_ready", node, hardware.driver is not None)
         page.add("gpuyard_pod_names_known", node, view.holders is not None)
+        page.add("gpuyard_scrape_authorized", node, self.authorized)
+        naming = Naming(view.pod_uids, authorized=self.authorized)
         if view.layout:
             which = labels(layout=view.layout.name, state=view.layout.state)
             page.add("gpuyard_layout_info", node + which, 1)
@@ -49,12 +52,12 @@ class Series(Struct, frozen=True):
         for card in hardware.cards if hardware else ():
             seat = node + labels(pci_bus_id=card.pci.address.upper().zfill(16))
             if card.gpu:
-                self._card(page, seat, card, card.gpu)
+                self._card(page, naming, seat, card, card.gpu)
             elif hardware and hardware.driver and not card.pci.passed_through:
                 page.add("gpuyard_gpu_healthy", seat, 0)
         return bytes(page)
 
-    def _card(self, page: Page, seat: str, card: Card, gpu: Gpu) -> None:
+    def _card(self, page: Page, naming: Naming, seat: str, card: Card, gpu: Gpu) -> None:
         view, sample = self.view, self.samples.get(gpu.uuid)
         driver = view.hardware.driver if view.hardware else None
         ours = seat + labels(gpu=gpu.index, UUID=gpu.uuid)
@@ -67,19 +70,19 @@ class Series(Struct, frozen=True):
         values = sample.reading.card if sample else {}
         for device in parts:
             place = _place(device)
-            _pods(page, ours + place, device)
+            _pods(page, naming, ours + place, device)
             for pod in {holder.pod for holder in device.holders}:
-                if since := self.idle_since.get(holding(gpu, device, pod)):
-                    idle = ours + place + _pod(pod)
-                    page.add("gpuyard_pod_idle_since_timestamp_seconds", idle, since)
+                since = self.idle_since.get(holding(gpu, device, pod))
+                if since and (who := naming.pod(pod)):
+                    page.add("gpuyard_pod_idle_since_timestamp_seconds", ours + place + who, since)
             if device.instance:
                 repeated = {name: values[name] for name in _REPEATED if name in values}
-                _dcgm(page, theirs + place + _owner(device), repeated | device.values)
+                _dcgm(page, theirs + place + naming.owner(device.owner), repeated | device.values)
         if gpu.instances:
-            theirs += _NO_OWNER
+            theirs += naming.owner(None)
             values = {name: value for name, value in values.items() if name not in _REPEATED}
         else:
-            theirs += _owner(parts[0])
+            theirs += naming.owner(parts[0].owner)
         _dcgm(page, theirs, values)
         if sample:
             page.add("gpuyard_sample_timestamp_seconds", ours, sample.unix_time)
@@ -104,29 +107,19 @@ def _dcgm(page: Page, where: str, values: Mapping[str, float]) -> None:
         page.add(DCGM + name, where, value)
 
 
-def _pods(page: Page, where: str, device: Device) -> None:
-    units = Counter((each.pod, each.container, each.resource) for each in device.holders)
-    for (pod, container, resource), count in units.items():
-        holder = _pod(pod) + labels(container=container, resource=resource)
+def _pods(page: Page, naming: Naming, where: str, device: Device) -> None:
+    units = Counter(
+        who + naming.container(each) + labels(resource=each.resource)
+        for each in device.holders
+        if (who := naming.pod(each.pod))
+    )
+    for holder, count in units.items():
         page.add("gpuyard_pod_devices", where + holder, count)
     for pod, used in (dict.fromkeys(device.absent_pods, 0) | (device.memory or {})).items():
-        if used is not None:
-            page.add("gpuyard_pod_memory_bytes", where + _pod(pod), used)
+        if used is not None and (who := naming.pod(pod)):
+            page.add("gpuyard_pod_memory_bytes", where + who, used)
 
 
 def _place(device: Device) -> str:
     instance = device.instance
     return labels(GPU_I_PROFILE=instance.profile, GPU_I_ID=instance.id) if instance else ""
-
-
-def _owner(device: Device) -> str:
-    if not (owner := device.owner):
-        return _NO_OWNER
-    namespace, _, name = owner.pod.partition("/")
-    return labels(namespace=namespace, pod=name, container=owner.container)
-
-
-def _pod(pod: str) -> str:
-    # Prometheus may rename the first two to exported_*. Our rules use the third, which it keeps.
-    namespace, _, name = pod.partition("/")
-    return labels(namespace=namespace, pod=name, holder=pod)

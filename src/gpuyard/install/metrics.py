@@ -1,0 +1,60 @@
+"""The objects through which Prometheus scrapes gpuyard: Services, monitors and the token."""
+
+from gpuyard.api import names
+from gpuyard.install.parts import NAME_LABEL, Manifest, labelled, manifest
+from gpuyard.kube import kinds
+
+# The agents' port has the name that monitors written for dcgm-exporter look for.
+_PORTS = {
+    names.AGENT: ("gpu-metrics", names.AGENT_PORT),
+    names.CONTROLLER: ("metrics", names.CONTROLLER_PORT),
+}
+# The API server refuses a token whose Secret has this label, whatever the date.
+_INVALID_AT_THE_API_SERVER = {"kubernetes.io/legacy-token-invalid-since": "1970-01-01"}
+
+
+def token() -> list[Manifest]:
+    """The Secret whose token opens the pod names in the agents' metrics, and nothing else.
+
+    It is a service account's only so that Kubernetes generates it: the manifest holds no secret and
+    never changes, and the token exists before any pod or monitor needs it. The account comes first,
+    since Kubernetes deletes such a Secret if there is none.
+    """
+    name = names.METRICS_SECRET
+    secret = manifest(kinds.SECRET, name, type="kubernetes.io/service-account-token")
+    secret["metadata"]["annotations"] = {"kubernetes.io/service-account.name": name}
+    return [
+        manifest(kinds.SERVICE_ACCOUNT, name, automountServiceAccountToken=False),
+        labelled(secret, _INVALID_AT_THE_API_SERVER),
+    ]
+
+
+def services() -> list[Manifest]:
+    return [_service(name) for name in _PORTS]
+
+
+def monitors() -> list[Manifest]:
+    credentials = {"name": names.METRICS_SECRET, "key": "token"}
+    return [
+        _monitor(names.AGENT, authorization={"type": "Bearer", "credentials": credentials}),
+        # The controller's metrics name no pods.
+        _monitor(names.CONTROLLER),
+    ]
+
+
+def _service(name: str) -> Manifest:
+    port_name, port = _PORTS[name]
+    spec = {
+        "clusterIP": "None",
+        # A node in trouble is the one whose metrics matter most.
+        "publishNotReadyAddresses": True,
+        "selector": {NAME_LABEL: name},
+        "ports": [{"name": port_name, "port": port, "targetPort": port}],
+    }
+    return labelled(manifest(kinds.SERVICE, name, spec=spec), {NAME_LABEL: name})
+
+
+def _monitor(name: str, **settings: object) -> Manifest:
+    endpoint = {"port": _PORTS[name][0], "path": "/metrics", **settings}
+    spec = {"selector": {"matchLabels": {NAME_LABEL: name}}, "endpoints": [endpoint]}
+    return manifest(kinds.SERVICE_MONITOR, name, spec=spec)
