@@ -2,7 +2,18 @@
 
 import argparse
 
-from benchmarks import agent, changes, cli, metrics, placement, planner, pools, scale, side_by_side
+from benchmarks import (
+    agent,
+    changes,
+    cli,
+    kills,
+    metrics,
+    placement,
+    planner,
+    pools,
+    scale,
+    side_by_side,
+)
 from benchmarks.report import show
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -12,7 +23,7 @@ parser.add_argument(
     help="NVIDIA's nvidia-device-plugin, to run beside our agent on this machine's real GPUs",
 )
 peer = parser.parse_args().peer
-for module in (agent, changes, cli, planner, metrics, placement, scale, pools):
+for module in (agent, changes, kills, cli, planner, metrics, placement, scale, pools):
     show(module.measure())
 if peer:
     show(side_by_side.measure(peer))

@@ -71,7 +71,7 @@ async def until_allocatable(sandbox, *steps):
 
 
 def start_to_allocatable(cluster, count, *, validate):
-    """From the start of the agent's process, by the kernel's record, to the Node's full count."""
+    """From the start of the supervisor, by the kernel's record, to the Node's full count."""
     name = cluster.agent("gpu")["metadata"]["name"]
     (old,) = cluster.processes("gpu", "gpuyard.agent")
     cluster.api("delete", kinds.POD, name, namespace="gpuyard-system")
@@ -80,8 +80,8 @@ def start_to_allocatable(cluster, count, *, validate):
     if validate:
         (cluster.sandbox.node("gpu").root / "var/lib/gpuyard/state.json").unlink()
     offered = asyncio.run(until_allocatable(cluster.sandbox, (GPU, count)))
-    (agent,) = cluster.processes("gpu", "gpuyard.agent")
-    started = started_at(agent)
+    (supervisor,) = cluster.processes("gpu", "gpuyard.agent.supervisor")
+    started = started_at(supervisor)
     eventually(lambda: is_ready(cluster.agent("gpu")))
     return offered - started
 
@@ -103,8 +103,8 @@ async def allocate_times(node, uuid, calls=2000):
 
 
 def agent_processes(cluster):
-    (agent,) = cluster.processes("gpu", "gpuyard.agent")
-    return with_children(agent)
+    (supervisor,) = cluster.processes("gpu", "gpuyard.agent.supervisor")
+    return with_children(supervisor)
 
 
 def with_children(pid):
@@ -113,7 +113,7 @@ def with_children(pid):
         with contextlib.suppress(OSError):
             if int(stat(process.name)[4]) == pid:
                 children.append(int(process.name))
-    return [pid, *children]
+    return [pid, *(each for child in children for each in with_children(child))]
 
 
 def pss_mib(pids):

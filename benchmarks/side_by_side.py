@@ -59,7 +59,7 @@ class Run(NamedTuple):
 
 
 THEIRS = Contender("NVIDIA's plugin", PEER, [PEER_PROGRAM])
-OURS = Contender("Our agent", names.AGENT, ["python3", "-m", "gpuyard.agent"])
+OURS = Contender("Our agent", names.AGENT, ["python3", "-m", "gpuyard.agent.supervisor"])
 
 
 def install_peer(cluster, binary, driver_root):

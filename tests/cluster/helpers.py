@@ -171,7 +171,7 @@ class Cluster:
         return self.api("list", kinds.EVENT, dict, fields=fields)
 
     def agent(self, node):
-        """The node's agent pod, or None."""
+        """The node's agent pod, or None. In an upgrade that is the older of two."""
         pods = self.api(
             "list",
             kinds.POD,
@@ -179,12 +179,13 @@ class Cluster:
             labels=f"app.kubernetes.io/name={names.AGENT}",
             fields=f"spec.nodeName={node}",
         )
-        return pods[0] if pods else None
+        return min(pods, key=lambda each: each["metadata"]["creationTimestamp"], default=None)
 
     def run_agents_as(self, script, node):
         """Gives the agents this Python in place of their command, and waits for that node's."""
         container = {"name": "agent", "command": ["python3", "-c", script]}
-        patch = json.dumps({"spec": {"template": {"spec": {"containers": [container]}}}})
+        template = {"spec": {"containers": [container]}}
+        patch = json.dumps({"spec": {"minReadySeconds": 0, "template": template}})
         self.sandbox.kubectl("-n", names.NAMESPACE, "patch", "ds", names.AGENT, "-p", patch)
 
         def replaced():
@@ -192,6 +193,13 @@ class Cluster:
             return agent and script in agent["spec"]["containers"][0]["command"] and is_ready(agent)
 
         eventually(replaced)
+        self.wait_serving(node)
+
+    def wait_serving(self, node):
+        """A new agent is ready while it stands by, a moment before it has the node."""
+        name = self.agent(node)["metadata"]["name"]
+        logs = "-n", names.NAMESPACE, "logs", name
+        eventually(lambda: "Registered" in self.sandbox.kubectl(*logs).stdout)
 
     def processes(self, node, module):
         """Host process IDs of the agent's `python -m module` on that node."""

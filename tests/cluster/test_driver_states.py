@@ -73,7 +73,8 @@ def test_a_card_that_needs_the_other_module_flavour_is_named_and_the_rest_serve(
     assert "10de:2901" in message
     assert "needs the open kernel module, and the proprietary one is loaded" in message
     assert "L4" in cluster.run(pod("flavour", "nvidia-smi -L"))
-    assert not is_ready(cluster.agent("flavour"))
+    # An upgrade deletes an unready agent before its successor has started.
+    eventually(lambda: is_ready(cluster.agent("flavour")))
 
 
 def test_validation_comes_before_a_waiting_pod_and_takes_no_allocation(cluster):

@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +18,7 @@ from gpuyard.install import apply, rollout
 from gpuyard.install.options import InstallOptions
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
+from tests.cluster import released
 
 HERE = {"namespace": names.NAMESPACE}
 OPTIONS = InstallOptions(image="first", tolerate=("spot",))
@@ -130,6 +134,21 @@ class TestRememberedOptions:
         result = install(sandbox)
         assert result.exit_code == 1
         assert "gpuyard.io/install-" in result.stderr
+
+    def test_the_last_releases_options_are_kept_and_its_pods_can_be_brought_back(
+        self, sandbox, tmp_path
+    ):
+        chosen = self.run(sandbox, *self.CHOSEN, "--image=second")
+        remove_workloads(sandbox)
+        environment = os.environ | {"PYTHONPATH": str(released.unpack(tmp_path) / "src")}
+        command = [sys.executable, "-c", "from gpuyard.cli.main import main; main()", "install"]
+        command += ["--kubeconfig", sandbox.kubeconfig, "--no-wait", *self.CHOSEN]
+        subprocess.run(command, env=environment, check=True)
+        old = self.specs(sandbox)
+        assert old[0]["updateStrategy"]["rollingUpdate"]["maxUnavailable"] == 2
+
+        assert self.run(sandbox, "--image=second") == chosen
+        assert self.run(sandbox, "--rollback") == old
 
     def test_a_rollback_undoes_the_last_change_however_often_that_was_repeated(self, sandbox):
         first = self.run(sandbox, *self.CHOSEN)
@@ -249,7 +268,7 @@ class TestRollout:
 
         (line,) = await eventually(named)
         await client.delete(kinds.NODE, "full")
-        assert "Insufficient memory" in line
+        assert "Too many pods" in line
 
 
 def pod_status(ready, state):

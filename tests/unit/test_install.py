@@ -75,9 +75,12 @@ def test_the_agent_gets_no_rights_before_their_limits_exist():
 
 
 @pytest.mark.parametrize(("nodes", "budget"), [(0, 2), (10, 2), (11, "10%"), (5000, "10%")])
-def test_an_upgrade_has_room_for_two_nodes_or_a_tenth(nodes, budget):
+def test_an_upgrade_surges_on_two_nodes_or_a_tenth(nodes, budget):
     *_, daemon_set = manifests.objects(InstallOptions(image="a"), nodes=nodes)
-    assert daemon_set["spec"]["updateStrategy"]["rollingUpdate"] == {"maxUnavailable": budget}
+    assert daemon_set["spec"]["updateStrategy"]["rollingUpdate"] == {
+        "maxSurge": budget,
+        "maxUnavailable": 0,
+    }
 
 
 @pytest.mark.parametrize("version", ["v1.29.15-eks-1a2b", "v1.9.0", "unknown"])

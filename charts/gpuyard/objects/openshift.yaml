@@ -334,6 +334,12 @@
   - apiGroups:
     - ''
     resources:
+    - nodes/status
+    verbs:
+    - patch
+  - apiGroups:
+    - ''
+    resources:
     - pods
     verbs:
     - get
@@ -656,6 +662,11 @@
       app.kubernetes.io/name: gpuyard-controller
   spec:
     replicas: 1
+    strategy:
+      type: RollingUpdate
+      rollingUpdate:
+        maxSurge: 1
+        maxUnavailable: 0
     selector:
       matchLabels:
         app.kubernetes.io/name: gpuyard-controller
@@ -767,7 +778,9 @@
     updateStrategy:
       type: RollingUpdate
       rollingUpdate:
-        maxUnavailable: 2
+        maxSurge: 2
+        maxUnavailable: 0
+    minReadySeconds: 10
     selector:
       matchLabels:
         app.kubernetes.io/name: gpuyard-agent
@@ -789,7 +802,7 @@
           command:
           - python3
           - -m
-          - gpuyard.agent
+          - gpuyard.agent.supervisor
           ports:
           - name: http
             containerPort: 9400
@@ -828,8 +841,8 @@
             value: /dev/null
           resources:
             requests:
-              cpu: 10m
-              memory: 96Mi
+              cpu: '0'
+              memory: '0'
           securityContext:
             privileged: true
             runAsUser: 0

@@ -331,6 +331,12 @@
   - apiGroups:
     - ''
     resources:
+    - nodes/status
+    verbs:
+    - patch
+  - apiGroups:
+    - ''
+    resources:
     - pods
     verbs:
     - get
@@ -581,6 +587,11 @@
       app.kubernetes.io/name: gpuyard-controller
   spec:
     replicas: 1
+    strategy:
+      type: RollingUpdate
+      rollingUpdate:
+        maxSurge: 1
+        maxUnavailable: 0
     selector:
       matchLabels:
         app.kubernetes.io/name: gpuyard-controller
@@ -693,7 +704,9 @@
     updateStrategy:
       type: RollingUpdate
       rollingUpdate:
-        maxUnavailable: 2
+        maxSurge: 2
+        maxUnavailable: 0
+    minReadySeconds: 10
     selector:
       matchLabels:
         app.kubernetes.io/name: gpuyard-agent
@@ -715,7 +728,7 @@
           command:
           - python3
           - -m
-          - gpuyard.agent
+          - gpuyard.agent.supervisor
           ports:
           - name: http
             containerPort: 9400
@@ -754,8 +767,8 @@
             value: /dev/null
           resources:
             requests:
-              cpu: 10m
-              memory: 96Mi
+              cpu: '0'
+              memory: '0'
           securityContext:
             privileged: true
             runAsUser: 0

@@ -52,7 +52,7 @@
       {{- $_ := set $container "args" $args }}
       {{- $found := lookup .apiVersion .kind .metadata.namespace .metadata.name }}
       {{- if gt (dig "status" "desiredNumberScheduled" 0 $found | int) 10 }}
-        {{- $_ := set .spec.updateStrategy.rollingUpdate "maxUnavailable" "10%" }}
+        {{- $_ := set .spec.updateStrategy.rollingUpdate "maxSurge" "10%" }}
       {{- end }}
     {{- else }}
       {{- $_ := set .spec "replicas" (int $.Values.controllerReplicas) }}

@@ -1,8 +1,7 @@
-"""The agent's process, as its DaemonSet starts it."""
+"""The agent's process, as its supervisor starts it."""
 
 import argparse
 import asyncio
-import fcntl
 import logging
 import os
 import signal
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from gpuyard import __version__
 from gpuyard.agent.loop import Agent, Settings
-from gpuyard.agent.state import LOCK
+from gpuyard.agent.standby import Standby
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
 from gpuyard.host.root import Root
@@ -37,7 +36,6 @@ def main() -> None:
     log.info("gpuyard agent %s on %s", __version__, node_name)
     root = Root(arguments.host_root)
     try:
-        _become_the_only_agent(root)
         with tempfile.TemporaryDirectory(prefix="gpuyard-") as scratch:
             settings = Settings(
                 node_name=node_name,
@@ -51,18 +49,14 @@ def main() -> None:
         sys.exit(f"The agent cannot start: {error}")
 
 
-def _become_the_only_agent(root: Root) -> None:
-    """A pod that was deleted by force may still be running. The lock lasts as long as we do."""
-    path = root.locate(LOCK)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    fcntl.flock(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
-
-
 async def _serve(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with Client(Connection.in_cluster(), manager=names.AGENT) as client:
+        standby = Standby(client, settings.node_name, settings.root, settings.driver_root)
+        if not await standby.take_over(stop):
+            return
         agent = Agent(settings, client)
         answers = {"/healthz": agent.not_alive, "/readyz": agent.not_ready}
         async with (

@@ -161,13 +161,14 @@ class Agent:
         return f"No scan has ended for {silence:.0f} s." if silence > _STUCK_SECONDS else ""
 
     def not_ready(self) -> str:
-        """One failed card leaves the agent ready: it still serves the rest, and may be replaced."""
+        """An agent that serves some cards is ready, as an upgrade deletes an unready one first."""
         if not self._status:
             return "Looking for GPUs."
         if self._plugins.standing_back:
             return ""
+        serves = any(self._status.resources.values())
         for condition in self._status.conditions:
-            if condition.type == DRIVER_READY and condition.status != "True":
+            if condition.type == DRIVER_READY and condition.status != "True" and not serves:
                 return condition.message
         checking = any(gpu.reason == VALIDATING.reason for gpu in self._status.gpus)
         wait = self._unserved() or (VALIDATING if checking else None)

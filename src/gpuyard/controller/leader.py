@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
+from gpuyard.controller.agents import Agents
 from gpuyard.controller.alarms import Alarms
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.drivers import Drivers
@@ -34,7 +35,11 @@ async def lead(cluster: Cluster) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(cluster.run())
         await cluster.synced()
+        agents = Agents(cluster)
+        tasks.create_task(agents.run())
+        await agents.synced()
         slices = Slices(cluster)
-        controllers = [make(cluster) for make in CONTROLLERS] + [slices, Pools(cluster, slices)]
+        controllers = [make(cluster) for make in CONTROLLERS]
+        controllers += [slices, Pools(cluster, slices, agents)]
         for controller in controllers:
             tasks.create_task(controller.run())

@@ -35,6 +35,8 @@ def objects(platform: Platform) -> list[Manifest]:
             kinds.CLUSTER_ROLE,
             names.CONTROLLER,
             _rule("", "nodes", "get list watch patch"),
+            # To set the GPU count of a node whose agent has died to zero.
+            _rule("", "nodes/status", "patch"),
             _rule("", "pods", "get list watch"),
             _rule("", "pods/eviction", "create"),
             _rule("", "events", "create"),

@@ -10,7 +10,7 @@ from gpuyard.api import gpunode, names
 from gpuyard.api.meta import find
 from gpuyard.errors import GpuyardError
 from gpuyard.install.parts import NAME_LABEL, Progress, quiet
-from gpuyard.kube import kinds
+from gpuyard.kube import kinds, own_pods
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Condition, Meta, MetadataOnly, Slim
 
@@ -25,7 +25,7 @@ class _Counts(Slim, frozen=True):
     # A DaemonSet's.
     desired_number_scheduled: int = 0
     updated_number_scheduled: int = 0
-    number_available: int = 0
+    number_ready: int = 0
     # A Deployment's.
     replicas: int = 0
     updated_replicas: int = 0
@@ -102,7 +102,8 @@ async def wait(client: Client, timeout: float, *, progress: Progress = quiet) ->
     raise GpuyardError(
         "\n  ".join([f"The rollout is not complete after {timeout:g} s: {state}.", *causes]),
         "It goes on by itself. Follow it with `kubectl get gpunodes` and "
-        f"`kubectl -n {names.NAMESPACE} get pods -o wide`.",
+        f"`kubectl -n {names.NAMESPACE} get pods -o wide`. After an upgrade, "
+        "`gpuyard install --rollback` goes back.",
     )
 
 
@@ -114,13 +115,19 @@ async def _state(client: Client, has_nodes: bool) -> tuple[str, int | None]:
     if not (agents.observed and controller.observed):
         return "Waiting for Kubernetes to act on the change", None
     wanted, updated = agents.status.desired_number_scheduled, agents.status.updated_number_scheduled
-    ready = agents.status.number_available
+    ready = agents.status.number_ready
     state = f"{updated} of {wanted} agents up to date, {ready} ready"
     pods = controller.status
     counts = {pods.replicas, pods.updated_replicas, pods.available_replicas}
     if has_nodes and counts != {controller.spec.replicas}:
         return f"{state}; the controller is not ready", None
-    return state, wanted if min(updated, ready) >= wanted else None
+    if min(updated, ready) < wanted:
+        return state, None
+    # A new pod is ready while it stands by, a moment before it serves.
+    reasons = [it.condition(gpunode.READY).reason for it in (await _reports(client)).values()]
+    if len(reasons) <= wanted and own_pods.AGENT_NOT_RUNNING in reasons:
+        return f"{state}; the last are taking over", None
+    return state, wanted
 
 
 async def obstacles(client: Client) -> list[str]:

@@ -22,11 +22,18 @@ _NOBODY = 65534
 
 def agent(options: InstallOptions, nodes: int) -> Manifest:
     pod = _agent_pod(options)
-    # An agent that is rightly unready, as over a broken driver, holds one place in this budget for
-    # good, so there must be a second. A percentage alone is one place on up to ten nodes.
-    budget = "10%" if nodes > 10 else 2
-    strategy = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": budget}}
-    return _workload(kinds.DAEMON_SET, names.AGENT, pod, updateStrategy=strategy)
+    # The old pod serves until the new pod has passed its self-test. A node on which the new
+    # pod cannot start holds one place for good, so there must be a second. A percentage
+    # alone is one place on up to ten nodes.
+    strategy = _surging("10%" if nodes > 10 else 2)
+    # Time for the next batch to notice that the last one crashed on taking over.
+    return _workload(
+        kinds.DAEMON_SET, names.AGENT, pod, updateStrategy=strategy, minReadySeconds=10
+    )
+
+
+def _surging(pods: int | str) -> dict[str, Any]:
+    return {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": pods, "maxUnavailable": 0}}
 
 
 def _agent_pod(options: InstallOptions) -> dict[str, Any]:
@@ -38,6 +45,7 @@ def _agent_pod(options: InstallOptions) -> dict[str, Any]:
     if options.platform == "openshift":
         security["seLinuxOptions"] = {"type": "spc_t", "level": "s0"}
     container = _container("agent", options, names.AGENT_PORT) | {
+        "command": ["python3", "-m", "gpuyard.agent.supervisor"],
         "args": args,
         "env": [
             _field("NODE_NAME", "spec.nodeName"),
@@ -45,7 +53,9 @@ def _agent_pod(options: InstallOptions) -> dict[str, Any]:
             {"name": "SSL_CERT_FILE", "value": "/dev/null"},
         ],
         # No memory limit: the CUDA contexts of validation count against it, and grow with the node.
-        "resources": {"requests": {"cpu": "10m", "memory": "96Mi"}},
+        # No requests: on a full node an upgrade's second pod would preempt a workload for them.
+        # They are spelt out as zero, because a ResourceQuota refuses a pod that names none.
+        "resources": {"requests": {"cpu": "0", "memory": "0"}},
         "securityContext": security,
         "volumeMounts": [
             {"name": "host", "mountPath": "/host", "mountPropagation": "HostToContainer"},
@@ -108,7 +118,13 @@ def controller(options: InstallOptions) -> Manifest:
             {"key": key, "operator": "Exists"} for key in (*TOLERATED, *options.tolerate)
         ],
     }
-    return _workload(kinds.DEPLOYMENT, names.CONTROLLER, pod, replicas=options.controller_replicas)
+    return _workload(
+        kinds.DEPLOYMENT,
+        names.CONTROLLER,
+        pod,
+        replicas=options.controller_replicas,
+        strategy=_surging(1),
+    )
 
 
 def _workload(kind: kinds.Kind, name: str, pod: dict[str, Any], **spec: Any) -> Manifest:

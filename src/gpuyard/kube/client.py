@@ -226,12 +226,12 @@ class Client:
         return (await self._transport.read(request, self._deadline)).decode(errors="replace")
 
     async def pages(
-        self, selection: Selection, *, cached: bool = False
+        self, selection: Selection, *, cached: bool = False, size: int | None = None
     ) -> AsyncIterator[tuple[str, tuple[msgspec.Raw, ...]]]:
         """One snapshot in parts: the version to watch from, and some undecoded objects."""
         start = {"resourceVersion": "0"} if cached else {}
         while True:
-            request = selection.request("list", {"limit": str(_PAGE_SIZE), **start})
+            request = selection.request("list", {"limit": str(size or _PAGE_SIZE), **start})
             page = await self._call(request, _Page)
             yield page.metadata.resource_version, page.items or ()
             if not page.metadata.more:

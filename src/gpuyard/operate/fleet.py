@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.own_pods import ROLL_BACK, absence, failure, serving
 from gpuyard.model.report_checks import vetted
 from gpuyard.operate.pods import Pod
 
@@ -56,12 +58,17 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     def stale(self) -> str:
         if self.down:
             return "the node is not Ready"
-        if not self.agent:
-            return "no agent runs on the node"
+        if (why := absence(self.agent)) or not self.agent:
+            return why
         # An agent that reports a broken driver is rightly unready, and still at work.
-        if self.agent.ready or (self.agent.runs and self.failing(gpunode.DRIVER_READY)):
+        if self.agent.ready or self.failing(gpunode.DRIVER_READY):
             return ""
         return f"its agent {self.agent.metadata.name} is not ready"
+
+    @property
+    def agent_fix(self) -> str:
+        """The next step for an agent that is not at work."""
+        return f"{SEE_AGENTS} {ROLL_BACK}" if self.agent and failure(self.agent) else SEE_AGENTS
 
     def condition(self, type: str) -> Condition | None:
         return find(self.status.conditions, type)
@@ -112,11 +119,13 @@ async def read_all(client: Client, *, cached: bool = False) -> list[NodeReport]:
     nodes, gpu_nodes, agents = await asyncio.gather(
         client.list(kinds.NODE, Node), _gpu_nodes(client, cached), own_pods(client, names.AGENT)
     )
-    # During a rollout a node has two for a moment.
-    agent_of = {pod.spec.node_name: pod for pod in sorted(agents, key=lambda pod: pod.ready)}
+    agents_on = defaultdict(list)
+    for pod in agents:
+        agents_on[pod.spec.node_name].append(pod)
     reports = []
     for node in sorted(nodes, key=lambda each: each.metadata.name):
-        own, agent = gpu_nodes.get(node.metadata.name, GpuNode()), agent_of.get(node.metadata.name)
+        own = gpu_nodes.get(node.metadata.name, GpuNode())
+        agent = serving(agents_on[node.metadata.name])
         reports.append(NodeReport(node=node, agent=agent, spec=own.spec, status=vetted(own.status)))
     return reports
 

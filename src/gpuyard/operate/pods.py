@@ -3,7 +3,7 @@
 import re
 
 from gpuyard.api import names
-from gpuyard.kube import objects, workloads
+from gpuyard.kube import objects, own_pods, workloads
 from gpuyard.kube.objects import Slim
 
 _CUDA_IMAGE = re.compile(
@@ -35,40 +35,8 @@ class PodSpec(workloads.PodSpec, frozen=True):
     resource_claims: tuple[Claim, ...] = ()
 
 
-class Detail(Slim, frozen=True):
-    reason: str = ""
-    message: str = ""
-    exit_code: int = 0
-
-
-class State(Slim, frozen=True):
-    waiting: Detail | None = None
-    running: Detail | None = None
-    terminated: Detail | None = None
-
-
-class ContainerStatus(Slim, frozen=True):
-    name: str = ""
-    restart_count: int = 0
-    state: State = State()
-
-
-class PodStatus(objects.PodStatus, frozen=True):
-    init_container_statuses: tuple[ContainerStatus, ...] = ()
-    container_statuses: tuple[ContainerStatus, ...] = ()
-
-
-class Pod(workloads.Pod, frozen=True):
+class Pod(own_pods.Pod, frozen=True):
     spec: PodSpec = PodSpec()
-    status: PodStatus = PodStatus()
-
-    @property
-    def ready(self) -> bool:
-        return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
-
-    @property
-    def runs(self) -> bool:
-        return any(each.state.running for each in self.status.container_statuses)
 
     @property
     def forgotten_gpu(self) -> str:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.policy import PolicySpec
-from gpuyard.kube import kinds
+from gpuyard.kube import kinds, own_pods
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy, GpuPool
 from gpuyard.kube.pools import DaemonSet, sources
@@ -39,6 +39,8 @@ class Scene(Struct, frozen=True, kw_only=True):
     now: float
     pools: Sequence[GpuPool] = ()
     sources: Sequence[Source] = ()
+    # Why the installed image would not start on a new node, if that is to be expected.
+    broken_image: str = ""
     # Pods in the phase Failed, where `read` was asked for them.
     failed: Sequence[Pod] = ()
 
@@ -70,9 +72,13 @@ async def read(client: Client, *, with_failed: bool = False) -> Scene:
     for pod in pods:
         if pod.counts:
             by_node[pod.spec.node_name].append(pod)
-    daemon_sets = await client.list(kinds.DAEMON_SET, DaemonSet) if pools else []
+    only_ours = None if pools else names.NAMESPACE
+    daemon_sets = await client.list(kinds.DAEMON_SET, DaemonSet, namespace=only_ours)
+    ours = [pod for pod in pods if pod.metadata.namespace == names.NAMESPACE]
+    broken = own_pods.broken_image(own_pods.agent_image(daemon_sets), ours)
     failed = await client.list(kinds.POD, Pod, fields="status.phase=Failed") if with_failed else []
     now = time.time()
+    for_sale = sources(pools, (each.read() for each in policies), daemon_sets, now)
     return Scene(
         nodes=nodes,
         policies={each.metadata.name: each for each in policies},
@@ -80,6 +86,7 @@ async def read(client: Client, *, with_failed: bool = False) -> Scene:
         controller_ready=any(pod.ready for pod in controllers),
         now=now,
         pools=pools,
-        sources=sources(pools, (each.read() for each in policies), daemon_sets, now),
+        sources=own_pods.close_pools(for_sale, broken),
+        broken_image=broken,
         failed=failed,
     )

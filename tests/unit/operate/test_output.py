@@ -11,9 +11,10 @@ from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus
 from gpuyard.cli import status, top
 from gpuyard.cli.lines import wrapped
 from gpuyard.kube.objects import Condition, Meta, Node, NodeStatus
+from gpuyard.kube.own_pods import PodStatus
 from gpuyard.operate import usage
 from gpuyard.operate.fleet import NodeReport
-from gpuyard.operate.pods import Container, Pod, PodSpec, PodStatus
+from gpuyard.operate.pods import Container, Pod, PodSpec
 
 
 @given(st.lists(st.text(max_size=30), max_size=20))

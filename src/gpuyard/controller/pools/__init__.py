@@ -2,6 +2,7 @@
 
 import asyncio
 
+from gpuyard.controller.agents import Agents
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.pools.arrivals import Arrivals
 from gpuyard.controller.pools.buyer import Buyer
@@ -13,9 +14,9 @@ from gpuyard.controller.slices import Slices
 class Pools:
     """Plans from the same pods and nodes as `slices`, so nothing is both cut and bought."""
 
-    def __init__(self, cluster: Cluster, slices: Slices) -> None:
+    def __init__(self, cluster: Cluster, slices: Slices, agents: Agents) -> None:
         keeper = Keeper(cluster)
-        buyer = Buyer(cluster, slices, keeper)
+        buyer = Buyer(cluster, slices, keeper, agents)
         self._loops = (
             keeper.loop,
             buyer.loop,

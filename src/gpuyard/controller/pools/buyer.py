@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpuyard.api import names
+from gpuyard.controller.agents import Agents
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.loop import Loop
 from gpuyard.controller.pools import nodes
 from gpuyard.controller.pools.keeper import Keeper
 from gpuyard.controller.pools.ledger import Ledger
 from gpuyard.controller.slices import Slices
-from gpuyard.kube import kinds, pools
+from gpuyard.kube import kinds, own_pods, pools
 from gpuyard.kube.objects import GpuPool, Node
 from gpuyard.model.workload import Workload
 from gpuyard.planner.placement import Host, check, plan
@@ -25,15 +26,16 @@ _QUIET_SECONDS, _BATCH_SECONDS = 0.4, 1.2
 # Back-offs and refusals run out with no event to say so.
 _LOOK_AGAIN_SECONDS = 3
 _SHUN_SECONDS = 3600
-_WARNINGS = (pools.BACKED_OFF, pools.STOPPED, pools.NOT_READY)
+_WARNINGS = (pools.BACKED_OFF, pools.STOPPED, pools.NOT_READY, own_pods.IMAGE_BROKEN)
 
 
 class Buyer:
-    def __init__(self, cluster: Cluster, slices: Slices, keeper: Keeper) -> None:
+    def __init__(self, cluster: Cluster, slices: Slices, keeper: Keeper, agents: Agents) -> None:
         self.loop = Loop("purchases", self._pass, workers=1)
         self._cluster = cluster
         self._slices = slices
         self._keeper = keeper
+        self._agents = agents
         self._worthy: set[str] = set()
         self._batch: tuple[float, float] | None = None
         # By pod: the groups whose empty node would not do for it, and until when.
@@ -45,7 +47,7 @@ class Buyer:
         """Whether a pod that waits could have this node, were it not leaving."""
         host, kind = self._slices.host(node.metadata.name), pools.host_name(pool, group)
         waiting = [p for p in self._waiting() if p.key in self._worthy and kind not in p.refused]
-        return bool(host and waiting and plan(waiting, [_steady(host)], time.time()).expected)
+        return bool(host and waiting and plan(waiting, [self._served(host)], time.time()).expected)
 
     def _pod_changed(self, key: str) -> None:
         pod = self._cluster.pods.get(key)
@@ -70,12 +72,13 @@ class Buyer:
         # A pool that has not been read may have the very nodes on their way that we would buy.
         if not ledgers or not all(ledger.ready for ledger in ledgers.values()):
             return None
-        for ledger in ledgers.values():
-            self._keep_minimum(ledger)
+        if not (broken := self._agents.broken_image()):
+            for ledger in ledgers.values():
+                self._keep_minimum(ledger)
         if not self._worthy:
-            return None
+            return _LOOK_AGAIN_SECONDS if broken else None
         began = time.monotonic()
-        await self._buy(ledgers)
+        await self._buy(ledgers, broken)
         await asyncio.sleep(time.monotonic() - began)
         return _LOOK_AGAIN_SECONDS
 
@@ -86,7 +89,7 @@ class Buyer:
             if source := next((each for each in found if not each.closed), None):
                 self._order(ledger, source.group, short)
 
-    async def _buy(self, ledgers: Mapping[str, Ledger]) -> None:
+    async def _buy(self, ledgers: Mapping[str, Ledger], broken: str) -> None:
         wanting = [pod for pod in self._waiting() if pod.key in self._worthy]
         for ledger in ledgers.values():
             self._learn(ledger, wanting)
@@ -95,12 +98,13 @@ class Buyer:
         now = time.time()
         views = [ledger.view(now) for ledger in ledgers.values()]
         absent = {name for ledger in ledgers.values() for name in ledger.absent()}
-        hosts = [_steady(host) for host in await self._slices.hosts() if host.name not in absent]
+        hosts = [self._served(h) for h in await self._slices.hosts() if h.name not in absent]
         waiting, worthy = self._waiting(), set(self._worthy)
         policies, daemons = self._cluster.read_policies(), self._cluster.daemon_sets.values()
 
         def decide(usable: Sequence[Host]) -> Purchase:
-            return buy(waiting, usable, pools.sources(views, policies, daemons, now), now, worthy)
+            sources = own_pods.close_pools(pools.sources(views, policies, daemons, now), broken)
+            return buy(waiting, usable, sources, now, worthy)
 
         purchase = await self._slices.calculate(decide, hosts)
         if _books(views) != _books(ledger.view(now) for ledger in ledgers.values()):
@@ -109,6 +113,14 @@ class Buyer:
         for (pool, group), count in purchase.orders.items():
             self._order(ledgers[pool], group, count)
         self._announce(purchase)
+
+    def _served(self, host: Host) -> Host:
+        """The node as it will be once its agent serves again, if that is restarting or gone."""
+        cluster, name = self._cluster, host.name
+        if (node := cluster.nodes.get(name)) and (gpu_node := cluster.gpu_nodes.get(name)):
+            pods = (pod for pod in cluster.pods_on(name) if pod.counts)
+            host = own_pods.as_if_served(host, node, gpu_node.status, pods)
+        return _steady(host)
 
     def _order(self, ledger: Ledger, group: str, count: int) -> None:
         ledger.order(group, count, time.time())
@@ -125,10 +137,12 @@ class Buyer:
                 tell(key, reason, message, warning=True)
 
     def _waiting(self) -> list[Workload]:
-        now, found = time.time(), []
+        now, gone, found = time.time(), self._agents.gone(), []
         for pod in self._slices.waiting(now):
             shunned = {kind for kind, end in self._shunned.get(pod.key, {}).items() if end > now}
-            found.append(replace(pod, refused=pod.refused | shunned) if shunned else pod)
+            # No slice is cut on a node with no agent, and that is no refusal by the scheduler.
+            refused = (pod.refused - gone) | shunned
+            found.append(pod if refused == pod.refused else replace(pod, refused=refused))
         return found
 
     def _learn(self, ledger: Ledger, pods: list[Workload]) -> None:

@@ -6,6 +6,7 @@ from gpuyard import __version__
 from gpuyard.api import gpunode, names
 from gpuyard.api.driver import DRIVER_ROLLOUT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
+from gpuyard.kube import own_pods
 from gpuyard.kube.client import Client
 from gpuyard.operate import fleet, scene
 from gpuyard.operate.doctor import admission, findings, pools, runtime
@@ -47,7 +48,7 @@ def examine_scene(now: Scene) -> list[Check]:
     heard = [node for node in nodes if not node.stale]
     return findings.checks(
         {
-            "Agents": [found for node in nodes for found in _agent(node)] if nodes else [_NO_NODES],
+            "Agents": _agents(nodes, now.broken_image),
             "Controller": [] if now.controller_ready else [_NO_CONTROLLER],
             "Driver": (found for node in heard for found in _driver(node)),
             "Device plugins": (found for node in heard for found in _plugin(node)),
@@ -83,6 +84,16 @@ _NO_CONTROLLER = Finding(
 )
 
 
+def _agents(nodes: list[NodeReport], broken_image: str) -> Iterator[Finding]:
+    if broken_image:
+        message = f"{broken_image} Older pods go on serving, and pools buy no node."
+        yield Finding(own_pods.IMAGE_BROKEN, message, own_pods.ROLL_BACK)
+    if not nodes:
+        yield _NO_NODES
+    for node in nodes:
+        yield from _agent(node)
+
+
 def _agent(node: NodeReport) -> Iterator[Finding]:
     here, ready, version = (node.name,), node.failing(gpunode.READY), node.status.agent_version
     if node.down:
@@ -91,8 +102,10 @@ def _agent(node: NodeReport) -> Iterator[Finding]:
         yield Finding(ready.reason, ready.message, where=here)
     elif node.stale:
         state = "Its agent is not ready" if node.agent else "No agent runs there"
+        if node.agent and (cause := own_pods.failure(node.agent)):
+            state = f"Its agent cannot start ({cause})"
         message = f"{state}, so new pods may get no GPU."
-        yield Finding("AgentNotReady", message, fleet.SEE_AGENTS, here)
+        yield Finding("AgentNotReady", message, node.agent_fix, here)
     elif version and version != __version__:
         message = f"The agent is version {version}, and this command {__version__}."
         yield Finding("VersionSkew", message, "Upgrade the older one.", here, problem=False)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuyard.api import names
-from gpuyard.kube import pools
+from gpuyard.kube import own_pods, pools
 from gpuyard.kube.workloads import workload_of
 from gpuyard.model.workload import Workload
 from gpuyard.operate.pods import Pod
@@ -20,6 +20,7 @@ _FIXES = {
     POOL_FULL: "Wait for a pod to end, or raise the max.",
     pools.BACKED_OFF: "Wait, or add a pool of another type or zone to fall back on.",
     pools.STOPPED: "`kubectl describe gpupool` has the Events of those boots.",
+    own_pods.IMAGE_BROKEN: own_pods.ROLL_BACK,
     pools.LEFT_TO_AUTOSCALER: "Its Events on the pod, and its log, say whether it adds a node.",
 }
 _SEE_STATUS = "See `gpuyard status`."
@@ -41,6 +42,10 @@ def explain(pod: Pod, hosts: Sequence[Host], here: Answer, scene: Scene) -> Answ
         return nowhere or here
     rivals = [p for p in scene.pods.get("", ()) if p.key != pod.key and pools.is_worth_a_node(p)]
     pods = [work, *map(workload_of, rivals)]
+    hosts = [
+        own_pods.as_if_served(host, node.node, node.status, scene.pods.get(node.name, ()))
+        for host, node in zip(hosts, scene.nodes, strict=True)
+    ]
     purchase = buy(pods, hosts, scene.sources, scene.now)
     if hindrance := purchase.unhelped.get(work.key):
         if hindrance.reason == NO_POOL:
@@ -63,6 +68,9 @@ def explain(pod: Pod, hosts: Sequence[Host], here: Answer, scene: Scene) -> Answ
 def _arriving(name: str, scene: Scene) -> Answer:
     pool = next(each for each in scene.pools if each.metadata.name == name)
     cause = f"A node of pool {name} is on its way."
+    if scene.broken_image:
+        cause += f" It will get no agent. {scene.broken_image}"
+        return Answer(own_pods.IMAGE_BROKEN, cause, own_pods.ROLL_BACK)
     for node in scene.nodes:
         starting = any(taint.key == names.STARTUP_TAINT for taint in node.node.spec.taints)
         if starting and node.node.metadata.labels.get(names.POOL_LABEL) == name:

@@ -10,7 +10,7 @@ from gpuyard.api.driver import DRIVER_ROLLOUT, UPGRADE_TAINT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED, GpuNodeStatus, GpuStatus
 from gpuyard.api.policy import PolicySpec
 from gpuyard.errors import GpuyardError
-from gpuyard.kube import objects
+from gpuyard.kube import objects, own_pods
 from gpuyard.model.offer import offer
 from gpuyard.model.policy import layout_name
 from gpuyard.model.quantity import amounts
@@ -18,7 +18,7 @@ from gpuyard.model.report import hardware_of
 from gpuyard.model.workload import Workload, is_device
 from gpuyard.operate import fleet
 from gpuyard.operate.fleet import NodeReport
-from gpuyard.operate.pods import Pod, PodStatus
+from gpuyard.operate.pods import Pod
 from gpuyard.operate.why.answer import Answer
 from gpuyard.planner.effect import effect
 
@@ -48,7 +48,7 @@ def mended(node: NodeReport, spec: PolicySpec, pod: Workload) -> NodeReport:
             conditions=_READY,
         ),
     )
-    agent = Pod(status=PodStatus(conditions=_READY))
+    agent = Pod(status=own_pods.PodStatus(conditions=_READY))
     at_work = replace(node.spec, release_driver=False, maintenance=False)
     return NodeReport(node=up, agent=agent, spec=at_work, status=status)
 
@@ -146,4 +146,4 @@ def _of_agent(node: NodeReport) -> Answer | None:
     if not (node.stale or ready):
         return None
     why = f"{node.stale}." if node.stale or not ready else f"they are not offered. {ready.message}"
-    return Answer("AgentNotReady", f"Node {node.name} has GPUs for it, but {why}", fleet.SEE_AGENTS)
+    return Answer("AgentNotReady", f"Node {node.name} has GPUs for it, but {why}", node.agent_fix)

@@ -1,0 +1,127 @@
+"""Takes the node's lock, and stands by while another agent holds it.
+
+An upgrade starts the new pod beside the old one, which Kubernetes deletes once the new pod is
+ready. So a standby agent is ready for as long as it passes a self-test, which leaves the GPUs and
+kubelet alone.
+"""
+
+import asyncio
+import fcntl
+import logging
+import os
+import sys
+
+from gpuyard.agent import supervisor
+from gpuyard.agent.state import LOCK
+from gpuyard.api import gpunode, names
+from gpuyard.errors import GpuyardError
+from gpuyard.host.child import run_briefly
+from gpuyard.host.driver import find_driver
+from gpuyard.host.root import Root
+from gpuyard.kube import kinds, own_pods, probes
+from gpuyard.kube.client import Client, Selection, decode_item
+from gpuyard.kube.objects import GpuNode, GpuPolicy, Node
+from gpuyard.model.words import some
+
+log = logging.getLogger(__name__)
+
+_LOCK_POLL_SECONDS = 0.05
+# A pass is repeated several times within the DaemonSet's minReadySeconds.
+_RETEST_SECONDS, _RETEST_FAILED_SECONDS = 3, 15
+_CHILD_SECONDS = 60
+_CHILD_MODULES = "gpuyard.host.nvml.worker, gpuyard.host.cuda.vector_add"
+_REVISION_LABEL = "controller-revision-hash"
+# A sample is enough, and a tenth of the cluster's agents may be asking at once.
+_MOST_PEERS = 50
+
+
+class Standby:
+    """An agent that does not serve its node yet."""
+
+    def __init__(self, client: Client, node: str, root: Root, driver_root: str | None) -> None:
+        self._client = client
+        self._node = node
+        self._root = root
+        self._driver_root = driver_root
+        self._failure = "The self-test has not run yet."
+        self._children_load = False
+        self._revision = ""
+
+    async def take_over(self, stop: asyncio.Event) -> bool:
+        """Returns True with the lock, which lasts as long as the process, or False on `stop`."""
+        path = self._root.locate(LOCK)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+        if not _try_lock(lock):
+            log.info("Another agent serves this node. Standing by until it has stopped.")
+            answers = {"/healthz": lambda: "", "/readyz": lambda: self._failure}
+            # The metrics Service lists this pod too, so a scrape gets an empty page.
+            serving = probes.serving(names.AGENT_PORT, answers, lambda *_: b"")
+            async with serving, asyncio.TaskGroup() as tasks:
+                testing = tasks.create_task(self._keep_testing())
+                while not (stop.is_set() or _try_lock(lock)):
+                    await asyncio.sleep(_LOCK_POLL_SECONDS)
+                testing.cancel()
+            if stop.is_set():
+                return False
+        supervisor.share_lock(lock)
+        return True
+
+    async def _keep_testing(self) -> None:
+        while True:
+            try:
+                await self._self_test()
+                failure = ""
+            except (GpuyardError, OSError) as error:
+                failure = str(error) or "The self-test took too long."
+            if failure and failure != self._failure:
+                log.warning("Not ready to take over: %s", failure)
+            self._failure = failure
+            await asyncio.sleep(_RETEST_FAILED_SECONDS if failure else _RETEST_SECONDS)
+
+    async def _self_test(self) -> None:
+        """To have come this far, the image has loaded the agent and accepted its arguments."""
+        if not self._children_load:
+            command = [sys.executable, "-Pc", f"import {_CHILD_MODULES}"]
+            if (child := await run_briefly(command, _CHILD_SECONDS)).status:
+                raise GpuyardError(f"This image cannot run NVML or CUDA: {child.complaint}.")
+            self._children_load = True
+        await self._client.get(kinds.NODE, self._node, Node)
+        await self._client.list(kinds.GPU_POLICY, GpuPolicy, cached=True)
+        own = f"metadata.name={self._node}"
+        for gpu_node in await self._client.list(kinds.GPU_NODE, GpuNode, fields=own, cached=True):
+            self._check_driver(gpu_node.status)
+        if crashing := own_pods.crashing_rollout(await self._peers()):
+            raise GpuyardError(f"This version of the agent crashes on {some(crashing)}.")
+
+    def _check_driver(self, status: gpunode.GpuNodeStatus) -> None:
+        if status.driver and not find_driver(self._root.path, self._driver_root):
+            raise GpuyardError(
+                f"The running agent has the driver at {status.driver.root}, where this agent "
+                "would not look.",
+                "Correct --driver-root.",
+            )
+
+    async def _peers(self) -> list[own_pods.Pod]:
+        """Some agents of this pod's revision on other nodes."""
+        agents = f"{own_pods.NAME_LABEL}={names.AGENT}"
+        if not self._revision:
+            here = await self._pods(agents, f"spec.nodeName={self._node}")
+            # A pod's host name is its own name.
+            own = (pod for pod in here if pod.metadata.name == os.uname().nodename)
+            self._revision = next((p.metadata.labels.get(_REVISION_LABEL, "") for p in own), "")
+        same_revision = f"{agents},{_REVISION_LABEL}={self._revision}"
+        return await self._pods(same_revision, f"spec.nodeName!={self._node}")
+
+    async def _pods(self, labels: str, fields: str) -> list[own_pods.Pod]:
+        selection = Selection(kinds.POD, own_pods.Pod, names.NAMESPACE, labels, fields)
+        _, items = await anext(self._client.pages(selection, size=_MOST_PEERS))
+        return [pod for raw in items if (pod := decode_item(kinds.POD, raw, own_pods.Pod))]
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

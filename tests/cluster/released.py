@@ -1,0 +1,37 @@
+"""The last release's command, chart and image, from this repository's history."""
+
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+from gpuyard.sandbox import images, programs
+from gpuyard.sandbox.images import python
+from tests.cluster.helpers import BINARIES
+
+COMMIT = "679b231"
+REPOSITORY = Path(__file__).parents[2]
+SIMULATOR = f"{python.PACKAGE}/sandbox/simulator/"
+
+
+def unpack(folder):
+    """Puts the release's `src` and `charts` there."""
+    command = ["git", "-C", REPOSITORY, "archive", COMMIT, "src", "charts"]
+    archive = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+    return folder
+
+
+def package_files(folder):
+    """The unpacked release, with today's simulator: that plays the nodes' driver."""
+    home = folder / "src/gpuyard"
+    files = (each for each in home.rglob("*") if each.is_file())
+    old = {f"{python.PACKAGE}/{each.relative_to(home)}": each.read_bytes() for each in files}
+    return old | {name: it for name, it in python.package_files().items() if SIMULATOR in name}
+
+
+def load_image(sandbox, files):
+    """Gives the nodes a gpuyard image with these files as its package, and returns its name."""
+    with mock.patch.object(python, "package_files", return_value=files):
+        built = images.build(programs.ensure(BINARIES))
+    sandbox.load(built.archives[-1])
+    return built.gpuyard

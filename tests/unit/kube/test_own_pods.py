@@ -1,0 +1,78 @@
+"""What the states of gpuyard's own pods say about a node, an image and a rollout."""
+
+import msgspec
+import pytest
+
+from gpuyard.api import names
+from gpuyard.api.gpunode import GpuNodeStatus
+from gpuyard.kube import own_pods
+from gpuyard.kube.objects import Condition, Meta, Node, NodeStatus
+from gpuyard.kube.workloads import host_of
+
+GPU = names.GPU_RESOURCE
+RUNNING = {"running": {}}
+STATES = {
+    "serving": {"state": RUNNING, "started": True},
+    "creating": {"state": {"waiting": {"reason": "ContainerCreating"}}},
+    "unpulled": {"state": {"waiting": {"reason": "ImagePullBackOff"}}},
+    "killed": {"state": {"terminated": {"exitCode": 137}}},
+    "crashing": {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "restartCount": 1},
+    "between-crashes": {"state": RUNNING, "restartCount": 3},
+}
+
+
+def pod(state, image="new", component=names.AGENT, created="2026-01-01T00:00:00Z"):
+    ready = {"type": "Ready", "status": str(state == "serving")}
+    manifest = {
+        "metadata": {"labels": {own_pods.NAME_LABEL: component}, "creationTimestamp": created},
+        "spec": {"nodeName": "n", "containers": [{"image": image}]},
+        "status": {"conditions": [ready], "containerStatuses": [STATES[state]]},
+    }
+    return msgspec.convert(manifest, own_pods.Pod)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "serves"),
+    [("serving", "serving", "old"), ("serving", "unpulled", "old"), ("killed", "serving", "new")],
+)
+def test_of_two_agents_on_a_node_the_older_serves_while_it_runs(old, new, serves):
+    pods = [pod(new, "new", created="2026-01-02T00:00:00Z"), pod(old, "old")]
+    assert own_pods.serving(pods).spec.containers[0].image == serves
+
+
+@pytest.mark.parametrize(
+    ("pods", "broken"),
+    [
+        ([], False),
+        ([pod("creating")], False),
+        ([pod("killed")], False),
+        ([pod("unpulled"), pod("serving", "old")], True),
+        ([pod("crashing")], True),
+        ([pod("between-crashes")], True),
+        ([pod("unpulled"), pod("serving")], False),
+        ([pod("unpulled", "old")], False),
+        ([pod("unpulled", component=names.CONTROLLER)], True),
+        ([pod("crashing"), pod("serving", component=names.CONTROLLER)], True),
+        ([pod("serving"), pod("crashing", component=names.CONTROLLER)], False),
+    ],
+)
+def test_an_image_is_broken_if_it_fails_somewhere_and_starts_no_agent(pods, broken):
+    assert bool(own_pods.broken_image("new", pods)) == broken
+
+
+@pytest.mark.parametrize(
+    ("crashing", "serving", "stops"), [(0, 0, False), (1, 0, False), (2, 2, True), (2, 20, False)]
+)
+def test_a_rollout_stops_for_many_crashes_and_not_for_a_few_bad_nodes(crashing, serving, stops):
+    peers = [pod("crashing")] * crashing + [pod("serving")] * serving + [pod("creating")]
+    assert bool(own_pods.crashing_rollout(peers)) == stops
+
+
+@pytest.mark.parametrize(("up", "free"), [("True", 1), ("Unknown", 0)])
+def test_the_reported_gpus_count_as_room_unless_the_node_is_down(up, free):
+    status = NodeStatus(allocatable={GPU: "0"}, conditions=(Condition("Ready", up),))
+    node = Node(Meta("n"), status=status)
+    holder = {"spec": {"containers": [{"resources": {"limits": {GPU: "1"}}}]}}
+    pods = [msgspec.convert(holder, own_pods.Pod)]
+    host = own_pods.as_if_served(host_of(node, pods), node, GpuNodeStatus(resources={GPU: 2}), pods)
+    assert host.free.get(GPU, 0) == free
