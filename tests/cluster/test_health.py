@@ -1,5 +1,7 @@
 """Faults on simulated GPUs: what goes, what stays, and what comes back."""
 
+import json
+import signal
 import time
 
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
-from tests.cluster.helpers import Cluster, eventually, pod
+from tests.cluster.helpers import Cluster, eventually, is_ready, kill, pod
 
 SMALL = "nvidia.com/mig-1g.10gb"
 
@@ -116,6 +118,27 @@ def test_verdicts_outlive_the_agent_and_a_reboot_lifts_only_those_that_need_a_re
 
     release(cluster, cluster.machine.uuids[1])
     wait_out(cluster, {})
+
+
+def test_faults_outlive_a_damaged_state_file_and_an_earlier_release(cluster):
+    node = cluster.sandbox.node("gpu")
+    release(cluster, *cluster.machine.uuids)
+    file = node.root / "var/lib/gpuyard/state.json"
+    time_of_release = cluster.get(kinds.GPU_NODE, "gpu")["spec"]["released"].popitem()[1]["time"]
+    eventually(lambda: time_of_release in file.read_text())
+    # Nothing in the card's counters shows this fault, so only a record keeps the GPU out.
+    cluster.machine.fault(0, "xid", 64)
+    wait_out(cluster, {0: "Xid64"})
+
+    agent = cluster.processes("gpu", "gpuyard.agent")
+    kill(agent, signal.SIGSTOP)
+    file.write_text("{")
+    kill(agent)
+    eventually(lambda: file.read_text() != "{" and is_ready(cluster.agent("gpu")))
+    eventually(lambda: len(json.loads(file.read_text())["proofs"]) == 7)
+    verdict = json.loads(file.read_text())["records"][cluster.machine.uuids[0]]["verdict"]
+    assert (verdict["reason"], verdict["recovery"]) == ("Xid64", "service")
+    wait_out(cluster, {0: "Xid64"})
 
 
 def test_for_maintenance_the_agent_lets_go_so_that_a_card_can_be_reset(cluster):

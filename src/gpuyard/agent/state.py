@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuyard.api.gpunode import GpuNodeSpec
+from gpuyard.api.mig import Wanted
 from gpuyard.host.root import Root, write_atomically
 from gpuyard.model import problems
 from gpuyard.model.hardware import Card, Problem
@@ -27,6 +28,17 @@ class Proof(msgspec.Struct, frozen=True):
     outcome: str
 
 
+class SavedLayout(msgspec.Struct):
+    """The slices that a GPU had when it was last seen, in the boot `boot_id`.
+
+    `boot_id` is emptied when the driver goes away, since that destroys slices as a reboot does.
+    """
+
+    wanted: Wanted
+    boot_id: str
+    restoring: bool = False
+
+
 class State(msgspec.Struct, kw_only=True):
     """A stored format: fields may be added, with defaults, and never change their meaning."""
 
@@ -45,6 +57,10 @@ class State(msgspec.Struct, kw_only=True):
     records: dict[str, Record] = {}
     # The GpuNode's, for a start at which the API server is away.
     spec: GpuNodeSpec = GpuNodeSpec()
+    # By UUID, for the GPUs that a layout has cut.
+    saved_layouts: dict[str, SavedLayout] = {}
+    # Whether the file was missing or damaged, and the GpuNode's faults have yet to be read back.
+    records_lost: bool = False
 
 
 def boot_id(root: Root) -> str:
@@ -58,10 +74,10 @@ def load(root: Root, present: set[str]) -> State:
         with path.open("rb") as file:
             state = msgspec.json.decode(file.read(_LARGEST_BYTES), type=State)
     except FileNotFoundError:
-        state = State()
+        state = State(records_lost=True)
     except (OSError, ValueError, RecursionError) as error:
-        log.warning("Cannot read %s (%s). Starting from the hardware alone.", PATH, error)
-        state = State()
+        log.warning("Cannot read %s (%s). Taking faults from the GpuNode.", PATH, error)
+        state = State(records_lost=True)
     if state.boot_id == boot:
         return state
     cards = {

@@ -50,8 +50,8 @@ def test_a_card_that_is_gone_after_a_boot_is_kept_only_if_it_had_failed(tmp_path
 
 
 @pytest.mark.parametrize("text", ["", VERSION_1[:200], "[]", '{"cards": 3}', "[" * 100_000])
-def test_a_damaged_file_means_starting_from_the_hardware(tmp_path, text, caplog):
-    assert load(tmp_path, text, "first") == state.State(boot_id="first")
+def test_a_damaged_file_is_set_aside_and_its_records_count_as_lost(tmp_path, text, caplog):
+    assert load(tmp_path, text, "first") == state.State(boot_id="first", records_lost=True)
     assert state.PATH in caplog.text
 
 
@@ -67,5 +67,6 @@ def test_a_full_disk_leaves_no_proof_of_a_gpu_that_has_lost_it(tmp_path, monkeyp
     monkeypatch.setattr(Path, "write_bytes", on_a_small_disk)
     found.proofs = {}
     complaint = state.save(root, found)
-    assert state.load(root, set()) == (found if room else state.State(boot_id="first"))
+    lost = state.State(boot_id="first", records_lost=True)
+    assert state.load(root, set()) == (found if room else lost)
     assert ("No space left" in complaint) == (not room)

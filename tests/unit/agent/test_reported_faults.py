@@ -1,0 +1,54 @@
+"""What an agent with no state file learns from its GpuNode."""
+
+import pytest
+
+from gpuyard.agent.reported_faults import recover
+from gpuyard.agent.state import State
+from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus, Order
+from gpuyard.kube.objects import GpuNode
+from gpuyard.model.health import xid_fault
+from gpuyard.model.verdicts import Record
+
+
+def recovered(fault, *, lost=True, released=None, **gpu):
+    gpu = {"state": "Unusable", "reason": fault, **gpu}
+    status = GpuStatus(address="a", uuid="GPU-1", fault=fault, fault_since=60, **gpu)
+    spec = GpuNodeSpec(released={"GPU-1": Order(by="me", time=released)} if released else {})
+    state = State(records_lost=lost)
+    recover(state, GpuNode(spec=spec, status=GpuNodeStatus(gpus=(status,))))
+    assert not state.records_lost
+    return state.records
+
+
+@pytest.mark.parametrize("times", [1, 3])
+@pytest.mark.parametrize("xid", [48, 64, 79, 109, 119])
+def test_an_xid_takes_as_much_to_clear_as_before(xid, times):
+    record = Record()
+    for _ in range(times):
+        record.verdict = None
+        record.convict(xid_fault(xid), "GPU 0", 60, " ")
+    before = record.verdict
+    assert recovered(before.reason, message=before.message)["GPU-1"].verdict == before
+
+
+def test_a_link_that_was_lost_waits_for_a_release():
+    assert recovered("NvLinkDown")["GPU-1"].verdict.recovery == "service"
+
+
+def test_a_slices_fault_stays_with_that_slice():
+    withheld = {"MIG-1": "Xid119", "MIG-2": "Validating"}
+    assert list(recovered("Xid119", state="Ready", reason="Sliced", withheld=withheld)) == ["MIG-1"]
+
+
+def test_a_fault_behind_a_driver_problem_is_kept():
+    assert recovered("Xid79", reason="DriverMissing")["GPU-1"].verdict.reason == "Xid79"
+
+
+@pytest.mark.parametrize(("second", "spent"), [("00:59", True), ("01:01", False)])
+def test_only_a_release_after_the_fault_can_clear_it(second, spent):
+    time = f"1970-01-01T00:{second}Z"
+    assert (recovered("Xid79", released=time)["GPU-1"].released == time) == spent
+
+
+def test_an_intact_file_wins_over_an_old_report():
+    assert not recovered("Xid79", lost=False)
