@@ -6,13 +6,17 @@ import re
 import signal
 import threading
 import time
+from contextlib import contextmanager
 
 import pytest
 
 from gpuyard.api import names
 from gpuyard.kube import kinds
+from gpuyard.kubelet import checkpoint
 from gpuyard.sandbox.cluster import NodeSpec
-from tests.cluster.helpers import Cluster, eventually, is_ready, pod
+from gpuyard.sandbox.cluster.node_config import KUBELET_GATE
+from tests.cluster.helpers import Cluster, eventually, is_ready, kill, pod
+from tests.commands import as_json, findings
 
 UUID = re.compile(r"GPU-[0-9a-f-]{36}")
 SLOW_TO_EXIT = """
@@ -30,7 +34,8 @@ __main__.main()
 
 @pytest.fixture(scope="module")
 def running(start_sandbox):
-    nodes = NodeSpec("two", "h100-80gb:2"), NodeSpec("four", "a30:4"), NodeSpec("cpu", "none")
+    moved = NodeSpec("two", "h100-80gb:2", layout="data-disk")
+    nodes = moved, NodeSpec("four", "a30:4"), NodeSpec("cpu", "none")
     with start_sandbox(*nodes) as sandbox, Cluster(sandbox) as cluster:
         yield cluster
 
@@ -74,8 +79,8 @@ def test_a_pod_with_two_gpus_gets_a_pair_joined_by_nvlink(cluster):
 def test_kubelet_learns_the_numa_node_of_each_gpu(cluster):
     cluster.start(pod("four", gpus=4))
     root = cluster.sandbox.node("four").root
-    checkpoint = root / "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
-    entries = json.loads(checkpoint.read_text())["Data"]["PodDeviceEntries"]
+    file = root / "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+    entries = json.loads(file.read_text())["Data"]["PodDeviceEntries"]
     by_numa = {numa: set(ids) for numa, ids in entries[-1]["DeviceIDs"].items()}
     all_four = uuids(cluster, "four")
     assert by_numa == {"0": set(all_four[:2]), "1": set(all_four[2:])}
@@ -163,6 +168,92 @@ def test_a_kubelet_restart_leaves_running_pods_alone_and_new_ones_work(cluster):
     assert gpus_of(cluster, new) not in ([], held)
     assert (cluster.container(old), gpus_of(cluster, old)) == (before, held)
     assert cluster.processes("two", "gpuyard.agent") == agent
+
+
+def test_kubelet_is_found_under_its_own_root_directory(cluster):
+    root = cluster.sandbox.node("two").root
+    assert (root / "mnt/data-disk/kubelet/pod-resources/kubelet.sock").exists()
+    assert not (root / "var/lib/kubelet/pod-resources").exists()
+    name = cluster.start(pod("two"))
+    (held,) = gpus_of(cluster, name)
+    eventually(lambda: cluster.report("two").get("holders") == {held: [f"default/{name}"]})
+
+
+@contextmanager
+def kubelet_killed(cluster, name):
+    """Kubelet starts again when the block ends."""
+    node = cluster.sandbox.node(name)
+    gate = node.root / KUBELET_GATE.lstrip("/")
+    gate.unlink()
+    try:
+        node.run(["kill", "-9", (node.root / "var/log/kubelet.pid").read_text()])
+        yield
+    finally:
+        gate.touch()
+
+
+@pytest.mark.parametrize("ends", ["before", "meanwhile"])
+def test_a_killed_kubelet_does_not_keep_the_gpus_of_ended_pods_from_the_next(cluster, ends):
+    old = cluster.start(pod("four", gpus=4))
+    if ends == "before":
+        cluster.clear()
+    with kubelet_killed(cluster, "four"):
+        cluster.wait_allocatable("four", 0)
+        if ends == "meanwhile":
+            cluster.sandbox.kubectl("delete", "pod", old, "--force")
+            eventually(lambda: cluster.node("four")["spec"].get("taints"))
+        new = cluster.create(pod("four", gpus=4))
+    cluster.wait_phase(new, "Running")
+    assert "taints" not in cluster.node("four")["spec"]
+
+
+def test_kubelets_checkpoint_drops_a_pod_that_has_ended_and_no_other(cluster):
+    staying = cluster.pod(cluster.start(pod("four")))["metadata"]["uid"]
+    cluster.run(pod("four", "true"))
+    directory = cluster.sandbox.node("four").root / "var/lib/kubelet/device-plugins"
+    eventually(lambda: [entry.pod_uid for entry in checkpoint.read(directory)] == [staying])
+
+
+def test_doctor_warns_of_a_gpu_in_an_init_container_and_names_the_pod_that_kubelet_fails(cluster):
+    init = pod("four", "true", name="init")["spec"]["containers"]
+    at_risk = cluster.start(pod("four", spec={"initContainers": init}))
+    plain = cluster.start(pod("four"))
+    before = cluster.container(plain)
+
+    def doctor():
+        return findings(as_json("doctor", sandbox=cluster.sandbox)[1])
+
+    assert doctor()["GpuInInitContainer"]["where"] == [f"default/{at_risk}"]
+
+    # An agent that is too slow to register before kubelet admits its pods again.
+    agent = cluster.processes("four", "gpuyard.agent")
+    kill(agent, signal.SIGSTOP)
+    try:
+        cluster.sandbox.node("four").restart("kubelet")
+        assert cluster.wait_phase(at_risk, "Failed")["reason"] == "UnexpectedAdmissionError"
+    finally:
+        kill(agent, signal.SIGCONT)
+    cluster.wait_allocatable("four", 4)
+    assert cluster.container(plain) == before
+    assert doctor()["NoHealthyDevices"]["where"] == [f"default/{at_risk}"]
+
+
+def test_a_tenants_daemon_set_with_the_name_of_nvidias_plugin_stops_no_agent(cluster):
+    name, labels = "nvidia-device-plugin", {"app": "impostor"}
+    spec = pod("four", gpus=0, spec={"restartPolicy": "Always"})["spec"]
+    template = {"metadata": {"labels": labels}, "spec": spec}
+    head = {"apiVersion": "apps/v1", "kind": "DaemonSet"}
+    body = {"selector": {"matchLabels": labels}, "template": template}
+    cluster.create({**head, "metadata": {"name": name, "namespace": "default"}, "spec": body})
+    try:
+        eventually(lambda: cluster.api("list", kinds.POD, dict, labels="app=impostor"))
+        user = cluster.start(pod("four"))
+        eventually(
+            lambda: [f"default/{user}"] in cluster.report("four").get("holders", {}).values()
+        )
+        assert cluster.condition("four", "Ready")["reason"] == "Offered"
+    finally:
+        cluster.api("delete", kinds.DAEMON_SET, name, namespace="default")
 
 
 def test_a_planned_restart_fails_none_of_the_pods_that_arrive_during_it(cluster):

@@ -54,6 +54,17 @@ def test_one_label_cuts_a_card_and_a_reboot_restores_it_with_no_help(cluster):
     assert cluster.labels("a100")["nvidia.com/gpu.product"] == "NVIDIA-A100-SXM4-40GB"
 
 
+def test_a_reboot_restores_the_last_slices_when_no_layout_is_named_any_more(cluster):
+    node, resource = cluster.sandbox.node("a100"), "nvidia.com/mig-3g.20gb"
+    cluster.set_layout("a100", "all-3g.20gb")
+    cluster.set_layout("a100", None)
+    contexts = node.machine.contexts_created(0)
+    node.reboot()
+    eventually(lambda: node.machine.contexts_created(0) == contexts + 2)
+    cluster.run(pod("a100", "true", resource=resource, gpus=2))
+    assert not cluster.layout("a100")
+
+
 def test_a_mode_that_stays_pending_is_no_success_and_reboots_only_if_allowed(cluster):
     node = cluster.sandbox.node("a100")
     cluster.set_layout("a100", "all-disabled")
@@ -198,13 +209,18 @@ def test_sharing_applies_live_spares_an_exclusive_pod_and_gives_distinct_cards(c
     cluster.run(pod("h100", "true"))
     assert cluster.allocatable("h100") == 3
 
-    doubled = cluster.create(pod("h100", gpus=2))
-    assert "on only 1 device" in cluster.wait_phase(doubled, "Failed")["message"]
+    doubled = cluster.start(pod("h100", gpus=2))
+    assert cluster.shell(doubled, "nvidia-smi -L").count("GPU-") == 1
+    eventually(lambda: cluster.events(doubled, "FewerGpusThanRequested"))
+    cluster.delete(doubled)
+    eventually(lambda: not cluster.pod(doubled))
 
     cluster.delete(alone)
     cluster.wait_allocatable("h100", 6)
     pairs = [cluster.start(pod("h100", gpus=2)) for _ in range(3)]
     assert [cluster.shell(name, "nvidia-smi -L").count("GPU-") for name in pairs] == [2] * 3
+    told = [len(cluster.events(name, "FewerGpusThanRequested")) for name in (doubled, *pairs)]
+    assert told == [1, 0, 0, 0]
     cluster.clear()
 
     rule = {"resource": GPU, "replicas": 2, "rename": f"{GPU}.shared", "limitOne": True}

@@ -19,6 +19,8 @@ from gpuyard.model.workload import is_device
 _RESYNC_SECONDS = 60.0
 # While kubelet and the API server disagree, at first and at most.
 _RETRY_SECONDS = (0.03, 2.0)
+# Kubelet's writes of its checkpoint can overtake each other, so none is caused as pods arrive.
+_QUIET_SECONDS = 0.2
 
 
 class Books:
@@ -30,6 +32,8 @@ class Books:
         self.holders: list[Holder] | None = None
         self.trouble = ""
         self.wake = Wake()
+        # Has kubelet write its checkpoint anew.
+        self.rewrite_checkpoint: Callable[[], None] = lambda: None
         self._cluster = cluster
         self._kubelet = kubelet
         self._plugins = plugins
@@ -84,14 +88,34 @@ class Books:
             if holder.resource == resource and holder.id in recorded
         }
 
+    def checkpoint_has_ended_pods(self) -> bool:
+        """Whether a kubelet that started now would take some free devices to be in use."""
+        live = {pod.metadata.uid for pod in self._cluster.live_pods()}
+        entries = checkpoint.read(self._plugins)
+        return any(is_device(each.resource) and each.pod_uid not in live for each in entries)
+
+    async def kubelet_has_pods(self) -> bool:
+        """Whether kubelet has had its pods from the API server since it started."""
+        try:
+            await self._kubelet.holders()
+        except KubeletError:
+            return False
+        return True
+
     async def run(self) -> None:
         first, slowest = _RETRY_SECONDS
-        pause = first
+        pause, rewritten = first, set[tuple[str, str]]()
         while True:
             await self._refresh()
+            outdated = self._outdated()
+            rewritten &= outdated
+            due = bool(outdated - rewritten)
             # Kubelet limits the rate of calls, and a busy node's pods change all the time.
             await asyncio.sleep(first)
-            woken = await self.wake.wait(pause if self._lagging() else _RESYNC_SECONDS)
+            woken = await self.wake.wait(pause if due or self._lagging() else _RESYNC_SECONDS)
+            if due and not woken and pause >= _QUIET_SECONDS:
+                self.rewrite_checkpoint()
+                rewritten = outdated
             pause = first if woken else min(2 * pause, slowest)
 
     async def _refresh(self) -> None:
@@ -121,6 +145,18 @@ class Books:
                         yield Holder(
                             pod=pod.key, container=entry.container, resource=entry.resource, id=id
                         )
+
+    def _outdated(self) -> set[tuple[str, str]]:
+        """The resources and IDs of the devices that kubelet's checkpoint is wrong about.
+
+        Kubelet frees an ended pod's devices in memory only. After a restart it would take them to
+        be in use, and refuse a pod that was bound meanwhile.
+        """
+        if self.holders is None:
+            return set()
+        entries = [each for each in checkpoint.read(self._plugins) if is_device(each.resource)]
+        recorded = {(entry.resource, id) for entry in entries for id in entry.ids}
+        return recorded ^ {(holder.resource, holder.id) for holder in self.holders}
 
     def _lagging(self) -> bool:
         if self.holders is None:

@@ -10,6 +10,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from gpuyard.agent.books import Books
 from gpuyard.agent.cluster import Cluster
 from gpuyard.agent.plugins import Plugins
 from gpuyard.agent.wake import Wake
@@ -40,6 +41,7 @@ class Capacity:
         cluster: Cluster,
         plugins: Plugins,
         supply: Supply,
+        books: Books,
         kubelet: PodResources,
         on_change: Callable[[], None],
     ) -> None:
@@ -48,17 +50,22 @@ class Capacity:
         self._cluster = cluster
         self._plugins = plugins
         self._supply = supply
+        self._books = books
         self._kubelet = kubelet
         self._on_change = on_change
         self._changes = 0
         self._written: object = None
         self._tainting = self._holding = False
+        self._connected = self._kubelet_restarting = False
         self._zero_since: float | None = None
 
     def changed(self) -> None:
         """Call when a plugin's list or connection has changed, or what the supply counts."""
         self.settled = False
         self._changes += 1
+        connected = any(plugin.connected for plugin in self._plugins.by_resource.values())
+        self._kubelet_restarting |= self._connected and not connected
+        self._connected = connected
         self.wake()
 
     async def run(self) -> None:
@@ -83,7 +90,7 @@ class Capacity:
     async def _sync(self) -> bool:
         if not (node := self._cluster.node):
             return False
-        await self._keep_taint(node)
+        await self._keep_taint(node, await self._kubelet_would_refuse() or self._tainting)
         plugins = {} if self._plugins.standing_back else self._plugins.by_resource
         # ListAndWatch has no acknowledgement, so kubelet is asked what it has.
         serving = not self._holding and any(p.connected for p in plugins.values())
@@ -111,12 +118,26 @@ class Capacity:
                 kinds.NODE, self._cluster.name, patch, subresource="status"
             )
             self._written = patch
-        return settled
+        return settled and not self._kubelet_restarting
 
-    async def _keep_taint(self, node: Node) -> None:
+    async def _kubelet_would_refuse(self) -> bool:
+        """Whether a restarting kubelet would refuse a pod that is bound now.
+
+        Kubelet reports its devices about a second before it first lists its pods. It admits that
+        list against its checkpoint, and only afterwards frees the devices of pods that have ended.
+        """
+        if self._kubelet_restarting and (
+            self._holding
+            or self._plugins.standing_back
+            or (self._connected and await self._books.kubelet_has_pods() and self._connected)
+        ):
+            self._kubelet_restarting = False
+        return self._kubelet_restarting and self._books.checkpoint_has_ended_pods()
+
+    async def _keep_taint(self, node: Node, wanted: bool) -> None:
         """This also lifts one that an agent left behind when it was killed."""
-        if self._tainting != bool(taint_of(node, names.STOPPING_TAINT)):
-            patch = tainting(node, names.STOPPING_TAINT, "" if self._tainting else None)
+        if wanted != bool(taint_of(node, names.STOPPING_TAINT)):
+            patch = tainting(node, names.STOPPING_TAINT, "" if wanted else None)
             await self._cluster.client.patch(kinds.NODE, self._cluster.name, patch)
 
     async def hold_off(self) -> None:

@@ -4,13 +4,31 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from gpuyard.kube import kinds
+from gpuyard.kube import kinds, objects
 from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import GpuNode, GpuPolicy, Node, Pod
+from gpuyard.kube.objects import GpuNode, GpuPolicy, Node, Slim
 
 # After this long without the API server, the agent serves kubelet from what it remembers.
 _PATIENCE_SECONDS = 5
+
+
+class HostPath(Slim, frozen=True):
+    path: str = ""
+
+
+class Volume(Slim, frozen=True):
+    host_path: HostPath | None = None
+
+
+class PodSpec(objects.PodSpec, frozen=True):
+    volumes: tuple[Volume, ...] = ()
+
+
+class Pod(objects.Pod, frozen=True):
+    """A pod with its hostPath volumes, by which another device plugin is recognised."""
+
+    spec: PodSpec = PodSpec()
 
 
 class Cluster:

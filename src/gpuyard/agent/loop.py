@@ -9,12 +9,13 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.agent import progress, state
+from gpuyard.agent import progress, replicas, reported_faults, saved_layouts, state
 from gpuyard.agent.books import Books
 from gpuyard.agent.capacity import LINGER_SECONDS, Capacity
 from gpuyard.agent.cdi_hook import CdiHookInstaller, InstalledHook
@@ -23,7 +24,7 @@ from gpuyard.agent.discovery import Discovery
 from gpuyard.agent.health import Health
 from gpuyard.agent.injection import Injection, choose_mode
 from gpuyard.agent.metrics import Metrics, View
-from gpuyard.agent.neighbours import foreign_holder, other_plugin
+from gpuyard.agent.neighbours import OtherPlugins, foreign_holder
 from gpuyard.agent.plugins import Plugins
 from gpuyard.agent.publisher import Publisher
 from gpuyard.agent.reboot import Reboot
@@ -69,6 +70,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     scratch: Path
     injection: str = "auto"
     driver_root: str | None = None
+    kubelet_root: str | None = None
 
 
 class Agent:
@@ -78,13 +80,19 @@ class Agent:
         self._wake = wake
         self._status: GpuNodeStatus | None = None
         self._features, self._host = feature_labels(root), host_status(root)
-        self._sockets = directories.find(root.locate, "device-plugins")
+        self._sockets = directories.find_from_pod(
+            root.locate, "device-plugins", settings.kubelet_root
+        )
+        self._others = OtherPlugins(settings.node_name, self._sockets)
         self._prepared: tuple[Hardware, InstalledHook | None, ExtraDevices] | None = None
         self._started = self._stopped = False
         self._unsaved = ""
         self._timings = Timings()
 
-        kubelet = PodResources(directories.find(root.locate, "pod-resources"))
+        search = partial(
+            directories.find_from_pod, root.locate, "pod-resources", settings.kubelet_root
+        )
+        kubelet = PodResources(search(), search)
         self._scanner = Scanner(root, settings.scratch, settings.driver_root)
         self._state = state.load(root, {card.address for card in self._scanner.cards()})
         self._cluster = Cluster(client, settings.node_name, self._cluster_changed)
@@ -102,7 +110,9 @@ class Agent:
         self._plugins = Plugins(
             self._sockets, self._injection, self._supply, self._books, self._plugins_changed
         )
-        self._capacity = Capacity(self._cluster, self._plugins, self._supply, kubelet, wake)
+        self._capacity = Capacity(
+            self._cluster, self._plugins, self._supply, self._books, kubelet, wake
+        )
         self._publisher = Publisher(self._cluster)
         self.metrics = Metrics(self._scanner.nvml, root, settings.node_name, self._view)
 
@@ -130,9 +140,8 @@ class Agent:
             ):
                 tasks.create_task(part.run())
             while True:
-                await self._wake.wait(
-                    1 if self._supply.leaving or self._supply.withdrawals else None
-                )
+                timed = self._supply.leaving or self._supply.withdrawals or self._others.awaited
+                await self._wake.wait(1 if timed else None)
                 if self._discovery.hardware and not self._stopped:
                     with self._timings.of("pass"):
                         self._pass(self._discovery.hardware)
@@ -207,7 +216,7 @@ class Agent:
         if (why := self._mind_others()) and why != seen.problem:
             # The controller swaps the driver on that word, so discovery has to give it.
             hardware = seen.failed(problems.RELEASING if why == problems.RELEASED else why)
-        intent = self._decide(hardware)
+        intent = saved_layouts.review(hardware, self._decide(hardware), self._state)
         spec, workloads = intent.policy.spec, self._books.workloads()
         hardware = self._prepare(hardware, spec)
         hardware = self._health.review(hardware, self._state.spec)
@@ -232,17 +241,20 @@ class Agent:
         labels = self._features | offered.labels
         if status.layout:
             labels[names.LAYOUT_STATE_LABEL] = status.layout.state
+        if not self._plugins.standing_back and self._books.holders is not None:
+            self._publisher.tell_pods(replicas.shortfalls(workloads))
         self._publisher.want(None if self._plugins.standing_back else labels, status)
 
     def _mind_others(self) -> Problem | None:
         """Why the GPUs are not ours to touch, if they are not."""
-        node, name = self._cluster.node, self._cluster.name
+        node = self._cluster.node
         labels = node.metadata.labels if node else {}
-        other = other_plugin(name, labels, self._cluster.live_pods(), self._sockets)
+        other = self._others.find(labels, self._cluster.live_pods(), time.monotonic())
         other = other or foreign_holder(self._books.workloads())
         if self._cluster.synced:
             gpu_node = self._cluster.gpu_node
             self._state.spec = gpu_node.spec if gpu_node else GpuNodeSpec()
+            reported_faults.recover(self._state, gpu_node)
         why = other or (problems.RELEASED if self._state.spec.hands_off else None)
         self._plugins.stand_back(other is not None)
         self._discovery.hands_off(why)

@@ -1,41 +1,77 @@
-"""Notices another GPU device plugin on the node. Two would hand out the same GPUs."""
+"""Notices another GPU device plugin on the node. Two would hand out the same GPUs.
 
+Every sign is one that only an administrator can give: a Node label, a socket in kubelet's
+directory, or a hostPath volume of that directory. Any user can choose a pod's name or owner.
+"""
+
+import posixpath
 import re
-import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from gpuyard.agent.cluster import Pod
 from gpuyard.api.gpunode import OTHER_PLUGIN
-from gpuyard.kube.objects import Pod
+from gpuyard.kubelet.directories import USUAL_ROOTS
+from gpuyard.kubelet.rpc import listens
 from gpuyard.model.hardware import Problem
 from gpuyard.model.holders import Holder
 
+# How long a DaemonSet gets to replace the other plugin's pod.
+REPLACEMENT_SECONDS = 10
+
 _OPERATOR_LABEL = "nvidia.com/gpu.deploy.device-plugin"
-_DAEMON_SET = re.compile(r"(nvidia|hami)(?!.*(sandbox|sriov)).*device-plugin(-daemonset|-ds)?$")
+# The excluded plugins offer network cards, or GPUs that are passed through to virtual machines.
+_DAEMON_SET = re.compile(r"(nvidia|hami)(?!.*(sandbox|sriov|kata|rdma)).*device-plugin")
+_PLUGIN_MOUNTS = {*USUAL_ROOTS, *(f"{root}/device-plugins" for root in USUAL_ROOTS)}
 
 
-def other_plugin(
-    node: str, labels: Mapping[str, str], pods: Iterable[Pod], directory: Path
-) -> Problem | None:
-    """A pod or a label counts as well as a socket, which is gone while its plugin restarts."""
-    signs = [
-        f"the pod {pod.key}"
-        for pod in pods
-        for owner in pod.metadata.owner_references
-        if owner.kind == "DaemonSet" and _DAEMON_SET.search(owner.name)
-    ]
-    if (value := labels.get(_OPERATOR_LABEL, "")) == "true" or value.startswith("paused"):
-        signs.append(f"the label {_OPERATOR_LABEL}={value}")
-    signs += [
-        f"the socket {each.name}" for each in directory.glob("nvidia*.sock") if _answers(each)
-    ]
-    if not signs:
-        return None
-    return Problem(
-        OTHER_PLUGIN,
-        f"Another device plugin serves this node, going by {signs[0]}, so gpuyard leaves its GPUs "
-        f"alone. To move it over, run `gpuyard migrate {node}`.",
-        passing=True,
+class OtherPlugins:
+    """Tells whether another plugin serves the node, also while that plugin restarts.
+
+    `awaited` is true while a plugin's pod has gone and its replacement may still come.
+    """
+
+    def __init__(self, node: str, directory: Path) -> None:
+        self.awaited = False
+        self._node, self._directory = node, directory
+        self._last_pod = ""
+        self._gone_since: float | None = None
+
+    def find(self, labels: Mapping[str, str], pods: Iterable[Pod], now: float) -> Problem | None:
+        value = labels.get(_OPERATOR_LABEL, "")
+        # `gpuyard migrate` sets the label to false, and then no replacement is coming.
+        pod = self._plugin_pod(pods, now, replaceable=value != "false")
+        signs = [f"the pod {pod}"] if pod else []
+        if value == "true" or value.startswith("paused"):
+            signs.append(f"the label {_OPERATOR_LABEL}={value}")
+        sockets = filter(listens, self._directory.glob("nvidia*.sock"))
+        signs += [f"the socket {each.name}" for each in sockets]
+        if not signs:
+            return None
+        return Problem(
+            OTHER_PLUGIN,
+            f"Another device plugin serves this node, going by {signs[0]}, so gpuyard leaves its "
+            f"GPUs alone. To move it over, run `gpuyard migrate {self._node}`.",
+            passing=True,
+        )
+
+    def _plugin_pod(self, pods: Iterable[Pod], now: float, *, replaceable: bool) -> str:
+        if present := next(filter(_is_gpu_plugin, pods), None):
+            self._last_pod, self._gone_since = present.key, None
+        elif self._gone_since is None:
+            self._gone_since = now
+        gone = self._gone_since
+        if gone is not None and not (replaceable and now - gone < REPLACEMENT_SECONDS):
+            self._last_pod = ""
+        self.awaited = bool(self._last_pod and not present)
+        return self._last_pod
+
+
+def _is_gpu_plugin(pod: Pod) -> bool:
+    owners = (each.name for each in pod.metadata.owner_references if each.kind == "DaemonSet")
+    return any(map(_DAEMON_SET.search, owners)) and any(
+        volume.host_path and posixpath.normpath(volume.host_path.path) in _PLUGIN_MOUNTS
+        for volume in pod.spec.volumes
     )
 
 
@@ -49,9 +85,3 @@ def foreign_holder(holders: Iterable[Holder]) -> Problem | None:
         "which GPU it is. gpuyard offers the node's GPUs once such pods have ended.",
         passing=True,
     )
-
-
-def _answers(path: Path) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        return probe.connect_ex(str(path)) == 0

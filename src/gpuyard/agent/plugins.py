@@ -35,6 +35,7 @@ class Plugins:
         self._books = books
         self._on_change = on_change
         self._added = Wake()
+        books.rewrite_checkpoint = self._resend
 
     def serve(self, devices: Iterable[Device]) -> None:
         lists: dict[str, list[Device]] = {resource: [] for resource in self.by_resource}
@@ -54,6 +55,12 @@ class Plugins:
             for plugin in self.by_resource.values():
                 plugin.pause() if back else plugin.resume()
             self._on_change()
+
+    def _resend(self) -> None:
+        """Kubelet writes its checkpoint whenever any plugin sends a list of devices."""
+        connected = (plugin for plugin in self.by_resource.values() if plugin.connected)
+        if not self.standing_back and (plugin := next(connected, None)):
+            plugin.announce()
 
     def leave(self) -> None:
         for plugin in self.by_resource.values():

@@ -5,7 +5,7 @@ It has a loop of its own, so that an API server that is slow or away never holds
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -37,11 +37,19 @@ class Publisher:
         self._wanted: tuple[Mapping[str, str] | None, GpuNodeStatus | None] | None = None
         self._applied: Mapping[str, str] | None = None
         self._announced: GpuNodeStatus | None = None
+        self._pod_events: set[tuple[Reference, News]] = set()
+        self._pod_events_due: set[tuple[Reference, News]] = set()
 
     def want(self, labels: Mapping[str, str] | None, status: GpuNodeStatus | None) -> None:
         """With no `labels` they stay as they are. With no `status` there should be no GpuNode."""
         self._wanted = labels, status
         self.wake()
+
+    def tell_pods(self, standing: Iterable[News]) -> None:
+        """Record an Event on its pods, and not on the Node, once for as long as it stands."""
+        current = {(pod, item) for item in standing for pod in self._pods(item)}
+        self._pod_events_due |= current - self._pod_events
+        self._pod_events = current
 
     async def run(self) -> None:
         first, slowest = _RETRY_SECONDS
@@ -56,6 +64,8 @@ class Publisher:
                 await self._write_status(node, status)
                 if labels is not None:
                     await self._write_labels(node, labels)
+                while self._pod_events_due:
+                    await self._record(*self._pod_events_due.pop())
                 pause = None
             except KubeError as error:
                 log.warning("%s Trying again.", error.message)
@@ -101,16 +111,22 @@ class Publisher:
         log.log(
             logging.WARNING if item.warning else logging.INFO, "%s: %s", item.reason, item.message
         )
+        for subject in (node, *self._pods(item)):
+            await self._record(subject, item)
+
+    def _pods(self, item: News) -> list[Reference]:
         pods = (pod.metadata for key in item.pods if (pod := self._cluster.pods.get(key)))
-        for subject in (node, *(Reference("v1", "Pod", m.name, m.uid, m.namespace) for m in pods)):
-            await events.record(
-                self._client,
-                subject,
-                item.reason,
-                item.message,
-                warning=item.warning,
-                source=names.AGENT,
-            )
+        return [Reference("v1", "Pod", each.name, each.uid, each.namespace) for each in pods]
+
+    async def _record(self, subject: Reference, item: News) -> None:
+        await events.record(
+            self._client,
+            subject,
+            item.reason,
+            item.message,
+            warning=item.warning,
+            source=names.AGENT,
+        )
 
 
 def _unordered(status: GpuNodeStatus) -> GpuNodeStatus:

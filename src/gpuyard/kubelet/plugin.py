@@ -16,13 +16,15 @@ from grpclib.exceptions import GRPCError
 from grpclib.server import Server, Stream
 
 from gpuyard.kubelet import deviceplugin_pb2 as pb
-from gpuyard.kubelet.rpc import KubeletError, call
+from gpuyard.kubelet.directories import SOCKET
+from gpuyard.kubelet.rpc import KubeletError, call, listens
 from gpuyard.model.offer import Device
 
 log = logging.getLogger(__name__)
 
-# A restarted kubelet fails the GPU pods that it admits before we are back, so retries are brisk.
 _RETRY_SECONDS = 0.1
+# A restarted kubelet fails some GPU pods if it admits them again before the plugin is back.
+_WATCH_SECONDS = 0.01
 _STREAM_SECONDS = 5
 _OPTIONS = pb.DevicePluginOptions(get_preferred_allocation_available=True)
 
@@ -54,6 +56,7 @@ class DevicePlugin:
         self.devices: dict[str, Device] = {}
         self.trouble = ""
         self._socket = directory / f"gpuyard-{resource.rpartition('/')[2]}.sock"
+        self._kubelet = directory / SOCKET
         self._allocator = allocator
         self._on_change = on_change
         self._streams: set[asyncio.Event] = set()
@@ -120,7 +123,15 @@ class DevicePlugin:
                     self._socket.unlink(missing_ok=True)
             except (KubeletError, OSError) as error:
                 self._report(str(error) or "Kubelet did not ask for the devices.")
+            await self._until_next_attempt()
+
+    async def _until_next_attempt(self) -> None:
+        """A kubelet that is away is tried as soon as it listens, and any other after a pause."""
+        if listens(self._kubelet):
             await asyncio.sleep(_RETRY_SECONDS)
+        while not (self._left or listens(self._kubelet)):
+            self._report(f"Kubelet does not listen on {self._kubelet}. Check that it is running.")
+            await asyncio.sleep(_WATCH_SECONDS)
 
     async def _register(self) -> None:
         request = pb.RegisterRequest(
@@ -129,8 +140,7 @@ class DevicePlugin:
             resource_name=self.resource,
             options=_OPTIONS,
         )
-        kubelet = self._socket.with_name("kubelet.sock")
-        await call(kubelet, "/v1beta1.Registration/Register", request, pb.Empty)
+        await call(self._kubelet, "/v1beta1.Registration/Register", request, pb.Empty)
         async with asyncio.timeout(_STREAM_SECONDS):
             await self._until(lambda: self.connected)
         self._registered = True

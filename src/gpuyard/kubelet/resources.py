@@ -1,23 +1,30 @@
 """Asks kubelet which devices it has, and which pods hold them."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+from google.protobuf.message import Message
+
+from gpuyard.api import names
 from gpuyard.kubelet import podresources_pb2 as pb
-from gpuyard.kubelet.rpc import KubeletError, call
+from gpuyard.kubelet.directories import SOCKET
+from gpuyard.kubelet.rpc import KubeletError, Reply, call
 from gpuyard.model.holders import Holder
 
 _SERVICE = "/v1.PodResourcesLister"
 
 
 class PodResources:
-    def __init__(self, directory: Path) -> None:
-        self._socket = directory / "kubelet.sock"
+    """A client of kubelet's pod-resources socket. After a failed call, `search` looks for it."""
+
+    def __init__(self, directory: Path, search: Callable[[], Path] | None = None) -> None:
+        self._socket = directory / SOCKET
+        self._search = search
 
     async def allocatable(self) -> dict[str, set[str]]:
         """The IDs of the devices that kubelet takes to be healthy, held or not, by resource."""
-        reply = await call(
-            self._socket,
-            f"{_SERVICE}/GetAllocatableResources",
+        reply = await self._call(
+            "GetAllocatableResources",
             pb.AllocatableResourcesRequest(),
             pb.AllocatableResourcesResponse,
         )
@@ -28,13 +35,9 @@ class PodResources:
 
     async def holders(self) -> list[Holder]:
         """Of every resource. Init containers are left out, unless they are sidecars."""
-        reply = await call(
-            self._socket,
-            f"{_SERVICE}/List",
-            pb.ListPodResourcesRequest(),
-            pb.ListPodResourcesResponse,
-        )
-        if not reply.pod_resources:  # Not even the one that asks.
+        reply = await self._call("List", pb.ListPodResourcesRequest(), pb.ListPodResourcesResponse)
+        # Static pods are listed before the API server's, so the agent's own pod is the sign.
+        if not any(pod.namespace == names.NAMESPACE for pod in reply.pod_resources):
             raise KubeletError("Kubelet has restarted, and has not taken up its pods yet.")
         return [
             Holder(
@@ -48,3 +51,16 @@ class PodResources:
             for devices in container.devices
             for id in devices.device_ids
         ]
+
+    async def _call(self, method: str, request: Message, reply: type[Reply]) -> Reply:
+        try:
+            return await call(self._socket, f"{_SERVICE}/{method}", request, reply)
+        except KubeletError as error:
+            if self._search:
+                self._socket = self._search() / SOCKET
+            if self._socket.exists():
+                raise
+            raise KubeletError(
+                f"Kubelet has no socket at {self._socket}.",
+                "If kubelet runs, give its --root-dir to `gpuyard install --kubelet-root`.",
+            ) from error

@@ -1,6 +1,7 @@
 """One gRPC call to one of kubelet's sockets."""
 
 import asyncio
+import socket
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,11 +20,11 @@ class KubeletError(GpuyardError):
     pass
 
 
-async def call(socket: Path, method: str, request: Message, reply: type[Reply]) -> Reply:
+async def call(path: Path, method: str, request: Message, reply: type[Reply]) -> Reply:
     """Connects anew each time: calls are rare, and kubelet may have restarted since the last."""
     # When a connection ends, grpclib cancels the calling task and takes any cancellation for its
     # own. In a task apart, it cannot swallow the caller's.
-    task = asyncio.create_task(_call(socket, method, request, reply))
+    task = asyncio.create_task(_call(path, method, request, reply))
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     try:
         return await asyncio.shield(task)
@@ -31,8 +32,8 @@ async def call(socket: Path, method: str, request: Message, reply: type[Reply]) 
         task.cancel()
 
 
-async def _call(socket: Path, method: str, request: Message, reply: type[Reply]) -> Reply:
-    channel = Channel(path=str(socket))
+async def _call(path: Path, method: str, request: Message, reply: type[Reply]) -> Reply:
+    channel = Channel(path=str(path))
     try:
         unary = UnaryUnaryMethod(channel, method, type(request), reply)
         return await unary(request, timeout=_SECONDS)
@@ -42,7 +43,14 @@ async def _call(socket: Path, method: str, request: Message, reply: type[Reply])
         # A hang-up at the wrong moment comes out of grpclib as an AttributeError, among others.
         cause = getattr(error, "strerror", None) or type(error).__name__
         raise KubeletError(
-            f"Kubelet does not answer on {socket}: {cause}.", "Check that kubelet is running."
+            f"Kubelet does not answer on {path}: {cause}.", "Check that kubelet is running."
         ) from error
     finally:
         channel.close()
+
+
+def listens(path: Path) -> bool:
+    """Whether a process accepts connections there. The file alone outlives a killed one."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(path)) == 0

@@ -1,30 +1,65 @@
 import pytest
+from msgspec import convert
 from msgspec.structs import replace
 
+from gpuyard.agent.cluster import Pod
 from gpuyard.agent.discovery import remember
-from gpuyard.agent.neighbours import foreign_holder, other_plugin
-from gpuyard.kube.objects import Meta, Pod, Reference
+from gpuyard.agent.neighbours import REPLACEMENT_SECONDS, OtherPlugins, foreign_holder
 from gpuyard.model.hardware import Card
 from gpuyard.model.holders import Holder
 from tests.unit.model.machines import machine
 
 UUID = "GPU-00000000-1111-2222-3333-444444444444"
+PLUGINS = "/var/lib/kubelet/device-plugins"
+
+
+def plugin_pod(daemon_set="nvidia-device-plugin", host_path=PLUGINS):
+    owners = [{"kind": "DaemonSet", "name": daemon_set}]
+    volume = {"hostPath": {"path": host_path}} if host_path else {"emptyDir": {}}
+    metadata = {"name": "p", "namespace": "kube-system", "ownerReferences": owners}
+    return convert({"metadata": metadata, "spec": {"volumes": [volume]}}, Pod)
 
 
 @pytest.mark.parametrize(
-    ("daemon_set", "serves"),
+    ("daemon_set", "host_path", "serves"),
     [
-        ("nvidia-device-plugin-daemonset", True),
-        ("nvdp-nvidia-device-plugin", True),
-        ("hami-device-plugin", True),
-        ("nvidia-device-plugin-gpu-feature-discovery", False),
-        ("nvidia-sandbox-device-plugin-daemonset", False),
-        ("amdgpu-device-plugin", False),
+        ("nvidia-device-plugin-daemonset", PLUGINS, True),
+        ("nvdp-nvidia-device-plugin", f"{PLUGINS}/", True),
+        ("nvidia-gpu-device-plugin-small-cos", PLUGINS, True),
+        ("hami-device-plugin", PLUGINS, True),
+        ("hami-device-plugin", "/var/lib/kubelet", True),
+        ("nvidia-device-plugin", f"/var/snap/microk8s/common{PLUGINS}", True),
+        ("nvidia-device-plugin", None, False),
+        ("nvidia-device-plugin", "/data/team/device-plugins", False),
+        ("nvidia-device-plugin-gpu-feature-discovery", "/sys", False),
+        ("nvidia-device-plugin-gpu-feature-discovery", "/", False),
+        ("nvidia-sandbox-device-plugin-daemonset", PLUGINS, False),
+        ("amdgpu-device-plugin", PLUGINS, False),
     ],
 )
-def test_only_a_gpu_plugins_pod_makes_the_agent_stand_back(tmp_path, daemon_set, serves):
-    pod = Pod(Meta(name="p", owner_references=(Reference(kind="DaemonSet", name=daemon_set),)))
-    assert bool(other_plugin("node", {}, [pod], tmp_path)) == serves
+def test_only_a_gpu_plugins_pod_makes_the_agent_stand_back(tmp_path, daemon_set, host_path, serves):
+    found = OtherPlugins("node", tmp_path).find({}, [plugin_pod(daemon_set, host_path)], 0)
+    assert bool(found) == serves
+
+
+def test_a_plugin_is_awaited_while_its_pod_is_replaced_and_no_longer(tmp_path):
+    others = OtherPlugins("node", tmp_path)
+    assert not others.find({}, [], 0)
+    assert others.find({}, [plugin_pod()], 1)
+    assert others.find({}, [], 1000)
+    assert others.find({}, [], 999 + REPLACEMENT_SECONDS)
+    assert others.awaited
+    assert not others.find({}, [], 1000 + REPLACEMENT_SECONDS)
+    assert not others.awaited
+
+
+def test_a_migrated_node_is_taken_over_as_soon_as_the_plugins_pod_has_gone(tmp_path):
+    others, labels = (
+        OtherPlugins("node", tmp_path),
+        {"nvidia.com/gpu.deploy.device-plugin": "false"},
+    )
+    assert others.find(labels, [plugin_pod()], 0)
+    assert not others.find(labels, [], 0)
 
 
 @pytest.mark.parametrize(
