@@ -191,7 +191,7 @@ def test_a_signal_on_most_of_the_cluster_raises_an_alarm_and_offers_no_faulty_gp
     other.machine.fault(0, "overheat")
 
     assert "9 of 10 GPUs" in eventually(lambda: cluster.events("gpu", "FaultAlarm"))[0]["message"]
-    assert "distrustedFaults" not in cluster.get(kinds.GPU_NODE, "gpu")["spec"]
+    assert "distrustedFaults" not in cluster.get(kinds.GPU_NODE, "gpu").get("spec", {})
 
     # As an earlier controller left it. The quarantine shows when the agent has read the spec.
     order = {"by": "test", "time": "now"}
