@@ -4,15 +4,17 @@
 to end. With the budget the drain retries the driver pod until the jobs have gone.
 """
 
-from collections.abc import Callable
+import asyncio
 
 from gpuyard.api import names
 from gpuyard.api.driver import DRIVER
-from gpuyard.controller.drivers.pods import Manifest, pod_name
+from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.drivers.pods import Manifest
 from gpuyard.controller.drivers.progress import OurPod
+from gpuyard.controller.loop import Loop
 from gpuyard.kube import kinds
 from gpuyard.kube.cache import Cache
-from gpuyard.kube.client import Client
+from gpuyard.kube.errors import Forbidden, Invalid
 from gpuyard.kube.objects import Meta, MetadataOnly
 
 # A label of a driver pod, with the pod's own UID. A budget can select by labels only.
@@ -21,33 +23,66 @@ _NAME_LABEL = "app.kubernetes.io/name"
 
 
 class Budgets:
-    """The driver pods' budgets. Each has its pod's name, and is deleted with that pod."""
+    """The driver pods' budgets. Each has its pod's name, and is deleted with that pod.
 
-    def __init__(self, client: Client, on_change: Callable[[str], None]) -> None:
-        """`on_change` gets the key of a budget that changed, which is also its pod's."""
-        self._client = client
-        self.cache = Cache(
-            client,
+    They have a loop of their own, so that a refused budget holds up no driver, and a failing
+    rollout no drain.
+    """
+
+    def __init__(self, cluster: Cluster, pods: Cache[OurPod]) -> None:
+        self._cluster = cluster
+        self._pods = pods
+        self._loop = Loop("driver-budgets", self._reconcile)
+        self._in_use: dict[str, bool] = {}
+        self._budgets = Cache(
+            cluster.client,
             kinds.DISRUPTION_BUDGET,
             MetadataOnly,
             namespace=names.NAMESPACE,
             labels=f"{_NAME_LABEL}={DRIVER}",
-            on_change=on_change,
+            on_change=self._loop.add,
         )
 
-    async def reconcile(self, node: str, pod: OurPod | None, *, in_use: bool) -> None:
-        name, here = pod_name(DRIVER, node), names.NAMESPACE
-        wanted = pod.metadata if pod and in_use and not pod.metadata.deletion_timestamp else None
-        if budget := self.cache.get(f"{here}/{name}"):
-            owners = [owner.uid for owner in budget.metadata.owner_references]
-            if not wanted or wanted.uid not in owners:
-                uid = budget.metadata.uid
-                await self._client.delete(kinds.DISRUPTION_BUDGET, name, namespace=here, uid=uid)
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._budgets.run())
+            await self._budgets.synced.wait()
+            await self._loop.run()
+
+    def note(self, key: str, *, in_use: bool) -> None:
+        """Says whether the node of the driver pod with that key has GPU jobs."""
+        if self._pods.get(key):
+            self._in_use[key] = in_use
+            self._loop.add(key)
+        else:
+            self._in_use.pop(key, None)
+
+    async def _reconcile(self, key: str) -> None:
+        pod, budget = self._pods.get(key), self._budgets.get(key)
+        if pod is None or key not in self._in_use:
+            return  # A new controller leaves a budget alone until it has looked at the node.
+        wanted = self._in_use[key] and not pod.metadata.deletion_timestamp
+        if budget:
+            meta = budget.metadata
+            if not wanted or all(each.uid != pod.metadata.uid for each in meta.owner_references):
+                await self._cluster.client.delete(
+                    kinds.DISRUPTION_BUDGET, meta.name, namespace=meta.namespace, uid=meta.uid
+                )
         elif wanted:
-            if wanted.labels.get(_POD_UID) != wanted.uid:
-                label = {"metadata": {"uid": wanted.uid, "labels": {_POD_UID: wanted.uid}}}
-                await self._client.patch(kinds.POD, name, label, namespace=here)
-            await self._client.create(_budget(wanted))
+            await self._create(pod)
+
+    async def _create(self, pod: OurPod) -> None:
+        client, meta = self._cluster.client, pod.metadata
+        try:
+            if meta.labels.get(_POD_UID) != meta.uid:
+                label = {"metadata": {"uid": meta.uid, "labels": {_POD_UID: meta.uid}}}
+                await client.patch(kinds.POD, meta.name, label, namespace=meta.namespace)
+            await client.create(_budget(meta))
+        except (Forbidden, Invalid) as error:
+            if node := self._cluster.nodes.get(pod.spec.node_name):
+                message = f"A drain may evict the driver pod before this node's GPU pods. {error}"
+                await self._cluster.record(node, "DisruptionBudgetRefused", message, warning=True)
+            raise
 
 
 def _budget(pod: Meta) -> Manifest:

@@ -42,7 +42,7 @@ class Drivers:
             on_change=self._pod_changed,
         )
         self._pod_nodes: dict[str, str] = {}
-        self._budgets = Budgets(cluster.client, self._budget_changed)
+        self._budgets = Budgets(cluster, self._pods)
         self._toolkit = Toolkit(cluster.client)
         # The nodes that are not Idle. It follows our own reads and writes, never the cache: that
         # may lag, and would then let a node through that the budget has no room for.
@@ -55,7 +55,7 @@ class Drivers:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._pods.run())
-            tasks.create_task(self._budgets.cache.run())
+            tasks.create_task(self._budgets.run())
             await self._pods.synced.wait()
             await self._loop.run()
 
@@ -64,6 +64,7 @@ class Drivers:
         if node is None:
             self._note(name, None)
         if node is None or gpu_node is None:
+            self._budgets.note(_key(DRIVER, name), in_use=False)
             return None
         openshift = needs_toolkit(gpu_node.status.host)
         if openshift:
@@ -72,6 +73,7 @@ class Drivers:
         pods = self._cluster.pods_on(name)
         view = View(node=node, gpu_node=gpu_node, pods=pods, driver=driver, check=check)
         todo = changes(view, self._around(name))
+        self._budgets.note(_key(DRIVER, name), in_use=todo.in_use)
         if todo.disturb or _rolls(record_of(node)) != self._rolling.get(name):
             # Caches are good enough to see that all is well, but not to touch a driver.
             view = await self._read(name)
@@ -79,7 +81,6 @@ class Drivers:
             todo = changes(view, self._around(name))
             await self._write(view, todo)
         await self._report(view, todo.conditions)
-        await self._budgets.reconcile(name, view.driver, in_use=todo.in_use)
         if todo.plan.evict:
             return _EVICT_AGAIN_SECONDS
         return todo.plan.delay or (FRESH_SECONDS if openshift else None)
@@ -175,10 +176,6 @@ class Drivers:
         if pod := self._pods.get(key):
             self._pod_nodes[key] = pod.spec.node_name
         self._loop.add(self._pod_nodes[key] if pod else self._pod_nodes.pop(key))
-
-    def _budget_changed(self, key: str) -> None:
-        if pod := self._pods.get(key):
-            self._loop.add(pod.spec.node_name)
 
 
 def _rolls(record: Record | None) -> Record | None:
