@@ -16,6 +16,9 @@ from gpuyard.controller.drivers.images import Unfit, images_for
 from gpuyard.controller.drivers.progress import OurPod
 from gpuyard.host.root import Root
 from gpuyard.host.subscription import with_subscription
+from gpuyard.install import marks as installed
+from gpuyard.install import workloads
+from gpuyard.install.options import InstallOptions
 from gpuyard.kube.objects import GpuNode, Meta, Node, NodeInfo, NodeSpec, NodeStatus, Pod, Taint
 from gpuyard.model.policy import Policy
 
@@ -210,6 +213,14 @@ def test_a_stored_cordon_of_gpuyards_becomes_the_taint_in_one_write():
     after = patched(stored, Record(step="Draining"))
     assert after.spec == NodeSpec(taints=(UPGRADING,))
     assert CORDONED not in after.metadata.annotations
+
+
+def test_the_controller_can_return_to_an_upgrading_node_and_uninstall_lifts_the_taint():
+    controller = workloads.controller(InstallOptions(image="own/gpuyard:1"))
+    tolerations = controller["spec"]["template"]["spec"]["tolerations"]
+    assert {"key": UPGRADE_TAINT, "operator": "Exists"} in tolerations
+    node = installed.Node(spec=NodeSpec(taints=(UPGRADING,), unschedulable=True))
+    assert installed.removal(node)["spec"] == {"taints": None}
 
 
 def on_node(host, driver=None, *, build=BUILD, now=0, notes=(), others=(), runtime="", **settings):

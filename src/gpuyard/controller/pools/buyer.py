@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpuyard.api import names
+from gpuyard.api.driver import UPGRADE_TAINT
 from gpuyard.controller.agents import Agents
 from gpuyard.controller.cluster import Cluster
 from gpuyard.controller.loop import Loop
@@ -16,6 +17,7 @@ from gpuyard.controller.pools.ledger import Ledger
 from gpuyard.controller.slices import Slices
 from gpuyard.kube import kinds, own_pods, pools
 from gpuyard.kube.objects import GpuPool, Node
+from gpuyard.kube.taints import taint_of
 from gpuyard.model.workload import Workload
 from gpuyard.planner.placement import Host, check, plan
 from gpuyard.planner.pools import Purchase, buy
@@ -161,6 +163,8 @@ class Buyer:
         found: dict[str, list[Node]] = {}
         for group, _, node in ledger.members():
             if not node or not nodes.has_arrived(node) or node.spec.unschedulable:
+                continue
+            if taint_of(node, UPGRADE_TAINT):
                 continue
             name = node.metadata.name
             sound = not nodes.lacking(node, self._cluster.gpu_nodes.get(name))
