@@ -1,11 +1,14 @@
 """What a container receives, through CDI and through plain mounts, on a real containerd."""
 
+import contextlib
 import json
 import os
+import socket
 from pathlib import Path
 
 import pytest
 
+from gpuyard.kube import kinds
 from gpuyard.sandbox import images, programs
 from gpuyard.sandbox.cluster import NodeSpec
 from gpuyard.sandbox.simulator.machine import Driver
@@ -128,6 +131,64 @@ def test_devices_are_declared_to_the_runtime_and_linked_for_systemd(cluster):
             Path(path).name,
             os.makedev(major, minor),
         )
+
+
+def test_a_locked_down_user_gets_what_graphics_need(cluster):
+    node = cluster.sandbox.node("gpu")
+    node.machine.load_module("nvidia_drm")
+    try:
+        node.restart("agent")
+        cluster.wait_allocatable("gpu", 2)
+        name = cluster.start(pod("gpu", securityContext=LOCKED_DOWN))
+        listed = cluster.shell(name, "find /dev/dri /dev/nvidia-modeset -type c -perm 666").split()
+        names = (Path(each).name.rpartition("-")[2].strip("0123456789") for each in listed)
+        assert sorted(names) == ["card", "card", "modeset", "render", "renderD"]
+        assert (node.root / "dev/dri/card0").stat().st_mode & 0o777 == 0o660
+        for file in (
+            "/etc/vulkan/icd.d/nvidia_icd.json",
+            "/usr/share/egl/egl_external_platform.d/15_nvidia_gbm.json",
+            "/usr/lib64/libnvidia-egl-gbm.so.1",
+            "/usr/lib64/gbm/nvidia-drm_gbm.so",
+            "/usr/lib64/libGLX_indirect.so.0",
+            "/usr/lib64/libnvidia-opticalflow.so",
+            "/usr/lib/xorg/modules/drivers/nvidia_drv.so",
+            "/usr/lib/xorg/modules/extensions/libglxserver_nvidia.so",
+        ):
+            cluster.shell(name, f"test -s {file}")
+    finally:
+        node.machine.unload_module("nvidia_drm")
+        (node.root / "dev/nvidia-modeset").unlink(missing_ok=True)
+        node.restart("agent")
+        cluster.wait_allocatable("gpu", 2)
+
+
+def test_a_policy_grants_extra_devices_and_a_daemons_socket_may_go(cluster):
+    node = cluster.sandbox.node("gpu")
+    folder = node.root / "run/nvidia-persistenced"
+    look = "find /dev /var/run/ -name gdrdrv -type c -o -name socket -type s; true"
+
+    def given(**extra):
+        cluster.set_policy(extraDevices=extra)
+        generation = cluster.get(kinds.GPU_POLICY, "test")["metadata"]["generation"]
+        eventually(lambda: cluster.report("gpu").get("policy", {}).get("generation") == generation)
+        return set(cluster.run(pod("gpu", look)).split())
+
+    node.machine.load_module("gdrdrv")
+    folder.mkdir()
+    shared = "/var/run/nvidia-persistenced/socket"
+    try:
+        with socket.socket(socket.AF_UNIX) as daemon, contextlib.chdir(folder):
+            daemon.bind("socket")
+        assert given(gds=True, imexChannels=[0]) == {shared}
+        assert given(gdrcopy=True) == {shared, "/dev/gdrdrv"}
+        (folder / "socket").unlink()
+        folder.rmdir()
+        assert cluster.run(pod("gpu", "nvidia-smi -L")).count("GPU-") == 1
+        assert not folder.exists()
+        assert given(gdrcopy=False) == set()
+    finally:
+        cluster.api("delete", kinds.GPU_POLICY, "test")
+        node.machine.unload_module("gdrdrv")
 
 
 def test_the_runtime_is_neither_edited_nor_restarted(cluster):

@@ -7,7 +7,7 @@ from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT7
 
 from gpuyard.agent.cdi_hook import InstalledHook
-from gpuyard.agent.injection import Injection, choose_mode
+from gpuyard.agent.injection import LINKS, Injection, choose_mode
 from gpuyard.api.runtime import CdiState
 from gpuyard.host.driver import find_driver
 from gpuyard.host.node_paths import CDI_SPEC
@@ -60,6 +60,19 @@ def test_both_modes_give_a_container_the_same_things(prepared):
     assert {f"{name}={value}" for name, value in plain.envs.items()} == set(common["env"])
     injection.mode = "cdi"
     assert injection.answer([uuid]).envs == plain.envs
+
+
+def test_plain_mounts_tell_files_of_one_name_apart_and_mend_their_links(prepared):
+    root, injection, uuid = prepared
+    (root / "/usr/share/vulkan/icd.d/nvidia_layers.json").write_text("{}")
+    made_by_the_runtime = root / f"{LINKS}/nvidia-smi"
+    made_by_the_runtime.unlink()
+    made_by_the_runtime.mkdir()
+    files = find_driver(root.path)
+    injection.prepare(files, [catalog.card("t4")])
+    given = {m.container_path: root.resolve(m.host_path) for m in injection.answer([uuid]).mounts}
+    assert sum(path.endswith("/nvidia_layers.json") for path in files.others) == 2
+    assert given.items() >= files.others.items()
 
 
 @pytest.mark.parametrize(
