@@ -12,7 +12,7 @@ from gpuyard.sandbox.cluster import NodeSpec
 from tests.chaos.outages import ControlPlane
 from tests.cluster.helpers import GPU, Cluster, eventually, pod
 from tests.cluster.pools import ask_provider, delete_pool, pool_fault, sandbox_pool
-from tests.commands import as_json, gpuyard
+from tests.commands import as_json, findings, gpuyard
 
 SMALL, HALF, SHARED = "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb", "nvidia.com/gpu.shared"
 
@@ -320,3 +320,23 @@ def test_a_pool_is_left_alone_when_another_engine_has_it_or_its_object_is_delete
     head = {"apiVersion": made["apiVersion"], "kind": made["kind"], "metadata": {"name": "theirs"}}
     cluster.create({**head, "spec": made["spec"]})
     assert sizes(cluster, "theirs") == [1]
+
+
+def test_pods_with_several_replicas_buy_a_node_only_if_it_will_run_them(cluster):
+    selector = {names.POOL_LABEL: "weighed"}
+    rule = {"resource": GPU, "replicas": 24}
+    cluster.set_policy("weighed", nodeSelector=selector, sharing=[rule | {"limitOne": True}])
+    sandbox_pool(cluster, "weighed", "t4:1")
+    wait_status(cluster, "weighed", offer={GPU: 24}, size=0)
+    pods = [cluster.create(pod("", gpus=4, spec={"nodeSelector": selector})) for _ in range(2)]
+    assert "limitOne" in said(cluster, pods[0], "NoPool")
+    assert "limitOne" in as_json("why", pods[0], sandbox=cluster.sandbox)[1]["fix"]
+    doctor = findings(as_json("doctor", sandbox=cluster.sandbox)[1])
+    assert "limitOne" in doctor["NoPool"]["message"]
+    assert sizes(cluster, "weighed") == [0]
+
+    cluster.set_policy("weighed", nodeSelector=selector, sharing=[rule])
+    assert len({runs_on(cluster, name) for name in pods}) == 1
+    assert sizes(cluster, "weighed") == [1]
+    said(cluster, pods[0], "FewerGpusThanRequested")
+    cluster.api("delete", kinds.GPU_POLICY, "weighed")
