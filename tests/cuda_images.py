@@ -21,7 +21,7 @@ def compat_libcuda(version, branches=None, *, description=None, owner=b"NVIDIA C
     content = library("libcuda.so.1", version)
     if branches is None and description is None:
         return content
-    description = description or json.dumps({"Format": 1, "Driver": branches}).encode() + b"\0"
+    description = description or json.dumps({"format": 1, "driver": branches}).encode() + b"\0"
     owner += b"\0"
     note = struct.pack("<III", len(owner), len(description), 1)
     note += owner + bytes(-len(owner) % 4) + description

@@ -59,8 +59,9 @@ def _supported_branches(library: Descriptor) -> list[object] | None:
     if note[_NOTE.size : _NOTE.size + owner_size].rstrip(b"\0") != _NOTE_OWNER:
         return None
     start = _NOTE.size + owner_size + -owner_size % 4
-    match json.loads(note[start : start + description_size].strip(b"\0").decode()):
-        case {"Driver": list(branches)}:
+    # NVIDIA's toolkit reads the keys in any letter case.
+    match json.loads(note[start : start + description_size].strip(b"\0").decode().lower()):
+        case {"driver": list(branches)}:
             return branches
         case _:
             return []

@@ -1,5 +1,6 @@
 """Where operating systems, driver containers and clouds keep the NVIDIA driver's libraries."""
 
+import itertools
 import platform
 import posixpath
 import re
@@ -49,13 +50,10 @@ class Place(Struct, frozen=True):
 
 def find_places(machine: Root, driver_root: str | None) -> Iterator[Place]:
     """The drivers on the node, the likeliest first. `driver_root` rules out every other place."""
-    for directory in (driver_root,) if driver_root else ROOTS:
+    loader_folders = _loader_folders(machine, "/etc/ld.so.conf", set())
+    for directory in (driver_root,) if driver_root else itertools.chain(ROOTS, loader_folders):
         if place := _place_under(machine, directory):
             yield place
-    if not driver_root:
-        for directory in _loader_folders(machine, "/etc/ld.so.conf", set()):
-            if place := _place_under(machine, directory):
-                yield place
 
 
 def resolve_file(machine: Root, root: str, path: str) -> str | None:
@@ -92,8 +90,21 @@ def _place_under(machine: Root, directory: str) -> Place | None:
             file = resolve_file(machine, root, f"{folder}/libnvidia-ml.so.1") or ""
             version = re.search(r"/libnvidia-ml\.so\.(\d+\.[\d.]+)$", file)
             if version and not _is_32_bit(machine, file):
-                return Place(root, folders, version[1])
+                return _follow_links(machine, Place(root, folders, version[1]), file)
     return None
+
+
+def _follow_links(machine: Root, place: Place, library: str) -> Place:
+    """The place that really has `library`, if the system's own folders only link to it.
+
+    Such links are often made for a few of the driver's libraries, and not for those that they load.
+    """
+    folder = posixpath.dirname(library)
+    if place.root != "/" or folder in map(machine.resolve, place.folders):
+        return place
+    root = next((each for each in ROOTS if folder.startswith(f"{each}/")), folder)
+    found = _place_under(machine, root) if root != "/" else None
+    return found if found and found.version == place.version else place
 
 
 def _is_32_bit(machine: Root, file: str) -> bool:

@@ -53,6 +53,20 @@ def test_the_driver_stays_where_the_folder_is_ambiguous_or_damaged(tmp_path, cha
     assert not is_used(tmp_path / "changed", compat_folder(NEWER, [580]) | change)
 
 
+@pytest.mark.parametrize(
+    "description",
+    [
+        # That of the library in NVIDIA's package cuda-compat-13-0, version 580.95.05.
+        b'{"format":1,"CUDA version":"13.0","driver":[535,550,565,570,575,580],"device":[1,2,7]}',
+        b'{"Driver": [570]}',
+    ],
+)
+def test_the_notes_keys_are_read_in_any_letter_case(tmp_path, description):
+    libcuda = compat_libcuda("580.95.05", description=description)
+    files = compat_folder("580.95.05") | {f"{COMPAT}/libcuda.so.580.95.05": libcuda}
+    assert is_used(tmp_path, files, "570.172.08")
+
+
 def test_another_owners_note_is_no_note(tmp_path):
     libcuda = {f"{COMPAT}/libcuda.so.{NEWER}": compat_libcuda(NEWER, [535], owner=b"GNU")}
     assert is_used(tmp_path, compat_folder(NEWER) | libcuda)

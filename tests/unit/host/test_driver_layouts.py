@@ -20,6 +20,11 @@ def driver(folder, version=VERSION):
     return library(folder, version) | files | glx
 
 
+def some_links(root):
+    """Some machines link a few of the driver's libraries into /usr/lib, and not the rest."""
+    return {"usr/lib/libnvidia-ml.so.1": f"-> /{root}/lib64/libnvidia-ml.so.1"}
+
+
 NIX_LINKS = {"run/opengl-driver": "-> /nix/store/1e-graphics"} | {
     name.replace(STORE, "nix/store/1e-graphics"): f"-> /{name}" for name in driver(f"{STORE}/lib")
 }
@@ -49,6 +54,12 @@ LAYOUTS = {
     "gke": ("home/kubernetes/bin/nvidia/lib64", "home/kubernetes/bin/nvidia/bin", {}),
     "old-aks": ("usr/bin/lib64/lib64", "usr/bin", {}),
     "ld.so.conf": ("opt/gpu/lib/nvidia", "opt/gpu/bin", LOADER_CONFIG),
+    "some-links": (
+        "usr/local/nvidia/lib64",
+        "usr/local/nvidia/bin",
+        some_links("usr/local/nvidia"),
+    ),
+    "only-links": ("opt/gpu/lib64", "usr/bin", some_links("opt/gpu")),
 }
 
 
