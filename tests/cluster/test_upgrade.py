@@ -126,7 +126,12 @@ def test_no_image_takes_the_cluster_down_and_running_pods_never_notice(cluster, 
     spared = eventually(held_back)
     assert_serving(cluster, [spared])
     assert cluster.agent(spared)["spec"]["containers"][0]["image"] == sandbox.images.gpuyard
+    assert list(map(cluster.container, running)) == workloads
 
+    # The released agent does ask for room, so these pods leave it some.
+    cluster.clear()
+    running = [cluster.start(pod(spared))]
+    workloads = list(map(cluster.container, running))
     helm(cluster, "rollback", "gpuyard", "1")
     wait_rolled_out(cluster, old_image)
     assert_serving(cluster)
