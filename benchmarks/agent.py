@@ -80,7 +80,7 @@ def start_to_allocatable(cluster, count, *, validate):
     if validate:
         (cluster.sandbox.node("gpu").root / "var/lib/gpuyard/state.json").unlink()
     offered = asyncio.run(until_allocatable(cluster.sandbox, (GPU, count)))
-    (supervisor,) = cluster.processes("gpu", "gpuyard.agent.supervisor")
+    (supervisor,) = eventually(lambda: cluster.processes("gpu", "gpuyard.agent.supervisor"))
     started = started_at(supervisor)
     eventually(lambda: is_ready(cluster.agent("gpu")))
     return offered - started
@@ -135,6 +135,9 @@ def measure(gpus="a100-80gb:8", runs=9, idle_seconds=60):
     with cluster_of(NodeSpec("gpu", gpus)) as cluster:
         count = len(eventually(lambda: cluster.report("gpu").get("gpus")))
         remove_controller(cluster)
+        # With a surge the next agent would start early, and its time would include standing by.
+        in_turn = {"spec": {"updateStrategy": {"type": "OnDelete", "rollingUpdate": None}}}
+        cluster.api("patch", kinds.DAEMON_SET, names.AGENT, in_turn, namespace=names.NAMESPACE)
         cold = [start_to_allocatable(cluster, count, validate=True) for _ in range(runs)]
         yield median("Agent start to allocatable, validating", cold, "s", None if real else 1.5)
         warm = [start_to_allocatable(cluster, count, validate=False) for _ in range(runs)]

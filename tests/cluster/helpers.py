@@ -171,7 +171,7 @@ class Cluster:
         return self.api("list", kinds.EVENT, dict, fields=fields)
 
     def agent(self, node):
-        """The node's agent pod, or None. In an upgrade that is the older of two."""
+        """The node's agent pod, or None. Of two, it is the older one while that runs."""
         pods = self.api(
             "list",
             kinds.POD,
@@ -179,7 +179,14 @@ class Cluster:
             labels=f"app.kubernetes.io/name={names.AGENT}",
             fields=f"spec.nodeName={node}",
         )
-        return min(pods, key=lambda each: each["metadata"]["creationTimestamp"], default=None)
+
+        def rank(pod):
+            runs = any(
+                "running" in it["state"] for it in pod["status"].get("containerStatuses", ())
+            )
+            return not runs, pod["metadata"]["creationTimestamp"]
+
+        return min(pods, key=rank, default=None)
 
     def run_agents_as(self, script, node):
         """Gives the agents this Python in place of their command, and waits for that node's."""

@@ -273,7 +273,10 @@ class TestRollout:
 
 def pod_status(ready, state):
     container = {"name": "agent", "image": "", "imageID": "", "ready": ready, "state": state}
-    conditions = [{"type": "Ready", "status": str(ready)}]
+    # Long enough ago for the DaemonSet's minReadySeconds.
+    conditions = [
+        {"type": "Ready", "status": str(ready), "lastTransitionTime": "2020-01-01T00:00:00Z"}
+    ]
     return {
         "status": {"phase": "Running", "conditions": conditions, "containerStatuses": [container]}
     }

@@ -10,7 +10,7 @@ from gpuyard.api import gpunode, names
 from gpuyard.api.meta import find
 from gpuyard.errors import GpuyardError
 from gpuyard.install.parts import NAME_LABEL, Progress, quiet
-from gpuyard.kube import kinds, own_pods
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Condition, Meta, MetadataOnly, Slim
 
@@ -121,13 +121,7 @@ async def _state(client: Client, has_nodes: bool) -> tuple[str, int | None]:
     counts = {pods.replicas, pods.updated_replicas, pods.available_replicas}
     if has_nodes and counts != {controller.spec.replicas}:
         return f"{state}; the controller is not ready", None
-    if min(updated, ready) < wanted:
-        return state, None
-    # A new pod is ready while it stands by, a moment before it serves.
-    reasons = [it.condition(gpunode.READY).reason for it in (await _reports(client)).values()]
-    if len(reasons) <= wanted and own_pods.AGENT_NOT_RUNNING in reasons:
-        return f"{state}; the last are taking over", None
-    return state, wanted
+    return state, wanted if min(updated, ready) >= wanted else None
 
 
 async def obstacles(client: Client) -> list[str]:

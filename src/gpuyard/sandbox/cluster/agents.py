@@ -39,7 +39,12 @@ def restart(api: Api, node: str) -> None:
 
     def replaced() -> bool:
         pods = _pods(api, node)
-        return bool(pods) and all(p["metadata"]["name"] not in old and is_ready(p) for p in pods)
+        if len(pods) != 1 or (name := pods[0]["metadata"]["name"]) in old:
+            return False
+        # The pod's readiness may date from when it stood by, so the agent itself is asked too.
+        return is_ready(pods[0]) and bool(
+            api.get(f"{_PODS}/{name}:{names.AGENT_PORT}/proxy/readyz")
+        )
 
     wait(f"a new agent on node {node}", replaced, lambda: _explain(api, node))
 
