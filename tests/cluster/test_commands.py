@@ -3,14 +3,17 @@
 import os
 import signal
 import tarfile
+import time
+from contextlib import closing
 
 import pytest
 
 from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
-from tests.cluster.helpers import Cluster, eventually, pod
+from tests.cluster.helpers import Cluster, eventually, is_ready, pod
 from tests.commands import as_json, findings, gpuyard
+from tests.exposition import Scrape, connect, metrics_token
 
 PLANTED = "planted-7f3a"
 
@@ -110,6 +113,52 @@ def test_doctor_finds_a_label_that_overrides_a_policy(cluster):
         return status == 1 and findings(report).get("LayoutOverridden")
 
     assert eventually(found)["where"] == ["one"]
+
+
+def test_doctor_finds_a_runtime_class_whose_handler_the_node_lacks(cluster):
+    def found():
+        return findings(as_json("doctor", sandbox=cluster.sandbox)[1]).get("RuntimeHandlerMissing")
+
+    assert not found()
+    cluster.sandbox.install(platform="eks")
+    try:
+        assert eventually(found)["where"] == ["one"]
+    finally:
+        cluster.sandbox.install()
+
+
+def test_an_agent_starts_without_the_metrics_token_and_takes_up_a_new_one(cluster):
+    def authorized(token):
+        pid = cluster.processes("one", "gpuyard.agent")[0]
+        with closing(connect(pid, "127.0.0.1", names.AGENT_PORT)) as connection:
+            connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {token}"})
+            page = Scrape(connection.getresponse().read().decode())
+        return page.values("gpuyard_scrape_authorized") == [1]
+
+    def restarted():
+        agent = cluster.agent("one")
+        return agent and agent["metadata"]["name"] != first and is_ready(agent) and agent
+
+    here, old = {"namespace": names.NAMESPACE}, metrics_token(cluster)
+    first = cluster.agent("one")["metadata"]["name"]
+    assert authorized(old)
+    cluster.api("delete", kinds.SERVICE_ACCOUNT, names.METRICS_SECRET, **here)
+    eventually(lambda: not cluster.get(kinds.SECRET, names.METRICS_SECRET, **here))
+    cluster.api("delete", kinds.POD, first, **here)
+    second = eventually(restarted)["metadata"]["name"]
+    assert not authorized(old)
+
+    cluster.sandbox.install()
+    eventually(lambda: cluster.get(kinds.SECRET, names.METRICS_SECRET, **here).get("data"))
+
+    def taken_up():
+        # A change to the pod makes kubelet refresh its volumes now, and not within the minute.
+        nudge = {"metadata": {"annotations": {"nudge": str(time.monotonic())}}}
+        cluster.api("patch", kinds.POD, second, nudge, **here)
+        return authorized(metrics_token(cluster))
+
+    eventually(taken_up)
+    assert not authorized(old)
 
 
 def test_the_bundle_holds_no_secret(cluster, holder, tmp_path):

@@ -109,6 +109,16 @@ def test_an_upgrade_replaces_our_runtime_class_only_to_change_its_handler(
     assert runtime_class("eks")["metadata"]["uid"] == replaced["metadata"]["uid"]
 
 
+def test_the_metrics_token_is_generated_and_outlasts_an_upgrade(cluster, upgrade):
+    def data():
+        return cluster.get(kinds.SECRET, names.METRICS_SECRET, names.NAMESPACE).get("data")
+
+    upgrade()
+    before = eventually(data)
+    upgrade("--set=image=b")
+    assert data()["token"] == before["token"]
+
+
 def test_an_upgrade_leaves_a_foreign_runtime_class(cluster, upgrade):
     upgrade("--set=runtimeClass=false")
     head = {"apiVersion": kinds.RUNTIME_CLASS.api_version, "kind": kinds.RUNTIME_CLASS.kind}

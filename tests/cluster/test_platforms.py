@@ -1,5 +1,6 @@
 """What `install` checks, detects and prunes, on a real control plane with no kubelet."""
 
+import base64
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from gpuyard.kube.errors import ApiError
 from tests.cluster.helpers import Cluster, eventually, pod
 from tests.cluster.test_install import install, thing
 from tests.cluster.test_uninstall import uninstall
+from tests.exposition import metrics_token
 
 HERE = f"--namespace={names.NAMESPACE}"
 
@@ -145,7 +147,7 @@ def test_openshift_is_detected_and_its_real_crd_accepts_the_constraints(sandbox,
     assert not present(sandbox, "securitycontextconstraints")
 
 
-def test_service_monitors_select_the_services_ports(sandbox):
+def test_service_monitors_select_the_services_ports_and_send_the_token(sandbox):
     anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     spec = {
         "group": "monitoring.coreos.com",
@@ -164,6 +166,13 @@ def test_service_monitors_select_the_services_ports(sandbox):
             "get", HERE, "services", "-l", label, f"-ojsonpath={{{port}}}"
         ).stdout.split()
     assert ports == [str(names.AGENT_PORT), str(names.CONTROLLER_PORT)]
+    with Cluster(sandbox) as cluster:
+        monitor = cluster.get(kinds.SERVICE_MONITOR, names.AGENT, names.NAMESPACE)
+        sent = monitor["spec"]["endpoints"][0]["authorization"]["credentials"]
+        data = eventually(
+            lambda: cluster.get(kinds.SECRET, sent["name"], names.NAMESPACE).get("data")
+        )
+        assert base64.b64decode(data[sent["key"]]).decode() == metrics_token(cluster)
 
 
 def test_an_uninstall_that_stops_half_way_can_be_taken_back_or_finished(sandbox):

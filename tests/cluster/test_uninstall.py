@@ -33,7 +33,10 @@ def slow(test):
 @pytest.fixture(scope="module")
 def cluster(start_sandbox):
     nodes = NodeSpec("gpu", "t4:2", labels=THEIRS), NodeSpec("cpu", "none")
-    with start_sandbox(*nodes, install=False) as sandbox, Cluster(sandbox) as cluster:
+    with (
+        start_sandbox(*nodes, install=False, limit_critical_pods=True) as sandbox,
+        Cluster(sandbox) as cluster,
+    ):
         yield cluster
 
 

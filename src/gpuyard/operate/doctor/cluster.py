@@ -9,7 +9,7 @@ from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
 from gpuyard.kube import own_pods
 from gpuyard.kube.client import Client
 from gpuyard.operate import fleet, scene
-from gpuyard.operate.doctor import admission, findings, pools, runtime
+from gpuyard.operate.doctor import admission, findings, pools, runtime, runtime_class
 from gpuyard.operate.doctor.findings import Check, Finding
 from gpuyard.operate.fleet import NodeReport
 from gpuyard.operate.pods import Pod
@@ -35,14 +35,17 @@ _IN_ORDER = (
 
 async def examine(client: Client) -> list[Check]:
     try:
-        return examine_scene(await scene.read(client, with_failed=True))
+        now = await scene.read(client, with_failed=True)
+        return examine_scene(now, await runtime_class.read(client))
     except fleet.NotInstalled as error:
         return findings.checks(
             {"Agents": [Finding("NotInstalled", error.message, error.next_step)]}
         )
 
 
-def examine_scene(now: Scene) -> list[Check]:
+def examine_scene(
+    now: Scene, nvidia_class: runtime_class.RuntimeClass | None = None
+) -> list[Check]:
     nodes = [node for node in now.nodes if not node.has_no_gpu]
     # What a silent agent last said may no longer be so.
     heard = [node for node in nodes if not node.stale]
@@ -59,6 +62,7 @@ def examine_scene(now: Scene) -> list[Check]:
                     node.status.host, node.name, requested=node.status.requested_injection
                 )
             ),
+            "RuntimeClass": runtime_class.examine(nvidia_class, now),
             "GPUs": (found for node in heard for found in _gpus(node)),
             "Policies and layouts": [
                 *_policies(now),
