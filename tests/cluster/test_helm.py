@@ -20,6 +20,7 @@ EVERY_OPTION = {
     "image_pull_secrets": ("one", "two", "one"),
     "injection": "cdi",
     "driver_root": "/opt/$(NODE_NAME): {{ x }}",
+    "kubelet_root": "/data/$(NODE_NAME)",
     "controller_replicas": 3,
     "tolerate": ("example.com/gpu", "1"),
     "runtime_class": False,

@@ -30,12 +30,14 @@ def test_a_dry_run_needs_no_cluster_and_prints_the_same_in_both_formats(install)
 
 def test_options_reach_the_agent_as_they_were_typed(install):
     options = ["--image=a/b:1", "--injection=cdi", "--driver-root=/opt/$(NODE_NAME) x"]
+    options.append("--kubelet-root=/data/kubelet")
     secrets = ["--image-pull-secret=one", "--image-pull-secret=two", "--image-pull-secret=one"]
     *_, daemon_set = yaml.safe_load_all(install(*options, *secrets, "--dry-run").stdout)
     pod = daemon_set["spec"]["template"]["spec"]
     (agent,) = pod["containers"]
     assert agent["image"] == "a/b:1"
-    assert agent["args"] == ["--injection", "cdi", "--driver-root", "/opt/$$(NODE_NAME) x"]
+    roots = ["--driver-root", "/opt/$$(NODE_NAME) x", "--kubelet-root", "/data/kubelet"]
+    assert agent["args"] == ["--injection", "cdi", *roots]
     assert pod["imagePullSecrets"] == [{"name": "one"}, {"name": "two"}]
 
 
@@ -46,6 +48,7 @@ def test_options_reach_the_agent_as_they_were_typed(install):
         ("--image=a b", "not an image reference"),
         ("--image=https://registry.invalid/a", "not an image reference"),
         ("--driver-root=relative", "not an absolute path"),
+        ("--kubelet-root=relative", "not an absolute path"),
         ("--image-pull-secret=No_Good", "name of a Secret"),
         ("--injection=hooks", "not one of"),
         ("--platform=gke", "not one of"),

@@ -49,6 +49,9 @@
       {{- with $.Values.driverRoot }}
         {{- $args = concat $args (list "--driver-root" (replace "$" "$$" .)) }}
       {{- end }}
+      {{- with $.Values.kubeletRoot }}
+        {{- $args = concat $args (list "--kubelet-root" (replace "$" "$$" .)) }}
+      {{- end }}
       {{- $_ := set $container "args" $args }}
       {{- $found := lookup .apiVersion .kind .metadata.namespace .metadata.name }}
       {{- if gt (dig "status" "desiredNumberScheduled" 0 $found | int) 10 }}

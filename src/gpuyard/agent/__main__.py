@@ -26,6 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python3 -m gpuyard.agent", description=__doc__)
     parser.add_argument("--injection", choices=["auto", "cdi", "mounts"], default="auto")
     parser.add_argument("--driver-root", help="the driver's directory on the node")
+    parser.add_argument("--kubelet-root", help="kubelet's --root-dir on the node")
     parser.add_argument("--host-root", type=Path, default="/host", help="where the node's / is")
     arguments = parser.parse_args()
     if not (node_name := os.environ.get("NODE_NAME")):
@@ -43,6 +44,7 @@ def main() -> None:
                 scratch=Path(scratch),
                 injection=arguments.injection,
                 driver_root=arguments.driver_root,
+                kubelet_root=arguments.kubelet_root,
             )
             asyncio.run(_serve(settings))
     except (GpuyardError, OSError) as error:

@@ -61,6 +61,11 @@ _RESETTABLE = {
     help="Where the nodes keep the driver's files, if in none of the usual places.",
 )
 @click.option(
+    "--kubelet-root",
+    metavar="DIR",
+    help="Kubelet's --root-dir on the nodes, if the agent does not find it.",
+)
+@click.option(
     "--controller-replicas",
     type=click.IntRange(1, MOST_CONTROLLERS),
     metavar="N",

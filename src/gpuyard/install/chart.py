@@ -56,6 +56,7 @@ def _schema() -> dict[str, Any]:
         "platform": {"enum": ["auto", *get_args(options.Platform)]},
         "injection": {"enum": get_args(options.Injection)},
         "driverRoot": text("|/.*"),
+        "kubeletRoot": text("|/.*"),
         "controllerReplicas": {
             "type": "integer",
             "minimum": 1,

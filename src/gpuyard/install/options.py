@@ -18,7 +18,7 @@ TAINT_KEY = rf"({OBJECT_NAME}/)?[A-Za-z0-9]([\w.-]{{0,61}}[A-Za-z0-9])?"
 
 @dataclass(frozen=True, kw_only=True)
 class InstallOptions:
-    """`driver_root` is a directory on the nodes. With none, agents look in the usual places.
+    """`driver_root` and `kubelet_root` are directories on the nodes, where agents look first.
 
     `tolerate` holds further taint keys for the controller. The agent tolerates every taint.
     """
@@ -28,6 +28,7 @@ class InstallOptions:
     platform: Platform = "plain"
     injection: Injection = "auto"
     driver_root: str | None = None
+    kubelet_root: str | None = None
     controller_replicas: int = 1
     tolerate: tuple[str, ...] = ()
     runtime_class: bool = True
@@ -56,12 +57,16 @@ class InstallOptions:
                 f"{self.controller_replicas} is not a number of controllers.",
                 f"Ask for 1 to {MOST_CONTROLLERS}.",
             )
-        root = self.driver_root
-        if root is not None and not (root.startswith("/") and root.isprintable()):
-            raise UsageError(
-                f"The driver root {root!r} is not an absolute path.",
-                "Give the directory as the nodes see it, such as /run/nvidia/driver.",
-            )
+        _check_directory("driver root", self.driver_root, "/run/nvidia/driver")
+        _check_directory("kubelet root", self.kubelet_root, "/data/kubelet")
+
+
+def _check_directory(what: str, path: str | None, example: str) -> None:
+    if path is not None and not (path.startswith("/") and path.isprintable()):
+        raise UsageError(
+            f"The {what} {path!r} is not an absolute path.",
+            f"Give the directory as the nodes see it, such as {example}.",
+        )
 
 
 def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:

@@ -38,9 +38,11 @@ def _surging(pods: int | str) -> dict[str, Any]:
 
 def _agent_pod(options: InstallOptions) -> dict[str, Any]:
     args = ["--injection", options.injection]
-    if options.driver_root:
-        # Kubelet expands $(NAME) in arguments, and turns $$ into $.
-        args += ["--driver-root", options.driver_root.replace("$", "$$")]
+    roots = {"--driver-root": options.driver_root, "--kubelet-root": options.kubelet_root}
+    for flag, directory in roots.items():
+        if directory:
+            # Kubelet expands $(NAME) in arguments, and turns $$ into $.
+            args += [flag, directory.replace("$", "$$")]
     security: dict[str, Any] = {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True}
     if options.platform == "openshift":
         security["seLinuxOptions"] = {"type": "spc_t", "level": "s0"}
