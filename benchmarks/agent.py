@@ -13,8 +13,8 @@ from grpclib.client import Channel, UnaryUnaryMethod
 from benchmarks.report import Figure, median, show
 from gpuyard.api import names
 from gpuyard.kube import kinds
-from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
+from gpuyard.kube.informer import Cache
 from gpuyard.kube.objects import Node
 from gpuyard.kubelet import deviceplugin_pb2 as pb
 from gpuyard.sandbox.cluster import NodeSpec, Sandbox

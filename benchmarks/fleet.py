@@ -17,10 +17,10 @@ from gpuyard.api.mig import Wanted
 from gpuyard.api.policy import PolicySpec
 from gpuyard.kube import kinds
 from gpuyard.model import catalog
+from gpuyard.model.devices import offer
 from gpuyard.model.hardware import Driver, Hardware
-from gpuyard.model.offer import offer
 from gpuyard.model.report import driver_status, gpu_status
-from gpuyard.planner.effect import outcome, wanted_by
+from gpuyard.planner.node.predict import outcome, wanted_by
 
 PODS_PER_NODE = 10
 LAYOUTS = ("all-disabled", "all-disabled", "all-balanced", "on-demand")

@@ -10,8 +10,8 @@ from benchmarks.agent import cluster_of
 from benchmarks.report import Figure, median, show
 from gpuyard.api import names
 from gpuyard.kube import kinds
-from gpuyard.model.workload import NODE_NAME, Requirement, Taint, Toleration
-from gpuyard.planner.placement import plan
+from gpuyard.model.pods import NODE_NAME, Requirement, Taint, Toleration
+from gpuyard.planner.scheduling import plan
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster import helpers
 from tests.unit.placement import builders, exact

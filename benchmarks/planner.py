@@ -6,8 +6,8 @@ import time
 from benchmarks import report
 from gpuyard.api.mig import Wanted
 from gpuyard.model import catalog, geometry
-from gpuyard.planner import arrangement
-from gpuyard.planner.slices import after, plan
+from gpuyard.planner.mig import arrangement
+from gpuyard.planner.mig.changes import after, plan
 
 ROUNDS = 200
 MEMOS = (

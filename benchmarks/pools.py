@@ -8,8 +8,8 @@ from benchmarks.agent import cluster_of
 from benchmarks.report import median, show
 from gpuyard.api.providers import sandbox as cloud
 from gpuyard.kube import kinds
-from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
+from gpuyard.kube.informer import Cache
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import eventually, pod
 from tests.cluster.pools import ask_provider, sandbox_pool

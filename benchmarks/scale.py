@@ -22,13 +22,13 @@ from benchmarks import fleet
 from benchmarks.agent import TICKS, cluster_of, stat
 from benchmarks.report import Figure, median, show
 from gpuyard.api import names
-from gpuyard.controller.cluster import Cluster as Caches
+from gpuyard.controller.state.informers import Cluster as Caches
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy
-from gpuyard.kube.workloads import host_of, with_boards, workload_of
-from gpuyard.planner.effect import cuts_on_demand
-from gpuyard.planner.placement import plan
+from gpuyard.planner.node.predict import cuts_on_demand
+from gpuyard.planner.scheduling import plan
+from gpuyard.snapshot.pods import host_of, with_boards, workload_of
 from tests.cluster.helpers import eventually
 
 # Long enough for several planning passes, and for the Events of the pods that wait.

@@ -22,6 +22,10 @@ class UsageError(GpuyardError):
     """An argument that makes no sense. Commands exit with 2."""
 
 
+class StaleReadError(GpuyardError):
+    """A write was refused because the object had changed since it was read."""
+
+
 def require_linux(what: str) -> None:
     if sys.platform != "linux":
         raise UsageError(f"{what} needs Linux.", "Run it on the node, or in a Linux VM.")

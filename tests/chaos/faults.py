@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 
-from gpuyard.agent import state
+from gpuyard.agent import checkpoint
 from gpuyard.api import names
 from gpuyard.kube import kinds
 from tests.chaos import outages
@@ -136,7 +136,7 @@ class Faults:
         """The agent reads it only as it starts, and would soon write a good one over it."""
         pod, pids = self._find(names.AGENT, "gpuyard.agent", node)
         kill(pids, signal.SIGSTOP)
-        outages.overwrite(self._node(node), state.PATH, self._rng.choice(_DAMAGE))
+        outages.overwrite(self._node(node), checkpoint.PATH, self._rng.choice(_DAMAGE))
         self._end(pod, pids)
 
     @contextmanager

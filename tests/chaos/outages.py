@@ -11,7 +11,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from gpuyard.agent import state
+from gpuyard.agent import checkpoint
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, Selection
 from gpuyard.kube.errors import Gone, KubeError
@@ -115,7 +115,7 @@ def kill_kubelet(node):
 @contextmanager
 def full_state_disk(node):
     """Moves the agent's state to a small tmpfs with no room left, in the node's own namespace."""
-    folder = PurePosixPath(state.PATH).parent
+    folder = PurePosixPath(checkpoint.PATH).parent
     script = f"""
         set -e
         cd {folder}

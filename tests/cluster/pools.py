@@ -19,7 +19,7 @@ from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds import provider_of
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import eventually
 

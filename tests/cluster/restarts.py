@@ -5,8 +5,8 @@ import threading
 from contextlib import contextmanager
 
 from gpuyard.api import names
-from gpuyard.controller.cluster import Cluster
-from gpuyard.controller.leader import lead
+from gpuyard.controller.manager import lead
+from gpuyard.controller.state.informers import Cluster
 from gpuyard.kube.client import Client
 from tests.cluster.helpers import repeating
 

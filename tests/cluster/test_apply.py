@@ -13,7 +13,7 @@ import yaml
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
-from gpuyard.compat.policies import HEAD
+from gpuyard.config.policies import HEAD
 from gpuyard.kube import kinds
 from gpuyard.model import catalog
 from gpuyard.model.report import gpu_status

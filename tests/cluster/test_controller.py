@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from gpuyard.api import names
-from gpuyard.controller.placeholders import MOST_PER_NODE
+from gpuyard.controller.placeholder.controller import MOST_PER_NODE
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import GPU, Cluster, eventually, is_ready, pod

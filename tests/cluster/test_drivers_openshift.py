@@ -6,8 +6,8 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT
-from gpuyard.controller.cluster import Cluster as Caches
 from gpuyard.controller.drivers import Drivers
+from gpuyard.controller.state.informers import Cluster as Caches
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from tests.cluster.helpers import Cluster

@@ -9,9 +9,9 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.kube import errors, events, kinds
-from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Credentials, tls_context
+from gpuyard.kube.informer import Cache
 from gpuyard.kube.objects import MetadataOnly, Node, Pod, Reference
 from gpuyard.model import catalog
 from tests.cluster.test_install import eventually, thing

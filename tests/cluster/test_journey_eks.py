@@ -7,7 +7,7 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.cli import cluster as session
-from gpuyard.cli import steps
+from gpuyard.cli.render import steps
 from gpuyard.clouds import provider_of
 from gpuyard.clouds.provider import Cause
 from gpuyard.kube import kinds

@@ -12,8 +12,8 @@ from gpuyard.api import crd, names
 from gpuyard.api.meta import Model
 from gpuyard.kube import client as client_module
 from gpuyard.kube import errors, events, kinds
-from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
+from gpuyard.kube.informer import Cache
 from gpuyard.kube.objects import MetadataOnly, Node, Pod, Reference
 from tests.unit.kube.scripted import until
 

@@ -8,7 +8,7 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.kube import kinds
-from gpuyard.model.units import resource_of
+from gpuyard.model.physical_devices import resource_of
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import Cluster, eventually, pod
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from gpuyard.api import names
-from gpuyard.cli import pool as pool_command
+from gpuyard.cli.commands import pool as pool_command
 from gpuyard.clouds import sandbox as provider
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.kube import kinds

@@ -18,7 +18,7 @@ from gpuyard.clouds import provider_of
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.client import Client
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 from gpuyard.operate.pools import plan_create
 from tests.cluster.helpers import GPU, eventually
 from tests.cluster.policy_api import policy_api

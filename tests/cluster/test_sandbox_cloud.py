@@ -7,8 +7,8 @@ from gpuyard.api.providers import sandbox as objects
 from gpuyard.clouds.provider import Cause
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
+from gpuyard.model.pods import Taint
 from gpuyard.model.quantity import amount
-from gpuyard.model.workload import Taint
 from gpuyard.sandbox.cluster import NodeSpec
 from gpuyard.sandbox.cluster.state import State
 from tests.cluster.helpers import Cluster, eventually

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from gpuyard.api import names
 from gpuyard.cli.main import main
-from gpuyard.install import sweep
+from gpuyard.install import node_cleanup
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import GPU, Cluster, eventually, pod
@@ -154,7 +154,7 @@ def test_leaves_the_nodes_as_they_were_and_gpu_pods_running(cluster, before, run
 
 
 def test_forgets_only_resources_that_nothing_offers(control_plane, monkeypatch):
-    monkeypatch.setattr(sweep, "_REPORT_SECONDS", 0.3)
+    monkeypatch.setattr(node_cleanup, "_REPORT_SECONDS", 0.3)
     kept = {"nvidia.com/mig-1g.10gb": "7", "nvidia.com/hostdev": "0"}
     status = {"capacity": kept | {GPU: "0"}, "conditions": [{"type": "Ready", "status": "True"}]}
     with Cluster(control_plane) as cluster:

@@ -10,7 +10,7 @@ from gpuyard.api import crd
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.install import agent_labels
 from gpuyard.model import catalog
-from gpuyard.model.offer import offer
+from gpuyard.model.devices import offer
 from gpuyard.model.report import gpu_status
 from gpuyard.model.report_checks import vetted
 from tests.unit.model.machines import machine, policy

@@ -11,7 +11,8 @@ from gpuyard.agent import cleanup
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
 from gpuyard.host.root import Root
-from gpuyard.install import marks, migration
+from gpuyard.install import node_metadata
+from gpuyard.nvidia import migration
 
 DEPLOY = "nvidia.com/gpu.deploy."
 NFD = "feature.node.kubernetes.io/"
@@ -25,7 +26,7 @@ def node(labels=(), annotations=(), writers=()):
         for name, keys in dict(writers).items()
     ]
     metadata = {"labels": dict(labels), "annotations": dict(annotations), "managedFields": fields}
-    return msgspec.convert({"metadata": {"name": "n", **metadata}}, marks.Node)
+    return msgspec.convert({"metadata": {"name": "n", **metadata}}, node_metadata.Node)
 
 
 def patched(old, patch):
@@ -43,17 +44,17 @@ def test_removes_only_the_labels_that_nobody_else_claims():
         {"nfd.node.kubernetes.io/feature-labels": "a,other"},
         {names.AGENT: ours, "kubectl-label": ["nvidia.com/gpu.present", names.LAYOUT_LABEL]},
     )
-    removed = marks.removal(marked)["metadata"]["labels"]
+    removed = node_metadata.removal(marked)["metadata"]["labels"]
     assert removed == {"nvidia.com/gpu.count": None, f"{NFD}b": None}
 
 
 def test_lifts_a_cordon_and_a_shield_only_where_they_are_ours():
-    assert marks.removal(node(annotations={SHIELD: "true"})) is None
+    assert node_metadata.removal(node(annotations={SHIELD: "true"})) is None
     shielded = {SHIELD: "true", "gpuyard.io/shielded": SHIELD}
-    patch = marks.removal(node(annotations=shielded))
+    patch = node_metadata.removal(node(annotations=shielded))
     assert patch["metadata"]["annotations"] == dict.fromkeys(shielded)
     assert "spec" not in patch
-    cordoned = marks.removal(node(annotations={"gpuyard.io/cordoned": "true"}))
+    cordoned = node_metadata.removal(node(annotations={"gpuyard.io/cordoned": "true"}))
     assert cordoned["spec"] == {"unschedulable": None}
 
 
@@ -73,24 +74,24 @@ LABELS = st.fixed_dictionaries(
 def test_a_migration_spares_the_driver_and_can_be_repeated_and_undone(labels):
     moved = node(labels)
     for step in (migration.handover, migration.stale):
-        moved = patched(moved, marks.recorded(moved, step(moved)))
+        moved = patched(moved, node_metadata.recorded(moved, step(moved)))
     now = moved.metadata.labels
     assert now[migration.PLUGIN_LABEL] == "false"
     assert now.get(names.LAYOUT_LABEL) in (None, "all-1g.10gb")
     for key in (f"{DEPLOY}driver", f"{DEPLOY}container-toolkit", "nvidia.com/gpu.workload.config"):
         assert now.get(key) == labels.get(key)
     assert not migration.handover(moved) | migration.stale(moved)
-    assert patched(moved, marks.removal(moved)) == node(labels)
+    assert patched(moved, node_metadata.removal(moved)) == node(labels)
 
 
 def test_undoing_keeps_a_layout_that_was_chosen_since():
-    record = {marks.MIGRATED: '{"nvidia.com/mig.config": "all-disabled"}'}
-    assert marks.before_migration(node({names.LAYOUT_LABEL: "all-balanced"}, record)) == {}
+    record = {node_metadata.MIGRATED: '{"nvidia.com/mig.config": "all-disabled"}'}
+    assert node_metadata.before_migration(node({names.LAYOUT_LABEL: "all-balanced"}, record)) == {}
 
 
 @pytest.mark.parametrize("record", ["", "[1]", '{"nvidia.com/a": 1}', '{"pool": "a"}'])
 def test_a_damaged_record_changes_no_label(record):
-    assert marks.before_migration(node(annotations={marks.MIGRATED: record})) == {}
+    assert node_metadata.before_migration(node(annotations={node_metadata.MIGRATED: record})) == {}
 
 
 @pytest.mark.parametrize(
@@ -129,5 +130,7 @@ def test_cleaning_follows_no_link_and_waits_for_the_agent(tmp_path):
 
 def test_takes_off_the_taints_that_only_gpuyard_would_lift():
     keys = (names.STARTUP_TAINT, "sku", names.LEAVING_TAINT, names.STOPPING_TAINT)
-    tainted = msgspec.convert({"spec": {"taints": [{"key": key} for key in keys]}}, marks.Node)
-    assert [taint.key for taint in marks.removal(tainted)["spec"]["taints"]] == ["sku"]
+    tainted = msgspec.convert(
+        {"spec": {"taints": [{"key": key} for key in keys]}}, node_metadata.Node
+    )
+    assert [taint.key for taint in node_metadata.removal(tainted)["spec"]["taints"]] == ["sku"]

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from gpuyard.agent.books import Books
+from gpuyard.agent.observe.allocations import Books
 from gpuyard.api import names
-from gpuyard.controller import layouts
-from gpuyard.controller.pools import nodes as pool_nodes
+from gpuyard.controller.autoscaler import nodes as pool_nodes
+from gpuyard.controller.mig import eviction
 from gpuyard.install import nodes as install_nodes
 from gpuyard.kube import kinds
-from gpuyard.kube.workloads import Pod
+from gpuyard.snapshot.pods import Pod
 
 
 @pytest.fixture(params=["team", names.NAMESPACE])
@@ -36,7 +36,7 @@ def test_a_users_copy_keeps_its_node_in_the_pool(pod):
 
 
 def test_a_users_copy_is_evicted_for_a_layout(pod):
-    assert layouts._may_go(pod, "n") == is_users(pod)
+    assert eviction._may_go(pod, "n") == is_users(pod)
 
 
 def test_a_users_copy_keeps_the_agent_from_rebooting_the_node(pod):

@@ -10,14 +10,14 @@ import tempfile
 from pathlib import Path
 
 from gpuyard import __version__
-from gpuyard.agent.loop import Agent, Settings
+from gpuyard.agent.manager import Agent, Settings
 from gpuyard.agent.standby import Standby
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
 from gpuyard.host.root import Root
-from gpuyard.kube import probes
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Connection
+from gpuyard.runtime import health_server
 
 log = logging.getLogger("gpuyard.agent")
 
@@ -62,7 +62,7 @@ async def _serve(settings: Settings) -> None:
         agent = Agent(settings, client)
         answers = {"/healthz": agent.not_alive, "/readyz": agent.not_ready}
         async with (
-            probes.serving(names.AGENT_PORT, answers, agent.metrics.render),
+            health_server.serving(names.AGENT_PORT, answers, agent.metrics.render),
             asyncio.TaskGroup() as tasks,
         ):
             running = tasks.create_task(agent.run())

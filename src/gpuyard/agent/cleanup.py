@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard.agent.state import LOCK
+from gpuyard.agent.checkpoint import LOCK
 from gpuyard.errors import GpuyardError
 from gpuyard.host.node_paths import NODE_PATHS
 from gpuyard.host.root import Root

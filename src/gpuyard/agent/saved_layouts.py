@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from gpuyard.agent.state import SavedLayout, State
+from gpuyard.agent.checkpoint import SavedLayout, State
 from gpuyard.api.gpunode import OTHER_PLUGIN
 from gpuyard.api.mig import Wanted
 from gpuyard.model import problems
 from gpuyard.model.hardware import Gpu, Hardware
 from gpuyard.model.layouts import LayoutError
+from gpuyard.model.physical_devices import is_named
 from gpuyard.model.profiles import slice_counts
-from gpuyard.model.units import is_named
-from gpuyard.planner.intent import Intent
-from gpuyard.planner.slices import plan
+from gpuyard.planner.mig.changes import plan
+from gpuyard.planner.node.desired import Intent
 
 # The layout's name in the GpuNode while slices are being restored.
 LAST_USED = "last-used"

@@ -12,16 +12,18 @@ import os
 import sys
 
 from gpuyard.agent import supervisor
-from gpuyard.agent.state import LOCK
+from gpuyard.agent.checkpoint import LOCK
 from gpuyard.api import gpunode, names
 from gpuyard.errors import GpuyardError
 from gpuyard.host.child import run_briefly
 from gpuyard.host.driver import find_driver
 from gpuyard.host.root import Root
-from gpuyard.kube import kinds, own_pods, probes
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, Selection, decode_item
 from gpuyard.kube.objects import GpuNode, GpuPolicy, Node
-from gpuyard.model.words import some
+from gpuyard.runtime import health_server
+from gpuyard.runtime.text import some
+from gpuyard.snapshot import own_pods
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ class Standby:
             log.info("Another agent serves this node. Standing by until it has stopped.")
             answers = {"/healthz": lambda: "", "/readyz": lambda: self._failure}
             # The metrics Service lists this pod too, so a scrape gets an empty page.
-            serving = probes.serving(names.AGENT_PORT, answers, lambda *_: b"")
+            serving = health_server.serving(names.AGENT_PORT, answers, lambda *_: b"")
             async with serving, asyncio.TaskGroup() as tasks:
                 testing = tasks.create_task(self._keep_testing())
                 while not (stop.is_set() or _try_lock(lock)):

@@ -42,3 +42,6 @@ LEAVING_FOR_GOOD = "deleting"
 ARRIVED_ANNOTATION = f"{GROUP}/arrived"
 # On a GpuPool, with the time at which `pool delete` began. The controller then leaves it alone.
 DELETING_ANNOTATION = f"{GROUP}/deleting"
+
+# NVIDIA's GPU Operator runs its device plugin on nodes where this label is "true".
+OPERATOR_PLUGIN_LABEL = "nvidia.com/gpu.deploy.device-plugin"

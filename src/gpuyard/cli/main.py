@@ -10,7 +10,7 @@ import click
 from gpuyard import __version__
 from gpuyard.errors import GpuyardError, UsageError, require_linux
 
-# Each name is a module of this package that defines `command`. The summaries are kept here so
+# Each name is a module of `commands` that defines `command`. The summaries are kept here so
 # that `gpuyard --help` imports none of them.
 COMMANDS = {
     "inspect": "Show this machine's GPUs, labels and resources.",
@@ -42,7 +42,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS or (cmd_name in LINUX_ONLY and sys.platform != "linux"):
             return None
-        command: click.Command = importlib.import_module(f"{__package__}.{cmd_name}").command
+        command: click.Command = importlib.import_module(
+            f"{__package__}.commands.{cmd_name}"
+        ).command
         return command
 
     def resolve_command(

@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.errors import Conflict, Forbidden, KubeError, TooManyRequests, Unreachable
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 
 
 class Cause(StrEnum):

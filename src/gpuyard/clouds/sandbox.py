@@ -14,6 +14,7 @@ from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec, PoolTaint, Shape
 from gpuyard.api.providers import sandbox as cloud
 from gpuyard.api.providers.sandbox import InstanceGroup, Region
+from gpuyard.clouds.limits import spread
 from gpuyard.clouds.provider import (
     Blueprint,
     Cause,
@@ -24,13 +25,12 @@ from gpuyard.clouds.provider import (
     Step,
     cause_of,
 )
-from gpuyard.clouds.shares import spread
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Conflict, Forbidden, KubeError, NotFound
 from gpuyard.kube.kinds import CONFIG_MAP
 from gpuyard.model import catalog
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 
 _TYPE = re.compile(r"([-a-z0-9]+):([1-9]|1[0-6])")
 _ZONE = re.compile(r"[a-z0-9]([-a-z0-9]{0,28}[a-z0-9])?")

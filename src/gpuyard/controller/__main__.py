@@ -13,13 +13,13 @@ from prometheus_client import Gauge, generate_latest
 
 from gpuyard import __version__
 from gpuyard.api import names
-from gpuyard.controller.cluster import Cluster
-from gpuyard.controller.leader import lead
+from gpuyard.controller.manager import lead
+from gpuyard.controller.state.informers import Cluster
 from gpuyard.errors import GpuyardError
-from gpuyard.kube import probes
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Connection
 from gpuyard.kube.lease import Election
+from gpuyard.runtime import health_server
 
 log = logging.getLogger("gpuyard.controller")
 
@@ -64,7 +64,7 @@ async def _serve(path: Path | None, pod_name: str, image: str, pull_secrets: lis
         election = Election(client, names.NAMESPACE, names.CONTROLLER, pod_name)
         # A task that fails ends the process, so to answer at all is to be alive.
         answers = {"/healthz": lambda: "", "/readyz": lambda: election.trouble}
-        serving = probes.serving(names.CONTROLLER_PORT, answers, lambda _: generate_latest())
+        serving = health_server.serving(names.CONTROLLER_PORT, answers, lambda _: generate_latest())
         async with nullcontext() if path else serving, asyncio.TaskGroup() as tasks:
             running = tasks.create_task(election.run(serve_term))
             await stop.wait()

@@ -11,7 +11,7 @@ import stat
 from pathlib import Path
 
 from gpuyard.host.root import Root
-from gpuyard.model.container import Mount
+from gpuyard.model.cdi import Mount
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from gpuyard.host.driver_places import CONTAINER_ROOT, Place, find_places, names_in, resolve_file
 from gpuyard.host.root import Root
-from gpuyard.model.container import library_directories
+from gpuyard.model.cdi import library_directories
 from gpuyard.model.problems import KernelModule
 
 _NVIDIA_LIBRARY = re.compile(r"lib(nv|cuda|\w+_nvidia)")

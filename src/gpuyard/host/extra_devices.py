@@ -5,7 +5,7 @@ import os
 from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.host.devices import Nodes, majors, make_nodes
 from gpuyard.host.root import Root
-from gpuyard.model.container import Edits, Mount
+from gpuyard.model.cdi import Edits, Mount
 
 _IMEX = "nvidia-caps-imex-channels"
 # cuFile learns of the node's disks from udev's database.

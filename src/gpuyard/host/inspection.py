@@ -14,8 +14,8 @@ from gpuyard.api.mig import Instance
 from gpuyard.host.features import feature_labels
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
+from gpuyard.model.devices import offer
 from gpuyard.model.hardware import Card, Hardware, Problem
-from gpuyard.model.offer import offer
 from gpuyard.model.report import driver_status, gpu_status
 
 _NO_CARD = Problem("NoGpu", "PCI shows no NVIDIA GPU. To try simulated ones, use --simulate.")

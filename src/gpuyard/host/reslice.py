@@ -13,7 +13,7 @@ from gpuyard.errors import GpuyardError
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.host.root import Root
 from gpuyard.model.hardware import Card, Gpu
-from gpuyard.planner.steps import (
+from gpuyard.planner.mig.steps import (
     CreateInstance,
     CreateSlice,
     DestroyInstance,

@@ -15,8 +15,8 @@ from gpuyard.host.nvml.client import Nvml, NvmlError
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner, card_problem
 from gpuyard.model.hardware import Card, Gpu
-from gpuyard.planner.slices import plan
-from gpuyard.planner.steps import SetMode, Step
+from gpuyard.planner.mig.changes import plan
+from gpuyard.planner.mig.steps import SetMode, Step
 
 
 class Survey(Struct, frozen=True):

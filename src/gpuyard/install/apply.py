@@ -7,8 +7,8 @@ from typing import Any
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
 from gpuyard.install import history, inventory, manifests, platforms, preflight, rollout
+from gpuyard.install.labels import Manifest, Progress, quiet
 from gpuyard.install.options import InstallOptions
-from gpuyard.install.parts import Manifest, Progress, quiet
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 

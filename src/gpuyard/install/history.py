@@ -13,9 +13,9 @@ from gpuyard import __version__
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory, workloads
+from gpuyard.install.labels import Manifest
 from gpuyard.install.manifests import RUNTIME_CLASS
 from gpuyard.install.options import InstallOptions
-from gpuyard.install.parts import Manifest
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import MetadataOnly

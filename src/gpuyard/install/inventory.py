@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeVar
 
 from gpuyard.api import names
-from gpuyard.install.parts import INSTALLED_LABEL, is_ours
+from gpuyard.install.labels import INSTALLED_LABEL, is_ours
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden, NotFound

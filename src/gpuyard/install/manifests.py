@@ -1,9 +1,9 @@
 """The objects of an installation, as a pure function of its options."""
 
 from gpuyard.api import crd, names
-from gpuyard.install import metrics, platforms, rights, workloads
+from gpuyard.install import metrics, platforms, rbac, workloads
+from gpuyard.install.labels import Manifest, labelled, manifest
 from gpuyard.install.options import InstallOptions, Platform
-from gpuyard.install.parts import Manifest, labelled, manifest
 from gpuyard.kube import kinds
 
 # Manifests written for NVIDIA's stack name it.
@@ -21,7 +21,7 @@ def objects(options: InstallOptions, *, nodes: int = 0) -> list[Manifest]:
         *(manifest(kinds.CRD, it["metadata"]["name"], spec=it["spec"]) for it in crd.definitions()),
         _critical_pods_quota(),
         *metrics.token(),
-        *rights.objects(options.platform),
+        *rbac.objects(options.platform),
         manifest(
             kinds.PRIORITY_CLASS,
             names.PLACEHOLDER_PRIORITY,

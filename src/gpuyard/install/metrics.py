@@ -1,7 +1,7 @@
 """The objects through which Prometheus scrapes gpuyard: Services, monitors and the token."""
 
 from gpuyard.api import names
-from gpuyard.install.parts import NAME_LABEL, Manifest, labelled, manifest
+from gpuyard.install.labels import NAME_LABEL, Manifest, labelled, manifest
 from gpuyard.kube import kinds
 
 # The agents' port has the name that monitors written for dcgm-exporter look for.

@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection
 
 from gpuyard.api import names
-from gpuyard.install import inventory, manifests, nodes, parts
+from gpuyard.install import inventory, labels, manifests, nodes
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly, Pod
-from gpuyard.model.words import some
+from gpuyard.runtime.text import some
 
 # What people put beside an installation. A workload of any other kind shows through its pods.
 _KINDS = (
@@ -35,7 +35,7 @@ _OUR_OWNERS = (names.AGENT, names.CONTROLLER)
 
 async def is_ours(client: Client) -> bool:
     found = await inventory.find(client, kinds.NAMESPACE, names.NAMESPACE, MetadataOnly)
-    return found is not None and parts.is_ours(found.metadata)
+    return found is not None and labels.is_ours(found.metadata)
 
 
 async def remove(client: Client, up: Collection[str], timeout: float) -> list[str]:
@@ -74,7 +74,7 @@ async def remove(client: Client, up: Collection[str], timeout: float) -> list[st
 def _is_foreign(metadata: Meta) -> bool:
     return not (
         metadata.deletion_timestamp
-        or parts.is_ours(metadata)
+        or labels.is_ours(metadata)
         or _MADE_BY_THE_CLUSTER.fullmatch(metadata.name)
         # A pod of ours that the garbage collector has not come to yet.
         or any(owner.name.startswith(_OUR_OWNERS) for owner in metadata.owner_references)

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from gpuyard.install.marks import Node
+from gpuyard.install.node_metadata import Node
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Conflict, NotFound
 from gpuyard.kube.objects import GpuNode, Pod
-from gpuyard.kube.workloads import requests
-from gpuyard.model.workload import is_gpu_resource
+from gpuyard.model.pods import is_gpu_resource
+from gpuyard.snapshot.pods import requests
 
 _ATTEMPTS = 10
 _POLL_SECONDS = 0.25

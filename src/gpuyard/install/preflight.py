@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuyard.api import names
+from gpuyard.api.names import OPERATOR_PLUGIN_LABEL
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory, platforms
+from gpuyard.install.labels import is_ours
 from gpuyard.install.manifests import RUNTIME_CLASS, objects
-from gpuyard.install.marks import Node
-from gpuyard.install.migration import PLUGIN_LABEL
+from gpuyard.install.node_metadata import Node
 from gpuyard.install.nodes import offered
 from gpuyard.install.options import InstallOptions, Platform
-from gpuyard.install.parts import is_ours
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly, Slim
-from gpuyard.model.words import some
+from gpuyard.runtime.text import some
 
 # The first release whose tokens name their node, and whose admission policies are stable.
 _OLDEST_KUBERNETES = (1, 30)
@@ -138,7 +138,7 @@ def warnings(found: Survey, options: InstallOptions) -> Iterator[str]:
     if operated := [
         node.name
         for node in found.nodes
-        if node.metadata.labels.get(PLUGIN_LABEL, "false") != "false"
+        if node.metadata.labels.get(OPERATOR_PLUGIN_LABEL, "false") != "false"
     ]:
         yield (
             f"NVIDIA's GPU Operator serves {some(operated)}. gpuyard stands back there until you "

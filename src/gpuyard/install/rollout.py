@@ -9,7 +9,7 @@ import msgspec
 from gpuyard.api import gpunode, names
 from gpuyard.api.meta import find
 from gpuyard.errors import GpuyardError
-from gpuyard.install.parts import NAME_LABEL, Progress, quiet
+from gpuyard.install.labels import NAME_LABEL, Progress, quiet
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Condition, Meta, MetadataOnly, Slim

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from gpuyard.api import names
 from gpuyard.api.driver import DRIVER
 from gpuyard.errors import GpuyardError
-from gpuyard.install import inventory, marks, namespace, nodes, preflight, sweep
+from gpuyard.install import inventory, namespace, node_cleanup, node_metadata, nodes, preflight
 from gpuyard.install.inventory import Item
-from gpuyard.install.parts import NAME_LABEL, Progress, quiet
+from gpuyard.install.labels import NAME_LABEL, Progress, quiet
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, MetadataOnly, Pod
-from gpuyard.model.words import some
+from gpuyard.runtime.text import some
 
 
 class Plan(NamedTuple):
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     pools: list[str]
     machines: dict[str, int]
     """By name, of the pools that have any."""
-    marked: list[marks.Node]
+    marked: list[node_metadata.Node]
     gpu_pods: list[str]
     """On nodes that gpuyard serves."""
     dependents: list[str]
@@ -41,8 +41,8 @@ class Plan(NamedTuple):
 async def plan(client: Client) -> Plan:
     # An agent that stands back has a GpuNode and files, but writes no labels.
     reported = {item.metadata.name for item in await inventory.items(client, kinds.GPU_NODE)}
-    everyone = await client.list(kinds.NODE, marks.Node)
-    marked = [node for node in everyone if node.name in reported or marks.removal(node)]
+    everyone = await client.list(kinds.NODE, node_metadata.Node)
+    marked = [node for node in everyone if node.name in reported or node_metadata.removal(node)]
     served = {node.name for node in marked if node.written("labels", by_us=True)}
     pods = await nodes.gpu_pods(client)
     return Plan(
@@ -88,7 +88,7 @@ async def run(
     refuse_machines({} if keep_machines else found.machines)
     await preflight.check_rights(client, {item.kind for item in found.objects}, ["delete"])
     await preflight.check_rights(client, [kinds.NODE], ["patch"])
-    up = {node.name for node in await client.list(kinds.NODE, marks.Node) if node.up}
+    up = {node.name for node in await client.list(kinds.NODE, node_metadata.Node) if node.up}
 
     async def gone(labels: str) -> None:
         async def running() -> list[str]:
@@ -120,10 +120,10 @@ async def run(
 
     marked = (await plan(client)).marked
     progress(f"Cleaning {len(marked)} node{'s' * (len(marked) != 1)}")
-    left = await sweep.files(client, marked, agent_pod, timeout, force=force)
+    left = await node_cleanup.files(client, marked, agent_pod, timeout, force=force)
     for node in marked:
         with suppress(NotFound):
-            await nodes.change(client, node.name, marks.removal)
+            await nodes.change(client, node.name, node_metadata.removal)
     for item in await inventory.installed(client):
         await item.delete(client)
         progress(f"Removed {item}")

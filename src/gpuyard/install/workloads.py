@@ -4,8 +4,8 @@ from typing import Any
 
 from gpuyard.api import names
 from gpuyard.api.driver import UPGRADE_TAINT
+from gpuyard.install.labels import NAME_LABEL, PART_OF, Manifest, labelled, manifest
 from gpuyard.install.options import InstallOptions
-from gpuyard.install.parts import NAME_LABEL, PART_OF, Manifest, labelled, manifest
 from gpuyard.kube import kinds
 
 # What GPU nodes are usually tainted with, so that a cluster of nothing else has a controller. The

@@ -11,10 +11,10 @@ from typing import Any
 
 import yaml
 
+from gpuyard.config import document
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kubeconfig
 from gpuyard.kube.errors import KubeError
-from gpuyard.model import document
 
 _EMPTY = "apiVersion: v1\nkind: Config\n"
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpuyard.errors import GpuyardError
+from gpuyard.errors import GpuyardError, StaleReadError
 
 
 class KubeError(GpuyardError):
@@ -36,7 +36,7 @@ class NotFound(ApiError):
     advice = "Check the name, the context, and that `gpuyard install` has been run."
 
 
-class Conflict(ApiError):
+class Conflict(ApiError, StaleReadError):
     advice = "Something else made or changed it first. Try again."
 
 

@@ -19,10 +19,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from gpuyard.config import document
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.connection import Connection, Credentials, read_token, tls_context
 from gpuyard.kube.errors import KubeError
-from gpuyard.model import document
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from gpuyard.api import meta, names
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.api.pool import PoolSpec, PoolStatus
+from gpuyard.model.pods import is_device
 from gpuyard.model.policy import Policy, read_policy
-from gpuyard.model.workload import is_device
 
 NVIDIA_PREFIX = "nvidia.com/"
 

@@ -18,7 +18,7 @@ from grpclib.server import Server, Stream
 from gpuyard.kubelet import deviceplugin_pb2 as pb
 from gpuyard.kubelet.directories import SOCKET
 from gpuyard.kubelet.rpc import KubeletError, call, listens
-from gpuyard.model.offer import Device
+from gpuyard.model.devices import Device
 
 log = logging.getLogger(__name__)
 

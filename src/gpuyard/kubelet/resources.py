@@ -9,7 +9,7 @@ from gpuyard.api import names
 from gpuyard.kubelet import podresources_pb2 as pb
 from gpuyard.kubelet.directories import SOCKET
 from gpuyard.kubelet.rpc import KubeletError, Reply, call
-from gpuyard.model.holders import Holder
+from gpuyard.model.allocations import Holder
 
 _SERVICE = "/v1.PodResourcesLister"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpuyard.api.names import GROUP
 from gpuyard.api.policy import Strategy
 from gpuyard.model.hardware import THREE_D_CONTROLLER, VGA_CONTROLLER, Card, Driver, Gpu, Hardware
-from gpuyard.model.units import Unit
+from gpuyard.model.physical_devices import Unit
 
 # The first compute capability of each family. NVIDIA's tools call the gaps "undefined".
 _FAMILIES = {

@@ -7,13 +7,13 @@ from typing import Any
 from msgspec import Struct
 
 from gpuyard.api.gpunode import QUARANTINED, GpuStatus, Order
+from gpuyard.diagnose import gpunodes
+from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.install.nodes import until
 from gpuyard.kube import events, kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuNode, Reference
-from gpuyard.operate import fleet
-from gpuyard.operate.fleet import NodeReport
 
 LONGEST_REASON = 500
 WAIT_SECONDS = 15
@@ -38,7 +38,7 @@ async def quarantine(
 ) -> Outcome:
     """`gpu` is an index or a UUID. It gets no new pods until `release`, even across reboots."""
     order = await _order(client, reason)
-    (report,) = await fleet.read(client, [node])
+    (report,) = await gpunodes.read(client, [node])
     card = _find(report, gpu)
     await _write(client, node, card, order, "quarantined", {"quarantine": {card.uuid: order}})
 
@@ -54,7 +54,7 @@ async def release(
 ) -> Outcome:
     """Ends a quarantine, and clears the agent's verdicts on the card and its slices."""
     order = await _order(client, reason)
-    (report,) = await fleet.read(client, [node])
+    (report,) = await gpunodes.read(client, [node])
     gone = gpu in report.spec.quarantine and all(each.uuid != gpu for each in report.status.gpus)
     # The card may have been replaced while it was out.
     absent = GpuStatus(address="", uuid=gpu, state="Unusable", reason="Absent")

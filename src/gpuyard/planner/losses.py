@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from gpuyard.api.mig import Wanted
 from gpuyard.api.policy import PolicySpec
 from gpuyard.model.hardware import Hardware
+from gpuyard.model.physical_devices import limited_to_one
+from gpuyard.model.pods import Workload, is_device
 from gpuyard.model.policy import layout_name
-from gpuyard.model.units import limited_to_one
-from gpuyard.model.workload import Workload, is_device
-from gpuyard.planner.effect import cuts_on_demand, effect
-from gpuyard.planner.placement import Host, boards_of, check
-from gpuyard.planner.placement.nodesets import NodeIndex, group, members, union
+from gpuyard.planner.node.predict import cuts_on_demand, effect
+from gpuyard.planner.scheduling import Host, boards_of, check
+from gpuyard.planner.scheduling.filters import NodeIndex, group, members, union
 
 
 def idle_host(

@@ -2,8 +2,8 @@
 
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.host.inspection import Inspection
-from gpuyard.planner.replay.comparison import Comparison
-from gpuyard.planner.replay.pool import Pool
+from gpuyard.replay.comparison import Comparison
+from gpuyard.replay.pool import Pool
 from gpuyard.sdk.inspection import inspect
 from gpuyard.sdk.plans import Outlook, plan
 from gpuyard.sdk.replays import simulate

@@ -10,12 +10,12 @@ from msgspec import Struct
 
 from gpuyard.api.mig import Instance, Profile, Wanted
 from gpuyard.api.policy import LayoutEntry
-from gpuyard.compat import mig_parted
 from gpuyard.errors import UsageError
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Card, Gpu
 from gpuyard.model.layouts import LayoutError, resolve
-from gpuyard.planner import slices
+from gpuyard.nvidia import mig_parted
+from gpuyard.planner.mig import changes
 from gpuyard.sandbox.simulator.spec import parse_gpus
 
 # A layout's name, and the layouts that there are besides the built-in ones.
@@ -95,8 +95,8 @@ def check_cuttable(layout: str, wanted: Mapping[str, Wanted], cards: Sequence[Ca
 
 def outlook(gpu: Gpu, wanted: Wanted | None, users: Mapping[str, list[int]]) -> tuple[Outlook, Gpu]:
     """What would be done to a GPU, and the GPU afterwards."""
-    planned = slices.plan(gpu, wanted, users.keys()) if wanted else None
-    then = slices.after(gpu, planned) if planned else gpu
+    planned = changes.plan(gpu, wanted, users.keys()) if wanted else None
+    then = changes.after(gpu, planned) if planned else gpu
     blocked_by = sorted(planned.blocked_by) if planned else []
     return Outlook(
         index=gpu.index,

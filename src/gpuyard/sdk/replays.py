@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from gpuyard.compat import documents
+from gpuyard.config import files
 from gpuyard.errors import UsageError
-from gpuyard.planner.replay import trace
-from gpuyard.planner.replay.comparison import Comparison, Progress, compare
-from gpuyard.planner.replay.pool import Pool
+from gpuyard.replay import trace
+from gpuyard.replay.comparison import Comparison, Progress, compare
+from gpuyard.replay.pool import Pool
 from gpuyard.sandbox.simulator.spec import parse_gpus
 
 
@@ -26,6 +26,6 @@ def simulate(
     cards = parse_gpus(gpus).cards
     if len(set(cards)) != 1:
         raise UsageError(f"{gpus!r} is not one model of GPU.", "Write it like h100-80gb:8.")
-    text = documents.text_of(file, trace.MOST_BYTES, "CSV")
-    jobs = trace.read(text, documents.name_of(file))
+    text = files.text_of(file, trace.MOST_BYTES, "CSV")
+    jobs = trace.read(text, files.name_of(file))
     return compare(jobs, cards[0], len(cards), nodes, pool, progress)

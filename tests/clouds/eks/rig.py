@@ -11,7 +11,7 @@ import msgspec
 
 from gpuyard.api.pool import PoolSpec
 from gpuyard.api.providers.eks import Eks
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 from tests.clouds.eks.scaling import tags_of
 from tests.clouds.eks.server import CONTROLLER_KEY, REGION, USER_KEY, Server
 

@@ -6,8 +6,8 @@ import pytest
 from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT7
 
-from gpuyard.agent.cdi_hook import InstalledHook
-from gpuyard.agent.injection import LINKS, Injection, choose_mode
+from gpuyard.agent.actuate.cdi_hook import InstalledHook
+from gpuyard.agent.actuate.injection import LINKS, Injection, choose_mode
 from gpuyard.api.runtime import CdiState
 from gpuyard.host.driver import find_driver
 from gpuyard.host.node_paths import CDI_SPEC

@@ -2,11 +2,11 @@ import pytest
 from msgspec import convert
 from msgspec.structs import replace
 
-from gpuyard.agent.cluster import Pod
-from gpuyard.agent.discovery import remember
-from gpuyard.agent.neighbours import REPLACEMENT_SECONDS, OtherPlugins, foreign_holder
+from gpuyard.agent.deviceplugin.conflicts import REPLACEMENT_SECONDS, OtherPlugins, foreign_holder
+from gpuyard.agent.observe.discovery import remember
+from gpuyard.agent.observe.informers import Pod
+from gpuyard.model.allocations import Holder
 from gpuyard.model.hardware import Card
-from gpuyard.model.holders import Holder
 from tests.unit.model.machines import machine
 
 UUID = "GPU-00000000-1111-2222-3333-444444444444"

@@ -2,12 +2,12 @@
 
 import pytest
 
-from gpuyard.agent.reported_faults import recover
-from gpuyard.agent.state import State
+from gpuyard.agent.checkpoint import State
+from gpuyard.agent.observe.reported_faults import recover
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus, Order
 from gpuyard.kube.objects import GpuNode
+from gpuyard.model.faults import Record
 from gpuyard.model.health import xid_fault
-from gpuyard.model.verdicts import Record
 
 
 def recovered(fault, *, lost=True, released=None, **gpu):

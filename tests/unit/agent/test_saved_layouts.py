@@ -3,12 +3,12 @@
 import pytest
 
 from gpuyard.agent import saved_layouts
-from gpuyard.agent.state import State
+from gpuyard.agent.checkpoint import State
 from gpuyard.api import names
 from gpuyard.model import problems
 from gpuyard.model.hardware import Problem
 from gpuyard.model.policy import Policy
-from gpuyard.planner.intent import decide
+from gpuyard.planner.node.desired import decide
 from tests.unit.model.machines import machine
 
 HALVES, ONE_HALF = {"3g.40gb": 2}, {"3g.40gb": 1}

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.agent import state
+from gpuyard.agent import checkpoint
 from gpuyard.host.root import Root
 
 # As the first release writes it. Every later one must read this.
@@ -23,10 +23,10 @@ VERSION_1 = """{"version": 1, "boot_id": "first",
 
 def load(tmp_path, text, boot, present=("0000:1a:00.0",)):
     root = Root(tmp_path)
-    for path, content in ((state.PATH, text), ("/proc/sys/kernel/random/boot_id", boot)):
+    for path, content in ((checkpoint.PATH, text), ("/proc/sys/kernel/random/boot_id", boot)):
         (root / path).parent.mkdir(parents=True)
         (root / path).write_text(content)
-    return state.load(root, set(present))
+    return checkpoint.load(root, set(present))
 
 
 def test_the_first_format_opens_whole(tmp_path):
@@ -51,8 +51,8 @@ def test_a_card_that_is_gone_after_a_boot_is_kept_only_if_it_had_failed(tmp_path
 
 @pytest.mark.parametrize("text", ["", VERSION_1[:200], "[]", '{"cards": 3}', "[" * 100_000])
 def test_a_damaged_file_is_set_aside_and_its_records_count_as_lost(tmp_path, text, caplog):
-    assert load(tmp_path, text, "first") == state.State(boot_id="first", records_lost=True)
-    assert state.PATH in caplog.text
+    assert load(tmp_path, text, "first") == checkpoint.State(boot_id="first", records_lost=True)
+    assert checkpoint.PATH in caplog.text
 
 
 @pytest.mark.parametrize("room", [1, 0], ids=["for one file", "for none"])
@@ -60,13 +60,13 @@ def test_a_full_disk_leaves_no_proof_of_a_gpu_that_has_lost_it(tmp_path, monkeyp
     found, root, write = load(tmp_path, VERSION_1, "first"), Root(tmp_path), Path.write_bytes
 
     def on_a_small_disk(path, content):
-        if (root / state.PATH).exists() >= room:
+        if (root / checkpoint.PATH).exists() >= room:
             raise OSError(errno.ENOSPC, "No space left on device")
         write(path, content)
 
     monkeypatch.setattr(Path, "write_bytes", on_a_small_disk)
     found.proofs = {}
-    complaint = state.save(root, found)
-    lost = state.State(boot_id="first", records_lost=True)
-    assert state.load(root, set()) == (found if room else lost)
+    complaint = checkpoint.save(root, found)
+    lost = checkpoint.State(boot_id="first", records_lost=True)
+    assert checkpoint.load(root, set()) == (found if room else lost)
     assert ("No space left" in complaint) == (not room)

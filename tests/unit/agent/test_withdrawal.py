@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuyard.agent.withdrawal import Demand, Supply
-from gpuyard.model.holders import Holder
-from gpuyard.model.offer import offer
+from gpuyard.agent.deviceplugin.advertised import Demand, Supply
+from gpuyard.model.allocations import Holder
+from gpuyard.model.devices import offer
 from tests.unit.model.machines import machine, policy
 
 GPU = "nvidia.com/gpu"
@@ -25,7 +25,7 @@ TARGETS = [offer(HARDWARE, policy(**spec).spec).devices for spec in SPECS]
 @pytest.fixture(autouse=True, scope="module")
 def _no_pause():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gpuyard.agent.withdrawal._PAUSE_SECONDS", 0)
+        patch.setattr("gpuyard.agent.deviceplugin.advertised._PAUSE_SECONDS", 0)
         yield
 
 

@@ -2,7 +2,7 @@ from textwrap import dedent
 
 import pytest
 
-from gpuyard.compat import documents
+from gpuyard.config import files
 
 
 @pytest.fixture
@@ -14,6 +14,6 @@ def read(tmp_path, monkeypatch):
         for name, text in texts.items():
             data = text if isinstance(text, bytes) else dedent(text).removeprefix("\n").encode()
             (tmp_path / f"{name}.yaml").write_bytes(data)
-        return documents.read_all(f"{name}.yaml" for name in texts)
+        return files.read_all(f"{name}.yaml" for name in texts)
 
     return read

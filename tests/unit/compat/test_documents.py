@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuyard.compat import documents
-from gpuyard.compat.documents import Document
+from gpuyard.config import files
+from gpuyard.config.files import Document
 from gpuyard.errors import GpuyardError
 
 PLAIN = "# a comment\nmig:\n  layouts:\n    - é\n    - {count: 2}\n"
 
 
 def parse(text):
-    return documents.embedded(Document("text", 1, text, block_line=1))
+    return files.embedded(Document("text", 1, text, block_line=1))
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,8 @@ def test_keys_stay_text_and_written_keys_win_over_merged_ones():
 
 def test_a_config_maps_file_has_the_lines_of_the_outer_one(read):
     (outer,) = read(a='data:\n  block: |\n    a: 1\n\n    b: 2\n  quoted: "a: 1\\nb: 2"')
-    assert documents.embedded(outer.at("data", "block")).at("b").line == 5
-    assert documents.embedded(outer.at("data", "quoted")).at("b").line == 6
+    assert files.embedded(outer.at("data", "block")).at("b").line == 5
+    assert files.embedded(outer.at("data", "quoted")).at("b").line == 6
 
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
@@ -94,7 +94,7 @@ REFUSED = {
     "a.yaml:1: .*nest": b"[" * 100_000,
     "a.yaml:51: this is nested over 50 deep": CHAIN.encode(),
     "over 100,000 values": BOMB.encode(),
-    "larger than 4 MiB": b"#" * (documents.MOST_BYTES + 1),
+    "larger than 4 MiB": b"#" * (files.MOST_BYTES + 1),
 }
 
 
@@ -106,7 +106,7 @@ def test_bad_files_are_refused_with_the_place(read, said):
 
 def test_a_folder_is_refused(tmp_path):
     with pytest.raises(GpuyardError, match="Is a directory"):
-        documents.read(tmp_path)
+        files.read(tmp_path)
 
 
 @given(

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.api.policy import DriverSettings, Sharing, Upgrade
 from gpuyard.cli.main import main
-from gpuyard.compat import documents, policies, writing
-from gpuyard.compat.documents import Document
-from gpuyard.compat.importer import CONFIG_LABEL, translate
+from gpuyard.config import files as documents
+from gpuyard.config import policies, writing
+from gpuyard.config.files import Document
 from gpuyard.errors import GpuyardError
 from gpuyard.model.policy import Policy, choose
+from gpuyard.nvidia.importer import CONFIG_LABEL, translate
 
 LAYOUTS = "{version: v1, mig-configs: {mine: [{devices: all, mig-enabled: false}]}}"
 

@@ -1,8 +1,8 @@
 import pytest
 
 from gpuyard.api.policy import LayoutEntry
-from gpuyard.compat import mig_parted
 from gpuyard.errors import GpuyardError
+from gpuyard.nvidia import mig_parted
 
 
 def config(entries):

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.api.policy import PolicySpec
-from gpuyard.compat import documents, policies, writing
-from gpuyard.compat.documents import Document
-from gpuyard.compat.strict import InvalidFileError
+from gpuyard.config import files, policies, writing
+from gpuyard.config.files import Document
+from gpuyard.config.validate import InvalidFileError
 
 HEAD = "apiVersion: gpuyard.io/v1alpha1\nkind: GpuPolicy\nmetadata: {name: a}\n"
 LAYOUT = "mig: {layouts: {a: [{devices: all, %s}]}}"
@@ -78,7 +78,7 @@ def test_what_kubectl_get_prints_is_sent_without_the_servers_fields(read):
 
 def test_the_examples_have_no_mistakes():
     paths = sorted(map(str, (Path(__file__).parents[3] / "examples").glob("*.yaml")))
-    assert len(policies.manifests(documents.read_all(paths))) == len(paths) > 0
+    assert len(policies.manifests(files.read_all(paths))) == len(paths) > 0
 
 
 _TRICKY = st.text() | st.sampled_from(["y", "off", "1e3", "0o7", "1_0", "08", ".5", "~", "<<"])
@@ -87,6 +87,6 @@ _TRICKY = st.text() | st.sampled_from(["y", "off", "1e3", "0o7", "1_0", "08", ".
 @given(st.dictionaries(st.text("ab1."), _TRICKY))
 def test_written_policies_read_back_unchanged(selector):
     spec = PolicySpec(node_selector=selector)
-    written = documents.embedded(Document("out", 1, writing.to_yaml({"a": spec})))
+    written = files.embedded(Document("out", 1, writing.to_yaml({"a": spec})))
     (manifest,) = policies.manifests([written])
     assert msgspec.convert(manifest["spec"], PolicySpec) == spec

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuyard.compat import policies
+from gpuyard.config import policies
 from tests.unit.compat.test_policies import refused
 
 HEAD = "apiVersion: gpuyard.io/v1alpha1\nkind: GpuPool\nmetadata: {name: a}\n"

@@ -1,6 +1,6 @@
 """What the preview says of a node's driver."""
 
-from gpuyard.compat.preview import effects
+from gpuyard.diagnose.preview import effects
 from gpuyard.kube.objects import GpuNode
 from gpuyard.model.policy import read_policy
 

@@ -4,9 +4,9 @@ import itertools
 import pytest
 from prometheus_client import REGISTRY
 
-from gpuyard.controller import loop as loops
-from gpuyard.controller.loop import Loop, back_off
 from gpuyard.errors import GpuyardError
+from gpuyard.runtime import workqueue as loops
+from gpuyard.runtime.workqueue import Loop, back_off
 from tests.unit.kube.scripted import until
 
 

@@ -11,18 +11,18 @@ from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
-from gpuyard.cli import status
-from gpuyard.controller.cluster import Cluster
-from gpuyard.controller.placeholders import MOST_PER_NODE, Placeholders
-from gpuyard.controller.rate_limit import TokenBucket
-from gpuyard.controller.slices import Slices
+from gpuyard.cli.commands import status
+from gpuyard.controller.mig.ondemand import Slices
+from gpuyard.controller.placeholder.controller import MOST_PER_NODE, Placeholders
+from gpuyard.controller.state.informers import Cluster
+from gpuyard.diagnose.why import pending
 from gpuyard.kube import kinds
 from gpuyard.model.isolation import isolate
 from gpuyard.model.report import gpu_status
 from gpuyard.model.report_checks import INVALID_REPORT, vetted
-from gpuyard.operate.why import waiting
-from gpuyard.planner.placement import nodes as planned_nodes
-from gpuyard.planner.placement import survey
+from gpuyard.planner.mig import snapshot
+from gpuyard.planner.scheduling import nodes as planned_nodes
+from gpuyard.runtime.rate_limit import TokenBucket
 from tests.unit.model.machines import machine
 from tests.unit.operate import test_causes as causes
 
@@ -74,7 +74,7 @@ async def cut_nodes(cluster):
 @pytest.fixture(params=["modelling", "planning"])
 def bug(request, monkeypatch):
     """An exception that only the card GPU-bad brings out."""
-    pieces, start = survey._pieces, planned_nodes.Node.__init__
+    pieces, start = snapshot._pieces, planned_nodes.Node.__init__
 
     def modelling(gpu, *rest):
         assert gpu.uuid != "GPU-bad"
@@ -85,7 +85,7 @@ def bug(request, monkeypatch):
         start(self, host, now)
 
     if request.param == "modelling":
-        monkeypatch.setattr(survey, "_pieces", modelling)
+        monkeypatch.setattr(snapshot, "_pieces", modelling)
     else:
         monkeypatch.setattr(planned_nodes.Node, "__init__", planning)
 
@@ -132,7 +132,7 @@ def test_why_answers_from_the_other_nodes_and_names_the_one_left_out():
     good = replace(causes.node(layout_label="on-demand"), status=report())
     renamed = replace(good.node, metadata=replace(good.node.metadata, name="broken"))
     bad = replace(good, node=renamed, status=report("GPU-bad"))
-    answer = waiting.explain(causes.pod(SLICE), replace(causes.scene(good), nodes=[bad, good]))
+    answer = pending.explain(causes.pod(SLICE), replace(causes.scene(good), nodes=[bad, good]))
     assert answer.reason == "Slicing"
     assert "broken" in answer.cause
 
@@ -175,7 +175,7 @@ def test_isolation_raises_what_no_single_item_causes(failing_sizes):
 
 async def test_a_node_that_keeps_asking_gets_few_placeholders_and_holds_up_no_other(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 1000.0)
-    monkeypatch.setattr("gpuyard.controller.placeholders.time", clock)
+    monkeypatch.setattr("gpuyard.controller.placeholder.controller.time", clock)
     cluster = cluster_of(greedy=report(), modest=report())
     placeholders = Placeholders(cluster)
 

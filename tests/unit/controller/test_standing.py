@@ -3,7 +3,7 @@ import pytest
 from gpuyard.api import names
 from gpuyard.api.gpunode import POLICY_APPLIED, AppliedPolicy, GpuNodeStatus, LayoutStatus
 from gpuyard.api.meta import condition
-from gpuyard.controller.standing import standings, summarize
+from gpuyard.controller.policy.status import standings, summarize
 from gpuyard.model.policy import Choice, read_policy
 
 POLICY = read_policy("p", 2, {"mig": {"layout": "all-balanced"}})

@@ -11,8 +11,9 @@ import pytest
 from gpuyard import sdk
 from gpuyard.api import names
 from gpuyard.cli.main import main
-from gpuyard.compat import documents, mig_parted, policies
-from gpuyard.model.document import parse
+from gpuyard.config import files, policies
+from gpuyard.config.document import parse
+from gpuyard.nvidia import mig_parted
 from tests.commands import gpuyard
 from tests.unit.docs import pages
 from tools import reference
@@ -114,7 +115,7 @@ def test_manifests_pass_the_strict_reader(page):
 
 @pytest.mark.parametrize("file", sorted(pages.ROOT.glob("examples/*.yaml")), ids=pages.name)
 def test_an_example_passes_the_strict_reader(file):
-    assert policies.manifests(documents.read(file))
+    assert policies.manifests(files.read(file))
 
 
 @every_page

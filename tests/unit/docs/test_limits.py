@@ -1,29 +1,29 @@
 import pytest
 
-from gpuyard.agent import state
+from gpuyard.agent import checkpoint
 from gpuyard.api import policy, pool
-from gpuyard.compat import documents, settings
+from gpuyard.config import document, files
 from gpuyard.install import options
 from gpuyard.kube import kubeconfig
-from gpuyard.model import document
-from gpuyard.planner import effect
-from gpuyard.planner.replay import comparison, trace
+from gpuyard.nvidia import settings
+from gpuyard.planner.node import predict
+from gpuyard.replay import comparison, trace
 from gpuyard.sandbox.cluster import archives, network
 from gpuyard.sandbox.simulator import spec
 from tests.unit.docs import pages
 
 STATED = [
-    f"`import` reads | {documents.MOST_BYTES >> 20} MiB",
+    f"`import` reads | {files.MOST_BYTES >> 20} MiB",
     f"kubeconfig | {kubeconfig._LARGEST_FILE >> 20} MiB",
     f"{trace.MOST_BYTES >> 20} MiB | {trace.MOST_LINES:,} lines and {trace._MOST_COLUMNS:,} col",
     f"up to {trace.MOST_SECONDS:,} s",
     f"image tar | {archives._MAX_INDEX_BYTES >> 20} MiB",
-    f"state | {state._LARGEST_BYTES >> 20} MiB",
+    f"state | {checkpoint._LARGEST_BYTES >> 20} MiB",
     f" {document.MOST_VALUES:,} values",
     f" {document.MOST_DEPTH} levels",
     f"shared device | {policy.MOST_REPLICAS:,} |",
     f"rules in a policy | {policy.MOST_RULES} |",
-    f"node offers | {effect.MOST_DEVICES:,} |",
+    f"node offers | {predict.MOST_DEVICES:,} |",
     f"not carry over | {settings._MOST_LEFT:,} |",
     f"of a pool | {pool.MOST_NODES:,} |",
     f"Controller replicas | {options.MOST_CONTROLLERS} |",

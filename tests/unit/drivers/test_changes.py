@@ -10,13 +10,14 @@ from gpuyard.api.driver import ASK_KERNEL, CORDONED, RECORD, UNPULLED, UPGRADE_T
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
 from gpuyard.api.meta import Condition
 from gpuyard.api.policy import DriverSettings, PolicySpec, Sharing
-from gpuyard.controller.drivers import fallback, marks, pods
-from gpuyard.controller.drivers.changes import Surroundings, View, changes
+from gpuyard.controller.disruption import cordon
+from gpuyard.controller.drivers import fallback, pods
 from gpuyard.controller.drivers.images import Unfit, images_for
-from gpuyard.controller.drivers.progress import OurPod
+from gpuyard.controller.drivers.plan import Surroundings, View, changes
+from gpuyard.controller.drivers.pod_status import OurPod
 from gpuyard.host.root import Root
 from gpuyard.host.subscription import with_subscription
-from gpuyard.install import marks as installed
+from gpuyard.install import node_metadata as installed
 from gpuyard.install import workloads
 from gpuyard.install.options import InstallOptions
 from gpuyard.kube.objects import GpuNode, Meta, Node, NodeInfo, NodeSpec, NodeStatus, Pod, Taint
@@ -184,7 +185,7 @@ def test_a_drain_concerns_gpus_by_any_name_and_not_nvidias_network_cards(resourc
 
 
 def patched(node, record):
-    patch = marks.node_patch(node, record)
+    patch = cordon.node_patch(node, record)
     merged = node.metadata.annotations | patch["metadata"]["annotations"]
     annotations = {key: value for key, value in merged.items() if value is not None}
     spec = msgspec.to_builtins(node.spec) | msgspec.to_builtins(patch["spec"])
@@ -203,7 +204,7 @@ def test_a_rollout_takes_back_its_own_marks_and_leaves_the_cordon(cordoned, late
     during = patched(patched(before, Record(step="Draining")), Record(step="Swapping"))
     assert during.spec == replace(spec, taints=(*spec.taints, UPGRADING))
     assert set(SHIELDS) <= set(during.metadata.annotations)
-    assert marks.node_patch(during, Record(step="Swapping")) is None
+    assert cordon.node_patch(during, Record(step="Swapping")) is None
     during = replace(during, spec=replace(during.spec, unschedulable=later))
     assert patched(during, None) == replace(before, spec=replace(spec, unschedulable=later))
 

@@ -12,8 +12,8 @@ from gpuyard.api.gpunode import DriverStatus, GpuNodeStatus, GpuStatus, HostStat
 from gpuyard.api.meta import Condition
 from gpuyard.api.policy import DriverSettings, PolicySpec, Upgrade
 from gpuyard.model.policy import Policy
-from gpuyard.planner import rollout
-from gpuyard.planner.rollout import CRASHED, Plan, Progress, Situation, budget, plan, wanted
+from gpuyard.planner import driver_upgrade
+from gpuyard.planner.driver_upgrade import CRASHED, Plan, Progress, Situation, budget, plan, wanted
 
 OLD, NEW, BROKEN = (Build(version=each) for each in ("570.1.1", "580.1.1", "590.1.1"))
 SETTLED = Record(driver=OLD, good=OLD)
@@ -51,7 +51,9 @@ def serving(**changes):
 def test_auto_waits_out_the_grace_period_and_then_installs_without_a_cordon():
     early = plan(bare(now=20))
     assert (early.record, early.condition.reason, early.delay) == (None, "WaitingForHost", 100)
-    assert plan(bare(now=120)).record == Record(driver=Build(version=rollout.DEFAULT_VERSION))
+    assert plan(bare(now=120)).record == Record(
+        driver=Build(version=driver_upgrade.DEFAULT_VERSION)
+    )
     assert plan(bare(now=0, policy=policy(source="container"))).record
 
 
@@ -89,7 +91,7 @@ def test_a_bad_policy_or_another_plugin_starts_nothing_and_stops_nothing(changes
 
 
 def test_only_the_drivers_own_settings_ask_for_a_swap(monkeypatch):
-    monkeypatch.setattr(rollout, "DEFAULT_VERSION", "999.1.1")
+    monkeypatch.setattr(driver_upgrade, "DEFAULT_VERSION", "999.1.1")
     others = policy(image_pull_secrets=("new",), grace_seconds=1, upgrade=Upgrade(evict=True))
     for unchanged in (Policy(), policy(), policy(source="container"), others):
         assert plan(serving(policy=unchanged)).record == SETTLED

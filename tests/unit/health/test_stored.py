@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import msgspec
 
-from gpuyard.agent.health import Health
-from gpuyard.agent.state import State
+from gpuyard.agent.checkpoint import State
+from gpuyard.agent.observe.health import Health
 from tests.unit.model.machines import machine
 
 

@@ -8,10 +8,10 @@ import time
 import pytest
 
 from gpuyard.api.gpunode import HostStatus
+from gpuyard.diagnose.doctor import runtime as doctor
 from gpuyard.host.features import with_runtime
 from gpuyard.host.root import Root
 from gpuyard.host.runtime.reader import OBEYS_VARIABLE, RuntimeReader
-from gpuyard.operate.doctor import runtime as doctor
 
 MAIN, DROP_IN = "/etc/containerd/config.toml", "/etc/containerd/conf.d/99.toml"
 CRIO, CRIO_DROP_IN = "/etc/crio/crio.conf", "/etc/crio/crio.conf.d/99-nvidia.toml"

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
-from gpuyard.compat import documents, importer, mig_parted, policies
+from gpuyard.config import files, policies
 from gpuyard.kube import kubeconfig
-from gpuyard.planner.replay import trace
+from gpuyard.nvidia import importer, mig_parted
+from gpuyard.replay import trace
 
 POLICY = """\
 apiVersion: gpuyard.io/v1alpha1
@@ -105,11 +106,11 @@ OPENB = (
 
 
 def _manifests(path):
-    return policies.manifests(documents.read(path))
+    return policies.manifests(files.read(path))
 
 
 def _imported(path):
-    return importer.translate(documents.read(path)).policies
+    return importer.translate(files.read(path)).policies
 
 
 def _connection(path):
@@ -118,7 +119,7 @@ def _connection(path):
 
 
 def _jobs(path):
-    found = trace.read(documents.text_of(path, trace.MOST_BYTES, "CSV"), str(path))
+    found = trace.read(files.text_of(path, trace.MOST_BYTES, "CSV"), str(path))
     return [replace(job, line=0) for job in found.jobs]
 
 

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuyard import sdk
-from gpuyard.agent import state
+from gpuyard.agent import checkpoint
 from gpuyard.api.pool import seconds
-from gpuyard.cli import top
+from gpuyard.cli.commands import top
+from gpuyard.diagnose import usage
 from gpuyard.errors import GpuyardError
 from gpuyard.host.root import Root
 from gpuyard.model.quantity import amount
-from gpuyard.operate import usage
 from gpuyard.sandbox.cluster import archives
 from gpuyard.sandbox.cluster.spec import parse_node
 from tests.unit.agent.test_state import VERSION_1
@@ -156,7 +156,7 @@ def test_an_image_tar(scratch, content):
 @given(with_junk(VERSION_1) | damaged(VERSION_1.encode()))
 def test_no_state_file_stops_the_agent(scratch, content):
     root = Root(scratch)
-    for path, data in ((state.PATH, content), ("/proc/sys/kernel/random/boot_id", b"next")):
+    for path, data in ((checkpoint.PATH, content), ("/proc/sys/kernel/random/boot_id", b"next")):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(data)
-    assert state.load(root, set()).proofs == {}
+    assert checkpoint.load(root, set()).proofs == {}

@@ -4,8 +4,8 @@ import pytest
 
 from gpuyard.kube import client as client_module
 from gpuyard.kube import kinds
-from gpuyard.kube.cache import Cache
 from gpuyard.kube.client import Client
+from gpuyard.kube.informer import Cache
 from gpuyard.kube.objects import Node
 from tests.unit.kube.scripted import event, node, page, status, stream, until
 
@@ -123,7 +123,7 @@ async def test_pauses_are_jittered_and_grow_only_while_the_server_refuses(monkey
 
         async with Client(server.connection()) as client:
             with monkeypatch.context() as patch, pytest.raises(InterruptedError):  # noqa: PT012
-                patch.setattr("gpuyard.kube.cache.asyncio.sleep", sleep)
+                patch.setattr("gpuyard.kube.informer.asyncio.sleep", sleep)
                 await Cache(client, kinds.NODE, Node).run()
         return taken
 

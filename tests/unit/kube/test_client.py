@@ -134,7 +134,7 @@ def test_outside_a_pod_there_is_no_service_account(monkeypatch):
 
 
 def test_what_the_agent_imports_brings_nothing_heavy():
-    code = "import sys, gpuyard.kube.cache, gpuyard.kube.events; print(*sys.modules)"
+    code = "import sys, gpuyard.kube.informer, gpuyard.kube.events; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "aiohttp" in loaded
     assert not loaded & {"kubernetes_asyncio", "yaml", "rich", "click", "aiohttp.web"}

@@ -5,9 +5,9 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
-from gpuyard.kube import own_pods
 from gpuyard.kube.objects import Condition, Meta, Node, NodeStatus
-from gpuyard.kube.workloads import host_of
+from gpuyard.snapshot import own_pods
+from gpuyard.snapshot.pods import host_of
 
 GPU = names.GPU_RESOURCE
 RUNNING = {"running": {}}

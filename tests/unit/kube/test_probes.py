@@ -5,7 +5,7 @@ import socket
 import aiohttp
 import pytest
 
-from gpuyard.kube import probes
+from gpuyard.runtime import health_server
 
 FULL, ANONYMOUS = ("True", "Pod team/secret is in the way.\n"), ("False", "not ok\n")
 
@@ -16,7 +16,9 @@ async def ask(tmp_path):
         port = free.getsockname()[1]
     answers = {"/readyz": lambda: "Pod team/secret is in the way."}
     async with (
-        probes.serving(port, answers, lambda opened: str(opened).encode(), tmp_path / "token"),
+        health_server.serving(
+            port, answers, lambda opened: str(opened).encode(), tmp_path / "token"
+        ),
         aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session,
     ):
 

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import fleet
-from gpuyard.kube import sharing
+from gpuyard.kube import interning
+from gpuyard.kube.interning import Sharing
 from gpuyard.kube.objects import Container, GpuNode, Node
-from gpuyard.kube.sharing import Sharing
-from gpuyard.kube.workloads import Gate, Pod
+from gpuyard.snapshot.pods import Gate, Pod
 
 _WORDS = st.text("ab", max_size=1)
 _VALUES = st.recursive(
@@ -40,7 +40,7 @@ def test_objects_that_are_alike_share_their_parts():
 
 
 def test_what_is_no_longer_seen_is_forgotten_and_the_rest_is_not(monkeypatch):
-    monkeypatch.setattr(sharing, "_REMEMBERED", 8)
+    monkeypatch.setattr(interning, "_REMEMBERED", 8)
     shared = Sharing()
     common, rare = shared({"common": 1}), shared({"rare": 1})
     for n in range(30):

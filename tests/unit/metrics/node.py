@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from gpuyard.agent.metrics import Metrics, View
 from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
+from gpuyard.model.allocations import Holder
 from gpuyard.model.hardware import Card, Driver, Hardware
-from gpuyard.model.holders import Holder
 from tests.exposition import Scrape
 
 _pids = itertools.count(1000)

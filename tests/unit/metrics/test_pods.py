@@ -2,7 +2,7 @@ import pytest
 
 from gpuyard.agent.metrics.devices import pod_uid
 from gpuyard.host.root import Root
-from gpuyard.model.holders import Holder
+from gpuyard.model.allocations import Holder
 
 MEMORY, IDLE = "gpuyard_pod_memory_bytes", "gpuyard_pod_idle_since_timestamp_seconds"
 PROCESS = 256 << 20

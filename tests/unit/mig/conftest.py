@@ -7,7 +7,7 @@ from gpuyard.host.nvml.client import Nvml
 from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
 from gpuyard.model.hardware import Card
-from gpuyard.planner.slices import plan
+from gpuyard.planner.mig.changes import plan
 from gpuyard.sandbox.simulator.loader import scratch_machine
 from gpuyard.sandbox.simulator.machine import Machine
 

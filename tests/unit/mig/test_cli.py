@@ -7,8 +7,8 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from gpuyard.cli.bars import bar
 from gpuyard.cli.main import main
+from gpuyard.cli.render.bars import bar
 from gpuyard.sandbox.simulator.loader import scratch_machine
 from gpuyard.sandbox.simulator.machine import Machine
 from tests.unit.mig.smi import from_gpuyard, from_smi

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from gpuyard.api.mig import Wanted
 from gpuyard.api.policy import LayoutEntry
-from gpuyard.compat import mig_parted
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Card
 from gpuyard.model.layouts import LayoutError, built_ins, entries_of, resolve
-from gpuyard.planner.slices import after, plan
+from gpuyard.nvidia import mig_parted
+from gpuyard.planner.mig.changes import after, plan
 
 OFF = Wanted(mig=False)
 

@@ -14,8 +14,8 @@ from gpuyard.api.mig import Instance, Slice, Wanted
 from gpuyard.model import catalog
 from gpuyard.model.layouts import LayoutError
 from gpuyard.model.profiles import slice_counts
-from gpuyard.planner import steps
-from gpuyard.planner.slices import after, plan
+from gpuyard.planner.mig import steps
+from gpuyard.planner.mig.changes import after, plan
 from gpuyard.sandbox.simulator import mig, partition, topology
 
 MODELS = [model for model in catalog.MODELS if catalog.card(model).gpu.mig_capable]

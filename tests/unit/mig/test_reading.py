@@ -7,8 +7,8 @@ from gpuyard.host import reslice
 from gpuyard.model import catalog
 from gpuyard.model.layouts import LayoutError, resolve
 from gpuyard.model.profiles import UNPLACED, derived_name, slice_counts
-from gpuyard.planner.slices import plan
-from gpuyard.planner.steps import SetMode
+from gpuyard.planner.mig.changes import plan
+from gpuyard.planner.mig.steps import SetMode
 
 NOT_SUPPORTED, NO_PERMISSION, FUNCTION_NOT_FOUND, UNKNOWN = 3, 4, 13, 999
 

@@ -11,7 +11,7 @@ from gpuyard.host import reslice
 from gpuyard.host.nvml.client import Nvml
 from gpuyard.model.layouts import built_ins
 from gpuyard.model.profiles import slice_counts
-from gpuyard.planner.slices import plan
+from gpuyard.planner.mig.changes import plan
 
 OFF = Wanted(mig=False)
 # From MIG off and back, this takes every kind of write, and one that is not safe to repeat blindly.
@@ -29,7 +29,7 @@ from gpuyard.host.nvml.client import Nvml
 from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
 from gpuyard.model.hardware import Card
-from gpuyard.planner.slices import plan
+from gpuyard.planner.mig.changes import plan
 
 class Fatal(Nvml):
     async def call(self, into, function, *arguments, **deadline):

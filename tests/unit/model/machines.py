@@ -6,7 +6,7 @@ from gpuyard.api.mig import Wanted
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Driver, Hardware
 from gpuyard.model.policy import read_policy
-from gpuyard.planner.slices import after, plan
+from gpuyard.planner.mig.changes import after, plan
 
 
 def machine(*cards):

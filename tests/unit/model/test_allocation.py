@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuyard.agent.replicas import shortfalls
-from gpuyard.model.holders import Holder
-from gpuyard.model.offer import offer
-from gpuyard.planner.allocation import best_connected, prefer, refusal
+from gpuyard.agent.status.replica_shortfalls import shortfalls
+from gpuyard.model.allocations import Holder
+from gpuyard.model.devices import offer
+from gpuyard.planner.node.allocation import best_connected, prefer, refusal
 from tests.unit.model.machines import machine, policy
 
 

@@ -1,5 +1,5 @@
 from gpuyard.model.policy import Policy
-from gpuyard.planner.intent import decide
+from gpuyard.planner.node.desired import decide
 from tests.unit.model.machines import machine, policy
 
 LABEL = "nvidia.com/mig.config"

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.errors import GpuyardError
 from gpuyard.model import report
+from gpuyard.model.devices import offer
 from gpuyard.model.hardware import Problem
 from gpuyard.model.labels import label_value
-from gpuyard.model.offer import offer
-from gpuyard.planner.effect import effect
+from gpuyard.planner.node.predict import effect
 from tests.unit.model.machines import machine, policy
 
 GPU = "nvidia.com/gpu"

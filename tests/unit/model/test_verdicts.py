@@ -1,5 +1,5 @@
+from gpuyard.model.faults import Record
 from gpuyard.model.health import Fault, Vitals
-from gpuyard.model.verdicts import Record
 
 HOUR = 3600
 

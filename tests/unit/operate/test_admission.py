@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from gpuyard.api.gpunode import AppliedPolicy
 from gpuyard.api.names import GPU_RESOURCE as GPU
+from gpuyard.diagnose.doctor import admission
+from gpuyard.diagnose.pods import Pod
+from gpuyard.diagnose.why import pending
 from gpuyard.kube.objects import GpuPolicy
-from gpuyard.operate.doctor import admission
-from gpuyard.operate.pods import Pod
-from gpuyard.operate.why import waiting
 from tests.unit.operate.test_causes import node, pod, scene
 
 UNEXPECTED = "UnexpectedAdmissionError"
@@ -59,4 +59,4 @@ def test_a_waiting_pod_is_told_that_limit_one_rules_it_out():
     report = replace(report, node=replace(report.node, status=offered))
     policy = GpuPolicy(spec={"sharing": [{"resource": GPU, "replicas": 4, "limitOne": True}]})
     two = convert({"spec": {"containers": [{"resources": {"limits": {GPU: "2"}}}]}}, Pod)
-    assert waiting.explain(two, replace(scene(report), policies={"p": policy})).reason == "LimitOne"
+    assert pending.explain(two, replace(scene(report), policies={"p": policy})).reason == "LimitOne"

@@ -9,15 +9,16 @@ from msgspec.structs import replace
 from gpuyard.api import gpunode, names
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, LayoutStatus
 from gpuyard.api.meta import condition
-from gpuyard.cli import status
+from gpuyard.cli.commands import status
+from gpuyard.diagnose import gpunodes
+from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.doctor.cluster import examine_scene
+from gpuyard.diagnose.pods import Pod
+from gpuyard.diagnose.why import bound
+from gpuyard.diagnose.why import pending as waiting
 from gpuyard.kube.objects import Node
 from gpuyard.model.problems import RELEASED
 from gpuyard.model.report import gpu_status
-from gpuyard.operate import fleet
-from gpuyard.operate.doctor.cluster import examine_scene
-from gpuyard.operate.pods import Pod
-from gpuyard.operate.scene import Scene
-from gpuyard.operate.why import bound, waiting
 from tests.unit.model.machines import machine
 
 SLICE = "nvidia.com/mig-3g.40gb"
@@ -30,7 +31,7 @@ def node(*, layout_label="", card="h100-80gb", gpu=("Ready", "Passed", ""), up=T
     labels = {names.LAYOUT_LABEL: layout_label} if layout_label else {}
     state = {"allocatable": {"pods": "110"}, "conditions": READY if up else []}
     agent = {"conditions": READY, "containerStatuses": [{"state": {"running": {}}}]}
-    return fleet.NodeReport(
+    return gpunodes.NodeReport(
         node=msgspec.convert({"metadata": {"name": "n", "labels": labels}, "status": state}, Node),
         agent=msgspec.convert({"status": agent}, Pod),
         status=GpuNodeStatus(
@@ -93,7 +94,7 @@ def test_a_pod_on_a_node_that_is_down_is_not_said_to_run(monkeypatch):
     async def read(_client, _names):
         return [node(up=False)]
 
-    monkeypatch.setattr(fleet, "read", read)
+    monkeypatch.setattr(gpunodes, "read", read)
     answer = asyncio.run(bound.explain(None, pod(on="n", state={"phase": "Running"})))
     assert answer.reason == "NodeDown"
 
@@ -115,7 +116,7 @@ def test_maintenance_is_not_taken_for_a_change_of_driver(layout, resource):
 def test_status_names_a_slice_with_a_fault_and_not_one_that_is_being_checked():
     report = node(card=("h100-80gb", {"3g.40gb": 2}))
     (gpu,) = report.status.gpus
-    _, checked, struck = (uuid for uuid, _ in fleet.devices(gpu))
+    _, checked, struck = (uuid for uuid, _ in gpunodes.devices(gpu))
     gpu = replace(gpu, withheld={checked: "Validating", struck: "Xid119"})
     text = drawn(replace(report, status=replace(report.status, gpus=(gpu,))))
     assert "withheld, Xid119" in text

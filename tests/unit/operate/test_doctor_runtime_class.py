@@ -5,8 +5,8 @@ import pytest
 
 from gpuyard.api.gpunode import HostStatus
 from gpuyard.api.runtime import RuntimeStatus
-from gpuyard.operate.doctor import runtime_class
-from gpuyard.operate.pods import Pod
+from gpuyard.diagnose.doctor import runtime_class
+from gpuyard.diagnose.pods import Pod
 from tests.unit.operate.test_causes import node, scene
 
 ELSEWHERE = {"nodeSelector": {"pool": "other"}}

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from gpuyard.api.extra_devices import ExtraDevices
-from gpuyard.operate.extra_devices import ungranted
-from gpuyard.operate.pods import Pod
+from gpuyard.diagnose.extra_devices import ungranted
+from gpuyard.diagnose.pods import Pod
 
 
 @pytest.mark.parametrize(

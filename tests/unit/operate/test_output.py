@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus
-from gpuyard.cli import status, top
-from gpuyard.cli.lines import wrapped
+from gpuyard.cli.commands import status, top
+from gpuyard.cli.render.lines import wrapped
+from gpuyard.diagnose import usage
+from gpuyard.diagnose.gpunodes import NodeReport
+from gpuyard.diagnose.pods import Container, Pod, PodSpec
 from gpuyard.kube.objects import Condition, Meta, Node, NodeStatus
-from gpuyard.kube.own_pods import PodStatus
-from gpuyard.operate import usage
-from gpuyard.operate.fleet import NodeReport
-from gpuyard.operate.pods import Container, Pod, PodSpec
+from gpuyard.snapshot.own_pods import PodStatus
 
 
 @given(st.lists(st.text(max_size=30), max_size=20))
@@ -82,8 +82,10 @@ def test_cuda_images_are_told_from_others(image, meant_for_gpu):
 
 
 def test_cluster_commands_import_nothing_that_needs_a_linux_node():
-    modules = ", ".join(f"gpuyard.cli.{name}" for name in ("status", "top", "why", "doctor", "gpu"))
+    modules = ", ".join(
+        f"gpuyard.cli.commands.{name}" for name in ("status", "top", "why", "doctor", "gpu")
+    )
     script = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "gpuyard.operate.fleet" in loaded
+    assert "gpuyard.diagnose.gpunodes" in loaded
     assert not [m for m in loaded if m.startswith(("gpuyard.host", "gpuyard.sandbox", "pynvml"))]

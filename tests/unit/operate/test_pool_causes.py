@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.meta import condition
 from gpuyard.api.pool import GroupStatus, PoolSpec, PoolStatus, PoolTaint, Shape
-from gpuyard.cli import status
+from gpuyard.cli.commands import status
+from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.doctor import pools
+from gpuyard.diagnose.pods import Pod
+from gpuyard.diagnose.why import pending as waiting
 from gpuyard.kube.objects import GpuPool, Meta
-from gpuyard.kube.pools import sources
-from gpuyard.operate.doctor import pools
-from gpuyard.operate.pods import Pod
-from gpuyard.operate.scene import Scene
-from gpuyard.operate.why import waiting
+from gpuyard.snapshot.pools import sources
 from tests.unit.operate.test_causes import node
 
 GPU = names.GPU_RESOURCE

@@ -9,10 +9,10 @@ from gpuyard.api.mig import Wanted
 from gpuyard.api.names import GPU_RESOURCE
 from gpuyard.model import catalog
 from gpuyard.model.geometry import Placed, free_starts
-from gpuyard.model.units import resource_of
-from gpuyard.model.workload import Workload
-from gpuyard.planner import slices
-from gpuyard.planner.placement import Hold, Host, board_of
+from gpuyard.model.physical_devices import resource_of
+from gpuyard.model.pods import Workload
+from gpuyard.planner.mig import changes
+from gpuyard.planner.scheduling import Hold, Host, board_of
 
 NOW = 100_000.0
 LONG_AGO = NOW - 600
@@ -40,7 +40,7 @@ def card(layout="", model="h100-80gb", since=LONG_AGO, lasting=False):
     profiles = {profile.name: profile for profile in gpu.profiles}
     words = [word.rstrip("*").split("@") for word in layout.split()]
     target = tuple(Placed(profiles[n], int(at), (profiles[n].compute_slices,)) for n, at in words)
-    gpu = slices.after(gpu, slices.Plan(mig=True, target=target, steps=("any",)))
+    gpu = changes.after(gpu, changes.Plan(mig=True, target=target, steps=("any",)))
     held = (i for i, word in zip(gpu.instances, layout.split(), strict=True) if word[-1] == "*")
     return gpu, {instance.slices[0].uuid: hold for instance in held}
 

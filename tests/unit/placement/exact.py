@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import highspy
 
-from gpuyard.planner.placement import Hold, plan
+from gpuyard.planner.scheduling import Hold, plan
 from tests.unit.placement.builders import NOW, PLAIN, host, pod, random_card, resource
 
 # Eighths of a card's memory.

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 from gpuyard.api.policy import PolicySpec, Sharing
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Hardware, Problem
-from gpuyard.model.workload import CORDON, NODE_NAME, Requirement, Taint, Toleration
-from gpuyard.planner.placement import Host, Reason, boards_of, check, plan
+from gpuyard.model.pods import CORDON, NODE_NAME, Requirement, Taint, Toleration
+from gpuyard.planner.scheduling import Host, Reason, boards_of, check, plan
 from tests.unit.placement import exact
 from tests.unit.placement.builders import LONG_AGO, NOW, WHOLE, card, cut, host, pod, resource
 

@@ -7,9 +7,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpuyard.model import catalog
-from gpuyard.model.units import resource_of
-from gpuyard.planner import slices
-from gpuyard.planner.placement import Reason, plan
+from gpuyard.model.physical_devices import resource_of
+from gpuyard.planner.mig import changes as slices
+from gpuyard.planner.scheduling import Reason, plan
 from tests.unit.placement.builders import LONG_AGO, NOW, host, pod, random_card, resource
 
 MODELS = [model for model in catalog.MODELS if catalog.card(model).gpu.profiles]

@@ -13,13 +13,13 @@ from gpuyard.errors import GpuyardError
 from gpuyard.model import catalog
 from gpuyard.model.layouts import resolve
 from gpuyard.model.policy import read_policy
-from gpuyard.planner.placement import PATIENCE
-from gpuyard.planner.replay import trace
-from gpuyard.planner.replay.clock import Ask, Task, replay
-from gpuyard.planner.replay.comparison import compare
-from gpuyard.planner.replay.fleets import RECUT_SECONDS, Static
-from gpuyard.planner.replay.search import best_layout, resized
-from gpuyard.planner.replay.sizes import WHOLE, Size
+from gpuyard.planner.scheduling import PATIENCE
+from gpuyard.replay import trace
+from gpuyard.replay.clock import Ask, Task, replay
+from gpuyard.replay.comparison import compare
+from gpuyard.replay.fleets import RECUT_SECONDS, Static
+from gpuyard.replay.search import best_layout, resized
+from gpuyard.replay.sizes import WHOLE, Size
 from tests.unit.placement import builders
 
 HEADER = "submit,duration,gpu\n"

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuyard.planner.replay import trace
-from gpuyard.planner.replay.comparison import compare
-from gpuyard.planner.replay.fleets import RECUT_SECONDS
+from gpuyard.replay import trace
+from gpuyard.replay.comparison import compare
+from gpuyard.replay.fleets import RECUT_SECONDS
 from gpuyard.sdk import Pool
 from tests.commands import as_json, gpuyard
 

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.api.policy import PolicySpec
-from gpuyard.controller.refusals import MAKING_SECONDS, OFFERED_SECONDS, Tries
+from gpuyard.controller.state.nominations import MAKING_SECONDS, OFFERED_SECONDS, Tries
 from gpuyard.kube.objects import Node
-from gpuyard.kube.workloads import Pod, host_of, requests, with_boards, workload_of
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Card
 from gpuyard.model.quantity import amount
 from gpuyard.model.report import gpu_status
-from gpuyard.planner.placement import Reason, check
+from gpuyard.planner.scheduling import Reason, check
+from gpuyard.snapshot.pods import Pod, host_of, requests, with_boards, workload_of
 from tests.unit.placement import builders
 
 SLICE = "nvidia.com/mig-1g.10gb"

@@ -6,8 +6,8 @@ import pytest
 
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.clouds.provider import Cause, CloudError, Group, Machine
-from gpuyard.controller.pools import account as module
-from gpuyard.controller.pools.ledger import Ledger
+from gpuyard.controller.autoscaler import cloud as module
+from gpuyard.controller.autoscaler.state import Ledger
 from gpuyard.kube.objects import GpuPool, Meta
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.api.pool import PROVIDER_PARTS, PoolSpec, PoolTaint
-from gpuyard.cli import pool
-from gpuyard.cli.pool_flags import Given
+from gpuyard.cli.commands import pool
+from gpuyard.cli.commands.pool_flags import Given
 from gpuyard.errors import UsageError
 from gpuyard.model.pool import built_in, changes
 from tests.commands import gpuyard

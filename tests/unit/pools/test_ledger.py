@@ -5,9 +5,9 @@ from gpuyard.api import names
 from gpuyard.api.meta import condition, timestamp
 from gpuyard.api.pool import READY, PoolSpec
 from gpuyard.clouds.provider import Cause, Failure, Group, Machine
-from gpuyard.controller.pools.ledger import Ledger
-from gpuyard.kube import pools
+from gpuyard.controller.autoscaler.state import Ledger
 from gpuyard.kube.objects import GpuPool, Meta, Node
+from gpuyard.snapshot import pools
 
 NOW = 1_000_000
 SPEC = PoolSpec(provider="sandbox", instance_type="l4:1", max=8)

@@ -1,10 +1,10 @@
 import msgspec
 import pytest
 
-from gpuyard.controller.pools import nodes
-from gpuyard.kube import pools
+from gpuyard.controller.autoscaler import nodes
 from gpuyard.kube.objects import GpuNode, Node
-from gpuyard.kube.workloads import Pod, seconds_of
+from gpuyard.snapshot import pools
+from gpuyard.snapshot.pods import Pod, seconds_of
 
 START = "2026-01-01T00:00:00Z"
 ASKS = {"containers": [{"resources": {"limits": {"nvidia.com/mig-1g.10gb": "1"}}}]}

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.pool import Shape
 from gpuyard.errors import GpuyardError
-from gpuyard.kube.workloads import Pod, workload_of
 from gpuyard.model import future
-from gpuyard.model.offer import offer
+from gpuyard.model.devices import offer
+from gpuyard.model.pods import Taint, Toleration, Workload
 from gpuyard.model.policy import read_policy
-from gpuyard.model.workload import Taint, Toleration, Workload
-from gpuyard.planner.allocation import prefer, refusal
-from gpuyard.planner.placement import check
-from gpuyard.planner.pools import Hindrance, Source, buy, prospect
+from gpuyard.planner.node.allocation import prefer, refusal
+from gpuyard.planner.scaleup import Hindrance, Source, buy, prospect
+from gpuyard.planner.scheduling import check
+from gpuyard.snapshot.pods import Pod, workload_of
 
 GPU, SMALL, HALF = names.GPU_RESOURCE, "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb"
 ROOMY = {"cpu": 16_000, "memory": 2**37, "pods": 110}

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from gpuyard.api.providers.sandbox import Fault, Instance, InstanceGroup
 from gpuyard.sandbox.cluster import NodeSpec
-from gpuyard.sandbox.cluster.datacenter import fill
+from gpuyard.sandbox.cluster.cloud_controller import fill
 
 
 @given(

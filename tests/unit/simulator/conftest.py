@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpuyard.sandbox.simulator import loader, standin
+from gpuyard.sandbox.simulator import fake_library, loader
 from gpuyard.sandbox.simulator.machine import Driver, Machine
 from gpuyard.sandbox.simulator.spec import parse_gpus
 
@@ -20,8 +20,8 @@ class Rig:
 
     def load(self, name):
         """Open a library as a new process would."""
-        standin._loaded.clear()
-        return standin.find(name, self.env["LD_LIBRARY_PATH"])
+        fake_library._loaded.clear()
+        return fake_library.find(name, self.env["LD_LIBRARY_PATH"])
 
     def nvml(self, init=True):
         """A private copy of the real nvidia-ml-py, with this machine's library underneath."""

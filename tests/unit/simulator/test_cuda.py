@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.sandbox.simulator import driver, standin
+from gpuyard.sandbox.simulator import driver, fake_library
 from gpuyard.sandbox.simulator.machine import Machine
 
 PTX = b".version 6.0\n.target sm_50\n.visible .entry vector_add(.param .u64 a) { ret; }"
@@ -116,7 +116,7 @@ def test_ptx_that_the_card_cannot_run_is_refused(build, ptx):
 def test_a_node_needs_the_uvm_module_and_its_device(tmp_path, modprobe, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     machine = Machine.create(tmp_path, ["t4"], seed="node")
-    cuda = standin.find(str(driver.library_directory(tmp_path, "/") / "libcuda.so.1"), "")
+    cuda = fake_library.find(str(driver.library_directory(tmp_path, "/") / "libcuda.so.1"), "")
     assert cuda.cuInit(0) == 999
     modprobe(tmp_path, "nvidia-uvm")
     assert cuda.cuInit(0) == 0

@@ -8,8 +8,8 @@ from msgspec import Struct
 from gpuyard.agent.metrics.view import Sample, View
 from gpuyard.api.mig import Instance
 from gpuyard.host.root import Root
+from gpuyard.model.allocations import Holder
 from gpuyard.model.hardware import Gpu
-from gpuyard.model.holders import Holder
 from gpuyard.model.readings import Values
 
 # The systemd cgroup driver writes the UID with underscores.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpuyard.agent.metrics.families import labels
-from gpuyard.model.holders import Holder
+from gpuyard.model.allocations import Holder
 
 
 class Naming:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct, field
 
 from gpuyard.api.gpunode import LayoutStatus
+from gpuyard.model.allocations import Holder
 from gpuyard.model.hardware import Gpu, Hardware
-from gpuyard.model.holders import Holder
 from gpuyard.model.readings import Reading
 
 

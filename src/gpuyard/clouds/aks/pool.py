@@ -9,8 +9,8 @@ from gpuyard.clouds.aks import creation, settings, sizes
 from gpuyard.clouds.aks.agentpool import AgentPool, Reading
 from gpuyard.clouds.aks.arm import Arm, Missing, busy
 from gpuyard.clouds.aks.identity import Identity
+from gpuyard.clouds.limits import spread
 from gpuyard.clouds.provider import Blueprint, Cause, CloudError, Group, Step
-from gpuyard.clouds.shares import spread
 from gpuyard.errors import UsageError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client

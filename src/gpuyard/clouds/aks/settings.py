@@ -10,7 +10,7 @@ from gpuyard.api.providers.aks import Aks
 from gpuyard.clouds.aks.agentpool import Properties, Reading
 from gpuyard.clouds.provider import Group
 from gpuyard.errors import UsageError
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 
 # The name of an Azure tag can hold no slash.
 POOL_TAG = names.POOL_LABEL.replace("/", "_")

@@ -9,7 +9,7 @@ from gpuyard.clouds.eks.fleet import Fleet
 from gpuyard.clouds.eks.nodegroups import NodeGroup
 from gpuyard.clouds.provider import Blueprint, Group, Step
 from gpuyard.errors import GpuyardError
-from gpuyard.model.words import some
+from gpuyard.runtime.text import some
 
 
 def plan_adoption(fleet: Fleet, existing: Sequence[NodeGroup], views: Sequence[Group]) -> Blueprint:

@@ -15,7 +15,7 @@ from gpuyard.clouds.provider import Cause, CloudError, Group, Machine
 from gpuyard.errors import UsageError
 from gpuyard.model import future
 from gpuyard.model.labels import label_value
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 
 _EFFECTS = {theirs: ours for ours, theirs in nodegroups.EFFECTS.items()}
 STARTUP = Taint(names.STARTUP_TAINT)

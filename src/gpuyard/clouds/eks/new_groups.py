@@ -14,8 +14,8 @@ from gpuyard.clouds.eks.fleet import STARTUP, Fleet
 from gpuyard.clouds.eks.nodegroups import NodeGroup
 from gpuyard.clouds.provider import Blueprint, Group, Step
 from gpuyard.errors import GpuyardError, UsageError
-from gpuyard.model.words import some
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
+from gpuyard.runtime.text import some
 
 if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef

@@ -10,8 +10,8 @@ from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.eks import failures, nodegroups, protection
 from gpuyard.clouds.eks.aws import Aws
 from gpuyard.clouds.eks.nodegroups import NodeGroup
+from gpuyard.clouds.limits import spread
 from gpuyard.clouds.provider import Cause, CloudError
-from gpuyard.clouds.shares import spread
 
 _ENDED = ("Successful", "Failed", "Cancelled")
 

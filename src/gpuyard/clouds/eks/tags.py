@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.model.workload import is_device
+from gpuyard.model.pods import is_device
 
 # On a node group that a pool uses and did not make. The value is the pool's name.
 ADOPTED = f"{names.GROUP}/adopted-by"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from gpuyard.api.pool import PoolSpec, Shape
+from gpuyard.clouds.limits import spread
 from gpuyard.clouds.openshift import api, autoscaler, creation, deletion, sizing
 from gpuyard.clouds.openshift.groups import group_of, is_unfilled
 from gpuyard.clouds.openshift.instances import shape_of
 from gpuyard.clouds.openshift.objects import MachineAutoscaler, MachineSet
 from gpuyard.clouds.provider import Blueprint, Group, Step
-from gpuyard.clouds.shares import spread
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 

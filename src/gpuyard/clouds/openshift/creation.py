@@ -8,16 +8,16 @@ import msgspec
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.openshift import api, autoscaler, clone, rights, sizing
+from gpuyard.clouds.limits import spread
+from gpuyard.clouds.openshift import api, autoscaler, clone, rbac, sizing
 from gpuyard.clouds.openshift.groups import group_of
 from gpuyard.clouds.openshift.instances import shape_of
 from gpuyard.clouds.openshift.objects import NAMESPACE, MachineAutoscaler, MachineSet
 from gpuyard.clouds.provider import Blueprint, Step
-from gpuyard.clouds.shares import spread
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.model.words import some
+from gpuyard.runtime.text import some
 
 _LIST_SETS = f"oc -n {NAMESPACE} get machinesets.machine.openshift.io"
 _UNCHECKED = (
@@ -47,9 +47,9 @@ async def plan(client: Client, pool: str, spec: PoolSpec) -> Blueprint:
                 "Remove that, or pass --scaler cluster-autoscaler.",
             )
         theirs += [found.metadata.name] if found else []
-    granted = rights.objects(pool, [each.name for each in sets], theirs)
+    granted = rbac.objects(pool, [each.name for each in sets], theirs)
     if not await _in_place(client, granted):
-        title = f"Let the controller scale them, by the Role {rights.role_name(pool)}"
+        title = f"Let the controller scale them, by the Role {rbac.role_name(pool)}"
         steps.append(Step(title, partial(_apply, client, granted)))
     notes, advice = [_UNCHECKED], []
     if spec.scaler == "cluster-autoscaler":

@@ -6,13 +6,13 @@ from functools import partial
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.openshift import api, autoscaler, rights, sizing
+from gpuyard.clouds.openshift import api, autoscaler, rbac, sizing
 from gpuyard.clouds.openshift.objects import NAMESPACE, Machine, MachineSet, set_name
 from gpuyard.clouds.provider import Cause, CloudError, Step
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly
-from gpuyard.model.words import some
+from gpuyard.runtime.text import some
 
 _DRAIN_MINUTES = 20
 
@@ -22,7 +22,7 @@ async def plan(client: Client, pool: str, spec: PoolSpec) -> list[Step]:
     ours, steps = f"{names.POOL_LABEL}={pool}", []
     for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.MACHINE_AUTOSCALER):
         for it in await api.every(client, kind, MetadataOnly, ours):
-            if kind is kinds.MACHINE_AUTOSCALER or it.metadata.name == rights.role_name(pool):
+            if kind is kinds.MACHINE_AUTOSCALER or it.metadata.name == rbac.role_name(pool):
                 title = f"Delete the {kind.kind} {it.metadata.name}"
                 steps.append(Step(title, partial(_delete, client, kind, it.metadata)))
     sets = await api.every(client, kinds.MACHINE_SET, MachineSet)

@@ -8,7 +8,7 @@ from gpuyard.clouds import provider
 from gpuyard.clouds.openshift.autoscaler import ACCELERATOR_LABEL
 from gpuyard.clouds.openshift.objects import OUR_MARK, Machine, MachineSet
 from gpuyard.clouds.provider import Cause, Failure, Group
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 
 # A Machine keeps EC2's text, but not always its code.
 _CAUSES = {

@@ -8,14 +8,14 @@ import asyncio
 
 from gpuyard.api import names
 from gpuyard.api.driver import DRIVER
-from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.drivers.pod_status import OurPod
 from gpuyard.controller.drivers.pods import Manifest
-from gpuyard.controller.drivers.progress import OurPod
-from gpuyard.controller.loop import Loop
+from gpuyard.controller.state.informers import Cluster
 from gpuyard.kube import kinds
-from gpuyard.kube.cache import Cache
 from gpuyard.kube.errors import Forbidden, Invalid
+from gpuyard.kube.informer import Cache
 from gpuyard.kube.objects import Meta, MetadataOnly
+from gpuyard.runtime.workqueue import Loop
 
 # A label of a driver pod, with the pod's own UID. A budget can select by labels only.
 _POD_UID = f"{names.GROUP}/pod-uid"

@@ -7,9 +7,9 @@ The Node's annotation lists the references that the node has failed to pull.
 from collections.abc import Iterable, Sequence
 
 from gpuyard.api.driver import UNPULLED
-from gpuyard.controller.drivers.progress import OurPod
+from gpuyard.controller.drivers.pod_status import OurPod
 from gpuyard.kube.objects import Node
-from gpuyard.kube.workloads import seconds_of
+from gpuyard.snapshot.pods import seconds_of
 
 # The first pull may have failed only because the registry was away, so the tags take turns.
 RETRY_SECONDS = 300

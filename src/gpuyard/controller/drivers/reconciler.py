@@ -6,22 +6,22 @@ import time
 from gpuyard.api import names
 from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, NEXT_KERNEL, Record
 from gpuyard.api.meta import Condition, condition, stamped, timestamp
-from gpuyard.controller.cluster import Cluster
+from gpuyard.controller.disruption.cordon import record_of
+from gpuyard.controller.disruption.eviction import evict
 from gpuyard.controller.drivers.budgets import Budgets
-from gpuyard.controller.drivers.changes import Changes, Surroundings, View, changes
 from gpuyard.controller.drivers.images import needs_toolkit
-from gpuyard.controller.drivers.marks import record_of
+from gpuyard.controller.drivers.plan import Changes, Surroundings, View, changes
+from gpuyard.controller.drivers.pod_status import OurPod
 from gpuyard.controller.drivers.pods import CHECK, Manifest, pod_name
-from gpuyard.controller.drivers.progress import OurPod
 from gpuyard.controller.drivers.toolkit import FRESH_SECONDS, Toolkit
-from gpuyard.controller.eviction import evict
-from gpuyard.controller.loop import Loop
+from gpuyard.controller.state.informers import Cluster
 from gpuyard.kube import kinds
-from gpuyard.kube.cache import Cache
 from gpuyard.kube.errors import Forbidden, Invalid, NotFound
+from gpuyard.kube.informer import Cache
 from gpuyard.kube.objects import GpuNode, Node
-from gpuyard.kube.workloads import Pod
-from gpuyard.planner.rollout import HOST_DRIVER, POD_FAILURES
+from gpuyard.planner.driver_upgrade import HOST_DRIVER, POD_FAILURES
+from gpuyard.runtime.workqueue import Loop
+from gpuyard.snapshot.pods import Pod
 
 _OUR_PODS = f"app.kubernetes.io/name in ({DRIVER},{CHECK})"
 _EVICT_AGAIN_SECONDS = 3

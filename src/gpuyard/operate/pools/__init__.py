@@ -6,8 +6,8 @@ Planning changes nothing. To carry a plan out, run its steps in order.
 from gpuyard.operate.pools.creation import Creation, plan_create
 from gpuyard.operate.pools.deletion import Deletion, plan_delete
 from gpuyard.operate.pools.members import strays
+from gpuyard.operate.pools.objects import detect_provider, find, get, hindrances, read, scale, wait
 from gpuyard.operate.pools.settings import check_name
-from gpuyard.operate.pools.stored import detect_provider, find, get, hindrances, read, scale, wait
 
 __all__ = [
     "Creation",

@@ -15,13 +15,13 @@ from gpuyard.install import inventory
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy, GpuPool, Node
-from gpuyard.kube.pools import DaemonSet, daemons_of
-from gpuyard.kube.workloads import host_of
 from gpuyard.model.pool import Path, built_in, changes, told
-from gpuyard.operate.pools import settings, stored
+from gpuyard.operate.pools import objects, settings
 from gpuyard.operate.pools.members import members, refuse_taken
-from gpuyard.planner.placement import admits
-from gpuyard.planner.pools import Prospect, prospect
+from gpuyard.planner.scaleup import Prospect, prospect
+from gpuyard.planner.scheduling import admits
+from gpuyard.snapshot.pods import host_of
+from gpuyard.snapshot.pools import DaemonSet, daemons_of
 
 
 class Creation(Struct, frozen=True, kw_only=True):
@@ -39,7 +39,7 @@ class Creation(Struct, frozen=True, kw_only=True):
 async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
     settings.check_name(name)
     settings.check(spec)
-    pools = {each.metadata.name: each for each in await stored.read(client)}
+    pools = {each.metadata.name: each for each in await objects.read(client)}
     old, others = pools.pop(name, None), list(pools.values())
     if old:
         fixed = changes(old.spec, spec).keys() & {("provider",), ("instanceType",)}

@@ -20,9 +20,9 @@ from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, Node, Taint
 from gpuyard.kube.taints import SETTLE_SECONDS, tainting
 from gpuyard.model.pool import changes, told
-from gpuyard.model.words import some
-from gpuyard.operate.pools import stored
+from gpuyard.operate.pools import objects
 from gpuyard.operate.pools.members import members, refuse_taken
+from gpuyard.runtime.text import some
 
 _LEAVING = Taint(names.LEAVING_TAINT, names.LEAVING_FOR_GOOD, "NoSchedule")
 
@@ -43,9 +43,9 @@ async def plan_delete(
     """`spec` names the cloud of a pool whose GpuPool is gone. Only `force` ends GPU pods."""
     pool: GpuPool | None
     if spec is None:
-        pool = await stored.get(client, name)
+        pool = await objects.get(client, name)
         spec = pool.spec
-    elif pool := await stored.find(client, name):
+    elif pool := await objects.find(client, name):
         _refuse_other_cloud(pool, spec)
         spec = pool.spec
     provider = provider_of(name, spec, client)
@@ -56,7 +56,7 @@ async def plan_delete(
             "Check the name, the context, and the flags that name the cloud.",
         )
     if not spec.adopt:
-        others = (each for each in await stored.read(client) if each.metadata.name != name)
+        others = (each for each in await objects.read(client) if each.metadata.name != name)
         refuse_taken(spec, [group.name for group in groups], others)
     ours = members(name, groups, await client.list(kinds.NODE, Node))
     gpu_pods = await _gpu_pods(client, ours)

@@ -15,7 +15,7 @@ import msgspec
 from gpuyard.errors import GpuyardError
 from gpuyard.sandbox.cluster import (
     cgroups,
-    datacenter,
+    cloud_controller,
     filesystem,
     linux,
     network,
@@ -50,7 +50,7 @@ def _fork_cloud(plan: ControlPlanePlan) -> None:
         _let_go_of_caller(sandbox.logs / "cloud.log")
         with sandbox.lock():
             pass  # Now the first process is on record, or will never be.
-        datacenter.run(sandbox)
+        cloud_controller.run(sandbox)
     except BaseException:
         traceback.print_exc()
     finally:

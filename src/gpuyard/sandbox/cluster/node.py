@@ -12,7 +12,7 @@ import msgspec
 from gpuyard.api.names import SIMULATED_LABEL
 from gpuyard.errors import GpuyardError
 from gpuyard.install.platforms import MICROK8S_LABEL
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 from gpuyard.sandbox import rootfs
 from gpuyard.sandbox.cluster import agents, cgroups, filesystem, network, node_config, passthrough
 from gpuyard.sandbox.cluster.api import Api, is_ready

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, cast, get_args
 
 from gpuyard.errors import UsageError
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 from gpuyard.sandbox.simulator.machine import Driver
 from gpuyard.sandbox.simulator.spec import parse_gpus
 

@@ -11,7 +11,7 @@ from gpuyard.clouds.aks import settings, sizes
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
 from gpuyard.model.future import hardware
-from gpuyard.model.workload import Taint
+from gpuyard.model.pods import Taint
 from tests.clouds.aks import PLACE, catalog
 
 pool_names = st.from_regex(r"[a-z0-9][a-z0-9.-]{0,40}", fullmatch=True)

@@ -11,9 +11,9 @@ class CDLL(ctypes.CDLL):
     def __new__(cls, name: object, *args: object, **kwargs: object) -> "CDLL":
         path = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
         if os.path.basename(path).startswith(("libcuda.so", "libnvidia-ml.so")):
-            from gpuyard.sandbox.simulator import standin
+            from gpuyard.sandbox.simulator import fake_library
 
-            if library := standin.find(path, _SEARCH_PATH):
+            if library := fake_library.find(path, _SEARCH_PATH):
                 return library  # type: ignore[return-value]
         return super().__new__(cls)
 

@@ -1,0 +1,1 @@
+"""The parts of the agent that change the node: MIG layouts, CDI files, CUDA checks, reboots."""

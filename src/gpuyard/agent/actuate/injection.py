@@ -1,0 +1,223 @@
+"""Gets GPUs into containers, through CDI or through plain devices and mounts."""
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuyard import hook
+from gpuyard.agent.actuate.cdi_hook import InstalledHook
+from gpuyard.api.extra_devices import ExtraDevices
+from gpuyard.api.names import GROUP
+from gpuyard.api.runtime import CdiState
+from gpuyard.host import extra_devices
+from gpuyard.host.daemon_sockets import share_sockets
+from gpuyard.host.devices import card_nodes, common_nodes, open_to_all
+from gpuyard.host.driver import DriverFiles
+from gpuyard.host.node_paths import CDI_SPEC
+from gpuyard.host.root import Root, link, write_atomically
+from gpuyard.kubelet import deviceplugin_pb2 as pb
+from gpuyard.model.cdi import (
+    CUDA_IMAGE_SEARCH_PATH,
+    ENVIRONMENT,
+    LIBRARY_DIRECTORY,
+    Edits,
+    Hook,
+    Mount,
+    Needs,
+    library_directories,
+)
+from gpuyard.model.hardware import Card
+
+Mode = Literal["cdi", "mounts"]
+
+CDI_KIND = f"{GROUP}/gpu"
+LINKS = "/run/gpuyard/driver"
+# A folder of links that lead, in a container, to the driver's libraries.
+_SEARCH_PATH_LINKS = "/run/gpuyard/lib64"
+# NVIDIA supports forward compatibility on its professional cards. On these, CUDA gives error 804.
+_CONSUMER_CARD = re.compile("GeForce|TITAN")
+_NO_EXTRA_DEVICES = ExtraDevices()
+
+
+def choose_mode(wanted: str, cdi: CdiState) -> Mode:
+    """CDI only where the runtime has it on: otherwise containerd starts the pod with no GPU.
+
+    Asking for `cdi` decides only where the runtime's config cannot be read.
+    """
+    usable = cdi == "on" or (cdi == "unknown" and wanted == "cdi")
+    return "cdi" if usable and wanted != "mounts" else "mounts"
+
+
+def describe(root: Root, files: DriverFiles, cards: Sequence[Card]) -> Needs:
+    libraries = [
+        Mount(path, f"{directory}/{name}")
+        for directory in library_directories(platform.machine())
+        for name, path in files.libraries.items()
+    ]
+    others = [Mount(path, container_path) for container_path, path in files.others.items()]
+    own = {uuid: nodes for card in cards for uuid, nodes in card_nodes(root, card).items()}
+    return Needs(
+        Edits(env=ENVIRONMENT, mounts=(*libraries, *others), device_nodes=common_nodes(root)),
+        {uuid: Edits(device_nodes=nodes) for uuid, nodes in own.items()},
+    )
+
+
+def with_extras(needs: Needs, granted: Edits, sockets: Sequence[Mount]) -> Needs:
+    """`needs` with the devices that the policy grants, and the sockets of the node's daemons."""
+    common = replace(
+        needs.common,
+        mounts=(*needs.common.mounts, *granted.mounts, *sockets),
+        device_nodes=(*needs.common.device_nodes, *granted.device_nodes),
+    )
+    return replace(needs, common=common)
+
+
+def with_hook(
+    needs: Needs, installed: InstalledHook, files: DriverFiles, cards: Sequence[Card]
+) -> Needs:
+    """`needs` with the hook that puts the driver's libraries in the image's ld.so.cache."""
+    consumer = any(card.gpu and _CONSUMER_CARD.search(card.gpu.name) for card in cards)
+    arguments = hook.arguments(
+        files.version, LIBRARY_DIRECTORY, sorted(files.libraries), allow_compat=not consumer
+    )
+    hooks = (Hook((*installed.command, *arguments), installed.environment),)
+    return replace(needs, common=replace(needs.common, hooks=hooks))
+
+
+def with_search_path(needs: Needs) -> Needs:
+    """`needs` with what mounts alone can do against an older libcuda in the image's ld.so.cache.
+
+    LD_LIBRARY_PATH goes before the cache, so this would also defeat the hook's choice of a newer
+    forward-compatibility library. It is for containers that get no hook.
+    """
+    mounts = (*needs.common.mounts, Mount(_SEARCH_PATH_LINKS, CUDA_IMAGE_SEARCH_PATH))
+    return replace(needs, common=replace(needs.common, mounts=mounts))
+
+
+def cdi_spec(root: Root, needs: Needs) -> dict[str, Any]:
+    def device_node(path: str) -> dict[str, Any]:
+        # The mode lets any user of the container open its devices. `additionalGids` would need
+        # spec 0.7.0, and containerd before 1.7.16 rejects such a spec whole.
+        node = {"path": path, "permissions": "rw", "fileMode": 0o666}
+        # The runtime does not follow links, such as those in /dev/dri/by-path.
+        return node | {"hostPath": root.resolve(path)} if (root / path).is_symlink() else node
+
+    def edits(of: Edits) -> dict[str, Any]:
+        options = ["ro", "nosuid", "nodev", "rbind", "rprivate"]
+        parts = {
+            "env": [f"{name}={value}" for name, value in of.env],
+            "deviceNodes": [device_node(path) for path in of.device_nodes],
+            "mounts": [
+                {"hostPath": m.host_path, "containerPath": m.container_path, "options": options}
+                for m in of.mounts
+            ],
+            "hooks": [
+                {
+                    "hookName": "createContainer",
+                    "path": each.command[0],
+                    "args": each.command,
+                    "env": each.environment,
+                }
+                for each in of.hooks
+            ],
+        }
+        return {key: value for key, value in parts.items() if value}
+
+    return {
+        "cdiVersion": "0.5.0",
+        "kind": CDI_KIND,
+        "devices": [{"name": id, "containerEdits": edits(of)} for id, of in needs.devices.items()],
+        "containerEdits": edits(needs.common),
+    }
+
+
+class Injection:
+    def __init__(self, root: Root) -> None:
+        self.mode: Mode = "mounts"
+        self.runtime = ""
+        self._root = root
+        self._open_nodes: dict[str, str] = {}
+        self._needs = Needs(Edits(), {})
+        self._common = pb.ContainerAllocateResponse()
+
+    def prepare(
+        self,
+        files: DriverFiles,
+        cards: Sequence[Card],
+        installed: InstalledHook | None = None,
+        extra: ExtraDevices = _NO_EXTRA_DEVICES,
+    ) -> None:
+        """Put on the node what the cards and their slices need. Call it before they are offered.
+
+        Both modes are prepared, because kubelet replays a container's first answer at each of
+        its restarts, whatever the mode is by then.
+        """
+        root = self._root
+        basic = with_extras(
+            describe(root, files, cards), extra_devices.grant(root, extra), share_sockets(root)
+        )
+        needs = for_cdi = with_search_path(basic)
+        if installed and installed.command:
+            for_cdi = with_hook(basic, installed, files, cards)
+        self._link_search_path(files)
+        if needs.devices:
+            spec = msgspec.json.format(msgspec.json.encode(cdi_spec(self._root, for_cdi)))
+            write_atomically(self._root.locate(CDI_SPEC), spec)
+        sources = self._link_sources(needs.common.mounts)
+        self._open_nodes = {
+            path: open_to_all(root, path) for path in needs.device_nodes(needs.devices)
+        }
+        self._needs = needs
+        self._common = pb.ContainerAllocateResponse(envs=dict(needs.common.env))
+        for mount in needs.common.mounts:
+            self._common.mounts.add(
+                host_path=sources[mount.host_path],
+                container_path=mount.container_path,
+                read_only=True,
+            )
+
+    def _link_sources(self, mounts: Sequence[Mount]) -> dict[str, str]:
+        """The path by which plain mounts name each source.
+
+        A replayed answer may name files that an upgrade has removed, and the runtime creates a
+        missing source as a directory. Through these links it cannot do that in /usr/lib.
+        """
+        sources: dict[str, str] = {}
+        for path in dict.fromkeys(mount.host_path for mount in mounts):
+            if path.startswith("/run/gpuyard/"):
+                sources[path] = path
+                continue
+            source = f"{LINKS}/{os.path.basename(path)}"
+            if source in sources.values():
+                source = f"{LINKS}/{path.replace('/', '_')}"
+            here = self._root.locate(LINKS) / os.path.basename(source)
+            if here.is_dir() and not here.is_symlink():
+                here.rmdir()  # The runtime made it, for an answer from before a reboot.
+            link(here, path)
+            sources[path] = source
+        return sources
+
+    def _link_search_path(self, files: DriverFiles) -> None:
+        folder = self._root.locate(_SEARCH_PATH_LINKS)
+        for name in files.libraries:
+            link(folder / name, f"{LIBRARY_DIRECTORY}/{name}")
+
+    def answer(self, uuids: Sequence[str]) -> pb.ContainerAllocateResponse:
+        # The environment is in the reply with CDI too. Should the runtime drop the CDI devices, an
+        # image's NVIDIA_VISIBLE_DEVICES=all must still not get every GPU from NVIDIA's runtime.
+        reply = pb.ContainerAllocateResponse(envs=self._common.envs)
+        if self.mode == "cdi":
+            for uuid in uuids:
+                reply.cdi_devices.add(name=f"{CDI_KIND}={uuid}")
+            return reply
+        reply.CopyFrom(self._common)
+        for path in self._needs.device_nodes(uuids):
+            # CRI-O fails a privileged container whose device has another path on the node.
+            source = path if self.runtime == "cri-o" else self._open_nodes[path]
+            reply.devices.add(container_path=path, host_path=source, permissions="rw")
+        return reply

@@ -1,0 +1,1 @@
+"""Advertises the node's GPUs to kubelet through the device plugin API."""

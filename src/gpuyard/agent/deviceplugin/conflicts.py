@@ -1,0 +1,87 @@
+"""Notices another GPU device plugin on the node. Two would hand out the same GPUs.
+
+Every sign is one that only an administrator can give: a Node label, a socket in kubelet's
+directory, or a hostPath volume of that directory. Any user can choose a pod's name or owner.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from gpuyard.agent.observe.informers import Pod
+from gpuyard.api.gpunode import OTHER_PLUGIN
+from gpuyard.kubelet.directories import USUAL_ROOTS
+from gpuyard.kubelet.rpc import listens
+from gpuyard.model.allocations import Holder
+from gpuyard.model.hardware import Problem
+
+# How long a DaemonSet gets to replace the other plugin's pod.
+REPLACEMENT_SECONDS = 10
+
+_OPERATOR_LABEL = "nvidia.com/gpu.deploy.device-plugin"
+# The excluded plugins offer network cards, or GPUs that are passed through to virtual machines.
+_DAEMON_SET = re.compile(r"(nvidia|hami)(?!.*(sandbox|sriov|kata|rdma)).*device-plugin")
+_PLUGIN_MOUNTS = {*USUAL_ROOTS, *(f"{root}/device-plugins" for root in USUAL_ROOTS)}
+
+
+class OtherPlugins:
+    """Tells whether another plugin serves the node, also while that plugin restarts.
+
+    `awaited` is true while a plugin's pod has gone and its replacement may still come.
+    """
+
+    def __init__(self, node: str, directory: Path) -> None:
+        self.awaited = False
+        self._node, self._directory = node, directory
+        self._last_pod = ""
+        self._gone_since: float | None = None
+
+    def find(self, labels: Mapping[str, str], pods: Iterable[Pod], now: float) -> Problem | None:
+        value = labels.get(_OPERATOR_LABEL, "")
+        # `gpuyard migrate` sets the label to false, and then no replacement is coming.
+        pod = self._plugin_pod(pods, now, replaceable=value != "false")
+        signs = [f"the pod {pod}"] if pod else []
+        if value == "true" or value.startswith("paused"):
+            signs.append(f"the label {_OPERATOR_LABEL}={value}")
+        sockets = filter(listens, self._directory.glob("nvidia*.sock"))
+        signs += [f"the socket {each.name}" for each in sockets]
+        if not signs:
+            return None
+        return Problem(
+            OTHER_PLUGIN,
+            f"Another device plugin serves this node, going by {signs[0]}, so gpuyard leaves its "
+            f"GPUs alone. To move it over, run `gpuyard migrate {self._node}`.",
+            passing=True,
+        )
+
+    def _plugin_pod(self, pods: Iterable[Pod], now: float, *, replaceable: bool) -> str:
+        if present := next(filter(_is_gpu_plugin, pods), None):
+            self._last_pod, self._gone_since = present.key, None
+        elif self._gone_since is None:
+            self._gone_since = now
+        gone = self._gone_since
+        if gone is not None and not (replaceable and now - gone < REPLACEMENT_SECONDS):
+            self._last_pod = ""
+        self.awaited = bool(self._last_pod and not present)
+        return self._last_pod
+
+
+def _is_gpu_plugin(pod: Pod) -> bool:
+    owners = (each.name for each in pod.metadata.owner_references if each.kind == "DaemonSet")
+    return any(map(_DAEMON_SET.search, owners)) and any(
+        volume.host_path and posixpath.normpath(volume.host_path.path) in _PLUGIN_MOUNTS
+        for volume in pod.spec.volumes
+    )
+
+
+def foreign_holder(holders: Iterable[Holder]) -> Problem | None:
+    """Any GPU might be the one that such a pod has."""
+    if not (holder := next((each for each in holders if each.is_foreign), None)):
+        return None
+    return Problem(
+        OTHER_PLUGIN,
+        f"Pod {holder.pod} holds {holder.id}, an ID from another device plugin that does not say "
+        "which GPU it is. gpuyard offers the node's GPUs once such pods have ended.",
+        passing=True,
+    )

@@ -1,0 +1,152 @@
+"""`gpuyard demo`: a short tour, on a sandbox that is removed afterwards."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import click
+import msgspec
+
+from gpuyard.api.names import GPU_RESOURCE, LAYOUT_LABEL, POOL_LABEL
+from gpuyard.api.policy import ON_DEMAND
+from gpuyard.cli.commands.sandbox import binaries_option, download_bars
+from gpuyard.cli.render.bars import bar
+from gpuyard.cli.render.output import console
+from gpuyard.errors import GpuyardError
+from gpuyard.host.inspection import inspect
+from gpuyard.kube.objects import GpuNode
+from gpuyard.model.report import hardware_of
+from gpuyard.sandbox.cluster import NodeSpec, Sandbox
+from gpuyard.sandbox.cluster.sandbox import check_machine
+
+_SIMULATED = "h100-80gb:2"
+_POD_SECONDS = 120
+_CREATE_POOL = "gpuyard pool create small --provider sandbox --gpus l4:1 --max 3 --idle-timeout 3s"
+_SHOW_WHAT_ARRIVED = """
+nvidia-smi -L
+echo "Devices:" /dev/nvidia*
+echo "Driver: " /usr/lib64/libcuda.so*
+echo "CUDA vector add: $(python3 -m gpuyard.host.cuda.vector_add)"
+"""
+# A simulated libcuda is a stand-in for the agent alone: nothing computes in a pod.
+_SHOW_WITHOUT_CUDA = _SHOW_WHAT_ARRIVED.rsplit("echo", 1)[0]
+
+
+class _Stage:
+    """A sandbox, and the narration of what happens on it."""
+
+    def __init__(self) -> None:
+        self.out = console()
+        self._started = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self.out.print(f"{time.monotonic() - self._started:5.1f} s  {text}", style="bold")
+
+    def show(self, text: str) -> None:
+        for line in text.strip().splitlines():
+            self.out.print(f"{'':9}{line}", soft_wrap=True)
+
+
+@click.command("demo")
+@click.option("--simulate", is_flag=True, help="Use simulated GPUs even if there is a real one.")
+@binaries_option
+def command(simulate: bool, binaries: Path | None) -> None:
+    """Start a sandbox, give a pod a GPU, recut a simulated one, scale a pool, and clean up."""
+    check_machine()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    stage = _Stage()
+    real = not simulate and bool(inspect().resources.get(GPU_RESOURCE))
+    stage.say("Using this machine's real GPU" if real else f"Using simulated GPUs ({_SIMULATED})")
+    node = NodeSpec("gpu-1", "host" if real else _SIMULATED)
+    with download_bars() as bars:
+        sandbox = Sandbox.up(
+            f"demo-{os.getpid()}", [node], binaries=binaries, progress=bars, report=stage.say
+        )
+    try:
+        _a_pod_gets_a_gpu(stage, sandbox, real=real)
+        _a_gpu_is_recut_beside_a_running_pod(stage, sandbox)
+        _a_pool_grows_from_zero_and_returns(stage, sandbox)
+    finally:
+        sandbox.down()
+    kind = "The first pod had a real GPU" if real else "The GPUs were simulated, so no CUDA ran"
+    stage.say(f"Cleaned up. {kind}.")
+
+
+def _a_pod_gets_a_gpu(stage: _Stage, sandbox: Sandbox, *, real: bool) -> None:
+    stage.say(f"Running a pod that asks for {GPU_RESOURCE}: 1")
+    script = _SHOW_WHAT_ARRIVED if real else _SHOW_WITHOUT_CUDA
+    _create_pod(sandbox, "first", GPU_RESOURCE, script)
+    _wait_for(sandbox, "first", "Succeeded")
+    stage.say("The pod ran, and received:")
+    stage.show(sandbox.kubectl("logs", "first").stdout)
+    stage.say("kubectl get gpunodes")
+    stage.show(sandbox.kubectl("get", "gpunodes").stdout)
+
+
+def _a_gpu_is_recut_beside_a_running_pod(stage: _Stage, sandbox: Sandbox) -> None:
+    stage.say("Adding a simulated H100 that one label cuts into seven, and a pod")
+    sandbox.add_node(NodeSpec("gpu-2", "h100-80gb:1", labels={LAYOUT_LABEL: "all-1g.10gb"}))
+    _create_pod(sandbox, "neighbour", "nvidia.com/mig-1g.10gb", "sleep 3600")
+    _wait_for(sandbox, "neighbour", "Running")
+    _draw(stage, sandbox, "gpu-2")
+    stage.say("The layout becomes on-demand, and a pod asks for nvidia.com/mig-3g.40gb")
+    sandbox.kubectl("label", "node", "gpu-2", f"{LAYOUT_LABEL}={ON_DEMAND}", "--overwrite")
+    _create_pod(sandbox, "large", "nvidia.com/mig-3g.40gb", "sleep 3600")
+    _wait_for(sandbox, "large", "Running")
+    stage.say("Free slices were merged for it, and the neighbour never stopped:")
+    _draw(stage, sandbox, "gpu-2")
+    stage.show(sandbox.kubectl("get", "pods", "neighbour", "large").stdout)
+
+
+def _a_pool_grows_from_zero_and_returns(stage: _Stage, sandbox: Sandbox) -> None:
+    stage.say("Creating a pool in the sandbox's simulated cloud")
+    stage.show(_CREATE_POOL)
+    created = subprocess.run(
+        _CREATE_POOL.split(), env=sandbox.environment(), capture_output=True, text=True
+    )
+    if created.returncode:
+        raise GpuyardError(f"The demo's pool was not created:\n{created.stderr}")
+    stage.say("The pool has no nodes, and a pod asks for one of its GPUs")
+    _create_pod(sandbox, "job", GPU_RESOURCE, "nvidia-smi -L; sleep 3600", {POOL_LABEL: "small"})
+    _wait_for(sandbox, "job", "Running")
+    stage.say("One node was bought, and the pod runs there:")
+    nodes = ("nodes", "--selector", f"{POOL_LABEL}=small")
+    stage.show(sandbox.kubectl("get", *nodes).stdout)
+    stage.show(sandbox.kubectl("logs", "job").stdout)
+    sandbox.kubectl("delete", "pod", "job", "--now", "--wait=false")
+    sandbox.kubectl("wait", "--for=delete", f"--timeout={_POD_SECONDS}s", *nodes)
+    stage.say("With the pod deleted, the idle node went: the pool is back at zero")
+
+
+def _draw(stage: _Stage, sandbox: Sandbox, node: str) -> None:
+    report = sandbox.kubectl("get", "gpunode", node, "-o", "json").stdout
+    status = msgspec.json.decode(report, type=GpuNode).status
+    for card in hardware_of(status).cards:
+        if card.gpu:
+            stage.out.print(" " * 8, bar(card.gpu, busy=status.holders.keys(), width=70))
+
+
+def _create_pod(
+    sandbox: Sandbox, name: str, resource: str, script: str, selector: dict[str, str] | None = None
+) -> None:
+    container = {
+        "name": name,
+        "image": sandbox.images.gpuyard,
+        "command": ["sh", "-ec", script.replace("$(", "$$(")],
+        "resources": {"limits": {resource: 1}},
+    }
+    spec = {"restartPolicy": "Never", "nodeSelector": selector, "containers": [container]}
+    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+    sandbox.kubectl("create", "-f", "-", stdin=json.dumps(manifest))
+
+
+def _wait_for(sandbox: Sandbox, pod: str, phase: str) -> None:
+    wanted = f"--for=jsonpath={{.status.phase}}={phase}"
+    if sandbox.kubectl(
+        "wait", wanted, f"--timeout={_POD_SECONDS}s", f"pod/{pod}", check=False
+    ).returncode:
+        described = sandbox.kubectl("describe", "pod", pod).stdout
+        raise GpuyardError(f"The demo's pod did not reach {phase}:\n{described}")

@@ -1,0 +1,213 @@
+"""gpuyard install"""
+
+import asyncio
+import dataclasses
+import json
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+import yaml
+from click.core import ParameterSource
+
+from gpuyard import __version__
+from gpuyard.api import names
+from gpuyard.cli import cluster
+from gpuyard.cli.render.output import console, print_json
+from gpuyard.errors import UsageError
+from gpuyard.install import apply, history, manifests, preflight, rollout
+from gpuyard.install.options import MOST_CONTROLLERS, Injection, InstallOptions, Platform
+from gpuyard.kube.client import Client
+from gpuyard.runtime.text import some
+
+# The fields of InstallOptions, by their names for --reset.
+_RESETTABLE = {
+    field.name.replace("_", "-").replace("secrets", "secret"): field.name
+    for field in dataclasses.fields(InstallOptions)
+    if field.name != "image"
+}
+
+
+@click.command("install")
+@click.option(
+    "--image",
+    metavar="REF",
+    help="gpuyard's image. Required for a first install or a new version, except in a sandbox.",
+)
+@click.option(
+    "--image-pull-secret",
+    "image_pull_secrets",
+    metavar="NAME",
+    multiple=True,
+    help=f"A Secret in {names.NAMESPACE} for the image's registry. May be repeated.",
+)
+@click.option(
+    "--platform",
+    type=click.Choice(get_args(Platform)),
+    help="The kind of cluster.  [default: detected; plain for --dry-run]",
+)
+@click.option(
+    "--injection",
+    type=click.Choice(get_args(Injection)),
+    default="auto",
+    show_default=True,
+    help="How containers get their GPUs.",
+)
+@click.option(
+    "--driver-root",
+    metavar="DIR",
+    help="Where the nodes keep the driver's files, if in none of the usual places.",
+)
+@click.option(
+    "--kubelet-root",
+    metavar="DIR",
+    help="Kubelet's --root-dir on the nodes, if the agent does not find it.",
+)
+@click.option(
+    "--controller-replicas",
+    type=click.IntRange(1, MOST_CONTROLLERS),
+    metavar="N",
+    default=1,
+    show_default=True,
+    help="One leads, and the others stand by.",
+)
+@click.option(
+    "--tolerate",
+    metavar="KEY",
+    multiple=True,
+    help="A further taint for the controller to tolerate. May be repeated.",
+)
+@click.option(
+    "--runtime-class/--no-runtime-class",
+    default=True,
+    help="Offer the RuntimeClass nvidia if there is none, or do not.",
+)
+@click.option(
+    "--service-monitor/--no-service-monitor",
+    help="Have the Prometheus Operator scrape gpuyard, or do not.",
+)
+@click.option(
+    "--reset",
+    type=click.Choice([*_RESETTABLE, "all"]),
+    metavar="OPTION",
+    multiple=True,
+    help="Return an option, such as `tolerate`, or `all`, to its default. May be repeated.",
+)
+@click.option(
+    "--rollback", is_flag=True, help="Return to the image and options before the last install."
+)
+@click.option("--dry-run", is_flag=True, help="Print the objects and change nothing.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["yaml", "json"]),
+    help="The format for --dry-run.  [default: yaml]",
+)
+@click.option("--wait/--no-wait", default=True, help="Wait until every pod is ready, or do not.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 86400),
+    metavar="SECONDS",
+    default=300,
+    show_default=True,
+    help="How long to wait.",
+)
+@cluster.options
+def command(
+    reset: tuple[str, ...],
+    rollback: bool,
+    dry_run: bool,
+    output: str | None,
+    wait: bool,
+    timeout: int,
+    kubeconfig: Path | None,
+    context: str | None,
+    **options: Any,
+) -> None:
+    """Install or upgrade gpuyard on a cluster.
+
+    It is safe to repeat. An option that you leave out keeps its value from the last install.
+    """
+    source = click.get_current_context().get_parameter_source
+    given = {name: it for name, it in options.items() if source(name) != ParameterSource.DEFAULT}
+    if output and not dry_run:
+        raise UsageError("--output goes with --dry-run.", "Add --dry-run, or leave --output out.")
+    if rollback and (given or reset or dry_run):
+        raise UsageError(
+            "--rollback returns to an earlier installation as it was.",
+            "Leave out --dry-run, --reset and the options that describe an installation.",
+        )
+    checked = InstallOptions(**{"image": "unknown", **given})
+    connect = partial(cluster.client, kubeconfig, context)
+    if not dry_run:
+        change = partial(_install, given=given, reset=reset)
+        asyncio.run(_run(connect(), _roll_back if rollback else change, timeout if wait else None))
+        return
+    if "image" not in given:
+        checked = dataclasses.replace(checked, image=cluster.run(connect(), _sandbox_image))
+    if output == "json":
+        print_json({"apiVersion": "v1", "kind": "List", "items": manifests.objects(checked)})
+    else:
+        click.echo(yaml.safe_dump_all(manifests.objects(checked), sort_keys=False), nl=False)
+
+
+def _progress(line: str) -> None:
+    console(stderr=True).print(line, soft_wrap=True)
+
+
+async def _sandbox_image(client: Client) -> str:
+    if image := await preflight.sandbox_image(client):
+        return image
+    raise UsageError(
+        "This cluster is not a sandbox, so gpuyard does not know which image to run.",
+        f"Push the image of gpuyard {__version__} to a registry that the nodes can reach, and "
+        "pass it as --image.",
+    )
+
+
+async def _install(client: Client, given: dict[str, Any], reset: tuple[str, ...]) -> None:
+    last = await history.read(client)
+    record = last.current.record if last else history.Record({})
+    dropped = {*given, *map(_RESETTABLE.get, reset)}
+    if "all" in reset:
+        dropped |= record.options.keys() - {"image"}
+    if record.version != __version__:
+        # Another version's image may not run under this version's manifests.
+        dropped.add("image")
+    kept = {name: value for name, value in record.options.items() if name not in dropped}
+    chosen = kept | given
+    if "image" not in chosen:
+        chosen["image"] = await _sandbox_image(client)
+    options = history.options_from(chosen)
+    for name, value in kept.items():
+        _progress(f"Kept from the last install: {name.replace('_', '-')} {json.dumps(value)}")
+    await apply.install(client, options, detect="platform" not in chosen, progress=_progress)
+
+
+async def _roll_back(client: Client) -> None:
+    await apply.roll_back(client, progress=_progress)
+
+
+async def _run(
+    client: Client, change: Callable[[Client], Awaitable[None]], timeout: int | None
+) -> None:
+    result = "`kubectl get gpunodes` shows the nodes as their agents start."
+    async with client:
+        await change(client)
+        if timeout is not None:
+            result = _summary(await rollout.wait(client, timeout, progress=_progress))
+    console().print(f"gpuyard is installed. {result}", soft_wrap=True)
+
+
+def _summary(outcome: rollout.Outcome) -> str:
+    if not outcome.agents:
+        return "No node has a GPU yet; one that joins needs no further step."
+    running = f"The agent runs on {outcome.agents} node{'s' * (outcome.agents > 1)}."
+    if not outcome.standing_back:
+        return running
+    return (
+        f"{running} It stands back on {some(outcome.standing_back)}, where another device plugin "
+        "serves the GPUs: see `gpuyard migrate --help`."
+    )

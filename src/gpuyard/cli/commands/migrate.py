@@ -1,0 +1,89 @@
+"""gpuyard migrate"""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+
+from gpuyard.cli import cluster
+from gpuyard.cli.render.output import console
+from gpuyard.diagnose import extra_devices
+from gpuyard.install import node_metadata, nodes
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.nvidia import migration
+
+
+@click.command("migrate")
+@click.argument("names", metavar="NODE...", nargs=-1, required=True)
+@click.option("--dry-run", is_flag=True, help="Show the labels that would change.")
+@click.option("--undo", is_flag=True, help="Give the nodes back to NVIDIA's stack.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 86400),
+    metavar="SECONDS",
+    default=180,
+    show_default=True,
+    help="How long to wait for the agent on each node.",
+)
+@cluster.options
+def command(
+    names: tuple[str, ...],
+    dry_run: bool,
+    undo: bool,
+    timeout: int,
+    kubeconfig: Path | None,
+    context: str | None,
+) -> None:
+    """Move nodes over from NVIDIA's stack, one at a time, leaving their pods running.
+
+    Run `gpuyard install` first. This turns off the operator's components on each node, but for its
+    driver and container toolkit, and waits for gpuyard's agent. It stops at the first failure.
+    """
+    client, unique = cluster.client(kubeconfig, context), list(dict.fromkeys(names))
+    asyncio.run((_undo if undo else _move)(client, unique, dry_run, timeout))
+
+
+async def _move(client: Client, names: list[str], dry_run: bool, timeout: int) -> None:
+    async with client:
+        # Every node is checked before the first is changed.
+        found = [await migration.look(client, name) for name in names]
+        changes = [migration.handover(node) for node, _ in found]
+        for (node, report), labels in zip(found, changes, strict=True):
+            _show(node, labels)
+            lacking = await extra_devices.cautions(client, report)
+            for caution in (*migration.cautions(node, report), *lacking):
+                _say(f"{node.name}: {caution}")
+            if dry_run:
+                _say(f"{node.name}: the agent would then replace NVIDIA's labels about the GPUs")
+                continue
+            before, now = nodes.offered(node), await migration.migrate(client, node.name, timeout)
+            changed = f"; before, it had {_listed(before)}" if before and before != now else ""
+            _say(f"{node.name}: gpuyard serves {_listed(now)}{changed}")
+
+
+async def _undo(client: Client, names: list[str], dry_run: bool, timeout: int) -> None:
+    async with client:
+        for node in [await client.get(kinds.NODE, name, node_metadata.Node) for name in names]:
+            if not node_metadata.migration_record(node):
+                _say(f"{node.name}: there is no migration to undo")
+                continue
+            _show(node, node_metadata.before_migration(node))
+            if not dry_run:
+                await migration.undo(client, node.name, timeout)
+                _say(f"{node.name}: its labels are back, and NVIDIA's plugin can return")
+
+
+def _show(node: node_metadata.Node, labels: node_metadata.Changes) -> None:
+    for key, value in labels.items():
+        old = node.metadata.labels.get(key, "(none)")
+        _say(f"{node.name}: {key}: {old} -> {'(none)' if value is None else value}")
+
+
+def _listed(resources: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in resources.items())
+
+
+def _say(line: str) -> None:
+    console().print(line, soft_wrap=True)

@@ -1,0 +1,185 @@
+"""gpuyard pool"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from gpuyard.api.pool import PoolSpec
+from gpuyard.cli import cluster, completion
+from gpuyard.cli.commands import pool_flags
+from gpuyard.cli.commands.pool_flags import Given
+from gpuyard.cli.render import pool_report, steps
+from gpuyard.cli.render.lines import printable, show, wrapped
+from gpuyard.cli.render.output import confirm, output_option, print_json
+from gpuyard.errors import UsageError
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuPool
+from gpuyard.operate import pools
+
+
+@click.group("pool")
+def command() -> None:
+    """Make and delete pools of GPU nodes that grow and shrink with the pods."""
+
+
+def _name() -> click.Argument:
+    return click.Argument(["name"], shell_complete=completion.pools)
+
+
+@command.command(params=[_name(), *pool_flags.options()])
+@click.option("--dry-run", is_flag=True, help="Show the plan and change nothing.")
+@click.option(
+    "--wait/--no-wait", default=True, help="Wait for the controller and for --min nodes, or do not."
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 86400),
+    metavar="SECONDS",
+    help="How long to wait for each. Default: 300, and the boot timeout.",
+)
+@cluster.options
+def create(
+    name: str,
+    dry_run: bool,
+    wait: bool,
+    timeout: int | None,
+    kubeconfig: Path | None,
+    context: str | None,
+    **flags: Any,
+) -> None:
+    """Make a pool's groups in the cloud, with your credentials, and its GpuPool.
+
+    It is safe to repeat. A pool that exists keeps the settings that are not given.
+    """
+    pools.check_name(name)
+    given = Given(flags)
+
+    async def work(client: Client) -> None:
+        if old := await pools.find(client, name):
+            spec = given.onto(old.spec)
+        else:
+            spec = given.new(given.provider or await pools.detect_provider(client))
+        plan = await pools.plan_create(client, name, spec)
+        show(pool_report.creation(name, plan))
+        steps.show(plan.steps)
+        if dry_run:
+            click.echo("Dry run: nothing was changed.")
+            return
+        await steps.run(plan.steps)
+        try:
+            if wait:
+                pool = await pools.wait(client, name, timeout, progress=_progress)
+                click.echo(f"Pool {name} is ready, with {pool_report.nodes(pool.status.ready)}.")
+        finally:
+            # It may be just what the controller is waiting for.
+            for title, text in plan.blueprint.advice:
+                click.echo(f"\n{title}\n{text.rstrip()}")
+
+    cluster.run(cluster.client(kubeconfig, context), work)
+
+
+def _progress(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+@command.command("list")
+@cluster.options
+@output_option
+def list_(kubeconfig: Path | None, context: str | None, output: str) -> None:
+    """Show the pools, with their nodes and whatever holds them back."""
+
+    async def look(client: Client) -> tuple[Sequence[GpuPool], dict[str, list[str]]]:
+        found = await pools.read(client)
+        return found, await pools.strays(client, found)
+
+    found, strays = cluster.run(cluster.client(kubeconfig, context), look)
+    if output == "json":
+        print_json({"pools": [pool_report.as_json(each) for each in found]})
+    else:
+        show(pool_report.table(found, time.time()))
+        show(pool_report.strays(strays))
+
+
+@command.command(params=[_name(), *pool_flags.changes("min", "max", "idle_timeout", "priority")])
+@click.option("--retry", is_flag=True, help="End its back-offs, and buy again after failed boots.")
+@cluster.options
+def scale(
+    name: str, retry: bool, kubeconfig: Path | None, context: str | None, **flags: Any
+) -> None:
+    """Change a pool's limits. What is not given stays as it is."""
+    given = Given(flags)
+    if given.empty and not retry:
+        raise UsageError(
+            "There is nothing to change.",
+            "Give --min, --max, --idle-timeout, --priority or --retry.",
+        )
+
+    async def work(client: Client) -> None:
+        given.onto((await pools.get(client, name)).spec)  # For errors that name the flag.
+        pool = await pools.scale(client, name, retry=retry, **flags)
+        text = f"Pool {name}: {pool_report.limits(pool.spec)}."
+        if pool.status.size > pool.spec.max:
+            text += f" It has {pool.status.size} now, and none goes while a GPU pod runs on it."
+        show(wrapped(text + " Its back-offs end." * retry))
+
+    cluster.run(cluster.client(kubeconfig, context), work)
+
+
+@command.command(params=[_name(), *pool_flags.options(only_cloud=True)])
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@click.option("--dry-run", is_flag=True, help="Show what would go, and change nothing.")
+@click.option("--force", is_flag=True, help="Go on although GPU pods run on the pool.")
+@cluster.options
+def delete(
+    name: str,
+    yes: bool,
+    dry_run: bool,
+    force: bool,
+    kubeconfig: Path | None,
+    context: str | None,
+    **flags: Any,
+) -> None:
+    """Delete a pool's machines, all else that `create` made for it, and its GpuPool.
+
+    It shows what will go, and asks. It is safe to repeat. Adopted groups stay. If the GpuPool is
+    gone, give the flags that `create` was given.
+    """
+    given = Given(flags)
+    client = cluster.client(kubeconfig, context)
+
+    async def look() -> pools.Deletion:
+        async with client:
+            spec = await _where(client, name, given)
+            return await pools.plan_delete(client, name, spec, force=force or dry_run)
+
+    async def act(plan: pools.Deletion) -> None:
+        async with client:
+            await steps.run(plan.steps)
+
+    # The question is asked outside the event loop, which would put off Ctrl-C until the answer.
+    with asyncio.Runner() as runner:
+        plan = runner.run(look())
+        show(pool_report.deletion(name, plan))
+        steps.show(plan.steps)
+        if dry_run:
+            click.echo("Dry run: nothing was changed.")
+            return
+        if not yes:
+            confirm()
+        runner.run(act(plan))
+    click.echo(f"Pool {name} is deleted.")
+
+
+async def _where(client: Client, name: str, given: Given) -> PoolSpec:
+    if given.empty:
+        otherwise = "If only its GpuPool is gone, give the flags that `pool create` was given."
+        return (await pools.get(client, name, otherwise)).spec
+    if pool := await pools.find(client, name):
+        return given.onto(pool.spec)
+    provider = given.provider or await pools.detect_provider(client)
+    return given.onto(replace(pool_flags.ANY, provider=provider))

@@ -1,0 +1,187 @@
+"""gpuyard status"""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from gpuyard.api import gpunode
+from gpuyard.api.gpunode import GpuStatus
+from gpuyard.cli import cluster, completion
+from gpuyard.cli.render import pool_report
+from gpuyard.cli.render.bars import bar
+from gpuyard.cli.render.lines import show, wrapped
+from gpuyard.cli.render.output import output_option, print_json
+from gpuyard.diagnose import gpunodes
+from gpuyard.diagnose.gpunodes import NodeReport
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuPool
+from gpuyard.model.hardware import Gpu
+from gpuyard.model.problems import RELEASED, VALIDATING
+from gpuyard.model.report import hardware_of
+from gpuyard.operate import pools
+
+_BAR_WIDTH = 64
+_INDENT = 5
+_STATES = {"Ready": ("ok", "green"), "Waiting": ("waiting", "yellow"), "Unusable": ("out", "red")}
+
+
+@click.command("status")
+@click.argument("nodes", metavar="[NODE]...", nargs=-1, shell_complete=completion.nodes)
+@cluster.options
+@output_option
+def command(
+    nodes: tuple[str, ...], kubeconfig: Path | None, context: str | None, output: str
+) -> None:
+    """Show each GPU as a bar of its slices, with holders, health and what is in progress.
+
+    A star marks a GPU or slice that a pod holds, and dots mark room that is not cut. The pools
+    follow, unless nodes are named.
+    """
+
+    async def read(client: Client) -> tuple[list[NodeReport], list[GpuPool]]:
+        reports = await gpunodes.read(client, nodes, cached=True)
+        return reports, [] if nodes else await pools.read(client)
+
+    reports, found = cluster.run(cluster.client(kubeconfig, context), read)
+    if output == "json":
+        listed = [pool_report.as_json(each) for each in found]
+        print_json({"nodes": [_as_json(each) for each in reports], "pools": listed})
+    else:
+        show(draw(reports, found))
+
+
+def _as_json(report: NodeReport) -> dict[str, object]:
+    fields = ("name", "simulated", "stale", "spec", "status")
+    return {field: getattr(report, field) for field in fields}
+
+
+def draw(reports: Sequence[NodeReport], found: Sequence[GpuPool] = ()) -> Iterator[Text]:
+    bars: dict[object, Text] = {}
+    for report in reports:
+        try:
+            yield from _node(report, bars)
+        except Exception as error:
+            # The node's agent writes the report, and one bad report must not hide the other nodes.
+            yield from wrapped(
+                f"The rest of this GpuNode cannot be shown: {error!r:.200}", 2, "red"
+            )
+        yield Text()
+    for pool in found:
+        yield from pool_report.state(pool, time.time())
+        yield Text()
+    yield from wrapped(_total(reports))
+
+
+def _node(report: NodeReport, bars: dict[object, Text]) -> Iterator[Text]:
+    yield from _heading(report)
+    # The agent words maintenance as it does a change of driver.
+    said = {RELEASED.message} if report.spec.maintenance else set()
+    for note, style in _notes(report):
+        if note not in said:
+            said.add(note)
+            yield from wrapped(note, 2, style)
+    for gpu, card in zip(report.status.gpus, hardware_of(report.status).cards, strict=True):
+        yield _row(report, gpu, card.gpu, bars)
+        if gpu.state != "Ready" and gpu.message not in said:
+            yield from wrapped(f"{gpu.reason}: {gpu.message}", _INDENT, _STATES[gpu.state][1])
+        yield from _devices(report, gpu)
+
+
+def _heading(report: NodeReport) -> Iterator[Text]:
+    status = report.status
+    cards = status.summary or ("no NVIDIA GPU" if report.has_no_gpu else "no report yet")
+    yield from wrapped(f"{report.name}: {cards}{' (simulated)' * report.simulated}", style="bold")
+    if report.stale and not report.has_no_gpu:
+        lead = "STALE: this is the last report, as" if status.gpus else "It has none because"
+        yield from wrapped(f"{lead} {report.stale}.", 2, "bold red")
+    if not status.gpus:
+        return
+    facts = [
+        f"driver {status.driver.version}" if status.driver else "no driver in use",
+        f"policy {status.policy.name}" if status.policy else "no policy",
+        f"layout {status.layout.name}" if status.layout else "",
+        "cordoned" if report.node.spec.unschedulable else "",
+    ]
+    yield from wrapped(", ".join(filter(None, facts)), 2)
+    offered = ", ".join(f"{name}={n}" for name, n in sorted(status.resources.items()) if n)
+    yield from wrapped(f"offers {offered or 'nothing'}", 2)
+
+
+def _notes(report: NodeReport) -> Iterator[tuple[str, str]]:
+    """What is wrong with the node as a whole, or under way on it."""
+    layout = report.status.layout
+    if report.spec.maintenance:
+        yield f"{gpunodes.IN_MAINTENANCE} {gpunodes.end_maintenance(report.name)}", "yellow"
+    for each in report.status.conditions:
+        if each.type == gpunode.READY:
+            # Its other reasons repeat those of a card or of the layout.
+            told = each.reason in ("KubeletUnreachable", "Registering") or (
+                each.reason == "Changing" and not layout
+            )
+        else:
+            told = each.status == "False" and each.type != gpunode.VALIDATED
+        if told or each.reason == "Tied":
+            yield each.message, "yellow"
+    if layout and layout.state != "success":
+        style = "red" if layout.state == "failed" else "yellow"
+        yield f"Layout {layout.name}: {layout.state}. {layout.message}", style
+
+
+def _row(report: NodeReport, status: GpuStatus, gpu: Gpu | None, bars: dict[object, Text]) -> Text:
+    if gpu:
+        busy = tuple(uuid in report.status.holders for uuid, _ in gpunodes.devices(status))
+        cuts = tuple((i.start, i.profile, *(s.name for s in i.slices)) for i in gpu.instances)
+        # Drawing takes most of the time, and a large cluster has few different pictures.
+        if (key := (gpu.name, gpu.mig_enabled, cuts, busy)) not in bars:
+            bars[key] = bar(gpu, report.status.holders.keys(), _BAR_WIDTH)
+        picture = bars[key]
+    else:
+        picture = Text(f"|{status.address:^{_BAR_WIDTH - 1}}|")
+    word = _health(report, status)
+    return Text.assemble(f"{'-' if status.index is None else status.index:>4} ", picture, " ", word)
+
+
+def _health(report: NodeReport, gpu: GpuStatus) -> tuple[str, str]:
+    """The word for a GPU in its row and in the total, with the word's style."""
+    if report.stale:
+        return "stale", "dim"
+    if gpu.state == "Ready" and (gpu.fault or "ValidationFailed" in gpu.withheld.values()):
+        return "faulty", "yellow"
+    if gpu.state != "Ready":
+        return _STATES[gpu.state]
+    slices = {each.uuid for instance in gpu.instances for each in instance.slices}
+    if gpu.mig in ("on", "pending-off") and not slices:
+        return "empty", "yellow"
+    withheld = (slices and slices <= gpu.withheld.keys()) or gpu.reason == "ToBeSliced"
+    ready = report.failing(gpunode.READY)
+    unserved = ready and ready.reason == "KubeletUnreachable"
+    offers = any(report.status.resources.values()) and not (withheld or unserved)
+    return _STATES["Ready" if offers else "Waiting"]
+
+
+def _devices(report: NodeReport, gpu: GpuStatus) -> Iterator[Text]:
+    for uuid, name in gpunodes.devices(gpu):
+        lead = f"{name}: " if name else ""
+        if (reason := gpu.withheld.get(uuid)) and reason != VALIDATING.reason:
+            yield from wrapped(f"{lead}withheld, {reason}", _INDENT, "yellow")
+        if pods := report.status.holders.get(uuid):
+            yield from wrapped(f"* {lead}{', '.join(pods)}", _INDENT)
+    if _health(report, gpu)[0] == "empty" and not report.status.layout:
+        note = "MIG is on and there are no slices. Name a layout; all-disabled turns MIG off."
+        yield from wrapped(note, _INDENT, "yellow")
+    if gpu.mig.startswith("pending"):
+        yield from wrapped(f"MIG is {gpu.mig}: the change takes a reset.", _INDENT, "yellow")
+
+
+def _total(reports: Sequence[NodeReport]) -> str:
+    if not reports:
+        return "No node has an NVIDIA GPU."
+    gpus = [(report, gpu) for report in reports for gpu in report.status.gpus]
+    counts = Counter(_health(report, gpu)[0] for report, gpu in gpus)
+    states = "".join(f", {count} {state}" for state, count in sorted(counts.items()))
+    held = sum(bool(report.holders(gpu)) for report, gpu in gpus)
+    return f"Nodes: {len(reports)}. GPUs: {len(gpus)}{states}; {held} with pods."

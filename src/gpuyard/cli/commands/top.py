@@ -1,0 +1,132 @@
+"""gpuyard top"""
+
+import asyncio
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import click
+from rich.live import Live
+from rich.text import Text
+
+from gpuyard.cli import cluster, completion
+from gpuyard.cli.render.lines import printable, show, wrapped
+from gpuyard.cli.render.output import console, output_option, print_json
+from gpuyard.diagnose import gpunodes
+from gpuyard.diagnose.usage import DeviceUse, NodeUse, PodUse, Reader
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import Unreachable
+
+_FRAME_SECONDS = 2
+# Nodes and their agents change seldom, and listing them costs more than a frame.
+_FRAMES_PER_LIST = 5
+_METER = 20
+_NAME = 18
+
+
+@click.command("top")
+@click.argument("nodes", metavar="[NODE]...", nargs=-1, shell_complete=completion.nodes)
+@click.option("--once", is_flag=True, help="Print one frame and exit, as when piped.")
+@cluster.options
+@output_option
+def command(
+    nodes: tuple[str, ...], once: bool, kubeconfig: Path | None, context: str | None, output: str
+) -> None:
+    """Watch the use of each GPU and slice, and of each pod on it. Ctrl-C ends it.
+
+    A pod is marked idle while it holds a device that it does not use.
+    """
+    client = cluster.client(kubeconfig, context)
+    if not once and output == "text" and console().is_terminal:
+        with suppress(KeyboardInterrupt):
+            cluster.run(client, lambda client: _watch(client, nodes))
+        return
+    uses = cluster.run(client, lambda client: _frame(client, nodes))
+    if output == "json":
+        print_json({"nodes": uses})
+    else:
+        show(draw(uses))
+
+
+async def _frame(client: Client, nodes: Sequence[str]) -> list[NodeUse]:
+    return await asyncio.gather(*map(Reader(client).read_fresh, await gpunodes.read(client, nodes)))
+
+
+async def _watch(client: Client, nodes: Sequence[str]) -> None:
+    """Each agent is asked on its own, so a frame waits for none of them."""
+    reader, out, reports = Reader(client), console(), await gpunodes.read(client, nodes)
+    asking: dict[str, asyncio.Task[NodeUse]] = {}
+    uses: dict[str, NodeUse] = {}
+    with Live(console=out, screen=True, auto_refresh=False) as live:
+        for frame in itertools.count(1):
+            # A node takes two lines at least, so the rest would not be seen.
+            shown = reports[: out.height // 2]
+            for report in shown:
+                if report.name not in asking:
+                    asking[report.name] = asyncio.create_task(reader.read(report))
+            pause = asyncio.create_task(asyncio.sleep(_FRAME_SECONDS))
+            if asking:
+                await asyncio.wait(asking.values(), timeout=_FRAME_SECONDS / 4)
+            for name in [name for name, task in asking.items() if task.done()]:
+                uses[name] = asking.pop(name).result()
+            lines = draw(uses.get(r.name) or NodeUse(r.name, error="Asking...") for r in shown)
+            live.update(_fitted(list(lines), out.height, len(shown) < len(reports)), refresh=True)
+            await pause
+            if frame % _FRAMES_PER_LIST == 0:
+                with suppress(Unreachable):
+                    reports = await gpunodes.read(client, nodes)
+
+
+def _fitted(lines: list[Text], height: int, cut: bool) -> Text:
+    if cut or len(lines) > height:
+        lines[height - 1 :] = [Text("There is more: name the nodes, or use --once.", "dim")]
+    return Text("\n", no_wrap=True).join(lines)
+
+
+def draw(uses: Iterable[NodeUse]) -> Iterator[Text]:
+    yield Text(f"{'':{_NAME}}{'USE':{_METER + 7}}{'MEMORY GiB':>13}{'POWER':>8}{'TEMP':>6}", "bold")
+    for use in uses:
+        yield from wrapped(use.name, style="bold")
+        if not use.devices:
+            yield from wrapped(use.error or "Its agent reads no GPU.", 2, "yellow")
+        for device in use.devices:
+            yield _device(device)
+            for pod in device.pods:
+                yield from _pod(pod, 6 if device.profile else 4)
+
+
+def _device(use: DeviceUse) -> Text:
+    name = f"    {printable(use.profile)}" if use.profile else f"  GPU {use.gpu}"
+    filled = round(min(use.percent or 0, 100) * _METER / 100)
+    meter = "" if use.percent is None else f"|{'#' * filled:.<{_METER}}|"
+    memory = "-"
+    if use.memory_mib and use.memory_used_mib is not None:
+        memory = f"{use.memory_used_mib / 1024:.1f} / {use.memory_mib / 1024:.1f}"
+    return Text.assemble(
+        f"{name:{_NAME}}",
+        (f"{meter:{_METER + 2}}", "green"),
+        f"{_figure(use.percent, '%'):>5}{memory:>13}",
+        f"{_figure(use.watts, ' W'):>8}{_figure(use.celsius, ' C'):>6}",
+        ("" if use.healthy or use.profile else "  out", "red"),
+    )
+
+
+def _figure(value: int | None, unit: str) -> str:
+    return "-" if value is None else f"{value}{unit}"
+
+
+def _pod(use: PodUse, indent: int) -> Iterator[Text]:
+    parts = [use.pod or "outside any pod"]
+    if use.memory_mib is not None:
+        parts.append(f"{use.memory_mib / 1024:.1f} GiB")
+    if use.idle_seconds is not None:
+        parts.append(f"IDLE for {_duration(use.idle_seconds)}")
+    return wrapped(", ".join(parts), indent, "" if use.idle_seconds is None else "yellow")
+
+
+def _duration(seconds: int) -> str:
+    for size, unit in (86400, "days"), (3600, "h"), (60, "min"):
+        if seconds >= 2 * size:
+            return f"{seconds // size} {unit}"
+    return f"{seconds} s"

@@ -1,0 +1,139 @@
+"""gpuyard uninstall"""
+
+import asyncio
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import click
+
+from gpuyard.api import names
+from gpuyard.cli import cluster
+from gpuyard.cli.render.output import confirm, console
+from gpuyard.install import node_cleanup, node_metadata, uninstall
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.runtime.text import some
+
+
+@click.command("uninstall")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@click.option("--dry-run", is_flag=True, help="Show what would go, and change nothing.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Go on although pods would lose their driver, or a node cannot be cleaned.",
+)
+@click.option(
+    "--keep-machines",
+    is_flag=True,
+    help="Go on although pools have machines. They run on, and gpuyard never removes them.",
+)
+@click.option(
+    "--forget-resources",
+    is_flag=True,
+    help="Then wait about five minutes for kubelet, and remove from all Nodes the GPU resources "
+    "that no plugin offers any more.",
+)
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 86400),
+    metavar="SECONDS",
+    default=120,
+    show_default=True,
+    help="How long to wait for each step.",
+)
+@cluster.options
+def command(
+    yes: bool,
+    dry_run: bool,
+    force: bool,
+    keep_machines: bool,
+    forget_resources: bool,
+    timeout: int,
+    kubeconfig: Path | None,
+    context: str | None,
+) -> None:
+    """Remove gpuyard, and all that it made, from a cluster.
+
+    It shows what will go, and asks. It is safe to repeat. MIG layouts stay as they are. It stops
+    while pools have machines.
+    """
+    say = partial(console().print, soft_wrap=True)
+    client = cluster.client(kubeconfig, context)
+    plan = asyncio.run(_plan(client))
+    say("gpuyard is not installed here." if plan.empty else "\n".join(_describe(plan)))
+    uninstall.refuse_dependents([] if force else plan.dependents)
+    uninstall.refuse_machines({} if keep_machines else plan.machines)
+    if dry_run or (plan.empty and not forget_resources):
+        return
+    if not yes:
+        confirm()
+    left = asyncio.run(_remove(client, plan, force, keep_machines, forget_resources, timeout))
+    say("\n".join(["gpuyard is removed.", *left]))
+
+
+async def _plan(client: Client) -> uninstall.Plan:
+    async with client:
+        return await uninstall.plan(client)
+
+
+async def _remove(
+    client: Client,
+    plan: uninstall.Plan,
+    force: bool,
+    keep_machines: bool,
+    forget: bool,
+    timeout: int,
+) -> list[str]:
+    progress = partial(console(stderr=True).print, soft_wrap=True)
+    async with client:
+        left = await uninstall.run(
+            client, force=force, keep_machines=keep_machines, timeout=timeout, progress=progress
+        )
+        if forget:
+            progress("Waiting for kubelet to forget the GPU resources")
+            if kept := await node_cleanup.resources(client):
+                left.append(f"Kubelet still reports GPU resources on {some(kept)}.")
+            return left
+        ours = {node.name for node in plan.marked}
+        found = await client.list(kinds.NODE, node_metadata.Node)
+        if kept := [
+            node.name for node in found if node.name in ours and node_cleanup.lingering(node)
+        ]:
+            left.append(
+                f"Kubelet goes on listing GPU resources on {some(kept)}, with none allocatable. "
+                "`gpuyard uninstall --forget-resources` waits until they can be removed."
+            )
+    return left
+
+
+def _describe(plan: uninstall.Plan) -> Iterator[str]:
+    yield "This removes:"
+    yield from (f"  {item}" for item in plan.objects)
+    if plan.has_namespace:
+        yield f"  Namespace {names.NAMESPACE}, unless it holds something of yours"
+    if plan.policies:
+        saving = "`kubectl get gpupolicies -o yaml` saves them"
+        yield f"  Your GpuPolicies: {some(plan.policies)} ({saving})"
+    if plan.pools:
+        yield f"  Your GpuPools: {some(plan.pools)} (`kubectl get gpupools -o yaml` saves them)"
+    if plan.marked:
+        yield f"  gpuyard's labels, annotations and files on {some([n.name for n in plan.marked])}"
+    if migrated := [node.name for node in plan.marked if node_metadata.migration_record(node)]:
+        yield f"The labels that `gpuyard migrate` changed are put back on {some(migrated)}."
+    if down := [node.name for node in plan.marked if not node.up]:
+        yield f"Files cannot be removed from nodes that are not ready: {some(down)}."
+    if plan.pools:
+        yield (
+            "The pools' groups and machines stay in the cloud, and go on costing money. gpuyard "
+            "will not scale them, nor lift the start-up taint from a node that joins later. To be "
+            "rid of them, run `gpuyard pool delete NAME` first."
+        )
+    if plan.dependents:
+        yield f"These pods lose their driver: {some(plan.dependents)}."
+    if others := [pod for pod in plan.gpu_pods if pod not in plan.dependents]:
+        yield (
+            f"These GPU pods keep running: {some(others)}. If gpuyard gave them their GPUs, they "
+            "fail when their container or kubelet next restarts."
+        )

@@ -1,0 +1,1 @@
+"""Formats results for a terminal, as JSON, or as HTML."""

@@ -1,0 +1,128 @@
+"""How pools, and the plans for them, are shown."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich.text import Text
+
+from gpuyard.api.pool import PoolSpec
+from gpuyard.cli.render.lines import printable, wrapped
+from gpuyard.clouds.provider import Group
+from gpuyard.kube.objects import GpuPool
+from gpuyard.model.quantity import CPU
+from gpuyard.operate.pools import Creation, Deletion, hindrances
+from gpuyard.runtime.text import some
+from gpuyard.snapshot.pools import LEFT_TO_AUTOSCALER
+
+_INDENT = 10
+
+
+def nodes(count: int) -> str:
+    return f"{count} node{'s' * (count != 1)}"
+
+
+def limits(spec: PoolSpec) -> str:
+    size = f"{spec.min} to {nodes(spec.max)}"
+    if spec.scaler != "gpuyard":
+        return f"{size}, scaled by {spec.scaler}"
+    return f"{size}, idle timeout {spec.idle_timeout}, priority {spec.priority}"
+
+
+def creation(name: str, plan: Creation) -> Iterator[Text]:
+    spec, shape, groups = plan.blueprint.spec, plan.blueprint.shape, plan.blueprint.groups
+    yield from wrapped(f"Pool {name} on {spec.provider}: {limits(spec)}", style="bold")
+    memory = f" ({shape.gpu_memory_mib / 1024:.0f} GiB)" if shape.gpu_memory_mib else ""
+    cards = f"{shape.gpus} x {shape.product}{memory}"
+    yield from _row("type", f"{spec.instance_type}{' (spot)' * spec.spot}: {cards}")
+    if zones := list(dict.fromkeys(group.zone for group in groups if group.zone)):
+        yield from _row("zones", ", ".join(zones))
+    yield from _row("adopts" if spec.adopt else "groups", ", ".join(g.name for g in groups))
+    if future := plan.prospect:
+        free, policy = future.host.free, f"policy {future.policy}" if future.policy else "no policy"
+        cut = ", cut on demand" * bool(future.host.boards)
+        yield from _row("offers", f"{_offer(future.offer)} a node, under {policy}{cut}")
+        room = f"{free.get(CPU, 0) / 1000:.1f} CPU and {free.get('memory', 0) / 2**30:.1f} GiB"
+        yield from _row("", f"about {room} beside the DaemonSets")
+        if future.host.taints:
+            yield from _row("taints", ", ".join(map(str, future.host.taints)))
+    for note in plan.blueprint.notes:
+        yield from _row("note", note)
+    for warning in plan.warnings:
+        yield from _row("warning", warning, "yellow")
+
+
+def _row(what: str, text: str, style: str = "") -> Iterator[Text]:
+    return wrapped(text, _INDENT, style, lead=f"  {what}")
+
+
+def _offer(offer: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={n}" for name, n in sorted(offer.items()) if n) or "nothing"
+
+
+def deletion(name: str, plan: Deletion) -> Iterator[Text]:
+    yield from wrapped(f"Pool {name}", style="bold")
+    for group in plan.groups:
+        yield from _row("stays" if plan.adopted else "goes", _group(group))
+    if plan.nodes:
+        yield from _row("nodes", some(plan.nodes))
+    if plan.adopted:
+        yield from _row("note", "Adopted machines keep running, and gpuyard stops scaling them.")
+    elif plan.gpu_pods:
+        yield from _row("warning", f"These GPU pods are ended: {some(plan.gpu_pods)}.", "yellow")
+
+
+def _group(group: Group) -> str:
+    return f"{group.name}, with {nodes(len(group.machines))}"
+
+
+def as_json(pool: GpuPool) -> dict[str, object]:
+    """`spec` and `status` leave defaults out, as the API server does, so the counts are beside."""
+    counts = {"nodes": pool.status.ready, "arriving": pool.status.arriving}
+    return {"name": pool.metadata.name, **counts, "spec": pool.spec, "status": pool.status}
+
+
+def table(pools: Sequence[GpuPool], now: float) -> Iterator[Text]:
+    if not pools:
+        yield Text("There is no pool. `gpuyard pool create` makes one.")
+        return
+    rows = [["NAME", "PROVIDER", "TYPE", "NODES", "ARRIVING", "MIN", "MAX", "STATE"]]
+    for pool in pools:
+        spec, status = pool.spec, pool.status
+        counts = (status.ready, status.arriving, spec.min, spec.max)
+        state = next((each.reason for each in hindrances(pool, now)), "Ready")
+        kind = printable(spec.instance_type)
+        rows.append([pool.metadata.name, spec.provider, kind, *map(str, counts), state])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for number, row in enumerate(rows):
+        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        yield Text("  ".join(cells), "" if number else "bold")
+    for pool in pools:
+        for message in _troubles(pool, now):
+            yield from wrapped(message, style="yellow")
+        if pool.status.failed_boots:
+            for node, reason in sorted(pool.status.kept.items()):
+                yield from wrapped(f"{node} is kept: {reason}", style="yellow")
+
+
+def strays(found: Mapping[str, Sequence[str]]) -> Iterator[Text]:
+    for pool, left in sorted(found.items()):
+        cause = f"The GpuPool {pool} is gone, so nothing will return its nodes: {some(left)}."
+        remedy = f"Run `gpuyard pool create {pool}` again, or `gpuyard pool delete {pool}`."
+        yield from wrapped(f"{cause} {remedy}", style="yellow")
+
+
+def _troubles(pool: GpuPool, now: float) -> list[str]:
+    return [each.message for each in hindrances(pool, now) if each.reason != LEFT_TO_AUTOSCALER]
+
+
+def state(pool: GpuPool, now: float) -> Iterator[Text]:
+    """For `status`."""
+    spec, status = pool.spec, pool.status
+    counts = f"{nodes(status.ready)}, {status.arriving} arriving"
+    yield from wrapped(f"Pool {pool.metadata.name}: {counts}", style="bold")
+    yield from wrapped(f"{spec.instance_type} on {spec.provider}, {limits(spec)}", 2)
+    if status.offer:
+        yield from wrapped(f"a new node offers {_offer(status.offer)}", 2)
+    for message in _troubles(pool, now):
+        yield from wrapped(message, 2, "yellow")
+    for node, reason in sorted(status.kept.items()):
+        yield from wrapped(f"{node} is kept: {reason}", 2)

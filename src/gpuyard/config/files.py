@@ -1,0 +1,66 @@
+"""Reads the files that people hand us."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from gpuyard.config.document import Document, Steps, decode, parse
+from gpuyard.errors import GpuyardError
+
+__all__ = ["Document", "Steps", "embedded", "name_of", "read", "read_all", "text_of"]
+
+MOST_BYTES = 4 * 2**20
+
+
+def name_of(path: Path | str) -> str:
+    """For messages. A name that is not valid text must not break the output."""
+    return "<stdin>" if str(path) == "-" else str(path).encode(errors="replace").decode()
+
+
+def text_of(path: Path | str, most_bytes: int, form: str) -> str:
+    """Of a file, or of standard input for `-`. `form` says what is expected in it."""
+    name = name_of(path)
+    try:
+        if str(path) == "-":
+            data = sys.stdin.buffer.read(most_bytes + 1)
+        else:
+            with open(path, "rb") as file:
+                data = file.read(most_bytes + 1)
+    except OSError as error:
+        message = f"Cannot read {name}: {error.strerror}."
+        raise GpuyardError(message, f"Give the path of a {form} file.") from error
+    if len(data) > most_bytes:
+        raise GpuyardError(f"{name} is larger than {most_bytes >> 20} MiB.", "Split it up.")
+    return decode(data, name)
+
+
+def read(path: Path | str) -> list[Document]:
+    """The documents of a file, or of standard input for `-`, with Lists taken apart."""
+    name = name_of(path)
+    found = list(_unlisted(parse(text_of(path, MOST_BYTES, "YAML or JSON"), name)))
+    if not found:
+        raise GpuyardError(f"{name} is empty.", "Give a file with YAML or JSON in it.")
+    return found
+
+
+def read_all(paths: Iterable[str]) -> list[Document]:
+    """A file that is named twice is read once."""
+    return [document for path in dict.fromkeys(paths) for document in read(path)]
+
+
+def embedded(text: Document) -> Document:
+    """The file that a string holds, as in a ConfigMap, with the lines of the outer file."""
+    if not isinstance(text.value, str):
+        return text
+    first, *rest = parse(text.value, text.file, text) or [Document(text.file, text.line)]
+    if rest:
+        raise GpuyardError(f"{rest[0].place}: a second document begins here.", "Keep only one.")
+    return first
+
+
+def _unlisted(documents: Iterable[Document]) -> Iterator[Document]:
+    for each in documents:
+        if each.at("kind").written.endswith("List") and isinstance(each.at("items").value, list):
+            yield from _unlisted(each.at("items").children.values())
+        else:
+            yield each

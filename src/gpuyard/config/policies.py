@@ -1,0 +1,121 @@
+"""Files of GpuPolicies and GpuPools."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from gpuyard.api import names
+from gpuyard.api.meta import Model
+from gpuyard.api.policy import PolicySpec
+from gpuyard.api.pool import PROVIDER_PARTS, PoolSpec
+from gpuyard.config.files import Document, Steps
+from gpuyard.config.layout_entries import entry_mistakes
+from gpuyard.config.validate import InvalidFileError, Remark, convert, remark
+from gpuyard.model import pool
+from gpuyard.model.policy import mistakes
+
+HEAD = {"apiVersion": names.API_VERSION, "kind": "GpuPolicy"}
+_NAME = re.compile(r"(?=.{,253}$)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*")
+_KUBECTL_COPY = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+class _Metadata(Model, frozen=True, kw_only=True):
+    name: str
+    labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
+    # What `kubectl get -o yaml` and kustomize add. It is read past, and never sent.
+    namespace: Any = None
+    uid: Any = None
+    resource_version: Any = None
+    generation: Any = None
+    creation_timestamp: Any = None
+    managed_fields: Any = None
+
+
+class _Object(Model, frozen=True, kw_only=True):
+    api_version: Literal["gpuyard.io/v1alpha1"]
+    metadata: _Metadata
+    status: Any = None
+
+
+class _Policy(_Object, frozen=True, kw_only=True):
+    kind: Literal["GpuPolicy"]
+    spec: PolicySpec = msgspec.field(default_factory=PolicySpec)
+
+
+class _Pool(_Object, frozen=True, kw_only=True):
+    kind: Literal["GpuPool"]
+    spec: PoolSpec
+
+
+def manifests(documents: Iterable[Document]) -> list[dict[str, Any]]:
+    """Checked, and ready to apply. Raises InvalidFileError with the mistakes of them all."""
+    found = []
+    places: dict[tuple[str, str], str] = {}
+    remarks: list[Remark] = []
+    for each in documents:
+        try:
+            typed = _typed(each)
+        except InvalidFileError as error:
+            remarks += error.remarks
+            continue
+        said = list(_pool_mistakes(typed) if isinstance(typed, _Pool) else _mistakes(typed))
+        if place := places.get(key := (typed.kind, typed.metadata.name)):
+            noun = typed.kind.removeprefix("Gpu").lower()
+            said.append((("metadata", "name"), f"the {noun} at {place} has the same name."))
+        remarks += [remark(each, path, message) for path, message in said]
+        places[key] = each.place
+        found.append(_manifest(typed.metadata, each.at("spec").value or {}) | {"kind": typed.kind})
+    if remarks:
+        raise InvalidFileError(remarks)
+    return found
+
+
+def _typed(document: Document) -> _Policy | _Pool:
+    kind = document.at("kind").value
+    if not isinstance(kind, str) or kind.lower() == "gpupolicy":
+        return convert(document, _Policy)
+    if kind.lower() == "gpupool":
+        return convert(document, _Pool)
+    message = (
+        f"apply takes GpuPolicy and GpuPool, not {kind!r}. `gpuyard import` reads NVIDIA's objects."
+    )
+    raise InvalidFileError([remark(document, ("kind",), message)])
+
+
+def _pool_mistakes(typed: _Pool) -> Iterator[tuple[Steps, str]]:
+    if message := pool.name_mistake(typed.metadata.name):
+        yield ("metadata", "name"), message
+    for mistake in pool.mistakes(typed.spec):
+        yield ("spec", *mistake.path), mistake.message
+    part = PROVIDER_PARTS.get(provider := typed.spec.provider)
+    needed = part and any(field.required for field in msgspec.structs.fields(part))
+    if needed and not getattr(typed.spec, provider):
+        yield ("spec", provider), "missing. It says which cluster the pool is in."
+
+
+def _mistakes(typed: _Policy) -> Iterator[tuple[Steps, str]]:
+    name = typed.metadata.name
+    if not _NAME.fullmatch(name):
+        yield ("metadata", "name"), "use lower-case letters and digits, joined by - or a dot."
+    for mistake in mistakes(typed.spec):
+        yield ("spec", *mistake.path), mistake.message
+    for layout, entries in typed.spec.mig.layouts.items():
+        for position, entry in enumerate(entries):
+            for key, message in entry_mistakes(entry):
+                yield ("spec", "mig", "layouts", layout, position, key), message
+
+
+def _manifest(metadata: _Metadata, spec: Mapping[str, Any]) -> dict[str, Any]:
+    """The spec stays as written: a default that is spelled out takes the field over from others."""
+    notes = {k: v for k, v in (metadata.annotations or {}).items() if k != _KUBECTL_COPY}
+    kept = {"name": metadata.name, "labels": metadata.labels, "annotations": notes}
+    return {**HEAD, "metadata": {k: v for k, v in kept.items() if v}, "spec": _filled(spec)}
+
+
+def _filled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _filled(each) for key, each in value.items() if each is not None}
+    return [_filled(each) for each in value] if isinstance(value, list) else value

@@ -1,0 +1,242 @@
+"""Documents as typed values, or every reason why they are not."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect as types
+
+from gpuyard.api.pool import DURATION
+from gpuyard.config.files import Document, Steps
+from gpuyard.errors import GpuyardError
+
+T = TypeVar("T")
+
+_MOST_SHOWN = 50
+_PATTERNS = {f"^{DURATION}$": "a duration such as 90s, 10m or 1h30m"}
+_INT64 = 2**63 - 1
+
+
+class Remark(msgspec.Struct, frozen=True, order=True):
+    """Something to say about one key of a file."""
+
+    file: str
+    line: int
+    key: str
+    message: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def __str__(self) -> str:
+        text = ": ".join(filter(None, [self.place, self.key, self.message]))
+        # Keys are users' text: they may neither start a line nor steer the terminal.
+        return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+class InvalidFileError(GpuyardError):
+    """All the mistakes that were found, one to a line."""
+
+    def __init__(self, remarks: Iterable[Remark]) -> None:
+        self.remarks = sorted(set(remarks))
+        lines = [str(each) for each in self.remarks[:_MOST_SHOWN]]
+        if len(self.remarks) > _MOST_SHOWN:
+            lines.append(f"and {len(self.remarks) - _MOST_SHOWN} more")
+        if len(lines) > 1:
+            lines.insert(0, f"{len(self.remarks)} mistakes:")
+        super().__init__("\n  ".join(lines))
+
+
+def remark(document: Document, path: Steps, message: str) -> Remark:
+    node = document.at(*path)
+    return Remark(node.file, node.line, dotted(path), message)
+
+
+def dotted(path: Steps) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return "".join(steps).removeprefix(".")
+
+
+def convert(document: Document, model: type[T], path: Steps = ()) -> T:
+    """What is at `path`. Raises InvalidFileError.
+
+    A key with no value counts as absent, as it does for kubectl.
+    """
+    checker = _Checker(document, _type_info(model))
+    value = checker.check(document.at(*path), checker.root, path)
+    if checker.remarks:
+        raise InvalidFileError(checker.remarks)
+    return msgspec.convert(value, model)
+
+
+_type_info: Callable[[Any], types.Type] = cache(types.type_info)
+
+
+class _Checker:
+    def __init__(self, document: Document, root: types.Type) -> None:
+        self.document = document
+        self.root = root
+        self.remarks: list[Remark] = []
+
+    def _refuse(self, path: Steps, message: str) -> None:
+        self.remarks.append(remark(self.document, path, message))
+
+    def check(self, node: Document, info: types.Type, path: Steps) -> Any:
+        """The value without its empty keys."""
+        choices = _choices(info)
+        match next((each for each in choices if _fits(node.value, each)), None):
+            case None:
+                self._refuse(path, _mismatch(node, choices))
+            case types.StructType() as struct:
+                return self._struct(node, struct, path)
+            case types.DictType(value_type=item):
+                return {k: self.check(v, item, (*path, k)) for k, v in node.children.items()}
+            case types.VarTupleType(item_type=item, min_length=least, max_length=most):
+                if len(node.value) < (least or 0):
+                    self._refuse(path, "the list is empty. Give it an entry.")
+                if most is not None and len(node.value) > most:
+                    self._refuse(path, f"give at most {most} entries.")
+                return [self.check(v, item, (*path, k)) for k, v in node.children.items()]
+            case types.IntType() if re.match(r"[-+]?0[0-9]", node.written):
+                self._refuse(path, f"YAML may read {node.written} as octal. Drop the leading 0.")
+        return node.value
+
+    def _struct(self, node: Document, struct: types.StructType, path: Steps) -> dict[str, Any]:
+        fields = {each.encode_name: each for each in struct.fields}
+        absent = [name for name in fields if node.at(name).value is None]
+        meant = set()
+        for key in (key for key in node.value if key not in fields):
+            if len(self.remarks) > _MOST_SHOWN:  # Advice is slow to find, and the list is cut.
+                self._refuse((*path, key), "unknown key.")
+                continue
+            near = nearest(key, fields)
+            homes = [dotted(each[:-1]) for each in _keys(self.root, ()) if each[-1] == key]
+            places = [f"under {each}" if each else "at the top" for each in homes]
+            if places and not (near and _folded(near) == _folded(key)):
+                advice = f"It belongs {' or '.join(places)}."
+            elif near:
+                advice = f"Did you mean {near}?"
+                meant.add(near)
+            else:
+                advice = f"The keys here are {', '.join(fields)}."
+            self._refuse((*path, key), f"unknown key. {advice}")
+        for name in absent:
+            if fields[name].required and name not in meant:
+                self._refuse(
+                    (*path, name), f"missing. Give {_wanted(_choices(fields[name].type))}."
+                )
+        return {
+            name: self.check(node.at(name), each.type, (*path, name))
+            for name, each in fields.items()
+            if name not in absent
+        }
+
+
+def _choices(info: types.Type) -> list[types.Type]:
+    match info:
+        case types.Metadata():
+            return _choices(info.type)
+        case types.UnionType():
+            return [choice for each in info.types for choice in _choices(each)]
+    return [info]
+
+
+def _keys(info: types.Type, path: Steps) -> Iterator[Steps]:
+    for each in _choices(info):
+        match each:
+            case types.StructType():
+                for field in each.fields:
+                    yield (*path, field.encode_name)
+                    yield from _keys(field.type, (*path, field.encode_name))
+            case types.DictType():
+                yield from _keys(each.value_type, (*path, "NAME"))
+            case types.VarTupleType():
+                yield from _keys(each.item_type, (*path, 0))
+
+
+def _fits(value: Any, info: types.Type) -> bool:
+    match info:
+        case types.StructType() | types.DictType():
+            return isinstance(value, dict)
+        case types.VarTupleType():
+            return isinstance(value, list)
+        case types.IntType():
+            least, most = _range(info)
+            return type(value) is int and least <= value <= most
+        case types.StrType():
+            return (
+                isinstance(value, str)
+                and (info.min_length or 0) <= len(value) <= (info.max_length or len(value))
+                and (not info.pattern or bool(re.fullmatch(info.pattern, value)))
+            )
+        case types.BoolType():
+            return isinstance(value, bool)
+        case types.LiteralType():
+            return value in info.values
+        case types.NoneType():
+            return value is None
+        case types.AnyType():
+            return True
+    raise TypeError(f"cannot check a value against {info}")
+
+
+def _range(info: types.IntType) -> tuple[int, int]:
+    return -_INT64 if info.ge is None else info.ge, _INT64 if info.le is None else info.le
+
+
+def _wanted(choices: Iterable[types.Type]) -> str:
+    words: list[str] = []
+    for info in choices:
+        match info:
+            case types.StructType() | types.DictType():
+                words.append("keys with values")
+            case types.VarTupleType():
+                words.append("a list")
+            case types.IntType():
+                least = "" if info.ge is None else f" from {info.ge}"
+                words.append(f"a whole number{least}{'' if info.le is None else f' to {info.le}'}")
+            case types.StrType(pattern=str(pattern)):
+                words.append(_PATTERNS.get(pattern, f"text that matches {pattern}"))
+            case types.StrType():
+                words.append(f"up to {info.max_length} characters" if info.max_length else "text")
+            case types.BoolType():
+                words += ["true", "false"]
+            case types.LiteralType():
+                words += map(str, info.values)
+    return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def _mismatch(node: Document, choices: list[types.Type]) -> str:
+    # Quotes make no number into text that must match a pattern.
+    kinds = {type(each) for each in choices if not getattr(each, "pattern", None)}
+    if (
+        isinstance(node.value, int | float)
+        and types.StrType in kinds
+        and types.IntType not in kinds
+    ):
+        read = str(node.value).lower() if isinstance(node.value, bool) else "a number"
+        return f'YAML reads {node.written} as {read}. Put it in quotes: "{node.written}".'
+    found = {dict: "keys with values", list: "a list", type(None): "nothing"}.get(
+        type(node.value), repr(node.written[:60]) if isinstance(node.value, str) else node.written
+    )
+    if types.IntType in kinds and isinstance(node.value, str) and node.value.isdecimal():
+        return f"give {_wanted(choices)}, not {found}. Write it in plain digits, with no quotes."
+    allowed = [
+        str(v) for each in choices if isinstance(each, types.LiteralType) for v in each.values
+    ]
+    near = nearest(node.written, allowed)
+    return f"give {_wanted(choices)}, not {found}.{f' Did you mean {near}?' if near else ''}"
+
+
+def nearest(word: str, words: Iterable[str]) -> str:
+    folded = {_folded(each): each for each in words}
+    close = difflib.get_close_matches(_folded(word[:100]), folded, n=1, cutoff=0.7)
+    return folded[close[0]] if close else ""
+
+
+def _folded(word: str) -> str:
+    return re.sub("[-_]", "", word.lower())

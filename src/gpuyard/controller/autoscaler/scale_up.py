@@ -1,0 +1,190 @@
+"""Orders nodes for the pods that no node will take, and tells those pods what is going on."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.api.driver import UPGRADE_TAINT
+from gpuyard.controller.autoscaler import nodes
+from gpuyard.controller.autoscaler.controller import Keeper
+from gpuyard.controller.autoscaler.state import Ledger
+from gpuyard.controller.mig.ondemand import Slices
+from gpuyard.controller.node.missing_agents import Agents
+from gpuyard.controller.state.informers import Cluster
+from gpuyard.kube import kinds
+from gpuyard.kube.objects import GpuPool, Node
+from gpuyard.kube.taints import taint_of
+from gpuyard.model.pods import Workload
+from gpuyard.planner.scaleup import Purchase, buy
+from gpuyard.planner.scheduling import Host, check, plan
+from gpuyard.runtime.workqueue import Loop
+from gpuyard.snapshot import own_pods, pools
+
+# Pods that come together are planned together: until it has been quiet for the first of these,
+# and no longer than the second.
+_QUIET_SECONDS, _BATCH_SECONDS = 0.4, 1.2
+# Back-offs and refusals run out with no event to say so.
+_LOOK_AGAIN_SECONDS = 3
+_SHUN_SECONDS = 3600
+_WARNINGS = (pools.BACKED_OFF, pools.STOPPED, pools.NOT_READY, own_pods.IMAGE_BROKEN)
+
+
+class Buyer:
+    def __init__(self, cluster: Cluster, slices: Slices, keeper: Keeper, agents: Agents) -> None:
+        self.loop = Loop("purchases", self._pass, workers=1)
+        self._cluster = cluster
+        self._slices = slices
+        self._keeper = keeper
+        self._agents = agents
+        self._worthy: set[str] = set()
+        self._batch: tuple[float, float] | None = None
+        # By pod: the groups whose empty node would not do for it, and until when.
+        self._shunned: dict[str, dict[str, float]] = {}
+        cluster.subscribe(kinds.POD, self._pod_changed)
+        keeper.listeners.append(lambda _: self.loop.add(""))
+
+    def is_wanted(self, node: Node, pool: str, group: str) -> bool:
+        """Whether a pod that waits could have this node, were it not leaving."""
+        host, kind = self._slices.host(node.metadata.name), pools.host_name(pool, group)
+        waiting = [p for p in self._waiting() if p.key in self._worthy and kind not in p.refused]
+        return bool(host and waiting and plan(waiting, [self._served(host)], time.time()).expected)
+
+    def _pod_changed(self, key: str) -> None:
+        pod = self._cluster.pods.get(key)
+        if pod and pools.is_worth_a_node(pod):
+            if key not in self._worthy:
+                now = time.monotonic()
+                self._batch = (self._batch[0] if self._batch else now, now)
+                self._worthy.add(key)
+                self.loop.add("")
+        else:
+            self._worthy.discard(key)
+            self._shunned.pop(key, None)
+
+    async def _pass(self, _: str) -> float | None:
+        if self._batch:
+            first, last = self._batch
+            due = min(first + _BATCH_SECONDS, last + _QUIET_SECONDS)
+            if (early := due - time.monotonic()) > 0:
+                return early
+            self._batch = None
+        ledgers = {name: account.ledger for name, account in self._keeper.accounts.items()}
+        # A pool that has not been read may have the very nodes on their way that we would buy.
+        if not ledgers or not all(ledger.ready for ledger in ledgers.values()):
+            return None
+        if not (broken := self._agents.broken_image()):
+            for ledger in ledgers.values():
+                self._keep_minimum(ledger)
+        if not self._worthy:
+            return _LOOK_AGAIN_SECONDS if broken else None
+        began = time.monotonic()
+        await self._buy(ledgers, broken)
+        await asyncio.sleep(time.monotonic() - began)
+        return _LOOK_AGAIN_SECONDS
+
+    def _keep_minimum(self, ledger: Ledger) -> None:
+        now = time.time()
+        if ledger.scales and (short := ledger.pool.spec.min - ledger.size) > 0:
+            found = pools.sources([ledger.view(now)], self._cluster.read_policies(), (), now)
+            if source := next((each for each in found if not each.closed), None):
+                self._order(ledger, source.group, short)
+
+    async def _buy(self, ledgers: Mapping[str, Ledger], broken: str) -> None:
+        wanting = [pod for pod in self._waiting() if pod.key in self._worthy]
+        for ledger in ledgers.values():
+            self._learn(ledger, wanting)
+        # In this order, a node that arrives or a pod that is bound meanwhile buys too little for a
+        # moment, and never too much.
+        now = time.time()
+        views = [ledger.view(now) for ledger in ledgers.values()]
+        absent = {name for ledger in ledgers.values() for name in ledger.absent()}
+        hosts = [self._served(h) for h in await self._slices.hosts() if h.name not in absent]
+        waiting, worthy = self._waiting(), set(self._worthy)
+        policies, daemons = self._cluster.read_policies(), self._cluster.daemon_sets.values()
+
+        def decide(usable: Sequence[Host]) -> Purchase:
+            sources = own_pods.close_pools(pools.sources(views, policies, daemons, now), broken)
+            return buy(waiting, usable, sources, now, worthy)
+
+        purchase = await self._slices.calculate(decide, hosts)
+        if _books(views) != _books(ledger.view(now) for ledger in ledgers.values()):
+            self.loop.add("")
+            return
+        for (pool, group), count in purchase.orders.items():
+            self._order(ledgers[pool], group, count)
+        self._announce(purchase)
+
+    def _served(self, host: Host) -> Host:
+        """The node as it will be once its agent serves again, if that is restarting or gone."""
+        cluster, name = self._cluster, host.name
+        if (node := cluster.nodes.get(name)) and (gpu_node := cluster.gpu_nodes.get(name)):
+            pods = (pod for pod in cluster.pods_on(name) if pod.counts)
+            host = own_pods.as_if_served(host, node, gpu_node.status, pods)
+        return _steady(host)
+
+    def _order(self, ledger: Ledger, group: str, count: int) -> None:
+        ledger.order(group, count, time.time())
+        self._keeper.loop.add(ledger.pool.metadata.name)
+
+    def _announce(self, purchase: Purchase) -> None:
+        tell = self._slices.tell
+        for key, (pool, _) in purchase.awaited.items():
+            tell(key, "Buying", f"A node of pool {pool} is on its way.", about=pool)
+        for key, (reason, message) in purchase.unhelped.items():
+            tell(key, reason, message, warning=reason in _WARNINGS)
+        for key, (reason, message) in purchase.passed_over.items():
+            if reason in _WARNINGS:
+                tell(key, reason, message, warning=True)
+
+    def _waiting(self) -> list[Workload]:
+        now, gone, found = time.time(), self._agents.gone(), []
+        for pod in self._slices.waiting(now):
+            shunned = {kind for kind, end in self._shunned.get(pod.key, {}).items() if end > now}
+            # No slice is cut on a node with no agent, and that is no refusal by the scheduler.
+            refused = (pod.refused - gone) | shunned
+            found.append(pod if refused == pod.refused else replace(pod, refused=refused))
+        return found
+
+    def _learn(self, ledger: Ledger, pods: list[Workload]) -> None:
+        """A pod that an empty node would not do for gets no more of the same."""
+        for kind, empty in self._empty_nodes(ledger).items():
+            newest, there = max(empty, key=nodes.arrival_of), {n.metadata.name for n in empty}
+            host, arrived = self._slices.host(newest.metadata.name), nodes.arrival_of(newest)
+            for pod in (each for each in pods if kind not in each.refused):
+                # A node that came while the pod waited is what the next one would be.
+                unfit = host and pod.created <= arrived and check(pod, _steady(host))
+                if unfit or pod.refused & there:
+                    self._shunned.setdefault(pod.key, {})[kind] = time.time() + _SHUN_SECONDS
+
+    def _empty_nodes(self, ledger: Ledger) -> dict[str, list[Node]]:
+        """By the name of their group's future nodes. One that is out of order is no example."""
+        found: dict[str, list[Node]] = {}
+        for group, _, node in ledger.members():
+            if not node or not nodes.has_arrived(node) or node.spec.unschedulable:
+                continue
+            if taint_of(node, UPGRADE_TAINT):
+                continue
+            name = node.metadata.name
+            sound = not nodes.lacking(node, self._cluster.gpu_nodes.get(name))
+            if sound and not nodes.work_among(self._cluster.pods_on(name)):
+                found.setdefault(pools.host_name(ledger.pool.metadata.name, group), []).append(node)
+        return found
+
+
+def _steady(host: Host) -> Host:
+    """Without the taints that go again in a moment, or as soon as a pod wants the node."""
+    passing = ((names.STOPPING_TAINT, ""), (names.LEAVING_TAINT, nodes.IDLE))
+    taints = tuple(taint for taint in host.taints if (taint.key, taint.value) not in passing)
+    return host if taints == host.taints else replace(host, taints=taints)
+
+
+def _books(views: Iterable[GpuPool]) -> list[object]:
+    """What an order rests on, and must not have changed while it was planned."""
+    return [
+        (pool.spec, pool.status.failed_boots, group.name, group.size, group.retry_at)
+        for pool in views
+        for group in pool.status.groups
+    ]

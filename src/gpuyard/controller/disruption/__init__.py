@@ -1,0 +1,1 @@
+"""Takes nodes and pods out of service."""

@@ -1,0 +1,1 @@
+"""Controllers that react to GPU faults across the cluster."""

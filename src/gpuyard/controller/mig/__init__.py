@@ -1,0 +1,1 @@
+"""Partitions GPUs on demand, and asks for the eviction of pods that block a MIG layout."""

@@ -1,0 +1,1 @@
+"""Controllers for single Nodes and GpuNodes whose agent cannot act for itself."""

@@ -1,0 +1,1 @@
+"""Placeholder pods, which hold free devices while an agent withdraws them."""

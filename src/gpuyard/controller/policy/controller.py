@@ -1,0 +1,80 @@
+"""Writes each GpuPolicy's status, and tells of its changes in Events."""
+
+import time
+
+from msgspec.structs import replace
+
+from gpuyard.api.gpunode import READY
+from gpuyard.api.meta import stamped, timestamp
+from gpuyard.api.policy import PolicyStatus
+from gpuyard.controller.policy.status import APPLYING, Standing, standings, summarize
+from gpuyard.controller.state.informers import Cluster
+from gpuyard.kube import kinds
+from gpuyard.kube.objects import GpuPolicy
+from gpuyard.runtime.workqueue import Loop
+
+# A thousand nodes that take up an edit together make a few sums and writes, not a thousand.
+_SPACING_SECONDS = 0.5
+
+
+class Policies:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._loop = Loop("policies", self._reconcile)
+        self._by_node: dict[str, dict[str, Standing]] = {}
+        self._by_policy: dict[str, dict[str, Standing]] = {}
+        self._next_at: dict[str, float] = {}
+        cluster.subscribe_by_node(self._node_changed, kinds.NODE, kinds.GPU_NODE, kinds.GPU_POLICY)
+        cluster.subscribe(kinds.GPU_POLICY, self._loop.add)
+
+    async def run(self) -> None:
+        await self._loop.run()
+
+    def _node_changed(self, name: str) -> None:
+        node, gpu_node = self._cluster.nodes.get(name), self._cluster.gpu_nodes.get(name)
+        old, new = self._by_node.pop(name, {}), {}
+        if node and gpu_node:
+            choice = self._cluster.policy_of(name)
+            new = self._by_node[name] = standings(choice, node.metadata.labels, gpu_node.status)
+        for policy in old.keys() - new.keys():
+            del self._by_policy[policy][name]
+            if not self._by_policy[policy]:
+                del self._by_policy[policy]
+            self._loop.add(policy)
+        for policy, standing in new.items() - old.items():
+            self._by_policy.setdefault(policy, {})[name] = standing
+            self._loop.add(policy)
+
+    async def _reconcile(self, name: str) -> float | None:
+        if not (policy := self._cluster.policies.get(name)):
+            self._next_at.pop(name, None)
+            return None
+        if (early := self._next_at.get(name, 0) - time.monotonic()) > 0:
+            return early
+        self._next_at[name] = time.monotonic() + _SPACING_SECONDS
+        status = summarize(policy.read(), self._by_policy.get(name, {}))
+        now = timestamp()
+        conditions = stamped(
+            status.conditions, policy.status.conditions, now, policy.metadata.generation
+        )
+        if (status := replace(status, conditions=conditions)) != policy.status:
+            await self._write(policy, status)
+            await self._announce(policy, status)
+        return None
+
+    async def _write(self, policy: GpuPolicy, status: PolicyStatus) -> None:
+        patch = {
+            "metadata": {"resourceVersion": policy.metadata.resource_version},
+            # Spelled out, because encoding the whole would leave out a count of zero.
+            "status": {field: getattr(status, field) for field in status.__struct_fields__},
+        }
+        name = policy.metadata.name
+        await self._cluster.client.patch(kinds.GPU_POLICY, name, patch, subresource="status")
+
+    async def _announce(self, policy: GpuPolicy, status: PolicyStatus) -> None:
+        known = {(each.reason, each.observed_generation) for each in policy.status.conditions}
+        for each in status.conditions:
+            if each.reason != APPLYING and (each.reason, each.observed_generation) not in known:
+                well = each.type == READY and each.status == "True"
+                reason = each.reason if each.type == READY else each.type
+                await self._cluster.record(policy, reason, each.message, warning=not well)

@@ -1,0 +1,1 @@
+"""The cluster state that the controllers share: informers, indexes and nominations."""

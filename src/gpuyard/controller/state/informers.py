@@ -1,0 +1,168 @@
+"""What all controllers share: the client, and one cached view of the cluster."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpuyard.api import names
+from gpuyard.controller.state.index import Index
+from gpuyard.kube import events, kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.informer import Cache
+from gpuyard.kube.kinds import Kind
+from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, Node, Pod, Reference
+from gpuyard.model.policy import Choice, Policy, choose
+from gpuyard.snapshot import pods
+from gpuyard.snapshot.pools import DaemonSet
+
+log = logging.getLogger(__name__)
+
+Callback = Callable[[str], None]
+Subject = Node | GpuNode | GpuPolicy | GpuPool | Pod
+
+_KINDS = {
+    Node: kinds.NODE,
+    GpuNode: kinds.GPU_NODE,
+    GpuPolicy: kinds.GPU_POLICY,
+    GpuPool: kinds.GPU_POOL,
+    pods.Pod: kinds.POD,
+}
+_REPEAT_EVENTS_SECONDS = 600
+
+
+class Cluster:
+    """`image` is gpuyard's own, and `pull_secrets` are for it. Nodes are given by name."""
+
+    def __init__(self, client: Client, image: str, pull_secrets: Sequence[str] = ()) -> None:
+        self.client = client
+        self.image = image
+        self.pull_secrets = pull_secrets
+        self.nodes = Cache(client, kinds.NODE, Node, on_change=self._node_changed)
+        self.gpu_nodes = Cache(client, kinds.GPU_NODE, GpuNode, on_change=self._gpu_node_changed)
+        self.policies = Cache(client, kinds.GPU_POLICY, GpuPolicy, on_change=self._policy_changed)
+        self.pods = Cache(client, kinds.POD, pods.Pod, on_change=self._pod_changed)
+        self.pools = Cache(client, kinds.GPU_POOL, GpuPool, on_change=self._pool_changed)
+        self.daemon_sets = Cache(client, kinds.DAEMON_SET, DaemonSet)
+        self._caches: dict[Kind, Cache[Any]] = {
+            kinds.NODE: self.nodes,
+            kinds.GPU_NODE: self.gpu_nodes,
+            kinds.GPU_POLICY: self.policies,
+            kinds.POD: self.pods,
+            kinds.GPU_POOL: self.pools,
+            kinds.DAEMON_SET: self.daemon_sets,
+        }
+        self._by_key: defaultdict[Kind, list[Callback]] = defaultdict(list)
+        self._by_node: defaultdict[Kind, list[Callback]] = defaultdict(list)
+        self._pods_by_node = Index()
+        self._read_policies: dict[str, Policy] = {}
+        self._choices: dict[str, Choice] = {}
+        self._recorded: OrderedDict[tuple[object, ...], float] = OrderedDict()
+
+    async def run(self) -> None:
+        """Keeps the caches current until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            for cache in self._caches.values():
+                tasks.create_task(cache.run())
+
+    async def synced(self) -> None:
+        """Returns once every cache is complete. Until then, an absence means nothing."""
+        for cache in self._caches.values():
+            await cache.synced.wait()
+
+    def subscribe(self, kind: Kind, callback: Callback) -> None:
+        """Passes on the key of each object there is, then of each that comes, changes or goes."""
+        callback = _guarded(callback)
+        self._by_key[kind].append(callback)
+        for each in self._caches[kind].values():
+            callback(each.key if kind == kinds.POD else each.metadata.name)
+
+    def subscribe_by_node(self, callback: Callback, *about: Kind) -> None:
+        """Passes on each node's name, and again when its own object of such a kind changes.
+
+        A node's own are its Node, its GpuNode, the pods on it, and the choice of its policy.
+        """
+        callback = _guarded(callback)
+        for kind in about:
+            self._by_node[kind].append(callback)
+        for node in self.nodes.values():
+            callback(node.metadata.name)
+
+    def pods_on(self, node: str) -> list[pods.Pod]:
+        """Those bound to it, finished or not."""
+        return [pod for key in self._pods_by_node.members(node) if (pod := self.pods.get(key))]
+
+    def policy_of(self, node: str) -> Choice:
+        return self._choices.get(node, Choice())
+
+    def read_policies(self) -> list[Policy]:
+        return list(self._read_policies.values())
+
+    async def record(
+        self, subject: Subject, reason: str, message: str, *, warning: bool = False
+    ) -> None:
+        """Logs and adds an Event, unless it is the same as one of the last ten minutes."""
+        kind, meta, now = _KINDS[type(subject)], subject.metadata, time.monotonic()
+        while self._recorded and next(iter(self._recorded.values())) < now:
+            self._recorded.popitem(last=False)
+        if (said := (meta.uid, meta.generation, reason, message)) in self._recorded:
+            return
+        self._recorded[said] = now + _REPEAT_EVENTS_SECONDS
+        level = logging.WARNING if warning else logging.INFO
+        log.log(level, "%s %s: %s: %s", kind.kind, meta.name, reason, message)
+        involved = Reference(kind.api_version, kind.kind, meta.name, meta.uid, meta.namespace)
+        await events.record(
+            self.client, involved, reason, message, warning=warning, source=names.CONTROLLER
+        )
+
+    def _node_changed(self, name: str) -> None:
+        self._choose(name)
+        self._tell(kinds.NODE, name, {name})
+
+    def _gpu_node_changed(self, name: str) -> None:
+        self._tell(kinds.GPU_NODE, name, {name})
+
+    def _pool_changed(self, name: str) -> None:
+        self._tell(kinds.GPU_POOL, name, set())
+
+    def _pod_changed(self, key: str) -> None:
+        pod = self.pods.get(key)
+        self._tell(kinds.POD, key, self._pods_by_node.put(key, pod.spec.node_name if pod else ""))
+
+    def _policy_changed(self, name: str) -> None:
+        old = self._read_policies.pop(name, None)
+        if policy := self.policies.get(name):
+            self._read_policies[name] = policy.read()
+        if old != self._read_policies.get(name):
+            for node in list(self._choices):
+                self._choose(node)
+        self._tell(kinds.GPU_POLICY, name, set())
+
+    def _choose(self, name: str) -> None:
+        old = self._choices.pop(name, Choice())
+        if node := self.nodes.get(name):
+            self._choices[name] = choose(self._read_policies.values(), node.metadata.labels)
+        if old != self.policy_of(name):
+            for callback in self._by_node[kinds.GPU_POLICY]:
+                callback(name)
+
+    def _tell(self, kind: Kind, key: str, nodes: set[str]) -> None:
+        for callback in self._by_key[kind]:
+            callback(key)
+        for callback in self._by_node[kind]:
+            for node in nodes:
+                callback(node)
+
+
+def _guarded(callback: Callback) -> Callback:
+    """Subscribers run in the watch's task, where an exception would end the whole controller."""
+
+    def call(key: str) -> None:
+        try:
+            callback(key)
+        except Exception:
+            log.exception("Handling a change of %s failed", key)
+
+    return call

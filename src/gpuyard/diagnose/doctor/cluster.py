@@ -1,0 +1,210 @@
+"""The checks of a cluster. They change nothing."""
+
+from collections.abc import Iterator
+
+from gpuyard import __version__
+from gpuyard.api import gpunode, names
+from gpuyard.api.driver import DRIVER_ROLLOUT
+from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
+from gpuyard.diagnose import cluster_view, gpunodes
+from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.doctor import admission, findings, pools, runtime, runtime_class
+from gpuyard.diagnose.doctor.findings import Check, Finding
+from gpuyard.diagnose.gpunodes import NodeReport
+from gpuyard.diagnose.pods import Pod
+from gpuyard.diagnose.why import pending
+from gpuyard.kube.client import Client
+from gpuyard.snapshot import own_pods
+
+# Each takes a pass over all the nodes.
+_MOST_EXPLAINED = 20
+# Waiting is what these call for.
+_IN_ORDER = (
+    "AllTaken",
+    "Slicing",
+    "Draining",
+    "SchedulingGated",
+    "GpuWaiting",
+    "LayoutInProgress",
+    "Buying",
+    "NodeArriving",
+    "PoolFull",
+    "LeftToAutoscaler",
+)
+
+
+async def examine(client: Client) -> list[Check]:
+    try:
+        now = await cluster_view.read(client, with_failed=True)
+        return examine_scene(now, await runtime_class.read(client))
+    except gpunodes.NotInstalled as error:
+        return findings.checks(
+            {"Agents": [Finding("NotInstalled", error.message, error.next_step)]}
+        )
+
+
+def examine_scene(
+    now: Scene, nvidia_class: runtime_class.RuntimeClass | None = None
+) -> list[Check]:
+    nodes = [node for node in now.nodes if not node.has_no_gpu]
+    # What a silent agent last said may no longer be so.
+    heard = [node for node in nodes if not node.stale]
+    return findings.checks(
+        {
+            "Agents": _agents(nodes, now.broken_image),
+            "Controller": [] if now.controller_ready else [_NO_CONTROLLER],
+            "Driver": (found for node in heard for found in _driver(node)),
+            "Device plugins": (found for node in heard for found in _plugin(node)),
+            "Container runtime": (
+                found
+                for node in nodes
+                for found in runtime.examine(
+                    node.status.host, node.name, requested=node.status.requested_injection
+                )
+            ),
+            "RuntimeClass": runtime_class.examine(nvidia_class, now),
+            "GPUs": (found for node in heard for found in _gpus(node)),
+            "Policies and layouts": [
+                *_policies(now),
+                *(found for node in heard for found in _layout(node, now)),
+            ],
+            "Pools": pools.examine(now),
+            "Pods": [*_forgetful_pods(now), *_waiting_pods(now), *admission.examine(now)],
+        }
+    )
+
+
+_NO_NODES = Finding(
+    "NoGpuNodes",
+    "No node has an NVIDIA GPU.",
+    "Add one, unless a pool has scaled to zero.",
+    (),
+    False,
+)
+_NO_CONTROLLER = Finding(
+    "ControllerDown",
+    "No controller is ready, so pools, drivers and layouts in use stay as they are.",
+    f"See `kubectl -n {names.NAMESPACE} describe deployment {names.CONTROLLER}`.",
+)
+
+
+def _agents(nodes: list[NodeReport], broken_image: str) -> Iterator[Finding]:
+    if broken_image:
+        message = f"{broken_image} Older pods go on serving, and pools buy no node."
+        yield Finding(own_pods.IMAGE_BROKEN, message, own_pods.ROLL_BACK)
+    if not nodes:
+        yield _NO_NODES
+    for node in nodes:
+        yield from _agent(node)
+
+
+def _agent(node: NodeReport) -> Iterator[Finding]:
+    here, ready, version = (node.name,), node.failing(gpunode.READY), node.status.agent_version
+    if node.down:
+        yield Finding("NodeDown", "The node is not Ready.", "See `kubectl describe node`.", here)
+    elif ready and ready.reason == "KubeletUnreachable":
+        yield Finding(ready.reason, ready.message, where=here)
+    elif node.stale:
+        state = "Its agent is not ready" if node.agent else "No agent runs there"
+        if node.agent and (cause := own_pods.failure(node.agent)):
+            state = f"Its agent cannot start ({cause})"
+        message = f"{state}, so new pods may get no GPU."
+        yield Finding("AgentNotReady", message, node.agent_fix, here)
+    elif version and version != __version__:
+        message = f"The agent is version {version}, and this command {__version__}."
+        yield Finding("VersionSkew", message, "Upgrade the older one.", here, problem=False)
+
+
+def _driver(node: NodeReport) -> Iterator[Finding]:
+    here, driver = (node.name,), node.failing(gpunode.DRIVER_READY)
+    if rollout := node.failing(DRIVER_ROLLOUT):
+        yield Finding(rollout.reason, rollout.message, where=here, problem=False)
+    if node.spec.maintenance:
+        end = gpunodes.end_maintenance("NODE")
+        yield Finding(gpunodes.MAINTENANCE, gpunodes.IN_MAINTENANCE, end, here, problem=False)
+    elif driver and driver.reason != OTHER_PLUGIN:
+        yield Finding(driver.reason, driver.message, "", here, not node.spec.release_driver)
+    elif node.status.host.secure_boot:
+        yield findings.secure_boot(node.name)
+
+
+def _plugin(node: NodeReport) -> Iterator[Finding]:
+    if (driver := node.failing(gpunode.DRIVER_READY)) and driver.reason == OTHER_PLUGIN:
+        yield Finding(OTHER_PLUGIN, driver.message, where=(node.name,))
+
+
+def _gpus(node: NodeReport) -> Iterator[Finding]:
+    here, driver = (node.name,), node.failing(gpunode.DRIVER_READY)
+    # A layout has a check of its own, and may ask for no slices.
+    unowned = not node.status.layout
+    for gpu in node.status.gpus:
+        name = gpunodes.gpu_name(gpu)
+        if gpu.reason == "Excluded":
+            continue
+        if gpu.state == "Unusable" and not (driver and driver.reason == gpu.reason):
+            yield Finding(gpu.reason, gpu.message, "", here, gpu.reason != QUARANTINED)
+        elif gpu.reason in ("FabricNotReady", "FabricStarting"):
+            yield Finding(gpu.reason, gpu.message, "", here, problem=False)
+        elif gpu.fault:
+            message = f"A slice of {name} is withheld after {gpu.fault}."
+            yield Finding(gpu.fault, message, "It is tested again once it is idle.", here)
+        elif gpu.mig == "on" and unowned and not any(i.slices for i in gpu.instances):
+            yield findings.no_slices(name, node.name)
+
+
+def _policies(now: Scene) -> Iterator[Finding]:
+    for name, policy in now.policies.items():
+        if mistake := policy.read().mistake:
+            yield Finding("InvalidPolicy", mistake, "Correct it and apply it again.", (name,))
+        elif any(each.reason == "NoNodes" for each in policy.status.conditions):
+            message = "The policy applies to no node."
+            yield Finding("NoNodes", message, "Check its selector and priority.", (name,), False)
+
+
+def _layout(node: NodeReport, now: Scene) -> Iterator[Finding]:
+    here, layout = (node.name,), node.status.layout
+    applied = node.condition(gpunode.POLICY_APPLIED)
+    if applied and (applied.status == "False" or applied.reason == "Tied"):
+        yield Finding(f"Policy{applied.reason}", applied.message, where=here)
+    own, label = now.policy(node).mig.layout, node.node.metadata.labels.get(names.LAYOUT_LABEL)
+    if own and label and label != own:
+        yield Finding(
+            "LayoutOverridden",
+            f"The label {names.LAYOUT_LABEL}={label} overrides the policy's layout, {own}.",
+            f"To follow the policy: `kubectl label node NODE {names.LAYOUT_LABEL}-`.",
+            here,
+        )
+    if layout and layout.state != "success":
+        message = f"The layout {layout.name} is in the state {layout.state}. {layout.message}"
+        needs_reboot = any(gpu.mig.startswith("pending") for gpu in node.status.gpus)
+        stuck = layout.state == "failed" or (layout.state == "pending" and needs_reboot)
+        yield Finding(f"Layout{layout.state.title()}", message.rstrip(), "", here, stuck)
+
+
+def _forgetful_pods(now: Scene) -> Iterator[Finding]:
+    for pod in (pod for pods in now.pods.values() for pod in pods):
+        if sign := pod.forgotten_gpu:
+            yield Finding(
+                "NoGpuRequested",
+                f"It {sign} but asks for no GPU, so it is given none.",
+                f"If it needs one, add `{names.GPU_RESOURCE}: 1` to its resources.limits.",
+                (pod.key,),
+            )
+
+
+def _waiting_pods(now: Scene) -> Iterator[Finding]:
+    """Pods of one owner are alike, so one is explained for all."""
+    alike: dict[str, list[str]] = {}
+    first: dict[str, Pod] = {}
+    for pod in now.pods.get("", ()):
+        if pod.asks_for_gpus and not pod.metadata.deletion_timestamp:
+            owner = next((each.uid for each in pod.metadata.owner_references), pod.key)
+            alike.setdefault(owner, []).append(pod.key)
+            first.setdefault(owner, pod)
+    owners = list(alike)
+    for owner in owners[:_MOST_EXPLAINED]:
+        answer = pending.explain(first[owner], now)
+        problem = answer.reason not in _IN_ORDER
+        yield Finding(answer.reason, answer.cause, answer.fix, tuple(alike[owner]), problem)
+    if rest := tuple(key for owner in owners[_MOST_EXPLAINED:] for key in alike[owner]):
+        yield Finding("Waiting", "These wait for GPUs too.", "Run `gpuyard why POD`.", rest, False)

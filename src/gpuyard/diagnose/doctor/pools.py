@@ -1,0 +1,34 @@
+"""The checks of node pools."""
+
+from collections.abc import Iterator
+
+from gpuyard.api import names
+from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.doctor.findings import Finding
+from gpuyard.kube.objects import GpuPool
+from gpuyard.snapshot.pools import LEFT_TO_AUTOSCALER
+
+
+def examine(now: Scene) -> Iterator[Finding]:
+    for pool in now.pools:
+        yield from _pool(pool, now)
+    known = {pool.metadata.name for pool in now.pools}
+    for node in now.nodes:
+        if (name := node.node.metadata.labels.get(names.POOL_LABEL)) and name not in known:
+            yield Finding(
+                "PoolGone",
+                f"Its pool {name} has no GpuPool, so gpuyard never removes the machine.",
+                f"Run `gpuyard pool create {name}` or `pool delete` with the flags that made it.",
+                (node.name,),
+            )
+
+
+def _pool(pool: GpuPool, now: Scene) -> Iterator[Finding]:
+    """A group that is closed is no problem while another of the pool is open."""
+    here = (pool.metadata.name,)
+    closed = [source.closed for source in now.sources if source.pool == pool.metadata.name]
+    for each in closed:
+        if each and each.reason != LEFT_TO_AUTOSCALER:
+            yield Finding(each.reason, each.message, "", here, all(closed))
+    for node, reason in pool.status.kept.items():
+        yield Finding("NodeKept", f"It runs no GPU pod, and is kept: {reason}", "", (node,), False)

@@ -1,0 +1,57 @@
+"""The check that each GPU node's runtime has the handler of the RuntimeClass `nvidia`."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec import field
+
+from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.doctor.findings import Finding
+from gpuyard.install.manifests import RUNTIME_CLASS
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import Forbidden, NotFound
+from gpuyard.kube.objects import Slim
+
+
+class Scheduling(Slim, frozen=True):
+    """The nodes to which a RuntimeClass confines its pods."""
+
+    node_selector: dict[str, str] = field(default_factory=dict)
+
+
+class RuntimeClass(Slim, frozen=True):
+    """The fields of a RuntimeClass that decide where its pods can start."""
+
+    handler: str = ""
+    scheduling: Scheduling = Scheduling()
+
+
+async def read(client: Client) -> RuntimeClass | None:
+    """None if there is no such class, or if this account may not see it."""
+    with suppress(NotFound, Forbidden):
+        return await client.get(kinds.RUNTIME_CLASS, RUNTIME_CLASS, RuntimeClass)
+    return None
+
+
+def examine(runtime_class: RuntimeClass | None, now: Scene) -> Iterator[Finding]:
+    """A missing handler is a problem once any pod names the class, and a note until then."""
+    if runtime_class is None:
+        return
+    handler, selector = runtime_class.handler, runtime_class.scheduling.node_selector
+    pods = (pod for pods in now.pods.values() for pod in pods)
+    in_use = any(pod.spec.runtime_class_name == RUNTIME_CLASS for pod in pods)
+    for node in now.nodes:
+        handlers = node.status.host.runtime.handlers
+        selected = selector.items() <= node.node.metadata.labels.items()
+        if selected and handlers and handler not in handlers:
+            yield Finding(
+                "RuntimeHandlerMissing",
+                f"The RuntimeClass {RUNTIME_CLASS} has the handler {handler}, and the node's "
+                f"runtime is set up only for {', '.join(handlers)}. Pods that name the class may "
+                "not start there.",
+                "Drop runtimeClassName from those pods, which do not need it. Or delete the class "
+                "and create your own, with a handler that every GPU node has: gpuyard keeps that.",
+                (node.name,),
+                problem=in_use,
+            )

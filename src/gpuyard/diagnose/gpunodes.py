@@ -1,0 +1,156 @@
+"""Every GPU node as its agent reports it, and whether that report can be believed."""
+
+import asyncio
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from gpuyard.api import gpunode, names
+from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus
+from gpuyard.api.meta import Condition, find
+from gpuyard.diagnose.pods import Pod
+from gpuyard.errors import GpuyardError
+from gpuyard.install.labels import NAME_LABEL
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import NotFound
+from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.model.report_checks import vetted
+from gpuyard.snapshot.own_pods import ROLL_BACK, absence, failure, serving
+
+SEE_AGENTS = f"See `kubectl -n {names.NAMESPACE} get pods -o wide`, and the agent's log."
+MAINTENANCE = "Maintenance"
+IN_MAINTENANCE = "Its GPUs are withdrawn for maintenance: its GpuNode has spec.maintenance set."
+
+
+class NodeReport(Struct, frozen=True, kw_only=True):
+    """`stale` says why `status` may be out of date, and is empty while its agent keeps it up."""
+
+    node: Node
+    agent: Pod | None = None
+    spec: GpuNodeSpec = GpuNodeSpec()
+    status: GpuNodeStatus = GpuNodeStatus()
+
+    @property
+    def name(self) -> str:
+        return self.node.metadata.name
+
+    @property
+    def simulated(self) -> bool:
+        return self.node.metadata.labels.get(names.SIMULATED_LABEL) == "true"
+
+    @property
+    def has_no_gpu(self) -> bool:
+        return names.NO_GPU_LABEL in self.node.metadata.labels
+
+    @property
+    def unreported(self) -> bool:
+        """No agent has said yet whether it has GPUs."""
+        return not self.status.gpus and not self.has_no_gpu
+
+    @property
+    def down(self) -> bool:
+        return not self.node.status.ready
+
+    @property
+    def stale(self) -> str:
+        if self.down:
+            return "the node is not Ready"
+        if (why := absence(self.agent)) or not self.agent:
+            return why
+        # An agent that reports a broken driver is rightly unready, and still at work.
+        if self.agent.ready or self.failing(gpunode.DRIVER_READY):
+            return ""
+        return f"its agent {self.agent.metadata.name} is not ready"
+
+    @property
+    def agent_fix(self) -> str:
+        """The next step for an agent that is not at work."""
+        return f"{SEE_AGENTS} {ROLL_BACK}" if self.agent and failure(self.agent) else SEE_AGENTS
+
+    def condition(self, type: str) -> Condition | None:
+        return find(self.status.conditions, type)
+
+    def failing(self, type: str) -> Condition | None:
+        found = self.condition(type)
+        return found if found and found.status == "False" else None
+
+    def holders(self, gpu: GpuStatus) -> list[str]:
+        """The pods on a card, or on any slice of it."""
+        return sorted(
+            {pod for uuid, _ in devices(gpu) for pod in self.status.holders.get(uuid, ())}
+        )
+
+
+def devices(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
+    """The UUID of the card and of each slice, with the slice's name."""
+    yield gpu.uuid, ""
+    for instance in sorted(gpu.instances, key=lambda each: each.start):
+        yield from ((each.uuid, each.name) for each in instance.slices)
+
+
+def end_maintenance(node: str) -> str:
+    patch = '{"spec":{"maintenance":null}}'
+    return f"When that is over: `kubectl patch gpunode {node} --type merge -p '{patch}'`."
+
+
+def gpu_name(gpu: GpuStatus) -> str:
+    return f"GPU {gpu.address if gpu.index is None else gpu.index}"
+
+
+async def read(
+    client: Client, only: Sequence[str] = (), *, cached: bool = False
+) -> list[NodeReport]:
+    """By name: the nodes that have GPUs or have yet to be looked at, or those in `only`."""
+    reports = await read_all(client, cached=cached)
+    by_name = {each.name: each for each in reports}
+    for name in only:
+        if name not in by_name:
+            raise GpuyardError(f"The cluster has no node {name!r}.", _suggest(name, by_name))
+    if only:
+        return [by_name[name] for name in dict.fromkeys(only)]
+    return [each for each in reports if not each.has_no_gpu]
+
+
+async def read_all(client: Client, *, cached: bool = False) -> list[NodeReport]:
+    """Every node, from three lists however many there are. `cached` GpuNodes are only to show."""
+    nodes, gpu_nodes, agents = await asyncio.gather(
+        client.list(kinds.NODE, Node), _gpu_nodes(client, cached), own_pods(client, names.AGENT)
+    )
+    agents_on = defaultdict(list)
+    for pod in agents:
+        agents_on[pod.spec.node_name].append(pod)
+    reports = []
+    for node in sorted(nodes, key=lambda each: each.metadata.name):
+        own = gpu_nodes.get(node.metadata.name, GpuNode())
+        agent = serving(agents_on[node.metadata.name])
+        reports.append(NodeReport(node=node, agent=agent, spec=own.spec, status=vetted(own.status)))
+    return reports
+
+
+async def own_pods(client: Client, component: str) -> list[Pod]:
+    labels = f"{NAME_LABEL}={component}"
+    return await client.list(kinds.POD, Pod, namespace=names.NAMESPACE, labels=labels)
+
+
+class NotInstalled(GpuyardError):
+    def __init__(self) -> None:
+        super().__init__(
+            "gpuyard is not installed on this cluster.",
+            "Check the context, or run `gpuyard install`.",
+        )
+
+
+async def _gpu_nodes(client: Client, cached: bool) -> dict[str, GpuNode]:
+    try:
+        found = await client.list(kinds.GPU_NODE, GpuNode, cached=cached)
+    except NotFound:
+        raise NotInstalled from None
+    return {each.metadata.name: each for each in found}
+
+
+def _suggest(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean {near[0]}?" if near else "`gpuyard status` lists the GPU nodes."

@@ -1,0 +1,212 @@
+"""The use of each GPU, slice and pod, from the agents' metrics by way of the API server.
+
+The API server's proxy carries no token, so the metrics give each pod's UID and the API its name.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
+
+from gpuyard.api import names
+from gpuyard.diagnose.gpunodes import NodeReport
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import Forbidden
+from gpuyard.kube.objects import MetadataOnly
+
+_ANSWER_SECONDS = 3
+# Fewer than the client has connections, or a deadline would run while its request is queued.
+_AT_ONCE = 64
+# An agent that nobody watches reads its cards once a minute, and one that is watched every 2 s.
+_FRESH_SECONDS = 4
+
+_UTILIZATION = "DCGM_FI_DEV_GPU_UTIL"
+_ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
+_USED = "DCGM_FI_DEV_FB_USED"
+_FREE = "DCGM_FI_DEV_FB_FREE"
+_POWER = "DCGM_FI_DEV_POWER_USAGE"
+_TEMPERATURE = "DCGM_FI_DEV_GPU_TEMP"
+_HEALTHY = "gpuyard_gpu_healthy"
+_SAMPLED = "gpuyard_sample_timestamp_seconds"
+_POD_MEMORY = "gpuyard_pod_memory_bytes"
+_IDLE_SINCE = "gpuyard_pod_idle_since_timestamp_seconds"
+_OF_DEVICES = (_UTILIZATION, _ACTIVE, _USED, _FREE, _POWER, _TEMPERATURE, _HEALTHY, _SAMPLED)
+_OF_PODS = ("gpuyard_pod_devices", _POD_MEMORY, _IDLE_SINCE)
+
+
+class PodUse(Struct, frozen=True, kw_only=True, rename="camel"):
+    """One pod's use of a device. `idle_seconds` is None unless the pod is idle.
+
+    `pod` is `namespace/name`, or the UID if the API does not name the pod to this account. It is
+    empty for processes outside any pod.
+    """
+
+    pod: str
+    memory_mib: int | None
+    idle_seconds: int | None
+
+
+class DeviceUse(Struct, frozen=True, kw_only=True, rename="camel"):
+    """A card or, with a `profile`, a MIG instance of it. What the card does not tell is None."""
+
+    gpu: int
+    uuid: str
+    profile: str
+    instance: int | None
+    healthy: bool
+    percent: int | None
+    memory_used_mib: int | None
+    memory_mib: int | None
+    watts: int | None
+    celsius: int | None
+    sampled_at: float | None
+    pods: list[PodUse]
+
+
+class NodeUse(Struct, frozen=True):
+    """With an `error`, the agent could not be asked."""
+
+    name: str
+    devices: list[DeviceUse] = []
+    error: str = ""
+
+
+class Reader:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        # By node, from a pod's UID to its `namespace/name`.
+        self._pod_names: dict[str, dict[str, str]] = {}
+
+    async def read(self, node: NodeReport) -> NodeUse:
+        """Raises only if this account may ask no agent at all."""
+        if node.down or not (node.agent and node.agent.runs):
+            return NodeUse(node.name, error=f"No figures: {node.stale or 'its agent has ended'}.")
+        try:
+            async with self._turns:
+                page = await self._client.proxy(
+                    node.agent.metadata.name,
+                    names.AGENT_PORT,
+                    "/metrics",
+                    namespace=names.NAMESPACE,
+                    seconds=_ANSWER_SECONDS,
+                )
+                return NodeUse(node.name, await self._named(node.name, parse(page)))
+        except Forbidden:
+            raise
+        except GpuyardError as error:
+            return NodeUse(node.name, error=error.message)
+
+    async def _named(self, node: str, devices: list[DeviceUse]) -> list[DeviceUse]:
+        """Puts names in the place of UIDs. It lists the node's pods only when a UID is new."""
+        known = self._pod_names.get(node, {})
+        # An older agent gives the names themselves.
+        uids = {use.pod for each in devices for use in each.pods if use.pod and "/" not in use.pod}
+        if not uids <= known.keys():
+            with suppress(Forbidden):
+                here = f"spec.nodeName={node}"
+                pods = await self._client.list(kinds.POD, MetadataOnly, fields=here, cached=True)
+                found = (pod.metadata for pod in pods)
+                known = {meta.uid: f"{meta.namespace}/{meta.name}" for meta in found}
+                self._pod_names[node] = known
+
+        def named(uses: list[PodUse]) -> list[PodUse]:
+            renamed = (replace(use, pod=known.get(use.pod, use.pod)) for use in uses)
+            return sorted(renamed, key=lambda use: use.pod)
+
+        return [replace(device, pods=named(device.pods)) for device in devices]
+
+    async def read_fresh(self, node: NodeReport) -> NodeUse:
+        """Like `read`, but asks again for a moment, until the agent has read its cards anew."""
+        use = await self.read(node)
+        before, deadline = _oldest(use), time.monotonic() + _FRESH_SECONDS
+        while before and _oldest(use) == before and time.monotonic() < deadline:
+            await asyncio.sleep(1)
+            use = await self.read(node)
+        return use
+
+
+def _oldest(use: NodeUse) -> float | None:
+    return min((each.sampled_at for each in use.devices if each.sampled_at), default=None)
+
+
+class _Place(Struct, frozen=True, order=True):
+    gpu: int
+    uuid: str
+    instance: int = -1
+    profile: str = ""
+
+
+def parse(page: str) -> list[DeviceUse]:
+    """Each card, and then its instances. Raises GpuyardError for a page that is malformed."""
+    figures: defaultdict[_Place, dict[str, float]] = defaultdict(dict)
+    pods: defaultdict[_Place, dict[str, dict[str, float]]] = defaultdict(dict)
+    try:
+        samples = list(_samples(page))
+    except (ValueError, IndexError) as error:
+        raise GpuyardError("Its agent's answer is not a page of metrics.") from error
+    for place, name, holder, value in samples:
+        own = figures[place]
+        if name in _OF_PODS:
+            own = pods[place].setdefault(holder, {})
+        own[name] = value
+    return [
+        _device(place, figures[place], figures[_Place(place.gpu, place.uuid)], pods[place])
+        for place in sorted(figures)
+    ]
+
+
+def _samples(page: str) -> Iterator[tuple[_Place, str, str, float]]:
+    """Each one's name, holder and value. NaN and the infinities stand for no reading."""
+    # The parser is slow, and most lines are of no use here.
+    wanted = (line for line in page.split("\n") if line.partition("{")[0] in _OF_DEVICES + _OF_PODS)
+    for family in text_string_to_metric_families("\n".join(wanted) + "\n"):
+        for name, labels, value, *_ in family.samples:
+            if {"gpu", "UUID"} <= labels.keys() and 0 <= value < 2**63:
+                instance, profile = int(labels.get("GPU_I_ID", -1)), labels.get("GPU_I_PROFILE", "")
+                place = _Place(int(labels["gpu"]), labels["UUID"], instance, profile)
+                yield place, name, labels.get("holder", ""), value
+
+
+def _device(
+    place: _Place,
+    own: Mapping[str, float],
+    card: Mapping[str, float],
+    pods: Mapping[str, Mapping[str, float]],
+) -> DeviceUse:
+    percent = _scaled(own, _UTILIZATION)
+    return DeviceUse(
+        gpu=place.gpu,
+        uuid=place.uuid,
+        profile=place.profile,
+        instance=place.instance if place.profile else None,
+        healthy=card.get(_HEALTHY) != 0,
+        percent=_scaled(own, _ACTIVE, 100) if percent is None else percent,
+        memory_used_mib=_scaled(own, _USED),
+        memory_mib=round(own[_USED] + own[_FREE]) if {_USED, _FREE} <= own.keys() else None,
+        watts=_scaled(own, _POWER),
+        celsius=_scaled(own, _TEMPERATURE),
+        sampled_at=card.get(_SAMPLED),
+        pods=[_pod(name, pods[name], card.get(_SAMPLED, 0)) for name in sorted(pods)],
+    )
+
+
+def _pod(name: str, figures: Mapping[str, float], now: float) -> PodUse:
+    """`now` is by the node's clock, as is the time since which the pod has been idle."""
+    since = figures.get(_IDLE_SINCE)
+    return PodUse(
+        pod=name,
+        memory_mib=_scaled(figures, _POD_MEMORY, 2**-20),
+        idle_seconds=None if since is None else max(0, round(now - since)),
+    )
+
+
+def _scaled(figures: Mapping[str, float], name: str, factor: float = 1) -> int | None:
+    return round(figures[name] * factor) if name in figures else None

@@ -1,0 +1,140 @@
+"""Removes what a node keeps after the agent has gone: its files, and kubelet's resources."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from gpuyard.api import names
+from gpuyard.errors import GpuyardError
+from gpuyard.host.node_paths import NODE_PATHS
+from gpuyard.install import inventory, nodes
+from gpuyard.install.labels import NAME_LABEL, Manifest
+from gpuyard.install.node_metadata import Node
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import NotFound
+from gpuyard.kube.objects import Pod
+from gpuyard.model.pods import is_gpu_resource
+from gpuyard.runtime.text import some
+
+_CLEANUP = "gpuyard-cleanup"
+_BY_HAND = f"rm -rf {' '.join(NODE_PATHS)}"
+# Kubelet remembers a plugin for five minutes, and reports every ten seconds.
+_FORGET_SECONDS = 360
+_REPORT_SECONDS = 12
+
+
+async def files(
+    client: Client,
+    targets: Sequence[Node],
+    agent_pod: Mapping[str, Any] | None,
+    timeout: float,
+    *,
+    force: bool,
+) -> list[str]:
+    """Runs a short pod on each node that is up. Returns a sentence if files had to stay."""
+    reachable = [node.name for node in targets if node.up and agent_pod]
+    failed = await _run(client, reachable, agent_pod, timeout) if agent_pod else {}
+    if failed and not force:
+        causes = some([f"{node} ({cause})" for node, cause in failed.items()])
+        raise GpuyardError(
+            f"Could not remove gpuyard's files from {causes}.",
+            "Run `gpuyard uninstall` again, or with --force to leave them there.",
+        )
+    cleaned = set(reachable) - failed.keys()
+    if left := [node.name for node in targets if node.name not in cleaned]:
+        return [f"Files stay on {some(left)}. They do no harm; to remove them, run `{_BY_HAND}`."]
+    return []
+
+
+async def _run(
+    client: Client, targets: Sequence[str], agent_pod: Mapping[str, Any], timeout: float
+) -> dict[str, str]:
+    """The nodes on which it did not succeed, each with the cause."""
+    selector = f"{NAME_LABEL}={_CLEANUP}"
+    made = {(await client.create(_pod(node, agent_pod)))["metadata"]["name"] for node in targets}
+    pods: list[Pod] = []
+
+    async def finished() -> bool:
+        found = await client.list(kinds.POD, Pod, namespace=names.NAMESPACE, labels=selector)
+        pods[:] = [pod for pod in found if pod.metadata.name in made]
+        return all(pod.finished for pod in pods)
+
+    await nodes.until(finished, timeout)
+    failed = dict.fromkeys(targets, "its pod was deleted")
+    for pod in pods:
+        if pod.status.phase == "Succeeded":
+            del failed[pod.spec.node_name]
+        else:
+            failed[pod.spec.node_name] = await _cause(client, pod)
+    for item in await inventory.items(client, kinds.POD, selector):
+        await item.delete(client)
+    return failed
+
+
+async def _cause(client: Client, pod: Pod) -> str:
+    whole = await inventory.find(client, kinds.POD, pod.metadata.name, dict[str, Any]) or {}
+    for container in whole.get("status", {}).get("containerStatuses", ()):
+        for state in container["state"].values():
+            if told := state.get("message") or state.get("reason"):
+                return str(told).strip().rpartition("\n")[2]
+    return pod.status.message or "its pod did not finish"
+
+
+def _pod(node: str, agent: Mapping[str, Any]) -> Manifest:
+    """The agent's image, rights and mounts, with another command."""
+    kept = ("image", "imagePullPolicy", "securityContext", "volumeMounts")
+    container = {key: agent["containers"][0][key] for key in kept} | {
+        "name": "cleanup",
+        "command": ["python3", "-m", "gpuyard.agent.cleanup"],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    kept = ("serviceAccountName", "priorityClassName", "tolerations", "volumes")
+    spec = {key: agent[key] for key in kept} | {
+        "nodeName": node,
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "imagePullSecrets": agent.get("imagePullSecrets", []),
+        "terminationGracePeriodSeconds": 1,
+        "containers": [container],
+    }
+    metadata = {
+        "generateName": f"{_CLEANUP}-",
+        "namespace": names.NAMESPACE,
+        "labels": {NAME_LABEL: _CLEANUP},
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def lingering(node: Node) -> list[str]:
+    """The GPU resources that a Node lists although none of them is on offer."""
+    return [
+        name
+        for name in node.status.capacity
+        if is_gpu_resource(name) and node.status.allocatable.get(name, "0") == "0"
+    ]
+
+
+async def resources(client: Client) -> list[str]:
+    """Removes lingering resources as kubelet forgets them. Returns the nodes that keep some.
+
+    Until then kubelet puts back what is removed. Afterwards it sets the capacity to 0, but never
+    drops the name.
+    """
+    start = last_seen = time.monotonic()
+    while True:
+        found = [it for it in await client.list(kinds.NODE, Node) if it.up and lingering(it)]
+        now = time.monotonic()
+        if found:
+            last_seen = now
+        if now - last_seen > _REPORT_SECONDS or now - start > _FORGET_SECONDS:
+            return [node.name for node in found]
+        for node in found:
+            zeros = {name: None for name in lingering(node) if node.status.capacity[name] == "0"}
+            if zeros:
+                patch = {"status": {"capacity": zeros, "allocatable": zeros}}
+                with suppress(NotFound):
+                    await client.patch(kinds.NODE, node.name, patch, subresource="status")
+        await asyncio.sleep(_REPORT_SECONDS / 3)

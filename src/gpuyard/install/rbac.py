@@ -1,0 +1,111 @@
+"""Who may do what."""
+
+from typing import Any
+
+from gpuyard.api import names
+from gpuyard.api.driver import DRIVER
+from gpuyard.install import admission
+from gpuyard.install.labels import Manifest, manifest
+from gpuyard.install.options import Platform
+from gpuyard.kube import kinds
+
+_STRATEGIES = ("runAsUser", "seLinuxContext", "fsGroup", "supplementalGroups")
+
+
+def objects(platform: Platform) -> list[Manifest]:
+    limits = {"policyName": names.AGENT, "validationActions": ["Deny"]}
+    return [
+        *(manifest(kinds.SERVICE_ACCOUNT, name) for name in (names.AGENT, names.CONTROLLER)),
+        manifest(kinds.SERVICE_ACCOUNT, DRIVER, automountServiceAccountToken=False),
+        # The limits come before the rights that they narrow.
+        manifest(kinds.ADMISSION_POLICY, names.AGENT, spec=admission.policy_spec()),
+        manifest(kinds.ADMISSION_POLICY_BINDING, names.AGENT, spec=limits),
+        *_granted(
+            kinds.CLUSTER_ROLE,
+            names.AGENT,
+            _rule("", "nodes", "get list watch patch"),
+            _rule("", "nodes/status", "patch"),
+            _rule("", "pods", "list watch"),
+            _rule("", "events", "create"),
+            _rule(names.GROUP, "gpupolicies", "list watch"),
+            _rule(names.GROUP, "gpunodes", "get list watch create patch delete"),
+            _rule(names.GROUP, "gpunodes/status", "patch"),
+        ),
+        *_granted(
+            kinds.CLUSTER_ROLE,
+            names.CONTROLLER,
+            _rule("", "nodes", "get list watch patch"),
+            # To set the GPU count of a node whose agent has died to zero.
+            _rule("", "nodes/status", "patch"),
+            _rule("", "pods", "get list watch"),
+            _rule("", "pods/eviction", "create"),
+            _rule("", "events", "create"),
+            _rule(names.GROUP, "gpupolicies", "list watch"),
+            _rule(names.GROUP, "gpupolicies/status", "patch"),
+            _rule(names.GROUP, "gpunodes", "list watch patch"),
+            _rule(names.GROUP, "gpunodes/status", "patch"),
+            _rule(names.GROUP, "gpupools", "list watch"),
+            _rule(names.GROUP, "gpupools/status", "patch"),
+            _rule("apps", "daemonsets", "list watch"),
+            # To see whether a cluster-autoscaler scales a pool's groups.
+            _rule("apps", "deployments", "list"),
+            _rule("image.openshift.io", "imagestreams", "get", only="driver-toolkit"),
+        ),
+        *_granted(
+            kinds.ROLE,
+            names.CONTROLLER,
+            _rule("", "pods", "create patch delete"),
+            _rule("policy", "poddisruptionbudgets", "list watch create delete"),
+            # RBAC cannot narrow a create to one name.
+            _rule("coordination.k8s.io", "leases", "create"),
+            _rule("coordination.k8s.io", "leases", "get patch", only=names.CONTROLLER),
+        ),
+        *(_security_constraints() if platform == "openshift" else ()),
+    ]
+
+
+def _security_constraints() -> list[Manifest]:
+    """For agents and driver pods. The controller runs under OpenShift's own `restricted-v2`."""
+    name, anything = "gpuyard", {"type": "RunAsAny"}
+    constraints = manifest(
+        kinds.SECURITY_CONSTRAINTS,
+        name,
+        priority=0,
+        allowPrivilegedContainer=True,
+        allowPrivilegeEscalation=True,
+        allowHostDirVolumePlugin=True,
+        allowHostPID=True,
+        allowHostIPC=False,
+        allowHostNetwork=False,
+        allowHostPorts=False,
+        allowedCapabilities=[],
+        defaultAddCapabilities=[],
+        requiredDropCapabilities=[],
+        readOnlyRootFilesystem=False,
+        seccompProfiles=["*"],
+        volumes=["configMap", "downwardAPI", "emptyDir", "hostPath", "projected", "secret"],
+        **{key: dict(anything) for key in _STRATEGIES},
+    )
+    use = _rule("security.openshift.io", "securitycontextconstraints", "use", only=name)
+    return [constraints, *_granted(kinds.ROLE, "gpuyard-privileged", use, to=(names.AGENT, DRIVER))]
+
+
+def _rule(group: str, resource: str, verbs: str, only: str | None = None) -> dict[str, Any]:
+    narrowed = {"resourceNames": [only]} if only else {}
+    return {"apiGroups": [group], "resources": [resource], **narrowed, "verbs": verbs.split()}
+
+
+def _granted(
+    kind: kinds.Kind, name: str, *rules: dict[str, Any], to: tuple[str, ...] = ()
+) -> list[Manifest]:
+    """A role and its binding, by default to the service account of the same name."""
+    binding = kinds.ROLE_BINDING if kind.namespaced else kinds.CLUSTER_ROLE_BINDING
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": kind.kind, "name": name}
+    subjects = [
+        {"kind": "ServiceAccount", "name": account, "namespace": names.NAMESPACE}
+        for account in to or (name,)
+    ]
+    return [
+        manifest(kind, name, rules=list(rules)),
+        manifest(binding, name, roleRef=role, subjects=subjects),
+    ]

@@ -1,0 +1,99 @@
+"""The configuration file of NVIDIA's device plugin."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from gpuyard.api.extra_devices import ExtraDevices, ImexChannels
+from gpuyard.api.policy import MOST_REPLICAS, MOST_RULES, PolicySpec, Sharing, Strategy
+from gpuyard.model.policy import mistakes
+from gpuyard.nvidia import unsupported
+from gpuyard.nvidia.settings import Settings
+
+Allocation = Literal["distributed", "packed"]
+
+_Replicas = Annotated[int, Meta(ge=2, le=MOST_REPLICAS)]
+_Entries = Annotated[tuple[dict[str, Any], ...], Meta(max_length=MOST_RULES)]
+
+
+class Flags(msgspec.Struct, frozen=True):
+    """What a chart or the operator puts in the plugin's environment. It wins over the file."""
+
+    strategy: Strategy | None = None
+    allocation: Allocation | None = None
+    gdrcopy: bool | None = None
+    gds: bool | None = None
+    mofed: bool | None = None
+
+    def extra_devices(self) -> ExtraDevices:
+        return ExtraDevices(
+            gdrcopy=bool(self.gdrcopy), gds=bool(self.gds), infiniband=bool(self.mofed)
+        )
+
+
+class Config(msgspec.Struct, frozen=True):
+    strategy: Strategy | None = None
+    sharing: tuple[Sharing, ...] = ()
+    extra_devices: ExtraDevices = ExtraDevices()
+
+
+def config(settings: Settings, flags: Flags) -> Config:
+    settings.take("version", of=Literal["v1"])
+    strategy = _flag(settings, ("flags", "migStrategy"), Strategy, flags.strategy)
+    path = ("flags", "plugin", "sharedDevicesAllocationPolicy")
+    packed = _flag(settings, path, Allocation, flags.allocation) == "packed"
+    sharing = settings.under("sharing")
+    rules = _time_slicing(sharing.under("timeSlicing"), packed)
+    if sharing.at("mps", "resources").value:
+        why = "gpuyard has no MPS, so these GPUs are offered unshared. A sharing rule would "
+        sharing.warn("mps", why=why + "time-slice them, with no limit on each pod's memory.")
+        if rules:
+            sharing.warn("timeSlicing", why="NVIDIA's plugin ignores it beside mps.")
+        rules = ()
+    devices = ExtraDevices(
+        gdrcopy=bool(_flag(settings, ("flags", "gdrcopyEnabled"), bool, flags.gdrcopy)),
+        gds=bool(_flag(settings, ("flags", "gdsEnabled"), bool, flags.gds)),
+        infiniband=bool(_flag(settings, ("flags", "mofedEnabled"), bool, flags.mofed)),
+        imex_channels=settings.take("imex", "channelIDs", of=ImexChannels, default=()),
+    )
+    settings.close(unsupported.CONFIG)
+    return Config(strategy, rules, devices)
+
+
+def _flag(settings: Settings, path: tuple[str, ...], of: Any, outer: object) -> Any:
+    inner = settings.take(*path, of=of)
+    if outer is not None and inner is not None and outer != inner:
+        why = f"the policy has {outer}: the plugin is started with that, which wins over its file."
+        settings.warn(*path, why=why)
+    return inner if outer is None else outer
+
+
+def _time_slicing(settings: Settings, packed: bool) -> tuple[Sharing, ...]:
+    renamed = settings.take("renameByDefault", of=bool)
+    limit_one = settings.take("failRequestsGreaterThanOne", of=bool, default=False)
+    rules: tuple[Sharing, ...] = ()
+    for position in range(len(settings.peek("resources", of=_Entries, default=()))):
+        entry = settings.under("resources", position)
+        for key in ("name", "replicas"):
+            if entry.at(key).value in (None, ""):
+                entry.refuse(key, why="missing. Each entry needs name and replicas.")
+        name = entry.take("name", of=str, default="").removeprefix("nvidia.com/")
+        if entry.at("devices").value == "all":
+            entry.take("devices", of=str)
+        rule = Sharing(
+            resource=f"nvidia.com/{name}",
+            replicas=entry.take("replicas", of=_Replicas, default=2),
+            limit_one=limit_one,
+            placement="packed" if packed else "spread",
+        )
+        if renamed:
+            rule = replace(rule, rename=f"{rule.resource}.shared")
+        if any(each.resource == rule.resource for each in rules):
+            entry.warn("name", why="left out: an earlier entry shares the same resource.")
+        elif mistake := next(mistakes(PolicySpec(sharing=(rule,))), None):
+            entry.warn("name", why=f"left out: {mistake.message}")
+        else:
+            rules += (rule,)
+    return rules

@@ -1,0 +1,151 @@
+"""How NVIDIA's stack was installed: by a ClusterPolicy, or by the values of one of two charts."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from gpuyard.api import names
+from gpuyard.api.policy import DriverSettings, PolicySpec, Strategy
+from gpuyard.config.files import Document
+from gpuyard.model.policy import mistakes
+from gpuyard.nvidia import nvidia_driver, unsupported
+from gpuyard.nvidia.device_plugin import Allocation, Flags
+from gpuyard.nvidia.settings import Settings
+
+Fallback = Literal["named", "single", "empty"]
+
+_HOST = DriverSettings(source="host")
+# The operator makes this ConfigMap itself, with the layouts that gpuyard has built in.
+_STOCK_LAYOUTS = "default-mig-parted-config"
+
+
+class Reference(msgspec.Struct, frozen=True):
+    """A ConfigMap that the stack names, or whose `data` its chart holds."""
+
+    settings: Settings | None = None
+    name: str = ""
+    data: Document | None = None
+
+
+class Stack(msgspec.Struct, frozen=True):
+    """With no such file, the defaults are those of the plugin's chart."""
+
+    flags: Flags = Flags()
+    strategy: Strategy | None = None  # If neither the flags nor a config give one.
+    selector: dict[str, str] = {}
+    driver: DriverSettings = DriverSettings()
+    reads_nvidia_drivers: bool = True
+    reboot: bool = False
+    configs: Reference = Reference()
+    default_config: str = ""
+    fallbacks: tuple[Fallback, ...] = ("named", "single")
+    layouts: Reference = Reference()
+
+
+def plugin_chart(settings: Settings) -> Stack:
+    config = settings.under("config")
+    data = config.at("map") if config.take("map", of=dict[str, Any]) else None
+    _check_enabled(settings)
+    stack = Stack(
+        flags=Flags(
+            settings.take("migStrategy", of=Strategy),
+            gdrcopy=settings.take("gdrcopyEnabled", of=bool),
+            gds=settings.take("gdsEnabled", of=bool),
+            mofed=settings.take("mofedEnabled", of=bool),
+        ),
+        strategy="none",
+        selector=selector(settings),
+        driver=_HOST,
+        reads_nvidia_drivers=False,
+        configs=Reference(config, config.take("name", of=str, default=""), data),
+        default_config=config.take("default", of=str, default=""),
+        fallbacks=config.take(
+            "fallbackStrategies", of=tuple[Fallback, ...], default=Stack().fallbacks
+        ),
+    )
+    settings.close(unsupported.PLUGIN_CHART)
+    return stack
+
+
+def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> Stack:
+    """From the spec of a ClusterPolicy or, with `chart`, from the values that make one."""
+    plugin, manager = settings.under("devicePlugin"), settings.under("migManager")
+    strategy = settings.take("mig", "strategy", of=Strategy, default="single" if chart else None)
+    driver, reads_nvidia_drivers = _driver(settings.under("driver"), chart, has_nvidia_drivers)
+    _check_enabled(settings)
+    _check_layouts(manager)
+    # With GPUDirect Storage, the operator has the plugin pass on the InfiniBand nodes too.
+    gds = settings.peek("gds", "enabled", of=bool) or None
+    stack = Stack(
+        flags=Flags(
+            plugin.take_env("MIG_STRATEGY", of=Strategy) or strategy,
+            plugin.take_env("SHARED_DEVICES_ALLOCATION_POLICY", of=Allocation),
+            # Only looked at, so that the warning about their kernel modules is still given.
+            gdrcopy=settings.peek("gdrcopy", "enabled", of=bool) or None,
+            gds=gds,
+            mofed=gds,
+        ),
+        strategy="single",
+        driver=driver,
+        reads_nvidia_drivers=reads_nvidia_drivers,
+        reboot=manager.take_env("WITH_REBOOT") in ("1", "t", "T", "true", "True", "TRUE"),
+        configs=_reference(plugin.under("config")),
+        default_config=plugin.take("config", "default", of=str, default=""),
+        fallbacks=("empty",),
+        layouts=_reference(manager.under("config"), stock=_STOCK_LAYOUTS),
+    )
+    settings.close(unsupported.OPERATOR)
+    return stack
+
+
+def selector(settings: Settings) -> dict[str, str]:
+    found: dict[str, str] = settings.take("nodeSelector", of=dict[str, str], default={})
+    for mistake in mistakes(PolicySpec(node_selector=found)):
+        settings.refuse(*mistake.path, why=mistake.message)
+    return found
+
+
+def _reference(config: Settings, stock: str = "") -> Reference:
+    name = config.take("name", of=str, default="")
+    if config.take("create", of=bool) and config.take("data", of=dict[str, Any]):
+        return Reference(config, name, config.at("data"))
+    return Reference(config, "" if name == stock else name)
+
+
+def _driver(
+    settings: Settings, chart: bool, has_nvidia_drivers: bool
+) -> tuple[DriverSettings, bool]:
+    """The driver of nodes that no NVIDIADriver selects, and whether those objects count."""
+    if not settings.take("enabled", of=bool, default=True):
+        settings.dismiss(why="the driver comes from the host.")
+        return _HOST, False
+    switch = ("nvidiaDriverCRD", "enabled") if chart else ("useNvidiaDriverCRD",)
+    by_objects = settings.take(*switch, of=bool, default=False)
+    makes_one = chart and settings.take("nvidiaDriverCRD", "deployDefaultCR", of=bool, default=True)
+    if not by_objects or makes_one:
+        return nvidia_driver.driver(settings, upgrades=chart), by_objects
+    if not has_nvidia_drivers:
+        why = "no NVIDIADriver was given. Add what `kubectl get nvidiadrivers -o yaml` prints."
+        settings.warn(*switch, why=why)
+    settings.dismiss(why="NVIDIADriver objects decide this.")
+    return _HOST if has_nvidia_drivers else DriverSettings(), True
+
+
+def _check_enabled(settings: Settings) -> None:
+    if not settings.take("devicePlugin", "enabled", of=bool, default=True):
+        why = "gpuyard offers the GPUs of every node that no other device plugin serves."
+        settings.warn("devicePlugin", "enabled", why=why)
+
+
+def _check_layouts(manager: Settings) -> None:
+    if not manager.take("enabled", of=bool, default=True):
+        why = f"gpuyard always obeys the node label {names.LAYOUT_LABEL}. Remove any that is stale."
+        manager.warn("enabled", why=why)
+    # The operator only ever turns it into a label on new nodes. As a policy's layout it would
+    # also reach nodes that were cut by hand or that the MIG manager was kept off.
+    if layout := manager.take("config", "default", of=str):
+        why = (
+            f"cards with no {names.LAYOUT_LABEL} label stay as they are, so that no slice is "
+            f"destroyed. To give them all this layout, set spec.mig.layout to {layout!r}."
+        )
+        manager.warn("config", "default", why=why)

@@ -1,0 +1,162 @@
+"""Hands one node over from NVIDIA's GPU Operator, or back. Running pods are not touched."""
+
+import re
+from collections.abc import Iterator
+
+from gpuyard.api import gpunode, names
+from gpuyard.api.gpunode import OTHER_PLUGIN
+from gpuyard.api.meta import find
+from gpuyard.api.names import OPERATOR_PLUGIN_LABEL
+from gpuyard.errors import GpuyardError
+from gpuyard.install import inventory, node_metadata, nodes
+from gpuyard.install.labels import NAME_LABEL
+from gpuyard.install.node_metadata import Changes, Node
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuNode, MetadataOnly
+
+_DEPLOY = "nvidia.com/gpu.deploy."
+# Not the driver, which running pods use. Nor the container toolkit: as it leaves, it restarts
+# containerd and takes away the runtime that those pods were started with.
+_COMPONENTS = (
+    "device-plugin",
+    "gpu-feature-discovery",
+    "dcgm",
+    "dcgm-exporter",
+    "mig-manager",
+    "node-status-exporter",
+    "operator-validator",
+)
+# What NVIDIA's feature discovery and MIG manager write.
+_DISCOVERED = re.compile(
+    r"""nvidia\.com/( gfd\..* | cuda\..* | vgpu\.(present|host-.*) | mps\.capable | mig-.*
+    | mig\.(capable|strategy|config\.state)
+    | gpu\.( product | count | memory | replicas | sharing-strategy | family | machine | mode
+           | clique | multiprocessors | (compute|slices|engines)\..* ) )""",
+    re.VERBOSE,
+)
+
+
+def handover(node: Node) -> Changes:
+    """The labels to change first. None removes one."""
+    labels = node.metadata.labels
+    deployed = {key: value for key, value in labels.items() if key.startswith(_DEPLOY)}
+    if paused := [
+        k for k, v in deployed.items() if v.startswith("paused") and v != node_metadata.UNDOING
+    ]:
+        raise GpuyardError(
+            f"NVIDIA's operator is at work on {node.name}: {paused[0]} is {labels[paused[0]]}.",
+            "Wait until it has finished.",
+        )
+    if labels.get("nvidia.com/gpu.sharing-strategy") == "mps":
+        raise GpuyardError(
+            f"{node.name} shares its GPUs through MPS, whose daemon would stop under running pods.",
+            "Move the node to time-slicing or to no sharing first.",
+        )
+    # The plugin's label is set even where it is absent, for a standalone plugin to keep away from.
+    keys = {OPERATOR_PLUGIN_LABEL} | {_DEPLOY + each for each in _COMPONENTS} & labels.keys()
+    changes: Changes = {key: "false" for key in sorted(keys) if labels.get(key) != "false"}
+    if labels.get(names.LAYOUT_LABEL) == "all-disabled":
+        # The operator's default, which would win over every policy.
+        changes[names.LAYOUT_LABEL] = None
+    return changes
+
+
+def stale(node: Node) -> Changes:
+    """Labels about the GPUs that the agent does not keep up to date."""
+    theirs = node.metadata.labels.keys() - node.written("labels", by_us=True)
+    return dict.fromkeys(sorted(filter(_DISCOVERED.fullmatch, theirs)))
+
+
+def cautions(node: Node, report: GpuNode) -> Iterator[str]:
+    labels = node.metadata.labels
+    configured = (
+        labels.get("nvidia.com/gpu.sharing-strategy") == "time-slicing"
+        or "-MIG-" in labels.get("nvidia.com/gpu.product", "")
+        or "nvidia.com/device-plugin.config" in labels
+    )
+    if configured and not report.status.policy:
+        yield (
+            "NVIDIA's plugin has a configuration here, and no GpuPolicy selects the node, so its "
+            "resources may change. `gpuyard import` carries the configuration over."
+        )
+
+
+async def look(client: Client, name: str) -> tuple[Node, GpuNode]:
+    """Raises unless the node has an agent that could take over."""
+    node = await inventory.find(client, kinds.NODE, name, Node)
+    if not node:
+        raise GpuyardError(f"There is no node {name}.", "`kubectl get nodes` lists them.")
+    if not node.up:
+        raise GpuyardError(f"{name} is not ready.", "Migrate it when it is.")
+    report = await inventory.find(client, kinds.GPU_NODE, name, GpuNode)
+    if not report or not report.status.conditions:
+        raise GpuyardError(
+            f"No agent has reported GPUs on {name}, so nothing would take over.",
+            "Run `gpuyard install` first; `kubectl get gpunodes` lists the nodes with an agent.",
+        )
+    return node, report
+
+
+async def migrate(client: Client, name: str, timeout: float) -> dict[str, int]:
+    """Returns what the node offers, once the agent serves it."""
+    await nodes.change(client, name, lambda it: node_metadata.recorded(it, handover(it)))
+    cause = "the agent has not reported"
+
+    async def served() -> bool:
+        nonlocal cause
+        node, report = await look(client, name)
+        ready = find(report.status.conditions, gpunode.READY)
+        if ready and ready.status != "True":
+            cause = f"{ready.reason}: {ready.message}"
+        labelled = "nvidia.com/gpu.product" in node.written("labels", by_us=True)
+        return bool(ready and ready.status == "True" and labelled and nodes.offered(node))
+
+    if not await nodes.until(served, timeout):
+        standalone = (
+            f"A standalone plugin must be told to avoid nodes with {OPERATOR_PLUGIN_LABEL}=false. "
+        )
+        raise GpuyardError(
+            f"gpuyard does not serve {name} after {timeout:g} s. {cause}",
+            f"{standalone * cause.startswith(OTHER_PLUGIN)}Run the command again to go on, "
+            f"or `gpuyard migrate --undo {name}` to go back.",
+        )
+    # Only now, so that no label on which a DaemonSet selects is missing even for a moment.
+    await nodes.change(client, name, lambda it: node_metadata.recorded(it, stale(it)))
+    return nodes.offered(await client.get(kinds.NODE, name, Node))
+
+
+async def undo(client: Client, name: str, timeout: float) -> None:
+    """Puts the labels back, once an agent that never served the node has replaced this one.
+
+    When a plugin's stream ends, kubelet drops whichever plugin has the resource by then. So ours
+    must end before NVIDIA's returns, and not at some later upgrade.
+    """
+    await nodes.change(
+        client,
+        name,
+        lambda it: node_metadata.recorded(it, {OPERATOR_PLUGIN_LABEL: node_metadata.UNDOING}),
+    )
+
+    async def agents() -> set[str]:
+        labels, fields = f"{NAME_LABEL}={names.AGENT}", f"spec.nodeName={name}"
+        pods = await client.list(
+            kinds.POD, MetadataOnly, namespace=names.NAMESPACE, labels=labels, fields=fields
+        )
+        return {pod.metadata.name for pod in pods}
+
+    async def gone() -> bool:
+        return not old & await agents()
+
+    for pod in (old := await agents()):
+        await client.delete(kinds.POD, pod, namespace=names.NAMESPACE)
+    if not await nodes.until(gone, timeout):
+        raise GpuyardError(
+            f"The agent on {name} has not stopped after {timeout:g} s.",
+            "Check that the node is up, and run the command again.",
+        )
+    await nodes.change(
+        client,
+        name,
+        lambda it: it.patch(node_metadata.before_migration(it), {node_metadata.MIGRATED: None}),
+    )

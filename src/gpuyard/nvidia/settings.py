@@ -1,0 +1,149 @@
+"""The bookkeeping by which an import drops nothing silently."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from gpuyard.config.files import Document, Steps
+from gpuyard.config.validate import InvalidFileError, Remark, convert, dotted, nearest, remark
+from gpuyard.errors import GpuyardError
+
+# A whole installation has a few hundred.
+_MOST_LEFT = 5000
+
+
+class Reason(NamedTuple):
+    """Why a setting is left behind. One that `matters` may change what workloads get."""
+
+    text: str
+    matters: bool = True
+
+
+class Ledger:
+    """All that an import has to say."""
+
+    def __init__(self) -> None:
+        self.mistakes: list[Remark] = []
+        self.warnings: list[Remark] = []
+        self.needless: list[Remark] = []
+        self._left = 0
+
+    def leave(self, setting: Remark, *, matters: bool = True) -> None:
+        """About one setting that is not carried over as it is."""
+        self._left += 1
+        if self._left > _MOST_LEFT:
+            raise GpuyardError(
+                f"{setting.place}: by here, over {_MOST_LEFT:,} settings cannot be carried over.",
+                "Check that this is the right file, and take out what is not NVIDIA's.",
+            )
+        (self.warnings if matters else self.needless).append(setting)
+
+    def warn(self, document: Document, why: str) -> None:
+        """About a document as a whole."""
+        name = " ".join(
+            each.written for each in (document.at("kind"), document.at("metadata", "name"))
+        )
+        self.warnings.append(Remark(document.file, document.line, name.strip(), why))
+
+
+class Settings:
+    """A part of a document that remembers which of its keys were taken, or spoken of."""
+
+    def __init__(self, document: Document, ledger: Ledger, *prefix: str | int) -> None:
+        self._document = document
+        self._ledger = ledger
+        self._prefix = prefix
+        self._settled: set[Steps] = set()
+
+    def under(self, *path: str | int) -> "Settings":
+        part = Settings(self._document, self._ledger, *self._prefix, *path)
+        part._settled = self._settled
+        return part
+
+    def at(self, *path: str | int) -> Document:
+        return self._document.at(*self._prefix, *path)
+
+    def peek(self, *path: str | int, of: Any, default: Any = None) -> Any:
+        """The value, checked against the type `of`. An empty one is unset, as it is in Go."""
+        node = self.at(*path)
+        if node.value in (None, ""):
+            return default
+        if of is str and not isinstance(node.value, dict | list):
+            return node.written
+        try:
+            return convert(self._document, of, (*self._prefix, *path))
+        except InvalidFileError as error:
+            self._ledger.mistakes += error.remarks
+            return default
+
+    def take(self, *path: str | int, of: Any, default: Any = None) -> Any:
+        """Like `peek`, for a value that is carried over."""
+        self._settled.add((*self._prefix, *path))
+        return self.peek(*path, of=of, default=default)
+
+    def take_env(self, name: str, *, of: Any = str) -> Any:
+        """A variable of the list `env`. The last one wins."""
+        found = None
+        for position, each in self.at("env").children.items():
+            if each.at("name").value == name and "value" in each.children:
+                self._settled.add((*self._prefix, "env", position))
+                found = self.peek("env", position, "value", of=of)
+        return found
+
+    def warn(self, *path: str | int, why: str) -> None:
+        full = (*self._prefix, *path)
+        self._settled.add(full)
+        self._ledger.leave(remark(self._document, full, why))
+
+    def refuse(self, *path: str | int, why: str) -> None:
+        self._ledger.mistakes.append(remark(self._document, (*self._prefix, *path), why))
+
+    def dismiss(self, *, why: str) -> None:
+        """Reports all that was not taken here as needless, for one reason."""
+        self.close({"*": Reason(why, matters=False)})
+        self._settled.add(self._prefix)
+
+    def close(self, reasons: Mapping[str, Reason]) -> None:
+        """Reports all that was not taken. `reasons` has patterns of keys; the first fit wins."""
+        self._report(self.at(), self._prefix, reasons)
+
+    def _report(self, node: Document, path: Steps, reasons: Mapping[str, Reason]) -> None:
+        if path in self._settled or _is_empty(node):
+            return
+        key = dotted(path[len(self._prefix) :])
+        reason = next((why for like, why in reasons.items() if fnmatchcase(key, like)), None)
+        opened = any(each[: len(path)] == path for each in self._settled)
+        is_env = path[-1:] == ("env",) and isinstance(node.value, list)
+        if node.children and (opened or is_env or (not reason and isinstance(node.value, dict))):
+            inherited = {**reasons, "*": reason} if reason else reasons
+            for step, child in node.children.items():
+                self._report(child, (*path, step), inherited)
+            return
+        if reason and reason.matters and _is_off(node):
+            reason = Reason("it is off.", matters=False)
+        text, matters = reason or Reason(f"gpuyard has no such setting.{self._hint(path)}")
+        if path[-2:-1] == ("env",):
+            path = (*path[:-1], node.at("name").written)  # Never its value, which may be a secret.
+        self._ledger.leave(Remark(node.file, node.line, dotted(path), text), matters=matters)
+
+    def _hint(self, path: Steps) -> str:
+        """The key that was looked for in place of the first unknown one on `path`."""
+        for depth, step in enumerate(path):
+            known = {
+                str(e[depth]) for e in self._settled if e[:depth] == path[:depth] and e[depth:]
+            }
+            if str(step) not in known:
+                near = nearest(str(step), known)
+                return f" Did you mean {near}?" if near else ""
+        return ""
+
+
+def _is_empty(node: Document) -> bool:
+    if isinstance(node.value, dict | list):
+        return all(map(_is_empty, node.children.values()))
+    return node.value in (None, "")
+
+
+def _is_off(node: Document) -> bool:
+    switches = (node.at(key) for key in ("enabled", "enable", "deployCR"))
+    return any(each.value is False for each in (node, *switches))

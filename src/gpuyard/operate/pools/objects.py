@@ -1,0 +1,134 @@
+"""GpuPool objects: reading them, changing their limits, and waiting for their controller."""
+
+import difflib
+from typing import get_args
+
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.api.pool import CAN_GROW, READY, GroupStatus, ProviderName, seconds
+from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.install import inventory, preflight
+from gpuyard.install.labels import Progress, quiet
+from gpuyard.install.nodes import until
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.objects import GpuPool
+from gpuyard.model.pool import changes
+from gpuyard.operate.pools import settings
+from gpuyard.planner.scaleup import Hindrance
+from gpuyard.snapshot.pools import BACKED_OFF, STOPPED, closure, read_pools
+
+# New rights take a while to reach a cloud's every part, and may need a new controller pod.
+READY_SECONDS = 300
+
+
+async def read(client: Client) -> list[GpuPool]:
+    """The cluster's GpuPools, sorted by name."""
+    return await read_pools(client)
+
+
+async def find(client: Client, name: str) -> GpuPool | None:
+    return await inventory.find(client, kinds.GPU_POOL, name, GpuPool)
+
+
+async def get(client: Client, name: str, otherwise: str = "") -> GpuPool:
+    if pool := await find(client, name):
+        return pool
+    near = difflib.get_close_matches(name, [each.metadata.name for each in await read(client)], 1)
+    hint = f"Did you mean {near[0]}?" if near else "`gpuyard pool list` shows the pools."
+    raise GpuyardError(f"The cluster has no pool {name!r}.", f"{hint} {otherwise}".rstrip())
+
+
+def hindrances(pool: GpuPool, now: float) -> list[Hindrance]:
+    """What keeps the scaler from buying in any of its groups, by the scaler's own rules."""
+    found = (closure(pool, group, now) for group in pool.status.groups or [GroupStatus(name="")])
+    return list(dict.fromkeys(filter(None, found)))
+
+
+async def detect_provider(client: Client) -> ProviderName:
+    platform = await preflight.platform(client)
+    providers: tuple[ProviderName, ...] = get_args(ProviderName)
+    for provider in providers:
+        if provider == platform:
+            return provider
+    if await preflight.sandbox_image(client):
+        return "sandbox"
+    raise UsageError(
+        "This cluster does not look like one of EKS, AKS or OpenShift, nor like a sandbox.",
+        "Check the context, or name the cloud with --provider.",
+    )
+
+
+async def scale(
+    client: Client,
+    name: str,
+    *,
+    min: int | None = None,
+    max: int | None = None,
+    idle_timeout: str | None = None,
+    priority: int | None = None,
+    retry: bool = False,
+) -> GpuPool:
+    """Changes what is given. `retry` ends the pool's back-offs."""
+    pool = await get(client, name)
+    if pool.deleting:
+        raise GpuyardError(
+            f"Pool {name} is being deleted.",
+            f"Finish with `gpuyard pool delete {name}`, or undo with `gpuyard pool create {name}`.",
+        )
+    given = {"min": min, "max": max, "idle_timeout": idle_timeout, "priority": priority}
+    changed = {key: value for key, value in given.items() if value is not None}
+    spec = replace(pool.spec, retry=pool.spec.retry + retry, **changed)
+    settings.check(spec)
+    patch = settings.patch(changes(pool.spec, spec))
+    await client.patch(kinds.GPU_POOL, name, {"spec": patch})
+    return replace(pool, spec=spec)
+
+
+async def wait(
+    client: Client, name: str, timeout: float | None = None, *, progress: Progress = quiet
+) -> GpuPool:
+    """Until the controller has taken the pool up, and then until it has `min` nodes."""
+    pool, said = await get(client, name), ""
+
+    async def passed(with_nodes: bool) -> bool:
+        nonlocal pool, said
+        pool = await get(client, name)
+        lack = _unready(pool) or (_short(pool) if with_nodes else "")
+        if lack and lack != said:
+            progress(said := lack)
+        return not lack
+
+    for done, default in (
+        (lambda: passed(False), READY_SECONDS),
+        (lambda: passed(True), seconds(pool.spec.boot_timeout)),
+    ):
+        if not await until(done, timeout or default):
+            raise GpuyardError(
+                f"Pool {name} is made, but is not up after {timeout or default:g} s. {said}",
+                f"See `gpuyard doctor`, and `kubectl -n {names.NAMESPACE} logs "
+                f"deployment/{names.CONTROLLER}`. Running the same command again is safe.",
+            )
+    return pool
+
+
+def _unready(pool: GpuPool) -> str:
+    ready = pool.condition(READY)
+    if not ready or ready.observed_generation < pool.metadata.generation:
+        return "Waiting for the controller to read the pool."
+    return "" if ready.status == "True" else f"The controller says: {ready.message}"
+
+
+def _short(pool: GpuPool) -> str:
+    """Raises where waiting would be in vain for many minutes."""
+    name, status, growth = pool.metadata.name, pool.status, pool.condition(CAN_GROW)
+    if status.ready >= pool.spec.min:
+        return ""
+    count = f"{status.ready} of {pool.spec.min} nodes"
+    if growth and growth.reason in (BACKED_OFF, STOPPED) and not status.arriving:
+        raise GpuyardError(
+            f"Pool {name} is made, but has only {count} and can get no more now. {growth.message}",
+            "`gpuyard status` shows how it goes on.",
+        )
+    return f"{count} are ready, and {status.arriving} arriving."

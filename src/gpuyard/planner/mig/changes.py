@@ -1,0 +1,184 @@
+"""How a card gets from the slices that it has to those that are wanted."""
+
+import uuid
+from collections.abc import Iterable, Iterator, Sequence, Set
+from itertools import count
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuyard.api.mig import Instance, Profile, Slice, Wanted
+from gpuyard.model import geometry
+from gpuyard.model.geometry import Parts, Placed
+from gpuyard.model.hardware import Gpu
+from gpuyard.model.layouts import LayoutError, checked, counts_of
+from gpuyard.model.profiles import UNPLACED, slice_counts, slice_name
+from gpuyard.planner.mig.arrangement import Standing, best, survivors
+from gpuyard.planner.mig.steps import (
+    CreateInstance,
+    CreateSlice,
+    DestroyInstance,
+    DestroySlice,
+    SetMode,
+    Step,
+)
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """Plan again once `steps` are done, and whenever a device in `blocked_by` comes free."""
+
+    # What can be done now without touching a busy device, in order.
+    steps: tuple[Step, ...] = ()
+    # Every device that will go, now or later. The GPU itself goes when MIG is turned on.
+    doomed: frozenset[str] = frozenset()
+    # The busy ones among them, or else the GPU, if it is busy and its mode is to change.
+    blocked_by: frozenset[str] = frozenset()
+    # The mode and the instances at the end.
+    mig: bool
+    target: geometry.Arrangement = ()
+
+    @property
+    def done(self) -> bool:
+        return not self.steps and not self.blocked_by
+
+
+def plan(gpu: Gpu, wanted: Wanted, busy: Set[str] = frozenset()) -> Plan:
+    """The fewest changes that give `wanted`, sparing the `busy` UUIDs if there is any way to.
+
+    The GPU's own UUID in `busy` stands for all of the card. Raises LayoutError if the card cannot
+    hold `wanted`. Of a card that tells no profiles yet, only the mode is planned.
+    """
+    counts = counts_of(gpu, wanted)
+    placeable = geometry.width(gpu.profiles) and all(i.start != UNPLACED for i in gpu.instances)
+    if gpu.mig_enabled and not placeable and (counts or gpu.instances):
+        return _plan_unseen(gpu, wanted)
+    slices = [each.uuid for instance in gpu.instances for each in instance.slices]
+    if gpu.uuid in busy:
+        busy = {gpu.uuid, *slices}
+    target: geometry.Arrangement = ()
+    if placeable and counts:
+        target = best(gpu.profiles, counts, tuple(_standing(i, busy) for i in gpu.instances))
+    kept = {each.uuid for old in gpu.instances for each in _kept(old, target, busy)}
+    doomed = frozenset(slices) - kept
+    steps = list(_changes(gpu, target, doomed - busy, doomed & busy))
+    blocked_by = doomed & busy
+
+    if wanted.mig == gpu.mig_enabled:
+        if gpu.mig_pending:
+            steps.insert(0, SetMode(wanted.mig))
+    elif wanted.mig:
+        doomed = frozenset([gpu.uuid])
+        blocked_by = doomed & busy
+        steps = [] if blocked_by else [SetMode(True), *steps]
+    else:
+        blocked_by = blocked_by or frozenset([gpu.uuid]) & busy
+        steps += [] if blocked_by else [SetMode(False)]
+    return Plan(
+        steps=tuple(steps),
+        doomed=doomed,
+        blocked_by=frozenset(blocked_by),
+        mig=wanted.mig,
+        target=target,
+    )
+
+
+def after(gpu: Gpu, plan: Plan) -> Gpu:
+    """The card once the whole plan is done. New IDs and UUIDs are made up, the same each time."""
+    if plan.done:
+        return gpu
+    old = {(each.profile, each.start): each for each in gpu.instances}
+    ids = _unused(each.id for each in gpu.instances)
+    instances = []
+    for profile, start, parts in plan.target:
+        instance = old.get((profile.name, start)) or Instance(
+            id=next(ids), profile=profile.name, start=start, size=profile.size
+        )
+        slices = [each for each in instance.slices if each.uuid not in plan.doomed]
+        numbers = _unused([each.id for each in instance.slices])
+        for part in geometry.without(parts, _parts(slices)):
+            slices.append(_made_up(gpu, profile, start, part, next(numbers)))
+        instances.append(replace(instance, slices=tuple(slices)))
+    return replace(gpu, mig_enabled=plan.mig, mig_pending=False, instances=tuple(instances))
+
+
+def _plan_unseen(gpu: Gpu, wanted: Wanted) -> Plan:
+    if gpu.mig_pending or checked(gpu, wanted) != Wanted(mig=True, slices=slice_counts(gpu)):
+        raise LayoutError(
+            f"GPU {gpu.index} is cut differently, and does not tell where its slices lie.",
+            "Run this as root.",
+        )
+    return Plan(mig=True)
+
+
+def _parts(slices: Iterable[Slice]) -> Parts:
+    return tuple(sorted((each.compute_slices for each in slices), reverse=True))
+
+
+def _standing(instance: Instance, busy: Set[str]) -> Standing:
+    in_use = _parts(each for each in instance.slices if each.uuid in busy)
+    return Standing(instance.profile, instance.start, _parts(instance.slices), in_use)
+
+
+def _successor(instance: Instance, target: Iterable[Placed]) -> Placed | None:
+    here = (p for p in target if p.start == instance.start and p.profile.name == instance.profile)
+    return next(here, None)
+
+
+def _kept(instance: Instance, target: Iterable[Placed], busy: Set[str]) -> Iterator[Slice]:
+    if not (new := _successor(instance, target)):
+        return
+    old = _standing(instance, busy)
+    room = list(survivors(new.profile.compute_slices, old.parts, old.busy, new.parts)[1])
+    for each in sorted(instance.slices, key=lambda each: each.uuid not in busy):
+        if each.compute_slices in room:
+            room.remove(each.compute_slices)
+            yield each
+
+
+def _changes(
+    gpu: Gpu, target: Sequence[Placed], going: Set[str], waiting: Set[str]
+) -> Iterator[Step]:
+    """Destroy what is `going`, then create whatever the `waiting` slices leave room for."""
+    profiles = {profile.name: profile for profile in gpu.profiles}
+    left: dict[tuple[str, int], Placed] = {}
+    for old in gpu.instances:
+        yield from (DestroySlice(each.name, each.uuid) for each in old.slices if each.uuid in going)
+        parts = _parts(each for each in old.slices if each.uuid not in going)
+        if parts or _successor(old, target):
+            left[old.profile, old.start] = Placed(profiles[old.profile], old.start, parts)
+        else:
+            yield DestroyInstance(profiles[old.profile], old.start)
+    held = {old.start for old in gpu.instances if any(s.uuid in waiting for s in old.slices)}
+    for new in target:
+        profile, start, parts = new
+        if present := left.get((profile.name, start)):
+            if start not in held:
+                yield from _fill(present, geometry.without(parts, present.parts))
+        elif not held or start in geometry.free_starts(gpu.profiles, [*left.values()], profile):
+            left[profile.name, start] = new
+            yield CreateInstance(profile, start)
+            yield from _fill(Placed(profile, start, ()), parts)
+
+
+def _fill(instance: Placed, new: Parts) -> Iterator[CreateSlice]:
+    parts = list(instance.parts)
+    for part in geometry.creation_order(new):
+        parts.append(part)
+        yield CreateSlice(instance.profile, instance.start, part, parts.count(part))
+
+
+def _unused(numbers: Iterable[int]) -> Iterator[int]:
+    taken = set(numbers)
+    return (number for number in count() if number not in taken)
+
+
+def _made_up(gpu: Gpu, profile: Profile, start: int, part: int, number: int) -> Slice:
+    name = slice_name(profile.name, part)
+    smallest = min(each.multiprocessors // each.compute_slices for each in gpu.profiles)
+    return Slice(
+        uuid=f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'{gpu.uuid}/{name}/{start}/{number}')}",
+        name=name,
+        id=number,
+        compute_slices=part,
+        multiprocessors=profile.multiprocessors if name == profile.name else part * smallest,
+    )

@@ -1,0 +1,90 @@
+"""What a policy would do to a node, and whether it can."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from gpuyard.api.mig import Wanted
+from gpuyard.api.policy import ON_DEMAND, PolicySpec
+from gpuyard.errors import GpuyardError
+from gpuyard.model.devices import Offer, offer
+from gpuyard.model.hardware import Card, Hardware
+from gpuyard.model.layouts import LayoutError, resolve
+from gpuyard.model.physical_devices import is_named, physical_units, units
+from gpuyard.model.policy import layout_name
+from gpuyard.planner.mig.changes import after, plan
+
+# Kubelet's pod-resources replies grow with this, and its clients stop reading at 4 MiB.
+MOST_DEVICES = 10_000
+
+
+def effect(
+    hardware: Hardware,
+    spec: PolicySpec,
+    labels: Mapping[str, str],
+    on_demand: Mapping[str, Wanted] | None = None,
+) -> Offer:
+    """The offer once the layout is in place. Raises GpuyardError if the node would refuse."""
+    wanted = wanted_by(hardware, spec, layout_name(spec, labels), on_demand or {})
+    return offer(outcome(hardware, spec, wanted), spec)
+
+
+def cuts_on_demand(spec: PolicySpec, layout: str) -> bool:
+    """Only under the strategy mixed can a pod name the slice that it waits for."""
+    return layout == ON_DEMAND and spec.mig.strategy == "mixed"
+
+
+def wanted_by(
+    hardware: Hardware, spec: PolicySpec, layout: str, on_demand: Mapping[str, Wanted]
+) -> dict[str, Wanted]:
+    """By PCI address. Cards that are left out stay as they are. Raises LayoutError."""
+    gpus = {card.pci.address: card.gpu for card in hardware.cards if card.gpu}
+    excluded = {address for address, gpu in gpus.items() if is_named(gpu, spec.exclude)}
+    if not layout or not gpus.keys() - excluded:
+        return {}
+    if cuts_on_demand(spec, layout):
+        wanted = {at: on_demand[gpu.uuid] for at, gpu in gpus.items() if gpu.uuid in on_demand}
+    elif layout == ON_DEMAND:
+        raise LayoutError(
+            f"The layout {ON_DEMAND} needs the strategy mixed, and this is {spec.mig.strategy}.",
+            "Set mig.strategy to mixed, or choose a fixed layout.",
+        )
+    else:
+        cards = [replace(c, gpu=None) if c.pci.address in excluded else c for c in hardware.cards]
+        wanted = resolve(layout, spec.mig.layouts, cards)
+    return {address: each for address, each in wanted.items() if address not in excluded}
+
+
+def outcome(hardware: Hardware, spec: PolicySpec, wanted: Mapping[str, Wanted]) -> Hardware:
+    """The hardware cut as `wanted`. Raises GpuyardError if `spec` could not offer that."""
+
+    def cut(card: Card) -> Card:
+        if not (card.gpu and card.pci.address in wanted):
+            return card
+        return replace(card, gpu=after(card.gpu, plan(card.gpu, wanted[card.pci.address])))
+
+    result = replace(hardware, cards=tuple(map(cut, hardware.cards)))
+    if spec.mig.strategy == "single":
+        _check_one_shape(result, spec)
+    count = sum(unit.sharing.replicas if unit.sharing else 1 for unit in units(result, spec))
+    if count > MOST_DEVICES:
+        raise GpuyardError(
+            f"The node would have {count} devices, and the limit is {MOST_DEVICES}.",
+            "Use fewer replicas.",
+        )
+    return result
+
+
+def _check_one_shape(hardware: Hardware, spec: PolicySpec) -> None:
+    shapes = Counter(
+        unit.shape or "whole GPU"
+        for unit in physical_units(hardware)
+        if not is_named(unit.gpu, spec.exclude)
+    )
+    if len(shapes) > 1:
+        listed = ", ".join(f"{count} x {shape}" for shape, count in sorted(shapes.items()))
+        raise GpuyardError(
+            f"The strategy single needs devices of one shape, and the node would have {listed}.",
+            "Use the strategy mixed, choose a layout of one profile, or exclude the odd GPUs.",
+        )

@@ -1,0 +1,180 @@
+"""Use what is free, else reslice, else wait for a node on its way, else buy one."""
+
+import re
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from itertools import groupby, islice
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuyard.model.pods import Workload, is_device
+from gpuyard.model.quantity import CPU, PODS
+from gpuyard.planner.scaleup.templates import Prospect
+from gpuyard.planner.scheduling import Host, check, plan
+
+NO_POOL = "NoPool"
+POOL_FULL = "PoolFull"
+
+_SLICE = re.compile(r"nvidia\.com/mig-(?:[0-9]c\.)?([0-9])g\.")
+
+
+class Hindrance(NamedTuple):
+    """A CamelCase word, and the cause and the next step for people."""
+
+    reason: str
+    message: str
+
+
+class Source(Struct, frozen=True, kw_only=True):
+    """One group of a pool, and how many of its nodes are `arriving`.
+
+    `room` is how many more the pool may have, over all its groups. A `closed` group sells none.
+    A pod is not planned onto it if the name of the prospect's host is among its `refused`.
+    """
+
+    pool: str
+    prospect: Prospect
+    group: str = ""
+    priority: int = 0
+    room: int = 0
+    arriving: int = 0
+    closed: Hindrance | None = None
+
+
+class Purchase(Struct, frozen=True):
+    """Each pod that may buy is in one of `expected`, `awaited` and `unhelped`.
+
+    `orders` has the nodes to add by (pool, group). `expected` gives a pod's node among those that
+    exist, and `awaited` the (pool, group) whose new node it will get. `passed_over` says of such
+    a pod why the first group that would have done for it is closed, if it is.
+    """
+
+    orders: dict[tuple[str, str], int]
+    expected: dict[str, str]
+    awaited: dict[str, tuple[str, str]]
+    unhelped: dict[str, Hindrance]
+    passed_over: dict[str, Hindrance]
+
+
+def buy(
+    pods: Iterable[Workload],
+    hosts: Sequence[Host],
+    sources: Sequence[Source],
+    now: float,
+    may_buy: Container[str] | None = None,
+) -> Purchase:
+    """`may_buy` has the keys of the pods that are worth a node. The others only take up room.
+
+    Of the pools of the highest priority that help, each node comes from the one that leaves the
+    least of its GPUs unused, then from the one that serves most, then from the smallest.
+    """
+    pods = list(pods)
+    there = plan(pods, hosts, now)
+    wanting = (pod for pod in pods if may_buy is None or pod.key in may_buy)
+    queue = _Queue(pod for pod in wanting if pod.key in there.unhelped and not pod.gates)
+    purchase = Purchase(Counter(), there.expected, {}, {}, {})
+    ranked = sorted(sources, key=lambda each: (-each.priority, _size(each.prospect), each.pool))
+    passed_over = {
+        key: first.closed
+        for alike in queue.kinds
+        if (first := _first_that_fits(next(iter(alike.values())), ranked)) and first.closed
+        for key in alike
+    }
+    # Nodes on their way are filled just as they were when chosen, so that none is bought twice.
+    for ordering in (False, True):
+        left = {_stock(s, ordering): s.room if ordering else s.arriving for s in ranked}
+        for _, same in groupby(ranked, key=lambda each: each.priority):
+            tier = [source for source in same if not (ordering and source.closed)]
+            while best := queue.best(s for s in tier if left[_stock(s, ordering)] > 0):
+                source, served = best
+                left[_stock(source, ordering)] -= 1
+                queue.remove(served)
+                purchase.awaited.update(dict.fromkeys(served, (source.pool, source.group)))
+                if ordering:
+                    purchase.orders[source.pool, source.group] += 1
+    for alike in queue.kinds:
+        hindrance = _hindrance(next(iter(alike.values())), ranked)
+        purchase.unhelped.update(dict.fromkeys(alike, hindrance))
+    purchase.passed_over.update({k: v for k, v in passed_over.items() if k in purchase.awaited})
+    return purchase
+
+
+def _first_that_fits(pod: Workload, sources: Iterable[Source]) -> Source | None:
+    return next((each for each in sources if not check(pod, each.prospect.host)), None)
+
+
+def _stock(source: Source, ordering: bool) -> tuple[str, str]:
+    return source.pool, "" if ordering else source.group
+
+
+def _size(prospect: Prospect) -> tuple[int, int, int]:
+    return prospect.gpus, prospect.gpu_memory_mib, prospect.host.free.get(CPU, 0)
+
+
+def _sevenths(pod: Workload) -> int:
+    """About how much of a GPU it asks for. Only the order of the results matters."""
+    return sum(
+        count * (int(part[1]) if (part := _SLICE.match(resource)) else 7)
+        for resource, count in pod.requests.items()
+        if is_device(resource)
+    )
+
+
+class _Queue:
+    """The pods with no node, by kind, so that a thousand alike cost no more than a node's worth."""
+
+    def __init__(self, pods: Iterable[Workload]) -> None:
+        kinds: dict[str, dict[str, Workload]] = {}
+        for pod in sorted(pods, key=lambda each: (each.created, each.key)):
+            # The planner serves the oldest first, and the largest first packs a new node best.
+            timeless = replace(pod, created=-_sevenths(pod))
+            kinds.setdefault(repr(replace(timeless, key="")), {})[pod.key] = timeless
+        self.kinds = list(kinds.values())
+
+    def best(self, sources: Iterable[Source]) -> tuple[Source, dict[str, int]] | None:
+        """The first of the best, and the pods that one node of it serves."""
+        offers = [(each, served) for each in sources if (served := self._fill(each.prospect))]
+
+        def worth(offer: tuple[Source, dict[str, int]]) -> tuple[float, int]:
+            total = sum(offer[1].values())
+            return total / offer[0].prospect.gpus, total
+
+        return max(offers, key=worth, default=None)
+
+    def remove(self, keys: Iterable[str]) -> None:
+        for alike in self.kinds:
+            for key in keys:
+                alike.pop(key, None)
+        self.kinds = [alike for alike in self.kinds if alike]
+
+    def _fill(self, prospect: Prospect) -> dict[str, int]:
+        host = prospect.host
+        most = max(host.free.get(PODS, 0) if host.boards else sum(prospect.offer.values()), 0)
+        pods = [pod for alike in self.kinds for pod in islice(alike.values(), most)]
+        # At that time no pod is overdue, and none has a card set aside for it.
+        served = plan(pods, [host], min((pod.created for pod in pods), default=0)).expected
+        return {pod.key: _sevenths(pod) for pod in pods if pod.key in served}
+
+
+def _hindrance(pod: Workload, sources: Sequence[Source]) -> Hindrance:
+    """Speaks of the pools whose nodes would do, or else of why no pool's would."""
+    found: dict[Hindrance, None] = {}
+    faults: dict[str, str] = {}
+    for source in sources:
+        host, pool = source.prospect.host, source.pool
+        if source.closed and not source.prospect.offer:
+            faults.setdefault(pool, source.closed.message)
+        elif host.name in pod.refused and not check(replace(pod, refused=frozenset()), host):
+            cause = "The pod's FailedScheduling Event says why."
+            faults.setdefault(pool, f"An empty node of pool {pool} did not get the pod. {cause}")
+        elif obstacle := check(pod, host):
+            said = obstacle.message.replace(f"Node {host.name}", f"A new node of pool {pool}", 1)
+            faults.setdefault(pool, said)
+        else:
+            full = f"Pool {pool} is at its max. Raise it with `gpuyard pool scale {pool} --max N`."
+            found[source.closed or Hindrance(POOL_FULL, full)] = None
+    if found:
+        return Hindrance(next(iter(found)).reason, " ".join(h.message for h in islice(found, 3)))
+    return Hindrance(NO_POOL, " ".join(islice(faults.values(), 3)) or "There is no pool.")

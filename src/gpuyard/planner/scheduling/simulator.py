@@ -1,0 +1,213 @@
+"""One pass over the waiting pods.
+
+First each pod that fits on free devices claims them, because the scheduler is about to give them
+to it. Then, in turn, each of the others has devices cut where that costs the least room. One that
+finds no room and has waited long enough has a card drained for it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from operator import and_
+from typing import Any
+
+from gpuyard.api.names import GPU_RESOURCE
+from gpuyard.model.pods import Workload, is_device
+from gpuyard.planner.scheduling.filters import NodeIndex, Rule, group, lacks, members, union
+from gpuyard.planner.scheduling.nodes import Demand, Node
+from gpuyard.planner.scheduling.types import Host, Obstacle, Plan, Reason
+
+# Seconds. Pods of one priority that have waited less are served largest first, which packs best.
+# Those that have waited longer go before them, oldest first, and may have a card drained.
+PATIENCE = 30
+# A drain leaves room unused, so a pod gets none while this part of its nodes have one.
+_MOST_DRAINING = 1 / 4
+
+
+def plan(pods: Iterable[Workload], hosts: Sequence[Host], now: float) -> Plan:
+    """Pods that ask for no device are left out. Of equally good nodes, the first is chosen."""
+    return _Pass(hosts, now).run(pods)
+
+
+def check(pod: Workload, host: Host) -> Obstacle | None:
+    """What keeps a pod that asks for a device off this node, even with its free room recut."""
+    return plan([pod], [host], pod.created).unhelped.get(pod.key)
+
+
+def admits(pod: Workload, hosts: Sequence[Host]) -> bool:
+    """Whether one of these nodes would take the pod, its devices aside."""
+    index = NodeIndex(hosts)
+    return bool(reduce(and_, (rule.nodes for rule in index.rules(pod)), index.everyone))
+
+
+class _Way:
+    """One way of serving pods, with the nodes ranked for each resource that it has been asked."""
+
+    def __init__(
+        self,
+        nodes: list[Node],
+        rank: Callable[[Node, str], Any],
+        attempt: Callable[[Node, Demand], bool],
+    ) -> None:
+        self._nodes, self._rank, self._attempt = nodes, rank, attempt
+        self._ranks: dict[str, list[Any]] = {}
+        self._ranked: dict[str, defaultdict[Any, int]] = {}
+        self._failed: defaultdict[Demand, int] = defaultdict(int)
+
+    def candidates(self, demand: Demand, among: int) -> Iterator[int]:
+        resource = demand[0][0]
+        if resource not in self._ranks:
+            ranks = self._ranks[resource] = [self._rank(node, resource) for node in self._nodes]
+            self._ranked[resource] = group((rank,) for rank in ranks)
+        ranked, among = self._ranked[resource], among & ~self._failed[demand]
+        for rank in sorted(r for r, nodes in ranked.items() if r is not None and nodes & among):
+            yield from members(ranked[rank] & among)
+
+    def attempt(self, position: int, demand: Demand) -> bool:
+        if not (served := self._attempt(self._nodes[position], demand)):
+            self._failed[demand] |= 1 << position
+        return served
+
+    def rerank(self, position: int) -> None:
+        for resource, ranks in self._ranks.items():
+            if (rank := self._rank(self._nodes[position], resource)) != ranks[position]:
+                self._ranked[resource][ranks[position]] ^= 1 << position
+                self._ranked[resource][rank] |= 1 << position
+                ranks[position] = rank
+
+
+class _Errand:
+    """A pod, the nodes still open to it, and the last rule that closed some."""
+
+    def __init__(self, pod: Workload, demand: Demand, nodes: int) -> None:
+        self.pod, self.demand, self.nodes = pod, demand, nodes
+        self.last: Rule | None = None
+
+    def obey(self, rule: Rule) -> None:
+        if closed := self.nodes & ~rule.nodes:
+            self.nodes, self.last = self.nodes ^ closed, rule._replace(nodes=closed)
+
+
+class _Pass:
+    def __init__(self, hosts: Sequence[Host], now: float) -> None:
+        self._now = now
+        self._index = NodeIndex(hosts)
+        self._nodes = nodes = [Node(host, now) for host in hosts]
+        self._claim = _Way(nodes, Node.claim_rank, Node.claim)
+        self._cut = _Way(nodes, Node.cut_rank, Node.cut)
+        self._drain = _Way(nodes, Node.drain_rank, Node.drain)
+        self._geometries = group({board.geometry for board in host.boards} for host in hosts)
+        self._offering = group(node.free for node in nodes)
+        self._shares: dict[str, float] = {}
+        for geometry, having in self._geometries.items():
+            for resource, shape in geometry.shapes.items():
+                self._offering[resource] |= having
+                self._shares[resource] = shape.share
+        self._one_way = group(
+            {b.geometry.full_size for b in host.boards if b.geometry.one_way and b.sliced}
+            for host in hosts
+        )
+        self._draining = group((r for b in host.boards for r in b.drained_for) for host in hosts)
+        self._set_aside = 0
+        self._plan = Plan({}, {}, set(), {})
+
+    def run(self, pods: Iterable[Workload]) -> Plan:
+        errands = [self._errand(pod, demand) for pod in pods if (demand := self._demand(pod))]
+        errands.sort(key=lambda each: (-each.pod.priority, each.pod.created, each.pod.key))
+        waiting = [errand for errand in errands if not self._place(errand, self._claim)]
+        for errand in sorted(waiting, key=self._turn):
+            # An earlier cut may have made more replicas than it needed.
+            if self._place(errand, self._claim) or self._place(errand, self._cut):
+                self._plan.recut.add(errand.pod.key)
+            else:
+                self._plan.unhelped[errand.pod.key] = self._wait(errand) or self._obstacle(errand)
+        self._plan.changes.update({n.name: n.changes for n in self._nodes if n.changes})
+        return self._plan
+
+    def _demand(self, pod: Workload) -> Demand:
+        devices = [(name, n) for name, n in pod.requests.items() if is_device(name) and n > 0]
+        return tuple(sorted(devices, key=lambda each: (-self._shares.get(each[0], 1), each)))
+
+    def _errand(self, pod: Workload, demand: Demand) -> _Errand:
+        errand = _Errand(pod, demand, 0 if pod.gates else self._index.everyone)
+        for resource, _ in demand:
+            nodes = self._offering[resource]
+            if resource == GPU_RESOURCE:
+                nodes |= union(self._one_way.values())
+            errand.obey(Rule(nodes, Reason.NOT_OFFERED, f"has no {resource}, and cannot cut one"))
+        for rule in self._index.rules(pod):
+            errand.obey(rule)
+        return errand
+
+    def _overdue(self, errand: _Errand) -> bool:
+        return self._now - errand.pod.created >= PATIENCE
+
+    def _turn(self, errand: _Errand) -> tuple[int, float]:
+        size = sum(self._shares.get(resource, 1) * count for resource, count in errand.demand)
+        return -errand.pod.priority, -math.inf if self._overdue(errand) else -size
+
+    def _serve(self, errand: _Errand, way: _Way, among: int) -> int | None:
+        # Earlier pods of this pass may have taken what a node had when the rules were applied.
+        spent: defaultdict[str, int] = defaultdict(int)
+        for position in way.candidates(errand.demand, among):
+            if short := self._nodes[position].short_of(errand.pod.requests):
+                spent[short] |= 1 << position
+            elif way.attempt(position, errand.demand):
+                for each in (self._claim, self._cut, self._drain):
+                    each.rerank(position)
+                return position
+        for short, nodes in spent.items():
+            errand.obey(Rule(~nodes, Reason.INSUFFICIENT, lacks(short)))
+        return None
+
+    def _place(self, errand: _Errand, way: _Way) -> bool:
+        if (position := self._serve(errand, way, errand.nodes)) is None:
+            return False
+        node = self._nodes[position]
+        node.admit(errand.pod.requests)
+        self._plan.expected[errand.pod.key] = node.name
+        return True
+
+    def _wait(self, errand: _Errand) -> Obstacle | None:
+        """Sets cards aside for the pod if it may have some, and says so if they must drain."""
+        allowed = errand.nodes.bit_count() * _MOST_DRAINING
+        if not self._overdue(errand) or (errand.nodes & self._set_aside).bit_count() >= allowed:
+            return None
+        # A drain ends only if it stays where it began: go back to one's own, and shun others'.
+        own = union(self._draining[resource] for resource, _ in errand.demand)
+        busy = union(self._draining.values())
+        for nodes in (own, ~busy, busy & ~own):
+            position = self._serve(errand, self._drain, errand.nodes & nodes & ~self._set_aside)
+            if position is not None:
+                break
+        else:
+            return None
+        self._set_aside |= 1 << position
+        if not self._nodes[position].drains:
+            return None
+        fault = f"is making room for {_listed(errand.demand)} as the pods in the way end"
+        return self._say(Rule(1 << position, Reason.DRAINING, fault))
+
+    def _obstacle(self, errand: _Errand) -> Obstacle:
+        if gates := errand.pod.gates:
+            return Obstacle(Reason.GATED, f"The pod has the scheduling gate {gates[0]}.")
+        if not errand.nodes:
+            nowhere = Obstacle(Reason.NOT_OFFERED, "The cluster has no node.")
+            return self._say(errand.last) if errand.last else nowhere
+        for full_size, nodes in self._one_way.items():
+            if GPU_RESOURCE in errand.pod.requests and nodes & errand.nodes:
+                fault = "has GPUs in MIG mode that only a reset can make whole"
+                advice = f" Ask for {full_size}, a slice that fills one, instead."
+                return self._say(Rule(nodes & errand.nodes, Reason.NEEDS_RESET, fault), advice)
+        fault = f"has no room for {_listed(errand.demand)}"
+        return self._say(Rule(errand.nodes, Reason.NO_ROOM, fault))
+
+    def _say(self, about: Rule, advice: str = "") -> Obstacle:
+        name, others = self._nodes[next(members(about.nodes))].name, about.nodes.bit_count() - 1
+        more = f" The same goes for {others} more." if others else ""
+        return Obstacle(about.reason, f"Node {name} {about.fault}.{more}{advice}")
+
+
+def _listed(demand: Demand) -> str:
+    return " and ".join(f"{count} x {resource}" for resource, count in demand)

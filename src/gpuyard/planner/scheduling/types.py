@@ -1,0 +1,66 @@
+"""What the planner is given, and what it answers."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gpuyard.api.mig import Wanted
+from gpuyard.model.pods import Taint
+from gpuyard.planner.mig.packing import Board
+
+
+class Host(Struct, frozen=True, kw_only=True):
+    """A node, which need not exist yet. A cordoned one has the taint `CORDON`.
+
+    `free` is what is allocatable less what bound pods ask for. It lists every resource that the
+    node has, also with none free, and one that is not listed counts as none, `pods` included.
+
+    `boards` are the cards under the layout on-demand. A node that has some gets its devices from
+    them and not from `free`, less those in `arriving`: what bound pods have yet to be given.
+
+    `limit_one` names the time-sliced resources of which a container may have only one.
+    """
+
+    name: str
+    free: dict[str, int]
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    boards: tuple[Board, ...] = ()
+    arriving: dict[str, int] = {}
+    limit_one: frozenset[str] = frozenset()
+
+
+class Reason(StrEnum):
+    GATED = "SchedulingGated"
+    NOT_OFFERED = "NotOffered"
+    SELECTOR = "NodeSelector"
+    AFFINITY = "NodeAffinity"
+    CORDONED = "Cordoned"
+    TAINT = "Taint"
+    INSUFFICIENT = "InsufficientResource"
+    LIMIT_ONE = "LimitOne"
+    REFUSED = "SchedulerRefused"
+    NEEDS_RESET = "NeedsReset"
+    NO_ROOM = "NoGpuRoom"
+    DRAINING = "Draining"
+
+
+class Obstacle(Struct, frozen=True):
+    """Of all the nodes, `message` speaks of those that came nearest to taking the pod."""
+
+    reason: Reason
+    message: str
+
+
+class Plan(Struct, frozen=True):
+    """Every pod is in `expected`, with its node, or in `unhelped`.
+
+    `changes` has, by node and GPU UUID, each card to cut and each to drain. A drain that is under
+    way and is not listed has nobody waiting for it. `recut` names the pods that the cuts are for:
+    the other expected pods fit on devices that are free.
+    """
+
+    changes: dict[str, dict[str, Wanted]]
+    expected: dict[str, str]
+    recut: set[str]
+    unhelped: dict[str, Obstacle]

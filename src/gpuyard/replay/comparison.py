@@ -1,0 +1,177 @@
+"""One trace on one cluster, with whole GPUs, the best static layout, and slices on demand."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpuyard.api.mig import Wanted
+from gpuyard.api.policy import ON_DEMAND, LayoutEntry, Mig, PolicySpec
+from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.model import catalog
+from gpuyard.model.hardware import Gpu
+from gpuyard.planner.scheduling import board_of
+from gpuyard.replay.clock import Ask, Run, Task, replay
+from gpuyard.replay.fleets import OnDemand, Static
+from gpuyard.replay.measures import HOUR, Result, measure
+from gpuyard.replay.pool import Lease, Pool, Scaled
+from gpuyard.replay.search import Layout, best_layout, resized
+from gpuyard.replay.sizes import WHOLE, Size, sizes_of, smallest_for
+from gpuyard.replay.trace import MOST_SECONDS, Job, Trace
+
+LAYOUT_NAME = "best-static"
+MOST_GPUS_PER_NODE = 8
+MOST_NODES = 256
+_POLICIES = 3
+
+# Gets what is being worked on, and the part of that which is done.
+Progress = Callable[[str, float], None]
+
+
+class BestStatic(Struct, frozen=True, rename="camel"):
+    """`whole_nodes` of the nodes are to stay uncut. `requests` says what jobs must ask for."""
+
+    spec: PolicySpec
+    whole_nodes: int
+    requests: dict[str, str]
+
+
+class Comparison(Struct, frozen=True, kw_only=True, rename="camel"):
+    """`results` are for nodes that are always up. With a `pool`, `pooled` has the same policies."""
+
+    trace: str
+    jobs: int
+    skipped_rows: int
+    needed_gpu_hours: float
+    model: str
+    nodes: int
+    gpus_per_node: int
+    results: tuple[Result, ...]
+    best_static: BestStatic
+    pool: Pool | None
+    pooled: tuple[Result, ...]
+
+
+class _Replayed(NamedTuple):
+    policy: str
+    runs: list[Run]
+    leases: list[Lease]
+
+
+def compare(
+    trace: Trace,
+    model: str,
+    gpus: int,
+    nodes: int,
+    pool: Pool | None = None,
+    progress: Progress = lambda *_: None,
+) -> Comparison:
+    """On `nodes` nodes, each with `gpus` cards of `model`, and on a `pool` of up to as many."""
+    gpu = catalog.card(model).gpu
+    if not (gpu and gpu.profiles):
+        raise UsageError(f"The {model} has no MIG.", "Choose one that has, such as h100-80gb.")
+    _check_size(gpus, nodes, pool or Pool())
+    sizes, first = sizes_of(gpu), min(job.submit for job in trace.jobs)
+    tasks = [_task(job, first, sizes, gpus, trace.source) for job in trace.jobs]
+    layout = best_layout(tasks, gpu, gpus, nodes, lambda part: progress("static layouts", part))
+    replayed = [
+        _replay(policy, asked, fleet, scaling, progress)
+        for scaling in ([None, pool] if pool else [None])
+        for policy, (asked, fleet) in _policies(tasks, gpu, gpus, nodes, layout).items()
+    ]
+    until = max(lease.end for each in replayed for lease in each.leases)
+    requests = {task.line: _named(task.ask) for task in tasks}
+    results = tuple(measure(*each, requests, gpus, until) for each in replayed)
+    static = next(each.runs for each in replayed if each.policy == LAYOUT_NAME)
+    static_requests = {requests[run.task.line]: run.task.ask for run in static}
+    return Comparison(
+        trace=trace.source,
+        jobs=len(tasks),
+        skipped_rows=trace.skipped,
+        needed_gpu_hours=round(sum(task.gpus * task.duration for task in tasks) / HOUR, 3),
+        model=model,
+        nodes=nodes,
+        gpus_per_node=gpus,
+        results=results[:_POLICIES],
+        best_static=BestStatic(
+            _spec(layout),
+            layout.whole_nodes,
+            {name: ask.size.resource for name, ask in sorted(static_requests.items())},
+        ),
+        pool=pool,
+        pooled=results[_POLICIES:],
+    )
+
+
+def _check_size(gpus: int, nodes: int, pool: Pool) -> None:
+    if gpus > MOST_GPUS_PER_NODE:
+        raise UsageError(f"A node can have up to {MOST_GPUS_PER_NODE} GPUs.", "Use more --nodes.")
+    if not 1 <= nodes <= MOST_NODES:
+        raise UsageError(f"There cannot be {nodes} nodes.", f"Give 1 to {MOST_NODES}.")
+    if not 0 <= pool.min_nodes <= nodes:
+        message = f"A pool of up to {nodes} nodes cannot keep {pool.min_nodes}."
+        raise UsageError(message, "Give --min-nodes from 0 to --nodes.")
+    for seconds in (pool.boot_seconds, pool.idle_seconds):
+        if not 0 <= seconds <= MOST_SECONDS:
+            raise UsageError(f"A pool cannot wait {seconds} s.", "Give a time such as 5 minutes.")
+
+
+def _policies(
+    tasks: list[Task], gpu: Gpu, gpus: int, nodes: int, layout: Layout
+) -> dict[str, tuple[list[Task], Static]]:
+    uncut = [Wanted(mig=False)] * gpus
+    mixed = [uncut] * layout.whole_nodes + [list(layout.cards)] * (nodes - layout.whole_nodes)
+    # Where a card cannot be made whole again, jobs ask for the slice that fills one.
+    on_demand = resized(tasks, sizes_of(gpu)) if board_of(gpu, {}).geometry.one_way else tasks
+    return {
+        "whole-gpus": (resized(tasks, [WHOLE]), Static(gpu, [uncut] * nodes)),
+        LAYOUT_NAME: (resized(tasks, layout.offered), Static(gpu, mixed)),
+        ON_DEMAND: (on_demand, OnDemand(gpu, [uncut] * nodes)),
+    }
+
+
+def _replay(
+    policy: str, tasks: Sequence[Task], fleet: Static, pool: Pool | None, progress: Progress
+) -> _Replayed:
+    started, stage = count(1), f"{policy} in a pool" if pool else policy
+    scaled = Scaled(fleet, pool) if pool else None
+    runs = replay(tasks, scaled or fleet, lambda: progress(stage, next(started) / len(tasks)))
+    end = max(run.end for run in runs)
+    leases = scaled.leases(end) if scaled else [Lease(0, end)] * len(fleet.layouts)
+    return _Replayed(policy, runs, leases)
+
+
+def _task(job: Job, first: float, sizes: Sequence[Size], most: int, source: str) -> Task:
+    if isinstance(job.gpu, str):
+        if not (need := next((size for size in sizes if size.name == job.gpu), None)):
+            raise GpuyardError(
+                f"{source}, line {job.line}: this model of GPU has no profile {job.gpu}.",
+                f"Use one of {', '.join(size.name for size in sizes)}, or other --gpus.",
+            )
+        gpus = need.memory
+    elif job.gpu > most:
+        raise GpuyardError(
+            f"{source}, line {job.line}: the job needs {job.gpu:g} GPUs, and a node has {most}.",
+            "Give nodes more --gpus, or split the job into a row for each of its pods.",
+        )
+    else:
+        need, gpus = Size(job.gpu, job.gpu), job.gpu
+    ask = Ask(smallest_for(need, sizes[:-1]) or WHOLE, max(int(gpus), 1))
+    return Task(-job.priority, job.submit - first, job.line, job.duration, gpus, ask)
+
+
+def _named(ask: Ask) -> str:
+    return ask.size.name or ("1 GPU" if ask.devices == 1 else f"{ask.devices} GPUs")
+
+
+def _spec(layout: Layout) -> PolicySpec:
+    alike = defaultdict(list)
+    for index, wanted in enumerate(layout.cards):
+        alike[tuple(wanted.slices.items())].append(index)
+    entries = tuple(
+        LayoutEntry(devices=tuple(indices), mig_enabled=bool(cut), mig_devices=dict(cut) or None)
+        for cut, indices in alike.items()
+    )
+    return PolicySpec(mig=Mig(layout=LAYOUT_NAME, layouts={LAYOUT_NAME: entries}))

@@ -1,0 +1,137 @@
+"""What a replay came to."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpuyard.replay.clock import Run
+from gpuyard.replay.pool import Lease
+
+HOUR = 3600
+_POINTS = 200
+
+
+class Waits(Struct, frozen=True, rename="camel"):
+    """In seconds, from submission to start."""
+
+    mean: float
+    median: float
+    p95: float
+    longest: float
+
+
+class Point(Struct, frozen=True, rename="camel"):
+    """Means over the stretch that ends at `hour`."""
+
+    hour: float
+    gpus_in_use: float
+    jobs_waiting: float
+    nodes: float
+
+
+class Result(Struct, frozen=True, kw_only=True, rename="camel"):
+    """`gpu_hours` counts each card for as long as any job is on it, and `node_hours` each node
+    from its order to its removal. `leases` is how many nodes there were in all.
+
+    Capacity is stranded while running jobs do not need it and waiting jobs do.
+    """
+
+    policy: str
+    node_hours: float
+    leases: int
+    gpu_hours: float
+    stranded_gpu_hours: float
+    wait: Waits
+    wait_by_request: dict[str, Waits]
+    finished_hours: float
+    timeline: tuple[Point, ...]
+
+
+class _Stretch(NamedTuple):
+    start: float
+    end: float
+    cards: int
+    jobs_waiting: int
+    nodes: int
+    stranded: float
+
+
+def measure(
+    policy: str,
+    runs: Sequence[Run],
+    leases: Sequence[Lease],
+    requests: dict[int, str],
+    gpus: int,
+    until: float,
+) -> Result:
+    """`requests` has what each line of the trace asks for, and `gpus` are those of one node.
+
+    The timeline runs to `until`.
+    """
+    stretches = list(_stretches(runs, leases, gpus))
+    by_request = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run.task.gpus):
+        by_request[requests[run.task.line]].append(run)
+    return Result(
+        policy=policy,
+        node_hours=round(sum(lease.end - lease.start for lease in leases) / HOUR, 3),
+        leases=len(leases),
+        gpu_hours=round(sum(s.cards * (s.end - s.start) for s in stretches) / HOUR, 3),
+        stranded_gpu_hours=round(sum(s.stranded * (s.end - s.start) for s in stretches) / HOUR, 3),
+        wait=_waits(runs),
+        wait_by_request={request: _waits(some) for request, some in by_request.items()},
+        finished_hours=round(max(run.end for run in runs) / HOUR, 3),
+        timeline=_timeline(stretches, until),
+    )
+
+
+def _waits(runs: Sequence[Run]) -> Waits:
+    waits = sorted(run.wait for run in runs)
+    p95 = waits[math.ceil(0.95 * len(waits)) - 1]
+    figures = statistics.fmean(waits), statistics.median(waits), p95, waits[-1]
+    return Waits(*(round(figure, 1) for figure in figures))
+
+
+def _stretches(runs: Sequence[Run], leases: Sequence[Lease], gpus: int) -> Iterator[_Stretch]:
+    """The times during which nothing changes."""
+    events = [
+        (at, 0, waits, holds, position)
+        for position, run in enumerate(runs)
+        for at, waits, holds in (
+            (run.task.submit, 1, 0),
+            (run.grant.start, -1, 1),
+            (run.end, 0, -1),
+        )
+    ]
+    events += [(at, more, 0, 0, 0) for start, end in leases for at, more in ((start, 1), (end, -1))]
+    cards: Counter[tuple[int, int]] = Counter()
+    before, nodes, in_use, waiting, wanted, needed = 0.0, 0, 0, 0, 0.0, 0.0
+    for at, more_nodes, waits, holds, position in sorted(events):
+        if at > before:
+            stranded = max(min(gpus * nodes - needed, wanted), 0) if waiting else 0
+            yield _Stretch(before, at, in_use, waiting, nodes, stranded)
+        task, grant = runs[position]
+        before, nodes, waiting = at, nodes + more_nodes, waiting + waits
+        wanted, needed = wanted + waits * task.gpus, needed + holds * task.gpus
+        for index, _ in grant.devices:
+            in_use -= cards[grant.node, index] > 0
+            cards[grant.node, index] += holds
+            in_use += cards[grant.node, index] > 0
+
+
+def _timeline(stretches: Sequence[_Stretch], until: float) -> tuple[Point, ...]:
+    step = max(until, 1) / _POINTS
+    means = [[0.0, 0.0, 0.0] for _ in range(_POINTS)]
+    for each in stretches:
+        for point in range(int(each.start / step), min(int(each.end / step) + 1, _POINTS)):
+            part = max(min(each.end / step, point + 1) - max(each.start / step, point), 0)
+            for column, value in enumerate((each.cards, each.jobs_waiting, each.nodes)):
+                means[point][column] += value * part
+    return tuple(
+        Point(round(point * step / HOUR, 4), *(round(mean, 2) for mean in row))
+        for point, row in enumerate(means, start=1)
+    )

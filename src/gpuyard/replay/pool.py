@@ -1,0 +1,139 @@
+"""Nodes that the scaler's own planner buys when jobs wait, and that go when they are idle."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpuyard.planner.scaleup import Prospect, Source, buy
+from gpuyard.replay.clock import Ask, Fleet, Grant, Queues, Run
+from gpuyard.replay.fleets import Static, workload
+
+
+class Pool(Struct, frozen=True, kw_only=True, rename="camel"):
+    """A node offers its GPUs `boot_seconds` after its order. The first `min_nodes` are up."""
+
+    boot_seconds: float = 300
+    idle_seconds: float = 120
+    min_nodes: int = 0
+
+
+class Lease(NamedTuple):
+    """From a node's order to its removal."""
+
+    start: float
+    end: float
+
+
+class _Group(NamedTuple):
+    """Nodes that are cut alike, which in a cloud would be one GpuPool."""
+
+    name: str
+    nodes: list[int]
+    least: int
+    prospect: Prospect
+
+
+class Scaled(Fleet):
+    """The nodes of `fleet` are the most that there can be."""
+
+    def __init__(self, fleet: Static, pool: Pool) -> None:
+        self._fleet, self._pool = fleet, pool
+        self._groups = list(_groups(fleet, pool.min_nodes))
+        self._ordered: dict[int, float] = {}
+        self._booting: set[int] = set()
+        # For a node that still boots, this is when it will be up.
+        self._idle_since: dict[int, float] = {}
+        self._jobs: Counter[int] = Counter()
+        self._ended: list[Lease] = []
+        for group in self._groups:
+            for node in group.nodes[: group.least]:
+                self._ordered[node] = self._idle_since[node] = 0
+            for node in group.nodes[group.least :]:
+                fleet.remove(node)
+
+    def take(self, ask: Ask, now: float) -> Grant | None:
+        if grant := self._fleet.take(ask, now):
+            self._jobs[grant.node] += 1
+            self._idle_since.pop(grant.node, None)
+        return grant
+
+    def release(self, run: Run) -> None:
+        self._fleet.release(run)
+        self._jobs[node := run.grant.node] -= 1
+        if not self._jobs[node]:
+            self._idle_since[node] = run.end
+
+    def reshape(self, waiting: Queues, now: float) -> float:
+        """Jobs get their chance at what has just come before anything is removed or bought."""
+        if booted := {node for node in self._booting if self._idle_since[node] <= now}:
+            self._booting -= booted
+            for node in booted:
+                self._fleet.add(node)
+            return now
+        if (wake := self._fleet.reshape(waiting, now)) <= now:
+            return now
+        for node, due in list(self._spare()):
+            if due <= now:
+                self._fleet.remove(node)
+                del self._idle_since[node]
+                self._ended.append(Lease(self._ordered.pop(node), now))
+        self._buy(waiting, now)
+        boots = (self._idle_since[node] for node in self._booting)
+        return min([wake, *boots, *(due for _, due in self._spare())])
+
+    def leases(self, end: float) -> list[Lease]:
+        """After the last job, at `end`, the spare nodes still wait out their timeout."""
+        due = dict(self._spare())
+        return self._ended + [Lease(at, due.get(node, end)) for node, at in self._ordered.items()]
+
+    def _spare(self) -> Iterator[tuple[int, float]]:
+        """The idle nodes beyond the minimum, each with the time at which it goes."""
+        for group in self._groups:
+            excess = sum(node in self._ordered for node in group.nodes) - group.least
+            idle = sorted((self._idle_since[n], n) for n in group.nodes if n in self._idle_since)
+            yield from ((node, since + self._pool.idle_seconds) for since, node in idle[:excess])
+
+    def _buy(self, waiting: Queues, now: float) -> None:
+        absent = {g.name: [n for n in g.nodes if n not in self._ordered] for g in self._groups}
+        growing = [group.prospect for group in self._groups if absent[group.name]]
+        gpus = sum(len(group.nodes) * group.prospect.gpus for group in self._groups)
+        pods = [
+            workload(task)
+            for ask, queue in waiting.items()
+            if any(each.host.boards or ask.size.resource in each.offer for each in growing)
+            # No more than these could run at once.
+            for task in queue[: math.ceil(gpus / ask.size.memory / ask.devices)]
+        ]
+        if not pods:
+            return
+        sources = [
+            Source(
+                pool=group.name,
+                prospect=group.prospect,
+                room=len(absent[group.name]),
+                arriving=len(self._booting.intersection(group.nodes)),
+            )
+            for group in self._groups
+        ]
+        for (name, _), count in buy(pods, self._fleet.hosts(), sources, now).orders.items():
+            for node in absent[name][:count]:
+                self._booting.add(node)
+                self._ordered[node], self._idle_since[node] = now, now + self._pool.boot_seconds
+
+
+def _groups(fleet: Static, least: int) -> Iterator[_Group]:
+    """They share the minimum by their size."""
+    alike: dict[str, list[int]] = {}
+    for node, layout in enumerate(fleet.layouts):
+        alike.setdefault(repr(layout), []).append(node)
+    hosts, total = fleet.hosts(), len(fleet.layouts)
+    for nodes in alike.values():
+        first = nodes[0]
+        share = least * (first + len(nodes)) // total - least * first // total
+        prospect = Prospect(
+            host=hosts[first], offer=fleet.free_on(first), gpus=len(fleet.layouts[first])
+        )
+        yield _Group(str(first), nodes, share, prospect)

@@ -1,0 +1,161 @@
+"""The static layout under which a trace waits least, found with hindsight.
+
+Under a static layout each size of device serves a queue of its own. So one replay of one queue,
+with so many devices on each node, answers for every layout that gives it those.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import compress, product
+from operator import add
+
+from msgspec import Struct
+
+from gpuyard.api.mig import Wanted
+from gpuyard.model.hardware import Gpu
+from gpuyard.model.layouts import LayoutError, checked
+from gpuyard.replay.clock import Ask, Fleet, Grant, Run, Task, replay
+from gpuyard.replay.sizes import WHOLE, Size, smallest_for
+
+# How many devices there are of each size that the trace asks for, with WHOLE last.
+Counts = tuple[int, ...]
+# The seconds that all jobs wait, and the GPU-seconds that they hold.
+Score = tuple[float, float]
+
+_HOPELESS = math.inf, math.inf
+# The nodes that stay uncut are tried in steps of this many parts of the cluster.
+_SPLITS = 8
+
+
+class Layout(Struct, frozen=True):
+    """`whole_nodes` are left uncut, and each other node's GPUs are cut as `cards`."""
+
+    whole_nodes: int
+    cards: tuple[Wanted, ...]
+    offered: tuple[Size, ...]
+
+
+class _Pool(Fleet):
+    def __init__(self, free: Sequence[int]) -> None:
+        self._free = list(free)
+
+    def take(self, ask: Ask, now: float) -> Grant | None:
+        for node, free in enumerate(self._free):
+            if free >= ask.devices:
+                self._free[node] -= ask.devices
+                return Grant(node, now)
+        return None
+
+    def release(self, run: Run) -> None:
+        self._free[run.grant.node] += run.task.ask.devices
+
+
+def resized(tasks: Sequence[Task], offered: Sequence[Size]) -> list[Task]:
+    """Each asking for the smallest device on offer that holds it."""
+    return [
+        task._replace(ask=Ask(smallest_for(task.ask.size, offered) or WHOLE, task.ask.devices))
+        for task in tasks
+    ]
+
+
+def best_layout(
+    tasks: Sequence[Task], gpu: Gpu, gpus: int, nodes: int, progress: Callable[[float], None]
+) -> Layout:
+    """Ties go to the one whose jobs hold the least. `progress` gets the part that is done."""
+    judge = _Judge(tasks, gpus, nodes)
+    choices = _node_layouts(gpu, judge.sizes, gpus)
+    splits = sorted({nodes * step // _SPLITS for step in range(_SPLITS)})
+    uncut = (0,) * (len(judge.sizes) - 1) + (gpus,)
+    best, chosen = judge.score(uncut, 0, _HOPELESS), (0, uncut)
+    for done, (whole_nodes, counts) in enumerate(product(splits, choices)):
+        if (score := judge.score(counts, whole_nodes, best)) < best:
+            best, chosen = score, (whole_nodes, counts)
+        if not done % 100:
+            progress(done / (len(splits) * len(choices)))
+    whole_nodes, counts = chosen
+    offered = tuple(compress(judge.sizes, _offered(counts, whole_nodes)))
+    cards = (_wanted(judge.sizes, card) for card in sorted(choices[counts]))
+    return Layout(whole_nodes, tuple(cards), offered)
+
+
+class _Judge:
+    def __init__(self, tasks: Sequence[Task], gpus: int, nodes: int) -> None:
+        self._tasks, self._gpus, self._nodes = tasks, gpus, nodes
+        self._needs = {task.ask.size for task in tasks}
+        self.sizes = sorted(self._needs | {WHOLE})
+        self._queues = cache(self._assign)
+        self._replayed = cache(self._replay)
+
+    def score(self, counts: Counts, whole_nodes: int, to_beat: Score) -> Score:
+        if not (queues := self._queues(_offered(counts, whole_nodes))):
+            return _HOPELESS
+        waited = held = 0.0
+        for position, serves in queues:
+            more_waited, more_held = self._replayed(position, serves, counts[position], whole_nodes)
+            waited, held = waited + more_waited, held + more_held
+            if waited > to_beat[0]:
+                return _HOPELESS
+        return waited, held
+
+    def _assign(self, offered: tuple[bool, ...]) -> list[tuple[int, frozenset[Size]]]:
+        """The sizes of job that each size serves, largest first. Empty if one goes unserved."""
+        served: defaultdict[int, set[Size]] = defaultdict(set)
+        for need in self._needs:
+            if not (size := smallest_for(need, compress(self.sizes, offered))):
+                return []
+            served[self.sizes.index(size)].add(need)
+        return [(at, frozenset(served[at])) for at in sorted(served, reverse=True)]
+
+    def _replay(self, position: int, serves: frozenset[Size], each: int, whole_nodes: int) -> Score:
+        size = self.sizes[position]
+        free = [self._gpus * (size == WHOLE)] * whole_nodes + [each] * (self._nodes - whole_nodes)
+        queue = resized([task for task in self._tasks if task.ask.size in serves], [size])
+        if max(task.ask.devices for task in queue) > max(free):
+            return _HOPELESS
+        held = sum(task.duration * task.ask.devices * size.memory for task in queue)
+        return sum(run.wait for run in replay(queue, _Pool(free))), held
+
+
+def _offered(counts: Counts, whole_nodes: int) -> tuple[bool, ...]:
+    return *map(bool, counts[:-1]), bool(counts[-1] or whole_nodes)
+
+
+def _node_layouts(gpu: Gpu, sizes: Sequence[Size], gpus: int) -> dict[Counts, tuple[Counts, ...]]:
+    """Each total that a node can offer, with one way of dividing it among the cards."""
+    cards = [*_card_layouts(gpu, sizes), (0,) * (len(sizes) - 1) + (1,)]
+    totals: dict[Counts, tuple[Counts, ...]] = {(0,) * len(sizes): ()}
+    for _ in range(gpus):
+        totals = {
+            tuple(map(add, total, card)): (*earlier, card)
+            for total, earlier in totals.items()
+            for card in cards
+        }
+    return totals
+
+
+def _card_layouts(gpu: Gpu, sizes: Sequence[Size]) -> list[Counts]:
+    """Those with no room for another slice of a size that they have."""
+
+    def fits(counts: Counts) -> bool:
+        try:
+            return bool(checked(gpu, _wanted(sizes, counts)))
+        except LayoutError:
+            return False
+
+    ranges = (range(int(1 / max(size.memory, size.compute)) + 1) for size in sizes[:-1])
+    possible = {(*counts, 0) for counts in product(*ranges) if any(counts) and fits((*counts, 0))}
+    return [
+        counts
+        for counts in sorted(possible)
+        if not any(
+            count and (*counts[:at], count + 1, *counts[at + 1 :]) in possible
+            for at, count in enumerate(counts)
+        )
+    ]
+
+
+def _wanted(sizes: Sequence[Size], counts: Counts) -> Wanted:
+    slices = {size.name: n for size, n in zip(sizes, counts, strict=True) if n and size != WHOLE}
+    return Wanted(mig=bool(slices), slices=slices)

@@ -1,0 +1,42 @@
+"""The devices that one model of card can give to a job."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from gpuyard.api.names import GPU_RESOURCE
+from gpuyard.model.geometry import width
+from gpuyard.model.hardware import Gpu
+from gpuyard.model.physical_devices import resource_of
+
+
+class Size(Struct, frozen=True, order=True, cache_hash=True):
+    """`memory` and `compute` are parts of the card. `name` is a profile's, or empty if whole."""
+
+    memory: float
+    compute: float
+    name: str = ""
+
+    @property
+    def resource(self) -> str:
+        return resource_of(self.name) if self.name else GPU_RESOURCE
+
+    def holds(self, other: "Size") -> bool:
+        return self.memory >= other.memory and self.compute >= other.compute
+
+
+WHOLE = Size(1, 1)
+
+
+def sizes_of(gpu: Gpu) -> list[Size]:
+    """Its plain profiles, the smallest first. The last is the slice that fills the card."""
+    cells, units = width(gpu.profiles), max(each.compute_slices for each in gpu.profiles)
+    return sorted(
+        Size(each.size / cells, each.compute_slices / units, each.name)
+        for each in gpu.profiles
+        if each.name.endswith("gb")
+    )
+
+
+def smallest_for(need: Size, offered: Iterable[Size]) -> Size | None:
+    return min((size for size in offered if size.holds(need)), default=None)

@@ -1,0 +1,1 @@
+"""Turns API objects into the planner's input."""

@@ -1,0 +1,166 @@
+"""The agents' and the controller's pods: which of them run, and why the others do not."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.api.gpunode import GpuNodeStatus
+from gpuyard.kube import objects
+from gpuyard.kube.objects import Node, Slim
+from gpuyard.model.pods import is_device
+from gpuyard.model.quantity import amounts
+from gpuyard.planner.scaleup import Hindrance, Source
+from gpuyard.planner.scheduling import Host
+from gpuyard.snapshot import pods as workloads
+from gpuyard.snapshot.pools import DaemonSet
+
+NAME_LABEL = "app.kubernetes.io/name"
+# The reason of a GpuNode's Ready condition, from the controller, while no agent runs on the node.
+AGENT_NOT_RUNNING = "AgentNotRunning"
+# The reason for which no node is bought while gpuyard's own image does not start.
+IMAGE_BROKEN = "AgentImageBroken"
+ROLL_BACK = "Correct the image, or go back with `gpuyard install --rollback` or `helm rollback`."
+
+_STARTING = ("", "ContainerCreating", "PodInitializing")
+_MOST_CHARACTERS = 300
+
+
+class Detail(Slim, frozen=True):
+    reason: str = ""
+    message: str = ""
+    exit_code: int = 0
+
+
+class State(Slim, frozen=True):
+    waiting: Detail | None = None
+    running: Detail | None = None
+    terminated: Detail | None = None
+
+
+class ContainerStatus(Slim, frozen=True):
+    name: str = ""
+    restart_count: int = 0
+    started: bool = False
+    state: State = State()
+    last_state: State = State()
+
+
+class PodStatus(objects.PodStatus, frozen=True):
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class Pod(workloads.Pod, frozen=True):
+    """A pod with the state of its containers."""
+
+    status: PodStatus = PodStatus()
+
+    @property
+    def ready(self) -> bool:
+        return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
+
+    @property
+    def runs(self) -> bool:
+        return any(each.state.running for each in self.status.container_statuses)
+
+    @property
+    def container(self) -> ContainerStatus:
+        """The first container's status. gpuyard's pods have no other."""
+        return next(iter(self.status.container_statuses), ContainerStatus())
+
+
+P = TypeVar("P", bound=Pod)
+
+
+def serving(agents: Iterable[P]) -> P | None:
+    """The agent that serves a node, among that node's. In an upgrade the newer one stands by."""
+    return min(
+        agents,
+        key=lambda pod: (not pod.runs, pod.metadata.creation_timestamp or ""),
+        default=None,
+    )
+
+
+def failure(pod: Pod) -> str:
+    """Why the pod cannot pull its image or keeps crashing. Empty if it runs or is only starting."""
+    container = pod.container
+    waiting = container.state.waiting or Detail()
+    if waiting.reason in _STARTING and (container.started or container.restart_count < 2):
+        return ""
+    ended = container.state.terminated or container.last_state.terminated or Detail()
+    cause = ended.message.strip().rpartition("\n")[2] or waiting.message
+    said = ": ".join(filter(None, [waiting.reason or "CrashLoopBackOff", cause]))
+    return " ".join(said.split())[:_MOST_CHARACTERS].rstrip(".")
+
+
+def absence(agent: Pod | None) -> str:
+    """Why no agent runs on a node, given `serving` of its pods. Empty if one does."""
+    if not agent:
+        return "no agent runs on the node"
+    if agent.runs or agent.ready:
+        return ""
+    if cause := failure(agent):
+        return f"its agent {agent.metadata.name} cannot start ({cause})"
+    state = "has stopped" if agent.container.state.terminated else "has not started yet"
+    return f"its agent {agent.metadata.name} {state}"
+
+
+def broken_image(image: str, pods: Iterable[Pod]) -> str:
+    """Why a new node's agent would not start from `image`. Empty unless that is to be expected.
+
+    One agent that has started from the image clears it. The controller runs the same image, so
+    its pods tell where no agent has tried, as when every pool is at zero.
+    """
+    of_image = [pod for pod in pods if any(each.image == image for each in pod.spec.containers)]
+    for component in (names.AGENT, names.CONTROLLER):
+        own = [pod for pod in of_image if pod.metadata.labels.get(NAME_LABEL) == component]
+        if any(pod.container.started for pod in own):
+            return ""
+        if pod := next(filter(failure, own), None):
+            return f"The image {image} does not start on {pod.spec.node_name}: {failure(pod)}."
+    return ""
+
+
+def agent_image(daemon_sets: Iterable[DaemonSet]) -> str:
+    """The image that a new node's agent would run."""
+    for each in daemon_sets:
+        if (each.metadata.namespace, each.metadata.name) == (names.NAMESPACE, names.AGENT):
+            return each.spec.template.spec.containers[0].image
+    return ""
+
+
+def close_pools(sources: Iterable[Source], broken: str) -> list[Source]:
+    """`sources`, all closed if `broken`, the answer of `broken_image`, says anything."""
+    why = Hindrance(IMAGE_BROKEN, f"No node is bought, as it would get no agent. {broken}")
+    return [replace(each, closed=why) if broken else each for each in sources]
+
+
+def crashing_rollout(peers: Sequence[Pod]) -> list[str]:
+    """The nodes on which agents of one revision crash, if enough do to stop its rollout.
+
+    Kubernetes counts a node as done once its old pod is gone, whatever becomes of the new one. A
+    single crash may be the node's own fault, and must not hold up all the others.
+    """
+    crashing = [
+        pod.spec.node_name for pod in peers if pod.container.restart_count and not pod.ready
+    ]
+    working = sum(pod.ready for pod in peers)
+    return sorted(crashing) if len(crashing) >= 2 and 2 * len(crashing) >= working else []
+
+
+def as_if_served(
+    host: Host, node: Node, report: GpuNodeStatus, pods: Iterable[objects.Pod]
+) -> Host:
+    """`host` with the devices that its agent last reported, for deciding on a purchase.
+
+    A Node shows none while its agent restarts or is gone, but those GPUs are paid for already.
+    """
+    shown = amounts(node.status.allocatable)
+    hidden = {name: str(n) for name, n in report.resources.items() if n and not shown.get(name)}
+    if not (hidden and node.status.ready):
+        return host
+    served = replace(node, status=replace(node.status, allocatable=hidden))
+    free = workloads.host_of(served, pods).free
+    return replace(host, free={**host.free, **{r: n for r, n in free.items() if is_device(r)}})
