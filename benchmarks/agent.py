@@ -14,7 +14,7 @@ from benchmarks.report import Figure, median, show
 from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.informer import Cache
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import Node
 from gpuyard.kubelet import deviceplugin_pb2 as pb
 from gpuyard.sandbox.cluster import NodeSpec, Sandbox
@@ -58,7 +58,7 @@ async def until_allocatable(sandbox, *steps):
     """Waits until the Node has shown each (resource, count) in turn, by a watch."""
     changed = asyncio.Event()
     async with Client(sandbox.connection()) as client:
-        nodes = Cache(client, kinds.NODE, Node, on_change=lambda _: changed.set())
+        nodes = Informer(client, kinds.NODE, Node, on_change=lambda _: changed.set())
         watch = asyncio.create_task(nodes.run())
         await nodes.synced.wait()
         async with asyncio.timeout(120):

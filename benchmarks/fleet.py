@@ -13,14 +13,14 @@ import msgspec
 from gpuyard.api import names
 from gpuyard.api.gpunode import AppliedPolicy, GpuNodeStatus, HostStatus, LayoutStatus
 from gpuyard.api.meta import condition, stamped
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.api.policy import PolicySpec
 from gpuyard.kube import kinds
 from gpuyard.model import catalog
-from gpuyard.model.devices import offer
+from gpuyard.model.devices import advertised_devices
 from gpuyard.model.hardware import Driver, Hardware
 from gpuyard.model.report import driver_status, gpu_status
-from gpuyard.planner.node.predict import outcome, wanted_by
+from gpuyard.planner.node.predict import desired_mig_config, hardware_after
 
 PODS_PER_NODE = 10
 LAYOUTS = ("all-disabled", "all-disabled", "all-balanced", "on-demand")
@@ -196,11 +196,11 @@ def _running(at, containers):
 @cache
 def _model(layout):
     cards, spec = tuple(catalog.card(_MODEL, index) for index in range(8)), PolicySpec()
-    cut = Wanted(mig=True, slices={"1g.10gb": 1, "2g.20gb": 1})
+    cut = MigConfig(mig=True, slices={"1g.10gb": 1, "2g.20gb": 1})
     found = Hardware(cards=cards, driver=_DRIVER)
-    wanted = wanted_by(found, spec, layout, {card.gpu.uuid: cut for card in cards})
-    hardware = outcome(found, spec, wanted)
-    return hardware, offer(hardware, spec)
+    wanted = desired_mig_config(found, spec, layout, {card.gpu.uuid: cut for card in cards})
+    hardware = hardware_after(found, spec, wanted)
+    return hardware, advertised_devices(hardware, spec)
 
 
 def _object(kind, name, labels=None, annotations=None, **fields):

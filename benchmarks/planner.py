@@ -4,7 +4,7 @@ import random
 import time
 
 from benchmarks import report
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.model import catalog, geometry
 from gpuyard.planner.mig import arrangement
 from gpuyard.planner.mig.changes import after, plan
@@ -26,7 +26,7 @@ def _layout(rng, gpu):
         if starts := geometry.free_starts(gpu.profiles, taken, profile):
             taken.append(geometry.Placed(profile, rng.choice(starts), ()))
             counts[profile.name] = counts.get(profile.name, 0) + 1
-    return Wanted(mig=True, slices=counts)
+    return MigConfig(mig=True, slices=counts)
 
 
 def _node(rng):

@@ -9,7 +9,7 @@ from benchmarks.report import median, show
 from gpuyard.api.providers import sandbox as cloud
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.informer import Cache
+from gpuyard.kube.informer import Informer
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import eventually, pod
 from tests.cluster.pools import ask_provider, sandbox_pool
@@ -31,8 +31,8 @@ async def from_zero(sandbox):
                 running.set()
 
     async with Client(sandbox.connection()) as client, asyncio.TaskGroup() as tasks:
-        pods = Cache(client, kinds.POD, dict, namespace="default", on_change=look)
-        groups = Cache(client, kinds.CONFIG_MAP, dict, labels=cloud.GROUP_MARK, on_change=look)
+        pods = Informer(client, kinds.POD, dict, namespace="default", on_change=look)
+        groups = Informer(client, kinds.CONFIG_MAP, dict, labels=cloud.GROUP_MARK, on_change=look)
         watches = [tasks.create_task(each.run()) for each in (pods, groups)]
         async with asyncio.timeout(180):
             await pods.synced.wait()

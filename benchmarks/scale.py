@@ -22,13 +22,13 @@ from benchmarks import fleet
 from benchmarks.agent import TICKS, cluster_of, stat
 from benchmarks.report import Figure, median, show
 from gpuyard.api import names
-from gpuyard.controller.state.informers import Cluster as Caches
+from gpuyard.controller.state.informers import Informers as Caches
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy
 from gpuyard.planner.node.predict import cuts_on_demand
 from gpuyard.planner.scheduling import plan
-from gpuyard.snapshot.pods import host_of, with_boards, workload_of
+from gpuyard.snapshot.pods import node_info, pod_info, with_partitions
 from tests.cluster.helpers import eventually
 
 # Long enough for several planning passes, and for the Events of the pods that wait.
@@ -77,12 +77,12 @@ async def _cache_and_plan(size):
     for node in caches.nodes.values():
         name = node.metadata.name
         there, spec = caches.pods_on(name), caches.policy_of(name).policy.spec
-        hosts.append(host_of(node, there))
+        hosts.append(node_info(node, there))
         if cuts_on_demand(spec, spec.mig.layout):
             status = caches.gpu_nodes.get(name).status
-            hosts[-1] = with_boards(hosts[-1], status, {}, spec, there, now)
+            hosts[-1] = with_partitions(hosts[-1], status, {}, spec, there, now)
     cached = caches.pods.values()
-    waiting = [workload_of(pod) for pod in cached if not pod.spec.node_name]
+    waiting = [pod_info(pod) for pod in cached if not pod.spec.node_name]
     result = plan(waiting, hosts, now)
     running.cancel()
     detail = (

@@ -5,8 +5,8 @@ import threading
 from contextlib import contextmanager
 
 from gpuyard.api import names
-from gpuyard.controller.manager import lead
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.manager import run_controllers
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube.client import Client
 from tests.cluster.helpers import repeating
 
@@ -45,7 +45,7 @@ def restarting_controller(sandbox, image, between):
 
     async def live():
         async with _Mortal(sandbox.connection()) as client, asyncio.TaskGroup() as tasks:
-            leading = tasks.create_task(lead(Cluster(client, image)))
+            leading = tasks.create_task(run_controllers(Informers(client, image)))
             while not (client.wrote.is_set() or done.is_set()):
                 await asyncio.sleep(0.02)
             leading.cancel()

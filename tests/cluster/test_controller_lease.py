@@ -8,7 +8,7 @@ import pytest
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Connection
-from gpuyard.kube.lease import Election
+from gpuyard.kube.lease import LeaderElector
 from tests.unit.kube.scripted import until
 
 
@@ -20,7 +20,7 @@ class Candidate:
         self.reachable.set()
         self._real, self._name, self._history = sandbox.connection(), name, history
         self.client = Client(Connection(self._real.server, self._credentials))
-        self.election = Election(self.client, "default", lease, name, seconds=3)
+        self.election = LeaderElector(self.client, "default", lease, name, seconds=3)
         self.task = asyncio.create_task(self._run())
 
     async def _credentials(self, refused):

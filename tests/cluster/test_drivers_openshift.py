@@ -6,8 +6,8 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT
-from gpuyard.controller.drivers import Drivers
-from gpuyard.controller.state.informers import Cluster as Caches
+from gpuyard.controller.drivers import DriverController
+from gpuyard.controller.state.informers import Informers as Caches
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from tests.cluster.helpers import Cluster
@@ -69,7 +69,7 @@ async def run_drivers(sandbox, until):
         async with asyncio.timeout(60), asyncio.TaskGroup() as tasks:
             running = [tasks.create_task(caches.run())]
             await caches.synced()
-            running.append(tasks.create_task(Drivers(caches).run()))
+            running.append(tasks.create_task(DriverController(caches).run()))
             while until != {
                 node.metadata.name: said.reason
                 for node in caches.gpu_nodes.values()

@@ -11,7 +11,7 @@ from gpuyard.api import names
 from gpuyard.kube import errors, events, kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Credentials, tls_context
-from gpuyard.kube.informer import Cache
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import MetadataOnly, Node, Pod, Reference
 from gpuyard.model import catalog
 from tests.cluster.test_install import eventually, thing
@@ -94,7 +94,7 @@ async def test_an_agent_can_do_its_job(sandbox, agent, caplog):
     await agent.apply(thing(kinds.GPU_NODE, "own", status={"summary": "x"}), subresource="status")
     found = await agent.get(kinds.GPU_NODE, "own", MetadataOnly)
     assert found.metadata.owner_references == (owner,)
-    cache = Cache(agent, kinds.GPU_NODE, MetadataOnly, fields="metadata.name=own")
+    cache = Informer(agent, kinds.GPU_NODE, MetadataOnly, fields="metadata.name=own")
     async with running(cache):
         await until(cache.values)
         await agent.delete(kinds.GPU_NODE, "own")

@@ -13,7 +13,7 @@ from gpuyard.api.meta import Model
 from gpuyard.kube import client as client_module
 from gpuyard.kube import errors, events, kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.informer import Cache
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import MetadataOnly, Node, Pod, Reference
 from tests.unit.kube.scripted import until
 
@@ -154,7 +154,7 @@ async def test_a_cache_follows_objects_across_watches(client, namespace, monkeyp
     monkeypatch.setattr(client, "watch", counted)
     where = {"namespace": namespace, "labels": "seen", "on_change": changes.append}
     await client.apply(config_map(namespace, "a", labels={"seen": ""}))
-    async with running(Cache(client, kinds.CONFIG_MAP, into, **where)) as cache:
+    async with running(Informer(client, kinds.CONFIG_MAP, into, **where)) as cache:
         await until(lambda: ended)
         text = "a\u0085b" * 50_000
         long = {"metadata": {"annotations": {"text": text}}}
@@ -202,7 +202,7 @@ def widgets(control_plane):
 
 async def test_a_cache_waits_for_its_crd_whose_schema_is_enforced(client, widgets, caplog):
     definition, create = widgets
-    async with running(Cache(client, WIDGET, dict[str, Any])) as cache:
+    async with running(Informer(client, WIDGET, dict[str, Any])) as cache:
         await until(lambda: "HTTP 404" in caplog.text)
         assert not cache.synced.is_set()
         await client.apply(definition)

@@ -10,7 +10,7 @@ from gpuyard.api import crd
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.install import agent_labels
 from gpuyard.model import catalog
-from gpuyard.model.devices import offer
+from gpuyard.model.devices import advertised_devices
 from gpuyard.model.report import gpu_status
 from gpuyard.model.report_checks import vetted
 from tests.unit.model.machines import machine, policy
@@ -27,7 +27,7 @@ def hardware(request):
 
 @pytest.mark.parametrize("strategy", ["none", "single", "mixed"])
 def test_the_admission_policy_allows_every_gpu_label(hardware, strategy):
-    labels = offer(hardware, policy(mig={"strategy": strategy}).spec).labels
+    labels = advertised_devices(hardware, policy(mig={"strategy": strategy}).spec).labels
     assert labels
     assert [key for key in labels if not re.search(agent_labels.PATTERN, key)] == []
 

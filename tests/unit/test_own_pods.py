@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from gpuyard.agent.observe.allocations import Books
+from gpuyard.agent.observe.allocations import AllocationTracker
 from gpuyard.api import names
 from gpuyard.controller.autoscaler import nodes as pool_nodes
 from gpuyard.controller.mig import eviction
@@ -32,7 +32,7 @@ def is_users(pod):
 
 
 def test_a_users_copy_keeps_its_node_in_the_pool(pod):
-    assert bool(pool_nodes.work_among([pod])) == is_users(pod)
+    assert bool(pool_nodes.blocking_pods([pod])) == is_users(pod)
 
 
 def test_a_users_copy_is_evicted_for_a_layout(pod):
@@ -40,7 +40,9 @@ def test_a_users_copy_is_evicted_for_a_layout(pod):
 
 
 def test_a_users_copy_keeps_the_agent_from_rebooting_the_node(pod):
-    books = Books(SimpleNamespace(synced=True, live_pods=lambda: [pod]), None, None, None)
+    books = AllocationTracker(
+        SimpleNamespace(synced=True, live_pods=lambda: [pod]), None, None, None
+    )
     books.holders = []
     assert books.idle() != is_users(pod)
     assert bool(books.demand().placeholders) != is_users(pod)

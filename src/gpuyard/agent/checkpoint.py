@@ -7,10 +7,10 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuyard.api.gpunode import GpuNodeSpec
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.host.root import Root, write_atomically
 from gpuyard.model import problems
-from gpuyard.model.faults import Record
+from gpuyard.model.faults import FaultHistory
 from gpuyard.model.hardware import Card, Problem
 from gpuyard.model.policy import Policy
 
@@ -21,7 +21,7 @@ LOCK = "/run/gpuyard/agent.lock"
 _LARGEST_BYTES = 2**20
 
 
-class Proof(msgspec.Struct, frozen=True):
+class ValidationResult(msgspec.Struct, frozen=True):
     """Why a GPU may be offered under this driver: Passed, Simulated or InUse."""
 
     driver_version: str
@@ -34,12 +34,12 @@ class SavedLayout(msgspec.Struct):
     `boot_id` is emptied when the driver goes away, since that destroys slices as a reboot does.
     """
 
-    wanted: Wanted
+    wanted: MigConfig
     boot_id: str
     restoring: bool = False
 
 
-class State(msgspec.Struct, kw_only=True):
+class Checkpoint(msgspec.Struct, kw_only=True):
     """A stored format: fields may be added, with defaults, and never change their meaning."""
 
     version: int = 1
@@ -47,14 +47,14 @@ class State(msgspec.Struct, kw_only=True):
     # By PCI address. They keep IDs and labels steady while a card or the driver is away.
     cards: dict[str, Card] = {}
     # By UUID, for this boot.
-    proofs: dict[str, Proof] = {}
+    proofs: dict[str, ValidationResult] = {}
     failed_checks: dict[str, Problem] = {}
     # The last policy that worked here, and the layout that was asked for with it.
     policy: Policy = Policy()
     layout: str = ""
     rebooted_for_mig: bool = False
     # By UUID. They outlive reboots.
-    records: dict[str, Record] = {}
+    records: dict[str, FaultHistory] = {}
     # The GpuNode's, for a start at which the API server is away.
     spec: GpuNodeSpec = GpuNodeSpec()
     # By UUID, for the GPUs that a layout has cut.
@@ -67,17 +67,17 @@ def boot_id(root: Root) -> str:
     return root.read("/proc/sys/kernel/random/boot_id")
 
 
-def load(root: Root, present: set[str]) -> State:
+def load(root: Root, present: set[str]) -> Checkpoint:
     """A reboot voids the checks, and the sound cards whose address is no longer `present`."""
     path, boot = root.locate(PATH), boot_id(root)
     try:
         with path.open("rb") as file:
-            state = msgspec.json.decode(file.read(_LARGEST_BYTES), type=State)
+            state = msgspec.json.decode(file.read(_LARGEST_BYTES), type=Checkpoint)
     except FileNotFoundError:
-        state = State(records_lost=True)
+        state = Checkpoint(records_lost=True)
     except (OSError, ValueError, RecursionError) as error:
         log.warning("Cannot read %s (%s). Taking faults from the GpuNode.", PATH, error)
-        state = State(records_lost=True)
+        state = Checkpoint(records_lost=True)
     if state.boot_id == boot:
         return state
     cards = {
@@ -96,7 +96,7 @@ def _was_lost(card: Card) -> bool:
     return card.problem is not None and card.problem.reason in (problems.LOST, problems.HUNG)
 
 
-def save(root: Root, state: State) -> str:
+def save(root: Root, state: Checkpoint) -> str:
     """Returns why it could not, or nothing."""
     path, content = root.locate(PATH), msgspec.json.encode(state)
     try:

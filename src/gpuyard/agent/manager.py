@@ -18,24 +18,24 @@ from msgspec.structs import replace
 from gpuyard.agent import checkpoint, saved_layouts
 from gpuyard.agent.actuate.cdi_hook import CdiHookInstaller, InstalledHook
 from gpuyard.agent.actuate.injection import Injection, choose_mode
-from gpuyard.agent.actuate.mig import Slicing
+from gpuyard.agent.actuate.mig import MigManager
 from gpuyard.agent.actuate.reboot import Reboot
 from gpuyard.agent.actuate.validation import Validation
-from gpuyard.agent.deviceplugin.advertised import Supply
-from gpuyard.agent.deviceplugin.allocatable import LINGER_SECONDS, Capacity
+from gpuyard.agent.deviceplugin.advertised import AdvertisedDevices
+from gpuyard.agent.deviceplugin.allocatable import LINGER_SECONDS, NodeAllocatableSyncer
 from gpuyard.agent.deviceplugin.conflicts import OtherPlugins, foreign_holder
-from gpuyard.agent.deviceplugin.server import Plugins
+from gpuyard.agent.deviceplugin.server import DevicePluginServers
 from gpuyard.agent.metrics import Metrics, View
 from gpuyard.agent.observe import reported_faults
-from gpuyard.agent.observe.allocations import Books
-from gpuyard.agent.observe.container_runtime import Runtime
+from gpuyard.agent.observe.allocations import AllocationTracker
+from gpuyard.agent.observe.container_runtime import RuntimeObserver
 from gpuyard.agent.observe.discovery import Discovery
 from gpuyard.agent.observe.health import Health
-from gpuyard.agent.observe.informers import Cluster
+from gpuyard.agent.observe.informers import NodeInformers
 from gpuyard.agent.status import layout as progress
 from gpuyard.agent.status import replica_shortfalls
-from gpuyard.agent.status.conditions import node_status, unproven_of
-from gpuyard.agent.status.writer import Publisher
+from gpuyard.agent.status.conditions import node_status, not_validated
+from gpuyard.agent.status.writer import StatusWriter
 from gpuyard.agent.timings import Timings
 from gpuyard.api import names
 from gpuyard.api.extra_devices import ExtraDevices
@@ -52,12 +52,12 @@ from gpuyard.kube.errors import KubeError
 from gpuyard.kubelet import directories
 from gpuyard.kubelet.resources import PodResources
 from gpuyard.model import problems
-from gpuyard.model.devices import Device, offer
+from gpuyard.model.devices import Device, advertised_devices
 from gpuyard.model.hardware import Hardware, Problem
 from gpuyard.model.physical_devices import is_named, physical_units
 from gpuyard.model.problems import VALIDATING
-from gpuyard.planner.node.desired import Intent, decide
-from gpuyard.runtime.trigger import Wake
+from gpuyard.planner.node.desired import DesiredNodeConfig, desired_config
+from gpuyard.runtime.trigger import Trigger
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 class Agent:
     def __init__(self, settings: Settings, client: Client) -> None:
-        root, wake = settings.root, Wake()
+        root, wake = settings.root, Trigger()
         self._settings = settings
         self._wake = wake
         self._status: GpuNodeStatus | None = None
@@ -98,25 +98,25 @@ class Agent:
         kubelet = PodResources(search(), search)
         self._scanner = Scanner(root, settings.scratch, settings.driver_root)
         self._state = checkpoint.load(root, {card.address for card in self._scanner.cards()})
-        self._cluster = Cluster(client, settings.node_name, self._cluster_changed)
-        self._books = Books(self._cluster, kubelet, self._sockets, wake)
+        self._cluster = NodeInformers(client, settings.node_name, self._cluster_changed)
+        self._books = AllocationTracker(self._cluster, kubelet, self._sockets, wake)
         self._discovery = Discovery(self._scanner, self._state, self._timings, wake)
         self._health = Health(self._scanner.nvml, self._discovery, self._books, self._state, wake)
-        self._slicing = Slicing(self._scanner, self._discovery, wake)
+        self._slicing = MigManager(self._scanner, self._discovery, wake)
         self._reboot = Reboot(root, self._state, wake)
         self._validation = Validation(self._scanner.nvml, self._books, self._state, wake)
-        self._runtime = Runtime(root, self._cluster, wake)
+        self._runtime = RuntimeObserver(root, self._cluster, wake)
         self._hook = CdiHookInstaller(root, wake)
         self._injection = Injection(root)
         self._requested_injection = settings.injection
-        self._supply = Supply()
-        self._plugins = Plugins(
+        self._supply = AdvertisedDevices()
+        self._plugins = DevicePluginServers(
             self._sockets, self._injection, self._supply, self._books, self._plugins_changed
         )
-        self._capacity = Capacity(
+        self._capacity = NodeAllocatableSyncer(
             self._cluster, self._plugins, self._supply, self._books, kubelet, wake
         )
-        self._publisher = Publisher(self._cluster)
+        self._publisher = StatusWriter(self._cluster)
         self.metrics = Metrics(self._scanner.nvml, root, settings.node_name, self._view)
 
     async def run(self) -> None:
@@ -230,7 +230,7 @@ class Agent:
         self._reboot.review(self._slicing.jobs.values(), spec.mig.reboot and self._books.idle())
         excluded = {u.uuid for u in physical_units(hardware) if is_named(u.gpu, spec.exclude)}
         hardware = self._validation.review(hardware, doomed | excluded)
-        offered = offer(hardware, spec, doomed)
+        offered = advertised_devices(hardware, spec, doomed)
 
         if not (self._plugins.standing_back or self._hook.pending):
             self._serve(hardware, () if self._reboot.wanted else offered.devices)
@@ -263,16 +263,18 @@ class Agent:
         self._discovery.hands_off(why)
         return why
 
-    def _decide(self, hardware: Hardware) -> Intent:
+    def _decide(self, hardware: Hardware) -> DesiredNodeConfig:
         remembered, node = self._state, self._cluster.node
         if not (self._cluster.synced and node):
             policy = remembered.policy
             labels = {**policy.spec.node_selector, names.LAYOUT_LABEL: remembered.layout}
-            return decide(hardware, [policy], labels, remembered.spec.on_demand, policy)
+            return desired_config(hardware, [policy], labels, remembered.spec.on_demand, policy)
         # A policy may select on labels that this very pass is the first to write.
-        labels = node.metadata.labels | self._features | offer(hardware).labels
+        labels = node.metadata.labels | self._features | advertised_devices(hardware).labels
         policies = [each.read() for each in self._cluster.policies.values()]
-        intent = decide(hardware, policies, labels, remembered.spec.on_demand, remembered.policy)
+        intent = desired_config(
+            hardware, policies, labels, remembered.spec.on_demand, remembered.policy
+        )
         remembered.policy, remembered.layout = intent.policy, intent.layout
         return intent
 
@@ -312,10 +314,10 @@ class Agent:
         if not supply.in_service and published and published.state == "rebooting":
             self._reboot.proceed()
 
-    def _report(self, hardware: Hardware, intent: Intent) -> GpuNodeStatus:
+    def _report(self, hardware: Hardware, intent: DesiredNodeConfig) -> GpuNodeStatus:
         workloads, unserved = self._books.workloads(), self._unserved()
         changing = progress.supply_wait(self._supply)
-        unproven = next(iter(unproven_of(hardware.cards)), None)
+        unproven = next(iter(not_validated(hardware.cards)), None)
         waiting = hardware.problem or unproven or unserved
         gpu_node = self._cluster.gpu_node
         layout = progress.layout_status(

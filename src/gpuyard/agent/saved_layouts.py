@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from gpuyard.agent.checkpoint import SavedLayout, State
+from gpuyard.agent.checkpoint import Checkpoint, SavedLayout
 from gpuyard.api.gpunode import OTHER_PLUGIN
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.model import problems
 from gpuyard.model.hardware import Gpu, Hardware
 from gpuyard.model.layouts import LayoutError
 from gpuyard.model.physical_devices import is_named
 from gpuyard.model.profiles import slice_counts
 from gpuyard.planner.mig.changes import plan
-from gpuyard.planner.node.desired import Intent
+from gpuyard.planner.node.desired import DesiredNodeConfig
 
 # The layout's name in the GpuNode while slices are being restored.
 LAST_USED = "last-used"
@@ -20,7 +20,7 @@ LAST_USED = "last-used"
 _HANDED_OVER = (OTHER_PLUGIN, problems.RELEASING.reason, problems.RELEASED.reason)
 
 
-def review(hardware: Hardware, intent: Intent, state: State) -> Intent:
+def review(hardware: Hardware, intent: DesiredNodeConfig, state: Checkpoint) -> DesiredNodeConfig:
     """Records each GPU's slices in `state`, and returns `intent` with those that were lost."""
     problem = hardware.problem
     if problem and (state.spec.release_driver or problem.reason not in _HANDED_OVER):
@@ -38,12 +38,12 @@ def review(hardware: Hardware, intent: Intent, state: State) -> Intent:
             wanted[card.pci.address] = saved.wanted
         elif (slices := slice_counts(gpu)) and not gpu.mig_pending:
             state.saved_layouts[gpu.uuid] = SavedLayout(
-                Wanted(mig=True, slices=slices), state.boot_id
+                MigConfig(mig=True, slices=slices), state.boot_id
             )
     return replace(intent, layout=intent.layout or LAST_USED, wanted=wanted) if wanted else intent
 
 
-def _lost(gpu: Gpu, saved: SavedLayout, state: State) -> bool:
+def _lost(gpu: Gpu, saved: SavedLayout, state: Checkpoint) -> bool:
     """Slices that someone removed by hand, or replaced after the reboot, are not lost."""
     if not saved.restoring and (saved.boot_id == state.boot_id or gpu.instances):
         return False

@@ -22,7 +22,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, Selection, decode_item
 from gpuyard.kube.objects import GpuNode, GpuPolicy, Node
 from gpuyard.runtime import health_server
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 from gpuyard.snapshot import own_pods
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class Standby:
         for gpu_node in await self._client.list(kinds.GPU_NODE, GpuNode, fields=own, cached=True):
             self._check_driver(gpu_node.status)
         if crashing := own_pods.crashing_rollout(await self._peers()):
-            raise GpuyardError(f"This version of the agent crashes on {some(crashing)}.")
+            raise GpuyardError(f"This version of the agent crashes on {join_truncated(crashing)}.")
 
     def _check_driver(self, status: gpunode.GpuNodeStatus) -> None:
         if status.driver and not find_driver(self._root.path, self._driver_root):

@@ -31,7 +31,7 @@ UPGRADE_TAINT = "status-taint.cluster-autoscaler.kubernetes.io/gpuyard-driver-up
 Step = Literal["Idle", "Draining", "Releasing", "Swapping", "Failed"]
 
 
-class Build(Model, frozen=True, kw_only=True):
+class DriverSpec(Model, frozen=True, kw_only=True):
     """All that makes one driver differ from another. Nothing else ever causes a swap.
 
     `version` is empty where an image's tag or digest alone names the driver.
@@ -46,15 +46,15 @@ class Build(Model, frozen=True, kw_only=True):
         return f"driver {self.version or self.image}"
 
 
-class Record(Model, frozen=True, kw_only=True):
+class UpgradeState(Model, frozen=True, kw_only=True):
     """`driver` is what the pod must run, or None while it is being removed.
 
     `good` is the last one that was validated. `since` is when the swap began, in seconds since
     1970, and `gpus` how many were Ready before it.
     """
 
-    driver: Build | None = None
-    good: Build | None = None
+    driver: DriverSpec | None = None
+    good: DriverSpec | None = None
     step: Step = "Idle"
     since: int = 0
     gpus: int = 0

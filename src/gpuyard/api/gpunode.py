@@ -10,9 +10,9 @@ from gpuyard.api.mig import (
     MOST_PROFILES,
     Amount,
     Instance,
+    MigConfig,
     Name,
     Profile,
-    Wanted,
 )
 from gpuyard.api.runtime import CdiHookStatus, RuntimeStatus
 from gpuyard.api.schema import bounded
@@ -143,7 +143,7 @@ class GpuNodeStatus(Model, frozen=True, kw_only=True):
     agent_version: str = ""
 
 
-class Order(Model, frozen=True, kw_only=True):
+class ManualAction(Model, frozen=True, kw_only=True):
     """What a person did to a GPU, on the record."""
 
     by: str
@@ -159,13 +159,14 @@ class GpuNodeSpec(Model, frozen=True, kw_only=True):
         bool, doc("For people to set: withdraw every GPU and let go of the driver.")
     ] = False
     on_demand: Annotated[
-        dict[str, Wanted], doc("By GPU UUID, under the layout on-demand. Others stay as they are.")
+        dict[str, MigConfig],
+        doc("By GPU UUID, under the layout on-demand. Others stay as they are."),
     ] = field(default_factory=dict)
-    quarantine: Annotated[dict[str, Order], doc("By UUID, GPUs that were taken out by hand.")] = (
-        field(default_factory=dict)
-    )
+    quarantine: Annotated[
+        dict[str, ManualAction], doc("By UUID, GPUs that were taken out by hand.")
+    ] = field(default_factory=dict)
     released: Annotated[
-        dict[str, Order], doc("By GPU UUID. Each new time clears the verdicts so far.")
+        dict[str, ManualAction], doc("By GPU UUID. Each new time clears the verdicts so far.")
     ] = field(default_factory=dict)
     distrusted_faults: Annotated[
         tuple[str, ...], doc("Deprecated, and has no effect. Stored objects may have it.")

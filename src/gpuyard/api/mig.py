@@ -58,7 +58,7 @@ class Instance(Model, frozen=True, kw_only=True):
     slices: Annotated[tuple[Slice, ...], bounded(maxItems=MOST_MEMORY_SLICES)] = ()
 
 
-class Wanted(Model, frozen=True, kw_only=True):
+class MigConfig(Model, frozen=True, kw_only=True):
     """How one card should be cut."""
 
     mig: bool

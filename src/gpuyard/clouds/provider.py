@@ -81,7 +81,7 @@ class Step(Struct, frozen=True):
     run: Callable[[], Awaitable[None]]
 
 
-class Blueprint(Struct, frozen=True, kw_only=True):
+class CreatePlan(Struct, frozen=True, kw_only=True):
     """What is still to do. Making it changes nothing, and after a failure it has fewer steps.
 
     `spec` has the defaults filled in that the controller could not find out, and `groups` are as
@@ -102,7 +102,7 @@ class Provider(Protocol):
     # Between reads while machines come or go. A settled pool is read less often.
     poll_seconds: float
 
-    async def plan_create(self) -> Blueprint:
+    async def plan_create(self) -> CreatePlan:
         """Checks the type, the zones and the quota. Raises GpuyardError if the pool cannot be."""
 
     async def plan_delete(self) -> Sequence[Step]:

@@ -16,9 +16,9 @@ from gpuyard.api.providers import sandbox as cloud
 from gpuyard.api.providers.sandbox import InstanceGroup, Region
 from gpuyard.clouds.limits import spread
 from gpuyard.clouds.provider import (
-    Blueprint,
     Cause,
     CloudError,
+    CreatePlan,
     Failure,
     Group,
     Machine,
@@ -47,7 +47,7 @@ class Pool:
         self._spec = spec
         self._client = client
 
-    async def plan_create(self) -> Blueprint:
+    async def plan_create(self) -> CreatePlan:
         shape, existing = await self.shape(), await self._all()
         if self._spec.adopt:
             groups = {name: self._adoptable(name, existing) for name in self._spec.adopt}
@@ -68,7 +68,7 @@ class Pool:
             )
         if self._spec.scaler != "gpuyard":
             notes.append("No cluster-autoscaler knows this cloud, so nothing will scale the pool.")
-        return Blueprint(
+        return CreatePlan(
             spec=self._spec,
             shape=shape,
             groups=tuple(_view(name, existing.get(name, new)) for name, new in groups.items()),

@@ -12,7 +12,7 @@ from gpuyard.api.policy import PolicySpec
 from gpuyard.api.pool import PROVIDER_PARTS, PoolSpec
 from gpuyard.config.files import Document, Steps
 from gpuyard.config.layout_entries import entry_mistakes
-from gpuyard.config.validate import InvalidFileError, Remark, convert, remark
+from gpuyard.config.validate import FileDiagnostic, InvalidFileError, convert, remark
 from gpuyard.model import pool
 from gpuyard.model.policy import mistakes
 
@@ -54,7 +54,7 @@ def manifests(documents: Iterable[Document]) -> list[dict[str, Any]]:
     """Checked, and ready to apply. Raises InvalidFileError with the mistakes of them all."""
     found = []
     places: dict[tuple[str, str], str] = {}
-    remarks: list[Remark] = []
+    remarks: list[FileDiagnostic] = []
     for each in documents:
         try:
             typed = _typed(each)

@@ -20,7 +20,7 @@ _PATTERNS = {f"^{DURATION}$": "a duration such as 90s, 10m or 1h30m"}
 _INT64 = 2**63 - 1
 
 
-class Remark(msgspec.Struct, frozen=True, order=True):
+class FileDiagnostic(msgspec.Struct, frozen=True, order=True):
     """Something to say about one key of a file."""
 
     file: str
@@ -41,7 +41,7 @@ class Remark(msgspec.Struct, frozen=True, order=True):
 class InvalidFileError(GpuyardError):
     """All the mistakes that were found, one to a line."""
 
-    def __init__(self, remarks: Iterable[Remark]) -> None:
+    def __init__(self, remarks: Iterable[FileDiagnostic]) -> None:
         self.remarks = sorted(set(remarks))
         lines = [str(each) for each in self.remarks[:_MOST_SHOWN]]
         if len(self.remarks) > _MOST_SHOWN:
@@ -51,9 +51,9 @@ class InvalidFileError(GpuyardError):
         super().__init__("\n  ".join(lines))
 
 
-def remark(document: Document, path: Steps, message: str) -> Remark:
+def remark(document: Document, path: Steps, message: str) -> FileDiagnostic:
     node = document.at(*path)
-    return Remark(node.file, node.line, dotted(path), message)
+    return FileDiagnostic(node.file, node.line, dotted(path), message)
 
 
 def dotted(path: Steps) -> str:
@@ -80,7 +80,7 @@ class _Checker:
     def __init__(self, document: Document, root: types.Type) -> None:
         self.document = document
         self.root = root
-        self.remarks: list[Remark] = []
+        self.remarks: list[FileDiagnostic] = []
 
     def _refuse(self, path: Steps, message: str) -> None:
         self.remarks.append(remark(self.document, path, message))

@@ -13,12 +13,12 @@ from prometheus_client import Gauge, generate_latest
 
 from gpuyard import __version__
 from gpuyard.api import names
-from gpuyard.controller.manager import lead
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.manager import run_controllers
+from gpuyard.controller.state.informers import Informers
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Connection
-from gpuyard.kube.lease import Election
+from gpuyard.kube.lease import LeaderElector
 from gpuyard.runtime import health_server
 
 log = logging.getLogger("gpuyard.controller")
@@ -59,9 +59,9 @@ async def _serve(path: Path | None, pod_name: str, image: str, pull_secrets: lis
         async def serve_term() -> None:
             # New caches each time: nothing is decided on a view from before another's term.
             with _LEADING.track_inprogress():
-                await lead(Cluster(client, image, pull_secrets))
+                await run_controllers(Informers(client, image, pull_secrets))
 
-        election = Election(client, names.NAMESPACE, names.CONTROLLER, pod_name)
+        election = LeaderElector(client, names.NAMESPACE, names.CONTROLLER, pod_name)
         # A task that fails ends the process, so to answer at all is to be alive.
         answers = {"/healthz": lambda: "", "/readyz": lambda: election.trouble}
         serving = health_server.serving(names.CONTROLLER_PORT, answers, lambda _: generate_latest())

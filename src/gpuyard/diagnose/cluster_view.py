@@ -20,16 +20,16 @@ from gpuyard.model.physical_devices import limited_to_one
 from gpuyard.model.policy import layout_name
 from gpuyard.model.report import hardware_of
 from gpuyard.planner.node.predict import cuts_on_demand
-from gpuyard.planner.scaleup import Source
-from gpuyard.planner.scheduling import Host
+from gpuyard.planner.scaleup import NodeGroupOption
+from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.snapshot import own_pods
-from gpuyard.snapshot.pods import host_of, with_boards
-from gpuyard.snapshot.pools import DaemonSet, read_pools, sources
+from gpuyard.snapshot.pods import node_info, with_partitions
+from gpuyard.snapshot.pools import DaemonSet, read_pools, scale_up_options
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
-class Scene(Struct, frozen=True, kw_only=True):
+class ClusterView(Struct, frozen=True, kw_only=True):
     """`pods` are by node, with those that wait for one under the empty name."""
 
     nodes: Sequence[NodeReport]
@@ -38,7 +38,7 @@ class Scene(Struct, frozen=True, kw_only=True):
     controller_ready: bool
     now: float
     pools: Sequence[GpuPool] = ()
-    sources: Sequence[Source] = ()
+    sources: Sequence[NodeGroupOption] = ()
     # Why the installed image would not start on a new node, if that is to be expected.
     broken_image: str = ""
     # Pods in the phase Failed, where `read` was asked for them.
@@ -49,18 +49,18 @@ class Scene(Struct, frozen=True, kw_only=True):
         running = self.policies.get(node.status.policy.name) if node.status.policy else None
         return running.read().spec if running else PolicySpec()
 
-    def host(self, node: NodeReport, *, empty: bool = False) -> Host:
+    def host(self, node: NodeReport, *, empty: bool = False) -> NodeInfo:
         """The node as the planner sees it now or, with `empty`, once all its pods have ended."""
         pods, spec = () if empty else self.pods.get(node.name, ()), self.policy(node)
-        host = host_of(node.node, pods)
+        host = node_info(node.node, pods)
         on_demand = cuts_on_demand(spec, layout_name(spec, node.node.metadata.labels))
         if not on_demand or node.spec.hands_off or node.stale:
             return replace(host, limit_one=limited_to_one(hardware_of(node.status), spec))
         wanted = {} if empty else node.spec.on_demand
-        return with_boards(host, node.status, wanted, spec, pods, self.now)
+        return with_partitions(host, node.status, wanted, spec, pods, self.now)
 
 
-async def read(client: Client, *, with_failed: bool = False) -> Scene:
+async def read(client: Client, *, with_failed: bool = False) -> ClusterView:
     nodes = await gpunodes.read_all(client)
     pools, policies, pods, controllers = await asyncio.gather(
         read_pools(client),
@@ -78,8 +78,8 @@ async def read(client: Client, *, with_failed: bool = False) -> Scene:
     broken = own_pods.broken_image(own_pods.agent_image(daemon_sets), ours)
     failed = await client.list(kinds.POD, Pod, fields="status.phase=Failed") if with_failed else []
     now = time.time()
-    for_sale = sources(pools, (each.read() for each in policies), daemon_sets, now)
-    return Scene(
+    for_sale = scale_up_options(pools, (each.read() for each in policies), daemon_sets, now)
+    return ClusterView(
         nodes=nodes,
         policies={each.metadata.name: each for each in policies},
         pods=dict(by_node),

@@ -4,7 +4,7 @@ import re
 
 from gpuyard.api import names
 from gpuyard.kube import objects
-from gpuyard.kube.objects import Slim
+from gpuyard.kube.objects import KubeStruct
 from gpuyard.snapshot import own_pods, pods
 
 _CUDA_IMAGE = re.compile(
@@ -15,7 +15,7 @@ _CUDA_COMMAND = re.compile(r"\b(nvidia-smi|vectorAdd|deviceQuery)\b")
 _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 
 
-class Variable(Slim, frozen=True):
+class Variable(KubeStruct, frozen=True):
     name: str = ""
     value: str = ""
 
@@ -26,7 +26,7 @@ class Container(objects.Container, frozen=True):
     env: tuple[Variable, ...] = ()
 
 
-class Claim(Slim, frozen=True):
+class Claim(KubeStruct, frozen=True):
     name: str = ""
 
 

@@ -19,9 +19,9 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, MetadataOnly
 from gpuyard.model import pool
-from gpuyard.model.policy import Choice, Policy, choose, layout_name, read_policy
+from gpuyard.model.policy import Policy, PolicyMatch, choose, layout_name, read_policy
 from gpuyard.model.report import hardware_of
-from gpuyard.planner.node.predict import effect
+from gpuyard.planner.node.predict import predict_devices
 
 
 class State(msgspec.Struct, frozen=True):
@@ -129,7 +129,7 @@ def effects(
     return tuple(groups.values())
 
 
-def _effect(node: GpuNode, labels: Mapping[str, str], old: Policy, choice: Choice) -> Effect:
+def _effect(node: GpuNode, labels: Mapping[str, str], old: Policy, choice: PolicyMatch) -> Effect:
     before, _ = _state(node, labels, old)
     after, refusal = _state(node, labels, choice.policy)
     spec = choice.policy.spec
@@ -171,7 +171,7 @@ def _state(node: GpuNode, labels: Mapping[str, str], policy: Policy) -> tuple[St
     if policy.mistake:
         return state, policy.mistake
     try:
-        offer = effect(hardware_of(node.status), policy.spec, labels, node.spec.on_demand)
+        offer = predict_devices(hardware_of(node.status), policy.spec, labels, node.spec.on_demand)
     except GpuyardError as error:
         return state, str(error)
     return replace(state, resources=dict(offer.allocatable)), ""

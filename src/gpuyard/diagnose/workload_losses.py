@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
-from gpuyard.kube.objects import Condition, GpuNode, GpuPool, Meta, Slim
-from gpuyard.model.pods import NODE_NAME, Requirement, Workload, is_device
+from gpuyard.kube.objects import Condition, GpuNode, GpuPool, KubeStruct, Meta
+from gpuyard.model.pods import NODE_NAME, PodInfo, Requirement, is_device
 from gpuyard.model.policy import Policy, choose
 from gpuyard.model.report import hardware_of
 from gpuyard.planner.losses import Comparison, idle_host, with_node_labels
-from gpuyard.planner.scheduling import Host
-from gpuyard.snapshot.pods import Pod, workload_of
-from gpuyard.snapshot.pools import sources
+from gpuyard.planner.scheduling import NodeInfo
+from gpuyard.snapshot.pods import Pod, pod_info
+from gpuyard.snapshot.pools import scale_up_options
 
 _CONTROLLERS = (
     kinds.DEPLOYMENT,
@@ -43,24 +43,24 @@ class WorkloadLoss(msgspec.Struct, frozen=True):
     remaining: int
 
 
-class _JobSpec(Slim, frozen=True):
+class _JobSpec(KubeStruct, frozen=True):
     template: Pod = Pod()
 
 
-class _JobTemplate(Slim, frozen=True):
+class _JobTemplate(KubeStruct, frozen=True):
     spec: _JobSpec = _JobSpec()
 
 
-class _Spec(Slim, frozen=True):
+class _Spec(KubeStruct, frozen=True):
     template: Pod | None = None
     job_template: _JobTemplate = _JobTemplate()
 
 
-class _Status(Slim, frozen=True):
+class _Status(KubeStruct, frozen=True):
     conditions: tuple[Condition, ...] = ()
 
 
-class _Controller(Slim, frozen=True):
+class _Controller(KubeStruct, frozen=True):
     """An object of any kind in `_CONTROLLERS`."""
 
     metadata: Meta = Meta()
@@ -107,16 +107,18 @@ def _node_pairs(
     before: Sequence[Policy],
     after: Sequence[Policy],
     nodes: Iterable[tuple[GpuNode, Mapping[str, str]]],
-) -> Iterator[tuple[Host, Host]]:
+) -> Iterator[tuple[NodeInfo, NodeInfo]]:
     for node, labels in sorted(nodes, key=lambda each: each[0].metadata.name):
-        reported = Host(name=node.metadata.name, free=node.status.resources, labels=dict(labels))
+        reported = NodeInfo(
+            name=node.metadata.name, free=node.status.resources, labels=dict(labels)
+        )
         old, new = choose(before, labels).policy, choose(after, labels).policy
         was = _under(old, node, reported) or replace(reported, labels={})
         will_be = None if new.spec == old.spec else _under(new, node, reported)
         yield with_node_labels(was, will_be or was, labels)
 
 
-def _under(policy: Policy, node: GpuNode, reported: Host) -> Host | None:
+def _under(policy: Policy, node: GpuNode, reported: NodeInfo) -> NodeInfo | None:
     """None if the node would refuse the policy, or has a report that the model cannot use."""
     if not policy.mistake:
         with suppress(Exception):
@@ -127,14 +129,14 @@ def _under(policy: Policy, node: GpuNode, reported: Host) -> Host | None:
 
 def _pool_pairs(
     before: Sequence[Policy], after: Sequence[Policy], pools: Sequence[GpuPool]
-) -> Iterator[tuple[Host, Host]]:
-    old, new = (sources(pools, policies, (), time.time()) for policies in (before, after))
+) -> Iterator[tuple[NodeInfo, NodeInfo]]:
+    old, new = (scale_up_options(pools, policies, (), time.time()) for policies in (before, after))
     return ((a.prospect.host, b.prospect.host) for a, b in zip(old, new, strict=True))
 
 
-async def _workloads(client: Client) -> tuple[dict[_Key, Workload], list[str]]:
+async def _workloads(client: Client) -> tuple[dict[_Key, PodInfo], list[str]]:
     """Pods of other controllers, such as an operator's, go by the name of their owner."""
-    found: dict[_Key, Workload] = {}
+    found: dict[_Key, PodInfo] = {}
     listed: set[_Key] = set()
     forbidden = []
     for kind in _CONTROLLERS:
@@ -157,7 +159,7 @@ async def _workloads(client: Client) -> tuple[dict[_Key, Workload], list[str]]:
         meta, owner = pod.metadata, _owner(pod.metadata)
         if pod.counts and pod.asks_for_gpus and not meta.deletion_timestamp and owner not in listed:
             key = owner or (kinds.POD.kind, meta.namespace, meta.name)
-            found[key] = workload_of(pod) if owner else _workload(pod)
+            found[key] = pod_info(pod) if owner else _workload(pod)
     return found, forbidden
 
 
@@ -171,9 +173,9 @@ def _owner(meta: Meta) -> _Key | None:
     return owner.kind, meta.namespace, owner.name
 
 
-def _workload(pod: Pod) -> Workload:
+def _workload(pod: Pod) -> PodInfo:
     """A pod or template that names its node can lose only that node."""
     if node := pod.spec.node_name:
         there = Requirement(NODE_NAME, "In", (node,))
-        return replace(workload_of(pod), selector={}, affinity=((there,),))
-    return workload_of(pod)
+        return replace(pod_info(pod), selector={}, affinity=((there,),))
+    return pod_info(pod)

@@ -5,14 +5,14 @@ import os
 from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.host.devices import Nodes, majors, make_nodes
 from gpuyard.host.root import Root
-from gpuyard.model.cdi import Edits, Mount
+from gpuyard.model.cdi import ContainerEdits, Mount
 
 _IMEX = "nvidia-caps-imex-channels"
 # cuFile learns of the node's disks from udev's database.
 _GDS_FILES = ("/run/udev", "/etc/cufile.json")
 
 
-def grant(root: Root, wanted: ExtraDevices) -> Edits:
+def grant(root: Root, wanted: ExtraDevices) -> ContainerEdits:
     """What the node has of `wanted`. Makes the IMEX channels' nodes, and links in /dev/char."""
     storage = _existing(root, "nvidia-fs*") if wanted.gds else {}
     nodes = dict(storage)
@@ -26,7 +26,7 @@ def grant(root: Root, wanted: ExtraDevices) -> Edits:
         nodes |= {f"{_IMEX}/channel{each}": (major, each) for each in wanted.imex_channels}
     make_nodes(root, root / "/dev", nodes)
     files = [path for path in _GDS_FILES if storage and root.locate(path).exists()]
-    return Edits(
+    return ContainerEdits(
         mounts=tuple(Mount(root.resolve(path), path) for path in files),
         device_nodes=tuple(f"/dev/{name}" for name in nodes),
     )

@@ -14,7 +14,7 @@ from gpuyard.api.mig import Instance
 from gpuyard.host.features import feature_labels
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
-from gpuyard.model.devices import offer
+from gpuyard.model.devices import advertised_devices
 from gpuyard.model.hardware import Card, Hardware, Problem
 from gpuyard.model.report import driver_status, gpu_status
 
@@ -63,7 +63,7 @@ def inspect(
     root = Root(machine)
     with tempfile.TemporaryDirectory(prefix="gpuyard-") as scratch:
         hardware = asyncio.run(_scan(Scanner(root, Path(scratch), driver_root, environment)))
-    offered = offer(hardware)
+    offered = advertised_devices(hardware)
     return Inspection(
         gpus=[_gpu(card) for card in hardware.cards],
         driver=driver_status(hardware.driver) if hardware.driver else None,

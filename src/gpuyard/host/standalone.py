@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.errors import GpuyardError
 from gpuyard.host import reslice
 from gpuyard.host.nvml.client import Nvml, NvmlError
@@ -38,7 +38,7 @@ def survey(root: Root) -> Survey:
 
 
 def change(
-    root: Root, wanted: Mapping[str, Wanted], *, mode_only: bool, tell: Callable[[str], None]
+    root: Root, wanted: Mapping[str, MigConfig], *, mode_only: bool, tell: Callable[[str], None]
 ) -> dict[str, GpuyardError]:
     """Bring each card as near to `wanted` as it can get. Returns what stopped any, by address."""
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
-from gpuyard.model.health import Vitals
+from gpuyard.model.health import HealthSample
 
 
-async def vitals(nvml: Nvml, address: str) -> Vitals:
+async def vitals(nvml: Nvml, address: str) -> HealthSample:
     """Raises NvmlError if the card is lost or does not answer."""
-    return await nvml.call(Vitals, "vitals.read", address)
+    return await nvml.call(HealthSample, "vitals.read", address)
 
 
 async def listen(nvml: Nvml, addresses: Iterable[str]) -> None:

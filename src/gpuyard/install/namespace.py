@@ -8,7 +8,7 @@ from gpuyard.install import inventory, labels, manifests, nodes
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly, Pod
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 # What people put beside an installation. A workload of any other kind shows through its pods.
 _KINDS = (
@@ -53,12 +53,12 @@ async def remove(client: Client, up: Collection[str], timeout: float) -> list[st
         ours = manifests.namespace("openshift")["metadata"]
         unmarked = {part: dict.fromkeys(ours[part]) for part in ("labels", "annotations")}
         await client.patch(kinds.NAMESPACE, names.NAMESPACE, {"metadata": unmarked})
-        return [f"The namespace {names.NAMESPACE} stays, for it holds {some(foreign)}."]
+        return [f"The namespace {names.NAMESPACE} stays, for it holds {join_truncated(foreign)}."]
     await client.delete(kinds.NAMESPACE, names.NAMESPACE)
     pods = await client.list(kinds.POD, Pod, namespace=names.NAMESPACE)
     if stuck := sorted({pod.spec.node_name for pod in pods} - {"", *up}):
         return [
-            f"The namespace {names.NAMESPACE} goes when the pods on {some(stuck)} have: "
+            f"The namespace {names.NAMESPACE} goes when the pods on {join_truncated(stuck)} have: "
             f"once those nodes are back or deleted, or after `kubectl -n {names.NAMESPACE} "
             "delete pods --all --force`."
         ]

@@ -17,7 +17,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import Pod
 from gpuyard.model.pods import is_gpu_resource
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 _CLEANUP = "gpuyard-cleanup"
 _BY_HAND = f"rm -rf {' '.join(NODE_PATHS)}"
@@ -38,14 +38,17 @@ async def files(
     reachable = [node.name for node in targets if node.up and agent_pod]
     failed = await _run(client, reachable, agent_pod, timeout) if agent_pod else {}
     if failed and not force:
-        causes = some([f"{node} ({cause})" for node, cause in failed.items()])
+        causes = join_truncated([f"{node} ({cause})" for node, cause in failed.items()])
         raise GpuyardError(
             f"Could not remove gpuyard's files from {causes}.",
             "Run `gpuyard uninstall` again, or with --force to leave them there.",
         )
     cleaned = set(reachable) - failed.keys()
     if left := [node.name for node in targets if node.name not in cleaned]:
-        return [f"Files stay on {some(left)}. They do no harm; to remove them, run `{_BY_HAND}`."]
+        return [
+            f"Files stay on {join_truncated(left)}. They do no harm; to remove them, run "
+            f"`{_BY_HAND}`."
+        ]
     return []
 
 

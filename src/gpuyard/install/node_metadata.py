@@ -9,7 +9,7 @@ import msgspec
 from gpuyard.api import names
 from gpuyard.api.driver import CORDONED, SHIELDED, SHIELDS, UPGRADE_TAINT
 from gpuyard.kube import objects
-from gpuyard.kube.objects import Slim
+from gpuyard.kube.objects import KubeStruct
 
 # The labels that `migrate` changed, as JSON, with the values that they had. Null: it was not there.
 MIGRATED = f"{names.GROUP}/migrated"
@@ -23,7 +23,7 @@ _NFD_PREFIX = "feature.node.kubernetes.io/"
 Changes = dict[str, str | None]
 
 
-class _Writer(Slim, frozen=True):
+class _Writer(KubeStruct, frozen=True):
     manager: str = ""
     fields: dict[str, Any] = msgspec.field(default_factory=dict, name="fieldsV1")
 

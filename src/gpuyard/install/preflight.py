@@ -15,20 +15,20 @@ from gpuyard.install.nodes import offered
 from gpuyard.install.options import InstallOptions, Platform
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import Meta, MetadataOnly, Slim
-from gpuyard.runtime.text import some
+from gpuyard.kube.objects import KubeStruct, Meta, MetadataOnly
+from gpuyard.runtime.text import join_truncated
 
 # The first release whose tokens name their node, and whose admission policies are stable.
 _OLDEST_KUBERNETES = (1, 30)
 _HELM_RELEASE = "meta.helm.sh/release-name"
 
 
-class _RuntimeClass(Slim, frozen=True):
+class _RuntimeClass(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     handler: str = ""
 
 
-class Survey(NamedTuple):
+class PreflightResult(NamedTuple):
     platform: Platform
     nodes: Sequence[Node]
     runtime_class: _RuntimeClass | None
@@ -39,7 +39,7 @@ class Survey(NamedTuple):
         return self.runtime_class is not None and not is_ours(self.runtime_class.metadata)
 
 
-async def survey(client: Client) -> Survey:
+async def survey(client: Client) -> PreflightResult:
     """Raises if gpuyard cannot be installed here, whatever the options."""
     version = await client.version()
     check_version(version)
@@ -56,7 +56,7 @@ async def survey(client: Client) -> Survey:
             "Nothing was changed. Use `helm upgrade`.",
         )
     nodes = await client.list(kinds.NODE, Node)
-    return Survey(
+    return PreflightResult(
         await platform(client),
         nodes,
         await inventory.find(client, kinds.RUNTIME_CLASS, RUNTIME_CLASS, _RuntimeClass),
@@ -114,7 +114,7 @@ async def check_rights(client: Client, used: Iterable[kinds.Kind], verbs: Sequen
     ]
     if lacking:
         raise GpuyardError(
-            f"This account may not {some(lacking)}.",
+            f"This account may not {join_truncated(lacking)}.",
             "Nothing was changed. Use a cluster administrator's account.",
         )
 
@@ -132,7 +132,7 @@ async def _may(client: Client, verb: str, kind: kinds.Kind) -> bool:
     return bool(answer["status"]["allowed"])
 
 
-def warnings(found: Survey, options: InstallOptions) -> Iterator[str]:
+def warnings(found: PreflightResult, options: InstallOptions) -> Iterator[str]:
     if note := platforms.NOTES.get(options.platform):
         yield note
     if operated := [
@@ -141,13 +141,15 @@ def warnings(found: Survey, options: InstallOptions) -> Iterator[str]:
         if node.metadata.labels.get(OPERATOR_PLUGIN_LABEL, "false") != "false"
     ]:
         yield (
-            f"NVIDIA's GPU Operator serves {some(operated)}. gpuyard stands back there until you "
+            f"NVIDIA's GPU Operator serves {join_truncated(operated)}. gpuyard stands back there "
+            "until you "
             "run `gpuyard migrate NODE`."
         )
     served = [node.name for node in found.nodes if node.name not in operated and offered(node)]
     if served and not found.has_agents:
         yield (
-            f"A device plugin, perhaps the cloud's own, already offers the GPUs of {some(served)}. "
+            "A device plugin, perhaps the cloud's own, already offers the GPUs of "
+            f"{join_truncated(served)}. "
             "gpuyard stands back there until it is removed."
         )
     if options.runtime_class and found.runtime_class and found.foreign_runtime_class:

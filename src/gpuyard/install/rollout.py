@@ -12,7 +12,7 @@ from gpuyard.errors import GpuyardError
 from gpuyard.install.labels import NAME_LABEL, Progress, quiet
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import Condition, Meta, MetadataOnly, Slim
+from gpuyard.kube.objects import Condition, KubeStruct, Meta, MetadataOnly
 
 _MOST_NODES_NAMED = 20
 _POLL_SECONDS = 0.25
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.25
 _EXPLAIN_SECONDS = 5
 
 
-class _Counts(Slim, frozen=True):
+class _Counts(KubeStruct, frozen=True):
     observed_generation: int = 0
     # A DaemonSet's.
     desired_number_scheduled: int = 0
@@ -32,11 +32,11 @@ class _Counts(Slim, frozen=True):
     available_replicas: int = 0
 
 
-class _Spec(Slim, frozen=True):
+class _Spec(KubeStruct, frozen=True):
     replicas: int = 0
 
 
-class Workload(Slim, frozen=True):
+class Workload(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: _Spec = _Spec()
     status: _Counts = _Counts()
@@ -46,17 +46,17 @@ class Workload(Slim, frozen=True):
         return self.status.observed_generation >= self.metadata.generation
 
 
-class _State(Slim, frozen=True):
+class _State(KubeStruct, frozen=True):
     reason: str = ""
     message: str = ""
 
 
-class _Container(Slim, frozen=True):
+class _Container(KubeStruct, frozen=True):
     state: dict[str, _State] = msgspec.field(default_factory=dict)
     last_state: dict[str, _State] = msgspec.field(default_factory=dict)
 
 
-class _Status(Slim, frozen=True):
+class _Status(KubeStruct, frozen=True):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[_Container, ...] = ()
 
@@ -64,7 +64,7 @@ class _Status(Slim, frozen=True):
         return find(self.conditions, type) or Condition()
 
 
-class _Object(Slim, frozen=True):
+class _Object(KubeStruct, frozen=True):
     """A Pod, or a GpuNode."""
 
     metadata: Meta = Meta()

@@ -15,7 +15,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, MetadataOnly, Pod
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 
 class Plan(NamedTuple):
@@ -60,14 +60,15 @@ async def plan(client: Client) -> Plan:
 def refuse_dependents(pods: list[str], next_step: str = "Nothing was changed.") -> None:
     if pods:
         raise GpuyardError(
-            f"These pods use a driver that gpuyard runs, and would lose it: {some(pods)}.",
+            "These pods use a driver that gpuyard runs, and would lose it: "
+            f"{join_truncated(pods)}.",
             f"{next_step} Stop them first, or pass --force.",
         )
 
 
 def refuse_machines(machines: Mapping[str, int], next_step: str = "Nothing was changed.") -> None:
     if machines:
-        pools = some([f"{name} ({count})" for name, count in machines.items()])
+        pools = join_truncated([f"{name} ({count})" for name, count in machines.items()])
         raise GpuyardError(
             f"These pools have machines, which would run on and cost money: {pools}.",
             f"{next_step} Run `gpuyard pool delete NAME` first, or pass --keep-machines.",
@@ -99,7 +100,7 @@ async def run(
 
         if not await nodes.until(done, timeout) and not force:
             raise GpuyardError(
-                f"Still running after {timeout:g} s: {some(await running())}.",
+                f"Still running after {timeout:g} s: {join_truncated(await running())}.",
                 "Run `gpuyard uninstall` again, or with --force to go on regardless.",
             )
 

@@ -13,7 +13,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.connection import Connection
 from gpuyard.kube.errors import KubeError, NotFound, refusal
 from gpuyard.kube.kinds import Kind
-from gpuyard.kube.objects import MetadataOnly, Slim
+from gpuyard.kube.objects import KubeStruct, MetadataOnly
 from gpuyard.kube.transport import JSON, Request, Transport, lines
 
 log = logging.getLogger(__name__)
@@ -46,34 +46,34 @@ class Selection(NamedTuple):
         )
 
 
-class _ListMeta(Slim, frozen=True):
+class _ListMeta(KubeStruct, frozen=True):
     resource_version: str = ""
     more: str = msgspec.field(default="", name="continue")
 
 
-class _Page(Slim, frozen=True):
+class _Page(KubeStruct, frozen=True):
     metadata: _ListMeta
     items: tuple[msgspec.Raw, ...] | None
 
 
-class _Event(Slim, frozen=True):
+class _Event(KubeStruct, frozen=True):
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
     object: msgspec.Raw
 
 
-class _Version(Slim, frozen=True):
+class _Version(KubeStruct, frozen=True):
     git_version: str
 
 
-class _User(Slim, frozen=True):
+class _User(KubeStruct, frozen=True):
     username: str = ""
 
 
-class _ReviewStatus(Slim, frozen=True):
+class _ReviewStatus(KubeStruct, frozen=True):
     user_info: _User
 
 
-class _Review(Slim, frozen=True):
+class _Review(KubeStruct, frozen=True):
     status: _ReviewStatus
 
 
@@ -280,13 +280,13 @@ def decode_item(kind: Kind, raw: msgspec.Raw, into: type[T]) -> T | None:
         return None
 
 
-class _Names(Slim, frozen=True):
+class _Names(KubeStruct, frozen=True):
     name: str = ""
     namespace: str = ""
     resource_version: str = ""
 
 
-class _Identity(Slim, frozen=True):
+class _Identity(KubeStruct, frozen=True):
     metadata: _Names
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuyard.kube.client import Client, Selection, decode_item, identify
 from gpuyard.kube.errors import Gone, KubeError, TooManyRequests, Unreachable
-from gpuyard.kube.interning import Sharing
+from gpuyard.kube.interning import Interner
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.objects import Meta
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Cache(Generic[T]):
+class Informer(Generic[T]):
     """Objects by key: `name`, or `namespace/name`.
 
     `on_change` gets the key of each object that comes, goes, or changes in a field of `into` other
@@ -47,7 +47,7 @@ class Cache(Generic[T]):
         self._selection = Selection(kind, into, namespace, labels, fields)
         self._on_change = on_change or (lambda key: None)
         self._objects: dict[str, T] = {}
-        self._shared = Sharing()
+        self._shared = Interner()
         self._version = ""  # Where to resume. Empty when a list must come first.
         self._complaint = ""
         self._refusals = 0

@@ -13,7 +13,7 @@ _REMEMBERED = 4096
 _SHARED = (str, tuple, dict, Struct)
 
 
-class Sharing:
+class Interner:
     """Gives back an equal value whose parts are, where possible, those of earlier values.
 
     Nobody may change such a part, dicts included: it belongs to many objects.

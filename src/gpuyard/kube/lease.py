@@ -17,7 +17,7 @@ from gpuyard.kube.objects import Lease
 log = logging.getLogger(__name__)
 
 
-class Election:
+class LeaderElector:
     """`identity` must be no other living process's. A restart under the same one leads at once.
 
     A leader renews five times in `seconds`. When it cannot, it stops after two thirds of them,

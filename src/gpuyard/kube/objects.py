@@ -18,11 +18,11 @@ from gpuyard.model.policy import Policy, read_policy
 NVIDIA_PREFIX = "nvidia.com/"
 
 
-class Slim(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
+class KubeStruct(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
     """Base of decoded objects. They hold no cycles, so the garbage collector can skip them."""
 
 
-class Reference(Slim, frozen=True):
+class Reference(KubeStruct, frozen=True):
     """Names an object, as an owner or as the subject of an Event."""
 
     api_version: str = ""
@@ -32,7 +32,7 @@ class Reference(Slim, frozen=True):
     namespace: str = ""
 
 
-class Meta(Slim, frozen=True):
+class Meta(KubeStruct, frozen=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -45,13 +45,13 @@ class Meta(Slim, frozen=True):
     owner_references: tuple[Reference, ...] = ()
 
 
-class MetadataOnly(Slim, frozen=True):
+class MetadataOnly(KubeStruct, frozen=True):
     """Any object. Lists and watches into this type ask the server for nothing but metadata."""
 
     metadata: Meta = Meta()
 
 
-class Condition(Slim, frozen=True):
+class Condition(KubeStruct, frozen=True):
     """Without the heartbeat time, which would make every report from kubelet a change."""
 
     type: str = ""
@@ -61,20 +61,20 @@ class Condition(Slim, frozen=True):
     last_transition_time: str | None = None
 
 
-class Taint(Slim, frozen=True):
+class Taint(KubeStruct, frozen=True):
     key: str = ""
     value: str = ""
     effect: str = ""
     time_added: str | None = None
 
 
-class NodeSpec(Slim, frozen=True):
+class NodeSpec(KubeStruct, frozen=True):
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
     provider_id: str = msgspec.field(default="", name="providerID")
 
 
-class NodeInfo(Slim, frozen=True):
+class NodeSystemInfo(KubeStruct, frozen=True):
     boot_id: str = msgspec.field(default="", name="bootID")
     container_runtime_version: str = ""
     kubelet_version: str = ""
@@ -82,33 +82,33 @@ class NodeInfo(Slim, frozen=True):
     os_image: str = ""
 
 
-class NodeStatus(Slim, frozen=True):
+class NodeStatus(KubeStruct, frozen=True):
     capacity: dict[str, str] = {}
     allocatable: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
-    node_info: NodeInfo = NodeInfo()
+    node_info: NodeSystemInfo = NodeSystemInfo()
 
     @property
     def ready(self) -> bool:
         return any(each.type == "Ready" and each.status == "True" for each in self.conditions)
 
 
-class Node(Slim, frozen=True):
+class Node(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 
 
-class Resources(Slim, frozen=True):
+class Resources(KubeStruct, frozen=True):
     limits: dict[str, str] = {}
     requests: dict[str, str] = {}
 
 
-class SecurityContext(Slim, frozen=True):
+class SecurityContext(KubeStruct, frozen=True):
     privileged: bool = False
 
 
-class Container(Slim, frozen=True):
+class Container(KubeStruct, frozen=True):
     name: str = ""
     image: str = ""
     resources: Resources = Resources()
@@ -116,14 +116,14 @@ class Container(Slim, frozen=True):
     security_context: SecurityContext = SecurityContext()
 
 
-class PodSpec(Slim, frozen=True):
+class PodSpec(KubeStruct, frozen=True):
     node_name: str = ""
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     overhead: dict[str, str] = {}
 
 
-class PodStatus(Slim, frozen=True):
+class PodStatus(KubeStruct, frozen=True):
     phase: str = ""
     reason: str = ""
     message: str = ""
@@ -132,7 +132,7 @@ class PodStatus(Slim, frozen=True):
     conditions: tuple[Condition, ...] = ()
 
 
-class Pod(Slim, frozen=True):
+class Pod(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
@@ -170,25 +170,25 @@ class Pod(Slim, frozen=True):
         return any(owner.kind == "DaemonSet" for owner in self.metadata.owner_references)
 
 
-class LeaseSpec(Slim, frozen=True):
+class LeaseSpec(KubeStruct, frozen=True):
     holder_identity: str = ""
     lease_duration_seconds: int = 0
     lease_transitions: int = 0
     renew_time: str | None = None
 
 
-class Lease(Slim, frozen=True):
+class Lease(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: LeaseSpec = LeaseSpec()
 
 
-class GpuNode(Slim, frozen=True):
+class GpuNode(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: GpuNodeSpec = GpuNodeSpec()
     status: GpuNodeStatus = GpuNodeStatus()
 
 
-class GpuPool(Slim, frozen=True, kw_only=True):
+class GpuPool(KubeStruct, frozen=True, kw_only=True):
     metadata: Meta = Meta()
     spec: PoolSpec
     status: PoolStatus = PoolStatus()
@@ -201,7 +201,7 @@ class GpuPool(Slim, frozen=True, kw_only=True):
         return meta.find(self.status.conditions, type)
 
 
-class GpuPolicy(Slim, frozen=True):
+class GpuPolicy(KubeStruct, frozen=True):
     """`spec` stays undecoded, so that a policy that does not fit can be named and refused."""
 
     metadata: Meta = Meta()

@@ -12,7 +12,7 @@ def taint_of(node: Node, key: str) -> Taint | None:
     return next((taint for taint in node.spec.taints if taint.key == key), None)
 
 
-def tainting(node: Node, key: str, value: str | None) -> dict[str, Any]:
+def taint_patch(node: Node, key: str, value: str | None) -> dict[str, Any]:
     """The patch that sets that taint, or lifts it. It is refused if the Node has changed since."""
     taints = [taint for taint in node.spec.taints if taint.key != key]
     if value is not None:

@@ -9,7 +9,7 @@ from gpuyard.api import names
 from gpuyard.kubelet import podresources_pb2 as pb
 from gpuyard.kubelet.directories import SOCKET
 from gpuyard.kubelet.rpc import KubeletError, Reply, call
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 
 _SERVICE = "/v1.PodResourcesLister"
 
@@ -33,14 +33,14 @@ class PodResources:
             found.setdefault(devices.resource_name, set()).update(devices.device_ids)
         return found
 
-    async def holders(self) -> list[Holder]:
+    async def holders(self) -> list[DeviceAllocation]:
         """Of every resource. Init containers are left out, unless they are sidecars."""
         reply = await self._call("List", pb.ListPodResourcesRequest(), pb.ListPodResourcesResponse)
         # Static pods are listed before the API server's, so the agent's own pod is the sign.
         if not any(pod.namespace == names.NAMESPACE for pod in reply.pod_resources):
             raise KubeletError("Kubelet has restarted, and has not taken up its pods yet.")
         return [
-            Holder(
+            DeviceAllocation(
                 pod=f"{pod.namespace}/{pod.name}",
                 container=container.name,
                 resource=devices.resource_name,

@@ -10,7 +10,7 @@ _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-)")
 _OUR_ID = re.compile(r"(GPU|MIG)-[0-9a-f-]{36}(::[0-9]+)?")
 
 
-class Holder(Struct, frozen=True, kw_only=True, order=True):
+class DeviceAllocation(Struct, frozen=True, kw_only=True, order=True):
     """`pod` is `namespace/name`, and `id` the device ID that kubelet gave the container."""
 
     pod: str

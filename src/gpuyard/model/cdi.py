@@ -19,18 +19,18 @@ class Hook(Struct, frozen=True):
     environment: tuple[str, ...]
 
 
-class Edits(Struct, frozen=True, kw_only=True):
+class ContainerEdits(Struct, frozen=True, kw_only=True):
     env: tuple[tuple[str, str], ...] = ()
     mounts: tuple[Mount, ...] = ()
     device_nodes: tuple[str, ...] = ()
     hooks: tuple[Hook, ...] = ()
 
 
-class Needs(Struct, frozen=True):
+class CdiSpec(Struct, frozen=True):
     """Edits for any GPU container, and further ones by GPU or slice UUID."""
 
-    common: Edits
-    devices: dict[str, Edits]
+    common: ContainerEdits
+    devices: dict[str, ContainerEdits]
 
     def device_nodes(self, ids: Iterable[str]) -> list[str]:
         own = (node for id in ids for node in self.devices[id].device_nodes)

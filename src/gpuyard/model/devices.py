@@ -7,7 +7,7 @@ from gpuyard.model.hardware import Hardware
 from gpuyard.model.labels import gpu_labels
 from gpuyard.model.physical_devices import resource_of, units
 
-__all__ = ["Device", "Offer", "offer", "resource_of"]
+__all__ = ["Device", "NodeDevices", "advertised_devices", "resource_of"]
 
 _AS_FOUND = PolicySpec()
 
@@ -28,7 +28,7 @@ class Device(Struct, frozen=True, kw_only=True):
     sharing: Sharing | None = None
 
 
-class Offer(Struct, frozen=True):
+class NodeDevices(Struct, frozen=True):
     devices: tuple[Device, ...]
     labels: dict[str, str]
 
@@ -47,9 +47,9 @@ class Offer(Struct, frozen=True):
         }
 
 
-def offer(
+def advertised_devices(
     hardware: Hardware, spec: PolicySpec = _AS_FOUND, leaving: frozenset[str] = frozenset()
-) -> Offer:
+) -> NodeDevices:
     """`leaving` are the UUIDs of GPUs and slices that a layout is about to do away with.
 
     A device with a problem stays in the offer as unhealthy: a pod may still hold it.
@@ -69,4 +69,4 @@ def offer(
         for unit in offered
         for replica in range(unit.sharing.replicas if unit.sharing else 1)
     )
-    return Offer(devices, gpu_labels(hardware, offered, spec.mig.strategy))
+    return NodeDevices(devices, gpu_labels(hardware, offered, spec.mig.strategy))

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from gpuyard.model.hardware import Problem
-from gpuyard.model.health import RESET_NEEDED, Fault, Recovery, Vitals
+from gpuyard.model.health import RESET_NEEDED, Fault, HealthSample, Recovery
 
 # This many faults within a day keep a GPU out until someone releases it.
 MOST_STRIKES = 3
@@ -12,7 +12,7 @@ _DAY = 86400
 _NO_STRIKE = ("Xid109", "PowerBrake", "ThermalSlowdown")
 
 
-class Verdict(Struct, frozen=True, kw_only=True):
+class ActiveFault(Struct, frozen=True, kw_only=True):
     """`epoch` names the boot and driver under which the fault came: a new one implies a reset."""
 
     reason: str
@@ -25,7 +25,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     def problem(self) -> Problem:
         return Problem(self.reason, self.message)
 
-    def may_be_retested(self, vitals: Vitals, epoch: str) -> bool:
+    def may_be_retested(self, vitals: HealthSample, epoch: str) -> bool:
         """A vector add can pass on a card that still needs its reset, so that is asked first."""
         if vitals.reset_needed:
             return False
@@ -39,13 +39,13 @@ class Verdict(Struct, frozen=True, kw_only=True):
         return self.reason.startswith("Xid")
 
 
-class Record(Struct, kw_only=True):
+class FaultHistory(Struct, kw_only=True):
     """One GPU's or slice's history, as stored on its node."""
 
-    verdict: Verdict | None = None
+    verdict: ActiveFault | None = None
     strikes: list[float] = []
     # The best that its links have been.
-    baseline: Vitals | None = None
+    baseline: HealthSample | None = None
     # The time of the last release by hand, and the signals that it overruled, while they last.
     released: str = ""
     overruled: list[str] = []
@@ -66,6 +66,6 @@ class Record(Struct, kw_only=True):
             message += f" That is its fault number {len(self.strikes)} in a day."
         if recovery == "service":
             message += " It stays out until `gpuyard gpu release`."
-        self.verdict = Verdict(
+        self.verdict = ActiveFault(
             reason=fault.reason, message=message, recovery=recovery, since=now, epoch=epoch
         )

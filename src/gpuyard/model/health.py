@@ -49,7 +49,7 @@ class Event(Struct, frozen=True):
     compute_instance: int | None = None
 
 
-class Vitals(Struct, frozen=True, kw_only=True):
+class HealthSample(Struct, frozen=True, kw_only=True):
     """A card's state at one moment. What it cannot give is None."""
 
     # Since the driver was loaded or the card was reset.
@@ -85,7 +85,7 @@ def xid_fault(code: int) -> Fault | None:
     return _fault(f"Xid{code}", f"The driver reported Xid {code}: {xid.name}.", recovery)
 
 
-def faults(vitals: Vitals, first: Vitals) -> list[Fault]:
+def faults(vitals: HealthSample, first: HealthSample) -> list[Fault]:
     """What is wrong now, gravest first. Links are judged against what `first` had."""
     found = (
         *_memory(vitals),
@@ -97,7 +97,7 @@ def faults(vitals: Vitals, first: Vitals) -> list[Fault]:
     return sorted((fault for fault in found if fault), key=lambda fault: fault.passing)
 
 
-def best(first: Vitals, vitals: Vitals) -> Vitals:
+def best(first: HealthSample, vitals: HealthSample) -> HealthSample:
     """`first`, with the links that have come up since: the next `first` to judge by."""
     down = first.nvlinks_down if vitals.nvlinks_down is None else vitals.nvlinks_down
     if down and first.nvlinks_down is not None:
@@ -114,7 +114,7 @@ def _fault(reason: str, cause: str, recovery: Recovery) -> Fault:
     return Fault(reason, f"{cause} {_NEXT_STEP[recovery]}", recovery)
 
 
-def _memory(vitals: Vitals) -> Iterator[Fault]:
+def _memory(vitals: HealthSample) -> Iterator[Fault]:
     if vitals.remap_failed:
         yield _fault("RowRemapFailed", "A bad row of its memory could not be replaced.", "service")
     if count := vitals.uncorrectable_ecc:
@@ -124,13 +124,13 @@ def _memory(vitals: Vitals) -> Iterator[Fault]:
         yield _fault("RowRemapPending", "A bad part of its memory awaits replacement.", "reset")
 
 
-def _reset(vitals: Vitals) -> Fault | None:
+def _reset(vitals: HealthSample) -> Fault | None:
     """All that is left of an Xid that came while nobody was listening."""
     message = f"The driver asks for a reset. {_NEXT_STEP['reset']}"
     return Fault(RESET_NEEDED, message, "retest") if vitals.reset_needed else None
 
 
-def _fabric(vitals: Vitals) -> Fault | None:
+def _fabric(vitals: HealthSample) -> Fault | None:
     if vitals.fabric == "starting":
         message = "The NVLink fabric is starting. If this lasts, check nvidia-fabricmanager."
         return Fault("FabricStarting", message, "retest", passing=True)
@@ -140,7 +140,7 @@ def _fabric(vitals: Vitals) -> Fault | None:
     return None
 
 
-def _nvlinks(vitals: Vitals, first: Vitals) -> Fault | None:
+def _nvlinks(vitals: HealthSample, first: HealthSample) -> Fault | None:
     # A link between two cards also drops when the other card fails, which is no fault of this
     # one. If the link itself breaks, the driver raises Xid 74.
     if not first.switched or first.nvlinks_down is None:
@@ -152,7 +152,7 @@ def _nvlinks(vitals: Vitals, first: Vitals) -> Fault | None:
     return _fault("NvLinkDown", f"Its {links} {', '.join(lost)} went down.", "reset")
 
 
-def _pcie(vitals: Vitals, first: Vitals) -> Fault | None:
+def _pcie(vitals: HealthSample, first: HealthSample) -> Fault | None:
     now, before = vitals.pcie_width, first.pcie_width
     if not (now and before) or now >= before or vitals.resting:
         return None
@@ -164,7 +164,7 @@ def _pcie(vitals: Vitals, first: Vitals) -> Fault | None:
     )
 
 
-def _slowdown(vitals: Vitals) -> Fault | None:
+def _slowdown(vitals: HealthSample) -> Fault | None:
     if vitals.slowdown == "thermal":
         message = "It is so hot that it has cut its clocks by half or more. Check the cooling."
         return Fault("ThermalSlowdown", message, "retest")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpuyard.api.names import GROUP
 from gpuyard.api.policy import Strategy
 from gpuyard.model.hardware import THREE_D_CONTROLLER, VGA_CONTROLLER, Card, Driver, Gpu, Hardware
-from gpuyard.model.physical_devices import Unit
+from gpuyard.model.physical_devices import PhysicalDevice
 
 # The first compute capability of each family. NVIDIA's tools call the gaps "undefined".
 _FAMILIES = {
@@ -37,7 +37,9 @@ def label_value(text: str) -> str:
     return "-".join(words).strip("-_.")[:63].rstrip("-_.")
 
 
-def gpu_labels(hardware: Hardware, offered: Sequence[Unit], strategy: Strategy) -> dict[str, str]:
+def gpu_labels(
+    hardware: Hardware, offered: Sequence[PhysicalDevice], strategy: Strategy
+) -> dict[str, str]:
     if not hardware.cards:
         return {}
     labels = {"gpu.present": "true"}
@@ -97,9 +99,9 @@ def _model_labels(gpus: Sequence[Gpu]) -> dict[str, str]:
     }
 
 
-def _offer_labels(offered: Sequence[Unit], main_model: str) -> dict[str, str]:
+def _offer_labels(offered: Sequence[PhysicalDevice], main_model: str) -> dict[str, str]:
     """For each resource, labels under its name. Slices under `single` overwrite those of `gpu`."""
-    groups: dict[str, list[Unit]] = {}
+    groups: dict[str, list[PhysicalDevice]] = {}
     for unit in offered:
         if unit.slice or unit.gpu.name == main_model:
             groups.setdefault(unit.resource, []).append(unit)
@@ -110,7 +112,7 @@ def _offer_labels(offered: Sequence[Unit], main_model: str) -> dict[str, str]:
     }
 
 
-def _group_labels(group: Sequence[Unit]) -> dict[str, str | int]:
+def _group_labels(group: Sequence[PhysicalDevice]) -> dict[str, str | int]:
     unit = max(group, key=lambda each: each.sharing.replicas if each.sharing else 0)
     rule, part, profile = unit.sharing, unit.slice, unit.profile
     suffix = f"-MIG-{label_value(part.name.replace('+', '.'))}" if part else ""

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpuyard.api.mig import Profile, Wanted
+from gpuyard.api.mig import MigConfig, Profile
 from gpuyard.api.policy import LayoutEntry
 from gpuyard.errors import GpuyardError
 from gpuyard.model import geometry
@@ -24,7 +24,7 @@ class LayoutError(GpuyardError):
 
 def resolve(
     name: str, layouts: Mapping[str, Sequence[LayoutEntry]], cards: Sequence[Card]
-) -> dict[str, Wanted]:
+) -> dict[str, MigConfig]:
     """What the layout wants of each card that it speaks of, by PCI address.
 
     One of `layouts` hides a built-in one of the same name. A card that tells no profiles while MIG
@@ -41,7 +41,7 @@ def resolve(
     return {pci.address: checked(gpus[pci], wanted) for pci, wanted in found.items() if wanted}
 
 
-def built_ins(gpu: Gpu) -> dict[str, Wanted]:
+def built_ins(gpu: Gpu) -> dict[str, MigConfig]:
     """The layouts that follow from a card's profiles."""
     if not gpu.mig_capable:
         return {}
@@ -51,8 +51,8 @@ def built_ins(gpu: Gpu) -> dict[str, Wanted]:
     for profile in gpu.profiles:
         # A label's value cannot hold a plus.
         counts[f"all-{profile.name.replace('+', '.')}"] = {profile.name: profile.max_count}
-    cut = {name: Wanted(mig=True, slices=slices) for name, slices in counts.items()}
-    return {_DISABLED: Wanted(mig=False)} | cut
+    cut = {name: MigConfig(mig=True, slices=slices) for name, slices in counts.items()}
+    return {_DISABLED: MigConfig(mig=False)} | cut
 
 
 def entries_of(cards: Sequence[Card]) -> list[LayoutEntry]:
@@ -77,13 +77,13 @@ def entries_of(cards: Sequence[Card]) -> list[LayoutEntry]:
     return entries
 
 
-def checked(gpu: Gpu, wanted: Wanted) -> Wanted:
+def checked(gpu: Gpu, wanted: MigConfig) -> MigConfig:
     """`wanted` in the card's own names and with no zeros, or LayoutError if it cannot be had."""
     counts = dict(counts_of(gpu, wanted))
-    return Wanted(mig=wanted.mig, slices={slice_name(*shape): n for shape, n in counts.items()})
+    return MigConfig(mig=wanted.mig, slices={slice_name(*shape): n for shape, n in counts.items()})
 
 
-def counts_of(gpu: Gpu, wanted: Wanted) -> geometry.Counts:
+def counts_of(gpu: Gpu, wanted: MigConfig) -> geometry.Counts:
     """The wanted slices by shape, or LayoutError if the card cannot hold them."""
     if wanted.mig and not gpu.mig_capable:
         raise LayoutError(f"{_title(gpu)} cannot do MIG.", "Leave it out of the layout.")
@@ -114,9 +114,9 @@ def _cuts(name: str) -> bool:
     return name == _BALANCED or bool(_ALL_OF_ONE.fullmatch(name))
 
 
-def _built_in(name: str, gpu: Gpu) -> Wanted | None:
+def _built_in(name: str, gpu: Gpu) -> MigConfig | None:
     if gpu.mig_capable and not gpu.profiles and _cuts(name):
-        return Wanted(mig=True)
+        return MigConfig(mig=True)
     return built_ins(gpu).get(name)
 
 
@@ -143,14 +143,14 @@ def _unknown(name: str, layouts: Iterable[str], gpus: Iterable[Gpu]) -> LayoutEr
 
 def _from_entries(
     name: str, entries: Sequence[LayoutEntry], pci: PciDevice, gpu: Gpu
-) -> Wanted | None:
+) -> MigConfig | None:
     wanted = None
     for entry in entries:
         listed = entry.devices != "all" and gpu.index in entry.devices
         if not (_passes(name, entry, pci) and (listed or entry.devices == "all")):
             continue
         if gpu.mig_capable or (listed and entry.mig_enabled):
-            wanted = Wanted(mig=entry.mig_enabled, slices=entry.mig_devices or {})
+            wanted = MigConfig(mig=entry.mig_enabled, slices=entry.mig_devices or {})
         else:
             wanted = None
     return wanted

@@ -12,7 +12,7 @@ from gpuyard.api.policy import GpuReference, PolicySpec, Sharing, Strategy
 from gpuyard.model.hardware import Card, Gpu, Hardware
 
 
-class Unit(Struct, frozen=True):
+class PhysicalDevice(Struct, frozen=True):
     """A whole GPU, or one slice of it with the profile of its instance."""
 
     card: Card
@@ -47,18 +47,18 @@ def is_named(gpu: Gpu, references: Sequence[GpuReference]) -> bool:
     return gpu.index in references or gpu.uuid in references
 
 
-def physical_units(hardware: Hardware) -> list[Unit]:
+def physical_units(hardware: Hardware) -> list[PhysicalDevice]:
     """Everything that CUDA can run on: each slice of a MIG card, and each other card."""
     return [unit for card in hardware.cards if card.gpu for unit in _of_card(card, card.gpu)]
 
 
 def units(
     hardware: Hardware, spec: PolicySpec, leaving: frozenset[str] = frozenset()
-) -> list[Unit]:
+) -> list[PhysicalDevice]:
     """What `spec` offers, less the UUIDs in `leaving`."""
     strategy = spec.mig.strategy
     if strategy == "none":
-        found = [Unit(card, card.gpu) for card in hardware.cards if card.gpu]
+        found = [PhysicalDevice(card, card.gpu) for card in hardware.cards if card.gpu]
     else:
         found = physical_units(hardware)
     found = [u for u in found if u.uuid not in leaving and not is_named(u.gpu, spec.exclude)]
@@ -79,16 +79,18 @@ def limited_to_one(hardware: Hardware, spec: PolicySpec) -> frozenset[str]:
     )
 
 
-def _of_card(card: Card, gpu: Gpu) -> Iterator[Unit]:
+def _of_card(card: Card, gpu: Gpu) -> Iterator[PhysicalDevice]:
     if not gpu.mig_enabled:
-        yield Unit(card, gpu)
+        yield PhysicalDevice(card, gpu)
     profiles = {profile.name: profile for profile in gpu.profiles}
     for instance in gpu.instances:
         for each in instance.slices:
-            yield Unit(card, gpu, each, profiles.get(instance.profile), resource_of(each.name))
+            yield PhysicalDevice(
+                card, gpu, each, profiles.get(instance.profile), resource_of(each.name)
+            )
 
 
-def _single(found: list[Unit]) -> Iterator[Unit]:
+def _single(found: list[PhysicalDevice]) -> Iterator[PhysicalDevice]:
     """`nvidia.com/gpu` means one shape. If a card was cut otherwise by hand, the usual one wins."""
     counts = Counter(unit.shape for unit in found)
     usual = max(sorted(counts), key=counts.__getitem__)
@@ -99,7 +101,7 @@ def _single(found: list[Unit]) -> Iterator[Unit]:
             yield unit
 
 
-def _rule(unit: Unit, rules: Sequence[Sharing]) -> Sharing | None:
+def _rule(unit: PhysicalDevice, rules: Sequence[Sharing]) -> Sharing | None:
     for rule in rules:
         if rule.resource == unit.resource and (not rule.gpus or is_named(unit.gpu, rule.gpus)):
             return rule

@@ -42,7 +42,7 @@ class Requirement(Struct, frozen=True):
     values: tuple[str, ...] = ()
 
 
-class Workload(Struct, frozen=True, kw_only=True):
+class PodInfo(Struct, frozen=True, kw_only=True):
     """`key` is `namespace/name`, and `created` is in seconds.
 
     A node must meet every requirement of any one term of `affinity`, if there are terms.

@@ -21,7 +21,7 @@ from gpuyard.api.policy import (
 _PRODUCT = "nvidia.com/gpu.product"
 
 
-class Mistake(msgspec.Struct, frozen=True):
+class FieldError(msgspec.Struct, frozen=True):
     """`path` is the keys and list positions that lead to it from `spec`."""
 
     path: tuple[str | int, ...]
@@ -41,7 +41,7 @@ class Policy(msgspec.Struct, frozen=True):
     mistake: str = ""
 
 
-class Choice(msgspec.Struct, frozen=True):
+class PolicyMatch(msgspec.Struct, frozen=True):
     """`tied` names the others of the same priority. With no match, `policy` has no name."""
 
     policy: Policy = Policy()
@@ -60,7 +60,7 @@ def read_policy(name: str, generation: int, spec: Mapping[str, Any]) -> Policy:
     return Policy(name, generation, typed, " ".join(map(str, mistakes(typed))))
 
 
-def choose(policies: Iterable[Policy], labels: Mapping[str, str]) -> Choice:
+def choose(policies: Iterable[Policy], labels: Mapping[str, str]) -> PolicyMatch:
     """The matching policy of the highest priority, and of those the first by name."""
     if product := labels.get(_PRODUCT):
         labels = {**labels, _PRODUCT: _plain_product(product)}
@@ -69,9 +69,9 @@ def choose(policies: Iterable[Policy], labels: Mapping[str, str]) -> Choice:
         key=lambda each: (-each.spec.priority, each.name),
     )
     if not matching:
-        return Choice()
+        return PolicyMatch()
     first, *rest = matching
-    return Choice(first, tuple(p.name for p in rest if p.spec.priority == first.spec.priority))
+    return PolicyMatch(first, tuple(p.name for p in rest if p.spec.priority == first.spec.priority))
 
 
 def layout_name(spec: PolicySpec, labels: Mapping[str, str]) -> str:
@@ -79,27 +79,29 @@ def layout_name(spec: PolicySpec, labels: Mapping[str, str]) -> str:
     return labels.get(names.LAYOUT_LABEL) or spec.mig.layout
 
 
-def mistakes(spec: PolicySpec) -> Iterator[Mistake]:
+def mistakes(spec: PolicySpec) -> Iterator[FieldError]:
     """What the types let through, and no node could apply."""
     for key, value in spec.node_selector.items():
         # A policy that selected on what it changes could switch itself off and on for ever.
         if re.fullmatch(OUTPUT_LABEL, key) or (key == _PRODUCT and value != _plain_product(value)):
-            yield Mistake(
+            yield FieldError(
                 ("nodeSelector", key),
                 "policies themselves change this label. Select on another, such as the "
                 f"model's plain name in {_PRODUCT}.",
             )
     for position, rule in enumerate(spec.sharing):
         for key, message in _sharing_mistakes(rule, spec.sharing[:position]):
-            yield Mistake(("sharing", position, key), message)
+            yield FieldError(("sharing", position, key), message)
     for position, gpu in enumerate(spec.exclude):
         if message := _reference_mistake(gpu):
-            yield Mistake(("exclude", position), message)
+            yield FieldError(("exclude", position), message)
     if spec.driver.version and not re.fullmatch(DRIVER_VERSION, spec.driver.version):
-        yield Mistake(("driver", "version"), "write it as 580.178.04, or as a branch such as 580.")
+        yield FieldError(
+            ("driver", "version"), "write it as 580.178.04, or as a branch such as 580."
+        )
     if not re.fullmatch(BUDGET, str(spec.driver.upgrade.max_unavailable)):
         path = ("driver", "upgrade", "maxUnavailable")
-        yield Mistake(path, "give a number of nodes from 1, or a percentage such as 25%.")
+        yield FieldError(path, "give a number of nodes from 1, or a percentage such as 25%.")
 
 
 def _plain_product(product: str) -> str:

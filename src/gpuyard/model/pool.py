@@ -9,7 +9,7 @@ import msgspec
 from gpuyard.api import names
 from gpuyard.api.policy import OUTPUT_LABEL
 from gpuyard.api.pool import DURATION, PROVIDER_PARTS, PoolSpec, seconds
-from gpuyard.model.policy import Mistake
+from gpuyard.model.policy import FieldError
 
 # The keys that lead to a setting from `spec`.
 Path = tuple[str, ...]
@@ -29,37 +29,39 @@ def name_mistake(name: str) -> str:
     return "use up to 40 lower-case letters and digits, joined by -, with a letter first."
 
 
-def mistakes(spec: PoolSpec) -> Iterator[Mistake]:
+def mistakes(spec: PoolSpec) -> Iterator[FieldError]:
     """What the types let through. Paths have the keys of a manifest."""
     if spec.min > spec.max:
-        yield Mistake(("min",), f"{spec.min} is above the max of {spec.max}.")
+        yield FieldError(("min",), f"{spec.min} is above the max of {spec.max}.")
     for key, duration in (("idleTimeout", spec.idle_timeout), ("bootTimeout", spec.boot_timeout)):
         if not re.fullmatch(DURATION, duration):
-            yield Mistake((key,), f"give a duration such as 90s, 10m or 1h30m, not {duration!r}.")
+            yield FieldError(
+                (key,), f"give a duration such as 90s, 10m or 1h30m, not {duration!r}."
+            )
         elif key == "bootTimeout" and not seconds(duration):
-            yield Mistake((key,), "no machine boots in no time. Give a duration such as 15m.")
+            yield FieldError((key,), "no machine boots in no time. Give a duration such as 15m.")
     for part in PROVIDER_PARTS:
         if part != spec.provider and getattr(spec, part):
-            yield Mistake((part,), f"this is not for the provider {spec.provider}.")
+            yield FieldError((part,), f"this is not for the provider {spec.provider}.")
     yield from _mark_mistakes(spec)
     for key, values in (("zones", spec.zones), ("adopt", spec.adopt)):
         for position, value in enumerate(values):
             if not value or value in values[:position]:
-                yield Mistake((key, position), f"{value!r} is empty, or is given twice.")
+                yield FieldError((key, position), f"{value!r} is empty, or is given twice.")
 
 
-def _mark_mistakes(spec: PoolSpec) -> Iterator[Mistake]:
+def _mark_mistakes(spec: PoolSpec) -> Iterator[FieldError]:
     for key, value in spec.labels.items():
         if message := _pair_mistake(key, value):
-            yield Mistake(("labels", key), message)
+            yield FieldError(("labels", key), message)
         elif re.fullmatch(OUTPUT_LABEL, key):
-            yield Mistake(("labels", key), f"the agent writes {key}. Use a key of your own.")
+            yield FieldError(("labels", key), f"the agent writes {key}. Use a key of your own.")
     marks = [(taint.key, taint.effect) for taint in spec.taints]
     for position, taint in enumerate(spec.taints):
         if message := _pair_mistake(taint.key, taint.value):
-            yield Mistake(("taints", position), message)
+            yield FieldError(("taints", position), message)
         elif marks[position] in marks[:position]:
-            yield Mistake(("taints", position), f"{taint.key} has that effect already.")
+            yield FieldError(("taints", position), f"{taint.key} has that effect already.")
 
 
 def _pair_mistake(key: str, value: str) -> str:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from gpuyard.api.policy import DriverSettings, Mig, PolicySpec
 from gpuyard.config.files import Document, embedded
-from gpuyard.config.validate import InvalidFileError, Remark
+from gpuyard.config.validate import FileDiagnostic, InvalidFileError
 from gpuyard.errors import GpuyardError
 from gpuyard.nvidia import (
     device_plugin,
@@ -28,7 +28,7 @@ from gpuyard.nvidia import (
 from gpuyard.nvidia.device_plugin import Config
 from gpuyard.nvidia.helm_values import Reference, Stack
 from gpuyard.nvidia.inputs import Files, Inputs
-from gpuyard.nvidia.settings import Ledger, Settings
+from gpuyard.nvidia.settings import ImportReport, Settings
 
 CONFIG_LABEL = "nvidia.com/device-plugin.config"
 
@@ -41,8 +41,8 @@ class Imported(msgspec.Struct, frozen=True):
     """`warnings` may change what workloads get. `needless` settings have no use under gpuyard."""
 
     policies: dict[str, PolicySpec]
-    warnings: list[Remark]
-    needless: list[Remark]
+    warnings: list[FileDiagnostic]
+    needless: list[FileDiagnostic]
 
 
 class _Driver(NamedTuple):
@@ -53,7 +53,7 @@ class _Driver(NamedTuple):
 
 def translate(documents: Iterable[Document]) -> Imported:
     """Raises InvalidFileError for values that NVIDIA's stack or a policy cannot take."""
-    ledger = Ledger()
+    ledger = ImportReport()
     found = inputs.sort(documents, ledger)
     if found == Inputs():
         places = ", ".join(
@@ -84,7 +84,7 @@ def translate(documents: Iterable[Document]) -> Imported:
     return Imported(policies, sorted(set(ledger.warnings)), sorted(set(ledger.needless)))
 
 
-def _stack(found: Inputs, ledger: Ledger) -> Stack:
+def _stack(found: Inputs, ledger: ImportReport) -> Stack:
     charts = [each for each in (found.operator_values, found.plugin_values) if each]
     given = [*found.cluster_policies, *(reduce(inputs.layered, each) for each in charts)]
     if len(given) > 1:
@@ -105,7 +105,7 @@ def _stack(found: Inputs, ledger: Ledger) -> Stack:
     return Stack(strategy="none" if found.configs else None)
 
 
-def _spec(document: Document, ledger: Ledger) -> Settings:
+def _spec(document: Document, ledger: ImportReport) -> Settings:
     whole = Settings(document, ledger)
     for key in document.children:
         if key not in ("apiVersion", "kind", "metadata", "spec", "status"):
@@ -113,7 +113,7 @@ def _spec(document: Document, ledger: Ledger) -> Settings:
     return whole.under("spec")
 
 
-def _choose(reference: Reference, given: list[Files], ledger: Ledger) -> Files | None:
+def _choose(reference: Reference, given: list[Files], ledger: ImportReport) -> Files | None:
     """The ConfigMap that the stack uses. Files that stand alone can stand in for it."""
     if reference.data:
         files = {str(key): each for key, each in reference.data.children.items()}
@@ -143,7 +143,7 @@ def _choose(reference: Reference, given: list[Files], ledger: Ledger) -> Files |
     return chosen
 
 
-def _layouts(chosen: Files | None, stack: Stack, ledger: Ledger) -> mig_parted.Layouts:
+def _layouts(chosen: Files | None, stack: Stack, ledger: ImportReport) -> mig_parted.Layouts:
     if not chosen:
         return {}
     # The MIG manager reads config.yaml alone.
@@ -162,7 +162,7 @@ def _layouts(chosen: Files | None, stack: Stack, ledger: Ledger) -> mig_parted.L
         return {}
 
 
-def _configs(chosen: Files | None, stack: Stack, ledger: Ledger) -> dict[str, Config]:
+def _configs(chosen: Files | None, stack: Stack, ledger: ImportReport) -> dict[str, Config]:
     """By the label's value, with "" for nodes that have no label."""
     empty = Config(stack.flags.strategy, extra_devices=stack.flags.extra_devices())
     if not chosen:
@@ -180,7 +180,7 @@ def _configs(chosen: Files | None, stack: Stack, ledger: Ledger) -> dict[str, Co
     return {"": default, **configs}
 
 
-def _default_key(chosen: Files, stack: Stack, ledger: Ledger) -> str:
+def _default_key(chosen: Files, stack: Stack, ledger: ImportReport) -> str:
     if stack.default_config and stack.configs.settings:
         if stack.default_config not in chosen.files:
             stack.configs.settings.refuse("default", why=f"give one of {', '.join(chosen.files)}.")
@@ -204,7 +204,7 @@ def _default_key(chosen: Files, stack: Stack, ledger: Ledger) -> str:
     return ""
 
 
-def _drivers(documents: list[Document], stack: Stack, ledger: Ledger) -> Iterator[_Driver]:
+def _drivers(documents: list[Document], stack: Stack, ledger: ImportReport) -> Iterator[_Driver]:
     """The one for all other nodes comes first."""
     everywhere: list[DriverSettings] = []
     selective: list[_Driver] = []

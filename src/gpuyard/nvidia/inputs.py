@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuyard.config.files import Document
 from gpuyard.errors import GpuyardError
-from gpuyard.nvidia.settings import Ledger
+from gpuyard.nvidia.settings import ImportReport
 
 WHAT_IS_READ = (
     "import reads a ClusterPolicy, NVIDIADrivers, Helm values of the GPU Operator or the device "
@@ -49,7 +49,7 @@ class Inputs(msgspec.Struct):
     layouts: list[Files] = []
 
 
-def sort(documents: Iterable[Document], ledger: Ledger) -> Inputs:
+def sort(documents: Iterable[Document], ledger: ImportReport) -> Inputs:
     found = Inputs()
     bare: dict[str, Document] = {}
     for each in documents:
@@ -104,7 +104,7 @@ def _bare_kind(document: Document) -> str:
     return ""
 
 
-def _sort_config_map(document: Document, found: Inputs, ledger: Ledger) -> None:
+def _sort_config_map(document: Document, found: Inputs, ledger: ImportReport) -> None:
     files = {str(key): each for key, each in document.at("data").children.items()}
     config_map = Files(document, document.at("metadata", "name").written or "unnamed", files)
     if any("mig-configs" in each.written for each in files.values()):

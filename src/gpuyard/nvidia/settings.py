@@ -5,7 +5,14 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from gpuyard.config.files import Document, Steps
-from gpuyard.config.validate import InvalidFileError, Remark, convert, dotted, nearest, remark
+from gpuyard.config.validate import (
+    FileDiagnostic,
+    InvalidFileError,
+    convert,
+    dotted,
+    nearest,
+    remark,
+)
 from gpuyard.errors import GpuyardError
 
 # A whole installation has a few hundred.
@@ -19,16 +26,16 @@ class Reason(NamedTuple):
     matters: bool = True
 
 
-class Ledger:
+class ImportReport:
     """All that an import has to say."""
 
     def __init__(self) -> None:
-        self.mistakes: list[Remark] = []
-        self.warnings: list[Remark] = []
-        self.needless: list[Remark] = []
+        self.mistakes: list[FileDiagnostic] = []
+        self.warnings: list[FileDiagnostic] = []
+        self.needless: list[FileDiagnostic] = []
         self._left = 0
 
-    def leave(self, setting: Remark, *, matters: bool = True) -> None:
+    def leave(self, setting: FileDiagnostic, *, matters: bool = True) -> None:
         """About one setting that is not carried over as it is."""
         self._left += 1
         if self._left > _MOST_LEFT:
@@ -43,13 +50,13 @@ class Ledger:
         name = " ".join(
             each.written for each in (document.at("kind"), document.at("metadata", "name"))
         )
-        self.warnings.append(Remark(document.file, document.line, name.strip(), why))
+        self.warnings.append(FileDiagnostic(document.file, document.line, name.strip(), why))
 
 
 class Settings:
     """A part of a document that remembers which of its keys were taken, or spoken of."""
 
-    def __init__(self, document: Document, ledger: Ledger, *prefix: str | int) -> None:
+    def __init__(self, document: Document, ledger: ImportReport, *prefix: str | int) -> None:
         self._document = document
         self._ledger = ledger
         self._prefix = prefix
@@ -124,7 +131,9 @@ class Settings:
         text, matters = reason or Reason(f"gpuyard has no such setting.{self._hint(path)}")
         if path[-2:-1] == ("env",):
             path = (*path[:-1], node.at("name").written)  # Never its value, which may be a secret.
-        self._ledger.leave(Remark(node.file, node.line, dotted(path), text), matters=matters)
+        self._ledger.leave(
+            FileDiagnostic(node.file, node.line, dotted(path), text), matters=matters
+        )
 
     def _hint(self, path: Steps) -> str:
         """The key that was looked for in place of the first unknown one on `path`."""

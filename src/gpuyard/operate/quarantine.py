@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from gpuyard.api.gpunode import QUARANTINED, GpuStatus, Order
+from gpuyard.api.gpunode import QUARANTINED, GpuStatus, ManualAction
 from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.errors import GpuyardError, UsageError
@@ -27,7 +27,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
     node: str
     gpu: GpuStatus
-    order: Order
+    order: ManualAction
     done: bool
     holders: list[str]
     stale: str
@@ -68,7 +68,7 @@ async def release(
     return await _await(client, report, card, order, back, seconds)
 
 
-async def _order(client: Client, reason: str) -> Order:
+async def _order(client: Client, reason: str) -> ManualAction:
     reason = " ".join(reason.split())
     if len(reason) > LONGEST_REASON or not reason.isprintable():
         raise UsageError(
@@ -77,7 +77,7 @@ async def _order(client: Client, reason: str) -> Order:
         )
     # The agent tells one release from the next by its time.
     now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    return Order(by=await client.user(), time=now, reason=reason)
+    return ManualAction(by=await client.user(), time=now, reason=reason)
 
 
 def _find(report: NodeReport, gpu: str) -> GpuStatus:
@@ -98,7 +98,7 @@ def _find(report: NodeReport, gpu: str) -> GpuStatus:
 
 
 async def _write(
-    client: Client, node: str, card: GpuStatus, order: Order, did: str, spec: dict[str, Any]
+    client: Client, node: str, card: GpuStatus, order: ManualAction, did: str, spec: dict[str, Any]
 ) -> None:
     await client.patch(kinds.GPU_NODE, node, {"spec": spec})
     name = card.uuid if card.index is None else f"GPU {card.index} ({card.uuid})"
@@ -116,7 +116,7 @@ async def _await(
     client: Client,
     report: NodeReport,
     card: GpuStatus,
-    order: Order,
+    order: ManualAction,
     reached: Callable[[GpuStatus], bool],
     seconds: float,
 ) -> Outcome:

@@ -7,14 +7,14 @@ from operator import and_
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.api.policy import PolicySpec
 from gpuyard.model.hardware import Hardware
 from gpuyard.model.physical_devices import limited_to_one
-from gpuyard.model.pods import Workload, is_device
+from gpuyard.model.pods import PodInfo, is_device
 from gpuyard.model.policy import layout_name
-from gpuyard.planner.node.predict import cuts_on_demand, effect
-from gpuyard.planner.scheduling import Host, boards_of, check
+from gpuyard.planner.node.predict import cuts_on_demand, predict_devices
+from gpuyard.planner.scheduling import NodeInfo, check, partitions_of_node
 from gpuyard.planner.scheduling.filters import NodeIndex, group, members, union
 
 
@@ -23,12 +23,16 @@ def idle_host(
     hardware: Hardware,
     spec: PolicySpec,
     labels: Mapping[str, str],
-    on_demand: Mapping[str, Wanted],
-) -> Host:
+    on_demand: Mapping[str, MigConfig],
+) -> NodeInfo:
     """A node with no pods, and only the agent's labels. Raises GpuyardError if it would refuse."""
-    offered = effect(hardware, spec, labels, on_demand)
-    boards = boards_of(hardware, spec) if cuts_on_demand(spec, layout_name(spec, labels)) else ()
-    return Host(
+    offered = predict_devices(hardware, spec, labels, on_demand)
+    boards = (
+        partitions_of_node(hardware, spec)
+        if cuts_on_demand(spec, layout_name(spec, labels))
+        else ()
+    )
+    return NodeInfo(
         name=name,
         free=offered.allocatable,
         labels=offered.labels,
@@ -37,7 +41,9 @@ def idle_host(
     )
 
 
-def with_node_labels(before: Host, after: Host, labels: Mapping[str, str]) -> tuple[Host, Host]:
+def with_node_labels(
+    before: NodeInfo, after: NodeInfo, labels: Mapping[str, str]
+) -> tuple[NodeInfo, NodeInfo]:
     """Gives `before` the Node's real labels, and `after` those with the agent's changes.
 
     A GpuNode lacks some of the facts behind the labels, so the model gives only the difference.
@@ -57,12 +63,12 @@ class Loss(Struct, frozen=True):
 class Comparison:
     """The same nodes before and after a change, each as a pair."""
 
-    def __init__(self, pairs: Sequence[tuple[Host, Host]]) -> None:
+    def __init__(self, pairs: Sequence[tuple[NodeInfo, NodeInfo]]) -> None:
         self._names = [before.name for before, _ in pairs]
         self._before = _Fleet([before for before, _ in pairs])
         self._after = _Fleet([after for _, after in pairs])
 
-    def loss(self, workload: Workload) -> Loss | None:
+    def loss(self, workload: PodInfo) -> Loss | None:
         """None if the workload keeps every node, or asks for no device."""
         remaining = self._after.able_to_run(workload)
         if lost := self._before.able_to_run(workload) & ~remaining:
@@ -77,7 +83,7 @@ class _Fleet:
     tolerations that a pod template lacks.
     """
 
-    def __init__(self, hosts: Sequence[Host]) -> None:
+    def __init__(self, hosts: Sequence[NodeInfo]) -> None:
         self._index = NodeIndex([replace(host, taints=()) for host in hosts])
         alike = group([(*sorted(h.free.items()), *(b.geometry for b in h.boards))] for h in hosts)
         self._examples = [
@@ -85,7 +91,7 @@ class _Fleet:
         ]
         self._having = cache(self._find_having)
 
-    def able_to_run(self, workload: Workload) -> int:
+    def able_to_run(self, workload: PodInfo) -> int:
         devices = {name: count for name, count in workload.requests.items() if is_device(name)}
         if not devices:
             return 0
@@ -93,5 +99,5 @@ class _Fleet:
         return reduce(and_, (rule.nodes for rule in rules), self._having(*devices.items()))
 
     def _find_having(self, *devices: tuple[str, int]) -> int:
-        pod = Workload(key="", requests=dict(devices))
+        pod = PodInfo(key="", requests=dict(devices))
         return union(nodes for host, nodes in self._examples if not check(pod, host))

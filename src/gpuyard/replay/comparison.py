@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.api.policy import ON_DEMAND, LayoutEntry, Mig, PolicySpec
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Gpu
-from gpuyard.planner.scheduling import board_of
+from gpuyard.planner.scheduling import partitions_of_gpu
 from gpuyard.replay.clock import Ask, Run, Task, replay
 from gpuyard.replay.fleets import OnDemand, Static
 from gpuyard.replay.measures import HOUR, Result, measure
@@ -121,10 +121,12 @@ def _check_size(gpus: int, nodes: int, pool: Pool) -> None:
 def _policies(
     tasks: list[Task], gpu: Gpu, gpus: int, nodes: int, layout: Layout
 ) -> dict[str, tuple[list[Task], Static]]:
-    uncut = [Wanted(mig=False)] * gpus
+    uncut = [MigConfig(mig=False)] * gpus
     mixed = [uncut] * layout.whole_nodes + [list(layout.cards)] * (nodes - layout.whole_nodes)
     # Where a card cannot be made whole again, jobs ask for the slice that fills one.
-    on_demand = resized(tasks, sizes_of(gpu)) if board_of(gpu, {}).geometry.one_way else tasks
+    on_demand = (
+        resized(tasks, sizes_of(gpu)) if partitions_of_gpu(gpu, {}).geometry.one_way else tasks
+    )
     return {
         "whole-gpus": (resized(tasks, [WHOLE]), Static(gpu, [uncut] * nodes)),
         LAYOUT_NAME: (resized(tasks, layout.offered), Static(gpu, mixed)),

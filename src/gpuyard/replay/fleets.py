@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.api.names import GPU_RESOURCE
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.physical_devices import resource_of
-from gpuyard.model.pods import Workload
+from gpuyard.model.pods import PodInfo
 from gpuyard.model.quantity import PODS
 from gpuyard.planner import scheduling
 from gpuyard.planner.mig import changes as slices
@@ -24,9 +24,9 @@ _PODS_PER_NODE = 110
 class _Card:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.holds: dict[str, list[scheduling.Hold]] = {}
+        self.holds: dict[str, list[scheduling.DeviceUse]] = {}
         # Until it is reached, which takes a while only if it is a drain.
-        self.wanted: Wanted | None = None
+        self.wanted: MigConfig | None = None
         self.ready: dict[str, float] = {}
         self.settle(-math.inf)
 
@@ -44,14 +44,14 @@ class _Card:
         found = found if gpu.mig_enabled else {gpu.uuid: GPU_RESOURCE}
         self.ready = {uuid: self.ready.get(uuid, now + RECUT_SECONDS) for uuid in found}
         self.free = {uuid: name for uuid, name in found.items() if uuid not in self.holds}
-        self.board = scheduling.board_of(gpu, self.holds, self.wanted)
+        self.board = scheduling.partitions_of_gpu(gpu, self.holds, self.wanted)
         return bool(change and not change.blocked_by)
 
 
 class Static(Fleet):
     """`layouts` has how each card of each node is cut. Pods fill nodes and cards in order."""
 
-    def __init__(self, gpu: Gpu, layouts: Sequence[Sequence[Wanted]]) -> None:
+    def __init__(self, gpu: Gpu, layouts: Sequence[Sequence[MigConfig]]) -> None:
         self.layouts = layouts
         self._gpu = gpu
         self._nodes: list[list[_Card]] = [[] for _ in layouts]
@@ -69,12 +69,12 @@ class Static(Fleet):
     def free_on(self, node: int) -> dict[str, int]:
         return Counter(name for card in self._nodes[node] for name in card.free.values())
 
-    def hosts(self) -> list[scheduling.Host]:
+    def hosts(self) -> list[scheduling.NodeInfo]:
         up = (node for node, cards in enumerate(self._nodes) if cards)
         return [self._host(node) for node in up]
 
-    def _host(self, node: int) -> scheduling.Host:
-        return scheduling.Host(name=str(node), free=self.free_on(node))
+    def _host(self, node: int) -> scheduling.NodeInfo:
+        return scheduling.NodeInfo(name=str(node), free=self.free_on(node))
 
     def take(self, ask: Ask, now: float) -> Grant | None:
         resource = ask.size.resource
@@ -87,7 +87,7 @@ class Static(Fleet):
                 uuid = next(uuid for uuid, name in card.free.items() if name == resource)
                 devices.append((card.gpu.index, uuid))
                 start = max(start, card.ready[uuid])
-                card.holds[uuid] = [scheduling.Hold(now)]
+                card.holds[uuid] = [scheduling.DeviceUse(now)]
                 card.settle(now)
             return Grant(node, start, tuple(devices))
         return None
@@ -112,21 +112,21 @@ class OnDemand(Static):
                     card.wanted = wanted
                     # Dropping a drain brings devices back too.
                     made |= card.settle(now) or not wanted
-        overdue = (pod.created + scheduling.PATIENCE for pod in pods)
+        overdue = (pod.created + scheduling.STARVATION_SECONDS for pod in pods)
         return now if made else min((at for at in overdue if at > now), default=math.inf)
 
-    def _host(self, node: int) -> scheduling.Host:
+    def _host(self, node: int) -> scheduling.NodeInfo:
         boards = tuple(card.board for card in self._nodes[node])
-        return scheduling.Host(name=str(node), free={PODS: _PODS_PER_NODE}, boards=boards)
+        return scheduling.NodeInfo(name=str(node), free={PODS: _PODS_PER_NODE}, boards=boards)
 
 
-def _cut(gpu: Gpu, index: int, wanted: Wanted) -> Gpu:
+def _cut(gpu: Gpu, index: int, wanted: MigConfig) -> Gpu:
     gpu = replace(gpu, index=index, uuid=f"GPU-{index}")
     return slices.after(gpu, slices.plan(gpu, wanted))
 
 
-def workload(task: Task) -> Workload:
-    return Workload(
+def workload(task: Task) -> PodInfo:
+    return PodInfo(
         key=f"{task.line:09}",
         requests={task.ask.size.resource: task.ask.devices},
         priority=-task.minus_priority,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpuyard.planner.scaleup import Prospect, Source, buy
+from gpuyard.planner.scaleup import NodeGroupOption, TemplateNode, plan_scale_up
 from gpuyard.replay.clock import Ask, Fleet, Grant, Queues, Run
 from gpuyard.replay.fleets import Static, workload
 
@@ -33,7 +33,7 @@ class _Group(NamedTuple):
     name: str
     nodes: list[int]
     least: int
-    prospect: Prospect
+    prospect: TemplateNode
 
 
 class Scaled(Fleet):
@@ -110,7 +110,7 @@ class Scaled(Fleet):
         if not pods:
             return
         sources = [
-            Source(
+            NodeGroupOption(
                 pool=group.name,
                 prospect=group.prospect,
                 room=len(absent[group.name]),
@@ -118,7 +118,9 @@ class Scaled(Fleet):
             )
             for group in self._groups
         ]
-        for (name, _), count in buy(pods, self._fleet.hosts(), sources, now).orders.items():
+        for (name, _), count in plan_scale_up(
+            pods, self._fleet.hosts(), sources, now
+        ).orders.items():
             for node in absent[name][:count]:
                 self._booting.add(node)
                 self._ordered[node], self._idle_since[node] = now, now + self._pool.boot_seconds
@@ -133,7 +135,7 @@ def _groups(fleet: Static, least: int) -> Iterator[_Group]:
     for nodes in alike.values():
         first = nodes[0]
         share = least * (first + len(nodes)) // total - least * first // total
-        prospect = Prospect(
+        prospect = TemplateNode(
             host=hosts[first], offer=fleet.free_on(first), gpus=len(fleet.layouts[first])
         )
         yield _Group(str(first), nodes, share, prospect)

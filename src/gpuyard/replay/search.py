@@ -13,7 +13,7 @@ from operator import add
 
 from msgspec import Struct
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.layouts import LayoutError, checked
 from gpuyard.replay.clock import Ask, Fleet, Grant, Run, Task, replay
@@ -33,7 +33,7 @@ class Layout(Struct, frozen=True):
     """`whole_nodes` are left uncut, and each other node's GPUs are cut as `cards`."""
 
     whole_nodes: int
-    cards: tuple[Wanted, ...]
+    cards: tuple[MigConfig, ...]
     offered: tuple[Size, ...]
 
 
@@ -156,6 +156,6 @@ def _card_layouts(gpu: Gpu, sizes: Sequence[Size]) -> list[Counts]:
     ]
 
 
-def _wanted(sizes: Sequence[Size], counts: Counts) -> Wanted:
+def _wanted(sizes: Sequence[Size], counts: Counts) -> MigConfig:
     slices = {size.name: n for size, n in zip(sizes, counts, strict=True) if n and size != WHOLE}
-    return Wanted(mig=bool(slices), slices=slices)
+    return MigConfig(mig=bool(slices), slices=slices)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 
-class Wake:
+class Trigger:
     """Call it to wake the loop. Calls made while it is busy count as one, and none is lost."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ def back_off(failures: int) -> float:
     return min(0.25 * 2.0 ** min(failures - 1, 10), 30) * random.uniform(0.8, 1)
 
 
-class Loop:
+class WorkQueue:
     """Calls `reconcile` for each key that is added, and never twice at once for one key.
 
     A reconciler rereads the state behind its key. It returns None when done, returns the seconds

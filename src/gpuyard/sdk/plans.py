@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpuyard.api.mig import Instance, Profile, Wanted
+from gpuyard.api.mig import Instance, MigConfig, Profile
 from gpuyard.api.policy import LayoutEntry
 from gpuyard.errors import UsageError
 from gpuyard.model import catalog
@@ -87,13 +87,15 @@ def layout_in(file: Path | str, name: str | None) -> Layout:
     raise LayoutError(f"{source} {cause}.", f"Choose one with -c, such as {', '.join(known)}.")
 
 
-def check_cuttable(layout: str, wanted: Mapping[str, Wanted], cards: Sequence[Card]) -> None:
+def check_cuttable(layout: str, wanted: Mapping[str, MigConfig], cards: Sequence[Card]) -> None:
     if layout != "all-disabled" and not wanted:
         names = ", ".join(dict.fromkeys(card.gpu.name for card in cards if card.gpu))
         raise LayoutError(f"No GPU here can do MIG: {names}.", "It needs an A30, an A100 or later.")
 
 
-def outlook(gpu: Gpu, wanted: Wanted | None, users: Mapping[str, list[int]]) -> tuple[Outlook, Gpu]:
+def outlook(
+    gpu: Gpu, wanted: MigConfig | None, users: Mapping[str, list[int]]
+) -> tuple[Outlook, Gpu]:
     """What would be done to a GPU, and the GPU afterwards."""
     planned = changes.plan(gpu, wanted, users.keys()) if wanted else None
     then = changes.after(gpu, planned) if planned else gpu

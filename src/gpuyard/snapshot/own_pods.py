@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.kube import objects
-from gpuyard.kube.objects import Node, Slim
+from gpuyard.kube.objects import KubeStruct, Node
 from gpuyard.model.pods import is_device
 from gpuyard.model.quantity import amounts
-from gpuyard.planner.scaleup import Hindrance, Source
-from gpuyard.planner.scheduling import Host
+from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason
+from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.snapshot import pods as workloads
 from gpuyard.snapshot.pools import DaemonSet
 
@@ -27,19 +27,19 @@ _STARTING = ("", "ContainerCreating", "PodInitializing")
 _MOST_CHARACTERS = 300
 
 
-class Detail(Slim, frozen=True):
+class Detail(KubeStruct, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
 
 
-class State(Slim, frozen=True):
+class State(KubeStruct, frozen=True):
     waiting: Detail | None = None
     running: Detail | None = None
     terminated: Detail | None = None
 
 
-class ContainerStatus(Slim, frozen=True):
+class ContainerStatus(KubeStruct, frozen=True):
     name: str = ""
     restart_count: int = 0
     started: bool = False
@@ -131,9 +131,9 @@ def agent_image(daemon_sets: Iterable[DaemonSet]) -> str:
     return ""
 
 
-def close_pools(sources: Iterable[Source], broken: str) -> list[Source]:
+def close_pools(sources: Iterable[NodeGroupOption], broken: str) -> list[NodeGroupOption]:
     """`sources`, all closed if `broken`, the answer of `broken_image`, says anything."""
-    why = Hindrance(IMAGE_BROKEN, f"No node is bought, as it would get no agent. {broken}")
+    why = NoScaleUpReason(IMAGE_BROKEN, f"No node is bought, as it would get no agent. {broken}")
     return [replace(each, closed=why) if broken else each for each in sources]
 
 
@@ -151,8 +151,8 @@ def crashing_rollout(peers: Sequence[Pod]) -> list[str]:
 
 
 def as_if_served(
-    host: Host, node: Node, report: GpuNodeStatus, pods: Iterable[objects.Pod]
-) -> Host:
+    host: NodeInfo, node: Node, report: GpuNodeStatus, pods: Iterable[objects.Pod]
+) -> NodeInfo:
     """`host` with the devices that its agent last reported, for deciding on a purchase.
 
     A Node shows none while its agent restarts or is gone, but those GPUs are paid for already.
@@ -162,5 +162,5 @@ def as_if_served(
     if not (hidden and node.status.ready):
         return host
     served = replace(node, status=replace(node.status, allocatable=hidden))
-    free = workloads.host_of(served, pods).free
+    free = workloads.node_info(served, pods).free
     return replace(host, free={**host.free, **{r: n for r, n in free.items() if is_device(r)}})

@@ -9,25 +9,25 @@ from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.api.policy import PolicySpec
 from gpuyard.kube import objects
-from gpuyard.kube.objects import Slim
-from gpuyard.model.devices import offer
+from gpuyard.kube.objects import KubeStruct
+from gpuyard.model.devices import advertised_devices
 from gpuyard.model.hardware import Hardware
 from gpuyard.model.physical_devices import limited_to_one
 from gpuyard.model.pods import (
     CORDON,
     NODE_NAME,
+    PodInfo,
     Requirement,
     Taint,
     Toleration,
-    Workload,
     is_device,
 )
 from gpuyard.model.quantity import PODS, amount, amounts
 from gpuyard.model.report import hardware_of
-from gpuyard.planner.scheduling import Hold, Host, boards_of
+from gpuyard.planner.scheduling import DeviceUse, NodeInfo, partitions_of_node
 
 # A pod that is restarted whenever it ends is taken for a service once it has run this long.
 _LASTING_SECONDS = 3600
@@ -35,24 +35,24 @@ _LASTING_SECONDS = 3600
 _ANNOTATIONS_READ = (f"{names.GROUP}/", "cluster-autoscaler.kubernetes.io/", "karpenter.sh/")
 
 
-class Term(Slim, frozen=True):
+class Term(KubeStruct, frozen=True):
     match_expressions: tuple[Requirement, ...] = ()
     match_fields: tuple[Requirement, ...] = ()
 
 
-class NodeSelector(Slim, frozen=True):
+class NodeSelector(KubeStruct, frozen=True):
     node_selector_terms: tuple[Term, ...] = ()
 
 
-class NodeAffinity(Slim, frozen=True):
+class NodeAffinity(KubeStruct, frozen=True):
     required_during_scheduling_ignored_during_execution: NodeSelector = NodeSelector()
 
 
-class Affinity(Slim, frozen=True):
+class Affinity(KubeStruct, frozen=True):
     node_affinity: NodeAffinity = NodeAffinity()
 
 
-class Gate(Slim, frozen=True):
+class Gate(KubeStruct, frozen=True):
     name: str = ""
 
 
@@ -100,9 +100,9 @@ def requests(pod: objects.Pod) -> dict[str, int]:
     return dict(total + Counter(amounts(pod.spec.overhead)))
 
 
-def workload_of(pod: Pod) -> Workload:
+def pod_info(pod: Pod) -> PodInfo:
     required = pod.spec.affinity.node_affinity.required_during_scheduling_ignored_during_execution
-    return Workload(
+    return PodInfo(
         key=pod.key,
         requests=requests(pod) | {PODS: 1},
         priority=pod.spec.priority,
@@ -125,7 +125,7 @@ def _several(pod: Pod) -> tuple[str, ...]:
     return tuple(sorted(found))
 
 
-def host_of(node: objects.Node, pods: Iterable[objects.Pod]) -> Host:
+def node_info(node: objects.Node, pods: Iterable[objects.Pod]) -> NodeInfo:
     """With its GPUs as they are offered now. `pods` are those that take up its room."""
     free = {name: count for name, count in amounts(node.status.allocatable).items() if count}
     for pod in pods:
@@ -133,7 +133,7 @@ def host_of(node: objects.Node, pods: Iterable[objects.Pod]) -> Host:
             if resource in free:
                 free[resource] -= count
     taints = [Taint(each.key, each.value, each.effect) for each in node.spec.taints]
-    return Host(
+    return NodeInfo(
         name=node.metadata.name,
         free=free,
         labels=node.metadata.labels,
@@ -141,14 +141,14 @@ def host_of(node: objects.Node, pods: Iterable[objects.Pod]) -> Host:
     )
 
 
-def with_boards(
-    host: Host,
+def with_partitions(
+    host: NodeInfo,
     status: GpuNodeStatus,
-    wanted: Mapping[str, Wanted],
+    wanted: Mapping[str, MigConfig],
     spec: PolicySpec,
     pods: Sequence[Pod],
     now: float,
-) -> Host:
+) -> NodeInfo:
     """A node under the layout on-demand, from `host_of` it and the same `pods`."""
     # A report can still name a pod that has ended. The agent will wait until it has let go.
     by_key = {pod.key: _hold(pod, now) for pod in pods}
@@ -164,7 +164,7 @@ def with_boards(
         holds[uuid].append(by_key[key])
     return replace(
         host,
-        boards=boards_of(hardware, spec, holds, wanted),
+        boards=partitions_of_node(hardware, spec, holds, wanted),
         arriving={resource: count for resource, count in asked.items() if is_device(resource)},
         limit_one=limited_to_one(hardware, spec),
     )
@@ -180,7 +180,7 @@ def _further_replicas(
     """
     if not spec.sharing:
         return
-    shared = [device for device in offer(hardware, spec).devices if device.sharing]
+    shared = [device for device in advertised_devices(hardware, spec).devices if device.sharing]
     resources = {device.uuid: device.resource for device in shared}
     left = Counter(device.uuid for device in shared)
     left.subtract({uuid: len(keys) for uuid, keys in holders.items()})
@@ -197,9 +197,9 @@ def _further_replicas(
                 yield emptiest, pod.key
 
 
-def _hold(pod: Pod, now: float) -> Hold:
+def _hold(pod: Pod, now: float) -> DeviceUse:
     since = seconds_of(pod.status.start_time or pod.metadata.creation_timestamp)
-    return Hold(since, pod.spec.restart_policy == "Always" and now - since > _LASTING_SECONDS)
+    return DeviceUse(since, pod.spec.restart_policy == "Always" and now - since > _LASTING_SECONDS)
 
 
 def seconds_of(timestamp: str | None) -> float:

@@ -10,12 +10,12 @@ from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
-from gpuyard.kube.objects import GpuPool, Meta, Slim
-from gpuyard.model.pods import Taint, Workload
+from gpuyard.kube.objects import GpuPool, KubeStruct, Meta
+from gpuyard.model.pods import PodInfo, Taint
 from gpuyard.model.policy import Policy
-from gpuyard.planner.scaleup import Hindrance, Prospect, Source, prospect
-from gpuyard.planner.scheduling import Host
-from gpuyard.snapshot.pods import Pod, workload_of
+from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason, TemplateNode, template_node
+from gpuyard.planner.scheduling import NodeInfo
+from gpuyard.snapshot.pods import Pod, pod_info
 
 BACKED_OFF = "PoolBackedOff"
 STOPPED = "PoolStopped"
@@ -27,17 +27,17 @@ LEFT_TO_AUTOSCALER = "LeftToAutoscaler"
 _LOWEST_PRIORITY = -10
 
 
-class _DaemonSetSpec(Slim, frozen=True):
+class _DaemonSetSpec(KubeStruct, frozen=True):
     template: Pod = Pod()
 
 
-class DaemonSet(Slim, frozen=True):
+class DaemonSet(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: _DaemonSetSpec = _DaemonSetSpec()
 
 
-def daemons_of(daemon_sets: Iterable[DaemonSet]) -> list[Workload]:
-    return [workload_of(each.spec.template) for each in daemon_sets]
+def daemons_of(daemon_sets: Iterable[DaemonSet]) -> list[PodInfo]:
+    return [pod_info(each.spec.template) for each in daemon_sets]
 
 
 def is_worth_a_node(pod: Pod) -> bool:
@@ -58,66 +58,74 @@ def host_name(pool: str, group: str) -> str:
     return f"pool/{pool}/{group}"
 
 
-def prospect_of(
-    pool: GpuPool, group: GroupStatus, policies: Sequence[Policy], daemons: Sequence[Workload]
-) -> Prospect:
+def template_node_of(
+    pool: GpuPool, group: GroupStatus, policies: Sequence[Policy], daemons: Sequence[PodInfo]
+) -> TemplateNode:
     """Raises GpuyardError if the shape is not known yet, or a new node would refuse its policy."""
     name, shape = pool.metadata.name, pool.status.shape
     if not shape:
         raise GpuyardError(f"The controller has not read the instance type of pool {name} yet.")
     taints = (Taint(each.key, each.value, each.effect) for each in group.taints)
-    return prospect(host_name(name, group.name), shape, group.labels, taints, policies, daemons)
+    return template_node(
+        host_name(name, group.name), shape, group.labels, taints, policies, daemons
+    )
 
 
-def sources(
+def scale_up_options(
     pools: Iterable[GpuPool],
     policies: Iterable[Policy],
     daemon_sets: Iterable[DaemonSet],
     now: float,
-) -> list[Source]:
+) -> list[NodeGroupOption]:
     """By the pools' status. A pool whose nodes would offer nothing sells nodes with nothing."""
     policies, daemons, found = list(policies), daemons_of(daemon_sets), []
     for pool in pools:
         name = pool.metadata.name
         for group in pool.status.groups or (GroupStatus(name=""),):
-            source = Source(
+            source = NodeGroupOption(
                 pool=name,
                 group=group.name,
-                prospect=Prospect(host=Host(name=host_name(name, group.name), free={}), offer={}),
+                prospect=TemplateNode(
+                    host=NodeInfo(name=host_name(name, group.name), free={}), offer={}
+                ),
                 priority=pool.spec.priority,
                 room=pool.spec.max - pool.status.size,
                 arriving=group.arriving,
-                closed=closure(pool, group, now),
+                closed=why_blocked(pool, group, now),
             )
             try:
-                found.append(replace(source, prospect=prospect_of(pool, group, policies, daemons)))
+                found.append(
+                    replace(source, prospect=template_node_of(pool, group, policies, daemons))
+                )
             except Exception as error:
                 # One node's report gave the shape, so any failure must stay with this pool.
-                why = Hindrance(NOT_READY, f"Pool {name} would offer nothing: {error}")
+                why = NoScaleUpReason(NOT_READY, f"Pool {name} would offer nothing: {error}")
                 found.append(replace(source, closed=source.closed or why))
     return found
 
 
-def closure(pool: GpuPool, group: GroupStatus, now: float) -> Hindrance | None:
+def why_blocked(pool: GpuPool, group: GroupStatus, now: float) -> NoScaleUpReason | None:
     """Why gpuyard would order no node from this group, however much room the pool has."""
     name, status = pool.metadata.name, pool.status
     retry = f"`gpuyard pool scale {name} --retry`"
     if pool.deleting:
         then = f"`gpuyard pool delete {name}` finishes that, and `pool create` undoes it."
-        return Hindrance(DELETING, f"Pool {name} is being deleted. {then}")
+        return NoScaleUpReason(DELETING, f"Pool {name} is being deleted. {then}")
     ready = find(status.conditions, READY)
     if not ready or ready.status != "True":
         cause = ready.message if ready else "The controller has not read it yet."
-        return Hindrance(NOT_READY, f"Pool {name} is not ready. {cause}")
+        return NoScaleUpReason(NOT_READY, f"Pool {name} is not ready. {cause}")
     if pool.spec.scaler != "gpuyard":
-        return Hindrance(LEFT_TO_AUTOSCALER, f"Pool {name} is scaled by {pool.spec.scaler}.")
+        return NoScaleUpReason(LEFT_TO_AUTOSCALER, f"Pool {name} is scaled by {pool.spec.scaler}.")
     if status.failed_boots >= MOST_FAILED_BOOTS:
         cause = f"{status.boot_failure} Mend the image or the policy, then run {retry}."
-        return Hindrance(STOPPED, f"Pool {name} buys no more, as its nodes get no GPUs. {cause}")
+        return NoScaleUpReason(
+            STOPPED, f"Pool {name} buys no more, as its nodes get no GPUs. {cause}"
+        )
     if group.retry_at > now:
         place = f"Pool {name} in {group.zone}" if group.zone else f"Pool {name}"
         then = f"It is tried again at {timestamp(group.retry_at)}, or after {retry}."
-        return Hindrance(BACKED_OFF, f"{place}: {group.reason}: {group.message} {then}")
+        return NoScaleUpReason(BACKED_OFF, f"{place}: {group.reason}: {group.message} {then}")
     return None
 
 

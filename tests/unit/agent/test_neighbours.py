@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from gpuyard.agent.deviceplugin.conflicts import REPLACEMENT_SECONDS, OtherPlugins, foreign_holder
 from gpuyard.agent.observe.discovery import remember
 from gpuyard.agent.observe.informers import Pod
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.hardware import Card
 from tests.unit.model.machines import machine
 
@@ -72,7 +72,7 @@ def test_a_migrated_node_is_taken_over_as_soon_as_the_plugins_pod_has_gone(tmp_p
     ],
 )
 def test_a_gpu_held_under_an_unknown_id_keeps_all_from_being_offered(resource, id, foreign):
-    holder = Holder(pod="default/old", container="c", resource=resource, id=id)
+    holder = DeviceAllocation(pod="default/old", container="c", resource=resource, id=id)
     assert bool(foreign_holder([holder])) == foreign
 
 

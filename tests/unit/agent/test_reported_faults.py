@@ -2,19 +2,19 @@
 
 import pytest
 
-from gpuyard.agent.checkpoint import State
+from gpuyard.agent.checkpoint import Checkpoint
 from gpuyard.agent.observe.reported_faults import recover
-from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus, Order
+from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus, ManualAction
 from gpuyard.kube.objects import GpuNode
-from gpuyard.model.faults import Record
+from gpuyard.model.faults import FaultHistory
 from gpuyard.model.health import xid_fault
 
 
 def recovered(fault, *, lost=True, released=None, **gpu):
     gpu = {"state": "Unusable", "reason": fault, **gpu}
     status = GpuStatus(address="a", uuid="GPU-1", fault=fault, fault_since=60, **gpu)
-    spec = GpuNodeSpec(released={"GPU-1": Order(by="me", time=released)} if released else {})
-    state = State(records_lost=lost)
+    spec = GpuNodeSpec(released={"GPU-1": ManualAction(by="me", time=released)} if released else {})
+    state = Checkpoint(records_lost=lost)
     recover(state, GpuNode(spec=spec, status=GpuNodeStatus(gpus=(status,))))
     assert not state.records_lost
     return state.records
@@ -23,7 +23,7 @@ def recovered(fault, *, lost=True, released=None, **gpu):
 @pytest.mark.parametrize("times", [1, 3])
 @pytest.mark.parametrize("xid", [48, 64, 79, 109, 119])
 def test_an_xid_takes_as_much_to_clear_as_before(xid, times):
-    record = Record()
+    record = FaultHistory()
     for _ in range(times):
         record.verdict = None
         record.convict(xid_fault(xid), "GPU 0", 60, " ")

@@ -3,12 +3,12 @@
 import pytest
 
 from gpuyard.agent import saved_layouts
-from gpuyard.agent.checkpoint import State
+from gpuyard.agent.checkpoint import Checkpoint
 from gpuyard.api import names
 from gpuyard.model import problems
 from gpuyard.model.hardware import Problem
 from gpuyard.model.policy import Policy
-from gpuyard.planner.node.desired import decide
+from gpuyard.planner.node.desired import desired_config
 from tests.unit.model.machines import machine
 
 HALVES, ONE_HALF = {"3g.40gb": 2}, {"3g.40gb": 1}
@@ -19,7 +19,9 @@ NO_DRIVER = Problem("DriverNotLoaded", "")
 def review(state, slices, layout="", problem=None):
     hardware = machine(("h100-80gb", slices))
     hardware = hardware.failed(problem) if problem else hardware
-    intent = decide(hardware, [], {names.LAYOUT_LABEL: layout} if layout else {}, {}, Policy())
+    intent = desired_config(
+        hardware, [], {names.LAYOUT_LABEL: layout} if layout else {}, {}, Policy()
+    )
     wanted = saved_layouts.review(hardware, intent, state).wanted
     return next((each.slices for each in wanted.values()), None)
 
@@ -40,7 +42,7 @@ def review(state, slices, layout="", problem=None):
     ],
 )
 def test_only_slices_that_a_reboot_or_the_driver_destroyed_are_restored(seen, restored):
-    state = State(boot_id="first")
+    state = Checkpoint(boot_id="first")
     wanted = review(state, HALVES, "all-3g.40gb")
     for each in seen:
         if each == REBOOT:
@@ -53,7 +55,7 @@ def test_only_slices_that_a_reboot_or_the_driver_destroyed_are_restored(seen, re
 
 
 def test_a_named_layout_wins_and_all_disabled_ends_the_restoring():
-    state = State(boot_id="first")
+    state = Checkpoint(boot_id="first")
     review(state, HALVES, "all-3g.40gb")
     state.boot_id = "second"
     assert review(state, WHOLE, "all-disabled") == {}
@@ -62,7 +64,7 @@ def test_a_named_layout_wins_and_all_disabled_ends_the_restoring():
 
 
 def test_a_card_that_no_layout_has_cut_is_left_alone():
-    state = State(boot_id="first")
+    state = Checkpoint(boot_id="first")
     review(state, HALVES)
     state.boot_id = "second"
     assert review(state, {}) is None

@@ -51,7 +51,9 @@ def test_a_card_that_is_gone_after_a_boot_is_kept_only_if_it_had_failed(tmp_path
 
 @pytest.mark.parametrize("text", ["", VERSION_1[:200], "[]", '{"cards": 3}', "[" * 100_000])
 def test_a_damaged_file_is_set_aside_and_its_records_count_as_lost(tmp_path, text, caplog):
-    assert load(tmp_path, text, "first") == checkpoint.State(boot_id="first", records_lost=True)
+    assert load(tmp_path, text, "first") == checkpoint.Checkpoint(
+        boot_id="first", records_lost=True
+    )
     assert checkpoint.PATH in caplog.text
 
 
@@ -67,6 +69,6 @@ def test_a_full_disk_leaves_no_proof_of_a_gpu_that_has_lost_it(tmp_path, monkeyp
     monkeypatch.setattr(Path, "write_bytes", on_a_small_disk)
     found.proofs = {}
     complaint = checkpoint.save(root, found)
-    lost = checkpoint.State(boot_id="first", records_lost=True)
+    lost = checkpoint.Checkpoint(boot_id="first", records_lost=True)
     assert checkpoint.load(root, set()) == (found if room else lost)
     assert ("No space left" in complaint) == (not room)

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuyard.agent.deviceplugin.advertised import Demand, Supply
-from gpuyard.model.allocations import Holder
-from gpuyard.model.devices import offer
+from gpuyard.agent.deviceplugin.advertised import AdvertisedDevices, DeviceUsage
+from gpuyard.model.allocations import DeviceAllocation
+from gpuyard.model.devices import advertised_devices
 from tests.unit.model.machines import machine, policy
 
 GPU = "nvidia.com/gpu"
@@ -19,7 +19,7 @@ SPECS = [
     {"sharing": [{"resource": GPU, "replicas": 2}]},
     {"sharing": [{"resource": GPU, "replicas": 3, "gpus": [0]}]},
 ]
-TARGETS = [offer(HARDWARE, policy(**spec).spec).devices for spec in SPECS]
+TARGETS = [advertised_devices(HARDWARE, policy(**spec).spec).devices for spec in SPECS]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -33,7 +33,7 @@ class Node:
     """Kubelet has the supply's list at once. The scheduler has it only after `report`."""
 
     def __init__(self):
-        self.supply, self.target = Supply(), TARGETS[0]
+        self.supply, self.target = AdvertisedDevices(), TARGETS[0]
         self.allocatable, self.settled, self.count = 0, True, 0
         self.bound, self.held = {}, {}
 
@@ -42,12 +42,12 @@ class Node:
 
     def step(self):
         holders = [
-            Holder(pod=pod, container="c", resource=GPU, id=device.id)
+            DeviceAllocation(pod=pod, container="c", resource=GPU, id=device.id)
             for pod, devices in self.held.items()
             for device in devices
         ]
         real = {pod for pod in self.bound if pod.startswith("default/")}
-        demand = Demand(
+        demand = DeviceUsage(
             holders=holders,
             requested={GPU: len(real)},
             workloads=real,

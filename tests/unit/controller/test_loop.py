@@ -6,7 +6,7 @@ from prometheus_client import REGISTRY
 
 from gpuyard.errors import GpuyardError
 from gpuyard.runtime import workqueue as loops
-from gpuyard.runtime.workqueue import Loop, back_off
+from gpuyard.runtime.workqueue import WorkQueue, back_off
 from tests.unit.kube.scripted import until
 
 
@@ -15,7 +15,7 @@ async def start(request):
     tasks = []
 
     def start(reconcile, workers=4):
-        loop = Loop(request.node.name, reconcile, workers)
+        loop = WorkQueue(request.node.name, reconcile, workers)
         tasks.append(asyncio.create_task(loop.run()))
         return loop
 

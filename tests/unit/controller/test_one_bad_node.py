@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.cli.commands import status
-from gpuyard.controller.mig.ondemand import Slices
-from gpuyard.controller.placeholder.controller import MOST_PER_NODE, Placeholders
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.mig.ondemand import OnDemandMigController
+from gpuyard.controller.placeholder.controller import MOST_PER_NODE, PlaceholderController
+from gpuyard.controller.state.informers import Informers
 from gpuyard.diagnose.why import pending
 from gpuyard.kube import kinds
 from gpuyard.model.isolation import isolate
@@ -55,7 +55,7 @@ def arrive(cache, **fields):
 
 
 def cluster_of(**reports):
-    cluster = Cluster(Api(), "image")
+    cluster = Informers(Api(), "image")
     for name, reported in reports.items():
         metadata = {"name": name, "labels": {names.LAYOUT_LABEL: "on-demand"}}
         arrive(cluster.nodes, metadata=metadata, status={"allocatable": {"pods": "9"}})
@@ -65,7 +65,7 @@ def cluster_of(**reports):
 
 async def cut_nodes(cluster):
     """The nodes on which one pass cuts a GPU for a waiting pod."""
-    slices = Slices(cluster)
+    slices = OnDemandMigController(cluster)
     arrive(cluster.pods, **msgspec.to_builtins(causes.pod(SLICE)))
     await slices._pass("")
     return set(slices._decided), slices
@@ -74,7 +74,7 @@ async def cut_nodes(cluster):
 @pytest.fixture(params=["modelling", "planning"])
 def bug(request, monkeypatch):
     """An exception that only the card GPU-bad brings out."""
-    pieces, start = snapshot._pieces, planned_nodes.Node.__init__
+    pieces, start = snapshot._pieces, planned_nodes.SimulatedNode.__init__
 
     def modelling(gpu, *rest):
         assert gpu.uuid != "GPU-bad"
@@ -87,7 +87,7 @@ def bug(request, monkeypatch):
     if request.param == "modelling":
         monkeypatch.setattr(snapshot, "_pieces", modelling)
     else:
-        monkeypatch.setattr(planned_nodes.Node, "__init__", planning)
+        monkeypatch.setattr(planned_nodes.SimulatedNode, "__init__", planning)
 
 
 async def test_a_stored_report_with_a_negative_start_opens_and_stops_no_other_node():
@@ -177,7 +177,7 @@ async def test_a_node_that_keeps_asking_gets_few_placeholders_and_holds_up_no_ot
     clock = SimpleNamespace(monotonic=lambda: 1000.0)
     monkeypatch.setattr("gpuyard.controller.placeholder.controller.time", clock)
     cluster = cluster_of(greedy=report(), modest=report())
-    placeholders = Placeholders(cluster)
+    placeholders = PlaceholderController(cluster)
 
     async def ask(node, ids):
         """How many pods that makes."""

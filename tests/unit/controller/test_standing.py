@@ -3,8 +3,8 @@ import pytest
 from gpuyard.api import names
 from gpuyard.api.gpunode import POLICY_APPLIED, AppliedPolicy, GpuNodeStatus, LayoutStatus
 from gpuyard.api.meta import condition
-from gpuyard.controller.policy.status import standings, summarize
-from gpuyard.model.policy import Choice, read_policy
+from gpuyard.controller.policy.status import node_statuses, summarize
+from gpuyard.model.policy import PolicyMatch, read_policy
 
 POLICY = read_policy("p", 2, {"mig": {"layout": "all-balanced"}})
 
@@ -19,7 +19,7 @@ def report(generation=2, refusal="", state="success", layout="all-balanced"):
 
 def status_of(*reports, labels=None):
     nodes = {
-        f"n{number}": standings(Choice(POLICY), labels or {}, each)["p"]
+        f"n{number}": node_statuses(PolicyMatch(POLICY), labels or {}, each)["p"]
         for number, each in enumerate(reports)
     }
     return summarize(POLICY, nodes)

@@ -6,25 +6,42 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpuyard.api.driver import ASK_KERNEL, CORDONED, RECORD, UNPULLED, UPGRADE_TAINT, Build, Record
+from gpuyard.api.driver import (
+    ASK_KERNEL,
+    CORDONED,
+    RECORD,
+    UNPULLED,
+    UPGRADE_TAINT,
+    DriverSpec,
+    UpgradeState,
+)
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
 from gpuyard.api.meta import Condition
 from gpuyard.api.policy import DriverSettings, PolicySpec, Sharing
 from gpuyard.controller.disruption import cordon
 from gpuyard.controller.drivers import fallback, pods
-from gpuyard.controller.drivers.images import Unfit, images_for
-from gpuyard.controller.drivers.plan import Surroundings, View, changes
-from gpuyard.controller.drivers.pod_status import OurPod
+from gpuyard.controller.drivers.images import NoDriverImage, images_for
+from gpuyard.controller.drivers.plan import NodeObjects, RolloutContext, changes
+from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.host.root import Root
 from gpuyard.host.subscription import with_subscription
 from gpuyard.install import node_metadata as installed
 from gpuyard.install import workloads
 from gpuyard.install.options import InstallOptions
-from gpuyard.kube.objects import GpuNode, Meta, Node, NodeInfo, NodeSpec, NodeStatus, Pod, Taint
+from gpuyard.kube.objects import (
+    GpuNode,
+    Meta,
+    Node,
+    NodeSpec,
+    NodeStatus,
+    NodeSystemInfo,
+    Pod,
+    Taint,
+)
 from gpuyard.model.policy import Policy
 
-BUILD = Build(version="580.178.04")
-PRECOMPILED = Build(version="580", precompiled=True)
+BUILD = DriverSpec(version="580.178.04")
+PRECOMPILED = DriverSpec(version="580", precompiled=True)
 UBUNTU = HostStatus(os_id="ubuntu", os_version="24.04", kernel="6.8.0-50-generic")
 ROCKY = HostStatus(os_id="rocky", os_version="9.4")
 RHCOS = HostStatus(os_id="rhcos", os_version="4.18", ostree_version="418.94.1-0")
@@ -81,7 +98,7 @@ def test_the_module_is_the_one_that_the_cards_need(cards, flavour):
     ],
 )
 def test_a_driver_that_cannot_suit_the_node_is_refused_with_the_cause(build, node, cause):
-    with pytest.raises(Unfit, match=cause):
+    with pytest.raises(NoDriverImage, match=cause):
         images_for(build, node, {})
 
 
@@ -101,14 +118,14 @@ def test_the_longest_node_names_give_distinct_valid_pod_names():
 
 
 def our_pod(manifest, state):
-    return msgspec.convert(manifest | {"status": state}, OurPod)
+    return msgspec.convert(manifest | {"status": state}, DriverPod)
 
 
 def decide(build=BUILD, *, made_for=UBUNTU, host=UBUNTU, state=SERVES, notes=(), check=None):
-    record = msgspec.json.encode(Record(driver=build, good=build)).decode()
+    record = msgspec.json.encode(UpgradeState(driver=build, good=build)).decode()
     node = Node(Meta(name="a", annotations={RECORD: record} | dict(notes)))
     manifest = pods.driver_pod(node.metadata, build, images_for(build, status(made_for), TOOLKITS))
-    view = View(
+    view = NodeObjects(
         node=node,
         gpu_node=GpuNode(status=status(host)),
         pods=[],
@@ -116,7 +133,7 @@ def decide(build=BUILD, *, made_for=UBUNTU, host=UBUNTU, state=SERVES, notes=(),
         check=check,
     )
     spec = PolicySpec(driver=DriverSettings(precompiled=build.precompiled))
-    return changes(view, Surroundings(now=0, policy=Policy("all", 1, spec), toolkits=TOOLKITS))
+    return changes(view, RolloutContext(now=0, policy=Policy("all", 1, spec), toolkits=TOOLKITS))
 
 
 def test_a_pod_for_another_kernel_is_replaced_only_once_it_has_stopped_serving():
@@ -133,7 +150,7 @@ def test_a_pod_that_a_shutdown_has_failed_is_replaced():
 @pytest.mark.parametrize("damaged", ["", "{", "[]", '{"driver": {"version": "570.1"}}'])
 def test_a_damaged_record_is_rebuilt_from_the_pod(damaged):
     todo = decide(notes={RECORD: damaged})
-    assert (todo.plan.record, todo.delete) == (Record(driver=BUILD, good=BUILD), [])
+    assert (todo.plan.record, todo.delete) == (UpgradeState(driver=BUILD, good=BUILD), [])
 
 
 def test_the_next_kernel_is_tried_by_pulling_its_image():
@@ -170,17 +187,17 @@ def test_the_next_kernel_of_a_compiled_driver_can_be_told_only_on_openshift(host
     [("gpu", True), ("mig-1g.10gb", True), ("small", True), ("former", True), ("hostdev", False)],
 )
 def test_a_drain_concerns_gpus_by_any_name_and_not_nvidias_network_cards(resource, waits):
-    record = msgspec.json.encode(Record(driver=BUILD, good=BUILD, step="Draining")).decode()
+    record = msgspec.json.encode(UpgradeState(driver=BUILD, good=BUILD, step="Draining")).decode()
     offered = {f"nvidia.com/{each}": "1" for each in ("gpu", "mig-1g.10gb", "small", "hostdev")}
     container = {"name": "main", "resources": {"limits": {f"nvidia.com/{resource}": "1"}}}
-    view = View(
+    view = NodeObjects(
         node=Node(Meta(annotations={RECORD: record}), status=NodeStatus(allocatable=offered)),
         gpu_node=GpuNode(status=status()),
         pods=[msgspec.convert({"spec": {"containers": [container]}}, Pod)],
     )
     rule = Sharing(resource="nvidia.com/gpu", replicas=2, rename="nvidia.com/small")
     spec = PolicySpec(driver=DriverSettings(source="host"), sharing=(rule,))
-    todo = changes(view, Surroundings(now=0, policy=Policy("all", 1, spec)))
+    todo = changes(view, RolloutContext(now=0, policy=Policy("all", 1, spec)))
     assert todo.plan.condition.reason == ("WaitingForPods" if waits else "Releasing")
 
 
@@ -201,17 +218,17 @@ def patched(node, record):
 def test_a_rollout_takes_back_its_own_marks_and_leaves_the_cordon(cordoned, later, annotations):
     spec = NodeSpec(taints=(Taint("other", "", "NoExecute"),), unschedulable=cordoned)
     before = Node(Meta(annotations=annotations), spec)
-    during = patched(patched(before, Record(step="Draining")), Record(step="Swapping"))
+    during = patched(patched(before, UpgradeState(step="Draining")), UpgradeState(step="Swapping"))
     assert during.spec == replace(spec, taints=(*spec.taints, UPGRADING))
     assert set(SHIELDS) <= set(during.metadata.annotations)
-    assert cordon.node_patch(during, Record(step="Swapping")) is None
+    assert cordon.node_patch(during, UpgradeState(step="Swapping")) is None
     during = replace(during, spec=replace(during.spec, unschedulable=later))
     assert patched(during, None) == replace(before, spec=replace(spec, unschedulable=later))
 
 
 def test_a_stored_cordon_of_gpuyards_becomes_the_taint_in_one_write():
     stored = Node(Meta(annotations={CORDONED: "true"}), NodeSpec(unschedulable=True))
-    after = patched(stored, Record(step="Draining"))
+    after = patched(stored, UpgradeState(step="Draining"))
     assert after.spec == NodeSpec(taints=(UPGRADING,))
     assert CORDONED not in after.metadata.annotations
 
@@ -225,15 +242,15 @@ def test_the_controller_can_return_to_an_upgrading_node_and_uninstall_lifts_the_
 
 
 def on_node(host, driver=None, *, build=BUILD, now=0, notes=(), others=(), runtime="", **settings):
-    record = msgspec.json.encode(Record(driver=build, good=build)).decode()
+    record = msgspec.json.encode(UpgradeState(driver=build, good=build)).decode()
     node = Node(
         Meta(name="a", annotations={RECORD: record} | dict(notes)),
-        status=NodeStatus(node_info=NodeInfo(container_runtime_version=runtime)),
+        status=NodeStatus(node_info=NodeSystemInfo(container_runtime_version=runtime)),
     )
     others = [msgspec.convert(each, Pod) for each in others]
-    view = View(node=node, gpu_node=GpuNode(status=status(host)), pods=others, driver=driver)
+    view = NodeObjects(node=node, gpu_node=GpuNode(status=status(host)), pods=others, driver=driver)
     spec = PolicySpec(driver=DriverSettings(precompiled=build.precompiled, **settings))
-    return changes(view, Surroundings(now=now, policy=Policy("all", 1, spec), toolkits=TOOLKITS))
+    return changes(view, RolloutContext(now=now, policy=Policy("all", 1, spec), toolkits=TOOLKITS))
 
 
 def image_of(manifest):
@@ -329,5 +346,5 @@ def test_another_installer_is_known_by_its_privileges_whatever_its_labels(privil
         last_transition_time="1970-01-01T00:00:00Z",
     )
     gpu_node = GpuNode(status=replace(status(), conditions=(missing,)))
-    view = View(node=Node(), gpu_node=gpu_node, pods=[other])
-    assert changes(view, Surroundings(now=1000, policy=Policy())).plan.condition.reason == reason
+    view = NodeObjects(node=Node(), gpu_node=gpu_node, pods=[other])
+    assert changes(view, RolloutContext(now=1000, policy=Policy())).plan.condition.reason == reason

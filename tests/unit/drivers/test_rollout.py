@@ -7,16 +7,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpuyard.api.driver import ROOT, Build, Record
+from gpuyard.api.driver import ROOT, DriverSpec, UpgradeState
 from gpuyard.api.gpunode import DriverStatus, GpuNodeStatus, GpuStatus, HostStatus
 from gpuyard.api.meta import Condition
 from gpuyard.api.policy import DriverSettings, PolicySpec, Upgrade
 from gpuyard.model.policy import Policy
 from gpuyard.planner import driver_upgrade
-from gpuyard.planner.driver_upgrade import CRASHED, Plan, Progress, Situation, budget, plan, wanted
+from gpuyard.planner.driver_upgrade import (
+    CRASHED,
+    NodeUpgradeInput,
+    Progress,
+    UpgradePlan,
+    budget,
+    plan,
+    wanted,
+)
 
-OLD, NEW, BROKEN = (Build(version=each) for each in ("570.1.1", "580.1.1", "590.1.1"))
-SETTLED = Record(driver=OLD, good=OLD)
+OLD, NEW, BROKEN = (DriverSpec(version=each) for each in ("570.1.1", "580.1.1", "590.1.1"))
+SETTLED = UpgradeState(driver=OLD, good=OLD)
 READY = Progress(ready=True)
 CRASH = Progress(reason=CRASHED, trouble="It crashed.")
 
@@ -39,7 +47,7 @@ def report(reason="Loaded", version=OLD.version, *, gpus=2, ready="Offered", gen
 
 
 def bare(reason="DriverMissing", **changes):
-    return Situation(**{"now": 1000, "policy": Policy(), "status": report(reason)} | changes)
+    return NodeUpgradeInput(**{"now": 1000, "policy": Policy(), "status": report(reason)} | changes)
 
 
 def serving(**changes):
@@ -51,8 +59,8 @@ def serving(**changes):
 def test_auto_waits_out_the_grace_period_and_then_installs_without_a_cordon():
     early = plan(bare(now=20))
     assert (early.record, early.condition.reason, early.delay) == (None, "WaitingForHost", 100)
-    assert plan(bare(now=120)).record == Record(
-        driver=Build(version=driver_upgrade.DEFAULT_VERSION)
+    assert plan(bare(now=120)).record == UpgradeState(
+        driver=DriverSpec(version=driver_upgrade.DEFAULT_VERSION)
     )
     assert plan(bare(now=0, policy=policy(source="container"))).record
 
@@ -61,7 +69,7 @@ def test_auto_waits_out_the_grace_period_and_then_installs_without_a_cordon():
     "reason", ["Loaded", "DriverNotLoaded", "DriverFilesMissing", "DriverMismatch", "NvmlFailed"]
 )
 def test_a_hosts_driver_is_left_alone_however_broken(reason):
-    assert plan(bare(reason)) == Plan()
+    assert plan(bare(reason)) == UpgradePlan()
     insisting = plan(bare(reason, policy=policy(source="container")))
     assert (insisting.record, insisting.condition.reason) == (None, "HostDriver")
 
@@ -86,7 +94,7 @@ def test_what_keeps_a_first_driver_away_is_named(node, advice):
     ],
 )
 def test_a_bad_policy_or_another_plugin_starts_nothing_and_stops_nothing(changes):
-    assert plan(bare(**changes)) == Plan()
+    assert plan(bare(**changes)) == UpgradePlan()
     assert plan(serving(**changes)).record == SETTLED
 
 
@@ -100,7 +108,7 @@ def test_only_the_drivers_own_settings_ask_for_a_swap(monkeypatch):
 
 
 def test_taking_the_version_out_of_a_policy_goes_back_to_the_last_good_one():
-    failed = Record(driver=BROKEN, good=OLD, step="Failed")
+    failed = UpgradeState(driver=BROKEN, good=OLD, step="Failed")
     assert wanted(serving(record=failed, policy=policy())) == OLD
     assert wanted(serving(record=failed, policy=Policy())) == OLD
 
@@ -112,7 +120,7 @@ def test_taking_the_version_out_of_a_policy_goes_back_to_the_last_good_one():
         ({"check": Progress(reason="ImageUnavailable", trouble="No.")}, "ImageUnavailable"),
         ({"node_ready": False}, "NodeNotReady"),
         ({"others": {"b": replace(SETTLED, step="Draining")}}, "Queued"),
-        ({"others": {"b": Record(driver=NEW, step="Failed")}}, "Halted"),
+        ({"others": {"b": UpgradeState(driver=NEW, step="Failed")}}, "Halted"),
     ],
 )
 def test_nothing_is_cordoned_while_something_is_in_the_way(changes, reason):
@@ -122,7 +130,7 @@ def test_nothing_is_cordoned_while_something_is_in_the_way(changes, reason):
 
 @pytest.mark.parametrize("use", [{}, {"status": report(gpus=0), "gpu_pods": ("n/job",)}])
 def test_a_driver_in_service_needs_a_place_in_the_budget_though_never_validated(use):
-    node = serving(record=Record(driver=OLD), others={"b": replace(SETTLED, step="Draining")})
+    node = serving(record=UpgradeState(driver=OLD), others={"b": replace(SETTLED, step="Draining")})
     assert plan(replace(node, **use)).condition.reason == "Queued"
     assert plan(replace(node, status=report("DriverMissing"))).record.step == "Draining"
 
@@ -131,20 +139,20 @@ def test_a_driver_in_service_needs_a_place_in_the_budget_though_never_validated(
 def test_an_image_with_a_tag_or_a_digest_needs_no_version(image):
     pinned = policy(image=image)
     build = wanted(serving(policy=pinned))
-    node = serving(policy=pinned, record=Record(driver=build), status=report(version="575.1"))
+    node = serving(policy=pinned, record=UpgradeState(driver=build), status=report(version="575.1"))
     assert plan(node).record.good == build
     assert plan(node).condition.message == f"The node runs driver {image}."
     assert wanted(serving(policy=policy(), record=plan(node).record)).version
 
 
 def test_a_failure_halts_nodes_that_would_take_the_same_change_at_another_version():
-    failed = Record(driver=replace(NEW, kernel_module="open"), good=NEW, step="Failed")
+    failed = UpgradeState(driver=replace(NEW, kernel_module="open"), good=NEW, step="Failed")
     asked = policy(kernel_module="open", upgrade=Upgrade(max_unavailable=3))
     assert plan(serving(policy=asked, others={"b": failed})).condition.reason == "Halted"
 
 
 def test_nodes_that_failed_together_do_not_halt_each_others_way_back():
-    failed = Record(driver=BROKEN, good=OLD, step="Failed")
+    failed = UpgradeState(driver=BROKEN, good=OLD, step="Failed")
     node = serving(policy=policy(), record=failed, others={"b": failed})
     assert plan(node).record.step == "Draining"
 
@@ -176,18 +184,18 @@ def test_an_answer_to_an_earlier_request_does_not_start_the_swap():
     ],
 )
 def test_a_driver_that_starts_but_is_not_validated_fails_at_the_deadline(status, doubt):
-    swapping = Record(driver=NEW, good=OLD, step="Swapping", since=900, gpus=2)
+    swapping = UpgradeState(driver=NEW, good=OLD, step="Swapping", since=900, gpus=2)
     node = serving(record=swapping, status=status)
     assert (plan(node).record, plan(node).delay) == (swapping, 1100)
     late = plan(replace(node, now=2100))
     assert late.record.step == "Failed"
     assert doubt in late.condition.message
     healed = replace(node, record=late.record, status=report(version=NEW.version))
-    assert plan(healed).record == Record(driver=NEW, good=NEW)
+    assert plan(healed).record == UpgradeState(driver=NEW, good=NEW)
 
 
 def test_a_failing_pod_gives_way_to_a_driver_that_the_host_gets():
-    first = Record(driver=NEW)
+    first = UpgradeState(driver=NEW)
     hosts = replace(report(), driver=DriverStatus(version="550.1", cuda_version="", root="/"))
     assert plan(serving(record=first, pod=CRASH, status=hosts)).record is None
     assert plan(serving(record=first, pod=CRASH, status=report("DriverNotLoaded"))).record is None
@@ -197,7 +205,7 @@ def test_a_failing_pod_gives_way_to_a_driver_that_the_host_gets():
 
 def test_a_crash_under_secure_boot_says_so():
     status = replace(report("DriverMissing"), host=HostStatus(secure_boot=True))
-    node = serving(status=status, record=Record(driver=NEW), pod=CRASH)
+    node = serving(status=status, record=UpgradeState(driver=NEW), pod=CRASH)
     assert "Secure Boot" in plan(node).condition.message
 
 
@@ -210,9 +218,9 @@ def test_a_budget_is_a_count_or_a_share_rounded_down(most, nodes, count):
 class Machine:
     """A node whose pod and agent follow the plan, each only when its turn comes."""
 
-    plan: Plan = field(default_factory=lambda: Plan(SETTLED))
+    plan: UpgradePlan = field(default_factory=lambda: UpgradePlan(SETTLED))
     generation: int = 1
-    pod: Build | None = OLD
+    pod: DriverSpec | None = OLD
     job: bool = True
     status: GpuNodeStatus = field(default_factory=report)
 
@@ -222,9 +230,9 @@ class Machine:
 
     def control(self, fleet, asked):
         pod = CRASH if self.pod == BROKEN else READY
-        if self.pod != (self.plan.record or Record()).driver:
+        if self.pod != (self.plan.record or UpgradeState()).driver:
             pod = Progress()
-        node = Situation(
+        node = NodeUpgradeInput(
             now=1000,
             policy=asked,
             status=self.status,
@@ -243,7 +251,7 @@ class Machine:
             assert self.status.driver is None
 
     def run_pod(self, *_):
-        self.pod = (self.plan.record or Record()).driver
+        self.pod = (self.plan.record or UpgradeState()).driver
 
     def run_agent(self, *_):
         if self.plan.release or self.pod in (None, BROKEN):
@@ -270,5 +278,5 @@ def test_in_any_order_of_events_no_busy_driver_is_swapped_and_the_fleet_arrives(
         for number, turn in ROUND * rounds + extra:
             turn(fleet[number], fleet, asked)
             assert sum(bool(m.rolling and m.plan.record.good) for m in fleet) <= most
-    assert {m.plan.record for m in fleet} == {Record(driver=NEW, good=NEW)}
+    assert {m.plan.record for m in fleet} == {UpgradeState(driver=NEW, good=NEW)}
     assert not any(m.plan.release for m in fleet)

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpuyard.model.health import Vitals, best, classify, faults, xid_fault
+from gpuyard.model.health import HealthSample, best, classify, faults, xid_fault
 
-WELL = Vitals(
+WELL = HealthSample(
     uncorrectable_ecc=0,
     remap_pending=False,
     remap_failed=False,
@@ -42,7 +42,12 @@ def test_an_unknown_xid_withdraws_the_card_until_it_is_tested():
 
 
 def test_a_card_that_can_tell_nothing_has_no_faults():
-    assert reasons(Vitals(), Vitals()) == reasons(Vitals()) == reasons(WELL, Vitals()) == []
+    assert (
+        reasons(HealthSample(), HealthSample())
+        == reasons(HealthSample())
+        == reasons(WELL, HealthSample())
+        == []
+    )
 
 
 def test_a_narrow_slot_and_unused_nvlinks_are_no_fault():
@@ -72,7 +77,7 @@ def test_links_that_come_up_late_are_watched_from_then_on():
 
 
 links = st.builds(
-    Vitals,
+    HealthSample,
     pcie_width=st.none() | st.sampled_from([1, 4, 8, 16]),
     nvlinks_down=st.none() | st.sets(st.integers(0, 3)).map(tuple),
     switched=st.booleans(),

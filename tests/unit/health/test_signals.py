@@ -2,7 +2,7 @@ import pytest
 
 from gpuyard.host import telemetry
 from gpuyard.host.nvml.client import NvmlError
-from gpuyard.model.health import Event, Vitals, faults
+from gpuyard.model.health import Event, HealthSample, faults
 from gpuyard.sandbox.simulator import models
 from tests.unit.rigs import until
 
@@ -44,7 +44,7 @@ async def test_no_model_has_a_fault_when_new(build):
 
 async def test_what_a_card_cannot_give_is_none(build):
     rig = build("gtx-1080-ti:1")
-    assert await telemetry.vitals(rig.nvml, rig.addresses[0]) == Vitals(
+    assert await telemetry.vitals(rig.nvml, rig.addresses[0]) == HealthSample(
         pcie_width=16, slowdown="none", reset_needed=False
     )
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import msgspec
 
-from gpuyard.agent.checkpoint import State
+from gpuyard.agent.checkpoint import Checkpoint
 from gpuyard.agent.observe.health import Health
 from tests.unit.model.machines import machine
 
@@ -18,7 +18,7 @@ async def test_a_stored_list_of_distrusted_faults_offers_no_faulty_gpu():
         "spec": {"distrustedFaults": ["Xid48"]},
         "records": {hardware.cards[0].gpu.uuid: {"verdict": verdict | {"since": time.time()}}},
     }
-    state = msgspec.json.decode(msgspec.json.encode(stored), type=State)
+    state = msgspec.json.decode(msgspec.json.encode(stored), type=Checkpoint)
     health = Health(SimpleNamespace(), SimpleNamespace(vitals={}), None, state, None)
 
     (card,) = health.review(hardware, state.spec).cards

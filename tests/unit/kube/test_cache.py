@@ -5,7 +5,7 @@ import pytest
 from gpuyard.kube import client as client_module
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.informer import Cache
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import Node
 from tests.unit.kube.scripted import event, node, page, status, stream, until
 
@@ -19,7 +19,7 @@ def changes():
 
 @pytest.fixture
 async def cache(client, changes):
-    cache = Cache(client, kinds.NODE, Node, on_change=changes.append)
+    cache = Informer(client, kinds.NODE, Node, on_change=changes.append)
     task = asyncio.create_task(cache.run())
     yield cache
     assert not task.done(), task.exception()
@@ -88,7 +88,7 @@ async def test_gives_up_on_a_stream_that_outlasts_its_timeout(server, monkeypatc
     monkeypatch.setattr(client_module, "_WATCH_SECONDS", (0, 0))
     server.answer(page(version="5"), stream(then="hang"))
     async with Client(server.connection(), deadline=1) as client, asyncio.TaskGroup() as tasks:
-        task = tasks.create_task(Cache(client, kinds.NODE, Node).run())
+        task = tasks.create_task(Informer(client, kinds.NODE, Node).run())
         assert (await server.request(2)).query["resourceVersion"] == "5"
         task.cancel()
 
@@ -124,7 +124,7 @@ async def test_pauses_are_jittered_and_grow_only_while_the_server_refuses(monkey
         async with Client(server.connection()) as client:
             with monkeypatch.context() as patch, pytest.raises(InterruptedError):  # noqa: PT012
                 patch.setattr("gpuyard.kube.informer.asyncio.sleep", sleep)
-                await Cache(client, kinds.NODE, Node).run()
+                await Informer(client, kinds.NODE, Node).run()
         return taken
 
     server.answer(*(status(503) for _ in range(150)))

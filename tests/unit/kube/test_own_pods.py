@@ -7,7 +7,7 @@ from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.kube.objects import Condition, Meta, Node, NodeStatus
 from gpuyard.snapshot import own_pods
-from gpuyard.snapshot.pods import host_of
+from gpuyard.snapshot.pods import node_info
 
 GPU = names.GPU_RESOURCE
 RUNNING = {"running": {}}
@@ -74,5 +74,7 @@ def test_the_reported_gpus_count_as_room_unless_the_node_is_down(up, free):
     node = Node(Meta("n"), status=status)
     holder = {"spec": {"containers": [{"resources": {"limits": {GPU: "1"}}}]}}
     pods = [msgspec.convert(holder, own_pods.Pod)]
-    host = own_pods.as_if_served(host_of(node, pods), node, GpuNodeStatus(resources={GPU: 2}), pods)
+    host = own_pods.as_if_served(
+        node_info(node, pods), node, GpuNodeStatus(resources={GPU: 2}), pods
+    )
     assert host.free.get(GPU, 0) == free

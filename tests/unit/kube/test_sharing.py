@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from benchmarks import fleet
 from gpuyard.kube import interning
-from gpuyard.kube.interning import Sharing
+from gpuyard.kube.interning import Interner
 from gpuyard.kube.objects import Container, GpuNode, Node
 from gpuyard.snapshot.pods import Gate, Pod
 
@@ -17,16 +17,16 @@ _VALUES = st.recursive(
 
 @given(st.lists(_VALUES))
 def test_a_value_comes_back_exactly_as_it_was(values):
-    assert repr(list(map(Sharing(), values))) == repr(values)
+    assert repr(list(map(Interner(), values))) == repr(values)
 
 
 def test_objects_of_two_types_that_encode_alike_stay_apart():
     values = [(Container("a"),), (Gate("a"),), ({"name": "a"},)]
-    assert list(map(Sharing(), values)) == values
+    assert list(map(Interner(), values)) == values
 
 
 def test_objects_that_are_alike_share_their_parts():
-    shared = Sharing()
+    shared = Interner()
     for into, make, part in (
         (Pod, lambda n: fleet.pod(n, 4), lambda it: it.spec.containers),
         (Node, fleet.node, lambda it: it.metadata.labels["topology.kubernetes.io/region"]),
@@ -41,7 +41,7 @@ def test_objects_that_are_alike_share_their_parts():
 
 def test_what_is_no_longer_seen_is_forgotten_and_the_rest_is_not(monkeypatch):
     monkeypatch.setattr(interning, "_REMEMBERED", 8)
-    shared = Sharing()
+    shared = Interner()
     common, rare = shared({"common": 1}), shared({"rare": 1})
     for n in range(30):
         shared(str(n))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuyard.agent.metrics import Metrics, View
 from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.hardware import Card, Driver, Hardware
 from tests.exposition import Scrape
 
@@ -34,7 +34,7 @@ class Node:
         return self
 
     def hold(self, pod, device, resource="nvidia.com/gpu"):
-        holder = Holder(pod=pod, container="main", resource=resource, id=device)
+        holder = DeviceAllocation(pod=pod, container="main", resource=resource, id=device)
         self.change(holders=[*self.view.holders, holder])
 
     def process(self, pod):

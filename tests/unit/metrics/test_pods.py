@@ -2,7 +2,7 @@ import pytest
 
 from gpuyard.agent.metrics.devices import pod_uid
 from gpuyard.host.root import Root
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 
 MEMORY, IDLE = "gpuyard_pod_memory_bytes", "gpuyard_pod_idle_since_timestamp_seconds"
 PROCESS = 256 << 20
@@ -35,7 +35,9 @@ async def test_an_anonymous_scrape_knows_pods_only_by_their_uids(sliced):
     """`late` has no UID yet, as while the API server is away. `large` has two containers."""
     sliced.process("team/asleep")
     replica = f"{sliced.machine.uuids[0]}::4"
-    second = Holder(pod="team/large", container="sidecar", resource="nvidia.com/gpu", id=replica)
+    second = DeviceAllocation(
+        pod="team/large", container="sidecar", resource="nvidia.com/gpu", id=replica
+    )
     sliced.change(holders=[*sliced.view.holders, second])
     await sliced.after()
     scrape = sliced.scrape(authorized=False)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.api.policy import LayoutEntry
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Card
@@ -14,7 +14,7 @@ from gpuyard.model.layouts import LayoutError, built_ins, entries_of, resolve
 from gpuyard.nvidia import mig_parted
 from gpuyard.planner.mig.changes import after, plan
 
-OFF = Wanted(mig=False)
+OFF = MigConfig(mig=False)
 
 
 def node(*models):
@@ -22,7 +22,7 @@ def node(*models):
 
 
 def on(slices):
-    return Wanted(mig=True, slices=slices)
+    return MigConfig(mig=True, slices=slices)
 
 
 def entry(devices, slices=None, device_filter=()):

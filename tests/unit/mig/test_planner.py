@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Instance, Slice, Wanted
+from gpuyard.api.mig import Instance, MigConfig, Slice
 from gpuyard.model import catalog
 from gpuyard.model.layouts import LayoutError
 from gpuyard.model.profiles import slice_counts
@@ -131,7 +131,7 @@ def test_the_plan_is_the_best_that_brute_force_finds(model, data):
     def cost(state):
         return len(held - state), len(old ^ state), [-room for room in states[names][state]]
 
-    planned = plan(gpu, Wanted(mig=True, slices=Counter(names)), busy)
+    planned = plan(gpu, MigConfig(mig=True, slices=Counter(names)), busy)
     new = places(after(gpu, planned))
     assert cost(new) == min(map(cost, states[names]))
     assert (len(planned.blocked_by), len(planned.doomed)) == (len(held - new), len(old - new))
@@ -145,7 +145,7 @@ def test_exactly_the_layouts_that_a_card_can_hold_are_accepted(model):
     names = sorted(profile.name for profile in gpu.profiles)
     edge = {tuple(sorted((*each, name))) for each in states for name in names}
     for layout in edge:
-        wanted = Wanted(mig=True, slices=Counter(layout))
+        wanted = MigConfig(mig=True, slices=Counter(layout))
         if layout in states:
             assert places(after(gpu, plan(gpu, wanted))) in states[layout]
         else:
@@ -167,7 +167,7 @@ def test_exactly_the_splits_that_an_instance_can_hold_are_accepted():
             card, _ = cut("a100-40gb", "7g.40gb")
             card["instances"][0]["computes"].clear()
             trial = copy.deepcopy(card)
-            wanted = Wanted(mig=True, slices=Counter(f"{size}c.7g.40gb" for size in sizes))
+            wanted = MigConfig(mig=True, slices=Counter(f"{size}c.7g.40gb" for size in sizes))
             if fits(trial, trial["instances"][0], sizes):
                 carry_out(card, plan(described(card), wanted).steps)
                 assert slice_counts(described(card)) == wanted.slices
@@ -180,7 +180,7 @@ def test_exactly_the_splits_that_an_instance_can_hold_are_accepted():
 @given(data=st.data())
 def test_any_interrupted_or_blocked_plan_ends_in_the_layout(model, data):
     card = data.draw(split_cards(model))
-    wanted = Wanted(mig=True, slices=slice_counts(described(data.draw(split_cards(model)))))
+    wanted = MigConfig(mig=True, slices=slice_counts(described(data.draw(split_cards(model)))))
     gpu = described(card)
     busy = some_of(data, uuids(gpu))
     first = plan(gpu, wanted, busy)
@@ -203,7 +203,7 @@ def test_any_interrupted_or_blocked_plan_ends_in_the_layout(model, data):
 
 def test_what_is_out_of_a_busy_slices_way_proceeds():
     card, _ = cut("h100-80gb", "1g.10gb@0", "1g.10gb@5")
-    gpu, wanted = described(card), Wanted(mig=True, slices={"3g.40gb": 2})
+    gpu, wanted = described(card), MigConfig(mig=True, slices={"3g.40gb": 2})
     held, free = uuids(gpu)
     planned = plan(gpu, wanted, {held})
     assert (planned.doomed, planned.blocked_by) == ({held, free}, {held})
@@ -215,21 +215,24 @@ def test_what_is_out_of_a_busy_slices_way_proceeds():
 
 def test_a_media_slice_waits_for_the_busy_one_that_has_the_engines():
     gpu = described(cut("a30", "1g.6gb+me@0")[0])
-    planned = plan(gpu, Wanted(mig=True, slices={"2g.12gb+me": 1}), set(uuids(gpu)))
+    planned = plan(gpu, MigConfig(mig=True, slices={"2g.12gb+me": 1}), set(uuids(gpu)))
     assert (planned.steps, planned.blocked_by) == ((), set(uuids(gpu)))
 
 
 def test_split_slices_share_an_instance_and_the_busy_one_stays():
     gpu = described(cut("a100-40gb", *["1c.3g.20gb"] * 3)[0])
     first, second, third = uuids(gpu)
-    assert plan(gpu, Wanted(mig=True, slices={"1c.3g.20gb": 1}), {third}).doomed == {first, second}
-    more = plan(gpu, Wanted(mig=True, slices={"1c.3g.20gb": 5}), {third})
+    assert plan(gpu, MigConfig(mig=True, slices={"1c.3g.20gb": 1}), {third}).doomed == {
+        first,
+        second,
+    }
+    more = plan(gpu, MigConfig(mig=True, slices={"1c.3g.20gb": 5}), {third})
     assert not more.doomed
     assert sorted(len(each.slices) for each in after(gpu, more).instances) == [2, 3]
 
 
 def test_the_gpu_itself_goes_when_mig_is_turned_on():
-    gpu, wanted = catalog.card("a30").gpu, Wanted(mig=True, slices={"1g.6gb": 4})
+    gpu, wanted = catalog.card("a30").gpu, MigConfig(mig=True, slices={"1g.6gb": 4})
     free, held = plan(gpu, wanted), plan(gpu, wanted, {gpu.uuid})
     assert (free.steps[0], free.doomed) == (steps.SetMode(True), {gpu.uuid})
     assert (held.steps, held.blocked_by) == ((), {gpu.uuid})
@@ -239,9 +242,9 @@ def test_the_gpu_itself_goes_when_mig_is_turned_on():
 
 def test_mig_goes_off_only_after_the_last_slice():
     gpu = described(cut("a30", "1g.6gb", "1g.6gb")[0])
-    assert plan(gpu, Wanted(mig=False)).steps[-1] == steps.SetMode(False)
-    assert steps.SetMode(False) not in plan(gpu, Wanted(mig=False), {uuids(gpu)[0]}).steps
-    whole = plan(gpu, Wanted(mig=False), {gpu.uuid})
+    assert plan(gpu, MigConfig(mig=False)).steps[-1] == steps.SetMode(False)
+    assert steps.SetMode(False) not in plan(gpu, MigConfig(mig=False), {uuids(gpu)[0]}).steps
+    whole = plan(gpu, MigConfig(mig=False), {gpu.uuid})
     assert (whole.steps, whole.blocked_by) == ((), set(uuids(gpu)))
     assert after(gpu, whole) == catalog.card("a30").gpu
 
@@ -250,11 +253,11 @@ def test_mig_goes_off_only_after_the_last_slice():
 @pytest.mark.parametrize("wanted", [False, True])
 def test_a_pending_mode_is_never_done(enabled, wanted):
     gpu = replace(catalog.card("a30").gpu, mig_enabled=enabled, mig_pending=True)
-    assert plan(gpu, Wanted(mig=wanted)).steps == (steps.SetMode(wanted),)
+    assert plan(gpu, MigConfig(mig=wanted)).steps == (steps.SetMode(wanted),)
 
 
 def test_a_card_without_mig_is_done_or_refused():
     gpu = catalog.card("t4").gpu
-    assert plan(gpu, Wanted(mig=False), {gpu.uuid}).done
+    assert plan(gpu, MigConfig(mig=False), {gpu.uuid}).done
     with pytest.raises(LayoutError, match="cannot do MIG"):
-        plan(gpu, Wanted(mig=True))
+        plan(gpu, MigConfig(mig=True))

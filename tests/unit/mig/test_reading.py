@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.host import reslice
 from gpuyard.model import catalog
@@ -88,9 +88,9 @@ async def test_a_user_other_than_root_sees_the_slices_but_not_their_places(host)
     gpu = await machine.gpu()
     assert slice_counts(gpu) == {"1g.6gb+me": 1, "1c.2g.12gb": 1}
     assert {instance.start for instance in gpu.instances} == {UNPLACED}
-    assert plan(gpu, Wanted(mig=True, slices=slice_counts(gpu))).done
+    assert plan(gpu, MigConfig(mig=True, slices=slice_counts(gpu))).done
     with pytest.raises(LayoutError, match="as root"):
-        plan(gpu, Wanted(mig=True, slices={"1g.6gb": 1}))
+        plan(gpu, MigConfig(mig=True, slices={"1g.6gb": 1}))
 
 
 async def test_processes_are_told_by_slice_or_by_card(host):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.errors import GpuyardError
 from gpuyard.host import reslice
 from gpuyard.host.nvml.client import Nvml
@@ -13,10 +13,10 @@ from gpuyard.model.layouts import built_ins
 from gpuyard.model.profiles import slice_counts
 from gpuyard.planner.mig.changes import plan
 
-OFF = Wanted(mig=False)
+OFF = MigConfig(mig=False)
 # From MIG off and back, this takes every kind of write, and one that is not safe to repeat blindly.
-SPLIT = Wanted(mig=True, slices={"1c.4g.24gb": 2})
-TWO = Wanted(mig=True, slices={"1g.6gb": 2})
+SPLIT = MigConfig(mig=True, slices={"1c.4g.24gb": 2})
+TWO = MigConfig(mig=True, slices={"1g.6gb": 2})
 INSUFFICIENT_RESOURCES, NO_PERMISSION = 23, 4
 
 DIES_AFTER_ONE_WRITE = """
@@ -161,7 +161,7 @@ async def test_hidden_holders_are_named_before_any_slice_is_given_up(host):
 async def test_the_display_module_is_no_obstacle_to_a_card_that_needs_no_reset(host):
     machine = host("h100-80gb")
     (machine.root / "/sys/module/nvidia_drm").mkdir()
-    await machine.change(Wanted(mig=True))
+    await machine.change(MigConfig(mig=True))
     assert (await machine.gpu()).mig_enabled
 
 

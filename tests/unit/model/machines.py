@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Driver, Hardware
 from gpuyard.model.policy import read_policy
@@ -17,7 +17,7 @@ def machine(*cards):
         card = catalog.card(model, index)
         if slices is not None:
             card = replace(
-                card, gpu=after(card.gpu, plan(card.gpu, Wanted(mig=True, slices=slices)))
+                card, gpu=after(card.gpu, plan(card.gpu, MigConfig(mig=True, slices=slices)))
             )
         built.append(card)
     return Hardware(cards=tuple(built), driver=Driver("550.54.15", (12, 4), "/"))

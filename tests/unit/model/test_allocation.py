@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.agent.status.replica_shortfalls import shortfalls
-from gpuyard.model.allocations import Holder
-from gpuyard.model.devices import offer
+from gpuyard.model.allocations import DeviceAllocation
+from gpuyard.model.devices import advertised_devices
 from gpuyard.planner.node.allocation import best_connected, prefer, refusal
 from tests.unit.model.machines import machine, policy
 
@@ -45,7 +45,7 @@ def test_one_gpu_comes_from_a_pair_that_is_already_broken():
 
 def replicas(**rule):
     rules = [{"resource": "nvidia.com/gpu", "replicas": 3, **rule}]
-    return offer(machine("t4", "t4"), policy(sharing=rules).spec).devices
+    return advertised_devices(machine("t4", "t4"), policy(sharing=rules).spec).devices
 
 
 @pytest.mark.parametrize(("placement", "card"), [("spread", -1), ("packed", 0)])
@@ -73,13 +73,13 @@ def test_several_replicas_are_refused_under_limit_one():
 def test_several_replicas_avoid_a_card_that_has_limit_one():
     rule = {"resource": "nvidia.com/gpu", "replicas": 3}
     rules = [rule | {"gpus": [0], "limitOne": True}, rule | {"gpus": [1]}]
-    free = offer(machine("t4", "t4"), policy(sharing=rules).spec).devices
+    free = advertised_devices(machine("t4", "t4"), policy(sharing=rules).spec).devices
     assert not refusal(prefer(free, [], 2, []))
 
 
 def test_only_a_container_with_several_replicas_of_one_card_gets_an_event():
     def holding(pod, container, *ids):
-        return [Holder(pod=pod, container=container, resource="r", id=id) for id in ids]
+        return [DeviceAllocation(pod=pod, container=container, resource="r", id=id) for id in ids]
 
     holders = [
         *holding("a/short", "main", "GPU-1::0", "GPU-1::1", "GPU-2::0"),

@@ -1,5 +1,5 @@
 from gpuyard.model.policy import Policy
-from gpuyard.planner.node.desired import decide
+from gpuyard.planner.node.desired import desired_config
 from tests.unit.model.machines import machine, policy
 
 LABEL = "nvidia.com/mig.config"
@@ -8,49 +8,49 @@ SPLIT = machine(("a30", {"1g.6gb": 2, "2g.12gb": 1}))
 
 def test_single_on_a_mixed_layout_is_refused_and_the_last_good_policy_stays():
     good, bad = policy(mig={"strategy": "mixed"}), policy("p", 2, mig={"strategy": "single"})
-    intent = decide(SPLIT, [bad], {}, {}, good)
+    intent = desired_config(SPLIT, [bad], {}, {}, good)
     assert (intent.policy, intent.condition.status) == (good, "False")
     assert "2 x 1g.6gb, 1 x 2g.12gb" in intent.condition.message
 
 
 def test_single_is_accepted_with_a_layout_that_makes_the_card_uniform():
     wanted = policy(mig={"strategy": "single", "layout": "all-1g.6gb"})
-    intent = decide(SPLIT, [wanted], {}, {}, Policy())
+    intent = desired_config(SPLIT, [wanted], {}, {}, Policy())
     assert intent.policy == wanted
     assert [each.slices for each in intent.wanted.values()] == [{"1g.6gb": 4}]
 
 
 def test_a_mistyped_label_fails_the_layout_and_not_the_policy():
     wanted = policy(exclude=[5])
-    intent = decide(SPLIT, [wanted], {LABEL: "all-1g.6g"}, {}, Policy())
+    intent = desired_config(SPLIT, [wanted], {LABEL: "all-1g.6g"}, {}, Policy())
     assert (intent.policy, intent.wanted) == (wanted, {})
     assert "all-1g.6gb" in intent.layout_error
 
 
 def test_a_label_that_overrides_the_policys_layout_is_reported():
     wanted = policy(mig={"layout": "all-balanced"})
-    intent = decide(SPLIT, [wanted], {LABEL: "all-disabled"}, {}, Policy())
+    intent = desired_config(SPLIT, [wanted], {LABEL: "all-disabled"}, {}, Policy())
     assert intent.layout == "all-disabled"
     assert "overrides its layout, all-balanced" in intent.condition.message
 
 
 def test_with_no_layout_asked_for_existing_slices_are_left_alone():
-    assert decide(SPLIT, [], {}, {}, Policy()).wanted == {}
+    assert desired_config(SPLIT, [], {}, {}, Policy()).wanted == {}
 
 
 def test_an_excluded_card_is_not_cut():
     hardware = machine("a30", "a30")
-    intent = decide(hardware, [policy(exclude=[0])], {LABEL: "all-balanced"}, {}, Policy())
+    intent = desired_config(hardware, [policy(exclude=[0])], {LABEL: "all-balanced"}, {}, Policy())
     assert list(intent.wanted) == [hardware.cards[1].pci.address]
 
 
 def test_on_demand_is_refused_under_a_strategy_that_names_no_slices():
     wanted = policy(mig={"strategy": "single", "layout": "on-demand"})
-    intent = decide(machine("a30"), [wanted], {}, {}, Policy())
+    intent = desired_config(machine("a30"), [wanted], {}, {}, Policy())
     assert intent.condition.status == "False"
     assert "needs the strategy mixed" in intent.condition.message
 
     wanted = policy(mig={"strategy": "none"})
-    intent = decide(machine("a30"), [wanted], {LABEL: "on-demand"}, {}, Policy())
+    intent = desired_config(machine("a30"), [wanted], {LABEL: "on-demand"}, {}, Policy())
     assert intent.policy == wanted
     assert "needs the strategy mixed" in intent.layout_error

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.errors import GpuyardError
 from gpuyard.model import report
-from gpuyard.model.devices import offer
+from gpuyard.model.devices import advertised_devices
 from gpuyard.model.hardware import Problem
 from gpuyard.model.labels import label_value
-from gpuyard.planner.node.predict import effect
+from gpuyard.planner.node.predict import predict_devices
 from tests.unit.model.machines import machine, policy
 
 GPU = "nvidia.com/gpu"
@@ -42,12 +42,12 @@ def test_labels_agree_with_those_of_a_real_h100(shared, dump, card, strategy):
     # The dump's driver, 550, gave this profile 128 MiB less than driver 580 does.
     if real.get("nvidia.com/mig-3g.40gb.memory") == "40320":
         real["nvidia.com/mig-3g.40gb.memory"] = "40448"
-    ours = offer(machine(card), spec(mig={"strategy": strategy})).labels
+    ours = advertised_devices(machine(card), spec(mig={"strategy": strategy})).labels
     assert {key: ours.get(key) for key in real} == real
 
 
 def test_under_single_the_slices_take_the_place_of_the_gpus():
-    offered = offer(machine(SEVEN, SEVEN), spec(mig={"strategy": "single"}))
+    offered = advertised_devices(machine(SEVEN, SEVEN), spec(mig={"strategy": "single"}))
     assert offered.allocatable == {GPU: 14}
     assert offered.labels.items() >= {
         ("nvidia.com/gpu.product", "NVIDIA-H100-80GB-HBM3-MIG-1g.10gb"),
@@ -58,7 +58,7 @@ def test_under_single_the_slices_take_the_place_of_the_gpus():
 
 
 def test_under_none_the_parents_are_offered_and_there_is_no_strategy_label():
-    offered = offer(machine(BALANCED, "h100-80gb"), spec(mig={"strategy": "none"}))
+    offered = advertised_devices(machine(BALANCED, "h100-80gb"), spec(mig={"strategy": "none"}))
     assert offered.allocatable == {GPU: 2}
     assert "nvidia.com/mig.strategy" not in offered.labels
 
@@ -66,13 +66,13 @@ def test_under_none_the_parents_are_offered_and_there_is_no_strategy_label():
 @pytest.mark.parametrize("strategy", ["single", "mixed"])
 @pytest.mark.parametrize("odd", [("h100-80gb", {}), ("h100-80gb", {"1c.3g.40gb": 2}), "t4"])
 def test_one_odd_gpu_never_hides_the_others(strategy, odd):
-    offered = offer(machine(odd, SEVEN), spec(mig={"strategy": strategy}))
+    offered = advertised_devices(machine(odd, SEVEN), spec(mig={"strategy": strategy}))
     assert offered.allocatable[GPU if strategy == "single" else "nvidia.com/mig-1g.10gb"] == 7
 
 
 def test_a_profile_has_one_name_in_layout_resource_and_label():
     labels = {"nvidia.com/mig.config": "all-1g.18gb.me"}
-    offered = effect(machine("h200-141gb"), spec(), labels)
+    offered = predict_devices(machine("h200-141gb"), spec(), labels)
     assert offered.allocatable == {"nvidia.com/mig-1g.18gb.me": 1}
     assert offered.labels["nvidia.com/mig-1g.18gb.me.product"] == "NVIDIA-H200-MIG-1g.18gb.me"
 
@@ -80,14 +80,16 @@ def test_a_profile_has_one_name_in_layout_resource_and_label():
 def test_sharing_is_per_gpu_with_its_own_name_and_exclusion_wins():
     rules = [{"resource": GPU, "replicas": 4, "gpus": [0, 1], "rename": f"{GPU}.shared"}]
     hardware = machine("l4", "l4", "l4")
-    offered = offer(hardware, spec(sharing=rules, exclude=[hardware.cards[1].gpu.uuid]))
+    offered = advertised_devices(
+        hardware, spec(sharing=rules, exclude=[hardware.cards[1].gpu.uuid])
+    )
     assert offered.allocatable == {f"{GPU}.shared": 4, GPU: 1}
     assert offered.devices[3].id == f"{hardware.cards[0].gpu.uuid}::3"
 
 
 def test_shared_devices_that_keep_their_name_say_so_in_the_product():
     rules = [{"resource": "nvidia.com/mig-2g.20gb", "replicas": 3}]
-    labels = offer(machine(BALANCED), spec(sharing=rules)).labels
+    labels = advertised_devices(machine(BALANCED), spec(sharing=rules)).labels
     assert labels["nvidia.com/mig-2g.20gb.product"].endswith("-MIG-2g.20gb-SHARED")
     assert labels["nvidia.com/mig-2g.20gb.replicas"] == "3"
     assert labels["nvidia.com/mig-1g.10gb.sharing-strategy"] == "none"
@@ -96,20 +98,20 @@ def test_shared_devices_that_keep_their_name_say_so_in_the_product():
 def test_too_many_devices_are_refused_before_kubelet_sees_them():
     rules = [{"resource": "nvidia.com/mig-1g.10gb", "replicas": 1000}]
     with pytest.raises(GpuyardError, match="14000 devices, and the limit is 10000"):
-        effect(machine(SEVEN, SEVEN), spec(sharing=rules), {})
+        predict_devices(machine(SEVEN, SEVEN), spec(sharing=rules), {})
 
 
 def test_a_slices_problem_takes_that_slice_alone():
     hardware = machine(SEVEN)
     struck = hardware.cards[0].gpu.instances[2].slices[0].uuid
-    offered = offer(hardware.with_problems({struck: Problem("Xid94", "")}))
+    offered = advertised_devices(hardware.with_problems({struck: Problem("Xid94", "")}))
     assert [device.uuid for device in offered.devices if not device.healthy] == [struck]
 
 
 @given(st.permutations(["gtx-1080-ti", "a100-80gb", "a100-80gb", "l4", "l4"]))
 def test_labels_of_mixed_cards_do_not_depend_on_their_order(models):
-    labels = offer(machine(*models)).labels
-    assert labels == offer(machine(*sorted(models))).labels
+    labels = advertised_devices(machine(*models)).labels
+    assert labels == advertised_devices(machine(*sorted(models))).labels
     assert labels["nvidia.com/gpu.product"] == "NVIDIA-A100-SXM4-80GB"
 
 
@@ -128,12 +130,17 @@ def test_a_report_gives_back_hardware_with_the_same_offer():
         profiles={card.gpu.name: card.gpu.profiles for card in cards},
         driver=report.driver_status(hardware.driver),
     )
-    assert offer(report.hardware_of(status)) == offer(replace(hardware, cards=cards))
+    assert advertised_devices(report.hardware_of(status)) == advertised_devices(
+        replace(hardware, cards=cards)
+    )
 
 
 def test_a_gpu_with_no_memory_of_its_own_has_no_memory_label():
     hardware = machine("t4")
     (card,) = hardware.cards
     unified = replace(card, gpu=replace(card.gpu, memory_bytes=0))
-    lost = offer(hardware).labels.keys() - offer(replace(hardware, cards=(unified,))).labels.keys()
+    lost = (
+        advertised_devices(hardware).labels.keys()
+        - advertised_devices(replace(hardware, cards=(unified,))).labels.keys()
+    )
     assert lost == {"nvidia.com/gpu.memory"}

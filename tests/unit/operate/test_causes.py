@@ -11,7 +11,7 @@ from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, LayoutStatus
 from gpuyard.api.meta import condition
 from gpuyard.cli.commands import status
 from gpuyard.diagnose import gpunodes
-from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor.cluster import examine_scene
 from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import bound
@@ -47,7 +47,9 @@ def pod(resource=names.GPU_RESOURCE, on="", state=None, **meta):
 
 
 def scene(report, *pending):
-    return Scene(nodes=[report], policies={}, pods={"": pending}, controller_ready=True, now=0)
+    return ClusterView(
+        nodes=[report], policies={}, pods={"": pending}, controller_ready=True, now=0
+    )
 
 
 def drawn(report):

@@ -8,12 +8,12 @@ from gpuyard.api import names
 from gpuyard.api.meta import condition
 from gpuyard.api.pool import GroupStatus, PoolSpec, PoolStatus, PoolTaint, Shape
 from gpuyard.cli.commands import status
-from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor import pools
 from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import pending as waiting
 from gpuyard.kube.objects import GpuPool, Meta
-from gpuyard.snapshot.pools import sources
+from gpuyard.snapshot.pools import scale_up_options
 from tests.unit.operate.test_causes import node
 
 GPU = names.GPU_RESOURCE
@@ -44,14 +44,14 @@ def pod(name="p", limits=None, **spec):
 
 
 def scene(pool, *pending, nodes=(), controller_ready=True):
-    return Scene(
+    return ClusterView(
         nodes=nodes,
         policies={},
         pods={"": pending},
         controller_ready=controller_ready,
         now=0,
         pools=[pool],
-        sources=sources([pool], (), (), 0),
+        sources=scale_up_options([pool], (), (), 0),
     )
 
 

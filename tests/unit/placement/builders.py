@@ -5,19 +5,19 @@ import random
 
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.api.names import GPU_RESOURCE
 from gpuyard.model import catalog
 from gpuyard.model.geometry import Placed, free_starts
 from gpuyard.model.physical_devices import resource_of
-from gpuyard.model.pods import Workload
+from gpuyard.model.pods import PodInfo
 from gpuyard.planner.mig import changes
-from gpuyard.planner.scheduling import Hold, Host, board_of
+from gpuyard.planner.scheduling import DeviceUse, NodeInfo, partitions_of_gpu
 
 NOW = 100_000.0
 LONG_AGO = NOW - 600
 PLAIN = ("1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb", "4g.40gb", "7g.80gb")
-WHOLE = Wanted(mig=False)
+WHOLE = MigConfig(mig=False)
 _numbers = itertools.count()
 
 
@@ -26,7 +26,7 @@ def resource(name):
 
 
 def cut(counts):
-    return Wanted(mig=True, slices=counts)
+    return MigConfig(mig=True, slices=counts)
 
 
 def card(layout="", model="h100-80gb", since=LONG_AGO, lasting=False):
@@ -34,13 +34,13 @@ def card(layout="", model="h100-80gb", since=LONG_AGO, lasting=False):
 
     With no slices MIG is off, and `*` alone is a held whole GPU.
     """
-    gpu, hold = catalog.card(model, next(_numbers)).gpu, [Hold(since, lasting)]
+    gpu, hold = catalog.card(model, next(_numbers)).gpu, [DeviceUse(since, lasting)]
     if layout in ("", "*"):
         return gpu, {gpu.uuid: hold} if layout else {}
     profiles = {profile.name: profile for profile in gpu.profiles}
     words = [word.rstrip("*").split("@") for word in layout.split()]
     target = tuple(Placed(profiles[n], int(at), (profiles[n].compute_slices,)) for n, at in words)
-    gpu = changes.after(gpu, changes.Plan(mig=True, target=target, steps=("any",)))
+    gpu = changes.after(gpu, changes.MigPlan(mig=True, target=target, steps=("any",)))
     held = (i for i, word in zip(gpu.instances, layout.split(), strict=True) if word[-1] == "*")
     return gpu, {instance.slices[0].uuid: hold for instance in held}
 
@@ -49,17 +49,19 @@ def host(*cards, name="node", wanted=(), sharing=(), free=(), **fields):
     """Each card is what `card` returns, or its layout. `wanted` is by position."""
     cards = [card(each) if isinstance(each, str) else each for each in cards]
     boards = tuple(
-        replace(board_of(gpu, holds, dict(wanted).get(at), sharing), uuid=str(at))
+        replace(partitions_of_gpu(gpu, holds, dict(wanted).get(at), sharing), uuid=str(at))
         for at, (gpu, holds) in enumerate(cards)
     )
-    return Host(name=name, free={"cpu": 64_000, "pods": 110, **dict(free)}, boards=boards, **fields)
+    return NodeInfo(
+        name=name, free={"cpu": 64_000, "pods": 110, **dict(free)}, boards=boards, **fields
+    )
 
 
 def pod(*devices, key="pod", created=NOW, asks=(), **fields):
     requests = {"pods": 1, **dict(asks)}
     for name in map(resource, devices):
         requests[name] = requests.get(name, 0) + 1
-    return Workload(key=key, requests=requests, created=created, **fields)
+    return PodInfo(key=key, requests=requests, created=created, **fields)
 
 
 def random_card(chance: random.Random, model="h100-80gb", names=PLAIN, held=0.6):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import highspy
 
-from gpuyard.planner.scheduling import Hold, plan
+from gpuyard.planner.scheduling import DeviceUse, plan
 from tests.unit.placement.builders import NOW, PLAIN, host, pod, random_card, resource
 
 # Eighths of a card's memory.
@@ -61,7 +61,7 @@ def _bind(devices, cards):
     if len(free) < len(devices):
         return False
     for holds, uuid in free[: len(devices)]:
-        holds[uuid] = [Hold(NOW)]
+        holds[uuid] = [DeviceUse(NOW)]
     return True
 
 

@@ -5,7 +5,7 @@ from gpuyard.api.policy import PolicySpec, Sharing
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Hardware, Problem
 from gpuyard.model.pods import CORDON, NODE_NAME, Requirement, Taint, Toleration
-from gpuyard.planner.scheduling import Host, Reason, boards_of, check, plan
+from gpuyard.planner.scheduling import NodeInfo, Reason, check, partitions_of_node, plan
 from tests.unit.placement import exact
 from tests.unit.placement.builders import LONG_AGO, NOW, WHOLE, card, cut, host, pod, resource
 
@@ -33,7 +33,7 @@ def test_whole_gpus_and_large_gaps_are_kept_for_last():
 
 
 def test_nothing_is_cut_for_a_pod_that_fits_on_a_free_device_anywhere():
-    fixed = Host(name="fixed", free={"pods": 5, resource("1g.10gb"): 1})
+    fixed = NodeInfo(name="fixed", free={"pods": 5, resource("1g.10gb"): 1})
     result = plan([pod("1g.10gb", key="a"), pod("1g.10gb", key="b")], [host(""), fixed], NOW)
     assert (result.expected, result.recut) == ({"a": "fixed", "b": "node"}, {"b"})
 
@@ -204,7 +204,7 @@ def test_one_shared_slice_serves_as_many_pods_as_it_has_replicas():
 def test_cards_that_are_excluded_or_not_ready_are_left_alone():
     excluded, broken, sound = (catalog.card("h100-80gb", index) for index in range(3))
     cards = (excluded, replace(broken, problem=Problem("Lost", "")), sound)
-    boards = boards_of(Hardware(cards=cards), PolicySpec(exclude=(0,)))
+    boards = partitions_of_node(Hardware(cards=cards), PolicySpec(exclude=(0,)))
     assert [board.uuid for board in boards] == [sound.gpu.uuid]
 
 

@@ -13,7 +13,7 @@ from gpuyard.errors import GpuyardError
 from gpuyard.model import catalog
 from gpuyard.model.layouts import resolve
 from gpuyard.model.policy import read_policy
-from gpuyard.planner.scheduling import PATIENCE
+from gpuyard.planner.scheduling import STARVATION_SECONDS
 from gpuyard.replay import trace
 from gpuyard.replay.clock import Ask, Task, replay
 from gpuyard.replay.comparison import compare
@@ -102,7 +102,9 @@ def test_a_trace_small_enough_to_work_out_by_hand():
 def test_a_large_job_does_not_starve_behind_a_stream_of_small_ones():
     stream = [f"{at},100,1g.10gb" for at in range(0, 5000, 20)]
     waits = results([*stream, "500,100,1"])["on-demand"].wait_by_request
-    assert PATIENCE <= waits["1 GPU"].longest <= PATIENCE + 100 + 2 * RECUT_SECONDS
+    assert (
+        STARVATION_SECONDS <= waits["1 GPU"].longest <= STARVATION_SECONDS + 100 + 2 * RECUT_SECONDS
+    )
 
 
 @settings(max_examples=10)

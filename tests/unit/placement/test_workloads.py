@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.api.policy import PolicySpec
-from gpuyard.controller.state.nominations import MAKING_SECONDS, OFFERED_SECONDS, Tries
+from gpuyard.controller.state.nominations import MAKING_SECONDS, OFFERED_SECONDS, Nomination
 from gpuyard.kube.objects import Node
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Card
 from gpuyard.model.quantity import amount
 from gpuyard.model.report import gpu_status
 from gpuyard.planner.scheduling import Reason, check
-from gpuyard.snapshot.pods import Pod, host_of, requests, with_boards, workload_of
+from gpuyard.snapshot.pods import Pod, node_info, pod_info, requests, with_partitions
 from tests.unit.placement import builders
 
 SLICE = "nvidia.com/mig-1g.10gb"
@@ -72,7 +72,7 @@ def test_requests_of_the_pod_itself_replace_those_of_its_containers():
 
 
 def test_a_node_has_what_its_pods_leave():
-    host = host_of(node(), [pod(containers=[container(cpu="1500m", **{SLICE: "2"})])])
+    host = node_info(node(), [pod(containers=[container(cpu="1500m", **{SLICE: "2"})])])
     assert host.free == {"cpu": 2500, "pods": 109, SLICE: 0}
 
 
@@ -98,8 +98,8 @@ def required(**term):
     ],
 )
 def test_manifests_keep_their_rules(of_pod, of_node, reason):
-    workload = workload_of(pod(containers=[container(**{SLICE: "1"})], **of_pod))
-    obstacle = check(workload, host_of(node(**of_node), []))
+    workload = pod_info(pod(containers=[container(**{SLICE: "1"})], **of_pod))
+    obstacle = check(workload, node_info(node(**of_node), []))
     assert (obstacle and obstacle.reason) == reason
 
 
@@ -116,7 +116,7 @@ def test_a_report_is_read_together_with_the_pods_that_are_bound(now, stays):
     )
     spec = {"containers": [container(**{SLICE: "1"})], "restartPolicy": "Always"}
     pods = [pod("old", **spec), pod("new", **spec)]
-    host = with_boards(host_of(node(), pods), status, {}, PolicySpec(), pods, now)
+    host = with_partitions(node_info(node(), pods), status, {}, PolicySpec(), pods, now)
     assert host.arriving == {SLICE: 1}
     assert [piece.used for piece in host.boards[0].pieces] == [1, 0, 0, 1, 0]
     assert host.boards[0].pieces[0].stays == stays
@@ -132,12 +132,12 @@ def test_a_pod_with_several_replicas_of_one_slice_uses_them_all():
     spec = msgspec.convert({"sharing": [{"resource": SLICE, "replicas": 5}]}, PolicySpec)
     asked = {"one": "1", "three": "3"}
     pods = [pod(name, containers=[container(**{SLICE: n})]) for name, n in asked.items()]
-    host = with_boards(host_of(node(), pods), status, {}, spec, pods, 120)
+    host = with_partitions(node_info(node(), pods), status, {}, spec, pods, 120)
     assert [piece.used for piece in host.boards[0].pieces] == [4, 0]
 
 
 def test_the_scheduler_gets_its_time_from_when_it_can_see_the_devices():
-    tries = Tries()
+    tries = Nomination()
     assert not tries.overdue("a", False, 0)
     assert not tries.overdue("a", False, MAKING_SECONDS - 1)
     assert not tries.overdue("a", True, MAKING_SECONDS)
@@ -145,7 +145,7 @@ def test_the_scheduler_gets_its_time_from_when_it_can_see_the_devices():
 
 
 def test_a_pod_that_no_node_suits_is_tried_less_and_less_often():
-    tries, given_up = Tries(), []
+    tries, given_up = Nomination(), []
     for now in range(4 * 3600):
         node = next(n for n in map(str, range(99)) if n not in tries.refused(now))
         if not tries.resting(now) and tries.overdue(node, True, now):

@@ -7,7 +7,7 @@ import pytest
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.clouds.provider import Cause, CloudError, Group, Machine
 from gpuyard.controller.autoscaler import cloud as module
-from gpuyard.controller.autoscaler.state import Ledger
+from gpuyard.controller.autoscaler.state import PoolState
 from gpuyard.kube.objects import GpuPool, Meta
 
 
@@ -41,8 +41,8 @@ def cloud(monkeypatch):
 @pytest.fixture
 async def account(cloud):
     spec = PoolSpec(provider="sandbox", instance_type="l4:1", max=2)
-    ledger = Ledger(GpuPool(metadata=Meta(name="p"), spec=spec), {}.get)
-    account = module.Account(SimpleNamespace(client=None), ledger)
+    ledger = PoolState(GpuPool(metadata=Meta(name="p"), spec=spec), {}.get)
+    account = module.CloudSync(SimpleNamespace(client=None), ledger)
     await account.read_if_due()
     return account
 

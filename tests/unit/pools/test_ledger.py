@@ -5,7 +5,7 @@ from gpuyard.api import names
 from gpuyard.api.meta import condition, timestamp
 from gpuyard.api.pool import READY, PoolSpec
 from gpuyard.clouds.provider import Cause, Failure, Group, Machine
-from gpuyard.controller.autoscaler.state import Ledger
+from gpuyard.controller.autoscaler.state import PoolState
 from gpuyard.kube.objects import GpuPool, Meta, Node
 from gpuyard.snapshot import pools
 
@@ -15,7 +15,7 @@ STOCK_OUT = Failure(Cause.STOCK_OUT, "None left.", NOW + 5)
 
 
 def ledger_of(*groups, nodes=None, pool=None):
-    ledger = Ledger(pool or GpuPool(metadata=Meta(name="p"), spec=SPEC), (nodes or {}).get)
+    ledger = PoolState(pool or GpuPool(metadata=Meta(name="p"), spec=SPEC), (nodes or {}).get)
     ledger.read(groups, NOW)
     ledger.ready = condition(READY, True, "Scaled")
     return ledger
@@ -37,7 +37,9 @@ def counts(ledger, now=NOW):
 
 def closed(ledger, now=NOW):
     pool = ledger.view(now)
-    return [why and why.reason for why in (pools.closure(pool, g, now) for g in pool.status.groups)]
+    return [
+        why and why.reason for why in (pools.why_blocked(pool, g, now) for g in pool.status.groups)
+    ]
 
 
 def test_a_machine_is_arriving_from_its_order_until_its_node_is_marked():

@@ -35,7 +35,11 @@ def pod(namespace="default", owner="", marks=None, spec=None, **status):
 )
 def test_what_a_pod_means_for_its_node(each, role):
     found = (
-        "work" if nodes.work_among([each]) else "lodger" if nodes.lodgers_among([each]) else None
+        "work"
+        if nodes.blocking_pods([each])
+        else "lodger"
+        if nodes.evictable_pods([each])
+        else None
     )
     assert found == role
 
@@ -52,7 +56,7 @@ def test_what_a_pod_means_for_its_node(each, role):
 )
 def test_markers_on_a_system_pod_that_has_run_for_ten_minutes(marks, pins):
     pods = [pod("kube-system", "ReplicaSet", marks)]
-    assert bool(nodes.pinned(Node(), None, pods, seconds_of(START) + 600)) == pins
+    assert bool(nodes.do_not_disrupt_reason(Node(), None, pods, seconds_of(START) + 600)) == pins
 
 
 def lacking(allocatable, resources, state="Ready", layout=None):

@@ -10,13 +10,13 @@ from gpuyard.api import names
 from gpuyard.api.pool import Shape
 from gpuyard.errors import GpuyardError
 from gpuyard.model import future
-from gpuyard.model.devices import offer
-from gpuyard.model.pods import Taint, Toleration, Workload
+from gpuyard.model.devices import advertised_devices
+from gpuyard.model.pods import PodInfo, Taint, Toleration
 from gpuyard.model.policy import read_policy
 from gpuyard.planner.node.allocation import prefer, refusal
-from gpuyard.planner.scaleup import Hindrance, Source, buy, prospect
+from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason, plan_scale_up, template_node
 from gpuyard.planner.scheduling import check
-from gpuyard.snapshot.pods import Pod, workload_of
+from gpuyard.snapshot.pods import Pod, pod_info
 
 GPU, SMALL, HALF = names.GPU_RESOURCE, "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb"
 ROOMY = {"cpu": 16_000, "memory": 2**37, "pods": 110}
@@ -30,20 +30,19 @@ def shape(product="H100", gpus=1, memory=None):
 
 def source(pool, of=None, *, policy=None, labels=None, taints=(), daemons=(), room=100, **more):
     policies = [read_policy("p", 1, policy)] if policy else []
-    found = prospect(f"pool/{pool}", of or shape(), labels or {}, taints, policies, daemons)
-    return Source(pool=pool, prospect=found, room=room, **more)
+    found = template_node(f"pool/{pool}", of or shape(), labels or {}, taints, policies, daemons)
+    return NodeGroupOption(pool=pool, prospect=found, room=room, **more)
 
 
 def pods(count, resource=GPU, each=1, cpu=0, **more):
     requests = {resource: each, "pods": 1} | ({"cpu": cpu} if cpu else {})
     return [
-        Workload(key=f"{resource}/{each}/{cpu}/{n}", requests=requests, **more)
-        for n in range(count)
+        PodInfo(key=f"{resource}/{each}/{cpu}/{n}", requests=requests, **more) for n in range(count)
     ]
 
 
 def orders(waiting, *sources, hosts=()):
-    return {pool: n for (pool, _), n in buy(waiting, hosts, sources, 0).orders.items()}
+    return {pool: n for (pool, _), n in plan_scale_up(waiting, hosts, sources, 0).orders.items()}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +89,7 @@ def test_a100s_are_told_apart_by_their_memory():
 
 
 def test_only_daemon_sets_that_will_run_there_take_room():
-    daemon = Workload(key="d", requests={"cpu": 9000, "pods": 1})
+    daemon = PodInfo(key="d", requests={"cpu": 9000, "pods": 1})
     eight, waiting = shape(gpus=8), pods(2, cpu=6000)
     assert orders(waiting, source("a", eight, daemons=[daemon])) == {"a": 2}
     elsewhere = replace(daemon, selector={"kubernetes.io/os": "windows"})
@@ -118,10 +117,10 @@ def test_priority_comes_before_size_and_the_next_pool_takes_the_rest():
 
 
 def test_a_closed_zone_is_passed_over_and_zones_share_the_pools_room():
-    closed = Hindrance("PoolBackedOff", "Out of stock.")
+    closed = NoScaleUpReason("PoolBackedOff", "Out of stock.")
     zones = [source("a", group="one", closed=closed, room=2), source("a", group="two", room=2)]
     zones.append(source("a", group="three", room=2))
-    purchase = buy(pods(3), [], zones, 0)
+    purchase = plan_scale_up(pods(3), [], zones, 0)
     assert purchase.orders == {("a", "two"): 2}
     (hindrance,) = purchase.unhelped.values()
     assert "Out of stock. Pool a is at its max." in hindrance.message
@@ -137,13 +136,13 @@ def test_free_devices_and_free_room_are_used_before_anything_is_bought():
 def test_a_pod_that_no_new_node_would_take_buys_none_and_is_told_why():
     taints = [Taint("sku", "gpu"), Taint(names.STARTUP_TAINT)]
     pool = source("a", taints=taints)
-    (hindrance,) = buy(pods(1), [], [pool], 0).unhelped.values()
+    (hindrance,) = plan_scale_up(pods(1), [], [pool], 0).unhelped.values()
     assert hindrance.message.startswith("A new node of pool a has the taint sku=gpu:NoSchedule")
     tolerant = {"tolerations": (Toleration("sku", "Exists"),)}
     assert orders(pods(1, **tolerant), pool) == {"a": 1}
     assert orders(pods(1, gates=("queue",), **tolerant), pool) == {}
     assert orders(pods(1, refused=frozenset({"pool/a"}), **tolerant), pool) == {}
-    assert not buy(pods(1, **tolerant), [], [pool], 0, may_buy=()).orders
+    assert not plan_scale_up(pods(1, **tolerant), [], [pool], 0, may_buy=()).orders
 
 
 POLICIES = [None, {"mig": {"layout": "on-demand"}}, {"mig": {"layout": "all-balanced"}}]
@@ -163,7 +162,7 @@ def test_an_order_is_in_bounds_wastes_no_node_and_is_never_placed_twice(pools, a
         for n, (gpus, policy, priority, room) in enumerate(pools)
     ]
     waiting = [replace(pods(1, *ask)[0], key=str(n)) for n, ask in enumerate(asks)]
-    purchase = buy(waiting, [], sources, 0)
+    purchase = plan_scale_up(waiting, [], sources, 0)
     assert sorted([*purchase.awaited, *purchase.unhelped]) == sorted(pod.key for pod in waiting)
     served, after = Counter(purchase.awaited.values()), []
     for each in sources:
@@ -173,7 +172,7 @@ def test_an_order_is_in_bounds_wastes_no_node_and_is_never_placed_twice(pools, a
             left = (pod for pod in waiting if pod.key in purchase.unhelped)
             assert all(check(pod, each.prospect.host) for pod in left)
         after.append(replace(each, arriving=count, room=each.room - count))
-    again = buy(waiting, [], after, 0)
+    again = plan_scale_up(waiting, [], after, 0)
     assert (again.orders, again.awaited) == ({}, purchase.awaited)
 
 
@@ -183,13 +182,13 @@ def test_an_order_is_in_bounds_wastes_no_node_and_is_never_placed_twice(pools, a
 def test_a_node_is_bought_for_replicas_only_if_its_agent_will_grant_them(layout, limit_one, each):
     rule = {"resource": GPU, "replicas": 24, "limitOne": limit_one}
     policy = {"sharing": [rule], "mig": {"layout": layout}}
-    devices = offer(future.hardware(shape()), read_policy("p", 1, policy).spec).devices
+    devices = advertised_devices(future.hardware(shape()), read_policy("p", 1, policy).spec).devices
     refused = bool(refusal(prefer(devices, [], each, [])))
     assert refused == (limit_one and each > 1)
 
     container = {"resources": {"limits": {GPU: str(each)}}}
     manifests = [{"metadata": {"name": name}, "spec": {"containers": [container]}} for name in "ab"]
-    waiting = [workload_of(convert(manifest, Pod)) for manifest in manifests]
+    waiting = [pod_info(convert(manifest, Pod)) for manifest in manifests]
     pool = source("a", policy=policy)
     assert orders(waiting, pool) == ({} if refused else {"a": 1})
     obstacle = check(waiting[0], pool.prospect.host)

@@ -25,10 +25,10 @@ from gpuyard.model.cdi import (
     CUDA_IMAGE_SEARCH_PATH,
     ENVIRONMENT,
     LIBRARY_DIRECTORY,
-    Edits,
+    CdiSpec,
+    ContainerEdits,
     Hook,
     Mount,
-    Needs,
     library_directories,
 )
 from gpuyard.model.hardware import Card
@@ -53,7 +53,7 @@ def choose_mode(wanted: str, cdi: CdiState) -> Mode:
     return "cdi" if usable and wanted != "mounts" else "mounts"
 
 
-def describe(root: Root, files: DriverFiles, cards: Sequence[Card]) -> Needs:
+def describe(root: Root, files: DriverFiles, cards: Sequence[Card]) -> CdiSpec:
     libraries = [
         Mount(path, f"{directory}/{name}")
         for directory in library_directories(platform.machine())
@@ -61,13 +61,15 @@ def describe(root: Root, files: DriverFiles, cards: Sequence[Card]) -> Needs:
     ]
     others = [Mount(path, container_path) for container_path, path in files.others.items()]
     own = {uuid: nodes for card in cards for uuid, nodes in card_nodes(root, card).items()}
-    return Needs(
-        Edits(env=ENVIRONMENT, mounts=(*libraries, *others), device_nodes=common_nodes(root)),
-        {uuid: Edits(device_nodes=nodes) for uuid, nodes in own.items()},
+    return CdiSpec(
+        ContainerEdits(
+            env=ENVIRONMENT, mounts=(*libraries, *others), device_nodes=common_nodes(root)
+        ),
+        {uuid: ContainerEdits(device_nodes=nodes) for uuid, nodes in own.items()},
     )
 
 
-def with_extras(needs: Needs, granted: Edits, sockets: Sequence[Mount]) -> Needs:
+def with_extras(needs: CdiSpec, granted: ContainerEdits, sockets: Sequence[Mount]) -> CdiSpec:
     """`needs` with the devices that the policy grants, and the sockets of the node's daemons."""
     common = replace(
         needs.common,
@@ -78,8 +80,8 @@ def with_extras(needs: Needs, granted: Edits, sockets: Sequence[Mount]) -> Needs
 
 
 def with_hook(
-    needs: Needs, installed: InstalledHook, files: DriverFiles, cards: Sequence[Card]
-) -> Needs:
+    needs: CdiSpec, installed: InstalledHook, files: DriverFiles, cards: Sequence[Card]
+) -> CdiSpec:
     """`needs` with the hook that puts the driver's libraries in the image's ld.so.cache."""
     consumer = any(card.gpu and _CONSUMER_CARD.search(card.gpu.name) for card in cards)
     arguments = hook.arguments(
@@ -89,7 +91,7 @@ def with_hook(
     return replace(needs, common=replace(needs.common, hooks=hooks))
 
 
-def with_search_path(needs: Needs) -> Needs:
+def with_search_path(needs: CdiSpec) -> CdiSpec:
     """`needs` with what mounts alone can do against an older libcuda in the image's ld.so.cache.
 
     LD_LIBRARY_PATH goes before the cache, so this would also defeat the hook's choice of a newer
@@ -99,7 +101,7 @@ def with_search_path(needs: Needs) -> Needs:
     return replace(needs, common=replace(needs.common, mounts=mounts))
 
 
-def cdi_spec(root: Root, needs: Needs) -> dict[str, Any]:
+def cdi_spec(root: Root, needs: CdiSpec) -> dict[str, Any]:
     def device_node(path: str) -> dict[str, Any]:
         # The mode lets any user of the container open its devices. `additionalGids` would need
         # spec 0.7.0, and containerd before 1.7.16 rejects such a spec whole.
@@ -107,7 +109,7 @@ def cdi_spec(root: Root, needs: Needs) -> dict[str, Any]:
         # The runtime does not follow links, such as those in /dev/dri/by-path.
         return node | {"hostPath": root.resolve(path)} if (root / path).is_symlink() else node
 
-    def edits(of: Edits) -> dict[str, Any]:
+    def edits(of: ContainerEdits) -> dict[str, Any]:
         options = ["ro", "nosuid", "nodev", "rbind", "rprivate"]
         parts = {
             "env": [f"{name}={value}" for name, value in of.env],
@@ -142,7 +144,7 @@ class Injection:
         self.runtime = ""
         self._root = root
         self._open_nodes: dict[str, str] = {}
-        self._needs = Needs(Edits(), {})
+        self._needs = CdiSpec(ContainerEdits(), {})
         self._common = pb.ContainerAllocateResponse()
 
     def prepare(

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Set
 from msgspec import Struct
 
 from gpuyard.agent.observe.discovery import Discovery
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.errors import GpuyardError
 from gpuyard.host import reslice
 from gpuyard.host.nvml.client import NvmlError
 from gpuyard.host.scan import Scanner
 from gpuyard.model.hardware import Card, Hardware
-from gpuyard.planner.mig.changes import Plan, plan
-from gpuyard.runtime.trigger import Wake
+from gpuyard.planner.mig.changes import MigPlan, plan
+from gpuyard.runtime.trigger import Trigger
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +24,12 @@ _RETRY_SECONDS = (1.0, 30.0)
 _BLOCKED_SECONDS = (1.0, 8.0)
 
 
-class Job(Struct):
+class MigChange(Struct):
     """A card that differs from the layout."""
 
     card: Card
-    wanted: Wanted
-    plan: Plan
+    wanted: MigConfig
+    plan: MigPlan
     # Process IDs by GPU or slice UUID. None until NVML has been asked.
     users: dict[str, list[int]] | None = None
     error: GpuyardError | None = None
@@ -42,18 +42,22 @@ class Job(Struct):
     pause: float = 0.0
 
 
-class Slicing:
+class MigManager:
     def __init__(
         self, scanner: Scanner, discovery: Discovery, on_change: Callable[[], None]
     ) -> None:
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, MigChange] = {}
         self._scanner = scanner
         self._discovery = discovery
         self._on_change = on_change
-        self._wake = Wake()
+        self._wake = Trigger()
 
     def review(
-        self, hardware: Hardware, wanted: Mapping[str, Wanted], held: Set[str], in_service: Set[str]
+        self,
+        hardware: Hardware,
+        wanted: Mapping[str, MigConfig],
+        held: Set[str],
+        in_service: Set[str],
     ) -> frozenset[str]:
         """Plan anew, and return the UUIDs of the GPUs and slices that are to go."""
         jobs = {address: job for address, job in self.jobs.items() if job.running}
@@ -67,7 +71,7 @@ class Slicing:
             if planned.done:
                 continue
             if not job or job.wanted != wanted[address]:
-                job = Job(card, wanted[address], planned, job.users if job else None)
+                job = MigChange(card, wanted[address], planned, job.users if job else None)
             job.card, job.plan, job.cleared = card, planned, False
             jobs[address] = job
         self.jobs = jobs
@@ -104,7 +108,7 @@ class Slicing:
                     job.running = job.cleared = False
                 self._on_change()
 
-    async def _is_ready(self, job: Job) -> bool:
+    async def _is_ready(self, job: MigChange) -> bool:
         if job.card.problem or time.monotonic() < job.due:
             return False
         root, nvml = self._scanner.root, self._scanner.nvml
@@ -132,7 +136,7 @@ class Slicing:
             self._on_change()
         return bool(job.plan.steps)
 
-    async def _apply(self, job: Job) -> None:
+    async def _apply(self, job: MigChange) -> None:
         log.info("Cutting %s: %s", job.card.pci.address, ", ".join(map(str, job.plan.steps)))
         try:
             await reslice.apply(self._scanner.root, self._scanner.nvml, job.card, job.plan.steps)
@@ -141,7 +145,7 @@ class Slicing:
         else:
             job.error, job.pause = None, 0
 
-    def _failed(self, job: Job, error: GpuyardError) -> None:
+    def _failed(self, job: MigChange, error: GpuyardError) -> None:
         if str(error) != str(job.error):
             log.warning("%s: %s", job.card.pci.address, error)
         first, longest = _BLOCKED_SECONDS if isinstance(error, reslice.Blocked) else _RETRY_SECONDS

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from gpuyard.agent.actuate.mig import Job
-from gpuyard.agent.checkpoint import State
+from gpuyard.agent.actuate.mig import MigChange
+from gpuyard.agent.checkpoint import Checkpoint
 from gpuyard.host import reslice
 from gpuyard.host.child import run_briefly
 from gpuyard.host.root import Root
-from gpuyard.runtime.trigger import Wake
+from gpuyard.runtime.trigger import Trigger
 
 log = logging.getLogger(__name__)
 
@@ -18,15 +18,15 @@ _SECONDS = 30
 class Reboot:
     """While `wanted`, the node offers nothing. It goes down once the last device has left."""
 
-    def __init__(self, root: Root, state: State, on_change: Callable[[], None]) -> None:
+    def __init__(self, root: Root, state: Checkpoint, on_change: Callable[[], None]) -> None:
         self.wanted = False
         self._root = root
         self._state = state
         self._on_change = on_change
-        self._go = Wake()
+        self._go = Trigger()
         self._started = False
 
-    def review(self, jobs: Iterable[Job], allowed: bool) -> None:
+    def review(self, jobs: Iterable[MigChange], allowed: bool) -> None:
         """`allowed` says that the policy has it so, and that no pod has any GPU of the node."""
         jobs = list(jobs)
         if not jobs:

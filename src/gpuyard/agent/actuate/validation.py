@@ -9,8 +9,8 @@ from collections.abc import Callable, Set
 
 from msgspec import Struct
 
-from gpuyard.agent.checkpoint import Proof, State
-from gpuyard.agent.observe.allocations import Books
+from gpuyard.agent.checkpoint import Checkpoint, ValidationResult
+from gpuyard.agent.observe.allocations import AllocationTracker
 from gpuyard.host import reslice
 from gpuyard.host.cuda.check import FAILED, check
 from gpuyard.host.nvml.client import Nvml, NvmlError
@@ -18,7 +18,7 @@ from gpuyard.host.scan import card_problem
 from gpuyard.model.hardware import Card, Hardware, Problem
 from gpuyard.model.physical_devices import physical_units
 from gpuyard.model.problems import VALIDATING
-from gpuyard.runtime.trigger import Wake
+from gpuyard.runtime.trigger import Trigger
 
 # Seconds between tries, at first and at most. A fabric is worth watching closely; a card that
 # computes wrongly is not.
@@ -28,7 +28,7 @@ _FAILING = (5.0, 300.0)
 _MOST_AT_ONCE = 8
 
 
-class _Trial(Struct):
+class _PendingValidation(Struct):
     card: Card
     driver_version: str
     problem: Problem = VALIDATING
@@ -39,15 +39,15 @@ class _Trial(Struct):
 
 class Validation:
     def __init__(
-        self, nvml: Nvml, books: Books, state: State, on_change: Callable[[], None]
+        self, nvml: Nvml, books: AllocationTracker, state: Checkpoint, on_change: Callable[[], None]
     ) -> None:
         self._nvml = nvml
         self._books = books
         self._state = state
         self._on_change = on_change
-        self._trials: dict[str, _Trial] = {}
+        self._trials: dict[str, _PendingValidation] = {}
         self._room = asyncio.Semaphore(_MOST_AT_ONCE)
-        self._wake = Wake()
+        self._wake = Trigger()
 
     def review(self, hardware: Hardware, untouched: Set[str]) -> Hardware:
         """`hardware` with a problem on all that is not proven, whose check this arranges.
@@ -64,7 +64,8 @@ class Validation:
         }
         failed = self._state.failed_checks
         self._trials = {
-            uuid: self._trials.get(uuid) or _Trial(card, version, failed.get(uuid, VALIDATING))
+            uuid: self._trials.get(uuid)
+            or _PendingValidation(card, version, failed.get(uuid, VALIDATING))
             for uuid, card in sound.items()
             if uuid not in self._state.proofs and uuid not in untouched
         }
@@ -81,7 +82,7 @@ class Validation:
                         trial.running = True
                         checks.create_task(self._try(uuid, trial))
 
-    async def _try(self, uuid: str, trial: _Trial) -> None:
+    async def _try(self, uuid: str, trial: _PendingValidation) -> None:
         async with self._room:
             if self._trials.get(uuid) is trial:
                 outcome = await check_if_idle(self._nvml, self._books, trial.card, uuid)
@@ -89,7 +90,7 @@ class Validation:
                 if self._trials.get(uuid) is trial:
                     self._conclude(uuid, trial, outcome)
 
-    def _conclude(self, uuid: str, trial: _Trial, outcome: str | Problem) -> None:
+    def _conclude(self, uuid: str, trial: _PendingValidation, outcome: str | Problem) -> None:
         if outcome == "InUse":
             # Being used does not make up for a failed check.
             outcome = self._state.failed_checks.get(uuid, outcome)
@@ -101,11 +102,13 @@ class Validation:
                 self._state.failed_checks[uuid] = outcome
         else:
             self._state.failed_checks.pop(uuid, None)
-            self._state.proofs[uuid] = Proof(trial.driver_version, outcome)
+            self._state.proofs[uuid] = ValidationResult(trial.driver_version, outcome)
         self._on_change()
 
 
-async def check_if_idle(nvml: Nvml, books: Books, card: Card, uuid: str) -> str | Problem:
+async def check_if_idle(
+    nvml: Nvml, books: AllocationTracker, card: Card, uuid: str
+) -> str | Problem:
     """A second context takes memory from a running job, and fails in exclusive mode."""
     if books.holders is None:
         return VALIDATING

@@ -20,7 +20,7 @@ from collections.abc import Mapping, Sequence, Set
 from msgspec import Struct
 
 from gpuyard.api.gpunode import Withdrawal
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.devices import Device
 
 Key = tuple[str, str]
@@ -29,10 +29,10 @@ Key = tuple[str, str]
 _PAUSE_SECONDS = 1.0
 
 
-class Demand(Struct, frozen=True, kw_only=True):
+class DeviceUsage(Struct, frozen=True, kw_only=True):
     """What the node's pods have, by kubelet, and what they ask for, by the API server."""
 
-    holders: Sequence[Holder]
+    holders: Sequence[DeviceAllocation]
     # Requests by resource, of the pods that are bound here and are no placeholders.
     requested: Mapping[str, int]
     workloads: Set[str]
@@ -40,13 +40,13 @@ class Demand(Struct, frozen=True, kw_only=True):
     placeholders: Mapping[str, str]
 
 
-class _Round(Struct):
+class _WithdrawalAttempt(Struct):
     request: Withdrawal
     bound: bool = False
     spent: bool = False
 
 
-class Supply:
+class AdvertisedDevices:
     """The devices that kubelet is told of."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Supply:
         self.uncounted: set[Key] = set()
         # Wanted, and kept out by the pods that are listed.
         self.kept_out: dict[str, set[str]] = {}
-        self._rounds: dict[str, _Round] = {}
+        self._rounds: dict[str, _WithdrawalAttempt] = {}
         self._not_before: dict[str, float] = {}
         self._unconfirmed: set[str] = set()
 
@@ -71,7 +71,12 @@ class Supply:
         return {device.uuid for device in self.served.values()} | self._unconfirmed
 
     def update(
-        self, target: Sequence[Device], sound: Set[str], demand: Demand | None, *, settled: bool
+        self,
+        target: Sequence[Device],
+        sound: Set[str],
+        demand: DeviceUsage | None,
+        *,
+        settled: bool,
     ) -> None:
         """Take a step towards `target`.
 
@@ -109,7 +114,7 @@ class Supply:
         current = self._rounds.get(devices[0].resource)
         return bool(current and not current.spent and current.request.count == len(devices))
 
-    def _release(self, leaving: set[Key], demand: Demand, settled: bool) -> set[Key]:
+    def _release(self, leaving: set[Key], demand: DeviceUsage, settled: bool) -> set[Key]:
         holders = {(holder.resource, holder.id): holder.pod for holder in demand.holders}
         free = leaving - holders.keys()
         # Free devices go first. Until then the scheduler must count all, or it may already have
@@ -132,12 +137,12 @@ class Supply:
                 self._not_before[resource] = 0 if caught else time.monotonic() + _PAUSE_SECONDS
         return released
 
-    def _room(self, resource: str, demand: Demand) -> int:
+    def _room(self, resource: str, demand: DeviceUsage) -> int:
         """The units that the scheduler takes to be free."""
         healthy = sum(d.healthy for d in self.served.values() if d.resource == resource)
         return healthy - demand.requested.get(resource, 0)
 
-    def _is_open(self, resource: str, demand: Demand) -> bool:
+    def _is_open(self, resource: str, demand: DeviceUsage) -> bool:
         """Whether a pod that holds nothing yet could be on its way to this resource."""
         held = {
             h.id for h in demand.holders if h.resource == resource and h.pod in demand.workloads
@@ -146,7 +151,7 @@ class Supply:
         return arriving or resource in self._rounds or self._room(resource, demand) > 0
 
     def _admissible(
-        self, wanted: dict[Key, Device], leaving: dict[Key, Device], demand: Demand | None
+        self, wanted: dict[Key, Device], leaving: dict[Key, Device], demand: DeviceUsage | None
     ) -> dict[Key, Device]:
         """Replicas may join replicas. Nothing else may join another use of its GPU or slice."""
         earlier: dict[str, list[tuple[bool, str]]] = {}
@@ -166,7 +171,7 @@ class Supply:
                 self.kept_out[device.uuid] = clashes - {""}
         return admitted
 
-    def _ask_for_placeholders(self, demand: Demand) -> None:
+    def _ask_for_placeholders(self, demand: DeviceUsage) -> None:
         held = {(holder.resource, holder.id) for holder in demand.holders}
         needed = {resource for resource, _ in self.leaving - held}
         for resource in needed | self._rounds.keys():
@@ -179,4 +184,4 @@ class Supply:
                 self._rounds.pop(resource, None)
             elif not current or current.request.count != free:
                 request = Withdrawal(resource=resource, count=free, id=secrets.token_hex(6))
-                self._rounds[resource] = _Round(request)
+                self._rounds[resource] = _WithdrawalAttempt(request)

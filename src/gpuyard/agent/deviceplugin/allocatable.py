@@ -10,18 +10,18 @@ import logging
 import time
 from collections.abc import Callable
 
-from gpuyard.agent.deviceplugin.advertised import Supply
-from gpuyard.agent.deviceplugin.server import Plugins
-from gpuyard.agent.observe.allocations import Books
-from gpuyard.agent.observe.informers import Cluster
+from gpuyard.agent.deviceplugin.advertised import AdvertisedDevices
+from gpuyard.agent.deviceplugin.server import DevicePluginServers
+from gpuyard.agent.observe.allocations import AllocationTracker
+from gpuyard.agent.observe.informers import NodeInformers
 from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import KubeError
 from gpuyard.kube.objects import Node, Pod
-from gpuyard.kube.taints import taint_of, tainting
+from gpuyard.kube.taints import taint_of, taint_patch
 from gpuyard.kubelet.resources import PodResources
 from gpuyard.kubelet.rpc import KubeletError
-from gpuyard.runtime.trigger import Wake
+from gpuyard.runtime.trigger import Trigger
 
 log = logging.getLogger(__name__)
 
@@ -33,20 +33,20 @@ _QUIET_SECONDS = 1.0
 LINGER_SECONDS = 0.3
 
 
-class Capacity:
+class NodeAllocatableSyncer:
     """`settled` says that kubelet and the Node both have the plugins' current lists."""
 
     def __init__(
         self,
-        cluster: Cluster,
-        plugins: Plugins,
-        supply: Supply,
-        books: Books,
+        cluster: NodeInformers,
+        plugins: DevicePluginServers,
+        supply: AdvertisedDevices,
+        books: AllocationTracker,
         kubelet: PodResources,
         on_change: Callable[[], None],
     ) -> None:
         self.settled = False
-        self.wake = Wake()
+        self.wake = Trigger()
         self._cluster = cluster
         self._plugins = plugins
         self._supply = supply
@@ -137,7 +137,7 @@ class Capacity:
     async def _keep_taint(self, node: Node, wanted: bool) -> None:
         """This also lifts one that an agent left behind when it was killed."""
         if wanted != bool(taint_of(node, names.STOPPING_TAINT)):
-            patch = tainting(node, names.STOPPING_TAINT, "" if wanted else None)
+            patch = taint_patch(node, names.STOPPING_TAINT, "" if wanted else None)
             await self._cluster.client.patch(kinds.NODE, self._cluster.name, patch)
 
     async def hold_off(self) -> None:

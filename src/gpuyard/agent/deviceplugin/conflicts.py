@@ -13,7 +13,7 @@ from gpuyard.agent.observe.informers import Pod
 from gpuyard.api.gpunode import OTHER_PLUGIN
 from gpuyard.kubelet.directories import USUAL_ROOTS
 from gpuyard.kubelet.rpc import listens
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.hardware import Problem
 
 # How long a DaemonSet gets to replace the other plugin's pod.
@@ -75,7 +75,7 @@ def _is_gpu_plugin(pod: Pod) -> bool:
     )
 
 
-def foreign_holder(holders: Iterable[Holder]) -> Problem | None:
+def foreign_holder(holders: Iterable[DeviceAllocation]) -> Problem | None:
     """Any GPU might be the one that such a pod has."""
     if not (holder := next((each for each in holders if each.is_foreign), None)):
         return None

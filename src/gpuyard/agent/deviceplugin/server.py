@@ -5,25 +5,25 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 
 from gpuyard.agent.actuate.injection import Injection
-from gpuyard.agent.deviceplugin.advertised import Supply
-from gpuyard.agent.observe.allocations import Books
+from gpuyard.agent.deviceplugin.advertised import AdvertisedDevices
+from gpuyard.agent.observe.allocations import AllocationTracker
 from gpuyard.kubelet import deviceplugin_pb2 as pb
 from gpuyard.kubelet.plugin import DevicePlugin, Refused
 from gpuyard.model.devices import Device
 from gpuyard.model.topology import Link
 from gpuyard.planner.node import allocation
-from gpuyard.runtime.trigger import Wake
+from gpuyard.runtime.trigger import Trigger
 
 
-class Plugins:
+class DevicePluginServers:
     """A resource that has gone keeps its plugin, with no devices, so that it reads zero at once."""
 
     def __init__(
         self,
         directory: Path,
         injection: Injection,
-        supply: Supply,
-        books: Books,
+        supply: AdvertisedDevices,
+        books: AllocationTracker,
         on_change: Callable[[], None],
     ) -> None:
         self.by_resource: dict[str, DevicePlugin] = {}
@@ -34,7 +34,7 @@ class Plugins:
         self._supply = supply
         self._books = books
         self._on_change = on_change
-        self._added = Wake()
+        self._added = Trigger()
         books.rewrite_checkpoint = self._resend
 
     def serve(self, devices: Iterable[Device]) -> None:

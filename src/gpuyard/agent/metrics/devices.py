@@ -8,7 +8,7 @@ from msgspec import Struct
 from gpuyard.agent.metrics.view import Sample, View
 from gpuyard.api.mig import Instance
 from gpuyard.host.root import Root
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.readings import Values
 
@@ -30,13 +30,13 @@ def pod_uid(root: Root, pid: int) -> str:
 class Device(Struct, frozen=True):
     instance: Instance | None
     values: Values
-    holders: list[Holder]
+    holders: list[DeviceAllocation]
     # Bytes, where the card tells them, for each pod with a process here. The processes of no known
     # pod are under "". None if the card does not list its processes.
     memory: dict[str, int | None] | None
 
     @property
-    def owner(self) -> Holder | None:
+    def owner(self) -> DeviceAllocation | None:
         """The container whose work the device's figures show, if it can only be one."""
         split = self.instance is not None and len(self.instance.slices) > 1
         alone = len(self.holders) == 1 and not self.holders[0].shares and not split

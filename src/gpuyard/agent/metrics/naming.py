@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpuyard.agent.metrics.families import labels
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 
 
 class Naming:
@@ -18,7 +18,7 @@ class Naming:
         # The empty name stands for the processes of no known pod.
         self._uids = {"": "", **{pod: uid for uid, pod in pod_uids.items()}}
 
-    def owner(self, holder: Holder | None) -> str:
+    def owner(self, holder: DeviceAllocation | None) -> str:
         """dcgm-exporter's labels for the container that has a device to itself."""
         if not (holder and self._authorized):
             return labels(namespace="", pod="", container="")
@@ -33,5 +33,5 @@ class Naming:
             return labels(namespace=namespace, pod=name, holder=pod)
         return labels(namespace="", pod="", holder=self._uids[pod]) if pod in self._uids else None
 
-    def container(self, holder: Holder) -> str:
+    def container(self, holder: DeviceAllocation) -> str:
         return labels(container=holder.container if self._authorized else "")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct, field
 
 from gpuyard.api.gpunode import LayoutStatus
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.hardware import Gpu, Hardware
 from gpuyard.model.readings import Reading
 
@@ -15,7 +15,7 @@ class View(Struct, frozen=True):
 
     hardware: Hardware | None = None
     # None while kubelet does not say.
-    holders: Sequence[Holder] | None = None
+    holders: Sequence[DeviceAllocation] | None = None
     layout: LayoutStatus | None = None
     # These three are by the card's UUID. `xids` counts each code.
     healthy: Mapping[str, bool] = field(default_factory=dict)

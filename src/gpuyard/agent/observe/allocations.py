@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 
-from gpuyard.agent.deviceplugin.advertised import Demand
-from gpuyard.agent.observe.informers import Cluster
+from gpuyard.agent.deviceplugin.advertised import DeviceUsage
+from gpuyard.agent.observe.informers import NodeInformers
 from gpuyard.api import names
 from gpuyard.kubelet import checkpoint
 from gpuyard.kubelet.resources import PodResources
 from gpuyard.kubelet.rpc import KubeletError
-from gpuyard.model.allocations import Holder
+from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.pods import is_device
-from gpuyard.runtime.trigger import Wake
+from gpuyard.runtime.trigger import Trigger
 from gpuyard.snapshot.pods import requests
 
 _RESYNC_SECONDS = 60.0
@@ -23,15 +23,19 @@ _RETRY_SECONDS = (0.03, 2.0)
 _QUIET_SECONDS = 0.2
 
 
-class Books:
+class AllocationTracker:
     """`holders` is None while kubelet does not answer, and `trouble` then says why."""
 
     def __init__(
-        self, cluster: Cluster, kubelet: PodResources, plugins: Path, on_change: Callable[[], None]
+        self,
+        cluster: NodeInformers,
+        kubelet: PodResources,
+        plugins: Path,
+        on_change: Callable[[], None],
     ) -> None:
-        self.holders: list[Holder] | None = None
+        self.holders: list[DeviceAllocation] | None = None
         self.trouble = ""
-        self.wake = Wake()
+        self.wake = Trigger()
         # Has kubelet write its checkpoint anew.
         self.rewrite_checkpoint: Callable[[], None] = lambda: None
         self._cluster = cluster
@@ -39,7 +43,7 @@ class Books:
         self._plugins = plugins
         self._on_change = on_change
 
-    def workloads(self) -> list[Holder]:
+    def workloads(self) -> list[DeviceAllocation]:
         """The holders other than placeholders."""
         return [each for each in self.holders or () if not each.is_placeholder]
 
@@ -51,7 +55,7 @@ class Books:
             self._cluster.synced and self.holders is not None and not (arriving or self.workloads())
         )
 
-    def demand(self) -> Demand | None:
+    def demand(self) -> DeviceUsage | None:
         if self.holders is None:
             return None
         requested: Counter[str] = Counter()
@@ -62,7 +66,7 @@ class Books:
             else:
                 workloads.add(pod.key)
                 requested.update(requests(pod))
-        return Demand(
+        return DeviceUsage(
             holders=self.holders,
             requested=requested,
             workloads=workloads,
@@ -130,7 +134,7 @@ class Books:
             self.holders = holders
             self._on_change()
 
-    def _unlisted(self, listed: list[Holder]) -> Iterator[Holder]:
+    def _unlisted(self, listed: list[DeviceAllocation]) -> Iterator[DeviceAllocation]:
         """What only kubelet's checkpoint has.
 
         The list leaves out init containers, whose devices are their pod's until it ends, and the
@@ -142,7 +146,7 @@ class Books:
             if pod := pods.get(entry.pod_uid):
                 for id in entry.ids:
                     if (pod.key, id) not in known:
-                        yield Holder(
+                        yield DeviceAllocation(
                             pod=pod.key, container=entry.container, resource=entry.resource, id=id
                         )
 

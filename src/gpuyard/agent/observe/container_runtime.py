@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from gpuyard.agent.observe.informers import Cluster
+from gpuyard.agent.observe.informers import NodeInformers
 from gpuyard.api.runtime import RuntimeStatus
 from gpuyard.host.root import Root
 from gpuyard.host.runtime.reader import RuntimeReader
@@ -11,10 +11,10 @@ from gpuyard.host.runtime.reader import RuntimeReader
 _POLL_SECONDS = 5.0
 
 
-class Runtime:
+class RuntimeObserver:
     """The runtime's status, which can change under the agent: pods outlive a runtime's restart."""
 
-    def __init__(self, root: Root, cluster: Cluster, on_change: Callable[[], None]) -> None:
+    def __init__(self, root: Root, cluster: NodeInformers, on_change: Callable[[], None]) -> None:
         self.status = RuntimeStatus()
         self._reader = RuntimeReader(root)
         self._cluster = cluster

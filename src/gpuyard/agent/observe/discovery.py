@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuyard.agent.checkpoint import State
+from gpuyard.agent.checkpoint import Checkpoint
 from gpuyard.agent.timings import Timings
 from gpuyard.errors import GpuyardError
 from gpuyard.host import devices, reslice, telemetry
@@ -17,9 +17,9 @@ from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.host.scan import Scanner, card_problem
 from gpuyard.model import problems
 from gpuyard.model.hardware import Card, Hardware, Problem
-from gpuyard.model.health import Vitals
+from gpuyard.model.health import HealthSample
 from gpuyard.model.topology import Link
-from gpuyard.runtime.trigger import Wake
+from gpuyard.runtime.trigger import Trigger
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +34,13 @@ class Discovery:
     """`hardware` is None until the first scan. `on_change` is called after each."""
 
     def __init__(
-        self, scanner: Scanner, state: State, timings: Timings, on_change: Callable[[], None]
+        self, scanner: Scanner, state: Checkpoint, timings: Timings, on_change: Callable[[], None]
     ) -> None:
         self.hardware: Hardware | None = None
         self.links: list[Link] = []
-        self.vitals: dict[str, Vitals] = {}
+        self.vitals: dict[str, HealthSample] = {}
         self.last_scan = time.monotonic()
-        self.wake = Wake()
+        self.wake = Trigger()
         self._scanner = scanner
         self._state = state
         self._timings = timings

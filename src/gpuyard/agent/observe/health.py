@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from gpuyard.agent.actuate.validation import check_if_idle
-from gpuyard.agent.checkpoint import State
-from gpuyard.agent.observe.allocations import Books
+from gpuyard.agent.checkpoint import Checkpoint
+from gpuyard.agent.observe.allocations import AllocationTracker
 from gpuyard.agent.observe.discovery import Discovery
 from gpuyard.api.gpunode import QUARANTINED, GpuNodeSpec
 from gpuyard.host.nvml.client import Nvml
 from gpuyard.model import health
-from gpuyard.model.faults import Record, Verdict
+from gpuyard.model.faults import ActiveFault, FaultHistory
 from gpuyard.model.hardware import Card, Gpu, Hardware, Problem
 from gpuyard.model.physical_devices import physical_units
-from gpuyard.runtime.trigger import Wake
+from gpuyard.runtime.trigger import Trigger
 
 # Between tests of one device, at first and at most.
 _RETEST_SECONDS = (3.0, 300.0)
@@ -28,20 +28,20 @@ class Health:
         self,
         nvml: Nvml,
         discovery: Discovery,
-        books: Books,
-        state: State,
+        books: AllocationTracker,
+        state: Checkpoint,
         on_change: Callable[[], None],
     ) -> None:
         self.xids: Counter[tuple[str, int]] = Counter()
         self.last_xid: dict[str, int] = {}
-        self.signals: dict[str, Verdict] = {}
+        self.signals: dict[str, ActiveFault] = {}
         self._nvml = nvml
         self._discovery = discovery
         self._books = books
         self._state = state
         self._on_change = on_change
         self._retests: dict[str, Card] = {}
-        self._wake = Wake()
+        self._wake = Trigger()
         nvml.on_event = self._take
 
     def review(self, hardware: Hardware, spec: GpuNodeSpec) -> Hardware:
@@ -64,14 +64,16 @@ class Health:
 
     def _judge(self, card: Card, gpu: Gpu, spec: GpuNodeSpec) -> dict[str, Problem]:
         uuids = [gpu.uuid, *(s.uuid for instance in gpu.instances for s in instance.slices)]
-        record = self._state.records.setdefault(gpu.uuid, Record())
+        record = self._state.records.setdefault(gpu.uuid, FaultHistory())
         vitals = None if card.problem else self._discovery.vitals.get(card.pci.address)
         if (order := spec.released.get(gpu.uuid)) and order.time != record.released:
             self._discovery.forget(card.pci.address)
             for uuid in uuids:
                 self._state.records.pop(uuid, None)
             now = [fault.reason for fault in health.faults(vitals, vitals)] if vitals else []
-            record = self._state.records[gpu.uuid] = Record(released=order.time, overruled=now)
+            record = self._state.records[gpu.uuid] = FaultHistory(
+                released=order.time, overruled=now
+            )
         faults = self._read(record, gpu, vitals) if vitals else []
         found = {}
         if wait := next((fault for fault in faults if fault.passing), None):
@@ -86,7 +88,9 @@ class Health:
                 self._retests[uuid] = card
         return found
 
-    def _read(self, record: Record, gpu: Gpu, vitals: health.Vitals) -> list[health.Fault]:
+    def _read(
+        self, record: FaultHistory, gpu: Gpu, vitals: health.HealthSample
+    ) -> list[health.Fault]:
         record.baseline = health.best(record.baseline or vitals, vitals)
         faults = health.faults(vitals, record.baseline)
         record.overruled = [f.reason for f in faults if f.reason in record.overruled]
@@ -109,7 +113,7 @@ class Health:
             if not (fault := health.xid_fault(event.xid)):
                 return  # The application's own doing, and there may be thousands.
             for uuid, name in _struck(gpu, event).items():
-                record = self._state.records.setdefault(uuid, Record())
+                record = self._state.records.setdefault(uuid, FaultHistory())
                 record.convict(fault, name, time.time(), self._epoch())
             self._on_change()
         self._discovery.wake()

@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 from gpuyard.kube import kinds, objects
 from gpuyard.kube.client import Client
-from gpuyard.kube.informer import Cache
-from gpuyard.kube.objects import GpuNode, GpuPolicy, Node, Slim
+from gpuyard.kube.informer import Informer
+from gpuyard.kube.objects import GpuNode, GpuPolicy, KubeStruct, Node
 
 # After this long without the API server, the agent serves kubelet from what it remembers.
 _PATIENCE_SECONDS = 5
 
 
-class HostPath(Slim, frozen=True):
+class HostPath(KubeStruct, frozen=True):
     path: str = ""
 
 
-class Volume(Slim, frozen=True):
+class Volume(KubeStruct, frozen=True):
     host_path: HostPath | None = None
 
 
@@ -31,16 +31,16 @@ class Pod(objects.Pod, frozen=True):
     spec: PodSpec = PodSpec()
 
 
-class Cluster:
+class NodeInformers:
     def __init__(self, client: Client, name: str, on_change: Callable[[str], None]) -> None:
         self.client = client
         self.name = name
         own = f"metadata.name={name}"
-        self._nodes = Cache(client, kinds.NODE, Node, fields=own, on_change=on_change)
-        self._gpu_nodes = Cache(client, kinds.GPU_NODE, GpuNode, fields=own, on_change=on_change)
-        self.policies = Cache(client, kinds.GPU_POLICY, GpuPolicy, on_change=on_change)
+        self._nodes = Informer(client, kinds.NODE, Node, fields=own, on_change=on_change)
+        self._gpu_nodes = Informer(client, kinds.GPU_NODE, GpuNode, fields=own, on_change=on_change)
+        self.policies = Informer(client, kinds.GPU_POLICY, GpuPolicy, on_change=on_change)
         here = f"spec.nodeName={name}"
-        self.pods = Cache(client, kinds.POD, Pod, fields=here, on_change=on_change)
+        self.pods = Informer(client, kinds.POD, Pod, fields=here, on_change=on_change)
         self._caches = (self._nodes, self._gpu_nodes, self.policies, self.pods)
         self._on_change = on_change
 

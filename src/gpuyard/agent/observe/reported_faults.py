@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from gpuyard.agent.checkpoint import State
-from gpuyard.api.gpunode import GpuStatus, Order
+from gpuyard.agent.checkpoint import Checkpoint
+from gpuyard.api.gpunode import GpuStatus, ManualAction
 from gpuyard.kube.objects import GpuNode
 from gpuyard.model import health
-from gpuyard.model.faults import Record, Verdict
+from gpuyard.model.faults import ActiveFault, FaultHistory
 from gpuyard.model.health import Recovery
 
 _UNTIL_RELEASED = "It stays out until `gpuyard gpu release`."
@@ -15,7 +15,7 @@ _UNTIL_RELEASED = "It stays out until `gpuyard gpu release`."
 _NEED_A_BASELINE = ("NvLinkDown", "PcieLinkNarrowed")
 
 
-def recover(state: State, gpu_node: GpuNode | None) -> None:
+def recover(state: Checkpoint, gpu_node: GpuNode | None) -> None:
     """Call once the GpuNode has been read, and before the agent first writes it."""
     if not state.records_lost:
         return
@@ -30,15 +30,15 @@ def recover(state: State, gpu_node: GpuNode | None) -> None:
             continue
         order = gpu_node.spec.released.get(gpu.uuid)
         if order and not _came_after(order, gpu.fault_since):
-            state.records.setdefault(gpu.uuid, Record()).released = order.time
+            state.records.setdefault(gpu.uuid, FaultHistory()).released = order.time
         for uuid, reason in _faults(gpu):
-            record = state.records.setdefault(uuid, Record())
+            record = state.records.setdefault(uuid, FaultHistory())
             if not record.verdict:
                 record.verdict = _verdict(gpu, uuid, reason, epoch)
                 record.strikes = [gpu.fault_since]
 
 
-def _came_after(order: Order, since: int) -> bool:
+def _came_after(order: ManualAction, since: int) -> bool:
     """A release from before the fault must not clear it."""
     try:
         return datetime.fromisoformat(order.time).timestamp() > since
@@ -54,7 +54,7 @@ def _faults(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
         yield gpu.uuid, gpu.fault
 
 
-def _verdict(gpu: GpuStatus, uuid: str, reason: str, epoch: str) -> Verdict:
+def _verdict(gpu: GpuStatus, uuid: str, reason: str, epoch: str) -> ActiveFault:
     code = reason.removeprefix("Xid")
     fault = health.xid_fault(int(code)) if code.isdecimal() else None
     name = f"GPU {gpu.index}" if uuid == gpu.uuid else f"Slice {uuid} of GPU {gpu.index}"
@@ -66,6 +66,6 @@ def _verdict(gpu: GpuStatus, uuid: str, reason: str, epoch: str) -> Verdict:
         recovery = "service"
     if recovery == "service" and _UNTIL_RELEASED not in message:
         message += f" {_UNTIL_RELEASED}"
-    return Verdict(
+    return ActiveFault(
         reason=reason, message=message, recovery=recovery, since=gpu.fault_since, epoch=epoch
     )

@@ -6,18 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpuyard import __version__
-from gpuyard.agent.checkpoint import Proof
+from gpuyard.agent.checkpoint import ValidationResult
 from gpuyard.api import gpunode
 from gpuyard.api.gpunode import AppliedPolicy, GpuNodeStatus, GpuStatus
 from gpuyard.api.meta import Condition, condition
 from gpuyard.api.policy import GpuReference
 from gpuyard.model import problems
-from gpuyard.model.allocations import Holder
-from gpuyard.model.faults import Verdict
+from gpuyard.model.allocations import DeviceAllocation
+from gpuyard.model.faults import ActiveFault
 from gpuyard.model.hardware import Card, Hardware, Problem
 from gpuyard.model.physical_devices import is_named
 from gpuyard.model.report import driver_status, gpu_status
-from gpuyard.planner.node.desired import Intent
+from gpuyard.planner.node.desired import DesiredNodeConfig
 
 _PROOFS = {
     "Passed": "A CUDA vector add gave the right sums.",
@@ -36,10 +36,10 @@ _VALIDATION = (
 
 def node_status(
     hardware: Hardware,
-    intent: Intent,
-    proofs: Mapping[str, Proof],
-    verdicts: Mapping[str, Verdict],
-    holders: Iterable[Holder],
+    intent: DesiredNodeConfig,
+    proofs: Mapping[str, ValidationResult],
+    verdicts: Mapping[str, ActiveFault],
+    holders: Iterable[DeviceAllocation],
     unserved: Problem | None,
 ) -> GpuNodeStatus:
     """`unserved` is whatever keeps usable devices from the scheduler."""
@@ -69,7 +69,7 @@ def node_status(
     )
 
 
-def unproven_of(cards: Iterable[Card]) -> list[Problem]:
+def not_validated(cards: Iterable[Card]) -> list[Problem]:
     return [each for each in _problems_of(cards) if each.reason in _VALIDATION]
 
 
@@ -79,7 +79,7 @@ def _problems_of(cards: Iterable[Card]) -> list[Problem]:
     return sorted(filter(None, found), key=lambda problem: problem.passing)
 
 
-def _with_fault(gpu: GpuStatus, verdict: Verdict | None) -> GpuStatus:
+def _with_fault(gpu: GpuStatus, verdict: ActiveFault | None) -> GpuStatus:
     return replace(gpu, fault=verdict.reason, fault_since=int(verdict.since)) if verdict else gpu
 
 
@@ -88,7 +88,7 @@ def _set_aside(card: Card, exclude: Sequence[GpuReference]) -> bool:
 
 
 def _gpu_status(
-    card: Card, proofs: Mapping[str, Proof], exclude: Sequence[GpuReference]
+    card: Card, proofs: Mapping[str, ValidationResult], exclude: Sequence[GpuReference]
 ) -> GpuStatus:
     if card.gpu and is_named(card.gpu, exclude):
         return gpu_status(card, "Waiting", "Excluded", "The policy keeps it from pods.")
@@ -122,8 +122,8 @@ def _driver_ready(driver: Problem | None, cards: Sequence[Card]) -> Condition:
     return condition(gpunode.DRIVER_READY, True, "Loaded", "The driver has every card.")
 
 
-def _validated(cards: Sequence[Card], proofs: Mapping[str, Proof]) -> Condition:
-    if unproven := unproven_of(cards):
+def _validated(cards: Sequence[Card], proofs: Mapping[str, ValidationResult]) -> Condition:
+    if unproven := not_validated(cards):
         return condition(gpunode.VALIDATED, False, unproven[0].reason, unproven[0].message)
     outcomes = Counter(proof.outcome for proof in proofs.values())
     if not outcomes:

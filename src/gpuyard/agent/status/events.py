@@ -9,7 +9,7 @@ from gpuyard.api.policy import ON_DEMAND
 from gpuyard.model.problems import RELEASED, RELEASING
 
 
-class News(NamedTuple):
+class NodeEvent(NamedTuple):
     """It goes to the Node, and to `pods`."""
 
     warning: bool
@@ -18,19 +18,19 @@ class News(NamedTuple):
     pods: tuple[str, ...] = ()
 
 
-def news(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[News]:
+def events_for_transition(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[NodeEvent]:
     was, now = (_condition(status, DRIVER_READY) for status in (old, new))
     if now.status == "False" and now.message != was.message and now.reason != RELEASING.reason:
-        yield News(now.reason not in (OTHER_PLUGIN, RELEASED.reason), now.reason, now.message)
+        yield NodeEvent(now.reason not in (OTHER_PLUGIN, RELEASED.reason), now.reason, now.message)
     elif (was.status, now.status) == ("False", "True"):
-        yield News(False, DRIVER_READY, "The driver is ready.")
+        yield NodeEvent(False, DRIVER_READY, "The driver is ready.")
     before = {gpu.address: gpu for gpu in old.gpus}
     for gpu in new.gpus:
         yield from _of_gpu(before.get(gpu.address), gpu, new, {was.reason, now.reason})
 
     was, now = (_condition(status, POLICY_APPLIED) for status in (old, new))
     if now.message != was.message and (now.reason != "NoPolicy" or was.reason):
-        yield News(
+        yield NodeEvent(
             now.status == "False", f"Policy{now.reason}".replace("PolicyNo", "No"), now.message
         )
     yield from _of_layout(old, new)
@@ -43,11 +43,11 @@ def _condition(status: GpuNodeStatus, type: str) -> Condition:
 
 def _of_gpu(
     was: GpuStatus | None, gpu: GpuStatus, status: GpuNodeStatus, driver_reasons: set[str]
-) -> Iterator[News]:
+) -> Iterator[NodeEvent]:
     for uuid, reason in gpu.withheld.items():
         if reason == gpu.fault and not (was and was.withheld.get(uuid) == reason):
             message = f"Slice {uuid} of GPU {gpu.index} is withdrawn after {reason}."
-            yield News(True, reason, message, status.holders.get(uuid, ()))
+            yield NodeEvent(True, reason, message, status.holders.get(uuid, ()))
     if was and was.reason == gpu.reason:
         return
     if gpu.state == "Unusable":
@@ -56,22 +56,24 @@ def _of_gpu(
             pods = {pod for uuid in uuids for pod in status.holders.get(uuid, ())}
             named = gpu.message.startswith("GPU ") or gpu.index is None
             message = gpu.message if named else f"GPU {gpu.index}: {gpu.message}"
-            yield News(True, gpu.reason, message, tuple(sorted(pods)))
+            yield NodeEvent(True, gpu.reason, message, tuple(sorted(pods)))
     elif was and was.state == "Unusable" and was.reason not in driver_reasons:
-        yield News(False, "GpuBack", f"GPU {gpu.index} at {gpu.address} is past {was.reason}.")
+        yield NodeEvent(False, "GpuBack", f"GPU {gpu.index} at {gpu.address} is past {was.reason}.")
 
 
-def _of_layout(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[News]:
+def _of_layout(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[NodeEvent]:
     was, now = old.layout, new.layout
     if not now or (
         was and (was.name, was.state, was.blocked_by) == (now.name, now.state, now.blocked_by)
     ):
         return
     if now.state == "failed":
-        yield News(True, "LayoutFailed", f"Layout {now.name}: {now.message}")
+        yield NodeEvent(True, "LayoutFailed", f"Layout {now.name}: {now.message}")
     elif now.state == "rebooting":
-        yield News(True, "Rebooting", f"Layout {now.name} needs a reboot, which the policy allows.")
+        yield NodeEvent(
+            True, "Rebooting", f"Layout {now.name} needs a reboot, which the policy allows."
+        )
     elif now.blocked_by:
-        yield News(False, "LayoutWaiting", f"Layout {now.name}: {now.message}", now.blocked_by)
+        yield NodeEvent(False, "LayoutWaiting", f"Layout {now.name}: {now.message}", now.blocked_by)
     elif now.state == "success" and now.name != ON_DEMAND:
-        yield News(False, "LayoutApplied", f"Layout {now.name} is in place and allocatable.")
+        yield NodeEvent(False, "LayoutApplied", f"Layout {now.name} is in place and allocatable.")

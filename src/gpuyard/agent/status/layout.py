@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from gpuyard.agent.actuate.mig import Job
-from gpuyard.agent.deviceplugin.advertised import Supply
+from gpuyard.agent.actuate.mig import MigChange
+from gpuyard.agent.deviceplugin.advertised import AdvertisedDevices
 from gpuyard.api.gpunode import LayoutStatus
 from gpuyard.host import reslice
-from gpuyard.model.allocations import Holder
-from gpuyard.planner.node.desired import Intent
+from gpuyard.model.allocations import DeviceAllocation
+from gpuyard.planner.node.desired import DesiredNodeConfig
 
 
 def layout_status(
-    intent: Intent,
-    jobs: Iterable[Job],
-    holders: Sequence[Holder],
+    intent: DesiredNodeConfig,
+    jobs: Iterable[MigChange],
+    holders: Sequence[DeviceAllocation],
     *,
     waiting: str,
     rebooting: bool,
@@ -52,7 +52,7 @@ def layout_status(
     )
 
 
-def supply_wait(supply: Supply) -> str:
+def supply_wait(supply: AdvertisedDevices) -> str:
     """What keeps kubelet's devices from being the wanted ones, or nothing."""
     if pods := sorted({pod for pods in supply.kept_out.values() for pod in pods}):
         return f"Devices are offered anew once {', '.join(pods)} has ended."
@@ -64,7 +64,7 @@ def supply_wait(supply: Supply) -> str:
     return "Kubelet has not said yet which devices are in use." if supply.kept_out else ""
 
 
-def _causes(job: Job, holders: Sequence[Holder]) -> Iterator[str]:
+def _causes(job: MigChange, holders: Sequence[DeviceAllocation]) -> Iterator[str]:
     name = f"GPU {job.card.gpu.index}" if job.card.gpu else job.card.pci.address
     if job.card.problem:
         yield f"{name} cannot be cut while it has the problem {job.card.problem.reason}."

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from gpuyard.agent.status.events import News
-from gpuyard.model.allocations import Holder
+from gpuyard.agent.status.events import NodeEvent
+from gpuyard.model.allocations import DeviceAllocation
 
 
-def shortfalls(holders: Iterable[Holder]) -> Iterator[News]:
+def shortfalls(holders: Iterable[DeviceAllocation]) -> Iterator[NodeEvent]:
     """An Event for each container that sees fewer devices than it asked for."""
     granted = defaultdict(list)
     for holder in holders:
@@ -20,4 +20,4 @@ def shortfalls(holders: Iterable[Holder]) -> Iterator[News]:
                 "free replica. More replicas of a device give no more of its time or memory. If "
                 "the container needs distinct GPUs, ask for a resource that is not shared."
             )
-            yield News(True, "FewerGpusThanRequested", message, (pod,))
+            yield NodeEvent(True, "FewerGpusThanRequested", message, (pod,))

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from gpuyard.agent.observe.informers import Cluster
-from gpuyard.agent.status.events import News, news
+from gpuyard.agent.observe.informers import NodeInformers
+from gpuyard.agent.status.events import NodeEvent, events_for_transition
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.api.meta import stamped, timestamp
@@ -18,7 +18,7 @@ from gpuyard.host import features
 from gpuyard.kube import events, kinds
 from gpuyard.kube.errors import KubeError
 from gpuyard.kube.objects import Node, Reference
-from gpuyard.runtime.trigger import Wake
+from gpuyard.runtime.trigger import Trigger
 
 log = logging.getLogger(__name__)
 
@@ -28,24 +28,24 @@ _RETRY_SECONDS = (0.25, 10.0)
 _SPACING_SECONDS = 0.03
 
 
-class Publisher:
-    def __init__(self, cluster: Cluster) -> None:
-        self.wake = Wake()
+class StatusWriter:
+    def __init__(self, cluster: NodeInformers) -> None:
+        self.wake = Trigger()
         self._cluster = cluster
         self._client = cluster.client
         self._name = cluster.name
         self._wanted: tuple[Mapping[str, str] | None, GpuNodeStatus | None] | None = None
         self._applied: Mapping[str, str] | None = None
         self._announced: GpuNodeStatus | None = None
-        self._pod_events: set[tuple[Reference, News]] = set()
-        self._pod_events_due: set[tuple[Reference, News]] = set()
+        self._pod_events: set[tuple[Reference, NodeEvent]] = set()
+        self._pod_events_due: set[tuple[Reference, NodeEvent]] = set()
 
     def want(self, labels: Mapping[str, str] | None, status: GpuNodeStatus | None) -> None:
         """With no `labels` they stay as they are. With no `status` there should be no GpuNode."""
         self._wanted = labels, status
         self.wake()
 
-    def tell_pods(self, standing: Iterable[News]) -> None:
+    def tell_pods(self, standing: Iterable[NodeEvent]) -> None:
         """Record an Event on its pods, and not on the Node, once for as long as it stands."""
         current = {(pod, item) for item in standing for pod in self._pods(item)}
         self._pod_events_due |= current - self._pod_events
@@ -103,22 +103,22 @@ class Publisher:
         if _unordered(new) != _unordered(old):
             manifest = {**head, "metadata": {"name": self._name}, "status": new}
             await self._client.apply(manifest, subresource="status")
-        for item in news(self._announced or old, new):
+        for item in events_for_transition(self._announced or old, new):
             await self._announce(item, owner)
         self._announced = new
 
-    async def _announce(self, item: News, node: Reference) -> None:
+    async def _announce(self, item: NodeEvent, node: Reference) -> None:
         log.log(
             logging.WARNING if item.warning else logging.INFO, "%s: %s", item.reason, item.message
         )
         for subject in (node, *self._pods(item)):
             await self._record(subject, item)
 
-    def _pods(self, item: News) -> list[Reference]:
+    def _pods(self, item: NodeEvent) -> list[Reference]:
         pods = (pod.metadata for key in item.pods if (pod := self._cluster.pods.get(key)))
         return [Reference("v1", "Pod", each.name, each.uid, each.namespace) for each in pods]
 
-    async def _record(self, subject: Reference, item: News) -> None:
+    async def _record(self, subject: Reference, item: NodeEvent) -> None:
         await events.record(
             self._client,
             subject,

@@ -15,7 +15,7 @@ from gpuyard.diagnose.doctor.cluster import examine
 from gpuyard.diagnose.doctor.findings import Check
 from gpuyard.errors import UsageError, require_linux
 from gpuyard.kube.client import Client
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 _Examined = tuple[list[Check], dict[str, object]]
 _INDENT = 6
@@ -88,7 +88,7 @@ def _draw(checks: Sequence[Check]) -> Iterator[Text]:
         word, colour = mark if check.ok else ("FAIL", "bold red")
         yield Text.assemble((word.ljust(_INDENT), colour), check.name)
         for each in check.findings:
-            where = f"{some(each.where)}: " if each.where else ""
+            where = f"{join_truncated(each.where)}: " if each.where else ""
             yield from wrapped(where + each.message, _INDENT + 2, lead=f"{'-':>{_INDENT + 1}}")
             if each.next_step:
                 yield from wrapped(each.next_step, _INDENT + 2, "bold")

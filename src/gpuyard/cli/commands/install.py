@@ -20,7 +20,7 @@ from gpuyard.errors import UsageError
 from gpuyard.install import apply, history, manifests, preflight, rollout
 from gpuyard.install.options import MOST_CONTROLLERS, Injection, InstallOptions, Platform
 from gpuyard.kube.client import Client
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 # The fields of InstallOptions, by their names for --reset.
 _RESETTABLE = {
@@ -208,6 +208,7 @@ def _summary(outcome: rollout.Outcome) -> str:
     if not outcome.standing_back:
         return running
     return (
-        f"{running} It stands back on {some(outcome.standing_back)}, where another device plugin "
+        f"{running} It stands back on {join_truncated(outcome.standing_back)}, where another "
+        "device plugin "
         "serves the GPUs: see `gpuyard migrate --help`."
     )

@@ -13,7 +13,7 @@ from gpuyard.cli.render.output import confirm, console
 from gpuyard.install import node_cleanup, node_metadata, uninstall
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 
 @click.command("uninstall")
@@ -94,7 +94,7 @@ async def _remove(
         if forget:
             progress("Waiting for kubelet to forget the GPU resources")
             if kept := await node_cleanup.resources(client):
-                left.append(f"Kubelet still reports GPU resources on {some(kept)}.")
+                left.append(f"Kubelet still reports GPU resources on {join_truncated(kept)}.")
             return left
         ours = {node.name for node in plan.marked}
         found = await client.list(kinds.NODE, node_metadata.Node)
@@ -102,7 +102,8 @@ async def _remove(
             node.name for node in found if node.name in ours and node_cleanup.lingering(node)
         ]:
             left.append(
-                f"Kubelet goes on listing GPU resources on {some(kept)}, with none allocatable. "
+                f"Kubelet goes on listing GPU resources on {join_truncated(kept)}, with none "
+                "allocatable. "
                 "`gpuyard uninstall --forget-resources` waits until they can be removed."
             )
     return left
@@ -115,15 +116,23 @@ def _describe(plan: uninstall.Plan) -> Iterator[str]:
         yield f"  Namespace {names.NAMESPACE}, unless it holds something of yours"
     if plan.policies:
         saving = "`kubectl get gpupolicies -o yaml` saves them"
-        yield f"  Your GpuPolicies: {some(plan.policies)} ({saving})"
+        yield f"  Your GpuPolicies: {join_truncated(plan.policies)} ({saving})"
     if plan.pools:
-        yield f"  Your GpuPools: {some(plan.pools)} (`kubectl get gpupools -o yaml` saves them)"
+        yield (
+            f"  Your GpuPools: {join_truncated(plan.pools)} (`kubectl get gpupools -o yaml` saves "
+            "them)"
+        )
     if plan.marked:
-        yield f"  gpuyard's labels, annotations and files on {some([n.name for n in plan.marked])}"
+        yield (
+            "  gpuyard's labels, annotations and files on "
+            f"{join_truncated([n.name for n in plan.marked])}"
+        )
     if migrated := [node.name for node in plan.marked if node_metadata.migration_record(node)]:
-        yield f"The labels that `gpuyard migrate` changed are put back on {some(migrated)}."
+        yield (
+            f"The labels that `gpuyard migrate` changed are put back on {join_truncated(migrated)}."
+        )
     if down := [node.name for node in plan.marked if not node.up]:
-        yield f"Files cannot be removed from nodes that are not ready: {some(down)}."
+        yield f"Files cannot be removed from nodes that are not ready: {join_truncated(down)}."
     if plan.pools:
         yield (
             "The pools' groups and machines stay in the cloud, and go on costing money. gpuyard "
@@ -131,9 +140,10 @@ def _describe(plan: uninstall.Plan) -> Iterator[str]:
             "rid of them, run `gpuyard pool delete NAME` first."
         )
     if plan.dependents:
-        yield f"These pods lose their driver: {some(plan.dependents)}."
+        yield f"These pods lose their driver: {join_truncated(plan.dependents)}."
     if others := [pod for pod in plan.gpu_pods if pod not in plan.dependents]:
         yield (
-            f"These GPU pods keep running: {some(others)}. If gpuyard gave them their GPUs, they "
+            f"These GPU pods keep running: {join_truncated(others)}. If gpuyard gave them their "
+            "GPUs, they "
             "fail when their container or kubelet next restarts."
         )

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpuyard.api.mig import Profile, Wanted
+from gpuyard.api.mig import MigConfig, Profile
 from gpuyard.cli.render.bars import bar
 from gpuyard.model import geometry
 from gpuyard.model.hardware import Gpu
@@ -15,7 +15,7 @@ from gpuyard.sdk.plans import outlook
 
 
 def show_change(
-    out: Console, gpu: Gpu, wanted: Wanted | None, users: Mapping[str, list[int]]
+    out: Console, gpu: Gpu, wanted: MigConfig | None, users: Mapping[str, list[int]]
 ) -> None:
     found, then = outlook(gpu, wanted, users)
     _title(out, gpu)

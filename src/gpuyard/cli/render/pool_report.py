@@ -10,7 +10,7 @@ from gpuyard.clouds.provider import Group
 from gpuyard.kube.objects import GpuPool
 from gpuyard.model.quantity import CPU
 from gpuyard.operate.pools import Creation, Deletion, hindrances
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 from gpuyard.snapshot.pools import LEFT_TO_AUTOSCALER
 
 _INDENT = 10
@@ -63,11 +63,13 @@ def deletion(name: str, plan: Deletion) -> Iterator[Text]:
     for group in plan.groups:
         yield from _row("stays" if plan.adopted else "goes", _group(group))
     if plan.nodes:
-        yield from _row("nodes", some(plan.nodes))
+        yield from _row("nodes", join_truncated(plan.nodes))
     if plan.adopted:
         yield from _row("note", "Adopted machines keep running, and gpuyard stops scaling them.")
     elif plan.gpu_pods:
-        yield from _row("warning", f"These GPU pods are ended: {some(plan.gpu_pods)}.", "yellow")
+        yield from _row(
+            "warning", f"These GPU pods are ended: {join_truncated(plan.gpu_pods)}.", "yellow"
+        )
 
 
 def _group(group: Group) -> str:
@@ -105,7 +107,9 @@ def table(pools: Sequence[GpuPool], now: float) -> Iterator[Text]:
 
 def strays(found: Mapping[str, Sequence[str]]) -> Iterator[Text]:
     for pool, left in sorted(found.items()):
-        cause = f"The GpuPool {pool} is gone, so nothing will return its nodes: {some(left)}."
+        cause = (
+            f"The GpuPool {pool} is gone, so nothing will return its nodes: {join_truncated(left)}."
+        )
         remedy = f"Run `gpuyard pool create {pool}` again, or `gpuyard pool delete {pool}`."
         yield from wrapped(f"{cause} {remedy}", style="yellow")
 

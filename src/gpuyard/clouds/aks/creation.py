@@ -12,7 +12,7 @@ from gpuyard.clouds.aks import settings, sizes
 from gpuyard.clouds.aks.agentpool import AgentPool, Properties, Reading
 from gpuyard.clouds.aks.arm import Arm
 from gpuyard.clouds.aks.identity import Identity
-from gpuyard.clouds.provider import Blueprint, Cause, CloudError, Step
+from gpuyard.clouds.provider import Cause, CloudError, CreatePlan, Step
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -21,7 +21,7 @@ from gpuyard.kube.objects import MetadataOnly
 
 async def plan(
     name: str, spec: PoolSpec, arm: Arm, client: Client, pools: Mapping[str, AgentPool]
-) -> Blueprint:
+) -> CreatePlan:
     settings.check(spec, arm.place)
     cluster = await arm.read_cluster()
     await _check_context(client, cluster)
@@ -42,7 +42,7 @@ async def plan(
     notes = await _check_quota(arm, spec, size, present, spot=spot) + _notes(size, everything)
     subnets = [each[key] for each in everything for key in settings.SUBNETS if key in each]
     access, more = await Identity(arm, client).plan_create(cluster, subnets)
-    return Blueprint(
+    return CreatePlan(
         spec=spec,
         shape=size.shape(min(max_pods(each, cluster) for each in everything)),
         groups=tuple(settings.group(each, seen, size.region, spec) for each, seen in found.items()),

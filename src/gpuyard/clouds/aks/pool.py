@@ -10,7 +10,7 @@ from gpuyard.clouds.aks.agentpool import AgentPool, Reading
 from gpuyard.clouds.aks.arm import Arm, Missing, busy
 from gpuyard.clouds.aks.identity import Identity
 from gpuyard.clouds.limits import spread
-from gpuyard.clouds.provider import Blueprint, Cause, CloudError, Group, Step
+from gpuyard.clouds.provider import Cause, CloudError, CreatePlan, Group, Step
 from gpuyard.errors import UsageError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -34,7 +34,7 @@ class Pool:
         self._shrunk: set[str] = set()
         self.poll_seconds = self._arm.poll_seconds
 
-    async def plan_create(self) -> Blueprint:
+    async def plan_create(self) -> CreatePlan:
         return await creation.plan(self._name, self._spec, self._arm, self._client, self._pools)
 
     async def plan_delete(self) -> Sequence[Step]:

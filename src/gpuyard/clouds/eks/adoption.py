@@ -5,19 +5,21 @@ from functools import partial
 
 from gpuyard.clouds.eks import nodegroups, protection, sizing, tags
 from gpuyard.clouds.eks.aws import call
-from gpuyard.clouds.eks.fleet import Fleet
+from gpuyard.clouds.eks.fleet import EksNodeGroups
 from gpuyard.clouds.eks.nodegroups import NodeGroup
-from gpuyard.clouds.provider import Blueprint, Group, Step
+from gpuyard.clouds.provider import CreatePlan, Group, Step
 from gpuyard.errors import GpuyardError
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 
-def plan_adoption(fleet: Fleet, existing: Sequence[NodeGroup], views: Sequence[Group]) -> Blueprint:
+def plan_adoption(
+    fleet: EksNodeGroups, existing: Sequence[NodeGroup], views: Sequence[Group]
+) -> CreatePlan:
     shape = fleet.machine.shape
     if absent := sorted(set(fleet.spec.adopt) - {each.name for each in existing}):
         raise GpuyardError(
-            f"The cluster {fleet.cluster} has no managed node group {some(absent)}.",
-            f"It has: {some(nodegroups.listed(fleet.aws, fleet.cluster)) or 'none'}.",
+            f"The cluster {fleet.cluster} has no managed node group {join_truncated(absent)}.",
+            f"It has: {join_truncated(nodegroups.listed(fleet.aws, fleet.cluster)) or 'none'}.",
         )
 
     def mark(arn: str) -> None:
@@ -36,12 +38,12 @@ def plan_adoption(fleet: Fleet, existing: Sequence[NodeGroup], views: Sequence[G
             )
         if group.eks.get("amiType", "").startswith("BOTTLEROCKET"):
             notes.append(f"{group.name} runs Bottlerocket's device plugin. Turn that off.")
-    return Blueprint(
+    return CreatePlan(
         spec=fleet.spec, shape=shape, groups=tuple(views), steps=tuple(steps), notes=tuple(notes)
     )
 
 
-def _check(fleet: Fleet, group: NodeGroup, view: Group) -> None:
+def _check(fleet: EksNodeGroups, group: NodeGroup, view: Group) -> None:
     it, types = f"The node group {group.name}", group.eks.get("instanceTypes") or []
     if (pool := nodegroups.pool_of(group.eks)) not in ("", fleet.pool):
         raise GpuyardError(f"{it} belongs to the pool {pool}.", "Choose another group.")
@@ -54,7 +56,7 @@ def _check(fleet: Fleet, group: NodeGroup, view: Group) -> None:
         types = [version["LaunchTemplateData"].get("InstanceType", "t3.medium")]
     if fleet.spec.instance_type not in types[:1]:
         raise GpuyardError(
-            f"{it} has {some(types)}, and not {fleet.spec.instance_type} first.",
+            f"{it} has {join_truncated(types)}, and not {fleet.spec.instance_type} first.",
             "Give --type the group's own.",
         )
     if view.owner and fleet.spec.scaler == "gpuyard":
@@ -64,7 +66,7 @@ def _check(fleet: Fleet, group: NodeGroup, view: Group) -> None:
         )
 
 
-def plan_release(fleet: Fleet, groups: Sequence[NodeGroup]) -> list[Step]:
+def plan_release(fleet: EksNodeGroups, groups: Sequence[NodeGroup]) -> list[Step]:
     def release(name: str) -> None:
         if not (group := fleet.find(name)):
             return

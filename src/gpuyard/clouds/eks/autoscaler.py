@@ -10,32 +10,32 @@ from gpuyard.clouds.eks import roles, tags
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import Meta, Slim
+from gpuyard.kube.objects import KubeStruct, Meta
 
 # It takes a node with this label for unready until that has a whole nvidia.com/gpu.
 GPU_LABEL = "k8s.amazonaws.com/accelerator"
 
 
-class _Container(Slim, frozen=True):
+class _Container(KubeStruct, frozen=True):
     image: str = ""
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
 
 
-class _PodSpec(Slim, frozen=True):
+class _PodSpec(KubeStruct, frozen=True):
     containers: tuple[_Container, ...] = ()
 
 
-class _Template(Slim, frozen=True):
+class _Template(KubeStruct, frozen=True):
     spec: _PodSpec
 
 
-class _Spec(Slim, frozen=True):
+class _Spec(KubeStruct, frozen=True):
     template: _Template
     replicas: int = 1
 
 
-class _Deployment(Slim, frozen=True):
+class _Deployment(KubeStruct, frozen=True):
     metadata: Meta
     spec: _Spec
 

@@ -13,17 +13,17 @@ from gpuyard.clouds.eks.adoption import plan_adoption
 from gpuyard.clouds.eks.autoscaler import Autoscaler
 from gpuyard.clouds.eks.aws import call, until
 from gpuyard.clouds.eks.cluster import Address
-from gpuyard.clouds.eks.fleet import Fleet
+from gpuyard.clouds.eks.fleet import EksNodeGroups
 from gpuyard.clouds.eks.new_groups import plan_groups
 from gpuyard.clouds.eks.nodegroups import NodeGroup
-from gpuyard.clouds.provider import Blueprint, Group, Step
+from gpuyard.clouds.provider import CreatePlan, Group, Step
 from gpuyard.kube.client import Client
 
 if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef
 
 
-async def plan(fleet: Fleet, client: Client) -> Blueprint:
+async def plan(fleet: EksNodeGroups, client: Client) -> CreatePlan:
     described = await cluster.behind(client, fleet.aws, fleet.cluster)
     address = Address.of(described)
     made = await call(_groups, fleet, described, await autoscaler.running(client))
@@ -42,8 +42,8 @@ async def plan(fleet: Fleet, client: Client) -> Blueprint:
 
 
 def _groups(
-    fleet: Fleet, described: "ClusterTypeDef", autoscalers: Sequence[Autoscaler]
-) -> Blueprint:
+    fleet: EksNodeGroups, described: "ClusterTypeDef", autoscalers: Sequence[Autoscaler]
+) -> CreatePlan:
     existing = fleet.read()
     plan_them = plan_adoption if fleet.spec.adopt else partial(plan_groups, described=described)
     made = plan_them(fleet, existing, [_view(fleet, each, autoscalers) for each in existing])
@@ -63,7 +63,7 @@ def _groups(
     return replace(made, steps=tuple(steps))
 
 
-def _view(fleet: Fleet, group: NodeGroup, autoscalers: Sequence[Autoscaler]) -> Group:
+def _view(fleet: EksNodeGroups, group: NodeGroup, autoscalers: Sequence[Autoscaler]) -> Group:
     """As it will be without its discovery tags, if they are ours to take off."""
     lent = group.scaling_tags.get(tags.SCALER) == "cluster-autoscaler"
     if group.scaling and fleet.is_exposed(group) and (lent or not fleet.spec.adopt):
@@ -74,14 +74,14 @@ def _view(fleet: Fleet, group: NodeGroup, autoscalers: Sequence[Autoscaler]) -> 
     return fleet.view(group, autoscalers)
 
 
-def _marks(fleet: Fleet) -> tags.Changes:
+def _marks(fleet: EksNodeGroups) -> tags.Changes:
     marks: tags.Changes = {names.POOL_LABEL: fleet.pool, tags.SCALER: fleet.spec.scaler}
     if fleet.spec.scaler == "gpuyard":
         marks |= dict.fromkeys(tags.discovery(fleet.cluster))
     return marks
 
 
-def _hand_over(fleet: Fleet) -> bool:
+def _hand_over(fleet: EksNodeGroups) -> bool:
     fleet.advertise({})
     for group in fleet.read():
         nodegroups.retag(fleet.aws, group, _marks(fleet))

@@ -4,19 +4,19 @@ from gpuyard.clouds.eks import cluster, nodegroups, protection, template
 from gpuyard.clouds.eks.adoption import plan_release
 from gpuyard.clouds.eks.aws import call
 from gpuyard.clouds.eks.cluster import Address
-from gpuyard.clouds.eks.fleet import Fleet
+from gpuyard.clouds.eks.fleet import EksNodeGroups
 from gpuyard.clouds.eks.identity import Identity
 from gpuyard.clouds.eks.new_groups import node_role
 from gpuyard.clouds.provider import Step
 from gpuyard.kube.client import Client
 
 
-async def plan(fleet: Fleet, client: Client) -> list[Step]:
+async def plan(fleet: EksNodeGroups, client: Client) -> list[Step]:
     address = Address.of(await cluster.behind(client, fleet.aws, fleet.cluster))
     return await call(_steps, fleet, address, Identity(fleet.aws, address, client))
 
 
-def _steps(fleet: Fleet, address: Address, controller: Identity) -> list[Step]:
+def _steps(fleet: EksNodeGroups, address: Address, controller: Identity) -> list[Step]:
     aws, groups = fleet.aws, fleet.read()
     steps = plan_release(fleet, groups)
     doomed = [] if fleet.spec.adopt else [each.name for each in groups]

@@ -21,7 +21,7 @@ _EFFECTS = {theirs: ours for ours, theirs in nodegroups.EFFECTS.items()}
 STARTUP = Taint(names.STARTUP_TAINT)
 
 
-class Fleet:
+class EksNodeGroups:
     def __init__(self, pool: str, spec: PoolSpec) -> None:
         if not spec.eks:
             raise UsageError(f"The pool {pool} names no EKS cluster.", "Pass --cluster.")
@@ -30,7 +30,7 @@ class Fleet:
         self.aws = Aws(spec.eks.region)
         self._describe = cache(partial(instances.with_gpus, self.aws))
 
-    def with_spec(self, spec: PoolSpec) -> "Fleet":
+    def with_spec(self, spec: PoolSpec) -> "EksNodeGroups":
         other = copy(self)
         other.spec = spec
         return other

@@ -10,12 +10,12 @@ from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.eks import instances, nodegroups, roles, template
 from gpuyard.clouds.eks.cluster import Address
-from gpuyard.clouds.eks.fleet import STARTUP, Fleet
+from gpuyard.clouds.eks.fleet import STARTUP, EksNodeGroups
 from gpuyard.clouds.eks.nodegroups import NodeGroup
-from gpuyard.clouds.provider import Blueprint, Group, Step
+from gpuyard.clouds.provider import CreatePlan, Group, Step
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.model.pods import Taint
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef
@@ -28,8 +28,11 @@ def node_role(cluster: Address, pool: str) -> roles.Role:
 
 
 def plan_groups(
-    fleet: Fleet, existing: Sequence[NodeGroup], views: Sequence[Group], described: "ClusterTypeDef"
-) -> Blueprint:
+    fleet: EksNodeGroups,
+    existing: Sequence[NodeGroup],
+    views: Sequence[Group],
+    described: "ClusterTypeDef",
+) -> CreatePlan:
     spec, machine = fleet.spec, fleet.machine
     _check_labels(spec)
     subnets, notes = _subnets(fleet, described)
@@ -55,10 +58,10 @@ def plan_groups(
     ours = {each.name for each in existing}
     if taken := sorted((missing.keys() - ours) & set(nodegroups.listed(fleet.aws, fleet.cluster))):
         raise GpuyardError(
-            f"The node group {some(taken)} exists, and is not this pool's.",
+            f"The node group {join_truncated(taken)} exists, and is not this pool's.",
             "Choose another name for the pool, or pass --adopt.",
         )
-    return Blueprint(
+    return CreatePlan(
         spec=replace(spec, zones=tuple(subnets), disk_gib=spec.disk_gib or template.DISK_GIB),
         shape=machine.shape,
         groups=tuple(groups),
@@ -92,27 +95,32 @@ def _check_fits(spec: PoolSpec, group: NodeGroup, view: Group, node: Group) -> N
             )
 
 
-def _subnets(fleet: Fleet, described: "ClusterTypeDef") -> tuple[dict[str, list[str]], list[str]]:
+def _subnets(
+    fleet: EksNodeGroups, described: "ClusterTypeDef"
+) -> tuple[dict[str, list[str]], list[str]]:
     """By zone, in the order in which to try them, and notes on the zones that are left out."""
     vpc, kind = described["resourcesVpcConfig"], fleet.spec.instance_type
     ids = fleet.eks.subnets or vpc["subnetIds"]
     pages = fleet.aws.ec2.get_paginator("describe_subnets").paginate(SubnetIds=ids)
     subnets = [each for page in pages for each in page["Subnets"]]
     if stray := [each["SubnetId"] for each in subnets if each["VpcId"] != vpc["vpcId"]]:
-        raise GpuyardError(f"{some(stray)} is not in the cluster's VPC.", "Check --subnet.")
+        raise GpuyardError(
+            f"{join_truncated(stray)} is not in the cluster's VPC.", "Check --subnet."
+        )
     reached = sorted({each["AvailabilityZone"] for each in subnets})
     offered = instances.zones(fleet.aws, kind)
     asked = fleet.spec.zones or reached
     if unreached := [zone for zone in asked if zone not in reached]:
         raise GpuyardError(
-            f"No subnet is in {some(unreached)}. There are some in {some(reached)}.",
+            f"No subnet is in {join_truncated(unreached)}. There are some in "
+            f"{join_truncated(reached)}.",
             "Check --zone, or pass --subnet.",
         )
     lacking = [zone for zone in asked if zone not in offered]
     if lacking and (fleet.spec.zones or lacking == asked):
         raise GpuyardError(
-            f"{kind} is not offered in {some(lacking)}.",
-            f"Use a --zone or a --subnet in {some(sorted(offered)) or 'another region'}.",
+            f"{kind} is not offered in {join_truncated(lacking)}.",
+            f"Use a --zone or a --subnet in {join_truncated(sorted(offered)) or 'another region'}.",
         )
     chosen = {}
     for zone in (each for each in asked if each in offered):
@@ -120,11 +128,11 @@ def _subnets(fleet: Fleet, described: "ClusterTypeDef") -> tuple[dict[str, list[
         private = [each for each in there if not each["MapPublicIpOnLaunch"]]
         best = there if fleet.eks.subnets else private or there
         chosen[zone] = sorted(each["SubnetId"] for each in best)
-    return chosen, [f"{kind} is not offered in {some(lacking)}."] if lacking else []
+    return chosen, [f"{kind} is not offered in {join_truncated(lacking)}."] if lacking else []
 
 
 def _steps(
-    fleet: Fleet, described: "ClusterTypeDef", node: Group, missing: dict[str, list[str]]
+    fleet: EksNodeGroups, described: "ClusterTypeDef", node: Group, missing: dict[str, list[str]]
 ) -> list[Step]:
     aws, spec, eks, cluster = fleet.aws, fleet.spec, fleet.eks, Address.of(described)
     role = node_role(cluster, fleet.pool)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.clouds.eks import autoscaler, creation, deletion
 from gpuyard.clouds.eks.aws import call
-from gpuyard.clouds.eks.fleet import Fleet
-from gpuyard.clouds.provider import Blueprint, Group, Step
+from gpuyard.clouds.eks.fleet import EksNodeGroups
+from gpuyard.clouds.provider import CreatePlan, Group, Step
 from gpuyard.kube.client import Client
 
 _AUTOSCALER_SECONDS = 60
@@ -17,12 +17,12 @@ class Pool:
     poll_seconds = 5.0
 
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
-        self._fleet = Fleet(name, spec)
+        self._fleet = EksNodeGroups(name, spec)
         self._client = client
         self._autoscalers: list[autoscaler.Autoscaler] = []
         self._look_again = 0.0
 
-    async def plan_create(self) -> Blueprint:
+    async def plan_create(self) -> CreatePlan:
         return await creation.plan(self._fleet, self._client)
 
     async def plan_delete(self) -> Sequence[Step]:

@@ -8,7 +8,7 @@ from gpuyard.clouds.openshift import api, autoscaler, creation, deletion, sizing
 from gpuyard.clouds.openshift.groups import group_of, is_unfilled
 from gpuyard.clouds.openshift.instances import shape_of
 from gpuyard.clouds.openshift.objects import MachineAutoscaler, MachineSet
-from gpuyard.clouds.provider import Blueprint, Group, Step
+from gpuyard.clouds.provider import CreatePlan, Group, Step
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 
@@ -23,7 +23,7 @@ class Pool:
         self._spec = spec
         self._client = client
 
-    async def plan_create(self) -> Blueprint:
+    async def plan_create(self) -> CreatePlan:
         with api.cloud_errors():
             return await creation.plan(self._client, self._name, self._spec)
 

@@ -13,11 +13,11 @@ from gpuyard.clouds.openshift import api, autoscaler, clone, rbac, sizing
 from gpuyard.clouds.openshift.groups import group_of
 from gpuyard.clouds.openshift.instances import shape_of
 from gpuyard.clouds.openshift.objects import NAMESPACE, MachineAutoscaler, MachineSet
-from gpuyard.clouds.provider import Blueprint, Step
+from gpuyard.clouds.provider import CreatePlan, Step
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 _LIST_SETS = f"oc -n {NAMESPACE} get machinesets.machine.openshift.io"
 _UNCHECKED = (
@@ -31,7 +31,7 @@ _ONE_RESOURCE = (
 )
 
 
-async def plan(client: Client, pool: str, spec: PoolSpec) -> Blueprint:
+async def plan(client: Client, pool: str, spec: PoolSpec) -> CreatePlan:
     shape = shape_of(spec.instance_type)
     existing = {it.name: it for it in await api.every(client, kinds.MACHINE_SET, MachineSet)}
     autoscalers = await api.every(client, kinds.MACHINE_AUTOSCALER, MachineAutoscaler)
@@ -60,7 +60,7 @@ async def plan(client: Client, pool: str, spec: PoolSpec) -> Blueprint:
         group_of(each, await api.machines_of(client, each) if each.metadata.uid else ())
         for each in sets
     ]
-    return Blueprint(
+    return CreatePlan(
         spec=spec,
         shape=shape,
         groups=tuple(groups),
@@ -81,14 +81,15 @@ def _make(
         )
     if lacking := [zone for zone in spec.zones if zone not in sources]:
         raise GpuyardError(
-            f"There is no workers' MachineSet to clone in the zone {some(lacking)}.",
+            f"There is no workers' MachineSet to clone in the zone {join_truncated(lacking)}.",
             f"Choose --zone from {', '.join(sources)}.",
         )
     sets = {each.zone: each for each in existing.values() if each.made_for == pool}
     for each in sets.values():
         if differing := clone.differences(each, spec):
             raise GpuyardError(
-                f"The MachineSet {each.name} was made earlier, and differs in: {some(differing)}.",
+                f"The MachineSet {each.name} was made earlier, and differs in: "
+                f"{join_truncated(differing)}.",
                 f"Give the same options, or run `gpuyard pool delete {pool}` first.",
             )
     zones, steps = list(dict.fromkeys(spec.zones or sources)), []

@@ -12,7 +12,7 @@ from gpuyard.clouds.provider import Cause, CloudError, Step
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 _DRAIN_MINUTES = 20
 
@@ -64,7 +64,8 @@ async def _wait(client: Client, pool: str) -> None:
             if time.monotonic() > deadline:
                 raise CloudError(
                     Cause.BUSY,
-                    f"After {_DRAIN_MINUTES} minutes these Machines remain: {some(left)}.",
+                    f"After {_DRAIN_MINUTES} minutes these Machines remain: "
+                    f"{join_truncated(left)}.",
                     "A disruption budget may hold up their drain. "
                     f"See: oc -n {NAMESPACE} describe machines.machine.openshift.io {left[0]}",
                 )

@@ -6,7 +6,7 @@ from msgspec import field
 
 from gpuyard.api import names
 from gpuyard.kube import kinds
-from gpuyard.kube.objects import Meta, Reference, Slim, Taint
+from gpuyard.kube.objects import KubeStruct, Meta, Reference, Taint
 
 NAMESPACE = "openshift-machine-api"
 
@@ -18,34 +18,34 @@ _OLD_DELETE_ANNOTATION = "machine.openshift.io/cluster-api-delete-machine"
 OUR_MARK = "gpuyard"
 
 
-class Condition(Slim, frozen=True):
+class Condition(KubeStruct, frozen=True):
     type: str = ""
     status: str = ""
     message: str = ""
 
 
-class ProviderSpec(Slim, frozen=True):
+class ProviderSpec(KubeStruct, frozen=True):
     value: dict[str, Any] = field(default_factory=dict)
 
 
-class MachineSpec(Slim, frozen=True):
+class MachineSpec(KubeStruct, frozen=True):
     metadata: Meta = Meta()  # The Node's.
     taints: tuple[Taint, ...] = ()
     provider_spec: ProviderSpec = ProviderSpec()
     provider_id: str = field(default="", name="providerID")
 
 
-class ProviderStatus(Slim, frozen=True):
+class ProviderStatus(KubeStruct, frozen=True):
     conditions: tuple[Condition, ...] = ()
 
 
-class MachineStatus(Slim, frozen=True):
+class MachineStatus(KubeStruct, frozen=True):
     phase: str = ""
     error_message: str = ""
     provider_status: ProviderStatus = ProviderStatus()
 
 
-class Machine(Slim, frozen=True):
+class Machine(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: MachineSpec = MachineSpec()
     status: MachineStatus = MachineStatus()
@@ -61,27 +61,27 @@ class Machine(Slim, frozen=True):
         return said.get(_OLD_DELETE_ANNOTATION) or said.get(DELETE_ANNOTATION, "")
 
 
-class Template(Slim, frozen=True):
+class Template(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: MachineSpec = MachineSpec()
 
 
-class Selector(Slim, frozen=True):
+class Selector(KubeStruct, frozen=True):
     match_labels: dict[str, str] = field(default_factory=dict)
 
 
-class SetSpec(Slim, frozen=True):
+class SetSpec(KubeStruct, frozen=True):
     replicas: int = 0
     delete_policy: str = ""
     selector: Selector = Selector()
     template: Template = Template()
 
 
-class SetStatus(Slim, frozen=True):
+class SetStatus(KubeStruct, frozen=True):
     authoritative_api: str = field(default="", name="authoritativeAPI")
 
 
-class MachineSet(Slim, frozen=True):
+class MachineSet(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: SetSpec = SetSpec()
     status: SetStatus = SetStatus()
@@ -119,13 +119,13 @@ class MachineSet(Slim, frozen=True):
         return self.status.authoritative_api not in ("", "MachineAPI")
 
 
-class AutoscalerSpec(Slim, frozen=True):
+class AutoscalerSpec(KubeStruct, frozen=True):
     min_replicas: int = 0
     max_replicas: int = 0
     scale_target_ref: Reference = Reference()
 
 
-class MachineAutoscaler(Slim, frozen=True):
+class MachineAutoscaler(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: AutoscalerSpec = AutoscalerSpec()
 

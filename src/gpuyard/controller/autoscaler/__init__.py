@@ -2,26 +2,28 @@
 
 import asyncio
 
-from gpuyard.controller.autoscaler.controller import Keeper
-from gpuyard.controller.autoscaler.initialization import Arrivals
-from gpuyard.controller.autoscaler.scale_down import Departures
-from gpuyard.controller.autoscaler.scale_up import Buyer
-from gpuyard.controller.mig.ondemand import Slices
-from gpuyard.controller.node.missing_agents import Agents
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.autoscaler.controller import GpuPoolController
+from gpuyard.controller.autoscaler.initialization import NodeInitialization
+from gpuyard.controller.autoscaler.scale_down import ScaleDown
+from gpuyard.controller.autoscaler.scale_up import ScaleUp
+from gpuyard.controller.mig.ondemand import OnDemandMigController
+from gpuyard.controller.node.missing_agents import MissingAgentController
+from gpuyard.controller.state.informers import Informers
 
 
-class Pools:
+class Autoscaler:
     """Plans from the same pods and nodes as `slices`, so nothing is both cut and bought."""
 
-    def __init__(self, cluster: Cluster, slices: Slices, agents: Agents) -> None:
-        keeper = Keeper(cluster)
-        buyer = Buyer(cluster, slices, keeper, agents)
+    def __init__(
+        self, cluster: Informers, slices: OnDemandMigController, agents: MissingAgentController
+    ) -> None:
+        keeper = GpuPoolController(cluster)
+        buyer = ScaleUp(cluster, slices, keeper, agents)
         self._loops = (
             keeper.loop,
             buyer.loop,
-            Arrivals(cluster, keeper).loop,
-            Departures(cluster, keeper, buyer).loop,
+            NodeInitialization(cluster, keeper).loop,
+            ScaleDown(cluster, keeper, buyer).loop,
         )
 
     async def run(self) -> None:

@@ -12,8 +12,8 @@ from gpuyard.api.meta import Condition, condition
 from gpuyard.api.pool import READY, PoolSpec, Shape
 from gpuyard.clouds import provider_of
 from gpuyard.clouds.provider import Cause, CloudError, Failure, Provider
-from gpuyard.controller.autoscaler.state import Ledger, Member
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.autoscaler.state import PoolMachine, PoolState
+from gpuyard.controller.state.informers import Informers
 from gpuyard.errors import GpuyardError
 from gpuyard.runtime.workqueue import back_off
 
@@ -28,10 +28,10 @@ _DISK_GIB, _DISK_SHARE = 100, 0.75
 _KARPENTER_LABEL = "karpenter.sh/nodepool"
 
 
-class Account:
+class CloudSync:
     """Calls are made one at a time, so that no read is older than a write that came before it."""
 
-    def __init__(self, cluster: Cluster, ledger: Ledger) -> None:
+    def __init__(self, cluster: Informers, ledger: PoolState) -> None:
         self.ledger = ledger
         self._cluster = cluster
         self._lock = asyncio.Lock()
@@ -104,7 +104,7 @@ class Account:
                 async with self._lock:
                     await (await self._provider()).cancel(group.name)
 
-    async def remove(self, member: Member, is_unused: Callable[[], Awaitable[bool]]) -> bool:
+    async def remove(self, member: PoolMachine, is_unused: Callable[[], Awaitable[bool]]) -> bool:
         """Whether it was deleted. `is_unused` is asked last of all, after any wait for a turn."""
         async with self._lock:
             if not await is_unused():

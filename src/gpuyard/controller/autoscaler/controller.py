@@ -11,35 +11,35 @@ from msgspec.structs import replace
 
 from gpuyard.api.meta import Condition, condition, stamped, timestamp
 from gpuyard.api.pool import CAN_GROW, READY
-from gpuyard.controller.autoscaler.cloud import Account
-from gpuyard.controller.autoscaler.state import Ledger, Member
-from gpuyard.controller.autoscaler.unregistered import Missing
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.autoscaler.cloud import CloudSync
+from gpuyard.controller.autoscaler.state import PoolMachine, PoolState
+from gpuyard.controller.autoscaler.unregistered import UnregisteredMachines
+from gpuyard.controller.state.informers import Informers
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, Node
 from gpuyard.planner.scaleup.plan import POOL_FULL
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.runtime.workqueue import WorkQueue
 from gpuyard.snapshot import pools
 
 
-class Keeper:
+class GpuPoolController:
     """`listeners` get a pool's name whenever its books may have changed."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.loop = Loop("pools", self._reconcile, workers=16)
-        self.accounts: dict[str, Account] = {}
+    def __init__(self, cluster: Informers) -> None:
+        self.loop = WorkQueue("pools", self._reconcile, workers=16)
+        self.accounts: dict[str, CloudSync] = {}
         self.listeners: list[Callable[[str], None]] = []
         self._cluster = cluster
         self._node_names: dict[str, str] = {}
         self._provider_ids: dict[str, str] = {}
-        self._missing = Missing(cluster, self.accounts)
+        self._missing = UnregisteredMachines(cluster, self.accounts)
         cluster.subscribe(kinds.NODE, self._node_changed)
         cluster.subscribe(kinds.GPU_POOL, self._pool_changed)
         cluster.subscribe(kinds.GPU_POLICY, self._policy_changed)
 
-    def membership(self, node: Node) -> tuple[Account, Member] | None:
+    def membership(self, node: Node) -> tuple[CloudSync, PoolMachine] | None:
         """Of a node whose machine is up, in the first pool by name that has it."""
         if provider_id := node.spec.provider_id.lower():
             for _, account in sorted(self.accounts.items()):
@@ -65,7 +65,7 @@ class Keeper:
         if pool and account and pool.metadata.uid == account.ledger.pool.metadata.uid:
             account.ledger.follow(pool)
         elif pool:
-            self.accounts[name] = Account(self._cluster, Ledger(pool, self._node_of))
+            self.accounts[name] = CloudSync(self._cluster, PoolState(pool, self._node_of))
             self.accounts[name].ledger.follow(pool)
         else:
             self.accounts.pop(name, None)
@@ -93,7 +93,7 @@ class Keeper:
         for listener in self.listeners:
             listener(name)
 
-    async def _deal(self, account: Account) -> None:
+    async def _deal(self, account: CloudSync) -> None:
         """A step that keeps failing holds up no other, since that may be its remedy."""
         ledger = account.ledger
         if ledger.scales:
@@ -113,10 +113,10 @@ class Keeper:
         policies, offers = self._cluster.read_policies(), {}
         for group in pool.status.groups:
             with suppress(GpuyardError):
-                offers[group.name] = pools.prospect_of(pool, group, policies, ()).offer
+                offers[group.name] = pools.template_node_of(pool, group, policies, ()).offer
         return offers
 
-    async def _report(self, ledger: Ledger) -> None:
+    async def _report(self, ledger: PoolState) -> None:
         now = time.time()
         pool, old = ledger.view(now), ledger.pool.status
         conditions = (*pool.status.conditions, self._growth(pool, now))
@@ -135,7 +135,7 @@ class Keeper:
                 await self._cluster.record(pool, each.reason, each.message, warning=True)
 
     def _growth(self, pool: GpuPool, now: float) -> Condition:
-        found = pools.sources([pool], self._cluster.read_policies(), (), now)
+        found = pools.scale_up_options([pool], self._cluster.read_policies(), (), now)
         closed = list(dict.fromkeys(source.closed for source in found if source.closed))
         message = " ".join(each.message for each in closed)
         if all(source.closed for source in found):

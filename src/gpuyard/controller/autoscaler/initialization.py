@@ -7,24 +7,24 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.meta import timestamp
 from gpuyard.controller.autoscaler import nodes
-from gpuyard.controller.autoscaler.controller import Keeper
-from gpuyard.controller.autoscaler.state import Ledger, Member
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.autoscaler.controller import GpuPoolController
+from gpuyard.controller.autoscaler.state import PoolMachine, PoolState
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import GpuNode, Node
-from gpuyard.kube.taints import taint_of, tainting
+from gpuyard.kube.taints import taint_of, taint_patch
 from gpuyard.model import future
 from gpuyard.model.pods import is_device
 from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.runtime.workqueue import WorkQueue
 
 
-class Arrivals:
+class NodeInitialization:
     """The start-up taint is lifted whoever scales the node, and also when its GpuPool is gone."""
 
-    def __init__(self, cluster: Cluster, keeper: Keeper) -> None:
-        self.loop = Loop("arrivals", self._reconcile)
+    def __init__(self, cluster: Informers, keeper: GpuPoolController) -> None:
+        self.loop = WorkQueue("arrivals", self._reconcile)
         self._cluster = cluster
         self._keeper = keeper
         cluster.subscribe_by_node(self.loop.add, kinds.NODE, kinds.GPU_NODE)
@@ -52,7 +52,7 @@ class Arrivals:
         if found and gpu_node:
             _measure(found[0].ledger, node, gpu_node, again=new)
         if new:
-            patch = tainting(node, names.STARTUP_TAINT, None)
+            patch = taint_patch(node, names.STARTUP_TAINT, None)
             patch["metadata"]["annotations"] = {names.ARRIVED_ANNOTATION: timestamp()}
             await self._cluster.client.patch(kinds.NODE, name, patch)
         if new and found:
@@ -60,7 +60,7 @@ class Arrivals:
             self._keeper.loop.add(found[0].ledger.pool.metadata.name)
         return None
 
-    async def _await(self, ledger: Ledger, member: Member, why: str) -> float | None:
+    async def _await(self, ledger: PoolState, member: PoolMachine, why: str) -> float | None:
         assert member.node
         hopeless = nodes.has_bad_image(self._cluster.gpu_nodes.get(member.node.metadata.name))
         left = ledger.deadline_of(member) - time.time()
@@ -70,7 +70,7 @@ class Arrivals:
         return left if left > 0 else None
 
 
-def _measure(ledger: Ledger, node: Node, gpu_node: GpuNode, *, again: bool) -> None:
+def _measure(ledger: PoolState, node: Node, gpu_node: GpuNode, *, again: bool) -> None:
     """A real node knows better than the cloud's catalogue and our estimate."""
     old, cards = ledger.status.shape, hardware_of(gpu_node.status).cards
     # An invalid report must not become the shape of all the pool's future nodes.

@@ -80,7 +80,7 @@ def _ready(gpu_node: GpuNode) -> Condition | None:
     return find(gpu_node.status.conditions, gpunode.READY)
 
 
-def work_among(pods: Iterable[Pod]) -> list[Pod]:
+def blocking_pods(pods: Iterable[Pod]) -> list[Pod]:
     """Those that are what the node is there for."""
     return [
         pod
@@ -89,7 +89,7 @@ def work_among(pods: Iterable[Pod]) -> list[Pod]:
     ]
 
 
-def lodgers_among(pods: Iterable[Pod]) -> list[Pod]:
+def evictable_pods(pods: Iterable[Pod]) -> list[Pod]:
     """System pods that happen to run there, and that their owner will make again elsewhere."""
     return [pod for pod in pods if pod.counts and _is_system(pod) and not _goes_with_node(pod)]
 
@@ -105,7 +105,9 @@ def _is_system(pod: Pod) -> bool:
     return replaced and bool(_SYSTEM_NAMESPACE.fullmatch(meta.namespace))
 
 
-def pinned(node: Node, gpu_node: GpuNode | None, pods: Iterable[Pod], now: float) -> str:
+def do_not_disrupt_reason(
+    node: Node, gpu_node: GpuNode | None, pods: Iterable[Pod], now: float
+) -> str:
     """Who has asked for it to stay, if anybody has."""
     marks = node.metadata.annotations
     if shield := next((key for key in SHIELDS if marks.get(key) == "true"), None):

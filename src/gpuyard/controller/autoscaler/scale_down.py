@@ -11,31 +11,31 @@ from gpuyard.api import names
 from gpuyard.api.meta import timestamp
 from gpuyard.api.pool import seconds
 from gpuyard.controller.autoscaler import nodes
-from gpuyard.controller.autoscaler.cloud import Account
-from gpuyard.controller.autoscaler.controller import Keeper
-from gpuyard.controller.autoscaler.scale_up import Buyer
-from gpuyard.controller.autoscaler.state import Ledger, Member
+from gpuyard.controller.autoscaler.cloud import CloudSync
+from gpuyard.controller.autoscaler.controller import GpuPoolController
+from gpuyard.controller.autoscaler.scale_up import ScaleUp
+from gpuyard.controller.autoscaler.state import PoolMachine, PoolState
 from gpuyard.controller.disruption.eviction import evict
-from gpuyard.controller.disruption.scheduler_barrier import Probes
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.disruption.scheduler_barrier import SchedulerBarrier
+from gpuyard.controller.state.informers import Informers
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import Node
-from gpuyard.kube.taints import SETTLE_SECONDS, taint_of, tainting
+from gpuyard.kube.taints import SETTLE_SECONDS, taint_of, taint_patch
 from gpuyard.planner.scheduling import admits
-from gpuyard.runtime.workqueue import Loop
-from gpuyard.snapshot.pods import Pod, host_of, seconds_of, workload_of
+from gpuyard.runtime.workqueue import WorkQueue
+from gpuyard.snapshot.pods import Pod, node_info, pod_info, seconds_of
 
 _LOOK_AGAIN_SECONDS = 3
 
 
-class Departures:
-    def __init__(self, cluster: Cluster, keeper: Keeper, buyer: Buyer) -> None:
-        self.loop = Loop("departures", self._reconcile)
+class ScaleDown:
+    def __init__(self, cluster: Informers, keeper: GpuPoolController, buyer: ScaleUp) -> None:
+        self.loop = WorkQueue("departures", self._reconcile)
         self._cluster = cluster
         self._keeper = keeper
         self._buyer = buyer
-        self._probes = Probes(cluster, self.loop.add)
+        self._probes = SchedulerBarrier(cluster, self.loop.add)
         self._idle_since: dict[str, float] = {}
         # Ahead of the cache, so that two nodes do not each count on the other to stay.
         self._tainted_at: dict[str, float] = {}
@@ -45,7 +45,7 @@ class Departures:
 
     def _node_changed(self, name: str) -> None:
         # Here and not in the loop, which a short pod could come and go ahead of.
-        if name in self._idle_since and nodes.work_among(self._cluster.pods_on(name)):
+        if name in self._idle_since and nodes.blocking_pods(self._cluster.pods_on(name)):
             del self._idle_since[name]
         self.loop.add(name)
 
@@ -74,10 +74,10 @@ class Departures:
             await self._take_back(node)
         return None
 
-    async def _consider(self, account: Account, member: Member, node: Node) -> float | None:
+    async def _consider(self, account: CloudSync, member: PoolMachine, node: Node) -> float | None:
         ledger, name, now = account.ledger, node.metadata.name, time.time()
         pods = self._cluster.pods_on(name)
-        if work := nodes.work_among(pods):
+        if work := nodes.blocking_pods(pods):
             self._keep(ledger, name, _of_work(node, work))
             await self._take_back(node)
             return None
@@ -92,7 +92,7 @@ class Departures:
             self._keep(ledger, name, why)
             await self._take_back(node)
             # Changes to the node and reads of its pool bring us back. Those to others do not.
-            return None if why and not nodes.lodgers_among(pods) else _LOOK_AGAIN_SECONDS
+            return None if why and not nodes.evictable_pods(pods) else _LOOK_AGAIN_SECONDS
         if not taint_of(node, names.LEAVING_TAINT):
             self._tainted_at[name] = now
             await self._taint(node, nodes.IDLE)
@@ -107,45 +107,49 @@ class Departures:
             return early
         return await self._finish(account, member, node)
 
-    def _due(self, ledger: Ledger, member: Member, name: str) -> float:
+    def _due(self, ledger: PoolState, member: PoolMachine, name: str) -> float:
         if not member.arrived:
             return ledger.deadline_of(member)
         since = self._idle_since.setdefault(name, time.time())
         return since + seconds(ledger.pool.spec.idle_timeout)
 
-    def _is_wanted(self, ledger: Ledger, member: Member, node: Node) -> bool:
+    def _is_wanted(self, ledger: PoolState, member: PoolMachine, node: Node) -> bool:
         return self._buyer.is_wanted(node, ledger.pool.metadata.name, member.group)
 
-    def _held(self, ledger: Ledger, member: Member, node: Node, pods: list[Pod]) -> str:
+    def _held(self, ledger: PoolState, member: PoolMachine, node: Node, pods: list[Pod]) -> str:
         name, least = node.metadata.name, ledger.pool.spec.min
-        if why := nodes.pinned(node, self._cluster.gpu_nodes.get(name), pods, time.time()):
+        if why := nodes.do_not_disrupt_reason(
+            node, self._cluster.gpu_nodes.get(name), pods, time.time()
+        ):
             return why
         if least and member.arrived and node.status.ready and not _committed(node):
             there = (m.node for m in ledger.members() if m.node and m.arrived)
             others = (each.metadata.name for each in there if each.status.ready)
             if sum(other != name and other not in self._tainted_at for other in others) < least:
                 return f"The pool's min is {least}."
-        for pod in nodes.lodgers_among(pods):
+        for pod in nodes.evictable_pods(pods):
             if not pod.metadata.deletion_timestamp and not self._has_refuge(pod):
                 return f"Pod {pod.key} has no other node to go to."
         return ""
 
     def _has_refuge(self, pod: Pod) -> bool:
-        workload = workload_of(pod)
+        workload = pod_info(pod)
         return any(
-            admits(workload, [host_of(node, (p for p in self._cluster.pods_on(name) if p.counts))])
+            admits(
+                workload, [node_info(node, (p for p in self._cluster.pods_on(name) if p.counts))]
+            )
             for node in self._cluster.nodes.values()
             if (name := node.metadata.name) != pod.spec.node_name
             and name not in self._tainted_at
             and node.status.ready
         )
 
-    async def _finish(self, account: Account, member: Member, node: Node) -> float | None:
+    async def _finish(self, account: CloudSync, member: PoolMachine, node: Node) -> float | None:
         ledger, name = account.ledger, node.metadata.name
         pods = await self._pods_now(name)
-        if nodes.work_among(pods) or self._held(ledger, member, node, pods):
+        if nodes.blocking_pods(pods) or self._held(ledger, member, node, pods):
             return _LOOK_AGAIN_SECONDS
-        if lodgers := nodes.lodgers_among(pods):
+        if lodgers := nodes.evictable_pods(pods):
             reason = f"Node {name} is idle, and is being returned to the cloud."
             staying = [pod.key for pod in lodgers if not await evict(self._cluster, pod, reason)]
             if staying:
@@ -176,7 +180,7 @@ class Departures:
         return await self._cluster.client.list(kinds.POD, Pod, fields=f"spec.nodeName={node}")
 
     async def _is_unused(self, node: str) -> bool:
-        return not nodes.work_among(await self._pods_now(node))
+        return not nodes.blocking_pods(await self._pods_now(node))
 
     async def _take_back(self, node: Node) -> None:
         if not _committed(node):
@@ -186,10 +190,10 @@ class Departures:
             await self._probes.end(node.metadata.name)
 
     async def _taint(self, node: Node, value: str | None) -> None:
-        patch = tainting(node, names.LEAVING_TAINT, value)
+        patch = taint_patch(node, names.LEAVING_TAINT, value)
         await self._cluster.client.patch(kinds.NODE, node.metadata.name, patch)
 
-    def _keep(self, ledger: Ledger, name: str, why: str) -> None:
+    def _keep(self, ledger: PoolState, name: str, why: str) -> None:
         if ledger.kept.pop(name, "") != why:
             self._keeper.loop.add(ledger.pool.metadata.name)
         if why:

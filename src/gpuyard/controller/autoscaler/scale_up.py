@@ -9,18 +9,18 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.driver import UPGRADE_TAINT
 from gpuyard.controller.autoscaler import nodes
-from gpuyard.controller.autoscaler.controller import Keeper
-from gpuyard.controller.autoscaler.state import Ledger
-from gpuyard.controller.mig.ondemand import Slices
-from gpuyard.controller.node.missing_agents import Agents
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.autoscaler.controller import GpuPoolController
+from gpuyard.controller.autoscaler.state import PoolState
+from gpuyard.controller.mig.ondemand import OnDemandMigController
+from gpuyard.controller.node.missing_agents import MissingAgentController
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import GpuPool, Node
 from gpuyard.kube.taints import taint_of
-from gpuyard.model.pods import Workload
-from gpuyard.planner.scaleup import Purchase, buy
-from gpuyard.planner.scheduling import Host, check, plan
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.model.pods import PodInfo
+from gpuyard.planner.scaleup import ScaleUpPlan, plan_scale_up
+from gpuyard.planner.scheduling import NodeInfo, check, plan
+from gpuyard.runtime.workqueue import WorkQueue
 from gpuyard.snapshot import own_pods, pools
 
 # Pods that come together are planned together: until it has been quiet for the first of these,
@@ -32,9 +32,15 @@ _SHUN_SECONDS = 3600
 _WARNINGS = (pools.BACKED_OFF, pools.STOPPED, pools.NOT_READY, own_pods.IMAGE_BROKEN)
 
 
-class Buyer:
-    def __init__(self, cluster: Cluster, slices: Slices, keeper: Keeper, agents: Agents) -> None:
-        self.loop = Loop("purchases", self._pass, workers=1)
+class ScaleUp:
+    def __init__(
+        self,
+        cluster: Informers,
+        slices: OnDemandMigController,
+        keeper: GpuPoolController,
+        agents: MissingAgentController,
+    ) -> None:
+        self.loop = WorkQueue("purchases", self._pass, workers=1)
         self._cluster = cluster
         self._slices = slices
         self._keeper = keeper
@@ -85,14 +91,16 @@ class Buyer:
         await asyncio.sleep(time.monotonic() - began)
         return _LOOK_AGAIN_SECONDS
 
-    def _keep_minimum(self, ledger: Ledger) -> None:
+    def _keep_minimum(self, ledger: PoolState) -> None:
         now = time.time()
         if ledger.scales and (short := ledger.pool.spec.min - ledger.size) > 0:
-            found = pools.sources([ledger.view(now)], self._cluster.read_policies(), (), now)
+            found = pools.scale_up_options(
+                [ledger.view(now)], self._cluster.read_policies(), (), now
+            )
             if source := next((each for each in found if not each.closed), None):
                 self._order(ledger, source.group, short)
 
-    async def _buy(self, ledgers: Mapping[str, Ledger], broken: str) -> None:
+    async def _buy(self, ledgers: Mapping[str, PoolState], broken: str) -> None:
         wanting = [pod for pod in self._waiting() if pod.key in self._worthy]
         for ledger in ledgers.values():
             self._learn(ledger, wanting)
@@ -105,9 +113,11 @@ class Buyer:
         waiting, worthy = self._waiting(), set(self._worthy)
         policies, daemons = self._cluster.read_policies(), self._cluster.daemon_sets.values()
 
-        def decide(usable: Sequence[Host]) -> Purchase:
-            sources = own_pods.close_pools(pools.sources(views, policies, daemons, now), broken)
-            return buy(waiting, usable, sources, now, worthy)
+        def decide(usable: Sequence[NodeInfo]) -> ScaleUpPlan:
+            sources = own_pods.close_pools(
+                pools.scale_up_options(views, policies, daemons, now), broken
+            )
+            return plan_scale_up(waiting, usable, sources, now, worthy)
 
         purchase = await self._slices.calculate(decide, hosts)
         if _books(views) != _books(ledger.view(now) for ledger in ledgers.values()):
@@ -117,7 +127,7 @@ class Buyer:
             self._order(ledgers[pool], group, count)
         self._announce(purchase)
 
-    def _served(self, host: Host) -> Host:
+    def _served(self, host: NodeInfo) -> NodeInfo:
         """The node as it will be once its agent serves again, if that is restarting or gone."""
         cluster, name = self._cluster, host.name
         if (node := cluster.nodes.get(name)) and (gpu_node := cluster.gpu_nodes.get(name)):
@@ -125,11 +135,11 @@ class Buyer:
             host = own_pods.as_if_served(host, node, gpu_node.status, pods)
         return _steady(host)
 
-    def _order(self, ledger: Ledger, group: str, count: int) -> None:
+    def _order(self, ledger: PoolState, group: str, count: int) -> None:
         ledger.order(group, count, time.time())
         self._keeper.loop.add(ledger.pool.metadata.name)
 
-    def _announce(self, purchase: Purchase) -> None:
+    def _announce(self, purchase: ScaleUpPlan) -> None:
         tell = self._slices.tell
         for key, (pool, _) in purchase.awaited.items():
             tell(key, "Buying", f"A node of pool {pool} is on its way.", about=pool)
@@ -139,7 +149,7 @@ class Buyer:
             if reason in _WARNINGS:
                 tell(key, reason, message, warning=True)
 
-    def _waiting(self) -> list[Workload]:
+    def _waiting(self) -> list[PodInfo]:
         now, gone, found = time.time(), self._agents.gone(), []
         for pod in self._slices.waiting(now):
             shunned = {kind for kind, end in self._shunned.get(pod.key, {}).items() if end > now}
@@ -148,7 +158,7 @@ class Buyer:
             found.append(pod if refused == pod.refused else replace(pod, refused=refused))
         return found
 
-    def _learn(self, ledger: Ledger, pods: list[Workload]) -> None:
+    def _learn(self, ledger: PoolState, pods: list[PodInfo]) -> None:
         """A pod that an empty node would not do for gets no more of the same."""
         for kind, empty in self._empty_nodes(ledger).items():
             newest, there = max(empty, key=nodes.arrival_of), {n.metadata.name for n in empty}
@@ -159,7 +169,7 @@ class Buyer:
                 if unfit or pod.refused & there:
                     self._shunned.setdefault(pod.key, {})[kind] = time.time() + _SHUN_SECONDS
 
-    def _empty_nodes(self, ledger: Ledger) -> dict[str, list[Node]]:
+    def _empty_nodes(self, ledger: PoolState) -> dict[str, list[Node]]:
         """By the name of their group's future nodes. One that is out of order is no example."""
         found: dict[str, list[Node]] = {}
         for group, _, node in ledger.members():
@@ -169,12 +179,12 @@ class Buyer:
                 continue
             name = node.metadata.name
             sound = not nodes.lacking(node, self._cluster.gpu_nodes.get(name))
-            if sound and not nodes.work_among(self._cluster.pods_on(name)):
+            if sound and not nodes.blocking_pods(self._cluster.pods_on(name)):
                 found.setdefault(pools.host_name(ledger.pool.metadata.name, group), []).append(node)
         return found
 
 
-def _steady(host: Host) -> Host:
+def _steady(host: NodeInfo) -> NodeInfo:
     """Without the taints that go again in a moment, or as soon as a pod wants the node."""
     passing = ((names.STOPPING_TAINT, ""), (names.LEAVING_TAINT, nodes.IDLE))
     taints = tuple(taint for taint in host.taints if (taint.key, taint.value) not in passing)

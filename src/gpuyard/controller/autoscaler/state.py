@@ -26,7 +26,7 @@ _LAG_SECONDS = 120
 _SKEW_SECONDS = 30
 
 
-class Member(NamedTuple):
+class PoolMachine(NamedTuple):
     group: str
     machine: Machine
     node: Node | None
@@ -37,13 +37,13 @@ class Member(NamedTuple):
 
 
 @dataclass
-class Order:
+class ScaleUpRequest:
     size: int
     accepted_at: float | None = None
 
 
 @dataclass
-class Ledger:
+class PoolState:
     """`node_of` finds a Node by its provider ID. Times are in Unix seconds."""
 
     pool: GpuPool
@@ -51,7 +51,7 @@ class Ledger:
     groups: Sequence[Group] | None = None
     # None until the first read has ended, one way or the other.
     ready: Condition | None = None
-    orders: dict[str, Order] = field(default_factory=dict)
+    orders: dict[str, ScaleUpRequest] = field(default_factory=dict)
     # By machine name: when we had it deleted, and those whose GPUs will not come.
     removed: dict[str, float] = field(default_factory=dict)
     condemned: set[str] = field(default_factory=set)
@@ -107,10 +107,10 @@ class Ledger:
             since = self._record(group.name).ordered_at or int(now)
             self._note(group.name, ordered_at=since if short else 0)
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[PoolMachine]:
         """The machines that are up, or on their way."""
         return [
-            Member(group.name, machine, self.node_of(machine.provider_id))
+            PoolMachine(group.name, machine, self.node_of(machine.provider_id))
             for group in self.groups or ()
             for machine in self._up(group)
         ]
@@ -118,9 +118,9 @@ class Ledger:
     def knows(self, provider_id: str) -> bool:
         return provider_id.lower() in self._by_id
 
-    def member(self, provider_id: str) -> Member | None:
+    def member(self, provider_id: str) -> PoolMachine | None:
         if (found := self._by_id.get(provider_id.lower())) and self._is_up(found[1]):
-            return Member(*found, self.node_of(provider_id))
+            return PoolMachine(*found, self.node_of(provider_id))
         return None
 
     def absent(self) -> Iterator[str]:
@@ -144,9 +144,9 @@ class Ledger:
         # More pods must not put off the time-out of an order that the cloud does not accept.
         if name not in self.orders or self.orders[name].accepted_at:
             self._note(name, ordered_at=int(now))
-        self.orders[name] = Order(self.size_of(group) + count)
+        self.orders[name] = ScaleUpRequest(self.size_of(group) + count)
 
-    def take_out(self, member: Member, now: float) -> None:
+    def take_out(self, member: PoolMachine, now: float) -> None:
         """Call it before the cloud is told, so that no order is sized with the machine in it."""
         self.removed[member.machine.name] = now
         if order := self.orders.get(member.group):
@@ -180,7 +180,7 @@ class Ledger:
             self._note(each, failures=failures + 1, retry_at=int(now + delay), **said)
         return True
 
-    def deadline_of(self, member: Member) -> float:
+    def deadline_of(self, member: PoolMachine) -> float:
         """For its GPUs to come. An adopted machine, or a Node made anew, gets the whole time."""
         timeout = seconds(self.pool.spec.boot_timeout)
         joined = seconds_of(member.node.metadata.creation_timestamp) if member.node else 0
@@ -188,7 +188,7 @@ class Ledger:
         deadline = max(began, seconds_of(self.pool.metadata.creation_timestamp)) + timeout
         return deadline if joined <= deadline else joined + timeout
 
-    def missing(self, now: float) -> Iterator[tuple[Member, bool]]:
+    def missing(self, now: float) -> Iterator[tuple[PoolMachine, bool]]:
         """Those that have had no Node for the boot timeout, and whether they never had one."""
         members = {each.machine.name: each for each in self.members() if not each.node}
         self._missing_since = {name: self._missing_since.get(name, now) for name in members}
@@ -199,7 +199,7 @@ class Ledger:
             if now >= (deadline if new else since + seconds(self.pool.spec.boot_timeout)):
                 yield member, new
 
-    def condemn(self, member: Member, why: str, *, whole_image: bool = False) -> bool:
+    def condemn(self, member: PoolMachine, why: str, *, whole_image: bool = False) -> bool:
         """Whether that is news."""
         if member.machine.name in self.condemned:
             return False
@@ -208,7 +208,7 @@ class Ledger:
         self.status = replace(self.status, failed_boots=count, boot_failure=why)
         return True
 
-    def welcome(self, member: Member, now: float) -> None:
+    def welcome(self, member: PoolMachine, now: float) -> None:
         self.condemned.discard(member.machine.name)
         self._forgive_boots()
         if self._record(member.group).retry_at <= now:
@@ -230,7 +230,7 @@ class Ledger:
             )
         return replace(self.pool, status=status)
 
-    def _counted(self, group: Group, members: Sequence[Member], now: float) -> GroupStatus:
+    def _counted(self, group: Group, members: Sequence[PoolMachine], now: float) -> GroupStatus:
         record, size = self._record(group.name), self.size_of(group)
         own = [member for member in members if member.group == group.name]
         booting = sum(not (m.arrived or m.machine.name in self.condemned) for m in own)

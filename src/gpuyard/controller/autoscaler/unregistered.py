@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from functools import partial
 
 from gpuyard.api import names
-from gpuyard.controller.autoscaler.cloud import Account
-from gpuyard.controller.autoscaler.state import Ledger, Member
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.autoscaler.cloud import CloudSync
+from gpuyard.controller.autoscaler.state import PoolMachine, PoolState
+from gpuyard.controller.state.informers import Informers
 
 
-class Missing:
-    def __init__(self, cluster: Cluster, accounts: Mapping[str, Account]) -> None:
+class UnregisteredMachines:
+    def __init__(self, cluster: Informers, accounts: Mapping[str, CloudSync]) -> None:
         self._cluster = cluster
         self._accounts = accounts
 
-    async def remove(self, account: Account) -> None:
+    async def remove(self, account: CloudSync) -> None:
         ledger = account.ledger
         pool, timeout = ledger.pool, ledger.pool.spec.boot_timeout
         for member, never_joined in ledger.missing(time.time()):
@@ -32,7 +32,7 @@ class Missing:
             if not stray:
                 await account.remove(member, partial(_has_no_node, ledger, member))
 
-    def _stray(self, ledger: Ledger, member: Member) -> str:
+    def _stray(self, ledger: PoolState, member: PoolMachine) -> str:
         """A Node that could be this machine, and that would lose its pods with it."""
         last_part = member.machine.provider_id.lower().rpartition("/")[2]
         for node in self._cluster.nodes.values():
@@ -48,5 +48,5 @@ class Missing:
         return ""
 
 
-async def _has_no_node(ledger: Ledger, member: Member) -> bool:
+async def _has_no_node(ledger: PoolState, member: PoolMachine) -> bool:
     return not ledger.node_of(member.machine.provider_id)

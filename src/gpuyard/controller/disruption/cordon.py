@@ -9,20 +9,28 @@ from typing import Any
 
 import msgspec
 
-from gpuyard.api.driver import CORDONED, RECORD, SHIELDED, SHIELDS, UNPULLED, UPGRADE_TAINT, Record
+from gpuyard.api.driver import (
+    CORDONED,
+    RECORD,
+    SHIELDED,
+    SHIELDS,
+    UNPULLED,
+    UPGRADE_TAINT,
+    UpgradeState,
+)
 from gpuyard.kube.objects import Node
-from gpuyard.kube.taints import taint_of, tainting
+from gpuyard.kube.taints import taint_of, taint_patch
 
 
-def record_of(node: Node) -> Record | None:
+def record_of(node: Node) -> UpgradeState | None:
     try:
-        return msgspec.json.decode(node.metadata.annotations.get(RECORD, ""), type=Record)
+        return msgspec.json.decode(node.metadata.annotations.get(RECORD, ""), type=UpgradeState)
     except (ValueError, RecursionError):
         return None
 
 
 def node_patch(
-    node: Node, record: Record | None, unpulled: Collection[str] = ()
+    node: Node, record: UpgradeState | None, unpulled: Collection[str] = ()
 ) -> dict[str, Any] | None:
     """What brings the Node in line with `record`. It is refused if the Node has changed since."""
     held = node.metadata.annotations
@@ -41,7 +49,7 @@ def node_patch(
     changes = {key: value for key, value in wanted.items() if held.get(key) != value}
     spec: dict[str, Any] = {"unschedulable": None} if CORDONED in held else {}
     if upgrading != bool(taint_of(node, UPGRADE_TAINT)):
-        spec |= tainting(node, UPGRADE_TAINT, "" if upgrading else None)["spec"]
+        spec |= taint_patch(node, UPGRADE_TAINT, "" if upgrading else None)["spec"]
     if not (changes or spec):
         return None
     metadata = {"resourceVersion": node.metadata.resource_version, "annotations": changes}

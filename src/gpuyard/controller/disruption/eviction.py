@@ -1,11 +1,11 @@
 """Asking a pod to leave, within its disruption budget."""
 
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube.errors import ApiError, Conflict
 from gpuyard.kube.objects import Pod
 
 
-async def evict(cluster: Cluster, pod: Pod, reason: str) -> bool:
+async def evict(cluster: Informers, pod: Pod, reason: str) -> bool:
     """Whether the pod is on its way out. If not, ask again later; a refusal is an Event on it.
 
     `reason` is a sentence for the pod's owner. A newer pod of the same name is never touched.

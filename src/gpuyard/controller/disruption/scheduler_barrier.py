@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gpuyard.api import names
 from gpuyard.controller.placeholder import pod as idle_pod
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import Conflict, Forbidden, Invalid
 from gpuyard.kube.objects import Node
@@ -28,10 +28,10 @@ class _Probe:
     refused_at: float | None = None
 
 
-class Probes:
+class SchedulerBarrier:
     """`wake` is given the name of each node whose probe has changed."""
 
-    def __init__(self, cluster: Cluster, wake: Callable[[str], None]) -> None:
+    def __init__(self, cluster: Informers, wake: Callable[[str], None]) -> None:
         self._cluster = cluster
         self._wake = wake
         self._probes: dict[str, _Probe] = {}

@@ -8,14 +8,14 @@ import asyncio
 
 from gpuyard.api import names
 from gpuyard.api.driver import DRIVER
-from gpuyard.controller.drivers.pod_status import OurPod
+from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.controller.drivers.pods import Manifest
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import Forbidden, Invalid
-from gpuyard.kube.informer import Cache
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import Meta, MetadataOnly
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.runtime.workqueue import WorkQueue
 
 # A label of a driver pod, with the pod's own UID. A budget can select by labels only.
 _POD_UID = f"{names.GROUP}/pod-uid"
@@ -29,12 +29,12 @@ class Budgets:
     rollout no drain.
     """
 
-    def __init__(self, cluster: Cluster, pods: Cache[OurPod]) -> None:
+    def __init__(self, cluster: Informers, pods: Informer[DriverPod]) -> None:
         self._cluster = cluster
         self._pods = pods
-        self._loop = Loop("driver-budgets", self._reconcile)
+        self._loop = WorkQueue("driver-budgets", self._reconcile)
         self._in_use: dict[str, bool] = {}
-        self._budgets = Cache(
+        self._budgets = Informer(
             cluster.client,
             kinds.DISRUPTION_BUDGET,
             MetadataOnly,
@@ -71,7 +71,7 @@ class Budgets:
         elif wanted:
             await self._create(pod)
 
-    async def _create(self, pod: OurPod) -> None:
+    async def _create(self, pod: DriverPod) -> None:
         client, meta = self._cluster.client, pod.metadata
         try:
             if meta.labels.get(_POD_UID) != meta.uid:

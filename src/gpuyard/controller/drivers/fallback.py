@@ -7,7 +7,7 @@ The Node's annotation lists the references that the node has failed to pull.
 from collections.abc import Iterable, Sequence
 
 from gpuyard.api.driver import UNPULLED
-from gpuyard.controller.drivers.pod_status import OurPod
+from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.kube.objects import Node
 from gpuyard.snapshot.pods import seconds_of
 
@@ -16,7 +16,7 @@ RETRY_SECONDS = 300
 
 
 def unpulled(
-    node: Node, choices: Iterable[Sequence[str]], pods: Sequence[OurPod], now: float
+    node: Node, choices: Iterable[Sequence[str]], pods: Sequence[DriverPod], now: float
 ) -> frozenset[str]:
     """The references to pass over. `choices` has, for each driver in play, its references."""
     known = node.metadata.annotations.get(UNPULLED, "").split(",")

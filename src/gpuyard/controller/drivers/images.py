@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
-from gpuyard.api.driver import Build, is_pinned
+from gpuyard.api.driver import DriverSpec, is_pinned
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
 from gpuyard.errors import GpuyardError
 from gpuyard.model.hardware import THREE_D_CONTROLLER, PciDevice
@@ -15,7 +15,7 @@ NVIDIA_IMAGE = "nvcr.io/nvidia/driver"
 _TAGGED_BY_MAJOR_VERSION = ("rhel", "rocky", "ol")
 
 
-class Unfit(GpuyardError):
+class NoDriverImage(GpuyardError):
     """No image can bring that driver to that node."""
 
 
@@ -35,7 +35,7 @@ def needs_toolkit(host: HostStatus) -> bool:
 
 
 def images_for(
-    build: Build,
+    build: DriverSpec,
     status: GpuNodeStatus,
     toolkits: Mapping[str, str],
     secrets: tuple[str, ...] = (),
@@ -47,13 +47,13 @@ def images_for(
     """
     host = status.host
     if not (choices := references(build, host)):
-        raise Unfit(
+        raise NoDriverImage(
             "The node's /etc/os-release lacks ID or VERSION_ID, which name the driver's image.",
             "Give driver.image with a tag or a digest, or install a driver on the host.",
         )
     rhcos = host.ostree_version if needs_toolkit(host) and not build.precompiled else ""
     if rhcos and rhcos not in toolkits:
-        raise Unfit(
+        raise NoDriverImage(
             f"The ImageStream openshift/driver-toolkit has no tag for RHCOS {rhcos}.",
             "See `oc -n openshift get istag`; the tag comes with the OpenShift release.",
         )
@@ -66,7 +66,7 @@ def images_for(
     )
 
 
-def references(build: Build, host: HostStatus) -> tuple[str, ...]:
+def references(build: DriverSpec, host: HostStatus) -> tuple[str, ...]:
     """The driver image's reference and any fallback. Empty if the system has no name."""
     image = build.image or NVIDIA_IMAGE
     if is_pinned(image):
@@ -80,13 +80,13 @@ def references(build: Build, host: HostStatus) -> tuple[str, ...]:
     return tuple(f"{image}:{build.version}-{kernel}{host.os_id}{each}" for each in versions)
 
 
-def _flavour(build: Build, gpus: tuple[GpuStatus, ...]) -> str:
+def _flavour(build: DriverSpec, gpus: tuple[GpuStatus, ...]) -> str:
     needs = {flavour for gpu in gpus if gpu.pci_id and (flavour := needed_flavour(_card(gpu)))}
     if len(needs) != 1:
         return build.kernel_module
     (needed,) = needs
     if build.kernel_module not in ("auto", needed):
-        raise Unfit(
+        raise NoDriverImage(
             f"This node has cards that only the {needed} kernel module can drive.",
             f"Set driver.kernelModule to auto or {needed}.",
         )

@@ -6,13 +6,19 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.driver import ASK_KERNEL, DRIVER, NEXT_KERNEL, Build, Record
+from gpuyard.api.driver import ASK_KERNEL, DRIVER, NEXT_KERNEL, DriverSpec, UpgradeState
 from gpuyard.api.gpunode import GpuNodeStatus, HostStatus
 from gpuyard.api.meta import Condition, condition
 from gpuyard.controller.disruption import cordon
 from gpuyard.controller.drivers import fallback, pods, subscription
-from gpuyard.controller.drivers.images import Images, Unfit, images_for, needs_toolkit, references
-from gpuyard.controller.drivers.pod_status import OurPod
+from gpuyard.controller.drivers.images import (
+    Images,
+    NoDriverImage,
+    images_for,
+    needs_toolkit,
+    references,
+)
+from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.controller.drivers.pods import Manifest
 from gpuyard.kube.objects import GpuNode, Node, Pod
 from gpuyard.model.pods import is_device, is_gpu_resource
@@ -22,9 +28,9 @@ from gpuyard.planner.driver_upgrade import (
     CRASHED,
     NO_IMAGE,
     NO_SUBSCRIPTION,
-    Plan,
+    NodeUpgradeInput,
     Progress,
-    Situation,
+    UpgradePlan,
 )
 from gpuyard.snapshot.pods import requests
 
@@ -33,7 +39,7 @@ _INSTALLERS = (pods.CONTAINER, "nvidia-driver-installer")
 _KERNEL = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
-class View(Struct, frozen=True, kw_only=True):
+class NodeObjects(Struct, frozen=True, kw_only=True):
     """`pods` is all those on the node, and `driver` and `check` are ours among them.
 
     `unpulled` has the image references to pass over for their fallbacks. `changes` works it out.
@@ -42,17 +48,17 @@ class View(Struct, frozen=True, kw_only=True):
     node: Node
     gpu_node: GpuNode
     pods: Sequence[Pod]
-    driver: OurPod | None = None
-    check: OurPod | None = None
+    driver: DriverPod | None = None
+    check: DriverPod | None = None
     unpulled: frozenset[str] = frozenset()
 
 
-class Surroundings(Struct, frozen=True, kw_only=True):
+class RolloutContext(Struct, frozen=True, kw_only=True):
     """What bears on a node from outside it. `others` and `fleet` are as in a Situation."""
 
     now: float
     policy: Policy
-    others: Mapping[str, Record] = {}
+    others: Mapping[str, UpgradeState] = {}
     fleet: int = 1
     toolkits: Mapping[str, str] = {}
 
@@ -63,10 +69,10 @@ class Changes(Struct, frozen=True, kw_only=True):
     `in_use` is whether the node has GPU pods that a drain would evict.
     """
 
-    plan: Plan
+    plan: UpgradePlan
     node: Manifest | None
     release: bool | None
-    delete: list[OurPod]
+    delete: list[DriverPod]
     create: list[Manifest]
     conditions: list[Condition]
     in_use: bool
@@ -77,14 +83,14 @@ class Changes(Struct, frozen=True, kw_only=True):
         return bool(writes) or self.release is not None
 
 
-class _Wish(Struct, frozen=True):
+class _DesiredPod(Struct, frozen=True):
     """A pod that should exist. With no manifest, `progress` says why it cannot."""
 
     manifest: Manifest | None
     progress: Progress
 
 
-def changes(view: View, around: Surroundings) -> Changes:
+def changes(view: NodeObjects, around: RolloutContext) -> Changes:
     status = view.gpu_node.status
     view = replace(view, unpulled=_unpulled(view, around))
     node = _situation(view, around)
@@ -116,12 +122,12 @@ def changes(view: View, around: Surroundings) -> Changes:
     )
 
 
-def _unpulled(view: View, around: Surroundings) -> frozenset[str]:
+def _unpulled(view: NodeObjects, around: RolloutContext) -> frozenset[str]:
     host, record = view.gpu_node.status.host, _record(view)
     if record is None:
         return frozenset()
     ours = [pod for pod in (view.driver, view.check) if pod]
-    node = Situation(now=0, policy=around.policy, status=view.gpu_node.status, record=record)
+    node = NodeUpgradeInput(now=0, policy=around.policy, status=view.gpu_node.status, record=record)
     builds = [each for each in (record.driver, record.good, driver_upgrade.wanted(node)) if each]
     next_kernel = view.node.metadata.annotations.get(ASK_KERNEL, host.kernel)
     hosts = (host, replace(host, kernel=next_kernel))
@@ -129,7 +135,7 @@ def _unpulled(view: View, around: Surroundings) -> frozenset[str]:
     return fallback.unpulled(view.node, choices, ours, around.now)
 
 
-def _gpu_pods(view: View, around: Surroundings) -> list[Pod]:
+def _gpu_pods(view: NodeObjects, around: RolloutContext) -> list[Pod]:
     alive = (pod for pod in view.pods if not pod.finished)
     return [pod for pod in alive if any(_is_gpu(name, view, around) for name in requests(pod))]
 
@@ -140,14 +146,14 @@ def _drain_evicts(pod: Pod) -> bool:
     return not (pod.is_placeholder or owners & {"DaemonSet", "Node"})
 
 
-def _situation(view: View, around: Surroundings) -> Situation:
+def _situation(view: NodeObjects, around: RolloutContext) -> NodeUpgradeInput:
     record = _record(view)
     progress = Progress() if view.driver else None
     if record and record.driver:
         progress = _driver(view, around, record.driver).progress
     alive = [pod for pod in view.pods if not pod.finished]
     users = _gpu_pods(view, around)
-    return Situation(
+    return NodeUpgradeInput(
         now=around.now,
         policy=around.policy,
         status=view.gpu_node.status,
@@ -165,7 +171,7 @@ def _situation(view: View, around: Surroundings) -> Situation:
     )
 
 
-def _is_gpu(resource: str, view: View, around: Surroundings) -> bool:
+def _is_gpu(resource: str, view: NodeObjects, around: RolloutContext) -> bool:
     """Network cards have resources under NVIDIA's prefix too, and sharing can give any name there.
 
     So one counts unless it is on offer, and by somebody else.
@@ -178,13 +184,13 @@ def _is_gpu(resource: str, view: View, around: Surroundings) -> bool:
     )
 
 
-def _record(view: View) -> Record | None:
+def _record(view: NodeObjects) -> UpgradeState | None:
     """Outside a rollout the pod is the truth: a lost or edited annotation must not unload it."""
     record, pod = cordon.record_of(view.node), view.driver
     if not pod or pod.metadata.deletion_timestamp or pod.progress().trouble:
         return record
     if pod.build and (record is None or (record.step == "Idle" and record.driver != pod.build)):
-        return Record(driver=pod.build, good=pod.build if pod.serves else None)
+        return UpgradeState(driver=pod.build, good=pod.build if pod.serves else None)
     return record
 
 
@@ -197,52 +203,58 @@ def _installs_driver(pod: Pod) -> bool:
     )
 
 
-def _driver(view: View, around: Surroundings, build: Build) -> _Wish:
+def _driver(view: NodeObjects, around: RolloutContext, build: DriverSpec) -> _DesiredPod:
     pod, host = view.driver, view.gpu_node.status.host
     progress = pod.progress() if pod and pod.build == build else Progress()
     try:
         images = _images(view, around, build, view.gpu_node.status)
-    except Unfit as error:
-        return _Wish(None, progress if progress.ready else _unfit(error))
+    except NoDriverImage as error:
+        return _DesiredPod(None, progress if progress.ready else _unfit(error))
     mounts = subscription.mounts(build, host, view.node)
     manifest = pods.driver_pod(view.node.metadata, build, images, mounts)
     if progress.reason == NO_IMAGE and pod and not pod.stands_for(manifest):
         progress = Progress()  # Its successor tries another image.
     elif progress.reason == CRASHED and (missing := subscription.missing(build, host)):
         progress = Progress(reason=NO_SUBSCRIPTION, trouble=f"{missing} {progress.trouble}")
-    return _Wish(manifest, _naming_both_tags(progress, view, build, host))
+    return _DesiredPod(manifest, _naming_both_tags(progress, view, build, host))
 
 
-def _check(view: View, around: Surroundings, build: Build, status: GpuNodeStatus) -> _Wish:
+def _check(
+    view: NodeObjects, around: RolloutContext, build: DriverSpec, status: GpuNodeStatus
+) -> _DesiredPod:
     # NVIDIA's image would fail after the old driver has gone. Another may bring its own packages.
     if not build.image and (missing := subscription.missing(build, status.host)):
-        return _Wish(None, Progress(reason=NO_SUBSCRIPTION, trouble=missing))
+        return _DesiredPod(None, Progress(reason=NO_SUBSCRIPTION, trouble=missing))
     try:
         manifest = pods.check_pod(view.node.metadata, build, _images(view, around, build, status))
-    except Unfit as error:
-        return _Wish(None, _unfit(error))
+    except NoDriverImage as error:
+        return _DesiredPod(None, _unfit(error))
     pod = view.check
     progress = pod.progress() if pod and pod.stands_for(manifest) else Progress()
-    return _Wish(manifest, _naming_both_tags(progress, view, build, status.host))
+    return _DesiredPod(manifest, _naming_both_tags(progress, view, build, status.host))
 
 
-def _naming_both_tags(progress: Progress, view: View, build: Build, host: HostStatus) -> Progress:
+def _naming_both_tags(
+    progress: Progress, view: NodeObjects, build: DriverSpec, host: HostStatus
+) -> Progress:
     tried = view.unpulled.intersection(references(build, host))
     if progress.reason == NO_IMAGE and tried:
         return replace(progress, trouble=f"{progress.trouble} Nor can it pull {min(tried)}.")
     return progress
 
 
-def _images(view: View, around: Surroundings, build: Build, status: GpuNodeStatus) -> Images:
+def _images(
+    view: NodeObjects, around: RolloutContext, build: DriverSpec, status: GpuNodeStatus
+) -> Images:
     secrets = around.policy.spec.driver.image_pull_secrets
     return images_for(build, status, around.toolkits, secrets, view.unpulled)
 
 
-def _unfit(error: Unfit) -> Progress:
+def _unfit(error: NoDriverImage) -> Progress:
     return Progress(reason=NO_IMAGE, trouble=str(error))
 
 
-def _must_go(pod: OurPod, wish: _Wish | None, runs: Build | None) -> bool:
+def _must_go(pod: DriverPod, wish: _DesiredPod | None, runs: DriverSpec | None) -> bool:
     if wish is None or pod.status.phase == "Failed":
         return True
     if pod.drives and (pod.build != runs or pod.status.phase == "Succeeded"):
@@ -252,7 +264,9 @@ def _must_go(pod: OurPod, wish: _Wish | None, runs: Build | None) -> bool:
     return not pod.serves and wish.manifest is not None and not pod.stands_for(wish.manifest)
 
 
-def _next_kernel(view: View, around: Surroundings, build: Build) -> tuple[_Wish | None, Condition]:
+def _next_kernel(
+    view: NodeObjects, around: RolloutContext, build: DriverSpec
+) -> tuple[_DesiredPod | None, Condition]:
     asked, status = view.node.metadata.annotations[ASK_KERNEL], view.gpu_node.status
     if not _KERNEL.fullmatch(asked):
         message = f"Set {ASK_KERNEL} to a kernel release, or on OpenShift to an RHCOS version."

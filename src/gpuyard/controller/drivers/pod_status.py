@@ -4,27 +4,27 @@ from typing import Any
 
 import msgspec
 
-from gpuyard.api.driver import DRIVER, Build
+from gpuyard.api.driver import DRIVER, DriverSpec
 from gpuyard.controller.drivers import pods
-from gpuyard.kube.objects import Meta, PodSpec, Slim
+from gpuyard.kube.objects import KubeStruct, Meta, PodSpec
 from gpuyard.planner.driver_upgrade import CRASHED, HOST_DRIVER, NO_IMAGE, NOUVEAU, Progress
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 _LONGEST_QUOTE = 300
 
 
-class _Detail(Slim, frozen=True):
+class _Detail(KubeStruct, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
 
 
-class _State(Slim, frozen=True):
+class _State(KubeStruct, frozen=True):
     waiting: _Detail = _Detail()
     terminated: _Detail = _Detail()
 
 
-class _Container(Slim, frozen=True):
+class _Container(KubeStruct, frozen=True):
     name: str = ""
     image: str = ""
     ready: bool = False
@@ -32,13 +32,13 @@ class _Container(Slim, frozen=True):
     last_state: _State = _State()
 
 
-class _Status(Slim, frozen=True):
+class _Status(KubeStruct, frozen=True):
     phase: str = ""
     init_container_statuses: tuple[_Container, ...] = ()
     container_statuses: tuple[_Container, ...] = ()
 
 
-class OurPod(Slim, frozen=True):
+class DriverPod(KubeStruct, frozen=True):
     """A driver pod or a check pod."""
 
     metadata: Meta = Meta()
@@ -46,9 +46,11 @@ class OurPod(Slim, frozen=True):
     status: _Status = _Status()
 
     @property
-    def build(self) -> Build | None:
+    def build(self) -> DriverSpec | None:
         try:
-            return msgspec.json.decode(self.metadata.annotations.get(pods.BUILD, ""), type=Build)
+            return msgspec.json.decode(
+                self.metadata.annotations.get(pods.BUILD, ""), type=DriverSpec
+            )
         except ValueError:
             return None
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from gpuyard.api import names
-from gpuyard.api.driver import DRIVER, ROOT, Build
+from gpuyard.api.driver import DRIVER, ROOT, DriverSpec
 from gpuyard.controller.drivers.images import Images
 from gpuyard.kube.objects import Meta
 from gpuyard.model.subscription import SubscriptionFile
@@ -101,7 +101,7 @@ def pod_name(role: str, node: str) -> str:
 
 
 def driver_pod(
-    node: Meta, build: Build, images: Images, subscription: Sequence[SubscriptionFile] = ()
+    node: Meta, build: DriverSpec, images: Images, subscription: Sequence[SubscriptionFile] = ()
 ) -> Manifest:
     variables = {
         "NODE_NAME": node.name,
@@ -153,7 +153,7 @@ def driver_pod(
     return pod
 
 
-def check_pod(node: Meta, build: Build, images: Images) -> Manifest:
+def check_pod(node: Meta, build: DriverSpec, images: Images) -> Manifest:
     """It succeeds once the node holds the images and can run them."""
     containers = [
         _container(name, image, ["sh", "-c", "true"])
@@ -168,7 +168,7 @@ def check_pod(node: Meta, build: Build, images: Images) -> Manifest:
     return _pod(CHECK, node, build, images, spec)
 
 
-def _pod(role: str, node: Meta, build: Build, images: Images, spec: Manifest) -> Manifest:
+def _pod(role: str, node: Meta, build: DriverSpec, images: Images, spec: Manifest) -> Manifest:
     owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
     return {
         "apiVersion": "v1",

@@ -4,23 +4,23 @@ import asyncio
 import time
 
 from gpuyard.api import names
-from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, NEXT_KERNEL, Record
+from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, NEXT_KERNEL, UpgradeState
 from gpuyard.api.meta import Condition, condition, stamped, timestamp
 from gpuyard.controller.disruption.cordon import record_of
 from gpuyard.controller.disruption.eviction import evict
 from gpuyard.controller.drivers.budgets import Budgets
 from gpuyard.controller.drivers.images import needs_toolkit
-from gpuyard.controller.drivers.plan import Changes, Surroundings, View, changes
-from gpuyard.controller.drivers.pod_status import OurPod
+from gpuyard.controller.drivers.plan import Changes, NodeObjects, RolloutContext, changes
+from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.controller.drivers.pods import CHECK, Manifest, pod_name
 from gpuyard.controller.drivers.toolkit import FRESH_SECONDS, Toolkit
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import Forbidden, Invalid, NotFound
-from gpuyard.kube.informer import Cache
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.planner.driver_upgrade import HOST_DRIVER, POD_FAILURES
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.runtime.workqueue import WorkQueue
 from gpuyard.snapshot.pods import Pod
 
 _OUR_PODS = f"app.kubernetes.io/name in ({DRIVER},{CHECK})"
@@ -28,15 +28,15 @@ _EVICT_AGAIN_SECONDS = 3
 _WARNINGS = (*POD_FAILURES, HOST_DRIVER, "Failed", "Halted", "PodRefused")
 
 
-class Drivers:
-    def __init__(self, cluster: Cluster) -> None:
+class DriverController:
+    def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
         self._client = cluster.client
-        self._loop = Loop("drivers", self._reconcile)
-        self._pods = Cache(
+        self._loop = WorkQueue("drivers", self._reconcile)
+        self._pods = Informer(
             cluster.client,
             kinds.POD,
-            OurPod,
+            DriverPod,
             namespace=names.NAMESPACE,
             labels=_OUR_PODS,
             on_change=self._pod_changed,
@@ -46,7 +46,7 @@ class Drivers:
         self._toolkit = Toolkit(cluster.client)
         # The nodes that are not Idle. It follows our own reads and writes, never the cache: that
         # may lag, and would then let a node through that the budget has no room for.
-        self._rolling: dict[str, Record] = {}
+        self._rolling: dict[str, UpgradeState] = {}
         for node in cluster.nodes.values():
             self._note(node.metadata.name, record_of(node))
         about = (kinds.NODE, kinds.GPU_NODE, kinds.GPU_POLICY, kinds.POD)
@@ -71,7 +71,7 @@ class Drivers:
             await self._toolkit.refresh()
         driver, check = (self._pods.get(_key(role, name)) for role in (DRIVER, CHECK))
         pods = self._cluster.pods_on(name)
-        view = View(node=node, gpu_node=gpu_node, pods=pods, driver=driver, check=check)
+        view = NodeObjects(node=node, gpu_node=gpu_node, pods=pods, driver=driver, check=check)
         todo = changes(view, self._around(name))
         self._budgets.note(_key(DRIVER, name), in_use=todo.in_use)
         if todo.disturb or _rolls(record_of(node)) != self._rolling.get(name):
@@ -85,11 +85,11 @@ class Drivers:
             return _EVICT_AGAIN_SECONDS
         return todo.plan.delay or (FRESH_SECONDS if openshift else None)
 
-    def _around(self, name: str) -> Surroundings:
+    def _around(self, name: str) -> RolloutContext:
         cluster = self._cluster
         policy = cluster.policy_of(name).policy
         stored = cluster.policies.get(policy.name)
-        return Surroundings(
+        return RolloutContext(
             now=time.time(),
             policy=policy,
             others={
@@ -101,7 +101,7 @@ class Drivers:
             toolkits=self._toolkit.images,
         )
 
-    async def _read(self, name: str) -> View:
+    async def _read(self, name: str) -> NodeObjects:
         client, here = self._client, f"spec.nodeName={name}"
         node = await client.get(kinds.NODE, name, Node)
         found = await client.list(kinds.GPU_NODE, GpuNode, fields=f"metadata.name={name}")
@@ -109,13 +109,13 @@ class Drivers:
             raise NotFound(f"GpuNode {name} has just gone.", status=404)
         pods = await client.list(kinds.POD, Pod, fields=here)
         ours = await client.list(
-            kinds.POD, OurPod, namespace=names.NAMESPACE, labels=_OUR_PODS, fields=here
+            kinds.POD, DriverPod, namespace=names.NAMESPACE, labels=_OUR_PODS, fields=here
         )
         by_name = {pod.metadata.name: pod for pod in ours}
         driver, check = (by_name.get(pod_name(role, name)) for role in (DRIVER, CHECK))
-        return View(node=node, gpu_node=found[0], pods=pods, driver=driver, check=check)
+        return NodeObjects(node=node, gpu_node=found[0], pods=pods, driver=driver, check=check)
 
-    async def _write(self, view: View, todo: Changes) -> None:
+    async def _write(self, view: NodeObjects, todo: Changes) -> None:
         """The Node comes first, so that a successor knows of whatever else was begun."""
         name, record = view.node.metadata.name, todo.plan.record
         if todo.node:
@@ -134,14 +134,14 @@ class Drivers:
         for manifest in todo.create:
             await self._create(view, manifest)
 
-    async def _create(self, view: View, manifest: Manifest) -> None:
+    async def _create(self, view: NodeObjects, manifest: Manifest) -> None:
         try:
             await self._client.create(manifest)
         except (Forbidden, Invalid) as error:
             await self._report(view, [condition(DRIVER_ROLLOUT, False, "PodRefused", str(error))])
             raise
 
-    async def _report(self, view: View, conditions: list[Condition]) -> None:
+    async def _report(self, view: NodeObjects, conditions: list[Condition]) -> None:
         meta, status = view.gpu_node.metadata, view.gpu_node.status
         old = [each for each in status.conditions if each.type in (DRIVER_ROLLOUT, NEXT_KERNEL)]
         now = timestamp()
@@ -161,7 +161,7 @@ class Drivers:
                 warning = each.reason in _WARNINGS
                 await self._cluster.record(view.node, each.type, each.message, warning=warning)
 
-    def _note(self, name: str, record: Record | None) -> None:
+    def _note(self, name: str, record: UpgradeState | None) -> None:
         old = self._rolling.pop(name, None)
         if new := _rolls(record):
             self._rolling[name] = new
@@ -178,7 +178,7 @@ class Drivers:
         self._loop.add(self._pod_nodes[key] if pod else self._pod_nodes.pop(key))
 
 
-def _rolls(record: Record | None) -> Record | None:
+def _rolls(record: UpgradeState | None) -> UpgradeState | None:
     return record if record and record.step != "Idle" else None
 
 

@@ -1,6 +1,6 @@
 """Whether a node's driver pod needs the host's subscription, and which of its files it gets."""
 
-from gpuyard.api.driver import Build
+from gpuyard.api.driver import DriverSpec
 from gpuyard.api.gpunode import HostStatus
 from gpuyard.controller.drivers.images import needs_toolkit
 from gpuyard.kube.objects import Node
@@ -8,7 +8,7 @@ from gpuyard.model import subscription
 from gpuyard.model.subscription import SubscriptionFile
 
 
-def mounts(build: Build, host: HostStatus, node: Node) -> tuple[SubscriptionFile, ...]:
+def mounts(build: DriverSpec, host: HostStatus, node: Node) -> tuple[SubscriptionFile, ...]:
     """Only files that exist: a missing one would also stop an image that has no need of it."""
     # CRI-O mounts RHEL's subscription into every container by itself.
     crio = node.status.node_info.container_runtime_version.startswith("cri-o")
@@ -18,12 +18,12 @@ def mounts(build: Build, host: HostStatus, node: Node) -> tuple[SubscriptionFile
     return tuple(file for file in files if file.host_path in (host.subscription_files or ()))
 
 
-def missing(build: Build, host: HostStatus) -> str:
+def missing(build: DriverSpec, host: HostStatus) -> str:
     """Says what the node lacks. Empty if it lacks nothing, or if its agent has not looked."""
     if host.subscription_files is None or not _installs_headers(build, host):
         return ""
     return subscription.missing(host.os_id, host.subscription_files)
 
 
-def _installs_headers(build: Build, host: HostStatus) -> bool:
+def _installs_headers(build: DriverSpec, host: HostStatus) -> bool:
     return not (build.precompiled or needs_toolkit(host))

@@ -8,21 +8,21 @@ import msgspec
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
-from gpuyard.kube.objects import Reference, Slim
+from gpuyard.kube.objects import KubeStruct, Reference
 
 FRESH_SECONDS = 60
 
 
-class _Tag(Slim, frozen=True):
+class _Tag(KubeStruct, frozen=True):
     name: str = ""
     source: Reference = msgspec.field(default=Reference(), name="from")
 
 
-class _Spec(Slim, frozen=True):
+class _Spec(KubeStruct, frozen=True):
     tags: tuple[_Tag, ...] = ()
 
 
-class _ImageStream(Slim, frozen=True):
+class _ImageStream(KubeStruct, frozen=True):
     spec: _Spec = _Spec()
 
 

@@ -8,9 +8,9 @@ from bisect import bisect_left
 
 from prometheus_client import Gauge
 
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.runtime.workqueue import WorkQueue
 
 _ALARM = Gauge("gpuyard_fault_alarm", "GPUs with a fault that most of the cluster has.", ["reason"])
 
@@ -21,12 +21,12 @@ _FEWEST_GPUS = 4
 _AT_ONCE_SECONDS = 600
 
 
-class Alarms:
+class FaultAlarmController:
     """Keeps the alarm's metric, and adds an Event to each GpuNode that has the fault."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
-        self._loop = Loop("alarms", self._reconcile)
+        self._loop = WorkQueue("alarms", self._reconcile)
         self._sizes: dict[str, int] = {}
         self._total = 0
         # By node, the reason and the time of each GPU's fault.

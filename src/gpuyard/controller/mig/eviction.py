@@ -3,19 +3,19 @@
 from gpuyard.api.gpunode import AppliedPolicy, LayoutStatus
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.controller.disruption.eviction import evict
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import Pod
 from gpuyard.model.policy import layout_name
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.runtime.workqueue import WorkQueue
 
 _ASK_AGAIN_SECONDS = 5
 
 
 class LayoutEvictions:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
-        self._loop = Loop("layout-evictions", self._reconcile)
+        self._loop = WorkQueue("layout-evictions", self._reconcile)
         # A report has only names, and a StatefulSet gives an evicted pod's name to the next one.
         # So for as long as a node's report stands, each name means the first UID seen with it.
         self._meant: dict[str, tuple[LayoutStatus, dict[str, str]]] = {}

@@ -9,20 +9,20 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from gpuyard.api.gpunode import AppliedPolicy
-from gpuyard.api.mig import Wanted
-from gpuyard.controller.state.informers import Cluster
-from gpuyard.controller.state.nominations import Tries
+from gpuyard.api.mig import MigConfig
+from gpuyard.controller.state.informers import Informers
+from gpuyard.controller.state.nominations import Nomination
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.model.isolation import isolate
-from gpuyard.model.pods import Workload
+from gpuyard.model.pods import PodInfo
 from gpuyard.model.policy import layout_name
 from gpuyard.model.report_checks import INVALID_REPORT, vetted
 from gpuyard.planner.node.predict import cuts_on_demand
-from gpuyard.planner.scheduling import Host, Plan, Reason, plan
-from gpuyard.runtime.workqueue import Loop
-from gpuyard.snapshot.pods import host_of, with_boards, workload_of
+from gpuyard.planner.scheduling import NodeInfo, Reason, ScheduleResult, plan
+from gpuyard.runtime.workqueue import WorkQueue
+from gpuyard.snapshot.pods import node_info, pod_info, with_partitions
 
 log = logging.getLogger(__name__)
 
@@ -41,38 +41,38 @@ _WORTH_AN_EVENT = (Reason.NOT_OFFERED, Reason.NEEDS_RESET, Reason.NO_ROOM, Reaso
 class _View(NamedTuple):
     """A node for the planner, what the scheduler sees free on it, and the entries to keep."""
 
-    host: Host
+    host: NodeInfo
     offered: Mapping[str, int]
-    standing: dict[str, Wanted]
+    standing: dict[str, MigConfig]
     expires: float
 
 
-class _Waiter(NamedTuple):
+class PendingPod(NamedTuple):
     uid: str
-    workload: Workload
-    tries: Tries
+    workload: PodInfo
+    tries: Nomination
     # The reasons of the Events that it has had, so that a long wait adds no more.
     told: set[str]
 
 
-class Slices:
+class OnDemandMigController:
     """Plans for the whole cluster in one pass. Writes and Events follow in loops of their own."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
-        self._passes = Loop("slices", self._pass, workers=1)
-        self._writes = Loop("slice-writes", self._write, workers=16)
-        self._events = Loop("slice-events", self._record)
-        self._warnings = Loop("slice-warnings", self._warn)
+        self._passes = WorkQueue("slices", self._pass, workers=1)
+        self._writes = WorkQueue("slice-writes", self._write, workers=16)
+        self._events = WorkQueue("slice-events", self._record)
+        self._warnings = WorkQueue("slice-warnings", self._warn)
         # By node: until when it is left out of planning, and the Event that it is due.
         self._left_out: dict[str, float] = {}
         self._warning_of: dict[str, tuple[str, str]] = {}
-        self._waiters: dict[str, _Waiter] = {}
+        self._waiters: dict[str, PendingPod] = {}
         self._views: dict[str, _View] = {}
         # Nodes that may hold an entry which nobody needs, even when no pod waits.
         self._to_tidy: set[str] = set()
         # Decided, and not yet in the cache. Planning from the cache would cut twice for one pod.
-        self._decided: dict[str, dict[str, Wanted]] = {}
+        self._decided: dict[str, dict[str, MigConfig]] = {}
         self._generations: dict[str, int] = {}
         self._news: dict[str, list[tuple[str, str, bool]]] = {}
         cluster.subscribe(kinds.POD, self._pod_changed)
@@ -85,19 +85,21 @@ class Slices:
             for loop in (self._passes, self._writes, self._events, self._warnings):
                 tasks.create_task(loop.run())
 
-    def waiting(self, now: float) -> list[Workload]:
+    def waiting(self, now: float) -> list[PodInfo]:
         """The pods that ask for devices and have no node."""
         return [replace(w.workload, refused=w.tries.refused(now)) for w in self._waiters.values()]
 
-    def host(self, name: str) -> Host | None:
+    def host(self, name: str) -> NodeInfo | None:
         """A GPU node for the planner, with the cuts that have been decided for it."""
         view = self._view_of(name)
         return view.host if view else None
 
-    async def hosts(self) -> list[Host]:
+    async def hosts(self) -> list[NodeInfo]:
         return [view.host for view in (await self._look(self._all())).values()]
 
-    async def calculate(self, compute: Callable[[Sequence[Host]], T], hosts: Sequence[Host]) -> T:
+    async def calculate(
+        self, compute: Callable[[Sequence[NodeInfo]], T], hosts: Sequence[NodeInfo]
+    ) -> T:
         """Runs a planner in a thread, without any node that makes the planner raise."""
         result, failed = await asyncio.to_thread(isolate, compute, hosts)
         for host, error in failed:
@@ -117,7 +119,7 @@ class Slices:
         pod, old = self._cluster.pods.get(key), self._waiters.pop(key, None)
         unbound = pod and not (pod.spec.node_name or pod.metadata.deletion_timestamp)
         if pod and unbound and pod.counts and pod.asks_for_gpus:
-            new = _Waiter(pod.metadata.uid, workload_of(pod), Tries(), set())
+            new = PendingPod(pod.metadata.uid, pod_info(pod), Nomination(), set())
             same = old and old.uid == new.uid
             self._waiters[key] = old._replace(workload=new.workload) if old and same else new
         if old or key in self._waiters:
@@ -195,7 +197,7 @@ class Slices:
     def _view(self, node: Node, gpu_node: GpuNode) -> _View:
         name, status, now = node.metadata.name, gpu_node.status, time.time()
         pods = [pod for pod in self._cluster.pods_on(name) if pod.counts]
-        host, entries = host_of(node, pods), self._entries(name)
+        host, entries = node_info(node, pods), self._entries(name)
         view = _View(host, host.free, entries, now + _VIEW_SECONDS)
         policy = self._cluster.policy_of(name).policy
         applied = AppliedPolicy(name=policy.name, generation=policy.generation)
@@ -207,12 +209,12 @@ class Slices:
         if invalid := [gpu for gpu in vetted(status).gpus if gpu.reason == INVALID_REPORT]:
             self._warning_of[name] = INVALID_REPORT, invalid[0].message
             self._warnings.add(name)
-        host = with_boards(host, status, entries, policy.spec, pods, now)
+        host = with_partitions(host, status, entries, policy.spec, pods, now)
         # A drain stands only for as long as each pass asks for it again.
         kept = {gpu.uuid for gpu in status.gpus} - {b.uuid for b in host.boards if b.drained_for}
         return view._replace(host=host, standing={u: entries[u] for u in entries if u in kept})
 
-    def _entries(self, name: str) -> dict[str, Wanted]:
+    def _entries(self, name: str) -> dict[str, MigConfig]:
         gpu_node = self._cluster.gpu_nodes.get(name)
         written = self._generations.get(name)
         if not gpu_node or (written is not None and gpu_node.metadata.generation >= written):
@@ -223,7 +225,7 @@ class Slices:
         self._decided.pop(name, None)
         self._generations.pop(name, None)
 
-    def _decide(self, name: str, entries: dict[str, Wanted]) -> None:
+    def _decide(self, name: str, entries: dict[str, MigConfig]) -> None:
         if entries != self._entries(name):
             self._decided[name] = entries
             self._generations.pop(name, None)
@@ -238,7 +240,12 @@ class Slices:
                 self._generations[name] = generation
 
     def _follow(
-        self, waiter: _Waiter, result: Plan, views: dict[str, _View], now: float, cutting: bool
+        self,
+        waiter: PendingPod,
+        result: ScheduleResult,
+        views: dict[str, _View],
+        now: float,
+        cutting: bool,
     ) -> None:
         pod, tries = waiter.workload, waiter.tries
         node = result.expected.get(pod.key, "")
@@ -269,7 +276,7 @@ class Slices:
                 await self._cluster.record(pod, reason, message, warning=warning)
 
 
-def _fits(pod: Workload, view: _View) -> bool:
+def _fits(pod: PodInfo, view: _View) -> bool:
     return all(view.offered.get(name, 0) >= amount for name, amount in pod.requests.items())
 
 
@@ -282,7 +289,7 @@ def _given_up(node: str, offered: bool) -> tuple[str, str]:
     return "SlicingStalled", f"Node {node} has not made the devices: {cause}. {then}"
 
 
-async def _put(client: Client, gpu_node: GpuNode, entries: Mapping[str, Wanted]) -> int:
+async def _put(client: Client, gpu_node: GpuNode, entries: Mapping[str, MigConfig]) -> int:
     """Replaces all entries, and returns the generation that has them."""
     kind, meta = kinds.GPU_NODE, gpu_node.metadata
     if entries:

@@ -12,24 +12,24 @@ import msgspec
 from gpuyard.api import gpunode, names
 from gpuyard.api.meta import Condition, condition, find, stamped, timestamp
 from gpuyard.controller.state.index import Index
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
-from gpuyard.kube.informer import Cache
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import GpuNode, Node
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.runtime.workqueue import WorkQueue
 from gpuyard.snapshot import own_pods
 
 # Kubelet's words when it refuses a pod for a resource whose plugin is gone.
 _NO_PLUGIN = re.compile(r"no healthy devices present|cannot allocate unregistered device")
 
 
-class Agents:
+class MissingAgentController:
     """Watches gpuyard's own pods."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
-        self._loop = Loop("agents", self._reconcile, workers=8)
-        self._pods = Cache(
+        self._loop = WorkQueue("agents", self._reconcile, workers=8)
+        self._pods = Informer(
             cluster.client,
             kinds.POD,
             own_pods.Pod,

@@ -1,15 +1,15 @@
 """Sends the agent back to a node that had no card, once that node has booted again."""
 
 from gpuyard.api import names
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.runtime.workqueue import WorkQueue
 
 
-class Reboots:
-    def __init__(self, cluster: Cluster) -> None:
+class NoGpuLabelController:
+    def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
-        self._loop = Loop("reboots", self._reconcile)
+        self._loop = WorkQueue("reboots", self._reconcile)
         cluster.subscribe(kinds.NODE, self._loop.add)
 
     async def run(self) -> None:

@@ -10,12 +10,12 @@ from gpuyard.api import names
 from gpuyard.api.gpunode import Withdrawal
 from gpuyard.controller.placeholder import pod as idle_pod
 from gpuyard.controller.state.index import Index
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import ApiError, Conflict
 from gpuyard.kube.objects import NVIDIA_PREFIX, GpuNode, Pod
 from gpuyard.runtime.rate_limit import TokenBucket
-from gpuyard.runtime.workqueue import Loop, back_off
+from gpuyard.runtime.workqueue import WorkQueue, back_off
 
 _WORD = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 # An agent asks for one placeholder for each resource that loses devices. These limits keep a broken
@@ -31,12 +31,12 @@ class _Tries:
     next_at: float = 0
 
 
-class Placeholders:
+class PlaceholderController:
     """Keeps one pod for each of a GpuNode's withdrawals, up to the limit, and no others."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
-        self._loop = Loop("placeholders", self._reconcile, workers=16)
+        self._loop = WorkQueue("placeholders", self._reconcile, workers=16)
         self._by_node = Index()
         self._tries: dict[str, dict[str, _Tries]] = {}
         self._creations: dict[str, TokenBucket] = {}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuyard.api import names
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import Conflict
 from gpuyard.kube.objects import GpuNode, Node, Pod
@@ -29,7 +29,7 @@ def name_for(*about: object) -> str:
 
 
 def manifest(
-    cluster: Cluster,
+    cluster: Informers,
     owner: Node | GpuNode,
     name: str,
     purpose: str,
@@ -85,7 +85,7 @@ def manifest(
     }
 
 
-async def delete(cluster: Cluster, pod: Pod) -> None:
+async def delete(cluster: Informers, pod: Pod) -> None:
     """That very one, and no successor of the same name."""
     meta = pod.metadata
     with suppress(Conflict):

@@ -7,22 +7,22 @@ from msgspec.structs import replace
 from gpuyard.api.gpunode import READY
 from gpuyard.api.meta import stamped, timestamp
 from gpuyard.api.policy import PolicyStatus
-from gpuyard.controller.policy.status import APPLYING, Standing, standings, summarize
-from gpuyard.controller.state.informers import Cluster
+from gpuyard.controller.policy.status import APPLYING, PolicyNodeStatus, node_statuses, summarize
+from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import GpuPolicy
-from gpuyard.runtime.workqueue import Loop
+from gpuyard.runtime.workqueue import WorkQueue
 
 # A thousand nodes that take up an edit together make a few sums and writes, not a thousand.
 _SPACING_SECONDS = 0.5
 
 
-class Policies:
-    def __init__(self, cluster: Cluster) -> None:
+class PolicyStatusController:
+    def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
-        self._loop = Loop("policies", self._reconcile)
-        self._by_node: dict[str, dict[str, Standing]] = {}
-        self._by_policy: dict[str, dict[str, Standing]] = {}
+        self._loop = WorkQueue("policies", self._reconcile)
+        self._by_node: dict[str, dict[str, PolicyNodeStatus]] = {}
+        self._by_policy: dict[str, dict[str, PolicyNodeStatus]] = {}
         self._next_at: dict[str, float] = {}
         cluster.subscribe_by_node(self._node_changed, kinds.NODE, kinds.GPU_NODE, kinds.GPU_POLICY)
         cluster.subscribe(kinds.GPU_POLICY, self._loop.add)
@@ -35,7 +35,7 @@ class Policies:
         old, new = self._by_node.pop(name, {}), {}
         if node and gpu_node:
             choice = self._cluster.policy_of(name)
-            new = self._by_node[name] = standings(choice, node.metadata.labels, gpu_node.status)
+            new = self._by_node[name] = node_statuses(choice, node.metadata.labels, gpu_node.status)
         for policy in old.keys() - new.keys():
             del self._by_policy[policy][name]
             if not self._by_policy[policy]:

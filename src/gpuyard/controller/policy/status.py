@@ -7,8 +7,8 @@ from gpuyard.api import names
 from gpuyard.api.gpunode import POLICY_APPLIED, READY, AppliedPolicy, GpuNodeStatus
 from gpuyard.api.meta import Condition, condition, find
 from gpuyard.api.policy import PolicyStatus
-from gpuyard.model.policy import Choice, Policy, layout_name
-from gpuyard.runtime.text import some
+from gpuyard.model.policy import Policy, PolicyMatch, layout_name
+from gpuyard.runtime.text import join_truncated
 
 LAYOUT_OVERRIDDEN = "LayoutOverridden"
 APPLYING = "Applying"
@@ -16,7 +16,7 @@ APPLYING = "Applying"
 _MOST_NAMED = 3
 
 
-class Standing(NamedTuple):
+class PolicyNodeStatus(NamedTuple):
     """Each text is empty where there is nothing to say."""
 
     wins: bool = True
@@ -27,9 +27,9 @@ class Standing(NamedTuple):
     override: str = ""
 
 
-def standings(
-    choice: Choice, labels: Mapping[str, str], report: GpuNodeStatus
-) -> dict[str, Standing]:
+def node_statuses(
+    choice: PolicyMatch, labels: Mapping[str, str], report: GpuNodeStatus
+) -> dict[str, PolicyNodeStatus]:
     """For one GPU node, by policy: the one that wins it, and those that tie with that one."""
     policy = choice.policy
     if not policy.name:
@@ -49,12 +49,12 @@ def standings(
         refusal = (layout.message or wait) if layout.state == "failed" else ""
     override = f"{asked} replaces {own}." if own and asked != own else ""
     return {
-        policy.name: Standing(True, applied, tie, refusal, wait, override),
-        **dict.fromkeys(choice.tied, Standing(wins=False, tie=tie)),
+        policy.name: PolicyNodeStatus(True, applied, tie, refusal, wait, override),
+        **dict.fromkeys(choice.tied, PolicyNodeStatus(wins=False, tie=tie)),
     }
 
 
-def summarize(policy: Policy, nodes: Mapping[str, Standing]) -> PolicyStatus:
+def summarize(policy: Policy, nodes: Mapping[str, PolicyNodeStatus]) -> PolicyStatus:
     """The policy's status, with no times in its conditions."""
     won = sum(each.wins for each in nodes.values())
     conditions = [_readiness(policy, nodes, won)]
@@ -68,7 +68,7 @@ def summarize(policy: Policy, nodes: Mapping[str, Standing]) -> PolicyStatus:
     return PolicyStatus(conditions=tuple(conditions), nodes=won, applied=applied)
 
 
-def _readiness(policy: Policy, nodes: Mapping[str, Standing], won: int) -> Condition:
+def _readiness(policy: Policy, nodes: Mapping[str, PolicyNodeStatus], won: int) -> Condition:
     if policy.mistake:
         message = f"{policy.mistake} Until this is corrected, nodes keep their last good policy."
         return condition(READY, False, "Invalid", message)
@@ -91,7 +91,10 @@ def _listed(texts: Mapping[str, str]) -> str:
     for node in sorted(node for node, text in texts.items() if text):
         groups.setdefault(texts[node], []).append(node)
     common = sorted(groups.items(), key=lambda group: -len(group[1]))
-    parts = [f"On {some(nodes, _MOST_NAMED)}: {text[:500]}" for text, nodes in common[:_MOST_NAMED]]
+    parts = [
+        f"On {join_truncated(nodes, _MOST_NAMED)}: {text[:500]}"
+        for text, nodes in common[:_MOST_NAMED]
+    ]
     if rest := [node for _, nodes in common[_MOST_NAMED:] for node in nodes]:
-        parts.append(f"See also {some(rest, _MOST_NAMED)}.")
+        parts.append(f"See also {join_truncated(rest, _MOST_NAMED)}.")
     return " ".join(parts)

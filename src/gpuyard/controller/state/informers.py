@@ -11,10 +11,10 @@ from gpuyard.api import names
 from gpuyard.controller.state.index import Index
 from gpuyard.kube import events, kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.informer import Cache
+from gpuyard.kube.informer import Informer
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, Node, Pod, Reference
-from gpuyard.model.policy import Choice, Policy, choose
+from gpuyard.model.policy import Policy, PolicyMatch, choose
 from gpuyard.snapshot import pods
 from gpuyard.snapshot.pools import DaemonSet
 
@@ -33,20 +33,22 @@ _KINDS = {
 _REPEAT_EVENTS_SECONDS = 600
 
 
-class Cluster:
+class Informers:
     """`image` is gpuyard's own, and `pull_secrets` are for it. Nodes are given by name."""
 
     def __init__(self, client: Client, image: str, pull_secrets: Sequence[str] = ()) -> None:
         self.client = client
         self.image = image
         self.pull_secrets = pull_secrets
-        self.nodes = Cache(client, kinds.NODE, Node, on_change=self._node_changed)
-        self.gpu_nodes = Cache(client, kinds.GPU_NODE, GpuNode, on_change=self._gpu_node_changed)
-        self.policies = Cache(client, kinds.GPU_POLICY, GpuPolicy, on_change=self._policy_changed)
-        self.pods = Cache(client, kinds.POD, pods.Pod, on_change=self._pod_changed)
-        self.pools = Cache(client, kinds.GPU_POOL, GpuPool, on_change=self._pool_changed)
-        self.daemon_sets = Cache(client, kinds.DAEMON_SET, DaemonSet)
-        self._caches: dict[Kind, Cache[Any]] = {
+        self.nodes = Informer(client, kinds.NODE, Node, on_change=self._node_changed)
+        self.gpu_nodes = Informer(client, kinds.GPU_NODE, GpuNode, on_change=self._gpu_node_changed)
+        self.policies = Informer(
+            client, kinds.GPU_POLICY, GpuPolicy, on_change=self._policy_changed
+        )
+        self.pods = Informer(client, kinds.POD, pods.Pod, on_change=self._pod_changed)
+        self.pools = Informer(client, kinds.GPU_POOL, GpuPool, on_change=self._pool_changed)
+        self.daemon_sets = Informer(client, kinds.DAEMON_SET, DaemonSet)
+        self._caches: dict[Kind, Informer[Any]] = {
             kinds.NODE: self.nodes,
             kinds.GPU_NODE: self.gpu_nodes,
             kinds.GPU_POLICY: self.policies,
@@ -58,7 +60,7 @@ class Cluster:
         self._by_node: defaultdict[Kind, list[Callback]] = defaultdict(list)
         self._pods_by_node = Index()
         self._read_policies: dict[str, Policy] = {}
-        self._choices: dict[str, Choice] = {}
+        self._choices: dict[str, PolicyMatch] = {}
         self._recorded: OrderedDict[tuple[object, ...], float] = OrderedDict()
 
     async def run(self) -> None:
@@ -94,8 +96,8 @@ class Cluster:
         """Those bound to it, finished or not."""
         return [pod for key in self._pods_by_node.members(node) if (pod := self.pods.get(key))]
 
-    def policy_of(self, node: str) -> Choice:
-        return self._choices.get(node, Choice())
+    def policy_of(self, node: str) -> PolicyMatch:
+        return self._choices.get(node, PolicyMatch())
 
     def read_policies(self) -> list[Policy]:
         return list(self._read_policies.values())
@@ -141,7 +143,7 @@ class Cluster:
         self._tell(kinds.GPU_POLICY, name, set())
 
     def _choose(self, name: str) -> None:
-        old = self._choices.pop(name, Choice())
+        old = self._choices.pop(name, PolicyMatch())
         if node := self.nodes.get(name):
             self._choices[name] = choose(self._read_policies.values(), node.metadata.labels)
         if old != self.policy_of(name):

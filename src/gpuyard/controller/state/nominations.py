@@ -17,7 +17,7 @@ _LONGEST_DELAY = 900
 
 
 @dataclass
-class Tries:
+class Nomination:
     """Of one pod. Times are in seconds, on any one clock."""
 
     count: int = 0

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gpuyard.diagnose.admission import Refusal, refusal
-from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor.findings import Finding
 from gpuyard.diagnose.pods import Pod
 from gpuyard.model.pods import is_device
@@ -15,7 +15,7 @@ _RECENT_SECONDS = 3600
 _AFTERWARDS = "Kubelet never retries a pod: delete these, and replace any that has no controller."
 
 
-def examine(scene: Scene) -> Iterator[Finding]:
+def examine(scene: ClusterView) -> Iterator[Finding]:
     refused: defaultdict[Refusal, list[Pod]] = defaultdict(list)
     for pod in scene.failed:
         if found := refusal(pod):

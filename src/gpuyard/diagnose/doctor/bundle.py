@@ -22,13 +22,13 @@ from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds, objects
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import KubeError
-from gpuyard.kube.objects import Reference, Slim
+from gpuyard.kube.objects import KubeStruct, Reference
 
 _LOG_LINES = 1000
 _MOST_LOGS = 50
 
 
-class _Meta(Slim, frozen=True):
+class _Meta(KubeStruct, frozen=True):
     name: str = ""
     namespace: str = ""
     creation_timestamp: str | None = None
@@ -38,13 +38,13 @@ class _Labelled(_Meta, frozen=True):
     labels: dict[str, str] = msgspec.field(default_factory=dict)
 
 
-class _Node(Slim, frozen=True):
+class _Node(KubeStruct, frozen=True):
     metadata: _Labelled = _Labelled()
     spec: objects.NodeSpec = objects.NodeSpec()
     status: objects.NodeStatus = objects.NodeStatus()
 
 
-class _Ours(Slim, frozen=True):
+class _Ours(KubeStruct, frozen=True):
     """gpuyard's own resources name Secrets at most, and hold none."""
 
     metadata: _Meta = _Meta()
@@ -52,12 +52,12 @@ class _Ours(Slim, frozen=True):
     status: dict[str, object] = msgspec.field(default_factory=dict)
 
 
-class _Phase(Slim, frozen=True):
+class _Phase(KubeStruct, frozen=True):
     phase: str = ""
     reason: str = ""
 
 
-class _Pod(Slim, frozen=True):
+class _Pod(KubeStruct, frozen=True):
     metadata: _Meta = _Meta()
     spec: objects.PodSpec = objects.PodSpec()
     status: _Phase = _Phase()
@@ -69,7 +69,7 @@ class _Pod(Slim, frozen=True):
         )
 
 
-class _Event(Slim, frozen=True):
+class _Event(KubeStruct, frozen=True):
     involved_object: Reference = Reference()
     type: str = ""
     reason: str = ""

@@ -7,7 +7,7 @@ from gpuyard.api import gpunode, names
 from gpuyard.api.driver import DRIVER_ROLLOUT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
 from gpuyard.diagnose import cluster_view, gpunodes
-from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor import admission, findings, pools, runtime, runtime_class
 from gpuyard.diagnose.doctor.findings import Check, Finding
 from gpuyard.diagnose.gpunodes import NodeReport
@@ -44,7 +44,7 @@ async def examine(client: Client) -> list[Check]:
 
 
 def examine_scene(
-    now: Scene, nvidia_class: runtime_class.RuntimeClass | None = None
+    now: ClusterView, nvidia_class: runtime_class.RuntimeClass | None = None
 ) -> list[Check]:
     nodes = [node for node in now.nodes if not node.has_no_gpu]
     # What a silent agent last said may no longer be so.
@@ -152,7 +152,7 @@ def _gpus(node: NodeReport) -> Iterator[Finding]:
             yield findings.no_slices(name, node.name)
 
 
-def _policies(now: Scene) -> Iterator[Finding]:
+def _policies(now: ClusterView) -> Iterator[Finding]:
     for name, policy in now.policies.items():
         if mistake := policy.read().mistake:
             yield Finding("InvalidPolicy", mistake, "Correct it and apply it again.", (name,))
@@ -161,7 +161,7 @@ def _policies(now: Scene) -> Iterator[Finding]:
             yield Finding("NoNodes", message, "Check its selector and priority.", (name,), False)
 
 
-def _layout(node: NodeReport, now: Scene) -> Iterator[Finding]:
+def _layout(node: NodeReport, now: ClusterView) -> Iterator[Finding]:
     here, layout = (node.name,), node.status.layout
     applied = node.condition(gpunode.POLICY_APPLIED)
     if applied and (applied.status == "False" or applied.reason == "Tied"):
@@ -181,7 +181,7 @@ def _layout(node: NodeReport, now: Scene) -> Iterator[Finding]:
         yield Finding(f"Layout{layout.state.title()}", message.rstrip(), "", here, stuck)
 
 
-def _forgetful_pods(now: Scene) -> Iterator[Finding]:
+def _forgetful_pods(now: ClusterView) -> Iterator[Finding]:
     for pod in (pod for pods in now.pods.values() for pod in pods):
         if sign := pod.forgotten_gpu:
             yield Finding(
@@ -192,7 +192,7 @@ def _forgetful_pods(now: Scene) -> Iterator[Finding]:
             )
 
 
-def _waiting_pods(now: Scene) -> Iterator[Finding]:
+def _waiting_pods(now: ClusterView) -> Iterator[Finding]:
     """Pods of one owner are alike, so one is explained for all."""
     alike: dict[str, list[str]] = {}
     first: dict[str, Pod] = {}

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from gpuyard.api import names
-from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor.findings import Finding
 from gpuyard.kube.objects import GpuPool
 from gpuyard.snapshot.pools import LEFT_TO_AUTOSCALER
 
 
-def examine(now: Scene) -> Iterator[Finding]:
+def examine(now: ClusterView) -> Iterator[Finding]:
     for pool in now.pools:
         yield from _pool(pool, now)
     known = {pool.metadata.name for pool in now.pools}
@@ -23,7 +23,7 @@ def examine(now: Scene) -> Iterator[Finding]:
             )
 
 
-def _pool(pool: GpuPool, now: Scene) -> Iterator[Finding]:
+def _pool(pool: GpuPool, now: ClusterView) -> Iterator[Finding]:
     """A group that is closed is no problem while another of the pool is open."""
     here = (pool.metadata.name,)
     closed = [source.closed for source in now.sources if source.pool == pool.metadata.name]

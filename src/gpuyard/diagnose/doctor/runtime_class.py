@@ -5,22 +5,22 @@ from contextlib import suppress
 
 from msgspec import field
 
-from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor.findings import Finding
 from gpuyard.install.manifests import RUNTIME_CLASS
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden, NotFound
-from gpuyard.kube.objects import Slim
+from gpuyard.kube.objects import KubeStruct
 
 
-class Scheduling(Slim, frozen=True):
+class Scheduling(KubeStruct, frozen=True):
     """The nodes to which a RuntimeClass confines its pods."""
 
     node_selector: dict[str, str] = field(default_factory=dict)
 
 
-class RuntimeClass(Slim, frozen=True):
+class RuntimeClass(KubeStruct, frozen=True):
     """The fields of a RuntimeClass that decide where its pods can start."""
 
     handler: str = ""
@@ -34,7 +34,7 @@ async def read(client: Client) -> RuntimeClass | None:
     return None
 
 
-def examine(runtime_class: RuntimeClass | None, now: Scene) -> Iterator[Finding]:
+def examine(runtime_class: RuntimeClass | None, now: ClusterView) -> Iterator[Finding]:
     """A missing handler is a problem once any pod names the class, and a note until then."""
     if runtime_class is None:
         return

@@ -10,11 +10,11 @@ from gpuyard.diagnose.why.answer import Answer, sentence
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
-from gpuyard.kube.objects import Slim
-from gpuyard.runtime.text import some
+from gpuyard.kube.objects import KubeStruct
+from gpuyard.runtime.text import join_truncated
 
 
-class _Event(Slim, frozen=True):
+class _Event(KubeStruct, frozen=True):
     message: str = ""
     last_timestamp: str | None = None
 
@@ -92,7 +92,7 @@ def _device_trouble(pod: Pod, node: NodeReport) -> Answer | None:
 
 
 def _held(pod: Pod, node: NodeReport) -> str:
-    return some(
+    return join_truncated(
         [
             f"{f'slice {name} of ' if name else ''}{gpunodes.gpu_name(gpu)}"
             for gpu in node.status.gpus

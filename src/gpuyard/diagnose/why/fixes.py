@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.diagnose.why.answer import Answer
-from gpuyard.model.pods import Taint, Workload, is_device
+from gpuyard.model.pods import PodInfo, Taint, is_device
 from gpuyard.model.quantity import CPU, PODS
-from gpuyard.planner.scheduling import Host, Reason, check
-from gpuyard.runtime.text import some
+from gpuyard.planner.scheduling import NodeInfo, Reason, check
+from gpuyard.runtime.text import join_truncated
 
 NO_SUCH_RESOURCE = "NoSuchResource"
 _FIXES = {
@@ -23,7 +23,7 @@ _FIXES = {
 }
 
 
-def fix(work: Workload, reason: Reason, hosts: Sequence[Host] = ()) -> str:
+def fix(work: PodInfo, reason: Reason, hosts: Sequence[NodeInfo] = ()) -> str:
     """`hosts` are those on which the pod meets that obstacle."""
     if hosts and reason == Reason.TAINT:
         return _taint_fix(work, hosts[0])
@@ -42,7 +42,7 @@ def no_controller(otherwise: str) -> Answer:
     )
 
 
-def missing(work: Workload, hosts: Sequence[Host]) -> Answer | None:
+def missing(work: PodInfo, hosts: Sequence[NodeInfo]) -> Answer | None:
     """A resource that no node has. One with a misspelt domain is not even known for a GPU."""
     boards = [board for host in hosts for board in host.boards]
     known = {resource for host in hosts for resource in host.free}
@@ -54,17 +54,17 @@ def missing(work: Workload, hosts: Sequence[Host]) -> Answer | None:
         near = difflib.get_close_matches(resource, devices, 1, 0 if is_device(resource) else 0.6)
         fix = "Check the name, and `gpuyard status` for the nodes that should have it."
         if near:
-            others = some([each for each in devices if each != near[0]])
+            others = join_truncated([each for each in devices if each != near[0]])
             fix = f"The nearest name is {near[0]}{f'; nodes also have {others}' if others else ''}."
         return Answer(NO_SUCH_RESOURCE, f"No node offers {resource}.", fix)
     return None
 
 
-def untolerated(work: Workload, host: Host) -> Taint:
+def untolerated(work: PodInfo, host: NodeInfo) -> Taint:
     return next(t for t in host.taints if not _tolerated(work, replace(host, taints=(t,))))
 
 
-def _taint_fix(work: Workload, host: Host) -> str:
+def _taint_fix(work: PodInfo, host: NodeInfo) -> str:
     taint = untolerated(work, host)
     if taint.key.startswith("node.kubernetes.io/"):
         return f"That marks trouble with the node: see `kubectl describe node {host.name}`."
@@ -74,22 +74,25 @@ def _taint_fix(work: Workload, host: Host) -> str:
     return f"Add to its tolerations: {{key: {taint.key}, {match}, effect: {taint.effect}}}"
 
 
-def _tolerated(work: Workload, host: Host) -> bool:
+def _tolerated(work: PodInfo, host: NodeInfo) -> bool:
     found = check(work, host)
     return not found or found.reason != Reason.TAINT
 
 
-def _selector_fix(work: Workload, hosts: Sequence[Host]) -> str:
+def _selector_fix(work: PodInfo, hosts: Sequence[NodeInfo]) -> str:
     for key, value in work.selector.items():
         values = sorted({host.labels[key] for host in hosts if key in host.labels})
         if not values:
             return f"No node with such GPUs has the label {key}. Correct the nodeSelector."
         if value not in values:
-            return f"Correct the nodeSelector: nodes with such GPUs have {key}={some(values)}."
+            return (
+                "Correct the nodeSelector: nodes with such GPUs have "
+                f"{key}={join_truncated(values)}."
+            )
     return "No node with such GPUs has all of those labels. Loosen the nodeSelector."
 
 
-def _room_fix(work: Workload, hosts: Sequence[Host]) -> str:
+def _room_fix(work: PodInfo, hosts: Sequence[NodeInfo]) -> str:
     for resource, asked in work.requests.items():
         most = max((host.free.get(resource, 0) for host in hosts), default=asked)
         if most < asked and resource != PODS and not is_device(resource):

@@ -15,12 +15,12 @@ from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why.answer import Answer
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import objects
-from gpuyard.model.devices import offer
-from gpuyard.model.pods import Workload, is_device
+from gpuyard.model.devices import advertised_devices
+from gpuyard.model.pods import PodInfo, is_device
 from gpuyard.model.policy import layout_name
 from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
-from gpuyard.planner.node.predict import effect
+from gpuyard.planner.node.predict import predict_devices
 from gpuyard.snapshot import own_pods
 
 _READY = (objects.Condition(type="Ready", status="True"),)
@@ -28,9 +28,9 @@ _DOWN = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _KEPT_OUT = ("Excluded", "GpuPassedThrough")
 
 
-def mended(node: NodeReport, spec: PolicySpec, pod: Workload) -> NodeReport:
+def assume_healthy(node: NodeReport, spec: PolicySpec, pod: PodInfo) -> NodeReport:
     """Up, with a driver and an agent, every GPU sound, and its layout in place."""
-    if not node.status.gpus or not trouble(node):
+    if not node.status.gpus or not worst_problem(node):
         return node
     status = replace(node.status, gpus=tuple(map(_sound, node.status.gpus)))
     real = node.node
@@ -59,12 +59,12 @@ def _sound(gpu: GpuStatus) -> GpuStatus:
 
 
 def _devices(
-    node: NodeReport, status: GpuNodeStatus, spec: PolicySpec, pod: Workload
+    node: NodeReport, status: GpuNodeStatus, spec: PolicySpec, pod: PodInfo
 ) -> Counter[str]:
     hardware, labels = hardware_of(status), node.node.metadata.labels
-    offered = offer(hardware, spec)
+    offered = advertised_devices(hardware, spec)
     with suppress(GpuyardError):
-        offered = effect(hardware, spec, labels)
+        offered = predict_devices(hardware, spec, labels)
     unknown = sum(not gpu.uuid and gpu.reason not in _KEPT_OUT for gpu in status.gpus)
     found = Counter(offered.allocatable) + Counter({names.GPU_RESOURCE: unknown})
     if unknown and (layout_name(spec, labels) or spec.sharing):
@@ -73,7 +73,7 @@ def _devices(
     return found
 
 
-def trouble(node: NodeReport) -> Answer | None:
+def worst_problem(node: NodeReport) -> Answer | None:
     """The gravest thing that keeps some of the node's GPUs from pods."""
     return _of_node(node) or _of_layout(node) or _of_gpus(node) or _of_agent(node)
 

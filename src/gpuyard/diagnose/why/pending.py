@@ -5,30 +5,30 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuyard.api import gpunode, names
-from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import fixes, node_problems, scale_up
 from gpuyard.diagnose.why.answer import Answer, describe, schedulers_word
 from gpuyard.model.isolation import isolate
-from gpuyard.model.pods import Workload, is_device
-from gpuyard.planner.scheduling import Host, Obstacle, Plan, Reason, check, plan
-from gpuyard.runtime.text import some
-from gpuyard.snapshot.pods import host_of, requests, workload_of
+from gpuyard.model.pods import PodInfo, is_device
+from gpuyard.planner.scheduling import FitError, NodeInfo, Reason, ScheduleResult, check, plan
+from gpuyard.runtime.text import join_truncated
+from gpuyard.snapshot.pods import node_info, pod_info, requests
 
 
-def explain(pod: Pod, scene: Scene) -> Answer:
+def explain(pod: Pod, scene: ClusterView) -> Answer:
     """A node whose report makes the planner raise is left out, as the controller leaves it out."""
     answer, failed = isolate(lambda nodes: _explain(pod, replace(scene, nodes=nodes)), scene.nodes)
     if not failed:
         return answer
-    left_out = some([node.name for node, _ in failed], 3)
+    left_out = join_truncated([node.name for node, _ in failed], 3)
     note = f"This leaves out {left_out}, whose GpuNode cannot be used: {failed[0][1]!r:.200}."
     return replace(answer, cause=f"{answer.cause} {note}")
 
 
-def _explain(pod: Pod, scene: Scene) -> Answer:
-    work, hosts = workload_of(pod), [scene.host(node) for node in scene.nodes]
+def _explain(pod: Pod, scene: ClusterView) -> Answer:
+    work, hosts = pod_info(pod), [scene.host(node) for node in scene.nodes]
     if work.gates:
         cause = f"It has the scheduling gate {work.gates[0]}."
         return Answer(Reason.GATED, cause, fixes.fix(work, Reason.GATED))
@@ -40,11 +40,11 @@ def _explain(pod: Pod, scene: Scene) -> Answer:
     return scale_up.explain(pod, hosts, here, scene) if scene.pools else here
 
 
-def _unplaced(pod: Pod, work: Workload, obstacle: Obstacle | None, scene: Scene) -> Answer:
+def _unplaced(pod: Pod, work: PodInfo, obstacle: FitError | None, scene: ClusterView) -> Answer:
     """If the pod would fit were every node sound, the cause is what ails that node."""
     if obstacle and obstacle.reason == Reason.DRAINING:
         return Answer(obstacle.reason, obstacle.message, fixes.fix(work, obstacle.reason))
-    nodes = [node_problems.mended(node, scene.policy(node), work) for node in scene.nodes]
+    nodes = [node_problems.assume_healthy(node, scene.policy(node), work) for node in scene.nodes]
     hosts = [scene.host(node) for node in nodes]
     if missing := fixes.missing(work, hosts):
         fix = missing.fix + _mig_hint(work, scene)
@@ -52,7 +52,7 @@ def _unplaced(pod: Pod, work: Workload, obstacle: Obstacle | None, scene: Scene)
     if not obstacle:
         return Answer("NotAboutGpus", f"It asks for no GPU. {schedulers_word(pod)}", describe(pod))
     for real, host in zip(scene.nodes, hosts, strict=True):
-        trouble = node_problems.trouble(real) if real.status.gpus else None
+        trouble = node_problems.worst_problem(real) if real.status.gpus else None
         if trouble and not check(work, host) and check(work, scene.host(real)):
             return trouble
     obstacle = _plan(work, hosts, scene).unhelped.get(work.key, obstacle)
@@ -64,26 +64,26 @@ def _unplaced(pod: Pod, work: Workload, obstacle: Obstacle | None, scene: Scene)
     return _blocked(work, obstacle, near, scene)
 
 
-def _plan(work: Workload, hosts: Sequence[Host], scene: Scene) -> Plan:
+def _plan(work: PodInfo, hosts: Sequence[NodeInfo], scene: ClusterView) -> ScheduleResult:
     """Where GPUs are cut on demand, the other waiting pods count, as they do for the controller."""
     rivals = scene.pods.get("", ()) if any(host.boards for host in hosts) else ()
     others = [
-        workload_of(pod)
+        pod_info(pod)
         for pod in rivals
         if pod.key != work.key and not pod.metadata.deletion_timestamp
     ]
     return plan([work, *others], hosts, scene.now)
 
 
-def _meets(work: Workload, host: Host, obstacle: Obstacle) -> bool:
+def _meets(work: PodInfo, host: NodeInfo, obstacle: FitError) -> bool:
     found = check(work, host)
     return found.reason == obstacle.reason if found else obstacle.reason == Reason.NO_ROOM
 
 
-def _fits(pod: Pod, report: NodeReport, scene: Scene) -> Answer:
+def _fits(pod: Pod, report: NodeReport, scene: ClusterView) -> Answer:
     node, layout = report.name, report.status.layout
-    as_offered = host_of(report.node, scene.pods.get(node, ()))
-    if not check(workload_of(pod), as_offered):
+    as_offered = node_info(report.node, scene.pods.get(node, ()))
+    if not check(pod_info(pod), as_offered):
         cause = f"Node {node} has its GPUs free, so something else holds it. {schedulers_word(pod)}"
         return Answer("NotAboutGpus", cause, describe(pod))
     if refused := report.failing(gpunode.POLICY_APPLIED):
@@ -96,7 +96,7 @@ def _fits(pod: Pod, report: NodeReport, scene: Scene) -> Answer:
     return fixes.no_controller(f"A GPU of {node} could be cut for it")
 
 
-def _hint(scene: Scene) -> str:
+def _hint(scene: ClusterView) -> str:
     """What may have been meant to provide it."""
     for node in scene.nodes:
         if (layout := node.status.layout) and layout.state == "failed":
@@ -108,18 +108,22 @@ def _hint(scene: Scene) -> str:
     return ""
 
 
-def _mig_hint(work: Workload, scene: Scene) -> str:
+def _mig_hint(work: PodInfo, scene: ClusterView) -> str:
     cut = [node.name for node in scene.nodes if any(gpu.mig == "on" for gpu in node.status.gpus)]
     if not (cut and names.GPU_RESOURCE in work.requests):
         return ""
     return (
-        f" MIG is on at {some(cut, 3)}: the layout all-disabled makes cards whole again, and the "
+        f" MIG is on at {join_truncated(cut, 3)}: the layout all-disabled makes cards whole "
+        "again, and the "
         f"strategy single offers equal slices as {names.GPU_RESOURCE}."
     )
 
 
 def _blocked(
-    work: Workload, obstacle: Obstacle, near: Sequence[tuple[NodeReport, Host]], scene: Scene
+    work: PodInfo,
+    obstacle: FitError,
+    near: Sequence[tuple[NodeReport, NodeInfo]],
+    scene: ClusterView,
 ) -> Answer:
     """`near` are the nodes on which the pod meets that obstacle."""
     reason, cause, hosts = obstacle.reason, obstacle.message, [host for _, host in near]
@@ -137,7 +141,7 @@ def _blocked(
     return Answer(reason, cause, fixes.fix(work, reason, hosts))
 
 
-def _no_room(work: Workload, nodes: Sequence[NodeReport], scene: Scene) -> Answer:
+def _no_room(work: PodInfo, nodes: Sequence[NodeReport], scene: ClusterView) -> Answer:
     devices = {resource: n for resource, n in work.requests.items() if is_device(resource)}
     asked = " and ".join(f"{count} {resource}" for resource, count in devices.items())
     emptied = {node.name: scene.host(node, empty=True) for node in nodes}
@@ -158,9 +162,10 @@ def _no_room(work: Workload, nodes: Sequence[NodeReport], scene: Scene) -> Answe
         # Where cards are cut on demand, a slice of any shape is in the way.
         if pod.asks_for_gpus and (emptied[name].boards or devices.keys() & requests(pod).keys())
     ]
-    by = some(sorted(holders)) or "pods that have waited longer"
+    by = join_truncated(sorted(holders)) or "pods that have waited longer"
     return Answer(
         "AllTaken",
-        f"It asks for {asked}, and too many of those on {some(large, 3)} are taken, by {by}.",
+        f"It asks for {asked}, and too many of those on {join_truncated(large, 3)} are taken, by "
+        f"{by}.",
         "Wait, end one of them, or add a node. `gpuyard top` shows which are idle.",
     )

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuyard.api import names
-from gpuyard.diagnose.cluster_view import Scene
+from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import fixes
 from gpuyard.diagnose.why.answer import Answer, describe, schedulers_word
-from gpuyard.model.pods import Workload
-from gpuyard.planner.scaleup import Hindrance, Source, buy
+from gpuyard.model.pods import PodInfo
+from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason, plan_scale_up
 from gpuyard.planner.scaleup.plan import NO_POOL, POOL_FULL
-from gpuyard.planner.scheduling import Host, Reason, check
+from gpuyard.planner.scheduling import NodeInfo, Reason, check
 from gpuyard.snapshot import own_pods, pools
-from gpuyard.snapshot.pods import workload_of
+from gpuyard.snapshot.pods import pod_info
 
 _FIXES = {
     POOL_FULL: "Wait for a pod to end, or raise the max.",
@@ -33,20 +33,20 @@ _UNWORTHY = (
 _ELSEWHERE = {fixes.NO_SUCH_RESOURCE, "TooMany", *Reason} - {Reason.CORDONED}
 
 
-def explain(pod: Pod, hosts: Sequence[Host], here: Answer, scene: Scene) -> Answer:
+def explain(pod: Pod, hosts: Sequence[NodeInfo], here: Answer, scene: ClusterView) -> Answer:
     """`here` is why none of `hosts` takes it."""
-    work = workload_of(pod)
+    work = pod_info(pod)
     futures = [source.prospect.host for source in scene.sources]
     nowhere = fixes.missing(work, [*hosts, *futures])
     if not pod.asks_for_gpus:
         return nowhere or here
     rivals = [p for p in scene.pods.get("", ()) if p.key != pod.key and pools.is_worth_a_node(p)]
-    pods = [work, *map(workload_of, rivals)]
+    pods = [work, *map(pod_info, rivals)]
     hosts = [
         own_pods.as_if_served(host, node.node, node.status, scene.pods.get(node.name, ()))
         for host, node in zip(hosts, scene.nodes, strict=True)
     ]
-    purchase = buy(pods, hosts, scene.sources, scene.now)
+    purchase = plan_scale_up(pods, hosts, scene.sources, scene.now)
     if hindrance := purchase.unhelped.get(work.key):
         if hindrance.reason == NO_POOL:
             return _no_pool(work, hindrance, here, nowhere, scene)
@@ -56,7 +56,7 @@ def explain(pod: Pod, hosts: Sequence[Host], here: Answer, scene: Scene) -> Answ
     if not pools.is_worth_a_node(pod):
         return Answer("BuysNoNode", f"{_UNWORTHY} {schedulers_word(pod)}", describe(pod))
     ordered = [replace(source, room=0) for source in scene.sources]
-    if coming := buy(pods, hosts, ordered, scene.now).awaited.get(work.key):
+    if coming := plan_scale_up(pods, hosts, ordered, scene.now).awaited.get(work.key):
         return _arriving(coming[0], scene)
     pool = purchase.awaited[work.key][0]
     if not scene.controller_ready:
@@ -65,7 +65,7 @@ def explain(pod: Pod, hosts: Sequence[Host], here: Answer, scene: Scene) -> Answ
     return Answer("Buying", f"A node of pool {pool} is about to be ordered for it.", fix)
 
 
-def _arriving(name: str, scene: Scene) -> Answer:
+def _arriving(name: str, scene: ClusterView) -> Answer:
     pool = next(each for each in scene.pools if each.metadata.name == name)
     cause = f"A node of pool {name} is on its way."
     if scene.broken_image:
@@ -83,7 +83,7 @@ def _arriving(name: str, scene: Scene) -> Answer:
     return Answer("NodeArriving", cause, fix)
 
 
-def _held_back(hindrance: Hindrance, here: Answer) -> Answer:
+def _held_back(hindrance: NoScaleUpReason, here: Answer) -> Answer:
     """A pool's node would do. A node that ails comes first, since it is paid for already."""
     fix = _FIXES.get(hindrance.reason, _SEE_STATUS)
     if here.reason in _ELSEWHERE:
@@ -95,7 +95,11 @@ def _held_back(hindrance: Hindrance, here: Answer) -> Answer:
 
 
 def _no_pool(
-    work: Workload, hindrance: Hindrance, here: Answer, nowhere: Answer | None, scene: Scene
+    work: PodInfo,
+    hindrance: NoScaleUpReason,
+    here: Answer,
+    nowhere: Answer | None,
+    scene: ClusterView,
 ) -> Answer:
     """`nowhere` is the answer if neither a node nor a pool has a resource that it asks for."""
     cause = f"No pool's new node would take it. {hindrance.message}"
@@ -110,7 +114,7 @@ def _no_pool(
     return Answer(NO_POOL, cause, _pool_fix(work, scene.sources))
 
 
-def _pool_fix(work: Workload, sources: Sequence[Source]) -> str:
+def _pool_fix(work: PodInfo, sources: Sequence[NodeGroupOption]) -> str:
     for source in sources:
         host = source.prospect.host
         if (obstacle := check(work, host)) and obstacle.reason != Reason.NOT_OFFERED:

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import pynvml as nvml
 
 from gpuyard.host.nvml.handles import handle, optional
-from gpuyard.model.health import Vitals
+from gpuyard.model.health import HealthSample
 
 # Of the recovery actions: none, and those that concern the card's peers.
 _NO_RESET = (0, 3, 5)
 _RESTING = range(nvml.NVML_PSTATE_5, nvml.NVML_PSTATE_15 + 1)
 
 
-def read(address: str) -> Vitals:
+def read(address: str) -> HealthSample:
     card = handle(address)
     # NVML answers much of the rest from its cache, even for a card that is gone.
     optional(nvml.nvmlDeviceGetMemoryInfo, card)
@@ -24,7 +24,7 @@ def read(address: str) -> Vitals:
     widest = optional(nvml.nvmlDeviceGetMaxPcieLinkWidth, card)
     links = _nvlinks(card)
     down = tuple(link for link, up in enumerate(links) if not up)
-    return Vitals(
+    return HealthSample(
         uncorrectable_ecc=optional(
             nvml.nvmlDeviceGetTotalEccErrors,
             card,

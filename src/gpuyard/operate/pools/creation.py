@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds import provider_of
-from gpuyard.clouds.provider import Blueprint, Group, Step
+from gpuyard.clouds.provider import CreatePlan, Group, Step
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory
 from gpuyard.kube import kinds
@@ -18,9 +18,9 @@ from gpuyard.kube.objects import GpuPolicy, GpuPool, Node
 from gpuyard.model.pool import Path, built_in, changes, told
 from gpuyard.operate.pools import objects, settings
 from gpuyard.operate.pools.members import members, refuse_taken
-from gpuyard.planner.scaleup import Prospect, prospect
+from gpuyard.planner.scaleup import TemplateNode, template_node
 from gpuyard.planner.scheduling import admits
-from gpuyard.snapshot.pods import host_of
+from gpuyard.snapshot.pods import node_info
 from gpuyard.snapshot.pools import DaemonSet, daemons_of
 
 
@@ -30,8 +30,8 @@ class Creation(Struct, frozen=True, kw_only=True):
     `prospect` is None if a new node would refuse its policy, and a warning then says why.
     """
 
-    blueprint: Blueprint
-    prospect: Prospect | None
+    blueprint: CreatePlan
+    prospect: TemplateNode | None
     warnings: tuple[str, ...]
     steps: tuple[Step, ...]
 
@@ -114,15 +114,15 @@ def _refuse_owned(spec: PoolSpec, groups: Sequence[Group]) -> None:
             )
 
 
-async def _prospect(client: Client, name: str, blueprint: Blueprint) -> Prospect:
+async def _prospect(client: Client, name: str, blueprint: CreatePlan) -> TemplateNode:
     policies = [each.read() for each in await client.list(kinds.GPU_POLICY, GpuPolicy)]
     daemons = daemons_of(await client.list(kinds.DAEMON_SET, DaemonSet))
     group = blueprint.groups[0]
-    return prospect(name, blueprint.shape, group.labels, group.taints, policies, daemons)
+    return template_node(name, blueprint.shape, group.labels, group.taints, policies, daemons)
 
 
 async def _homeless(
-    client: Client, name: str, blueprint: Blueprint, others: Sequence[GpuPool]
+    client: Client, name: str, blueprint: CreatePlan, others: Sequence[GpuPool]
 ) -> AsyncIterator[str]:
     """A controller that runs only on nodes that come and go could never buy the first of them."""
     # A Deployment has its pod's template in the same place.
@@ -136,7 +136,7 @@ async def _homeless(
     passing = set(members(name, blueprint.groups, nodes))
     for other in others:
         passing.update(() if other.spec.min else members(other.metadata.name, (), nodes))
-    lasting = [host_of(node, ()) for node in nodes if node.metadata.name not in passing]
+    lasting = [node_info(node, ()) for node in nodes if node.metadata.name not in passing]
     if not admits(daemons_of([controller])[0], lasting):
         yield (
             "With this pool empty, no node is left for gpuyard's controller, and so nothing to "

@@ -18,11 +18,11 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, Node, Taint
-from gpuyard.kube.taints import SETTLE_SECONDS, tainting
+from gpuyard.kube.taints import SETTLE_SECONDS, taint_patch
 from gpuyard.model.pool import changes, told
 from gpuyard.operate.pools import objects
 from gpuyard.operate.pools.members import members, refuse_taken
-from gpuyard.runtime.text import some
+from gpuyard.runtime.text import join_truncated
 
 _LEAVING = Taint(names.LEAVING_TAINT, names.LEAVING_FOR_GOOD, "NoSchedule")
 
@@ -99,7 +99,7 @@ async def _gpu_pods(client: Client, on: Collection[str]) -> list[str]:
 def _refuse_busy(name: str, gpu_pods: Sequence[str]) -> None:
     if gpu_pods:
         raise GpuyardError(
-            f"GPU pods run on the pool {name}: {some(gpu_pods)}.",
+            f"GPU pods run on the pool {name}: {join_truncated(gpu_pods)}.",
             "Nothing was deleted. Stop them first, or pass --force.",
         )
 
@@ -127,7 +127,7 @@ async def _close(client: Client, name: str, provider: Provider, *, force: bool) 
 
 
 async def _set_leaving(client: Client, targets: Sequence[str], leaving: bool) -> None:
-    decide = partial(tainting, key=_LEAVING.key, value=_LEAVING.value if leaving else None)
+    decide = partial(taint_patch, key=_LEAVING.key, value=_LEAVING.value if leaving else None)
     for target in targets:
         with suppress(NotFound):
             await nodes.change(client, target, decide)

@@ -16,8 +16,8 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPool
 from gpuyard.model.pool import changes
 from gpuyard.operate.pools import settings
-from gpuyard.planner.scaleup import Hindrance
-from gpuyard.snapshot.pools import BACKED_OFF, STOPPED, closure, read_pools
+from gpuyard.planner.scaleup import NoScaleUpReason
+from gpuyard.snapshot.pools import BACKED_OFF, STOPPED, read_pools, why_blocked
 
 # New rights take a while to reach a cloud's every part, and may need a new controller pod.
 READY_SECONDS = 300
@@ -40,9 +40,11 @@ async def get(client: Client, name: str, otherwise: str = "") -> GpuPool:
     raise GpuyardError(f"The cluster has no pool {name!r}.", f"{hint} {otherwise}".rstrip())
 
 
-def hindrances(pool: GpuPool, now: float) -> list[Hindrance]:
+def hindrances(pool: GpuPool, now: float) -> list[NoScaleUpReason]:
     """What keeps the scaler from buying in any of its groups, by the scaler's own rules."""
-    found = (closure(pool, group, now) for group in pool.status.groups or [GroupStatus(name="")])
+    found = (
+        why_blocked(pool, group, now) for group in pool.status.groups or [GroupStatus(name="")]
+    )
     return list(dict.fromkeys(filter(None, found)))
 
 

@@ -12,7 +12,7 @@ from gpuyard.model import geometry
 from gpuyard.model.geometry import Arrangement, Parts, Placed
 
 
-class Standing(NamedTuple):
+class ExistingInstance(NamedTuple):
     """A GPU instance that exists. `busy` are those of its parts that are in use."""
 
     profile: str
@@ -23,7 +23,7 @@ class Standing(NamedTuple):
 
 @lru_cache(maxsize=8192)
 def best(
-    profiles: tuple[Profile, ...], counts: geometry.Counts, standing: tuple[Standing, ...]
+    profiles: tuple[Profile, ...], counts: geometry.Counts, standing: tuple[ExistingInstance, ...]
 ) -> Arrangement:
     """It spares the most busy slices, then the most slices, then needs the fewest other changes.
 

@@ -7,13 +7,13 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Instance, Profile, Slice, Wanted
+from gpuyard.api.mig import Instance, MigConfig, Profile, Slice
 from gpuyard.model import geometry
 from gpuyard.model.geometry import Parts, Placed
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.layouts import LayoutError, checked, counts_of
 from gpuyard.model.profiles import UNPLACED, slice_counts, slice_name
-from gpuyard.planner.mig.arrangement import Standing, best, survivors
+from gpuyard.planner.mig.arrangement import ExistingInstance, best, survivors
 from gpuyard.planner.mig.steps import (
     CreateInstance,
     CreateSlice,
@@ -24,7 +24,7 @@ from gpuyard.planner.mig.steps import (
 )
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class MigPlan(Struct, frozen=True, kw_only=True):
     """Plan again once `steps` are done, and whenever a device in `blocked_by` comes free."""
 
     # What can be done now without touching a busy device, in order.
@@ -42,7 +42,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         return not self.steps and not self.blocked_by
 
 
-def plan(gpu: Gpu, wanted: Wanted, busy: Set[str] = frozenset()) -> Plan:
+def plan(gpu: Gpu, wanted: MigConfig, busy: Set[str] = frozenset()) -> MigPlan:
     """The fewest changes that give `wanted`, sparing the `busy` UUIDs if there is any way to.
 
     The GPU's own UUID in `busy` stands for all of the card. Raises LayoutError if the card cannot
@@ -73,7 +73,7 @@ def plan(gpu: Gpu, wanted: Wanted, busy: Set[str] = frozenset()) -> Plan:
     else:
         blocked_by = blocked_by or frozenset([gpu.uuid]) & busy
         steps += [] if blocked_by else [SetMode(False)]
-    return Plan(
+    return MigPlan(
         steps=tuple(steps),
         doomed=doomed,
         blocked_by=frozenset(blocked_by),
@@ -82,7 +82,7 @@ def plan(gpu: Gpu, wanted: Wanted, busy: Set[str] = frozenset()) -> Plan:
     )
 
 
-def after(gpu: Gpu, plan: Plan) -> Gpu:
+def after(gpu: Gpu, plan: MigPlan) -> Gpu:
     """The card once the whole plan is done. New IDs and UUIDs are made up, the same each time."""
     if plan.done:
         return gpu
@@ -101,22 +101,22 @@ def after(gpu: Gpu, plan: Plan) -> Gpu:
     return replace(gpu, mig_enabled=plan.mig, mig_pending=False, instances=tuple(instances))
 
 
-def _plan_unseen(gpu: Gpu, wanted: Wanted) -> Plan:
-    if gpu.mig_pending or checked(gpu, wanted) != Wanted(mig=True, slices=slice_counts(gpu)):
+def _plan_unseen(gpu: Gpu, wanted: MigConfig) -> MigPlan:
+    if gpu.mig_pending or checked(gpu, wanted) != MigConfig(mig=True, slices=slice_counts(gpu)):
         raise LayoutError(
             f"GPU {gpu.index} is cut differently, and does not tell where its slices lie.",
             "Run this as root.",
         )
-    return Plan(mig=True)
+    return MigPlan(mig=True)
 
 
 def _parts(slices: Iterable[Slice]) -> Parts:
     return tuple(sorted((each.compute_slices for each in slices), reverse=True))
 
 
-def _standing(instance: Instance, busy: Set[str]) -> Standing:
+def _standing(instance: Instance, busy: Set[str]) -> ExistingInstance:
     in_use = _parts(each for each in instance.slices if each.uuid in busy)
-    return Standing(instance.profile, instance.start, _parts(instance.slices), in_use)
+    return ExistingInstance(instance.profile, instance.start, _parts(instance.slices), in_use)
 
 
 def _successor(instance: Instance, target: Iterable[Placed]) -> Placed | None:

@@ -11,14 +11,14 @@ from functools import cache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Profile, Wanted
+from gpuyard.api.mig import MigConfig, Profile
 from gpuyard.model.geometry import shortage
 
 WHOLE = ""
 ALL_CELLS = -1
 
 
-class Shape(Struct, frozen=True, kw_only=True, cache_hash=True):
+class DeviceType(Struct, frozen=True, kw_only=True, cache_hash=True):
     """A kind of device. `name` is a slice's, or WHOLE, and `share` its part of the memory."""
 
     name: str
@@ -36,8 +36,10 @@ class Geometry:
     It is `one_way` if turning MIG off again would need a reset.
     """
 
-    def __init__(self, profiles: Sequence[Profile], shapes: Iterable[Shape], one_way: bool) -> None:
-        self.shapes: dict[str, Shape] = {}
+    def __init__(
+        self, profiles: Sequence[Profile], shapes: Iterable[DeviceType], one_way: bool
+    ) -> None:
+        self.shapes: dict[str, DeviceType] = {}
         for shape in sorted(shapes, key=lambda each: each.share):
             self.shapes.setdefault(shape.resource, shape)
         self.full_size = next(reversed(self.shapes), "")
@@ -62,7 +64,7 @@ class Geometry:
 
     def _room(
         self, taken: int, profiles: tuple[str, ...], spare: int, draining: bool
-    ) -> dict[str, "Cut"]:
+    ) -> dict[str, "PartitionOption"]:
         cuts = {}
         before, whole = self._promise(taken), spare == ALL_CELLS
         for resource, shape in self.shapes.items():
@@ -74,7 +76,7 @@ class Geometry:
             if options and self.has_engines_for(tuple(sorted((*profiles, shape.profile)))):
                 lost, upheaval, cells = min(options)
                 cost = Cost(draining, whole and self.one_way, lost, upheaval)
-                cuts[resource] = Cut(cost, cells, len(options) * shape.replicas)
+                cuts[resource] = PartitionOption(cost, cells, len(options) * shape.replicas)
         return cuts
 
 
@@ -87,7 +89,7 @@ class Cost(Struct, frozen=True, order=True, cache_hash=True):
     upheaval: int
 
 
-class Cut(Struct, frozen=True, order=True):
+class PartitionOption(Struct, frozen=True, order=True):
     """The cheapest place for a shape. All its open places would give no more than `most` units."""
 
     cost: Cost
@@ -95,21 +97,21 @@ class Cut(Struct, frozen=True, order=True):
     most: int
 
 
-class Piece(Struct, frozen=True, gc=False):
+class Partition(Struct, frozen=True, gc=False):
     """A device. `used` counts its replicas that pods have or are about to get.
 
     `since` is when its oldest holder began. One that `stays` is never drained away: it is promised
     to a pod, or held by one that is not expected to end.
     """
 
-    shape: Shape
+    shape: DeviceType
     cells: int
     used: int = 0
     since: float = 0
     stays: bool = False
 
 
-class Board(Struct, frozen=True, gc=False):
+class GpuPartitions(Struct, frozen=True, gc=False):
     """A card that is `drained_for` some resources offers nothing until it has room for them.
 
     The devices in the way are `uncounted`: they have left the node's allocatable while their pods'
@@ -118,7 +120,7 @@ class Board(Struct, frozen=True, gc=False):
 
     uuid: str
     geometry: Geometry
-    pieces: tuple[Piece, ...] = ()
+    pieces: tuple[Partition, ...] = ()
     drained_for: tuple[str, ...] = ()
     uncounted: tuple[str, ...] = ()
 
@@ -131,14 +133,14 @@ class Board(Struct, frozen=True, gc=False):
         return not self.pieces or self.pieces[0].shape.name != WHOLE
 
     @property
-    def wanted(self) -> Wanted:
-        return Wanted(mig=True, slices=dict(self.names)) if self.sliced else Wanted(mig=False)
+    def wanted(self) -> MigConfig:
+        return MigConfig(mig=True, slices=dict(self.names)) if self.sliced else MigConfig(mig=False)
 
     @property
     def share_in_use(self) -> float:
         return sum(piece.shape.share for piece in self.pieces if piece.used)
 
-    def room(self) -> dict[str, Cut]:
+    def room(self) -> dict[str, PartitionOption]:
         """The best cut for each resource that fits beside the pieces in use."""
         taken, spare, profiles = 0, 0, []
         for piece in self.pieces:
@@ -149,7 +151,7 @@ class Board(Struct, frozen=True, gc=False):
                 spare |= piece.cells
         return self.geometry.room(taken, tuple(profiles), spare, bool(self.drained_for))
 
-    def claim(self, resource: str) -> "Board | None":
+    def claim(self, resource: str) -> "GpuPartitions | None":
         """With one more unit in use of a device that it has."""
         for position, piece in enumerate(self.pieces):
             if piece.shape.resource == resource and piece.used < piece.shape.replicas:
@@ -158,19 +160,19 @@ class Board(Struct, frozen=True, gc=False):
                 return replace(self, pieces=tuple(pieces))
         return None
 
-    def cut(self, resource: str, cells: int) -> "Board":
+    def cut(self, resource: str, cells: int) -> "GpuPartitions":
         """With a new device in use, and without the free ones that were in its way."""
-        pieces = [Piece(self.geometry.shapes[resource], cells, used=1, stays=True)]
+        pieces = [Partition(self.geometry.shapes[resource], cells, used=1, stays=True)]
         pieces += (piece for piece in self.pieces if piece.used)
         for piece in self.pieces:
             if not piece.used and not piece.cells & cells:
                 profiles = sorted(each.shape.profile for each in (*pieces, piece))
                 if self.geometry.has_engines_for(tuple(profiles)):
                     pieces.append(piece)
-        return Board(self.uuid, self.geometry, tuple(pieces))
+        return GpuPartitions(self.uuid, self.geometry, tuple(pieces))
 
 
-def claim_one(boards: list[Board], resource: str) -> bool:
+def claim_one(boards: list[GpuPartitions], resource: str) -> bool:
     """Takes a free device, from the fullest card so that the others can be merged."""
     claimed = {
         position: after
@@ -183,7 +185,7 @@ def claim_one(boards: list[Board], resource: str) -> bool:
     return bool(claimed)
 
 
-def cut_one(boards: list[Board], resource: str) -> bool:
+def cut_one(boards: list[GpuPartitions], resource: str) -> bool:
     """Makes a device where that costs least."""
     options = [
         (cut, position)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Profile, Wanted
+from gpuyard.api.mig import MigConfig, Profile
 from gpuyard.api.names import GPU_RESOURCE
 from gpuyard.api.policy import MOST_REPLICAS, PolicySpec, Sharing
 from gpuyard.model.geometry import span, width
@@ -16,29 +16,36 @@ from gpuyard.model.physical_devices import is_named, resource_of
 from gpuyard.model.problems import VALIDATING
 from gpuyard.model.profiles import UNPLACED
 from gpuyard.planner.mig import changes
-from gpuyard.planner.mig.packing import ALL_CELLS, WHOLE, Board, Geometry, Piece, Shape
+from gpuyard.planner.mig.packing import (
+    ALL_CELLS,
+    WHOLE,
+    DeviceType,
+    Geometry,
+    GpuPartitions,
+    Partition,
+)
 
 _NO_RESET_FROM = (9, 0)
 
 
-class Hold(Struct, frozen=True):
+class DeviceUse(Struct, frozen=True):
     """A pod's use of a device. A `lasting` one is not expected to end, so no drain waits for it."""
 
     since: float
     lasting: bool = False
 
 
-Holds = Mapping[str, Sequence[Hold]]
+Holds = Mapping[str, Sequence[DeviceUse]]
 
-_FOR_GOOD = (Hold(0, lasting=True),) * MOST_REPLICAS
+_FOR_GOOD = (DeviceUse(0, lasting=True),) * MOST_REPLICAS
 
 
-def boards_of(
+def partitions_of_node(
     hardware: Hardware,
     spec: PolicySpec,
     holds: Holds | None = None,
-    wanted: Mapping[str, Wanted] | None = None,
-) -> tuple[Board, ...]:
+    wanted: Mapping[str, MigConfig] | None = None,
+) -> tuple[GpuPartitions, ...]:
     """The cards that work and that `spec` offers. Both mappings are by UUID."""
     boards = []
     for card in hardware.cards:
@@ -49,7 +56,7 @@ def boards_of(
         out = {uuid: _FOR_GOOD for uuid, why in card.slice_problems.items() if _is_out(why)}
         sharing = tuple(rule for rule in spec.sharing if not rule.gpus or is_named(gpu, rule.gpus))
         boards.append(
-            board_of(gpu, {**(holds or {}), **out}, (wanted or {}).get(gpu.uuid), sharing)
+            partitions_of_gpu(gpu, {**(holds or {}), **out}, (wanted or {}).get(gpu.uuid), sharing)
         )
     return tuple(boards)
 
@@ -59,12 +66,12 @@ def _is_out(problem: Problem | None) -> bool:
     return problem is not None and problem.reason != VALIDATING.reason
 
 
-def board_of(
-    gpu: Gpu, holds: Holds, wanted: Wanted | None = None, sharing: tuple[Sharing, ...] = ()
-) -> Board:
+def partitions_of_gpu(
+    gpu: Gpu, holds: Holds, wanted: MigConfig | None = None, sharing: tuple[Sharing, ...] = ()
+) -> GpuPartitions:
     """The card as it will be once it is cut as `wanted`, or as it is if pods are in the way."""
     geometry = _geometry(gpu.profiles, sharing, gpu.compute_capability < _NO_RESET_FROM)
-    board = Board(gpu.uuid, geometry, _pieces(gpu, holds, sharing))
+    board = GpuPartitions(gpu.uuid, geometry, _pieces(gpu, holds, sharing))
     if not wanted or wanted == board.wanted:
         return board
     drained_for = tuple(_shape(name, sharing).resource for name in wanted.slices or [WHOLE])
@@ -79,7 +86,7 @@ def board_of(
     return replace(board, drained_for=drained_for, uncounted=uncounted)
 
 
-def _pieces(gpu: Gpu, holds: Holds, sharing: tuple[Sharing, ...]) -> tuple[Piece, ...]:
+def _pieces(gpu: Gpu, holds: Holds, sharing: tuple[Sharing, ...]) -> tuple[Partition, ...]:
     if not gpu.mig_enabled:
         return (_piece(_shape(WHOLE, sharing), ALL_CELLS, holds.get(gpu.uuid, ())),)
     total = width(gpu.profiles) or 1
@@ -94,12 +101,12 @@ def _pieces(gpu: Gpu, holds: Holds, sharing: tuple[Sharing, ...]) -> tuple[Piece
     )
 
 
-def _piece(shape: Shape, cells: int, holds: Sequence[Hold]) -> Piece:
+def _piece(shape: DeviceType, cells: int, holds: Sequence[DeviceUse]) -> Partition:
     if not holds:
-        return Piece(shape, cells)
+        return Partition(shape, cells)
     since = min(hold.since for hold in holds)
     used = min(len(holds), shape.replicas)
-    return Piece(shape, cells, used, since, any(hold.lasting for hold in holds))
+    return Partition(shape, cells, used, since, any(hold.lasting for hold in holds))
 
 
 @lru_cache(maxsize=256)
@@ -120,10 +127,12 @@ def _geometry(
 
 
 @lru_cache(maxsize=1024)
-def _shape(name: str, sharing: tuple[Sharing, ...], profile: str = "", share: float = 1) -> Shape:
+def _shape(
+    name: str, sharing: tuple[Sharing, ...], profile: str = "", share: float = 1
+) -> DeviceType:
     resource = GPU_RESOURCE if name == WHOLE else resource_of(name)
     rule = next((rule for rule in sharing if rule.resource == resource), None)
-    return Shape(
+    return DeviceType(
         name=name,
         resource=(rule and rule.rename) or resource,
         share=share,

@@ -7,41 +7,43 @@ from msgspec import Struct
 from gpuyard.api import names
 from gpuyard.api.gpunode import POLICY_APPLIED
 from gpuyard.api.meta import Condition, condition
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.errors import GpuyardError
 from gpuyard.model.hardware import Hardware
-from gpuyard.model.policy import Choice, Policy, choose, layout_name
-from gpuyard.planner.node.predict import outcome, wanted_by
+from gpuyard.model.policy import Policy, PolicyMatch, choose, layout_name
+from gpuyard.planner.node.predict import desired_mig_config, hardware_after
 
 
-class Intent(Struct, frozen=True, kw_only=True):
+class DesiredNodeConfig(Struct, frozen=True, kw_only=True):
     """A layout with a `layout_error` wants nothing, so the cards stay as they are."""
 
     policy: Policy
     condition: Condition
     layout: str
-    wanted: dict[str, Wanted]
+    wanted: dict[str, MigConfig]
     layout_error: str
 
 
-def decide(
+def desired_config(
     hardware: Hardware,
     policies: Iterable[Policy],
     labels: Mapping[str, str],
-    on_demand: Mapping[str, Wanted],
+    on_demand: Mapping[str, MigConfig],
     last_good: Policy,
-) -> Intent:
-    def attempt(policy: Policy) -> tuple[dict[str, Wanted], str]:
+) -> DesiredNodeConfig:
+    def attempt(policy: Policy) -> tuple[dict[str, MigConfig], str]:
         try:
-            wanted = wanted_by(hardware, policy.spec, layout_name(policy.spec, labels), on_demand)
-            outcome(hardware, policy.spec, wanted)
+            wanted = desired_mig_config(
+                hardware, policy.spec, layout_name(policy.spec, labels), on_demand
+            )
+            hardware_after(hardware, policy.spec, wanted)
         except GpuyardError as error:
             return {}, str(error)
         return wanted, ""
 
     def works_uncut(policy: Policy) -> bool:
         try:
-            return bool(outcome(hardware, policy.spec, {}))
+            return bool(hardware_after(hardware, policy.spec, {}))
         except GpuyardError:
             return False
 
@@ -56,7 +58,7 @@ def decide(
     if refusal:
         policy = last_good
         wanted, error = attempt(policy)
-    return Intent(
+    return DesiredNodeConfig(
         policy=policy,
         condition=_condition(choice, refusal, policy, labels),
         layout=layout_name(policy.spec, labels),
@@ -66,7 +68,7 @@ def decide(
 
 
 def _condition(
-    choice: Choice, refusal: str, running: Policy, labels: Mapping[str, str]
+    choice: PolicyMatch, refusal: str, running: Policy, labels: Mapping[str, str]
 ) -> Condition:
     name = choice.policy.name
     if refusal:

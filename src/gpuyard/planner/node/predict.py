@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.api.policy import ON_DEMAND, PolicySpec
 from gpuyard.errors import GpuyardError
-from gpuyard.model.devices import Offer, offer
+from gpuyard.model.devices import NodeDevices, advertised_devices
 from gpuyard.model.hardware import Card, Hardware
 from gpuyard.model.layouts import LayoutError, resolve
 from gpuyard.model.physical_devices import is_named, physical_units, units
@@ -19,15 +19,15 @@ from gpuyard.planner.mig.changes import after, plan
 MOST_DEVICES = 10_000
 
 
-def effect(
+def predict_devices(
     hardware: Hardware,
     spec: PolicySpec,
     labels: Mapping[str, str],
-    on_demand: Mapping[str, Wanted] | None = None,
-) -> Offer:
+    on_demand: Mapping[str, MigConfig] | None = None,
+) -> NodeDevices:
     """The offer once the layout is in place. Raises GpuyardError if the node would refuse."""
-    wanted = wanted_by(hardware, spec, layout_name(spec, labels), on_demand or {})
-    return offer(outcome(hardware, spec, wanted), spec)
+    wanted = desired_mig_config(hardware, spec, layout_name(spec, labels), on_demand or {})
+    return advertised_devices(hardware_after(hardware, spec, wanted), spec)
 
 
 def cuts_on_demand(spec: PolicySpec, layout: str) -> bool:
@@ -35,9 +35,9 @@ def cuts_on_demand(spec: PolicySpec, layout: str) -> bool:
     return layout == ON_DEMAND and spec.mig.strategy == "mixed"
 
 
-def wanted_by(
-    hardware: Hardware, spec: PolicySpec, layout: str, on_demand: Mapping[str, Wanted]
-) -> dict[str, Wanted]:
+def desired_mig_config(
+    hardware: Hardware, spec: PolicySpec, layout: str, on_demand: Mapping[str, MigConfig]
+) -> dict[str, MigConfig]:
     """By PCI address. Cards that are left out stay as they are. Raises LayoutError."""
     gpus = {card.pci.address: card.gpu for card in hardware.cards if card.gpu}
     excluded = {address for address, gpu in gpus.items() if is_named(gpu, spec.exclude)}
@@ -56,7 +56,9 @@ def wanted_by(
     return {address: each for address, each in wanted.items() if address not in excluded}
 
 
-def outcome(hardware: Hardware, spec: PolicySpec, wanted: Mapping[str, Wanted]) -> Hardware:
+def hardware_after(
+    hardware: Hardware, spec: PolicySpec, wanted: Mapping[str, MigConfig]
+) -> Hardware:
     """The hardware cut as `wanted`. Raises GpuyardError if `spec` could not offer that."""
 
     def cut(card: Card) -> Card:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.model.pods import Workload, is_device
+from gpuyard.model.pods import PodInfo, is_device
 from gpuyard.model.quantity import CPU, PODS
-from gpuyard.planner.scaleup.templates import Prospect
-from gpuyard.planner.scheduling import Host, check, plan
+from gpuyard.planner.scaleup.templates import TemplateNode
+from gpuyard.planner.scheduling import NodeInfo, check, plan
 
 NO_POOL = "NoPool"
 POOL_FULL = "PoolFull"
@@ -20,14 +20,14 @@ POOL_FULL = "PoolFull"
 _SLICE = re.compile(r"nvidia\.com/mig-(?:[0-9]c\.)?([0-9])g\.")
 
 
-class Hindrance(NamedTuple):
+class NoScaleUpReason(NamedTuple):
     """A CamelCase word, and the cause and the next step for people."""
 
     reason: str
     message: str
 
 
-class Source(Struct, frozen=True, kw_only=True):
+class NodeGroupOption(Struct, frozen=True, kw_only=True):
     """One group of a pool, and how many of its nodes are `arriving`.
 
     `room` is how many more the pool may have, over all its groups. A `closed` group sells none.
@@ -35,15 +35,15 @@ class Source(Struct, frozen=True, kw_only=True):
     """
 
     pool: str
-    prospect: Prospect
+    prospect: TemplateNode
     group: str = ""
     priority: int = 0
     room: int = 0
     arriving: int = 0
-    closed: Hindrance | None = None
+    closed: NoScaleUpReason | None = None
 
 
-class Purchase(Struct, frozen=True):
+class ScaleUpPlan(Struct, frozen=True):
     """Each pod that may buy is in one of `expected`, `awaited` and `unhelped`.
 
     `orders` has the nodes to add by (pool, group). `expected` gives a pod's node among those that
@@ -54,17 +54,17 @@ class Purchase(Struct, frozen=True):
     orders: dict[tuple[str, str], int]
     expected: dict[str, str]
     awaited: dict[str, tuple[str, str]]
-    unhelped: dict[str, Hindrance]
-    passed_over: dict[str, Hindrance]
+    unhelped: dict[str, NoScaleUpReason]
+    passed_over: dict[str, NoScaleUpReason]
 
 
-def buy(
-    pods: Iterable[Workload],
-    hosts: Sequence[Host],
-    sources: Sequence[Source],
+def plan_scale_up(
+    pods: Iterable[PodInfo],
+    hosts: Sequence[NodeInfo],
+    sources: Sequence[NodeGroupOption],
     now: float,
     may_buy: Container[str] | None = None,
-) -> Purchase:
+) -> ScaleUpPlan:
     """`may_buy` has the keys of the pods that are worth a node. The others only take up room.
 
     Of the pools of the highest priority that help, each node comes from the one that leaves the
@@ -74,7 +74,7 @@ def buy(
     there = plan(pods, hosts, now)
     wanting = (pod for pod in pods if may_buy is None or pod.key in may_buy)
     queue = _Queue(pod for pod in wanting if pod.key in there.unhelped and not pod.gates)
-    purchase = Purchase(Counter(), there.expected, {}, {}, {})
+    purchase = ScaleUpPlan(Counter(), there.expected, {}, {}, {})
     ranked = sorted(sources, key=lambda each: (-each.priority, _size(each.prospect), each.pool))
     passed_over = {
         key: first.closed
@@ -101,19 +101,19 @@ def buy(
     return purchase
 
 
-def _first_that_fits(pod: Workload, sources: Iterable[Source]) -> Source | None:
+def _first_that_fits(pod: PodInfo, sources: Iterable[NodeGroupOption]) -> NodeGroupOption | None:
     return next((each for each in sources if not check(pod, each.prospect.host)), None)
 
 
-def _stock(source: Source, ordering: bool) -> tuple[str, str]:
+def _stock(source: NodeGroupOption, ordering: bool) -> tuple[str, str]:
     return source.pool, "" if ordering else source.group
 
 
-def _size(prospect: Prospect) -> tuple[int, int, int]:
+def _size(prospect: TemplateNode) -> tuple[int, int, int]:
     return prospect.gpus, prospect.gpu_memory_mib, prospect.host.free.get(CPU, 0)
 
 
-def _sevenths(pod: Workload) -> int:
+def _sevenths(pod: PodInfo) -> int:
     """About how much of a GPU it asks for. Only the order of the results matters."""
     return sum(
         count * (int(part[1]) if (part := _SLICE.match(resource)) else 7)
@@ -125,19 +125,21 @@ def _sevenths(pod: Workload) -> int:
 class _Queue:
     """The pods with no node, by kind, so that a thousand alike cost no more than a node's worth."""
 
-    def __init__(self, pods: Iterable[Workload]) -> None:
-        kinds: dict[str, dict[str, Workload]] = {}
+    def __init__(self, pods: Iterable[PodInfo]) -> None:
+        kinds: dict[str, dict[str, PodInfo]] = {}
         for pod in sorted(pods, key=lambda each: (each.created, each.key)):
             # The planner serves the oldest first, and the largest first packs a new node best.
             timeless = replace(pod, created=-_sevenths(pod))
             kinds.setdefault(repr(replace(timeless, key="")), {})[pod.key] = timeless
         self.kinds = list(kinds.values())
 
-    def best(self, sources: Iterable[Source]) -> tuple[Source, dict[str, int]] | None:
+    def best(
+        self, sources: Iterable[NodeGroupOption]
+    ) -> tuple[NodeGroupOption, dict[str, int]] | None:
         """The first of the best, and the pods that one node of it serves."""
         offers = [(each, served) for each in sources if (served := self._fill(each.prospect))]
 
-        def worth(offer: tuple[Source, dict[str, int]]) -> tuple[float, int]:
+        def worth(offer: tuple[NodeGroupOption, dict[str, int]]) -> tuple[float, int]:
             total = sum(offer[1].values())
             return total / offer[0].prospect.gpus, total
 
@@ -149,7 +151,7 @@ class _Queue:
                 alike.pop(key, None)
         self.kinds = [alike for alike in self.kinds if alike]
 
-    def _fill(self, prospect: Prospect) -> dict[str, int]:
+    def _fill(self, prospect: TemplateNode) -> dict[str, int]:
         host = prospect.host
         most = max(host.free.get(PODS, 0) if host.boards else sum(prospect.offer.values()), 0)
         pods = [pod for alike in self.kinds for pod in islice(alike.values(), most)]
@@ -158,9 +160,9 @@ class _Queue:
         return {pod.key: _sevenths(pod) for pod in pods if pod.key in served}
 
 
-def _hindrance(pod: Workload, sources: Sequence[Source]) -> Hindrance:
+def _hindrance(pod: PodInfo, sources: Sequence[NodeGroupOption]) -> NoScaleUpReason:
     """Speaks of the pools whose nodes would do, or else of why no pool's would."""
-    found: dict[Hindrance, None] = {}
+    found: dict[NoScaleUpReason, None] = {}
     faults: dict[str, str] = {}
     for source in sources:
         host, pool = source.prospect.host, source.pool
@@ -174,7 +176,9 @@ def _hindrance(pod: Workload, sources: Sequence[Source]) -> Hindrance:
             faults.setdefault(pool, said)
         else:
             full = f"Pool {pool} is at its max. Raise it with `gpuyard pool scale {pool} --max N`."
-            found[source.closed or Hindrance(POOL_FULL, full)] = None
+            found[source.closed or NoScaleUpReason(POOL_FULL, full)] = None
     if found:
-        return Hindrance(next(iter(found)).reason, " ".join(h.message for h in islice(found, 3)))
-    return Hindrance(NO_POOL, " ".join(islice(faults.values(), 3)) or "There is no pool.")
+        return NoScaleUpReason(
+            next(iter(found)).reason, " ".join(h.message for h in islice(found, 3))
+        )
+    return NoScaleUpReason(NO_POOL, " ".join(islice(faults.values(), 3)) or "There is no pool.")

@@ -9,46 +9,46 @@ from gpuyard.api import names
 from gpuyard.api.pool import Shape
 from gpuyard.errors import GpuyardError
 from gpuyard.model import future
-from gpuyard.model.devices import offer
+from gpuyard.model.devices import advertised_devices
 from gpuyard.model.physical_devices import limited_to_one
-from gpuyard.model.pods import Taint, Workload, is_device
+from gpuyard.model.pods import PodInfo, Taint, is_device
 from gpuyard.model.policy import Policy, choose, layout_name
-from gpuyard.planner.node.predict import cuts_on_demand, effect
-from gpuyard.planner.scheduling import Host, admits, boards_of
+from gpuyard.planner.node.predict import cuts_on_demand, predict_devices
+from gpuyard.planner.scheduling import NodeInfo, admits, partitions_of_node
 
 _CAPABILITY_LABELS = ("nvidia.com/gpu.compute.", "nvidia.com/gpu.family")
 
 
-class Prospect(Struct, frozen=True, kw_only=True):
+class TemplateNode(Struct, frozen=True, kw_only=True):
     """`offer` has its devices by resource. Under the layout on-demand, those before any cut."""
 
-    host: Host
+    host: NodeInfo
     offer: dict[str, int]
     policy: str = ""
     gpus: int = 1
     gpu_memory_mib: int = 0
 
 
-def prospect(
+def template_node(
     name: str,
     shape: Shape,
     labels: Mapping[str, str],
     taints: Iterable[Taint],
     policies: Iterable[Policy],
-    daemons: Iterable[Workload] = (),
-) -> Prospect:
+    daemons: Iterable[PodInfo] = (),
+) -> TemplateNode:
     """`daemons` are the pods of all DaemonSets. Raises GpuyardError if the node would refuse."""
     hardware = future.hardware(shape)
     labels = {"kubernetes.io/os": "linux", **labels}
-    policy = choose(policies, labels | offer(hardware).labels).policy
+    policy = choose(policies, labels | advertised_devices(hardware).labels).policy
     if policy.mistake:
         raise GpuyardError(f"GpuPolicy {policy.name} would be refused: {policy.mistake}")
-    offered = effect(hardware, policy.spec, labels)
+    offered = predict_devices(hardware, policy.spec, labels)
     labels |= offered.labels
     gpu = hardware.cards[0].gpu
     if not (gpu and any(gpu.compute_capability)):
         labels = {k: v for k, v in labels.items() if not k.startswith(_CAPABILITY_LABELS)}
-    host = Host(
+    host = NodeInfo(
         name=name,
         free=shape.allocatable | offered.allocatable,
         labels=labels,
@@ -56,8 +56,8 @@ def prospect(
         limit_one=limited_to_one(hardware, policy.spec),
     )
     if cuts_on_demand(policy.spec, layout_name(policy.spec, labels)):
-        host = replace(host, boards=boards_of(hardware, policy.spec))
-    return Prospect(
+        host = replace(host, boards=partitions_of_node(hardware, policy.spec))
+    return TemplateNode(
         host=_less(host, daemons),
         offer=offered.allocatable,
         policy=policy.name,
@@ -66,7 +66,7 @@ def prospect(
     )
 
 
-def _less(host: Host, daemons: Iterable[Workload]) -> Host:
+def _less(host: NodeInfo, daemons: Iterable[PodInfo]) -> NodeInfo:
     free, arriving = dict(host.free), dict[str, int]()
     for pod in daemons:
         if admits(pod, [host]):

@@ -1,21 +1,21 @@
 """Which GPUs to recut for the pods that wait, and why the other pods go on waiting."""
 
-from gpuyard.planner.mig.packing import Board
-from gpuyard.planner.mig.snapshot import Hold, board_of, boards_of
-from gpuyard.planner.scheduling.simulator import PATIENCE, admits, check, plan
-from gpuyard.planner.scheduling.types import Host, Obstacle, Plan, Reason
+from gpuyard.planner.mig.packing import GpuPartitions
+from gpuyard.planner.mig.snapshot import DeviceUse, partitions_of_gpu, partitions_of_node
+from gpuyard.planner.scheduling.simulator import STARVATION_SECONDS, admits, check, plan
+from gpuyard.planner.scheduling.types import FitError, NodeInfo, Reason, ScheduleResult
 
 __all__ = [
-    "PATIENCE",
-    "Board",
-    "Hold",
-    "Host",
-    "Obstacle",
-    "Plan",
+    "STARVATION_SECONDS",
+    "DeviceUse",
+    "FitError",
+    "GpuPartitions",
+    "NodeInfo",
     "Reason",
+    "ScheduleResult",
     "admits",
-    "board_of",
-    "boards_of",
     "check",
+    "partitions_of_gpu",
+    "partitions_of_node",
     "plan",
 ]

@@ -13,15 +13,15 @@ from itertools import accumulate
 from operator import and_, or_
 from typing import NamedTuple, TypeVar
 
-from gpuyard.model.pods import CORDON, NODE_NAME, Requirement, Taint, Workload, is_device
-from gpuyard.planner.scheduling.types import Host, Reason
+from gpuyard.model.pods import CORDON, NODE_NAME, PodInfo, Requirement, Taint, is_device
+from gpuyard.planner.scheduling.types import NodeInfo, Reason
 
 K = TypeVar("K", bound=Hashable)
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 
 
-class Rule(NamedTuple):
+class FilterResult(NamedTuple):
     """`fault` is what is said of a node that is not among `nodes`."""
 
     nodes: int
@@ -51,7 +51,7 @@ def group(keys_by_node: Iterable[Iterable[K]]) -> defaultdict[K, int]:
 
 
 class NodeIndex:
-    def __init__(self, hosts: Sequence[Host]) -> None:
+    def __init__(self, hosts: Sequence[NodeInfo]) -> None:
         self.everyone = (1 << len(hosts)) - 1
         self._hosts = hosts
         self._tainted = group(host.taints for host in hosts)
@@ -60,31 +60,35 @@ class NodeIndex:
         self._meeting = cache(self._find_meeting)
         self._ladder = cache(self._build_ladder)
 
-    def rules(self, pod: Workload) -> Iterator[Rule]:
+    def rules(self, pod: PodInfo) -> Iterator[FilterResult]:
         for key, value in pod.selector.items():
             fault = f"lacks the label {key}={value}, which the pod selects"
-            yield Rule(self._labelled(key).get(value, 0), Reason.SELECTOR, fault)
+            yield FilterResult(self._labelled(key).get(value, 0), Reason.SELECTOR, fault)
         if pod.affinity:
             # As in Kubernetes, a term with no requirement matches nothing.
             nodes = union(reduce(and_, map(self._meeting, term)) for term in pod.affinity if term)
-            yield Rule(nodes, Reason.AFFINITY, "does not meet the pod's required node affinity")
+            yield FilterResult(
+                nodes, Reason.AFFINITY, "does not meet the pod's required node affinity"
+            )
         for taint, nodes in self._tainted.items():
             if _repels(taint, pod):
                 fault = f"has the taint {taint}, which the pod does not tolerate"
                 if taint == CORDON:
-                    yield Rule(~nodes, Reason.CORDONED, "is cordoned")
+                    yield FilterResult(~nodes, Reason.CORDONED, "is cordoned")
                 else:
-                    yield Rule(~nodes, Reason.TAINT, fault)
+                    yield FilterResult(~nodes, Reason.TAINT, fault)
         for resource, amount in pod.requests.items():
             if not is_device(resource):
-                yield Rule(self._with(resource, amount), Reason.INSUFFICIENT, lacks(resource))
+                yield FilterResult(
+                    self._with(resource, amount), Reason.INSUFFICIENT, lacks(resource)
+                )
         for resource in pod.several:
             fault = f"allows a container only one {resource} (limitOne), and the pod asks for more"
-            yield Rule(~self._limiting[resource], Reason.LIMIT_ONE, fault)
+            yield FilterResult(~self._limiting[resource], Reason.LIMIT_ONE, fault)
         if pod.refused:
             nodes = union(self._labelled(NODE_NAME).get(name, 0) for name in pod.refused)
             fault = "had the devices ready, and the scheduler did not put the pod there"
-            yield Rule(~nodes, Reason.REFUSED, fault)
+            yield FilterResult(~nodes, Reason.REFUSED, fault)
 
     def _group_by_label(self, key: str) -> dict[str, int]:
         if key == NODE_NAME:
@@ -128,7 +132,7 @@ def lacks(resource: str) -> str:
     )
 
 
-def _repels(taint: Taint, pod: Workload) -> bool:
+def _repels(taint: Taint, pod: PodInfo) -> bool:
     return taint.effect != "PreferNoSchedule" and not any(
         toleration.tolerates(taint) for toleration in pod.tolerations
     )

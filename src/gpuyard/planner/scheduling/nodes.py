@@ -9,10 +9,10 @@ from operator import itemgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.model.pods import is_device
-from gpuyard.planner.mig.packing import Board, Cost, Cut, claim_one, cut_one
-from gpuyard.planner.scheduling.types import Host
+from gpuyard.planner.mig.packing import Cost, GpuPartitions, PartitionOption, claim_one, cut_one
+from gpuyard.planner.scheduling.types import NodeInfo
 
 # A pod's devices: each resource with its count, the largest shape first.
 Demand = tuple[tuple[str, int], ...]
@@ -27,14 +27,14 @@ class Wait(Struct, frozen=True, order=True, gc=False):
     log_age: int
 
 
-class Node:
+class SimulatedNode:
     """`claim`, `cut` and `drain` change nothing unless they can provide every device."""
 
-    def __init__(self, host: Host, now: float) -> None:
+    def __init__(self, host: NodeInfo, now: float) -> None:
         self.name = host.name
         self.free = dict(host.free)
         self.boards = list(host.boards)
-        self.changes: dict[str, Wanted] = {}
+        self.changes: dict[str, MigConfig] = {}
         # Whether this pass drains one of its cards.
         self.drains = False
         self._now = now
@@ -120,11 +120,11 @@ class Node:
         return True
 
     @cached_property
-    def _rooms(self) -> list[dict[str, Cut]]:
+    def _rooms(self) -> list[dict[str, PartitionOption]]:
         return [room for board in self.boards if (room := board.room())]
 
     @cached_property
-    def _waits(self) -> list[tuple[Wait, Board]]:
+    def _waits(self) -> list[tuple[Wait, GpuPartitions]]:
         """The cards that may be drained, the soonest to empty first."""
         found = []
         for board in self.boards:
@@ -155,27 +155,30 @@ class Node:
             vars(self).pop(derived, None)
 
 
-def _rivalry(board: Board, demand: Demand) -> int:
+def _rivalry(board: GpuPartitions, demand: Demand) -> int:
     """A pod's own drain comes first, and another's last."""
     own = any(resource in board.drained_for for resource, _ in demand)
     return -1 if own else bool(board.drained_for)
 
 
-def _emptied_for(board: Board, missing: Counter[str]) -> tuple[Board, Counter[str]]:
+def _emptied_for(board: GpuPartitions, missing: Counter[str]) -> tuple[GpuPartitions, Counter[str]]:
     """The card with as much of what is missing as it can hold. A drain keeps to its purpose."""
     asked = {r: n for r, n in missing.items() if r in board.drained_for} or missing
     kept = (replace(piece, used=0) for piece in board.pieces if piece.shape.resource in asked)
-    boards = [Board(board.uuid, board.geometry, tuple(kept))]
+    boards = [GpuPartitions(board.uuid, board.geometry, tuple(kept))]
     provided = Counter({r: n - _repeat(_provide, boards, r, n) for r, n in asked.items()})
     return boards[0], +provided
 
 
-def _provide(boards: list[Board], resource: str) -> bool:
+def _provide(boards: list[GpuPartitions], resource: str) -> bool:
     return claim_one(boards, resource) or cut_one(boards, resource)
 
 
 def _repeat(
-    step: Callable[[list[Board], str], bool], boards: list[Board], resource: str, count: int
+    step: Callable[[list[GpuPartitions], str], bool],
+    boards: list[GpuPartitions],
+    resource: str,
+    count: int,
 ) -> int:
     """Returns how many are still missing."""
     while count and step(boards, resource):

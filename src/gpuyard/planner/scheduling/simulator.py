@@ -13,42 +13,42 @@ from operator import and_
 from typing import Any
 
 from gpuyard.api.names import GPU_RESOURCE
-from gpuyard.model.pods import Workload, is_device
-from gpuyard.planner.scheduling.filters import NodeIndex, Rule, group, lacks, members, union
-from gpuyard.planner.scheduling.nodes import Demand, Node
-from gpuyard.planner.scheduling.types import Host, Obstacle, Plan, Reason
+from gpuyard.model.pods import PodInfo, is_device
+from gpuyard.planner.scheduling.filters import FilterResult, NodeIndex, group, lacks, members, union
+from gpuyard.planner.scheduling.nodes import Demand, SimulatedNode
+from gpuyard.planner.scheduling.types import FitError, NodeInfo, Reason, ScheduleResult
 
 # Seconds. Pods of one priority that have waited less are served largest first, which packs best.
 # Those that have waited longer go before them, oldest first, and may have a card drained.
-PATIENCE = 30
+STARVATION_SECONDS = 30
 # A drain leaves room unused, so a pod gets none while this part of its nodes have one.
 _MOST_DRAINING = 1 / 4
 
 
-def plan(pods: Iterable[Workload], hosts: Sequence[Host], now: float) -> Plan:
+def plan(pods: Iterable[PodInfo], hosts: Sequence[NodeInfo], now: float) -> ScheduleResult:
     """Pods that ask for no device are left out. Of equally good nodes, the first is chosen."""
-    return _Pass(hosts, now).run(pods)
+    return _Simulation(hosts, now).run(pods)
 
 
-def check(pod: Workload, host: Host) -> Obstacle | None:
+def check(pod: PodInfo, host: NodeInfo) -> FitError | None:
     """What keeps a pod that asks for a device off this node, even with its free room recut."""
     return plan([pod], [host], pod.created).unhelped.get(pod.key)
 
 
-def admits(pod: Workload, hosts: Sequence[Host]) -> bool:
+def admits(pod: PodInfo, hosts: Sequence[NodeInfo]) -> bool:
     """Whether one of these nodes would take the pod, its devices aside."""
     index = NodeIndex(hosts)
     return bool(reduce(and_, (rule.nodes for rule in index.rules(pod)), index.everyone))
 
 
-class _Way:
+class _Strategy:
     """One way of serving pods, with the nodes ranked for each resource that it has been asked."""
 
     def __init__(
         self,
-        nodes: list[Node],
-        rank: Callable[[Node, str], Any],
-        attempt: Callable[[Node, Demand], bool],
+        nodes: list[SimulatedNode],
+        rank: Callable[[SimulatedNode, str], Any],
+        attempt: Callable[[SimulatedNode, Demand], bool],
     ) -> None:
         self._nodes, self._rank, self._attempt = nodes, rank, attempt
         self._ranks: dict[str, list[Any]] = {}
@@ -77,26 +77,26 @@ class _Way:
                 ranks[position] = rank
 
 
-class _Errand:
+class _QueuedPod:
     """A pod, the nodes still open to it, and the last rule that closed some."""
 
-    def __init__(self, pod: Workload, demand: Demand, nodes: int) -> None:
+    def __init__(self, pod: PodInfo, demand: Demand, nodes: int) -> None:
         self.pod, self.demand, self.nodes = pod, demand, nodes
-        self.last: Rule | None = None
+        self.last: FilterResult | None = None
 
-    def obey(self, rule: Rule) -> None:
+    def obey(self, rule: FilterResult) -> None:
         if closed := self.nodes & ~rule.nodes:
             self.nodes, self.last = self.nodes ^ closed, rule._replace(nodes=closed)
 
 
-class _Pass:
-    def __init__(self, hosts: Sequence[Host], now: float) -> None:
+class _Simulation:
+    def __init__(self, hosts: Sequence[NodeInfo], now: float) -> None:
         self._now = now
         self._index = NodeIndex(hosts)
-        self._nodes = nodes = [Node(host, now) for host in hosts]
-        self._claim = _Way(nodes, Node.claim_rank, Node.claim)
-        self._cut = _Way(nodes, Node.cut_rank, Node.cut)
-        self._drain = _Way(nodes, Node.drain_rank, Node.drain)
+        self._nodes = nodes = [SimulatedNode(host, now) for host in hosts]
+        self._claim = _Strategy(nodes, SimulatedNode.claim_rank, SimulatedNode.claim)
+        self._cut = _Strategy(nodes, SimulatedNode.cut_rank, SimulatedNode.cut)
+        self._drain = _Strategy(nodes, SimulatedNode.drain_rank, SimulatedNode.drain)
         self._geometries = group({board.geometry for board in host.boards} for host in hosts)
         self._offering = group(node.free for node in nodes)
         self._shares: dict[str, float] = {}
@@ -110,9 +110,9 @@ class _Pass:
         )
         self._draining = group((r for b in host.boards for r in b.drained_for) for host in hosts)
         self._set_aside = 0
-        self._plan = Plan({}, {}, set(), {})
+        self._plan = ScheduleResult({}, {}, set(), {})
 
-    def run(self, pods: Iterable[Workload]) -> Plan:
+    def run(self, pods: Iterable[PodInfo]) -> ScheduleResult:
         errands = [self._errand(pod, demand) for pod in pods if (demand := self._demand(pod))]
         errands.sort(key=lambda each: (-each.pod.priority, each.pod.created, each.pod.key))
         waiting = [errand for errand in errands if not self._place(errand, self._claim)]
@@ -125,29 +125,31 @@ class _Pass:
         self._plan.changes.update({n.name: n.changes for n in self._nodes if n.changes})
         return self._plan
 
-    def _demand(self, pod: Workload) -> Demand:
+    def _demand(self, pod: PodInfo) -> Demand:
         devices = [(name, n) for name, n in pod.requests.items() if is_device(name) and n > 0]
         return tuple(sorted(devices, key=lambda each: (-self._shares.get(each[0], 1), each)))
 
-    def _errand(self, pod: Workload, demand: Demand) -> _Errand:
-        errand = _Errand(pod, demand, 0 if pod.gates else self._index.everyone)
+    def _errand(self, pod: PodInfo, demand: Demand) -> _QueuedPod:
+        errand = _QueuedPod(pod, demand, 0 if pod.gates else self._index.everyone)
         for resource, _ in demand:
             nodes = self._offering[resource]
             if resource == GPU_RESOURCE:
                 nodes |= union(self._one_way.values())
-            errand.obey(Rule(nodes, Reason.NOT_OFFERED, f"has no {resource}, and cannot cut one"))
+            errand.obey(
+                FilterResult(nodes, Reason.NOT_OFFERED, f"has no {resource}, and cannot cut one")
+            )
         for rule in self._index.rules(pod):
             errand.obey(rule)
         return errand
 
-    def _overdue(self, errand: _Errand) -> bool:
-        return self._now - errand.pod.created >= PATIENCE
+    def _overdue(self, errand: _QueuedPod) -> bool:
+        return self._now - errand.pod.created >= STARVATION_SECONDS
 
-    def _turn(self, errand: _Errand) -> tuple[int, float]:
+    def _turn(self, errand: _QueuedPod) -> tuple[int, float]:
         size = sum(self._shares.get(resource, 1) * count for resource, count in errand.demand)
         return -errand.pod.priority, -math.inf if self._overdue(errand) else -size
 
-    def _serve(self, errand: _Errand, way: _Way, among: int) -> int | None:
+    def _serve(self, errand: _QueuedPod, way: _Strategy, among: int) -> int | None:
         # Earlier pods of this pass may have taken what a node had when the rules were applied.
         spent: defaultdict[str, int] = defaultdict(int)
         for position in way.candidates(errand.demand, among):
@@ -158,10 +160,10 @@ class _Pass:
                     each.rerank(position)
                 return position
         for short, nodes in spent.items():
-            errand.obey(Rule(~nodes, Reason.INSUFFICIENT, lacks(short)))
+            errand.obey(FilterResult(~nodes, Reason.INSUFFICIENT, lacks(short)))
         return None
 
-    def _place(self, errand: _Errand, way: _Way) -> bool:
+    def _place(self, errand: _QueuedPod, way: _Strategy) -> bool:
         if (position := self._serve(errand, way, errand.nodes)) is None:
             return False
         node = self._nodes[position]
@@ -169,7 +171,7 @@ class _Pass:
         self._plan.expected[errand.pod.key] = node.name
         return True
 
-    def _wait(self, errand: _Errand) -> Obstacle | None:
+    def _wait(self, errand: _QueuedPod) -> FitError | None:
         """Sets cards aside for the pod if it may have some, and says so if they must drain."""
         allowed = errand.nodes.bit_count() * _MOST_DRAINING
         if not self._overdue(errand) or (errand.nodes & self._set_aside).bit_count() >= allowed:
@@ -187,26 +189,28 @@ class _Pass:
         if not self._nodes[position].drains:
             return None
         fault = f"is making room for {_listed(errand.demand)} as the pods in the way end"
-        return self._say(Rule(1 << position, Reason.DRAINING, fault))
+        return self._say(FilterResult(1 << position, Reason.DRAINING, fault))
 
-    def _obstacle(self, errand: _Errand) -> Obstacle:
+    def _obstacle(self, errand: _QueuedPod) -> FitError:
         if gates := errand.pod.gates:
-            return Obstacle(Reason.GATED, f"The pod has the scheduling gate {gates[0]}.")
+            return FitError(Reason.GATED, f"The pod has the scheduling gate {gates[0]}.")
         if not errand.nodes:
-            nowhere = Obstacle(Reason.NOT_OFFERED, "The cluster has no node.")
+            nowhere = FitError(Reason.NOT_OFFERED, "The cluster has no node.")
             return self._say(errand.last) if errand.last else nowhere
         for full_size, nodes in self._one_way.items():
             if GPU_RESOURCE in errand.pod.requests and nodes & errand.nodes:
                 fault = "has GPUs in MIG mode that only a reset can make whole"
                 advice = f" Ask for {full_size}, a slice that fills one, instead."
-                return self._say(Rule(nodes & errand.nodes, Reason.NEEDS_RESET, fault), advice)
+                return self._say(
+                    FilterResult(nodes & errand.nodes, Reason.NEEDS_RESET, fault), advice
+                )
         fault = f"has no room for {_listed(errand.demand)}"
-        return self._say(Rule(errand.nodes, Reason.NO_ROOM, fault))
+        return self._say(FilterResult(errand.nodes, Reason.NO_ROOM, fault))
 
-    def _say(self, about: Rule, advice: str = "") -> Obstacle:
+    def _say(self, about: FilterResult, advice: str = "") -> FitError:
         name, others = self._nodes[next(members(about.nodes))].name, about.nodes.bit_count() - 1
         more = f" The same goes for {others} more." if others else ""
-        return Obstacle(about.reason, f"Node {name} {about.fault}.{more}{advice}")
+        return FitError(about.reason, f"Node {name} {about.fault}.{more}{advice}")
 
 
 def _listed(demand: Demand) -> str:

@@ -4,12 +4,12 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.model.pods import Taint
-from gpuyard.planner.mig.packing import Board
+from gpuyard.planner.mig.packing import GpuPartitions
 
 
-class Host(Struct, frozen=True, kw_only=True):
+class NodeInfo(Struct, frozen=True, kw_only=True):
     """A node, which need not exist yet. A cordoned one has the taint `CORDON`.
 
     `free` is what is allocatable less what bound pods ask for. It lists every resource that the
@@ -25,7 +25,7 @@ class Host(Struct, frozen=True, kw_only=True):
     free: dict[str, int]
     labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()
-    boards: tuple[Board, ...] = ()
+    boards: tuple[GpuPartitions, ...] = ()
     arriving: dict[str, int] = {}
     limit_one: frozenset[str] = frozenset()
 
@@ -45,14 +45,14 @@ class Reason(StrEnum):
     DRAINING = "Draining"
 
 
-class Obstacle(Struct, frozen=True):
+class FitError(Struct, frozen=True):
     """Of all the nodes, `message` speaks of those that came nearest to taking the pod."""
 
     reason: Reason
     message: str
 
 
-class Plan(Struct, frozen=True):
+class ScheduleResult(Struct, frozen=True):
     """Every pod is in `expected`, with its node, or in `unhelped`.
 
     `changes` has, by node and GPU UUID, each card to cut and each to drain. A drain that is under
@@ -60,7 +60,7 @@ class Plan(Struct, frozen=True):
     the other expected pods fit on devices that are free.
     """
 
-    changes: dict[str, dict[str, Wanted]]
+    changes: dict[str, dict[str, MigConfig]]
     expected: dict[str, str]
     recut: set[str]
-    unhelped: dict[str, Obstacle]
+    unhelped: dict[str, FitError]

@@ -28,7 +28,7 @@ _DRIVERS = {"no-driver": None, "driver-mismatch": Driver(module_version="570.86.
 
 def run(state: State) -> None:
     """Returns when the sandbox's first process has ended."""
-    datacenter = _Datacenter(state)
+    datacenter = _CloudController(state)
     while Process.recorded(state.process_file):
         try:
             datacenter.serve()
@@ -52,7 +52,7 @@ def fill(name: str, group: InstanceGroup, fault: Fault | None, now: float) -> In
     return replace(group, instances=tuple(instances), shortage="")
 
 
-class _Datacenter:
+class _CloudController:
     def __init__(self, state: State) -> None:
         self._state = state
         self._api = Api(state)
