@@ -3,7 +3,7 @@
 import builtins
 import logging
 import random
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
@@ -11,7 +11,7 @@ import msgspec
 
 from gpuyard.kube import kinds
 from gpuyard.kube.connection import Connection
-from gpuyard.kube.errors import KubeError, NotFound, refusal
+from gpuyard.kube.errors import Conflict, KubeError, NotFound, refusal
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.objects import KubeStruct, MetadataOnly
 from gpuyard.kube.transport import JSON, Request, Transport, lines
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PAGE_SIZE = 500
+_CONFLICT_ATTEMPTS = 10
 # The server ends each watch after a time in this range, so that clients do not all return at once.
 _WATCH_SECONDS = (180, 300)
 
@@ -116,6 +117,30 @@ class Client:
     async def get(self, kind: Kind, name: str, into: type[T], *, namespace: str | None = None) -> T:
         request = Request(f"get {kind.kind} {name}", "GET", kind.path(name, namespace))
         return await self._call(request, into)
+
+    async def get_or_none(
+        self, kind: Kind, name: str, into: type[T], *, namespace: str | None = None
+    ) -> T | None:
+        """Like `get`, but returns None if the object, or its whole kind, does not exist."""
+        try:
+            return await self.get(kind, name, into, namespace=namespace)
+        except NotFound:
+            return None
+
+    async def list_or_empty(
+        self,
+        kind: Kind,
+        into: type[T],
+        *,
+        namespace: str | None = None,
+        labels: str | None = None,
+        fields: str | None = None,
+    ) -> builtins.list[T]:
+        """Like `list`, but returns no objects if the cluster does not serve the kind."""
+        try:
+            return await self.list(kind, into, namespace=namespace, labels=labels, fields=fields)
+        except NotFound:
+            return []
 
     async def list(
         self,
@@ -239,7 +264,11 @@ class Client:
             start = {"continue": page.metadata.more}
 
     async def watch(
-        self, selection: Selection, since: str, on_event: Callable[[str, msgspec.Raw], None]
+        self,
+        selection: Selection,
+        since: str,
+        on_event: Callable[[str, msgspec.Raw], None],
+        on_open: Callable[[], None] = lambda: None,
     ) -> None:
         """Passes on each event's type and undecoded object, until the server ends the stream."""
         seconds = random.randint(*_WATCH_SECONDS)
@@ -251,6 +280,7 @@ class Client:
         }
         request = selection.request("watch", query)
         async with self._transport.open(request, seconds + self._deadline) as response:
+            on_open()
             async for line in lines(response.content.iter_any()):
                 event = decode(request.action, line, _Event)
                 if event.type == "ERROR":
@@ -259,6 +289,17 @@ class Client:
 
     async def _call(self, request: Request, into: type[T]) -> T:
         return decode(request.action, await self._transport.read(request, self._deadline), into)
+
+
+async def retry_on_conflict(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Calls `attempt` until it raises no Conflict, at most ten times, and returns its result.
+
+    `attempt` must read the object again each time, and pin its write to the version that it read.
+    """
+    for _ in range(_CONFLICT_ATTEMPTS - 1):
+        with suppress(Conflict):
+            return await attempt()
+    return await attempt()
 
 
 def decode(action: str, data: bytes | msgspec.Raw, into: type[T]) -> T:

@@ -1,9 +1,9 @@
-"""A local copy of some objects, kept current by a watch."""
+"""The informer: a local cache of one kind of object, kept current by a list and a watch."""
 
 import asyncio
 import logging
+import math
 import random
-import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +15,7 @@ from gpuyard.kube.errors import Gone, KubeError, TooManyRequests, Unreachable
 from gpuyard.kube.interning import Interner
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.objects import Meta
+from gpuyard.runtime.clock import SYSTEM_CLOCK
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +23,15 @@ T = TypeVar("T")
 
 
 class Informer(Generic[T]):
-    """Objects by key: `name`, or `namespace/name`.
+    """A cache of objects decoded `into` a type, by key: `name`, or `namespace/name`.
 
-    `on_change` gets the key of each object that comes, goes, or changes in a field of `into` other
-    than its resource version. An object that stops fitting `into` keeps its last good value.
-    `synced` is set by the first complete list, and stays set. Values share their parts, so
-    never change one.
+    `on_change` is called with the key of each object that is added, deleted, or changed in a field
+    of `into` other than the resource version. An exception from `on_change` is logged, and affects
+    no other key. An object that can no longer be decoded keeps its last good value. Cached objects
+    share their equal parts, so never modify one.
+
+    `synced` is set by the first complete list and stays set, even while the watch fails. Before
+    acting on an object's absence, check `stale`, or read from the API server.
     """
 
     def __init__(
@@ -47,9 +51,11 @@ class Informer(Generic[T]):
         self._selection = Selection(kind, into, namespace, labels, fields)
         self._on_change = on_change or (lambda key: None)
         self._objects: dict[str, T] = {}
-        self._shared = Interner()
-        self._version = ""  # Where to resume. Empty when a list must come first.
-        self._complaint = ""
+        self._intern = Interner()
+        self._version = ""  # Where the watch resumes. Empty when a list must come first.
+        self._last_contact = -math.inf
+        self._stale = True
+        self._logged_error = ""
         self._refusals = 0
 
     def get(self, key: str) -> T | None:
@@ -58,35 +64,57 @@ class Informer(Generic[T]):
     def values(self) -> list[T]:
         return list(self._objects.values())
 
+    @property
+    def age(self) -> float:
+        """Seconds since the server last completed a list, accepted a watch or sent a watch event.
+
+        It is infinite before the first list. A healthy watch of a quiet kind can reach 300.
+        """
+        return SYSTEM_CLOCK.monotonic() - self._last_contact
+
+    @property
+    def stale(self) -> bool:
+        """Whether the cache is known to be behind: not yet listed, or its last request failed.
+
+        A connection that dies silently counts only once its watch times out, within 330 s.
+        """
+        return self._stale
+
     async def run(self) -> None:
-        """Runs until cancelled. API trouble, a missing CRD included, is logged and outlasted."""
+        """Runs until cancelled. API errors, a missing CRD included, are logged and retried."""
         while True:
-            started = time.monotonic()
+            started = SYSTEM_CLOCK.monotonic()
             try:
                 if not self._version:
                     await self._list()
-                await self._client.watch(self._selection, self._version, self._take)
+                await self._client.watch(
+                    self._selection, self._version, self._handle_event, self._note_contact
+                )
             except KubeError as error:
-                self._note(error)
+                self._handle_error(error)
             else:
-                self._complaint, self._refusals = "", 0
-            # A server that is away is not burdened by a try each second, and one that is starting
-            # refuses for only a few. One that goes on refusing is asked less and less often.
+                self._logged_error, self._refusals = "", 0
+            # A try each second costs an unreachable server nothing, and a server that is starting
+            # refuses for only a few seconds. A server that goes on refusing is asked less often.
             interval = min(max(self._refusals / 10, 1), 10) * random.uniform(0.5, 1)
-            spread = random.uniform(0, 0.2)
-            await asyncio.sleep(max(started + interval - time.monotonic(), spread))
+            jitter = random.uniform(0, 0.2)
+            await asyncio.sleep(max(started + interval - SYSTEM_CLOCK.monotonic(), jitter))
 
-    def _note(self, error: KubeError) -> None:
+    def _note_contact(self) -> None:
+        self._last_contact, self._stale = SYSTEM_CLOCK.monotonic(), False
+
+    def _handle_error(self, error: KubeError) -> None:
+        self._stale = True
         if not isinstance(error, Unreachable):
             self._refusals += 1
         if not isinstance(error, Unreachable | TooManyRequests):
             self._version = ""
-        if not isinstance(error, Gone) and error.message != self._complaint:
+        if not isinstance(error, Gone) and error.message != self._logged_error:
             log.warning("%s Trying again.", error.message)
-            self._complaint = error.message
+            self._logged_error = error.message
 
     async def _list(self) -> None:
-        """Replaces everything at once, which is how deletions that we missed come to light."""
+        """Replaces the whole cache at once, which reveals the deletions that the watch missed."""
         old, new = self._objects, {}
         async for version, items in self._client.pages(self._selection):  # noqa: B007
             for raw in items:
@@ -94,25 +122,34 @@ class Informer(Generic[T]):
                 if (value := self._decode(key, raw)) is not None:
                     new[key] = value
         self._objects, self._version = new, version
+        self._note_contact()
         self.synced.set()
         for key in old | new:
             if _differ(old.get(key), new.get(key)):
-                self._on_change(key)
+                self._notify(key)
 
-    def _take(self, event: str, raw: msgspec.Raw) -> None:
+    def _handle_event(self, event: str, raw: msgspec.Raw) -> None:
         key, self._version = identify(raw)
-        self._complaint, self._refusals = "", 0
+        self._logged_error, self._refusals = "", 0
+        self._note_contact()
         old = self._objects.get(key)
         if event == "DELETED":
             self._objects.pop(key, None)
         elif event != "BOOKMARK" and (value := self._decode(key, raw)) is not None:
             self._objects[key] = value
         if _differ(old, self._objects.get(key)):
+            self._notify(key)
+
+    def _notify(self, key: str) -> None:
+        # An exception here would end the process, and the same object would end the next one.
+        try:
             self._on_change(key)
+        except Exception:
+            log.exception("Handling a change of %s %s failed", self._selection.kind.kind, key)
 
     def _decode(self, key: str, raw: msgspec.Raw) -> T | None:
         value = decode_item(self._selection.kind, raw, self._into)
-        return self._objects.get(key) if value is None else self._shared(value)
+        return self._objects.get(key) if value is None else self._intern(value)
 
 
 def _differ(old: Any, new: Any) -> bool:

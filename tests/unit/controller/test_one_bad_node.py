@@ -51,7 +51,7 @@ class Api:
 
 
 def arrive(cache, **fields):
-    cache._take("MODIFIED", msgspec.Raw(msgspec.json.encode(fields)))
+    cache._handle_event("MODIFIED", msgspec.Raw(msgspec.json.encode(fields)))
 
 
 def cluster_of(**reports):
@@ -191,7 +191,7 @@ async def test_a_node_that_keeps_asking_gets_few_placeholders_and_holds_up_no_ot
     assert sum([await ask("greedy", [f"new-{n}"]) for n in range(500)]) == 64 - MOST_PER_NODE
     assert await ask("modest", ["a"]) == 1
 
-    cluster.gpu_nodes._take("DELETED", msgspec.Raw(b'{"metadata": {"name": "greedy"}}'))
+    cluster.gpu_nodes._handle_event("DELETED", msgspec.Raw(b'{"metadata": {"name": "greedy"}}'))
     await placeholders._reconcile("greedy")
     assert await ask("greedy", ["after-deleting-its-gpunode"]) == 0
     assert await placeholders._reconcile("greedy") == 0.5

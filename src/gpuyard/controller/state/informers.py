@@ -2,19 +2,20 @@
 
 import asyncio
 import logging
-import time
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuyard.api import names
 from gpuyard.controller.state.index import Index
-from gpuyard.kube import events, kinds
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
+from gpuyard.kube.events import Recorder
 from gpuyard.kube.informer import Informer
 from gpuyard.kube.kinds import Kind
-from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, Node, Pod, Reference
+from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, Node, Pod
 from gpuyard.model.policy import Policy, PolicyMatch, choose
+from gpuyard.runtime.clock import SYSTEM_CLOCK, Clock
 from gpuyard.snapshot import pods
 from gpuyard.snapshot.pools import DaemonSet
 
@@ -30,14 +31,22 @@ _KINDS = {
     GpuPool: kinds.GPU_POOL,
     pods.Pod: kinds.POD,
 }
-_REPEAT_EVENTS_SECONDS = 600
 
 
 class Informers:
     """`image` is gpuyard's own, and `pull_secrets` are for it. Nodes are given by name."""
 
-    def __init__(self, client: Client, image: str, pull_secrets: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        client: Client,
+        image: str,
+        pull_secrets: Sequence[str] = (),
+        *,
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
         self.client = client
+        self.clock = clock
+        self.recorder = Recorder(client, names.CONTROLLER, clock)
         self.image = image
         self.pull_secrets = pull_secrets
         self.nodes = Informer(client, kinds.NODE, Node, on_change=self._node_changed)
@@ -61,7 +70,6 @@ class Informers:
         self._pods_by_node = Index()
         self._read_policies: dict[str, Policy] = {}
         self._choices: dict[str, PolicyMatch] = {}
-        self._recorded: OrderedDict[tuple[object, ...], float] = OrderedDict()
 
     async def run(self) -> None:
         """Keeps the caches current until cancelled."""
@@ -105,19 +113,9 @@ class Informers:
     async def record(
         self, subject: Subject, reason: str, message: str, *, warning: bool = False
     ) -> None:
-        """Logs and adds an Event, unless it is the same as one of the last ten minutes."""
-        kind, meta, now = _KINDS[type(subject)], subject.metadata, time.monotonic()
-        while self._recorded and next(iter(self._recorded.values())) < now:
-            self._recorded.popitem(last=False)
-        if (said := (meta.uid, meta.generation, reason, message)) in self._recorded:
-            return
-        self._recorded[said] = now + _REPEAT_EVENTS_SECONDS
-        level = logging.WARNING if warning else logging.INFO
-        log.log(level, "%s %s: %s: %s", kind.kind, meta.name, reason, message)
-        involved = Reference(kind.api_version, kind.kind, meta.name, meta.uid, meta.namespace)
-        await events.record(
-            self.client, involved, reason, message, warning=warning, source=names.CONTROLLER
-        )
+        """Records an Event about a cached object. See `Recorder.record`."""
+        kind = _KINDS[type(subject)]
+        await self.recorder.record(kind, subject.metadata, reason, message, warning=warning)
 
     def _node_changed(self, name: str) -> None:
         self._choose(name)
