@@ -8,8 +8,8 @@ import pytest
 from gpuyard.api import names
 from gpuyard.cli import cluster as session
 from gpuyard.cli.render import steps
-from gpuyard.clouds import provider_of
 from gpuyard.clouds.provider import Cause
+from gpuyard.clouds.registry import open_node_groups
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.sandbox.cluster import NodeSpec
@@ -70,11 +70,11 @@ def test_the_role_reaches_a_running_controller_and_survives_an_install(cluster, 
         return cluster.api("list", kinds.POD, dict, labels=labels)
 
     async def provide(client):
-        pool = provider_of("first", rig.spec(zones=("us-east-1a",)), client)
+        pool = open_node_groups("first", rig.spec(zones=("us-east-1a",)), client)
         await steps.run((await pool.plan_create()).steps)
 
     async def withdraw(client):
-        pool = provider_of("first", rig.spec(zones=("us-east-1a",)), client)
+        pool = open_node_groups("first", rig.spec(zones=("us-east-1a",)), client)
         assert (await pool.plan_create()).steps == ()
         await steps.run(await pool.plan_delete())
 

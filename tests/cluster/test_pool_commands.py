@@ -115,15 +115,15 @@ def test_a_pool_is_planned_made_changed_listed_and_deleted(cluster, cloud, run):
 
 
 def failing_once(monkeypatch, method, group):
-    real = getattr(provider.Pool, method)
+    real = getattr(provider.SandboxProvider, method)
 
     async def fail(self, name, *rest):
         if name == group:
-            monkeypatch.setattr(provider.Pool, method, real)
+            monkeypatch.setattr(provider.SandboxProvider, method, real)
             raise CloudError(Cause.DENIED, "Not allowed.")
         await real(self, name, *rest)
 
-    monkeypatch.setattr(provider.Pool, method, fail)
+    monkeypatch.setattr(provider.SandboxProvider, method, fail)
 
 
 def test_both_commands_go_on_where_they_failed(cluster, cloud, run, monkeypatch):

@@ -14,8 +14,8 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolTaint, ProviderName
-from gpuyard.clouds import provider_of
 from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.clouds.registry import open_node_groups
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.client import Client
 from gpuyard.model.pods import Taint
@@ -52,12 +52,12 @@ class Pool:
         self.restart()
 
     def restart(self):
-        self._provider = provider_of(self.name, self.spec, self.client)
+        self._provider = open_node_groups(self.name, self.spec, self.client)
 
     def __getattr__(self, call):
         return lambda *arguments: self.run(getattr(self._provider, call)(*arguments))
 
-    def patiently(self, call, *arguments):
+    def retry_while_busy(self, call, *arguments):
         """Repeats a call for as long as the cloud is busy, as the controller does."""
 
         def attempt():
@@ -101,7 +101,7 @@ class Pool:
         return {machine.name for machine in group.machines}
 
     def grown(self, name, size):
-        self.patiently("grow", name, size)
+        self.retry_while_busy("grow", name, size)
         return self.settled(name, size)
 
 
@@ -144,7 +144,7 @@ def pool(rig, shared_pool):
     rig.throttle(0)
     rig.fail_orders(None)
     for machine in pool.group(pool.first).machines:
-        pool.patiently("remove", pool.first, machine.name)
+        pool.retry_while_busy("remove", pool.first, machine.name)
     pool.settled(pool.first, 0)
 
 
@@ -239,19 +239,19 @@ def test_deleting_a_pool_leaves_another_whole(rig, pool, new_pool):
 def test_growing_never_shrinks_and_removing_takes_just_the_named_machine(pool):
     first, machines = pool.first, pool.grown(pool.first, 3)
     for size in (3, 1, 0):
-        pool.patiently("grow", first, size)
-    pool.patiently("cancel", first)
+        pool.retry_while_busy("grow", first, size)
+    pool.retry_while_busy("cancel", first)
     assert pool.settled(first, 3) == machines
     assert len({machine.provider_id.lower() for machine in pool.group(first).machines}) == 3
 
     # Neither the oldest nor the newest, which are what a cloud would choose by itself.
     chosen = sorted(pool.group(first).machines, key=lambda each: (each.created, each.name))[1].name
     for _ in range(2):
-        pool.patiently("remove", first, chosen)
+        pool.retry_while_busy("remove", first, chosen)
         assert pool.group(first).size == 2
         pool.restart()
     assert pool.settled(first, 2) == machines - {chosen}
-    pool.patiently("remove", first, chosen)
+    pool.retry_while_busy("remove", first, chosen)
     assert pool.settled(first, 2) == machines - {chosen}
     assert all(group.size == 0 for group in pool.groups() if group.name != first)
 
@@ -261,7 +261,7 @@ def test_an_order_that_fails_is_reported_and_cancelled_around_live_machines(rig,
     first, live = pool.first, pool.grown(pool.first, 1)
     rig.fail_orders(cause, first)
     try:
-        pool.patiently("grow", first, 3)
+        pool.retry_while_busy("grow", first, 3)
         failure = eventually(lambda: pool.group(first).failure)
     except CloudError as error:
         failure = error
@@ -271,7 +271,7 @@ def test_an_order_that_fails_is_reported_and_cancelled_around_live_machines(rig,
 
     for _ in range(2):
         pool.restart()
-        pool.patiently("cancel", first)
+        pool.retry_while_busy("cancel", first)
     assert pool.settled(first, 1) == live
     rig.fail_orders(None)
     assert pool.grown(first, 2) > live
@@ -279,13 +279,13 @@ def test_an_order_that_fails_is_reported_and_cancelled_around_live_machines(rig,
 
 def test_throttled_calls_are_busy_at_worst_and_order_nothing_twice(rig, pool):
     rig.throttle(2)
-    assert pool.patiently("groups")
+    assert pool.retry_while_busy("groups")
     rig.throttle(2)
-    pool.patiently("grow", pool.first, 1)
+    pool.retry_while_busy("grow", pool.first, 1)
     rig.throttle(0)
     (machine,) = pool.settled(pool.first, 1)
     rig.throttle(2)
-    pool.patiently("remove", pool.first, machine)
+    pool.retry_while_busy("remove", pool.first, machine)
     rig.throttle(0)
     pool.settled(pool.first, 0)
 
@@ -304,7 +304,7 @@ def test_advertising_to_the_autoscaler_moves_no_machine_and_leaves_nothing(rig, 
     pool.create()
     machines = {group.name: pool.settled(group.name, group.size) for group in pool.groups()}
     for offer in ({GPU: 4}, {GPU: 4}, {"nvidia.com/mig-1g.10gb": 7}):
-        pool.patiently("advertise", dict.fromkeys(machines, offer))
+        pool.retry_while_busy("sync_autoscaler_tags", dict.fromkeys(machines, offer))
     assert {g.name: pool.settled(g.name, g.size) for g in pool.groups()} == machines
     pool.delete()
     eventually(lambda: rig.inventory() == before)
@@ -313,7 +313,7 @@ def test_advertising_to_the_autoscaler_moves_no_machine_and_leaves_nothing(rig, 
 def test_a_higher_max_can_be_ordered_once_it_is_advertised(pool):
     pool.spec = msgspec.structs.replace(pool.spec, max=4)
     pool.restart()
-    pool.patiently("advertise", {group.name: {GPU: 1} for group in pool.groups()})
+    pool.retry_while_busy("sync_autoscaler_tags", {group.name: {GPU: 1} for group in pool.groups()})
     assert not any(group.size or group.owner for group in pool.groups())
     assert len(pool.grown(pool.first, 4)) == 4
 
@@ -329,12 +329,12 @@ def test_an_adopted_group_is_scaled_keeps_its_marks_and_outlives_the_pool(rig, n
     assert Taint(names.STARTUP_TAINT) not in group.taints
     assert not pool.plan_create().steps
 
-    pool.patiently("advertise", {name: {GPU: 1}})
+    pool.retry_while_busy("sync_autoscaler_tags", {name: {GPU: 1}})
     machines = pool.grown(name, group.size + 1)
     pool.delete()
     assert not pool.plan_delete()
     assert pool.settled(name, group.size + 1) == machines
-    pool.patiently("remove", name, max(machines))
+    pool.retry_while_busy("remove", name, max(machines))
     pool.settled(name, group.size)
     eventually(lambda: rig.inventory() == before)
 

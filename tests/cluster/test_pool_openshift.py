@@ -7,11 +7,11 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolTaint
-from gpuyard.clouds import provider_of
 from gpuyard.clouds.openshift import sizing
 from gpuyard.clouds.openshift.autoscaler import ACCELERATOR_LABEL, GPU_COUNT, GPU_TYPE
 from gpuyard.clouds.openshift.objects import DELETE_ANNOTATION, NAMESPACE
 from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.clouds.registry import open_node_groups
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -51,7 +51,7 @@ class Scene:
         self.rig, self.admin, self.controller = rig, admin, controller
 
     def pool(self, client, **changes):
-        return provider_of("gpus", self.rig.spec(**changes), client)
+        return open_node_groups("gpus", self.rig.spec(**changes), client)
 
     async def create(self, **changes):
         for step in (await self.pool(self.admin, **changes).plan_create()).steps:
@@ -212,22 +212,22 @@ async def test_cluster_autoscaler_gets_the_limits_and_what_a_node_offers_after_s
         return said[GPU_TYPE], said[GPU_COUNT], ACCELERATOR_LABEL in node["metadata"]["labels"]
 
     pool = await scene.create(scaler="cluster-autoscaler", max=4)
-    await pool.advertise({A: {names.GPU_RESOURCE: 4}})
+    await pool.sync_autoscaler_tags({A: {names.GPU_RESOURCE: 4}})
     assert await told() == (names.GPU_RESOURCE, "4", True)
     assert await scene.limits() == {A: (0, 2), B: (0, 1), C: (0, 1)}
     assert not any(each.owner for each in await pool.groups())
 
     pool = scene.pool(scene.controller, scaler="cluster-autoscaler", min=1, max=2)
     slices = {A: {"nvidia.com/mig-3g.40gb": 1, "nvidia.com/mig-1g.10gb": 2}}
-    await pool.advertise(slices)
+    await pool.sync_autoscaler_tags(slices)
     assert await told() == ("nvidia.com/mig-1g.10gb", "2", False)
     assert await scene.limits() == {A: (1, 1), B: (0, 1)}
     with mock.patch.object(Client, "patch") as patch, mock.patch.object(Client, "apply") as apply:
-        await pool.advertise(slices)
+        await pool.sync_autoscaler_tags(slices)
     assert not patch.called
     assert not apply.called
 
-    await scene.pool(scene.controller).advertise(slices)
+    await scene.pool(scene.controller).sync_autoscaler_tags(slices)
     assert await scene.limits() == {}
 
 
@@ -238,10 +238,10 @@ async def test_an_adopted_set_keeps_its_own_autoscaler_and_is_given_back(scene, 
     with pytest.raises(GpuyardError, match=f"MachineAutoscaler scale-{name}"):
         await scene.pool(scene.admin, adopt=(name,)).plan_create()
     pool = await scene.create(adopt=(name,), scaler="cluster-autoscaler")
-    await pool.advertise({name: {names.GPU_RESOURCE: 4}})
+    await pool.sync_autoscaler_tags({name: {names.GPU_RESOURCE: 4}})
     assert await scene.limits() == {name: (0, 3)}
     with pytest.raises(GpuyardError, match="belongs to the pool gpus"):
-        await provider_of("other", rig.spec(adopt=(name,)), scene.admin).plan_create()
+        await open_node_groups("other", rig.spec(adopt=(name,)), scene.admin).plan_create()
     await scene.delete(scaler="cluster-autoscaler")
     after = await scene.get(kinds.MACHINE_SET, name)
     assert after["spec"] == before["spec"]

@@ -56,7 +56,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     created: float = 0
 
 
-class Group(Struct, frozen=True, kw_only=True):
+class NodeGroup(Struct, frozen=True, kw_only=True):
     """A node group, an agent pool or a MachineSet.
 
     `size` is the number asked for, which leaves out machines that are being deleted. `labels` and
@@ -90,40 +90,65 @@ class CreatePlan(Struct, frozen=True, kw_only=True):
 
     spec: PoolSpec
     shape: Shape
-    groups: tuple[Group, ...]
+    groups: tuple[NodeGroup, ...]
     steps: tuple[Step, ...]
     notes: tuple[str, ...] = ()
     advice: tuple[tuple[str, str], ...] = ()
 
 
-class Provider(Protocol):
-    """One pool in one cloud. Every call is safe to repeat, has a deadline, and blocks no loop."""
+class NodeGroups(Protocol):
+    """The node groups of one pool, as the controller reads and scales them all day.
 
-    # Between reads while machines come or go. A settled pool is read less often.
+    Every method is safe to repeat, has a deadline, never blocks the event loop, and reports the
+    cloud's errors as CloudError.
+    """
+
+    # Seconds between reads while machines come or go. A settled pool is read less often.
     poll_seconds: float
 
-    async def plan_create(self) -> CreatePlan:
-        """Checks the type, the zones and the quota. Raises GpuyardError if the pool cannot be."""
+    async def shape(self) -> Shape:
+        """Return the GPUs, CPU and memory of the pool's instance type."""
 
-    async def plan_delete(self) -> Sequence[Step]:
-        """Removes what `plan_create` made, as its tags prove, and our marks on what it adopted."""
-
-    async def shape(self) -> Shape: ...
-
-    async def groups(self) -> Sequence[Group]:
-        """In the order in which to try them. Empty if the cloud has none."""
+    async def groups(self) -> Sequence[NodeGroup]:
+        """Return the pool's node groups in the order in which to scale them up, or none."""
 
     async def grow(self, group: str, size: int) -> None:
-        """Returns once the order is accepted. Does nothing if the group is that large already."""
+        """Raise a group's size to `size`, and return once the cloud has accepted the request.
+
+        Does nothing if the group is that large already.
+        """
 
     async def remove(self, group: str, machine: str) -> None:
-        """Deletes that machine and no other, and lowers the size by one unless it was gone."""
+        """Delete that machine and no other, and lower the group's size by one.
+
+        Does nothing if the machine is already gone or being deleted.
+        """
 
     async def cancel(self, group: str) -> None:
-        """Gives up on machines that failed or were never made. Touches none that is `up`."""
+        """Give up on machines that failed or were never created. Machines that are `up` stay."""
 
-    async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
-        """Brings the groups' limits, and what cluster-autoscaler reads of them, in line.
+    async def sync_autoscaler_tags(self, devices: Mapping[str, Mapping[str, int]]) -> None:
+        """Update the groups' size limits, and the tags from which cluster-autoscaler plans.
 
-        `offers` has, by group, a new node's devices by resource. Writes only what differs.
+        `devices` maps a group's name to what a new node of it will advertise, as counts by
+        resource name. Only what differs is written.
+        """
+
+
+class PoolProvisioner(Protocol):
+    """Creates and deletes one pool's cloud resources, once, with an administrator's credentials.
+
+    Both methods only read. They return steps, which the caller shows and then runs in order.
+    """
+
+    async def plan_create(self) -> CreatePlan:
+        """Check the instance type, zones and quota, and plan whatever does not exist yet.
+
+        Raises GpuyardError if the pool cannot be created as specified.
+        """
+
+    async def plan_delete(self) -> Sequence[Step]:
+        """Plan to delete what `plan_create` made, as proven by its tags.
+
+        An adopted group is kept, and only loses the tags that gpuyard put on it.
         """

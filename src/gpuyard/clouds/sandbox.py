@@ -20,8 +20,8 @@ from gpuyard.clouds.provider import (
     CloudError,
     CreatePlan,
     Failure,
-    Group,
     Machine,
+    NodeGroup,
     Step,
     cause_of,
 )
@@ -39,7 +39,7 @@ _SECONDS = 120
 _SHORTAGES = {"stock-out": Cause.STOCK_OUT, "quota": Cause.QUOTA}
 
 
-class Pool:
+class SandboxProvider:
     poll_seconds = 1.0
 
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
@@ -104,7 +104,7 @@ class Pool:
             allocatable=region.allocatable,
         )
 
-    async def groups(self) -> Sequence[Group]:
+    async def groups(self) -> Sequence[NodeGroup]:
         return [_view(name, group) for name, group in (await self._ours()).items()]
 
     async def grow(self, group: str, size: int) -> None:
@@ -127,7 +127,7 @@ class Pool:
 
         await self._change(group, cancelled)
 
-    async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+    async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
         groups = await self._ours()
         for index, name in enumerate(groups):
             offer = dict(offers.get(name, groups[name].offer))
@@ -280,12 +280,12 @@ def _without(group: InstanceGroup, machines: set[str]) -> InstanceGroup:
     return replace(group, size=max(0, group.size - len(doomed)), instances=tuple(instances))
 
 
-def _view(name: str, group: InstanceGroup) -> Group:
+def _view(name: str, group: InstanceGroup) -> NodeGroup:
     failures = [Failure(Cause.OTHER, it.error) for it in group.instances if it.state == "failed"]
     if group.shortage and sum(it.state == "up" for it in group.instances) < group.size:
         message = f"Zone {group.zone} gives no {group.gpus} machine: simulated {group.shortage}."
         failures.append(Failure(_SHORTAGES[group.shortage], message))
-    return Group(
+    return NodeGroup(
         name=name,
         zone=group.zone,
         size=group.size,

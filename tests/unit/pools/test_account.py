@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuyard.api.pool import PoolSpec, Shape
-from gpuyard.clouds.provider import Cause, CloudError, Group, Machine
+from gpuyard.clouds.provider import Cause, CloudError, Machine, NodeGroup
 from gpuyard.controller.autoscaler import cloud as module
 from gpuyard.controller.autoscaler.state import PoolState
 from gpuyard.kube.objects import GpuPool, Meta
@@ -24,7 +24,7 @@ class Cloud:
         self.calls.append("groups")
         if self.error:
             raise self.error
-        return [Group(name="a", size=1, machines=(Machine(name="m", provider_id="m"),))]
+        return [NodeGroup(name="a", size=1, machines=(Machine(name="m", provider_id="m"),))]
 
     async def remove(self, group, machine):
         self.calls.append(f"remove {machine}")
@@ -33,7 +33,7 @@ class Cloud:
 @pytest.fixture
 def cloud(monkeypatch):
     cloud = Cloud()
-    monkeypatch.setattr(module, "provider_of", lambda *_: cloud)
+    monkeypatch.setattr(module, "open_node_groups", lambda *_: cloud)
     monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: cloud.now))
     return cloud
 

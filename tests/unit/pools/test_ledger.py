@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.meta import condition, timestamp
 from gpuyard.api.pool import READY, PoolSpec
-from gpuyard.clouds.provider import Cause, Failure, Group, Machine
+from gpuyard.clouds.provider import Cause, Failure, Machine, NodeGroup
 from gpuyard.controller.autoscaler.state import PoolState
 from gpuyard.kube.objects import GpuPool, Meta, Node
 from gpuyard.snapshot import pools
@@ -23,7 +23,7 @@ def ledger_of(*groups, nodes=None, pool=None):
 
 def group(size=0, *machines, name="a", **more):
     made = tuple(Machine(name=each, provider_id=each) for each in machines)
-    return Group(name=name, size=size, machines=made, **more)
+    return NodeGroup(name=name, size=size, machines=made, **more)
 
 
 def node(name, arrived=False):
@@ -94,7 +94,7 @@ def test_a_machine_that_loses_its_node_gets_the_boot_timeout_and_is_no_failed_bo
 
 
 def test_an_old_machine_gets_the_whole_boot_timeout_from_its_adoption_or_its_new_node():
-    old = Group(name="a", size=1, machines=(Machine(name="m", provider_id="m", created=1),))
+    old = NodeGroup(name="a", size=1, machines=(Machine(name="m", provider_id="m", created=1),))
     pool = GpuPool(metadata=Meta(name="p", creation_timestamp=timestamp(NOW)), spec=SPEC)
     nodes = {"m": node("m")}
     ledger = ledger_of(old, nodes=nodes, pool=pool)

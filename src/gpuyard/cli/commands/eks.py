@@ -7,7 +7,7 @@ import click
 
 from gpuyard.cli.render import steps
 from gpuyard.cli.render.output import console, print_json
-from gpuyard.clouds import require
+from gpuyard.clouds.registry import load_provider
 
 _region = click.option(
     "--region", default="", metavar="NAME", help="[default: that of your AWS configuration]"
@@ -63,7 +63,7 @@ def bootstrap(
 
     It is safe to run again, and then does only what is left.
     """
-    require("eks")
+    load_provider("eks")
     from gpuyard.clouds.eks.bootstrap import Request, plan
 
     request = Request(
@@ -88,7 +88,7 @@ def bootstrap(
 @_region
 def token(name: str, region: str) -> None:
     """Print a login to the cluster NAME. kubectl runs this, as the kubeconfig tells it to."""
-    require("eks")
+    load_provider("eks")
     from gpuyard.clouds.eks.login import credential
 
     print_json(credential(name, region))

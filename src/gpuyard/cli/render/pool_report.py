@@ -6,7 +6,7 @@ from rich.text import Text
 
 from gpuyard.api.pool import PoolSpec
 from gpuyard.cli.render.lines import printable, wrapped
-from gpuyard.clouds.provider import Group
+from gpuyard.clouds.provider import NodeGroup
 from gpuyard.kube.objects import GpuPool
 from gpuyard.model.quantity import CPU
 from gpuyard.operate.pools import Creation, Deletion, hindrances
@@ -72,7 +72,7 @@ def deletion(name: str, plan: Deletion) -> Iterator[Text]:
         )
 
 
-def _group(group: Group) -> str:
+def _group(group: NodeGroup) -> str:
     return f"{group.name}, with {nodes(len(group.machines))}"
 
 

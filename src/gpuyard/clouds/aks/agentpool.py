@@ -143,7 +143,7 @@ class AgentPool:
                     "delete", lambda pools: pools.begin_delete(*self._path, polling=False)
                 )
 
-        await self._arm.patiently(begin)
+        await self._arm.retry_while_busy(begin)
         await self.finish("delete")
 
     async def settle(self) -> Reading | None:
@@ -157,7 +157,7 @@ class AgentPool:
                 self._check_settled(seen, "wait any longer for")
             return seen
 
-        return await self._arm.patiently(look)
+        return await self._arm.retry_while_busy(look)
 
     async def finish(self, action: str) -> None:
         """Waits for the operation in progress, and raises its failure."""

@@ -131,7 +131,7 @@ class Arm:
             )
         return found
 
-    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retry_while_busy(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeats it for as long as Azure is busy, within the time that an operation may take."""
         deadline = time.monotonic() + 60 * _OPERATION_MINUTES
         while True:

@@ -101,7 +101,7 @@ async def _plan_agent_pool(
     properties = settings.new(name, spec, defaults | asked)
 
     async def create() -> None:
-        await arm.patiently(attempt)
+        await arm.retry_while_busy(attempt)
         await pool.finish("create")
 
     async def attempt() -> None:
@@ -125,7 +125,7 @@ async def _finish(arm: Arm, pool: AgentPool, count: int) -> None:
         if seen and (seen.failure or seen.size < count):
             await pool.update(seen, "repair", {"count": count})
 
-    await arm.patiently(repair)
+    await arm.retry_while_busy(repair)
     await pool.finish("create")
 
 

@@ -161,7 +161,9 @@ class Identity:
 
     def _step(self, title: str, request: Callable[[], object]) -> Step:
         async def run() -> None:
-            await self._arm.patiently(lambda: self._arm.call(title[0].lower() + title[1:], request))
+            await self._arm.retry_while_busy(
+                lambda: self._arm.call(title[0].lower() + title[1:], request)
+            )
 
         return Step(title, run)
 

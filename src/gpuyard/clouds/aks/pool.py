@@ -10,7 +10,7 @@ from gpuyard.clouds.aks.agentpool import AgentPool, Reading
 from gpuyard.clouds.aks.arm import Arm, Missing, busy
 from gpuyard.clouds.aks.identity import Identity
 from gpuyard.clouds.limits import spread
-from gpuyard.clouds.provider import Cause, CloudError, CreatePlan, Group, Step
+from gpuyard.clouds.provider import Cause, CloudError, CreatePlan, NodeGroup, Step
 from gpuyard.errors import UsageError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -18,7 +18,7 @@ from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool
 
 
-class Pool:
+class AksProvider:
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
         if spec.aks is None:
             raise UsageError(
@@ -57,7 +57,7 @@ class Pool:
         pools = [seen.properties for seen in (await self._read()).values()]
         return size.shape(min(creation.max_pods(each, cluster) for each in pools or [{}]))
 
-    async def groups(self) -> Sequence[Group]:
+    async def groups(self) -> Sequence[NodeGroup]:
         found = await self._read()
         if found and not self._region:
             self._region = (await self._arm.read_cluster()).location
@@ -91,7 +91,7 @@ class Pool:
         else:
             await pool.update(seen, "cancel the order of", settings.released(seen.properties))
 
-    async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+    async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
         spec, found, crowded = self._spec, await self._read(), ""
         for index, (name, seen) in enumerate(found.items()):
             now, present = seen.properties, len(seen.machines)
@@ -153,7 +153,7 @@ class Pool:
             if (seen := await pool.settle()) and (changes := settings.released(seen.properties)):
                 await pool.update(seen, "update", changes)
 
-        await self._arm.patiently(attempt)
+        await self._arm.retry_while_busy(attempt)
         await pool.finish("update")
 
     async def _is_last(self) -> bool:

@@ -8,7 +8,7 @@ from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec, seconds
 from gpuyard.api.providers.aks import Aks
 from gpuyard.clouds.aks.agentpool import Properties, Reading
-from gpuyard.clouds.provider import Group
+from gpuyard.clouds.provider import NodeGroup
 from gpuyard.errors import UsageError
 from gpuyard.model.pods import Taint
 
@@ -131,7 +131,7 @@ def _foreign(tags: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in tags.items() if not name.startswith(_OUR_TAGS)}
 
 
-def group(name: str, seen: Reading, region: str, spec: PoolSpec) -> Group:
+def group(name: str, seen: Reading, region: str, spec: PoolSpec) -> NodeGroup:
     now = seen.properties
     zones = now.get("availabilityZones", ())
     zone = zones[0] if len(zones) == 1 else ""
@@ -152,7 +152,7 @@ def group(name: str, seen: Reading, region: str, spec: PoolSpec) -> Group:
         labels[SPOT.key] = SPOT.value
         taints.append(SPOT)
     short = seen.size > sum(machine.state == "up" for machine in seen.machines)
-    return Group(
+    return NodeGroup(
         name=name,
         zone=zone,
         size=seen.size,

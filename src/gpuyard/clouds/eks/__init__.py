@@ -1,5 +1,1 @@
 """Pools on Amazon EKS: a managed node group in each zone."""
-
-from gpuyard.clouds.eks.pool import Pool
-
-__all__ = ["Pool"]

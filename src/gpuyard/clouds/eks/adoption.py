@@ -6,14 +6,14 @@ from functools import partial
 from gpuyard.clouds.eks import nodegroups, protection, sizing, tags
 from gpuyard.clouds.eks.aws import call
 from gpuyard.clouds.eks.fleet import EksNodeGroups
-from gpuyard.clouds.eks.nodegroups import NodeGroup
-from gpuyard.clouds.provider import CreatePlan, Group, Step
+from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
+from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.errors import GpuyardError
 from gpuyard.runtime.text import join_truncated
 
 
 def plan_adoption(
-    fleet: EksNodeGroups, existing: Sequence[NodeGroup], views: Sequence[Group]
+    fleet: EksNodeGroups, existing: Sequence[ManagedNodeGroup], views: Sequence[NodeGroup]
 ) -> CreatePlan:
     shape = fleet.machine.shape
     if absent := sorted(set(fleet.spec.adopt) - {each.name for each in existing}):
@@ -43,7 +43,7 @@ def plan_adoption(
     )
 
 
-def _check(fleet: EksNodeGroups, group: NodeGroup, view: Group) -> None:
+def _check(fleet: EksNodeGroups, group: ManagedNodeGroup, view: NodeGroup) -> None:
     it, types = f"The node group {group.name}", group.eks.get("instanceTypes") or []
     if (pool := nodegroups.pool_of(group.eks)) not in ("", fleet.pool):
         raise GpuyardError(f"{it} belongs to the pool {pool}.", "Choose another group.")
@@ -66,7 +66,7 @@ def _check(fleet: EksNodeGroups, group: NodeGroup, view: Group) -> None:
         )
 
 
-def plan_release(fleet: EksNodeGroups, groups: Sequence[NodeGroup]) -> list[Step]:
+def plan_release(fleet: EksNodeGroups, groups: Sequence[ManagedNodeGroup]) -> list[Step]:
     def release(name: str) -> None:
         if not (group := fleet.find(name)):
             return

@@ -15,8 +15,8 @@ from gpuyard.clouds.eks.aws import call, until
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.fleet import EksNodeGroups
 from gpuyard.clouds.eks.new_groups import plan_groups
-from gpuyard.clouds.eks.nodegroups import NodeGroup
-from gpuyard.clouds.provider import CreatePlan, Group, Step
+from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
+from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.kube.client import Client
 
 if TYPE_CHECKING:
@@ -63,7 +63,9 @@ def _groups(
     return replace(made, steps=tuple(steps))
 
 
-def _view(fleet: EksNodeGroups, group: NodeGroup, autoscalers: Sequence[Autoscaler]) -> Group:
+def _view(
+    fleet: EksNodeGroups, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]
+) -> NodeGroup:
     """As it will be without its discovery tags, if they are ours to take off."""
     lent = group.scaling_tags.get(tags.SCALER) == "cluster-autoscaler"
     if group.scaling and fleet.is_exposed(group) and (lent or not fleet.spec.adopt):
@@ -82,7 +84,7 @@ def _marks(fleet: EksNodeGroups) -> tags.Changes:
 
 
 def _hand_over(fleet: EksNodeGroups) -> bool:
-    fleet.advertise({})
+    fleet.sync_autoscaler_tags({})
     for group in fleet.read():
         nodegroups.retag(fleet.aws, group, _marks(fleet))
     return True

@@ -10,8 +10,8 @@ from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.eks import autoscaler, failures, instances, nodegroups, protection, sizing, tags
 from gpuyard.clouds.eks.autoscaler import Autoscaler
 from gpuyard.clouds.eks.aws import Aws
-from gpuyard.clouds.eks.nodegroups import NodeGroup
-from gpuyard.clouds.provider import Cause, CloudError, Group, Machine
+from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
+from gpuyard.clouds.provider import Cause, CloudError, Machine, NodeGroup
 from gpuyard.errors import UsageError
 from gpuyard.model import future
 from gpuyard.model.labels import label_value
@@ -39,7 +39,7 @@ class EksNodeGroups:
     def machine(self) -> instances.InstanceType:
         return self._describe(self.spec.instance_type)
 
-    def read(self) -> list[NodeGroup]:
+    def read(self) -> list[ManagedNodeGroup]:
         """In the order of `adopt` or of `zones`."""
         if self.spec.adopt:
             return nodegroups.read(self.aws, self.cluster, dict.fromkeys(self.spec.adopt))
@@ -49,16 +49,16 @@ class EksNodeGroups:
         likely.sort(key=lambda name: order.get(name, len(order)))
         return [g for g in nodegroups.read(self.aws, self.cluster, likely) if self._has(g)]
 
-    def find(self, name: str) -> NodeGroup | None:
+    def find(self, name: str) -> ManagedNodeGroup | None:
         """Only one of this pool's."""
         return next(filter(self._has, nodegroups.read(self.aws, self.cluster, [name])), None)
 
-    def _has(self, group: NodeGroup) -> bool:
+    def _has(self, group: ManagedNodeGroup) -> bool:
         if self.spec.adopt:
             return group.name in self.spec.adopt
         return group.eks.get("tags", {}).get(names.POOL_LABEL) == self.pool
 
-    def is_exposed(self, group: NodeGroup) -> bool:
+    def is_exposed(self, group: ManagedNodeGroup) -> bool:
         """Whether it is gpuyard's to scale, and has a tag by which cluster-autoscaler finds it."""
         discovery = tags.discovery(self.cluster).keys() & group.scaling_tags.keys()
         return self.spec.scaler == "gpuyard" and bool(discovery)
@@ -76,7 +76,7 @@ class EksNodeGroups:
             **({"topology.kubernetes.io/zone": zone} if zone else {}),
         }
 
-    def view(self, group: NodeGroup, autoscalers: Sequence[Autoscaler]) -> Group:
+    def view(self, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]) -> NodeGroup:
         scaling = group.scaling
         zones = scaling["AvailabilityZones"] if scaling else []
         zone = zones[0] if len(zones) == 1 else ""
@@ -91,7 +91,7 @@ class EksNodeGroups:
         type = next(iter(group.eks.get("instanceTypes") or ()), "")
         short = scaling and len(group.live) < group.size
         claims = (each.claim(group.scaling_name, group.scaling_tags) for each in autoscalers)
-        return Group(
+        return NodeGroup(
             name=group.name,
             zone=zone,
             size=group.size,
@@ -102,7 +102,7 @@ class EksNodeGroups:
             owner=next(filter(None, claims), ""),
         )
 
-    def _machines(self, group: NodeGroup) -> tuple[Machine, ...]:
+    def _machines(self, group: ManagedNodeGroup) -> tuple[Machine, ...]:
         if not group.instances:
             return ()
         pages = self.aws.ec2.get_paginator("describe_instances").paginate(
@@ -146,7 +146,7 @@ class EksNodeGroups:
         for group in self.read():
             protection.lift_if_safe(self.aws, group)
 
-    def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+    def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
         # One that is being made keeps its share, or the others would buy that for the time being.
         groups = [g for g in self.read() if g.eks["status"] in ("CREATING", *nodegroups.WORKING)]
         for index, group in enumerate(groups):
@@ -169,7 +169,9 @@ class EksNodeGroups:
                     clusterName=self.cluster, nodegroupName=group.name, **changes
                 )
 
-    def _tags(self, group: NodeGroup, offer: Mapping[str, int] | None, most: int) -> tags.Changes:
+    def _tags(
+        self, group: ManagedNodeGroup, offer: Mapping[str, int] | None, most: int
+    ) -> tags.Changes:
         if self.spec.scaler == "gpuyard":
             return tags.for_gpuyard(self.cluster, group.scaling_tags)
         wanted = tags.for_autoscaler(self.cluster, group.scaling_tags, self.spec, offer)
@@ -178,7 +180,9 @@ class EksNodeGroups:
             wanted |= dict.fromkeys(tags.discovery(self.cluster))
         return wanted
 
-    def _relabelling(self, group: NodeGroup, offer: Mapping[str, int] | None) -> dict[str, Any]:
+    def _relabelling(
+        self, group: ManagedNodeGroup, offer: Mapping[str, int] | None
+    ) -> dict[str, Any]:
         """cluster-autoscaler's GPU label, only for nodes that will always have whole GPUs."""
         if self.spec.adopt or offer is None or autoscaler.GPU_LABEL in self.spec.labels:
             return {}

@@ -11,8 +11,8 @@ from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.eks import instances, nodegroups, roles, template
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.fleet import STARTUP, EksNodeGroups
-from gpuyard.clouds.eks.nodegroups import NodeGroup
-from gpuyard.clouds.provider import CreatePlan, Group, Step
+from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
+from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.model.pods import Taint
 from gpuyard.runtime.text import join_truncated
@@ -29,8 +29,8 @@ def node_role(cluster: Address, pool: str) -> roles.Role:
 
 def plan_groups(
     fleet: EksNodeGroups,
-    existing: Sequence[NodeGroup],
-    views: Sequence[Group],
+    existing: Sequence[ManagedNodeGroup],
+    views: Sequence[NodeGroup],
     described: "ClusterTypeDef",
 ) -> CreatePlan:
     spec, machine = fleet.spec, fleet.machine
@@ -38,7 +38,7 @@ def plan_groups(
     subnets, notes = _subnets(fleet, described)
     running = {instance for group in existing for instance in group.live}
     notes += instances.check_quota(fleet.aws, spec, machine.cpus, running)
-    node = Group(
+    node = NodeGroup(
         name="",
         labels={**spec.labels, names.POOL_LABEL: fleet.pool},
         taints=(*(Taint(each.key, each.value, each.effect) for each in spec.taints), STARTUP),
@@ -80,7 +80,7 @@ def _check_labels(spec: PoolSpec) -> None:
             )
 
 
-def _check_fits(spec: PoolSpec, group: NodeGroup, view: Group, node: Group) -> None:
+def _check_fits(spec: PoolSpec, group: ManagedNodeGroup, view: NodeGroup, node: NodeGroup) -> None:
     differences = {
         "instance type": group.eks.get("instanceTypes") != [spec.instance_type],
         "choice of spot": (group.eks.get("capacityType") == "SPOT") != spec.spot,
@@ -132,7 +132,10 @@ def _subnets(
 
 
 def _steps(
-    fleet: EksNodeGroups, described: "ClusterTypeDef", node: Group, missing: dict[str, list[str]]
+    fleet: EksNodeGroups,
+    described: "ClusterTypeDef",
+    node: NodeGroup,
+    missing: dict[str, list[str]],
 ) -> list[Step]:
     aws, spec, eks, cluster = fleet.aws, fleet.spec, fleet.eks, Address.of(described)
     role = node_role(cluster, fleet.pool)

@@ -28,7 +28,7 @@ WORKING = ("ACTIVE", "UPDATING", "DEGRADED")
 _MINUTES = 40
 
 
-class NodeGroup(Struct, frozen=True):
+class ManagedNodeGroup(Struct, frozen=True):
     """EKS has the settings. The Auto Scaling group, once there is one, has the size."""
 
     eks: "NodegroupTypeDef"
@@ -91,7 +91,7 @@ def find(aws: Aws, cluster: str, name: str) -> "NodegroupTypeDef | None":
     return said["nodegroup"] if said else None
 
 
-def read(aws: Aws, cluster: str, wanted: Iterable[str]) -> list[NodeGroup]:
+def read(aws: Aws, cluster: str, wanted: Iterable[str]) -> list[ManagedNodeGroup]:
     """Those that exist."""
     groups = [group for name in wanted if (group := find(aws, cluster, name))]
     behind = [
@@ -100,7 +100,7 @@ def read(aws: Aws, cluster: str, wanted: Iterable[str]) -> list[NodeGroup]:
     ]
     scaling = scaling_groups(aws, [name for each in behind for name in each])
     return [
-        NodeGroup(group, scaling.get(each[0]) if each else None)
+        ManagedNodeGroup(group, scaling.get(each[0]) if each else None)
         for group, each in zip(groups, behind, strict=True)
     ]
 
@@ -113,7 +113,7 @@ def scaling_groups(aws: Aws, wanted: Sequence[str]) -> "dict[str, AutoScalingGro
     return {g["AutoScalingGroupName"]: g for page in pages for g in page["AutoScalingGroups"]}
 
 
-def retag(aws: Aws, group: NodeGroup, wanted: tags.Changes) -> None:
+def retag(aws: Aws, group: ManagedNodeGroup, wanted: tags.Changes) -> None:
     """Of its Auto Scaling group. Writes only what differs."""
     if not group.scaling:
         return

@@ -7,13 +7,13 @@ from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.clouds.eks import autoscaler, creation, deletion
 from gpuyard.clouds.eks.aws import call
 from gpuyard.clouds.eks.fleet import EksNodeGroups
-from gpuyard.clouds.provider import CreatePlan, Group, Step
+from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.kube.client import Client
 
 _AUTOSCALER_SECONDS = 60
 
 
-class Pool:
+class EksProvider:
     poll_seconds = 5.0
 
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
@@ -31,7 +31,7 @@ class Pool:
     async def shape(self) -> Shape:
         return await call(lambda: self._fleet.machine.shape)
 
-    async def groups(self) -> Sequence[Group]:
+    async def groups(self) -> Sequence[NodeGroup]:
         groups = await call(self._fleet.read)
         # Listing every Deployment is dear, so it is done often only while it is likely to matter.
         if time.monotonic() > self._look_again or any(map(self._fleet.is_exposed, groups)):
@@ -48,7 +48,7 @@ class Pool:
     async def cancel(self, group: str) -> None:
         await call(self._fleet.cancel, group)
 
-    async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+    async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
         # First, since EKS refuses new limits for as long as it updates a group.
         await call(self._fleet.lift_protection)
-        await call(self._fleet.advertise, offers)
+        await call(self._fleet.sync_autoscaler_tags, offers)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from gpuyard.clouds.eks import failures, nodegroups, tags
 from gpuyard.clouds.eks.aws import Aws
-from gpuyard.clouds.eks.nodegroups import NodeGroup
+from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
 from gpuyard.clouds.provider import Cause, CloudError
 
 # Far longer than a read lags, or than a launch takes to show.
@@ -20,7 +20,7 @@ _PER_CALL = 50
 _PROTECTABLE = ("InService", "EnteringStandby", "Standby")
 
 
-def protect(aws: Aws, group: NodeGroup) -> None:
+def protect(aws: Aws, group: ManagedNodeGroup) -> None:
     """Leaves AWS no victim but an instance that is launched from now on."""
     if _launching(aws, group):
         raise CloudError(Cause.BUSY, f"{group.name} is launching an instance just now.")
@@ -35,7 +35,7 @@ def protect(aws: Aws, group: NodeGroup) -> None:
     _set(aws, group, group.live, protected=True)
 
 
-def lift_if_safe(aws: Aws, group: NodeGroup) -> None:
+def lift_if_safe(aws: Aws, group: ManagedNodeGroup) -> None:
     times = [int(words[0]) for words in _record(group).values() if words and words[0].isdecimal()]
     if not is_on(group) or time.time() < max(times, default=0) + HOLD_SECONDS:
         return
@@ -47,25 +47,25 @@ def lift_if_safe(aws: Aws, group: NodeGroup) -> None:
         lift(aws, group)
 
 
-def lift(aws: Aws, group: NodeGroup) -> None:
+def lift(aws: Aws, group: ManagedNodeGroup) -> None:
     _set(aws, group, _ours(group), protected=False)
     nodegroups.retag(aws, group, dict.fromkeys(_record(group)))
 
 
-def is_on(group: NodeGroup) -> bool:
+def is_on(group: ManagedNodeGroup) -> bool:
     return bool(_record(group))
 
 
-def _record(group: NodeGroup) -> dict[str, list[str]]:
+def _record(group: ManagedNodeGroup) -> dict[str, list[str]]:
     """By tag: the time, and then instances."""
     return {k: v.split() for k, v in group.scaling_tags.items() if k.startswith(tags.PROTECTED)}
 
 
-def _ours(group: NodeGroup) -> set[str]:
+def _ours(group: ManagedNodeGroup) -> set[str]:
     return {instance for words in _record(group).values() for instance in words[1:]}
 
 
-def _launching(aws: Aws, group: NodeGroup) -> bool:
+def _launching(aws: Aws, group: ManagedNodeGroup) -> bool:
     """Whether an instance is too new to be protected, or to show in this read of the group."""
     if len(_protectable(group, group.live)) < len(group.live):
         return True
@@ -80,12 +80,12 @@ def _launching(aws: Aws, group: NodeGroup) -> bool:
     return any(map(known.isdisjoint, launches))
 
 
-def _protectable(group: NodeGroup, instances: Iterable[str]) -> list[str]:
+def _protectable(group: ManagedNodeGroup, instances: Iterable[str]) -> list[str]:
     able = {e["InstanceId"] for e in group.instances if e["LifecycleState"] in _PROTECTABLE}
     return sorted(able.intersection(instances))
 
 
-def _set(aws: Aws, group: NodeGroup, instances: Iterable[str], *, protected: bool) -> None:
+def _set(aws: Aws, group: ManagedNodeGroup, instances: Iterable[str], *, protected: bool) -> None:
     for batch in _batches(_protectable(group, instances), _PER_CALL):
         aws.scaling.set_instance_protection(
             AutoScalingGroupName=group.scaling_name,

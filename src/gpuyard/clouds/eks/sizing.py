@@ -9,7 +9,7 @@ from typing import Any
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.eks import failures, nodegroups, protection
 from gpuyard.clouds.eks.aws import Aws
-from gpuyard.clouds.eks.nodegroups import NodeGroup
+from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
 from gpuyard.clouds.limits import spread
 from gpuyard.clouds.provider import Cause, CloudError
 
@@ -23,7 +23,7 @@ def share(spec: PoolSpec, index: int, groups: int) -> tuple[int, int]:
     return spread(spec.min, groups)[index], spread(spec.max, groups)[index]
 
 
-def limits(group: NodeGroup, low: int, high: int) -> dict[str, Any]:
+def limits(group: ManagedNodeGroup, low: int, high: int) -> dict[str, Any]:
     """The scalingConfig that brings a group as close to these as is safe. Empty if it is there."""
     config = group.eks["scalingConfig"]
     # EKS checks the limits against its own copy of the size, which lags.
@@ -34,7 +34,7 @@ def limits(group: NodeGroup, low: int, high: int) -> dict[str, Any]:
     return wanted | ({"desiredSize": max(low, group.size)} if low > min(sizes) else {})
 
 
-def grow(aws: Aws, group: NodeGroup, size: int, most: int) -> None:
+def grow(aws: Aws, group: ManagedNodeGroup, size: int, most: int) -> None:
     status = group.eks["status"]
     if group.size >= size:
         return
@@ -49,7 +49,7 @@ def grow(aws: Aws, group: NodeGroup, size: int, most: int) -> None:
     _resize(aws, group, size)
 
 
-def remove(aws: Aws, group: NodeGroup, instance: str) -> None:
+def remove(aws: Aws, group: ManagedNodeGroup, instance: str) -> None:
     """Each request that AWS accepts may lower the size, so it is sent once, and only if no earlier
     one shows in the group or in its activities."""
     if instance not in group.live:
@@ -63,7 +63,7 @@ def remove(aws: Aws, group: NodeGroup, instance: str) -> None:
     )
 
 
-def cancel(aws: Aws, group: NodeGroup) -> None:
+def cancel(aws: Aws, group: ManagedNodeGroup) -> None:
     size = max(len(group.live), group.scaling["MinSize"] if group.scaling else 0)
     if size >= group.size:
         return
@@ -71,14 +71,14 @@ def cancel(aws: Aws, group: NodeGroup) -> None:
     protection.protect(aws, group)
     _resize(aws, group, size)
     for now in nodegroups.scaling_groups(aws, [group.scaling_name]).values():
-        make_room(aws, NodeGroup(group.eks, now))
+        make_room(aws, ManagedNodeGroup(group.eks, now))
 
 
-def make_room(aws: Aws, group: NodeGroup) -> None:
+def make_room(aws: Aws, group: ManagedNodeGroup) -> None:
     """Keeps an instance that came in spite of a cancel, if AWS has not taken it back yet."""
     if len(group.live) > group.size:
         _resize(aws, group, len(group.live))
 
 
-def _resize(aws: Aws, group: NodeGroup, size: int) -> None:
+def _resize(aws: Aws, group: ManagedNodeGroup, size: int) -> None:
     aws.scaling.set_desired_capacity(AutoScalingGroupName=group.scaling_name, DesiredCapacity=size)

@@ -12,7 +12,7 @@ from gpuyard.clouds.eks.aws import Aws, call, found
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.instances import InstanceType
 from gpuyard.clouds.eks.roles import CLUSTER_TAG
-from gpuyard.clouds.provider import Group, Step
+from gpuyard.clouds.provider import NodeGroup, Step
 from gpuyard.errors import GpuyardError
 
 if TYPE_CHECKING:
@@ -23,7 +23,12 @@ DISK_GIB = 200
 
 
 def contents(
-    aws: Aws, cluster: "ClusterTypeDef", eks: Eks, machine: InstanceType, disk_gib: int, node: Group
+    aws: Aws,
+    cluster: "ClusterTypeDef",
+    eks: Eks,
+    machine: InstanceType,
+    disk_gib: int,
+    node: NodeGroup,
 ) -> dict[str, Any]:
     """Checks the image and the key pair. `node` has the labels and taints to join with."""
     data: dict[str, Any] = {

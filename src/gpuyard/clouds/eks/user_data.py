@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from gpuyard.clouds.provider import Group
+from gpuyard.clouds.provider import NodeGroup
 
 if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef
@@ -41,7 +41,7 @@ def for_amazon_image() -> str:
     return _multipart({})
 
 
-def for_custom_image(cluster: "ClusterTypeDef", node: Group) -> str:
+def for_custom_image(cluster: "ClusterTypeDef", node: NodeGroup) -> str:
     """EKS adds nothing to a custom image's user data, so this also says how to join."""
     network = cluster["kubernetesNetworkConfig"]
     labels = ",".join(f"{key}={value}" for key, value in node.labels.items())

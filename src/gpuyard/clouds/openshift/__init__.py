@@ -8,12 +8,12 @@ from gpuyard.clouds.openshift import api, autoscaler, creation, deletion, sizing
 from gpuyard.clouds.openshift.groups import group_of, is_unfilled
 from gpuyard.clouds.openshift.instances import shape_of
 from gpuyard.clouds.openshift.objects import MachineAutoscaler, MachineSet
-from gpuyard.clouds.provider import CreatePlan, Group, Step
+from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 
 
-class Pool:
+class OpenShiftProvider:
     """Implements Provider."""
 
     poll_seconds = 2.0
@@ -34,7 +34,7 @@ class Pool:
     async def shape(self) -> Shape:
         return shape_of(self._spec.instance_type)
 
-    async def groups(self) -> Sequence[Group]:
+    async def groups(self) -> Sequence[NodeGroup]:
         with api.cloud_errors():
             return [
                 group_of(each, await api.machines_of(self._client, each), self._owner(each, found))
@@ -53,7 +53,7 @@ class Pool:
         with api.cloud_errors():
             await sizing.shrink(self._client, group, is_unfilled, unmade=True)
 
-    async def advertise(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+    async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
         client, spec = self._client, self._spec
         with api.cloud_errors():
             sets = await self._sets()

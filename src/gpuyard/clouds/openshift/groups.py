@@ -7,7 +7,7 @@ from datetime import datetime
 from gpuyard.clouds import provider
 from gpuyard.clouds.openshift.autoscaler import ACCELERATOR_LABEL
 from gpuyard.clouds.openshift.objects import OUR_MARK, Machine, MachineSet
-from gpuyard.clouds.provider import Cause, Failure, Group
+from gpuyard.clouds.provider import Cause, Failure, NodeGroup
 from gpuyard.model.pods import Taint
 
 # A Machine keeps EC2's text, but not always its code.
@@ -42,7 +42,9 @@ def counted(machines: Sequence[Machine]) -> list[Machine]:
     return [each for each in machines if not each.metadata.deletion_timestamp]
 
 
-def group_of(machine_set: MachineSet, machines: Sequence[Machine] = (), owner: str = "") -> Group:
+def group_of(
+    machine_set: MachineSet, machines: Sequence[Machine] = (), owner: str = ""
+) -> NodeGroup:
     shrinking = len(counted(machines)) > machine_set.spec.replicas
     found, failure = [], None
     for each in machines:
@@ -61,7 +63,7 @@ def group_of(machine_set: MachineSet, machines: Sequence[Machine] = (), owner: s
             )
         )
     taints = machine_set.spec.template.spec.taints
-    return Group(
+    return NodeGroup(
         name=machine_set.name,
         zone=machine_set.zone,
         size=machine_set.spec.replicas,

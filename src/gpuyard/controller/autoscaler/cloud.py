@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from gpuyard.api.meta import Condition, condition
 from gpuyard.api.pool import READY, PoolSpec, Shape
-from gpuyard.clouds import provider_of
-from gpuyard.clouds.provider import Cause, CloudError, Failure, Provider
+from gpuyard.clouds.provider import Cause, CloudError, Failure, NodeGroups
+from gpuyard.clouds.registry import open_node_groups
 from gpuyard.controller.autoscaler.state import PoolMachine, PoolState
 from gpuyard.controller.state.informers import Informers
 from gpuyard.errors import GpuyardError
@@ -35,7 +35,7 @@ class CloudSync:
         self.ledger = ledger
         self._cluster = cluster
         self._lock = asyncio.Lock()
-        self._opened: tuple[PoolSpec, Provider] | None = None
+        self._opened: tuple[PoolSpec, NodeGroups] | None = None
         # By step: its failures in a row, and when it may be tried again.
         self._resting: dict[str, tuple[int, float]] = {}
         self._advertised: object = None
@@ -122,14 +122,14 @@ class CloudSync:
         news = self.ledger.pool.spec, offers
         if news != self._advertised or time.time() > self._advertised_at + _ADVERTISE_SECONDS:
             async with self._lock:
-                await (await self._provider()).advertise(offers)
+                await (await self._provider()).sync_autoscaler_tags(offers)
             self._advertised, self._advertised_at = news, time.time()
 
-    async def _provider(self) -> Provider:
+    async def _provider(self) -> NodeGroups:
         pool = self.ledger.pool
         if not self._opened or self._opened[0] != pool.spec:
             # An SDK takes a second or more to import.
-            make = partial(provider_of, pool.metadata.name, pool.spec, self._cluster.client)
+            make = partial(open_node_groups, pool.metadata.name, pool.spec, self._cluster.client)
             self._opened = pool.spec, await asyncio.to_thread(make)
         return self._opened[1]
 

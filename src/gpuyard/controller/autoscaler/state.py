@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from gpuyard.api.meta import Condition
 from gpuyard.api.pool import MOST_FAILED_BOOTS, GroupStatus, PoolStatus, PoolTaint, seconds
-from gpuyard.clouds.provider import Cause, Failure, Group, Machine
+from gpuyard.clouds.provider import Cause, Failure, Machine, NodeGroup
 from gpuyard.controller.autoscaler.nodes import has_arrived
 from gpuyard.kube.objects import GpuPool, Node
 from gpuyard.snapshot.pods import seconds_of
@@ -48,7 +48,7 @@ class PoolState:
 
     pool: GpuPool
     node_of: Callable[[str], Node | None]
-    groups: Sequence[Group] | None = None
+    groups: Sequence[NodeGroup] | None = None
     # None until the first read has ended, one way or the other.
     ready: Condition | None = None
     orders: dict[str, ScaleUpRequest] = field(default_factory=dict)
@@ -78,7 +78,7 @@ class PoolState:
             for name in self._records:
                 self._note(name, failures=0, retry_at=0, reason="", message="")
 
-    def read(self, groups: Sequence[Group], now: float) -> None:
+    def read(self, groups: Sequence[NodeGroup], now: float) -> None:
         self.groups = groups
         there = {machine.name for group in groups for machine in group.machines}
         self._by_id = {
@@ -131,7 +131,7 @@ class PoolState:
                 if not (decided and self._is_up(machine)):
                     yield node.metadata.name
 
-    def size_of(self, group: Group) -> int:
+    def size_of(self, group: NodeGroup) -> int:
         order = self.orders.get(group.name)
         return max(self._size_in_cloud(group), order.size if order else 0)
 
@@ -152,7 +152,7 @@ class PoolState:
         if order := self.orders.get(member.group):
             order.size -= 1
 
-    def failure_of(self, group: Group, now: float) -> Failure | None:
+    def failure_of(self, group: NodeGroup, now: float) -> Failure | None:
         """Why the group will not get the machines that it lacks, if that is clear by now."""
         record, failure = self._record(group.name), group.failure
         if any(machine.state == "failed" for machine in group.machines):
@@ -230,7 +230,7 @@ class PoolState:
             )
         return replace(self.pool, status=status)
 
-    def _counted(self, group: Group, members: Sequence[PoolMachine], now: float) -> GroupStatus:
+    def _counted(self, group: NodeGroup, members: Sequence[PoolMachine], now: float) -> GroupStatus:
         record, size = self._record(group.name), self.size_of(group)
         own = [member for member in members if member.group == group.name]
         booting = sum(not (m.arrived or m.machine.name in self.condemned) for m in own)
@@ -243,13 +243,13 @@ class PoolState:
             arriving=booting + (size - len(own) if record.retry_at <= now else 0),
         )
 
-    def _up(self, group: Group) -> list[Machine]:
+    def _up(self, group: NodeGroup) -> list[Machine]:
         return [machine for machine in group.machines if self._is_up(machine)]
 
     def _is_up(self, machine: Machine) -> bool:
         return machine.state == "up" and machine.name not in self.removed
 
-    def _size_in_cloud(self, group: Group) -> int:
+    def _size_in_cloud(self, group: NodeGroup) -> int:
         lagging = sum(m.name in self.removed and m.state != "deleting" for m in group.machines)
         return max(group.size - lagging, len(self._up(group)))
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds import provider_of
-from gpuyard.clouds.provider import CreatePlan, Group, Step
+from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
+from gpuyard.clouds.registry import open_node_groups, open_provisioner
 from gpuyard.errors import GpuyardError
 from gpuyard.install import inventory
 from gpuyard.kube import kinds
@@ -47,13 +47,13 @@ async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
     refuse_taken(spec, spec.adopt, others)
     await client.apply(_manifest(name, spec), dry_run=True)
 
-    blueprint = await provider_of(name, spec, client).plan_create()
+    blueprint = await open_provisioner(name, spec, client).plan_create()
     refuse_taken(spec, [group.name for group in blueprint.groups], others)
     _refuse_owned(spec, blueprint.groups)
     if old:
         # What the provider only fills in, or makes of the same flags as before, is no change.
         asked = changes(old.spec, spec).keys() & changes(old.spec, blueprint.spec)
-        if built_in(asked) and await provider_of(name, old.spec, client).groups():
+        if built_in(asked) and await open_node_groups(name, old.spec, client).groups():
             _refuse_changes(old, spec, built_in(asked))
 
     warnings = [each async for each in _homeless(client, name, blueprint, others)]
@@ -104,7 +104,7 @@ def _refuse_changes(old: GpuPool, spec: PoolSpec, paths: Sequence[Path]) -> None
         )
 
 
-def _refuse_owned(spec: PoolSpec, groups: Sequence[Group]) -> None:
+def _refuse_owned(spec: PoolSpec, groups: Sequence[NodeGroup]) -> None:
     for group in groups:
         if group.owner and spec.scaler == "gpuyard":
             raise GpuyardError(

@@ -10,8 +10,8 @@ from msgspec import Struct
 from gpuyard.api import names
 from gpuyard.api.meta import timestamp
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds import provider_of
-from gpuyard.clouds.provider import Group, Provider, Step
+from gpuyard.clouds.provider import NodeGroup, NodeGroups, Step
+from gpuyard.clouds.registry import open_node_groups, open_provisioner
 from gpuyard.errors import GpuyardError
 from gpuyard.install import nodes
 from gpuyard.kube import kinds
@@ -30,7 +30,7 @@ _LEAVING = Taint(names.LEAVING_TAINT, names.LEAVING_FOR_GOOD, "NoSchedule")
 class Deletion(Struct, frozen=True, kw_only=True):
     """The machines of `groups` go with the pool, unless they are `adopted`."""
 
-    groups: tuple[Group, ...]
+    groups: tuple[NodeGroup, ...]
     adopted: bool
     nodes: tuple[str, ...]
     gpu_pods: tuple[str, ...]
@@ -48,8 +48,9 @@ async def plan_delete(
     elif pool := await objects.find(client, name):
         _refuse_other_cloud(pool, spec)
         spec = pool.spec
-    provider = provider_of(name, spec, client)
-    groups, removal = await provider.groups(), await provider.plan_delete()
+    provider = open_node_groups(name, spec, client)
+    groups = await provider.groups()
+    removal = await open_provisioner(name, spec, client).plan_delete()
     if not (pool or removal):
         raise GpuyardError(
             f"Neither the cluster nor the cloud has anything of a pool {name!r}.",
@@ -110,7 +111,7 @@ async def _mark(client: Client, name: str, since: str | None) -> None:
         await client.patch(kinds.GPU_POOL, name, patch)
 
 
-async def _close(client: Client, name: str, provider: Provider, *, force: bool) -> None:
+async def _close(client: Client, name: str, provider: NodeGroups, *, force: bool) -> None:
     """Looks again, since nodes and pods may have come while somebody read the plan."""
     everyone = await client.list(kinds.NODE, Node)
     ours = members(name, await provider.groups(), everyone)

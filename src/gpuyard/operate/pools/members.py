@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterable
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.provider import Group
+from gpuyard.clouds.provider import NodeGroup
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPool, MetadataOnly, Node
 
 
-def members(pool: str, groups: Iterable[Group], nodes: Iterable[Node]) -> list[str]:
+def members(pool: str, groups: Iterable[NodeGroup], nodes: Iterable[Node]) -> list[str]:
     """Those of an adopted group lack the label."""
     ids = {machine.provider_id.lower() for group in groups for machine in group.machines} - {""}
     return [

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuyard.clouds import provider_of
+from gpuyard.clouds.registry import open_node_groups
 from gpuyard.kube.errors import NotFound
 from tests.clouds import aks
 
@@ -29,7 +29,7 @@ def provider(rig):
     """Each call gives a new one, as after a restart of the controller."""
 
     def provider(name="gpu", **changes):
-        pool = provider_of(name, rig.spec(**changes), NoController())
+        pool = open_node_groups(name, rig.spec(**changes), NoController())
         pool._arm.poll_seconds = 0.01
         return pool
 

@@ -133,7 +133,7 @@ async def test_a_quota_refuses_the_order_at_once(rig, existing):
 async def test_an_autoscaler_that_somebody_turned_on_owns_the_pool(rig, existing):
     pool = existing()
     rig.hand_to_autoscaler("gpu")
-    await pool.advertise({"gpu": {"nvidia.com/gpu": 1}})
+    await pool.sync_autoscaler_tags({"gpu": {"nvidia.com/gpu": 1}})
     assert "enableAutoScaling" in (await pool.groups())[0].owner
     assert await refused(pool.grow("gpu", 1)) is Cause.OTHER
     assert not rig.server.writes()
@@ -146,24 +146,24 @@ async def test_the_hosted_autoscaler_learns_the_offer_and_can_be_dismissed(rig, 
 
     pool = existing(scaler="cluster-autoscaler", min=1)
     for _ in range(2):
-        await pool.advertise({"gpu": {"nvidia.com/mig-1g.10gb": 7}})
+        await pool.sync_autoscaler_tags({"gpu": {"nvidia.com/mig-1g.10gb": 7}})
     now = rig.azure.pools["gpu"]
     assert (now["enableAutoScaling"], now["minCount"], now["maxCount"]) == (True, 1, 3)
     assert offered() == {"gpu": "0", "mig-1g.10gb": "7"}
     assert len(rig.server.writes()) == 1
     assert not (await pool.groups())[0].owner
-    await pool.advertise({"gpu": {"nvidia.com/gpu": 4}})
+    await pool.sync_autoscaler_tags({"gpu": {"nvidia.com/gpu": 4}})
     assert offered() == {"gpu": "4"}
 
     assert not (await provider().groups())[0].owner
-    await provider().advertise({})
+    await provider().sync_autoscaler_tags({})
     now = rig.azure.pools["gpu"]
     assert (now["enableAutoScaling"], now["tags"]) == (False, {"gpuyard.io_pool": "gpu"})
 
 
 async def test_the_maximum_never_goes_below_the_machines_that_run(rig, existing):
     pool = existing(3, scaler="cluster-autoscaler", max=1)
-    assert await refused(pool.advertise({})) is Cause.BUSY
+    assert await refused(pool.sync_autoscaler_tags({})) is Cause.BUSY
     assert rig.azure.pools["gpu"]["maxCount"] == 3
 
 
@@ -171,7 +171,7 @@ async def test_adopted_pools_share_the_limits_and_are_left_as_found(rig, provide
     both = (rig.foreign_group("one", tags={"cost": "ml"}), rig.foreign_group("two"))
     rig.hand_to_autoscaler("two")
     pool, pools = provider(adopt=both, scaler="cluster-autoscaler"), rig.azure.pools
-    await pool.advertise({name: {"nvidia.com/gpu": 4} for name in both})
+    await pool.sync_autoscaler_tags({name: {"nvidia.com/gpu": 4} for name in both})
     assert [pools[name]["maxCount"] for name in both] == [2, 1]
     for step in await pool.plan_delete():
         await step.run()

@@ -3,7 +3,7 @@ import os
 import msgspec
 import pytest
 
-from gpuyard.clouds import provider_of
+from gpuyard.clouds.registry import open_node_groups
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import NotFound
 from tests.clouds.eks import rig as start
@@ -38,7 +38,7 @@ class Pools:
     def _as(self, env, name, changes):
         """A provider keeps the credentials of its first call."""
         self._monkeypatch.setenv("AWS_ACCESS_KEY_ID", env["AWS_ACCESS_KEY_ID"])
-        return provider_of(name, self.rig.spec(**changes), self.kube)
+        return open_node_groups(name, self.rig.spec(**changes), self.kube)
 
     def user(self, name="gpus", **changes):
         return self._as(self.rig.env, name, changes)

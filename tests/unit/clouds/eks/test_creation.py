@@ -197,7 +197,7 @@ async def test_the_controllers_role_serves_every_pool_and_nothing_else(pools, ri
     assert rig.aws.denied == []
     # As if somebody wrote a GpuPool by hand, with no right of their own to that group.
     intruder = pools.controller("intruder", adopt=(theirs,))
-    for attempt in (intruder.grow(theirs, 1), intruder.advertise({})):
+    for attempt in (intruder.grow(theirs, 1), intruder.sync_autoscaler_tags({})):
         with pytest.raises(CloudError) as raised:
             await attempt
         assert raised.value.cause is Cause.DENIED

@@ -55,8 +55,8 @@ async def test_a_launch_during_a_cancel_is_the_only_victim_wherever_the_controll
         await pool.cancel(A)
         rig.aws.before("DeleteTags", die)
         with pytest.raises(CloudError, match="controller is gone"):
-            await pool.advertise({})
-        await pool.advertise({})
+            await pool.sync_autoscaler_tags({})
+        await pool.sync_autoscaler_tags({})
         assert (group.instance_states, group.desired_capacity) == (busy, 2)
         assert (protected(group), recorded(rig)) == ([False, False], [])
     assert (len(rig.aws.scaling.victims), rig.aws.denied) == (1, [])
@@ -86,16 +86,16 @@ async def test_only_our_protection_is_lifted_and_only_from_a_settled_group(pools
     await pool.grow(A, 16)
     await pool.cancel(A)
     await pool.remove(A, group.instance_states[-1].instance.id)
-    await pool.advertise({})
+    await pool.sync_autoscaler_tags({})
     assert protected(group) == [True] * 14
     time_passes()
     for group.desired_capacity in (13, 15):
-        await pool.advertise({})
+        await pool.sync_autoscaler_tags({})
         assert protected(group) == [True] * 14
     group.desired_capacity = 14
     rig.nodegroup(A).status = "UPDATING"
     with pytest.raises(CloudError, match="UPDATING"):
-        await pools.controller(max=21).advertise({})
+        await pools.controller(max=21).sync_autoscaler_tags({})
     assert (protected(group), recorded(rig)) == ([True] + [False] * 13, [])
 
 
@@ -107,7 +107,7 @@ async def test_protection_does_not_keep_somebody_else_from_shrinking_a_group(
     await pool.cancel(A)
     rig.aws.scaling.resize(group, 1)
     time_passes()
-    await pool.advertise({})
+    await pool.sync_autoscaler_tags({})
     assert protected(group) == [False]
 
 
@@ -141,5 +141,5 @@ async def test_a_lower_max_spares_what_runs_if_cluster_autoscaler_buys_meanwhile
         group.replace_autoscaling_group_instances(1, {})
 
     rig.aws.before("UpdateNodegroupConfig", buy_unknown_to_eks)
-    await pools.controller(scaler="cluster-autoscaler", max=1).advertise({})
+    await pools.controller(scaler="cluster-autoscaler", max=1).sync_autoscaler_tags({})
     assert (group.instance_states, group.max_size) == (busy, 2)

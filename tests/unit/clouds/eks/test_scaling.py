@@ -96,13 +96,13 @@ async def test_a_broken_group_fails_an_order_and_an_old_shortage_does_not(pools,
 
 async def test_limits_follow_the_spec_but_never_make_aws_pick_a_victim(pools, rig):
     await (await pools.create(**ONE_ZONE)).grow(A, 3)
-    await pools.controller(max=1).advertise({})
+    await pools.controller(max=1).sync_autoscaler_tags({})
     assert (limits(rig, A), rig.aws.scaling.victims) == ([(0, 3)], [])
     pool = pools.controller(max=5)
     with pytest.raises(CloudError) as raised:
         await pool.grow(A, 4)
     assert raised.value.cause is Cause.BUSY
-    await pool.advertise({})
+    await pool.sync_autoscaler_tags({})
     await pool.grow(A, 4)
 
 
@@ -114,21 +114,21 @@ async def test_cluster_autoscaler_is_told_what_a_node_offers_after_slicing(pools
     pool = await pools.create(**wish)
     assert (limits(rig, A, B), (await first(pool)).size) == ([(1, 2), (0, 1)], 1)
 
-    await pool.advertise({A: {"nvidia.com/gpu": 4}})
+    await pool.sync_autoscaler_tags({A: {"nvidia.com/gpu": 4}})
     assert (resources(rig, A), rig.nodegroup(A).labels[GPU_LABEL]) == (
         {"nvidia.com/gpu": "4"},
         "L4",
     )
     assert rig.tags(A)[f"{CA}node-template/label/team"] == "ml"
     assert rig.tags(A)[f"{CA}node-template/autoscaling-options/scaledownunneededtime"] == "2m"
-    await pool.advertise({A: {"nvidia.com/gpu.shared": 4}})
+    await pool.sync_autoscaler_tags({A: {"nvidia.com/gpu.shared": 4}})
     assert resources(rig, A) == {"nvidia.com/gpu": "0", "nvidia.com/gpu.shared": "4"}
     assert GPU_LABEL not in rig.nodegroup(A).labels
     rig.aws.calls.clear()
-    await pool.advertise({A: {"nvidia.com/gpu.shared": 4}})
+    await pool.sync_autoscaler_tags({A: {"nvidia.com/gpu.shared": 4}})
     assert all(each.action.startswith(("Describe", "List")) for each in rig.aws.calls)
 
-    await pools.controller(**wish, max=1).advertise({A: {"nvidia.com/gpu": 1}})
+    await pools.controller(**wish, max=1).sync_autoscaler_tags({A: {"nvidia.com/gpu": 1}})
     assert resources(rig, A) == {"nvidia.com/gpu": "1"}
     assert [f"{CA}enabled" in rig.tags(each) for each in (A, B)] == [True, False]
 
@@ -142,11 +142,11 @@ async def test_a_max_below_the_size_is_reached_as_nodes_go(pools, rig, monkeypat
     seen = []
     for group in await pool.groups():
         for machine in group.machines:
-            await pool.advertise({})
+            await pool.sync_autoscaler_tags({})
             seen.append([most for _, most in limits(rig, A, B)])
             await pool.remove(group.name, machine.name)
     assert (seen, rig.aws.scaling.victims) == ([[3, 1], [2, 1], [1, 1], [1, 1]], [])
-    await pool.advertise({})
+    await pool.sync_autoscaler_tags({})
     assert [f"{CA}enabled" in rig.tags(each) for each in (A, B)] == [True, False]
     assert not [key for key in rig.tags(A) | rig.tags(B) if "protected" in key]
 
@@ -158,16 +158,16 @@ async def test_a_group_that_is_being_made_keeps_its_share_and_gets_it_later(pool
     # It is described twice, once for the protection, and must be unfinished both times.
     for _ in range(4):
         rig.aws.before("DescribeNodegroup", lambda _: rig.aws.eks.shown.clear())
-    await pool.advertise({})
+    await pool.sync_autoscaler_tags({})
     assert limits(rig, A, B) == [(0, 3), (1, 2)]
-    await pool.advertise({})
+    await pool.sync_autoscaler_tags({})
     assert limits(rig, A, B) == [(1, 2), (1, 2)]
     assert [each.size for each in await pool.groups()] == [1, 1]
 
 
 async def test_a_card_that_may_be_sliced_never_gets_the_gpu_label(pools, rig):
     pool = await pools.create(scaler="cluster-autoscaler", instance_type="p5.4xlarge", **ONE_ZONE)
-    await pool.advertise({A: {"nvidia.com/gpu": 1}})
+    await pool.sync_autoscaler_tags({A: {"nvidia.com/gpu": 1}})
     assert GPU_LABEL not in rig.nodegroup(A).labels
 
 
