@@ -1,24 +1,28 @@
 """What the agent remembers on the node. It fills gaps, and is never trusted over the hardware."""
 
-import errno
+import contextlib
 import logging
+import os
 
 import msgspec
 from msgspec.structs import replace
 
 from gpuyard.api.gpunode import GpuNodeSpec
 from gpuyard.api.mig import MigConfig
-from gpuyard.host.root import Root, write_atomically
+from gpuyard.host.root import Root
 from gpuyard.model import problems
 from gpuyard.model.faults import FaultHistory
 from gpuyard.model.hardware import Card, Problem
 from gpuyard.model.policy import Policy
+from gpuyard.runtime.files import write_atomically
 
 log = logging.getLogger(__name__)
 
 PATH = "/var/lib/gpuyard/state.json"
 LOCK = "/run/gpuyard/agent.lock"
 _LARGEST_BYTES = 2**20
+# A file with this modification time is older than a write that failed.
+_OUTDATED_MTIME = 0
 
 
 class ValidationResult(msgspec.Struct, frozen=True):
@@ -73,6 +77,8 @@ def load(root: Root, present: set[str]) -> Checkpoint:
     try:
         with path.open("rb") as file:
             state = msgspec.json.decode(file.read(_LARGEST_BYTES), type=Checkpoint)
+        if path.stat().st_mtime == _OUTDATED_MTIME:
+            state = replace(state, proofs={}, records_lost=True)
     except FileNotFoundError:
         state = Checkpoint(records_lost=True)
     except (OSError, ValueError, RecursionError) as error:
@@ -96,18 +102,31 @@ def _was_lost(card: Card) -> bool:
     return card.problem is not None and card.problem.reason in (problems.LOST, problems.HUNG)
 
 
-def save(root: Root, state: Checkpoint) -> str:
-    """Returns why it could not, or nothing."""
-    path, content = root.locate(PATH), msgspec.json.encode(state)
-    try:
+class CheckpointFile:
+    """Writes the checkpoint to the node. `error` says why the last write failed, if it did."""
+
+    def __init__(self, root: Root) -> None:
+        self.error = ""
+        self._root = root
+        self._written = b""
+
+    def save(self, checkpoint: Checkpoint, *, fsync: bool = False) -> None:
+        """Writes the checkpoint if it has changed, or in any case with `fsync`."""
+        content = msgspec.json.encode(checkpoint)
+        if content == self._written and not fsync:
+            return
+        path = self._root.locate(PATH)
         try:
-            write_atomically(path, content)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            # The old file may vouch for a GPU that has failed since, and its room may be enough.
-            path.unlink(missing_ok=True)
-            write_atomically(path, content)
-    except OSError as error:
-        return f"Cannot write {PATH} ({error}). The next agent will not know of new faults."
-    return ""
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, content, fsync=fsync)
+        except OSError as failure:
+            # The old file stays, but it may vouch for a GPU that has failed since. Setting a
+            # file's time takes no room, so this works on a full disk.
+            with contextlib.suppress(OSError):
+                os.utime(path, (_OUTDATED_MTIME, _OUTDATED_MTIME))
+            error = f"Cannot write {PATH}: {failure.strerror}."
+            if error != self.error:
+                log.warning("%s The next agent will take new faults from the GpuNode.", error)
+            self.error, self._written = error, b""
+        else:
+            self.error, self._written = "", content

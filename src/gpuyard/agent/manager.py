@@ -89,7 +89,7 @@ class Agent:
         self._others = OtherPlugins(settings.node_name, self._sockets)
         self._prepared: tuple[Hardware, InstalledHook | None, ExtraDevices] | None = None
         self._started = self._stopped = False
-        self._unsaved = ""
+        self._file = checkpoint.CheckpointFile(root)
         self._timings = Timings()
 
         search = partial(
@@ -103,7 +103,7 @@ class Agent:
         self._discovery = Discovery(self._scanner, self._state, self._timings, wake)
         self._health = Health(self._scanner.nvml, self._discovery, self._books, self._state, wake)
         self._slicing = MigManager(self._scanner, self._discovery, wake)
-        self._reboot = Reboot(root, self._state, wake)
+        self._reboot = Reboot(root, self._state, self._file, wake)
         self._validation = Validation(self._scanner.nvml, self._books, self._state, wake)
         self._runtime = RuntimeObserver(root, self._cluster, wake)
         self._hook = CdiHookInstaller(root, wake)
@@ -227,7 +227,11 @@ class Agent:
         doomed = self._slicing.review(
             hardware, intent.wanted, {each.uuid for each in workloads}, self._supply.in_service
         )
-        self._reboot.review(self._slicing.jobs.values(), spec.mig.reboot and self._books.idle())
+        self._reboot.review(
+            self._slicing.jobs.values(),
+            spec.mig.reboot and self._books.idle(),
+            observed=not (intent.layout_error or any(card.problem for card in seen.cards)),
+        )
         excluded = {u.uuid for u in physical_units(hardware) if is_named(u.gpu, spec.exclude)}
         hardware = self._validation.review(hardware, doomed | excluded)
         offered = advertised_devices(hardware, spec, doomed)
@@ -235,10 +239,7 @@ class Agent:
         if not (self._plugins.standing_back or self._hook.pending):
             self._serve(hardware, () if self._reboot.wanted else offered.devices)
         # Before kubelet hears of anything, so that no later agent checks a device that is out.
-        unsaved = checkpoint.save(self._settings.root, self._state)
-        if unsaved and unsaved != self._unsaved:
-            log.warning("%s", unsaved)
-        self._unsaved = unsaved
+        self._file.save(self._state)
 
         self._status = status = self._report(hardware, intent)
         labels = self._features | offered.labels

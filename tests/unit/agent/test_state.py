@@ -1,5 +1,4 @@
 import errno
-from pathlib import Path
 
 import pytest
 
@@ -57,18 +56,16 @@ def test_a_damaged_file_is_set_aside_and_its_records_count_as_lost(tmp_path, tex
     assert checkpoint.PATH in caplog.text
 
 
-@pytest.mark.parametrize("room", [1, 0], ids=["for one file", "for none"])
-def test_a_full_disk_leaves_no_proof_of_a_gpu_that_has_lost_it(tmp_path, monkeypatch, room):
-    found, root, write = load(tmp_path, VERSION_1, "first"), Root(tmp_path), Path.write_bytes
+def test_a_full_disk_keeps_the_old_file_but_not_its_validation_results(tmp_path, monkeypatch):
+    found, root = load(tmp_path, VERSION_1, "first"), Root(tmp_path)
 
-    def on_a_small_disk(path, content):
-        if (root / checkpoint.PATH).exists() >= room:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        write(path, content)
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", on_a_small_disk)
-    found.proofs = {}
-    complaint = checkpoint.save(root, found)
-    lost = checkpoint.Checkpoint(boot_id="first", records_lost=True)
-    assert checkpoint.load(root, set()) == (found if room else lost)
-    assert ("No space left" in complaint) == (not room)
+    monkeypatch.setattr(checkpoint, "write_atomically", no_room)
+    file = checkpoint.CheckpointFile(root)
+    file.save(found)
+    assert "No space left" in file.error
+    assert (root / checkpoint.PATH).read_text() == VERSION_1
+    again = checkpoint.load(root, set())
+    assert (again.proofs, again.records_lost, again.records) == ({}, True, found.records)
