@@ -2,19 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Three files at a time keep two cores busy. Four are no faster there.
 JOBS ?= 3
+PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 # The install compiles nothing, so without cached bytecode every command would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint unit bench protos generate
+.PHONY: demo test test-all lint unit bench protos generate
 
 demo: .venv/.installed
 	$(BIN)/gpuyard demo
 
 # Three clusters on two cores spend less CPU if Go collects less often and wakes fewer threads.
-test: export GOGC ?= 400
-test: export GOMAXPROCS ?= 1
+test test-all: export GOGC ?= 400
+test test-all: export GOMAXPROCS ?= 1
 test: lint
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-all: test
+	$(PYTEST) -m slow
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -23,7 +27,7 @@ lint: .venv/.installed
 	$(BIN)/lint-imports --no-cache
 
 unit: .venv/.installed
-	$(BIN)/pytest tests/unit
+	$(BIN)/pytest tests/unit --numprocesses 2 --dist loadfile -m 'not integration and not slow'
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks $(if $(PEER),--peer '$(PEER)')

@@ -27,7 +27,7 @@ OFFERS = {"sliced": None, "shared": {GPU: 1, SHARED: 2}}
 SLICES = {"1g.10gb": 4, "2g.20gb": 2, "3g.40gb": 2, "7g.80gb": 1}
 WEIGHTS = {GPU: 5, SHARED: 4} | {f"nvidia.com/mig-{name}": n for name, n in SLICES.items()}
 
-pytestmark = pytest.mark.timeout(900 + SECONDS)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900 + SECONDS)]
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from tests.chaos.convergence import unrest
 from tests.chaos.witness import Witness
 from tests.cluster.helpers import GPU, Cluster, eventually, repeating
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(start_sandbox):

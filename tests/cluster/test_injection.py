@@ -1,4 +1,7 @@
-"""What a container receives, through CDI and through plain mounts, on a real containerd."""
+"""What a container receives, through CDI and through plain mounts, on a real containerd.
+
+Every other cluster test uses CDI, so only `make test-all` repeats these under it.
+"""
 
 import contextlib
 import json
@@ -38,7 +41,7 @@ def archive(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module", params=["cdi", "mounts"])
+@pytest.fixture(scope="module", params=[pytest.param("cdi", marks=pytest.mark.slow), "mounts"])
 def running(request, start_sandbox, archive):
     """The agent chooses where containerd has CDI on, and is asked for CDI where that is off."""
     cdi = request.param == "cdi"
@@ -227,7 +230,15 @@ def test_the_runtimes_config_is_reported_and_an_edit_counts_only_after_a_restart
     becomes("off", "mounts")
 
 
-def test_a_container_restarts_with_its_gpu_while_no_agent_runs(cluster):
+@pytest.fixture
+def reinstalled_afterwards(cluster):
+    injection = cluster.report("gpu")["requestedInjection"]
+    yield
+    cluster.sandbox.install(injection=injection)
+    cluster.wait_allocatable("gpu", 2)
+
+
+def test_a_container_restarts_with_its_gpu_while_no_agent_runs(cluster, reinstalled_afterwards):
     always = {"restartPolicy": "Always"}
     name = cluster.start(pod("gpu", image="test.local/cuda:1", spec=always))
     look = f"nvidia-smi -L; {FIND_LIBCUDA} | grep -o '/.*/libcuda.so.1'"

@@ -10,7 +10,16 @@ import pytest
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import Cluster, pod
 from tests.cluster.test_install import install
-from tests.cluster.test_uninstall import slow, uninstall
+from tests.cluster.test_uninstall import uninstall
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(1800),
+    pytest.mark.skipif(
+        not (shutil.which("buildah") and shutil.which("debootstrap")),
+        reason="needs buildah and debootstrap",
+    ),
+]
 
 REPOSITORY = Path(__file__).parents[2]
 IMAGE = "localhost/gpuyard:test"
@@ -56,7 +65,6 @@ def archive(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path)
 
 
-@slow
 def test_the_dockerfiles_image_installs_serves_a_gpu_and_uninstalls(archive, start_sandbox):
     with (
         start_sandbox(NodeSpec("n", "t4:1"), install=False) as sandbox,
@@ -66,5 +74,6 @@ def test_the_dockerfiles_image_installs_serves_a_gpu_and_uninstalls(archive, sta
         result = install(sandbox, f"--image={IMAGE}")
         assert result.exit_code == 0, result.output
         assert cluster.run(pod("n", "ls /dev/nvidia0")) == "/dev/nvidia0\n"
+        assert cluster.report("n")["host"]["cdiHook"].get("directory")
         result = uninstall(cluster, "--yes")
         assert result.exit_code == 0, result.output

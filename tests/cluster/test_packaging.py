@@ -8,10 +8,10 @@ import pytest
 
 from tests import wheel
 from tests.cluster.helpers import BINARIES
-from tests.cluster.test_uninstall import slow
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
-@slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_demo_from_outside_the_checkout(source, tmp_path):
     """The git URL gives the last commit, and the wheel the files as they are."""

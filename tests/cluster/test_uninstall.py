@@ -1,7 +1,6 @@
 """One cluster's life from before `install` to after `uninstall`. The tests follow each other."""
 
 import json
-import os
 
 import pytest
 from click.testing import CliRunner
@@ -23,11 +22,6 @@ CLUSTER_WIDE = (
 BUSY = """/var/log /var/lib/kubelet/pods /var/lib/kubelet/*_state /var/lib/kubelet/*_checkpoint
 /var/lib/containerd /var/lib/cni /run/containerd /run/netns /run/cni /run/mount
 /proc /sys /dev /.simulator"""
-
-
-def slow(test):
-    wanted = pytest.mark.skipif("GPUYARD_SLOW" not in os.environ, reason="set GPUYARD_SLOW to run")
-    return wanted(pytest.mark.timeout(1800)(test))
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +160,8 @@ def test_forgets_only_resources_that_nothing_offers(control_plane, monkeypatch):
     assert found["capacity"] == found["allocatable"] == kept
 
 
-@slow
+@pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_real_kubelet_forgets_the_resource_for_good(cluster, before):
     result = uninstall(cluster, "--yes", "--force", "--forget-resources")
     assert result.stdout.endswith("gpuyard is removed.\n"), result.output

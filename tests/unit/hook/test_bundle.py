@@ -12,7 +12,7 @@ from gpuyard.host import hook_bundle
 from tests.cuda_images import COMPAT, LDCONFIG, build_cache, compat_folder, library, listed
 from tests.cuda_images import write_files as write
 
-pytestmark = pytest.mark.skipif(not LDCONFIG, reason="needs glibc")
+pytestmark = [pytest.mark.integration, pytest.mark.skipif(not LDCONFIG, reason="needs glibc")]
 
 VERSION = "580.178.04"
 NAMES = ["libcuda.so", "libcuda.so.1", f"libcuda.so.{VERSION}", f"libnvidia-tls.so.{VERSION}"]
