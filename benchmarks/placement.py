@@ -42,11 +42,13 @@ def large_cluster(held):
             asks={"cpu": chance.randrange(1, 32_000), "memory": chance.randrange(1, 2**37)},
             priority=chance.choice((0, 0, 100)),
             created=builders.NOW - chance.uniform(0, 120),
-            selector=chance.choice(({}, {"zone": f"zone-{n % 3}"}, {"team": f"team-{n % 20}"})),
+            node_selector=chance.choice(
+                ({}, {"zone": f"zone-{n % 3}"}, {"team": f"team-{n % 20}"})
+            ),
             tolerations=chance.choice(((), (Toleration("spot", "Exists"),))),
         )
         elsewhere = Requirement(NODE_NAME, "NotIn", (f"node-{n}",))
-        pods.append(replace(pod, affinity=((elsewhere,),)) if n % 4 == 0 else pod)
+        pods.append(replace(pod, node_affinity=((elsewhere,),)) if n % 4 == 0 else pod)
     return pods, hosts
 
 
@@ -58,7 +60,7 @@ def planning(what, held, runs):
         result = plan(pods, hosts, builders.NOW)
         times.append(time.perf_counter() - before)
     figure = median(f"Plan {NODES} nodes, {PODS} pods, {what}", times, "s", 1)
-    outcome = f"{len(result.recut)} pods cut for, {len(result.unhelped)} unhelped"
+    outcome = f"{len(result.needs_partitioning)} pods cut for, {len(result.unschedulable)} unhelped"
     return figure._replace(detail=f"{figure.detail}; {outcome}")
 
 

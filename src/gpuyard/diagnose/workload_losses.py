@@ -177,5 +177,5 @@ def _workload(pod: Pod) -> PodInfo:
     """A pod or template that names its node can lose only that node."""
     if node := pod.spec.node_name:
         there = Requirement(NODE_NAME, "In", (node,))
-        return replace(pod_info(pod), selector={}, affinity=((there,),))
+        return replace(pod_info(pod), node_selector={}, node_affinity=((there,),))
     return pod_info(pod)

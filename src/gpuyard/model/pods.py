@@ -45,21 +45,22 @@ class Requirement(Struct, frozen=True):
 class PodInfo(Struct, frozen=True, kw_only=True):
     """`key` is `namespace/name`, and `created` is in seconds.
 
-    A node must meet every requirement of any one term of `affinity`, if there are terms.
-    `refused` names the nodes where the scheduler turned it down by a rule that is not here.
-    `several` names the device resources of which a single container asks for more than one.
+    A node must meet every requirement of any one term of `node_affinity`, if there are terms.
+    `rejected_nodes` names the nodes where the scheduler turned it down by a rule that is not here.
+    `multi_device_resources` names the device resources of which a single container asks for
+    more than one.
     """
 
     key: str
     requests: dict[str, int]
     priority: int = 0
     created: float = 0
-    selector: dict[str, str] = {}
-    affinity: tuple[tuple[Requirement, ...], ...] = ()
+    node_selector: dict[str, str] = {}
+    node_affinity: tuple[tuple[Requirement, ...], ...] = ()
     tolerations: tuple[Toleration, ...] = ()
-    gates: tuple[str, ...] = ()
-    refused: frozenset[str] = frozenset()
-    several: tuple[str, ...] = ()
+    scheduling_gates: tuple[str, ...] = ()
+    rejected_nodes: frozenset[str] = frozenset()
+    multi_device_resources: tuple[str, ...] = ()
 
 
 def is_device(resource: str) -> bool:

@@ -36,7 +36,7 @@ def idle_host(
         name=name,
         free=offered.allocatable,
         labels=offered.labels,
-        boards=boards,
+        on_demand_gpus=boards,
         limit_one=limited_to_one(hardware, spec),
     )
 
@@ -85,7 +85,9 @@ class _Fleet:
 
     def __init__(self, hosts: Sequence[NodeInfo]) -> None:
         self._index = NodeIndex([replace(host, taints=()) for host in hosts])
-        alike = group([(*sorted(h.free.items()), *(b.geometry for b in h.boards))] for h in hosts)
+        alike = group(
+            [(*sorted(h.free.items()), *(b.geometry for b in h.on_demand_gpus))] for h in hosts
+        )
         self._examples = [
             (replace(hosts[next(members(nodes))], taints=()), nodes) for nodes in alike.values()
         ]

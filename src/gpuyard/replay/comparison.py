@@ -125,7 +125,9 @@ def _policies(
     mixed = [uncut] * layout.whole_nodes + [list(layout.cards)] * (nodes - layout.whole_nodes)
     # Where a card cannot be made whole again, jobs ask for the slice that fills one.
     on_demand = (
-        resized(tasks, sizes_of(gpu)) if partitions_of_gpu(gpu, {}).geometry.one_way else tasks
+        resized(tasks, sizes_of(gpu))
+        if partitions_of_gpu(gpu, {}).geometry.disable_needs_reset
+        else tasks
     )
     return {
         "whole-gpus": (resized(tasks, [WHOLE]), Static(gpu, [uncut] * nodes)),

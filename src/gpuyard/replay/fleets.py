@@ -34,7 +34,7 @@ class _Card:
         """Does the agent's part, and returns whether that finished a change."""
         change = self.wanted and slices.plan(self.gpu, self.wanted, self.holds.keys())
         if change and change.blocked_by:
-            going = change.doomed - change.blocked_by
+            going = change.to_destroy - change.blocked_by
             kept = (each for each in self.gpu.instances if each.slices[0].uuid not in going)
             self.gpu = replace(self.gpu, instances=tuple(kept))
         elif change:
@@ -117,7 +117,9 @@ class OnDemand(Static):
 
     def _host(self, node: int) -> scheduling.NodeInfo:
         boards = tuple(card.board for card in self._nodes[node])
-        return scheduling.NodeInfo(name=str(node), free={PODS: _PODS_PER_NODE}, boards=boards)
+        return scheduling.NodeInfo(
+            name=str(node), free={PODS: _PODS_PER_NODE}, on_demand_gpus=boards
+        )
 
 
 def _cut(gpu: Gpu, index: int, wanted: MigConfig) -> Gpu:

@@ -103,7 +103,7 @@ class Scaled(Fleet):
         pods = [
             workload(task)
             for ask, queue in waiting.items()
-            if any(each.host.boards or ask.size.resource in each.offer for each in growing)
+            if any(each.host.on_demand_gpus or ask.size.resource in each.offer for each in growing)
             # No more than these could run at once.
             for task in queue[: math.ceil(gpus / ask.size.memory / ask.devices)]
         ]

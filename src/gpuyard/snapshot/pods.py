@@ -107,11 +107,11 @@ def pod_info(pod: Pod) -> PodInfo:
         requests=requests(pod) | {PODS: 1},
         priority=pod.spec.priority,
         created=seconds_of(pod.metadata.creation_timestamp),
-        selector=pod.spec.node_selector,
-        affinity=tuple(map(_requirements, required.node_selector_terms)),
+        node_selector=pod.spec.node_selector,
+        node_affinity=tuple(map(_requirements, required.node_selector_terms)),
         tolerations=pod.spec.tolerations,
-        gates=tuple(gate.name for gate in pod.spec.scheduling_gates),
-        several=_several(pod),
+        scheduling_gates=tuple(gate.name for gate in pod.spec.scheduling_gates),
+        multi_device_resources=_several(pod),
     )
 
 
@@ -164,8 +164,8 @@ def with_partitions(
         holds[uuid].append(by_key[key])
     return replace(
         host,
-        boards=partitions_of_node(hardware, spec, holds, wanted),
-        arriving={resource: count for resource, count in asked.items() if is_device(resource)},
+        on_demand_gpus=partitions_of_node(hardware, spec, holds, wanted),
+        unallocated={resource: count for resource, count in asked.items() if is_device(resource)},
         limit_one=limited_to_one(hardware, spec),
     )
 

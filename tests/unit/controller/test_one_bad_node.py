@@ -81,7 +81,7 @@ def bug(request, monkeypatch):
         return pieces(gpu, *rest)
 
     def planning(self, host, now):
-        assert all(board.uuid != "GPU-bad" for board in host.boards)
+        assert all(board.uuid != "GPU-bad" for board in host.on_demand_gpus)
         start(self, host, now)
 
     if request.param == "modelling":

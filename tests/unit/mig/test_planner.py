@@ -134,7 +134,7 @@ def test_the_plan_is_the_best_that_brute_force_finds(model, data):
     planned = plan(gpu, MigConfig(mig=True, slices=Counter(names)), busy)
     new = places(after(gpu, planned))
     assert cost(new) == min(map(cost, states[names]))
-    assert (len(planned.blocked_by), len(planned.doomed)) == (len(held - new), len(old - new))
+    assert (len(planned.blocked_by), len(planned.to_destroy)) == (len(held - new), len(old - new))
     if not planned.blocked_by:
         assert len(planned.steps) == 2 * len(old ^ new)
 
@@ -184,9 +184,9 @@ def test_any_interrupted_or_blocked_plan_ends_in_the_layout(model, data):
     gpu = described(card)
     busy = some_of(data, uuids(gpu))
     first = plan(gpu, wanted, busy)
-    assert first.blocked_by == first.doomed & busy
+    assert first.blocked_by == first.to_destroy & busy
     assert slice_counts(after(gpu, first)) == wanted.slices
-    assert set(uuids(gpu)) - set(uuids(after(gpu, first))) == first.doomed
+    assert set(uuids(gpu)) - set(uuids(after(gpu, first))) == first.to_destroy
 
     carry_out(card, first.steps[: data.draw(st.integers(0, len(first.steps)))])
     second = plan(described(card), wanted, busy)
@@ -206,7 +206,7 @@ def test_what_is_out_of_a_busy_slices_way_proceeds():
     gpu, wanted = described(card), MigConfig(mig=True, slices={"3g.40gb": 2})
     held, free = uuids(gpu)
     planned = plan(gpu, wanted, {held})
-    assert (planned.doomed, planned.blocked_by) == ({held, free}, {held})
+    assert (planned.to_destroy, planned.blocked_by) == ({held, free}, {held})
     carry_out(card, planned.steps)
     assert places(described(card)) == {("1g.10gb", 0), ("3g.40gb", 4)}
     waiting = plan(described(card), wanted, {held})
@@ -222,19 +222,19 @@ def test_a_media_slice_waits_for_the_busy_one_that_has_the_engines():
 def test_split_slices_share_an_instance_and_the_busy_one_stays():
     gpu = described(cut("a100-40gb", *["1c.3g.20gb"] * 3)[0])
     first, second, third = uuids(gpu)
-    assert plan(gpu, MigConfig(mig=True, slices={"1c.3g.20gb": 1}), {third}).doomed == {
+    assert plan(gpu, MigConfig(mig=True, slices={"1c.3g.20gb": 1}), {third}).to_destroy == {
         first,
         second,
     }
     more = plan(gpu, MigConfig(mig=True, slices={"1c.3g.20gb": 5}), {third})
-    assert not more.doomed
+    assert not more.to_destroy
     assert sorted(len(each.slices) for each in after(gpu, more).instances) == [2, 3]
 
 
 def test_the_gpu_itself_goes_when_mig_is_turned_on():
     gpu, wanted = catalog.card("a30").gpu, MigConfig(mig=True, slices={"1g.6gb": 4})
     free, held = plan(gpu, wanted), plan(gpu, wanted, {gpu.uuid})
-    assert (free.steps[0], free.doomed) == (steps.SetMode(True), {gpu.uuid})
+    assert (free.steps[0], free.to_destroy) == (steps.SetMode(True), {gpu.uuid})
     assert (held.steps, held.blocked_by) == ((), {gpu.uuid})
     assert after(gpu, held) == after(gpu, free)
     assert len(set(uuids(after(gpu, free)))) == 4

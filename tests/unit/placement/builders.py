@@ -29,12 +29,12 @@ def cut(counts):
     return MigConfig(mig=True, slices=counts)
 
 
-def card(layout="", model="h100-80gb", since=LONG_AGO, lasting=False):
+def card(layout="", model="h100-80gb", since=LONG_AGO, long_running=False):
     """A GPU and its holds. `3g.40gb@4* 1g.10gb@0` are slices with their starts, held if starred.
 
     With no slices MIG is off, and `*` alone is a held whole GPU.
     """
-    gpu, hold = catalog.card(model, next(_numbers)).gpu, [DeviceUse(since, lasting)]
+    gpu, hold = catalog.card(model, next(_numbers)).gpu, [DeviceUse(since, long_running)]
     if layout in ("", "*"):
         return gpu, {gpu.uuid: hold} if layout else {}
     profiles = {profile.name: profile for profile in gpu.profiles}
@@ -53,7 +53,7 @@ def host(*cards, name="node", wanted=(), sharing=(), free=(), **fields):
         for at, (gpu, holds) in enumerate(cards)
     )
     return NodeInfo(
-        name=name, free={"cpu": 64_000, "pods": 110, **dict(free)}, boards=boards, **fields
+        name=name, free={"cpu": 64_000, "pods": 110, **dict(free)}, on_demand_gpus=boards, **fields
     )
 
 

@@ -47,7 +47,7 @@ def snapshot(seed):
                 break
         else:
             age = {"created": NOW - chance.uniform(0, 10)}
-            pods.append(pod(*devices, key=str(len(pods)), asks=cpu, selector=selector, **age))
+            pods.append(pod(*devices, key=str(len(pods)), asks=cpu, node_selector=selector, **age))
     hosts = [host(*cards[n], name=n, labels=zones[n], free={"cpu": cpus[n]}) for n in cards]
     return Snapshot(cards, hosts, pods)
 
@@ -82,7 +82,9 @@ def optimum(snapshot):
     gain, homes = [], defaultdict(list)
     for node in snapshot.hosts:
         supply = _add_cards(solver, snapshot.cards[node.name])
-        allowed = [each for each in snapshot.pods if each.selector.items() <= node.labels.items()]
+        allowed = [
+            each for each in snapshot.pods if each.node_selector.items() <= node.labels.items()
+        ]
         here = [(each, solver.addBinary()) for each in allowed]
         for name in ("cpu", *map(resource, SIZES)):
             if asked := [p.requests[name] * there for p, there in here if name in p.requests]:

@@ -19,7 +19,11 @@ def changes(pods, *hosts):
 def test_a_slice_is_cut_beside_one_in_use():
     result = plan([pod("3g.40gb")], [host("2g.20gb@0*")], NOW)
     assert result.changes == {"node": {"0": cut({"2g.20gb": 1, "3g.40gb": 1})}}
-    assert (result.expected, result.recut, result.unhelped) == ({"pod": "node"}, {"pod"}, {})
+    assert (result.expected, result.needs_partitioning, result.unschedulable) == (
+        {"pod": "node"},
+        {"pod"},
+        {},
+    )
 
 
 def test_only_the_free_slices_in_the_way_are_merged():
@@ -35,7 +39,7 @@ def test_whole_gpus_and_large_gaps_are_kept_for_last():
 def test_nothing_is_cut_for_a_pod_that_fits_on_a_free_device_anywhere():
     fixed = NodeInfo(name="fixed", free={"pods": 5, resource("1g.10gb"): 1})
     result = plan([pod("1g.10gb", key="a"), pod("1g.10gb", key="b")], [host(""), fixed], NOW)
-    assert (result.expected, result.recut) == ({"a": "fixed", "b": "node"}, {"b"})
+    assert (result.expected, result.needs_partitioning) == ({"a": "fixed", "b": "node"}, {"b"})
 
 
 def test_a_free_slice_that_a_waiting_pod_is_about_to_get_is_not_merged():
@@ -45,7 +49,7 @@ def test_a_free_slice_that_a_waiting_pod_is_about_to_get_is_not_merged():
 
 
 def test_nor_is_one_that_a_bound_pod_has_yet_to_be_given():
-    node = host("1g.10gb@0", arriving={resource("1g.10gb"): 1})
+    node = host("1g.10gb@0", unallocated={resource("1g.10gb"): 1})
     assert changes([pod("7g.80gb", created=LONG_AGO)], node) == {}
     assert changes([pod("1g.10gb")], node) == {"0": cut({"1g.10gb": 2})}
 
@@ -94,15 +98,15 @@ def test_who_goes_first(winner, loser):
 
 
 def affinity(*terms):
-    return {"affinity": tuple(tuple(Requirement(*each) for each in term) for term in terms)}
+    return {"node_affinity": tuple(tuple(Requirement(*each) for each in term) for term in terms)}
 
 
 @pytest.mark.parametrize(
     ("of_pod", "of_node", "reason"),
     [
-        ({"gates": ("quota",)}, {}, Reason.GATED),
-        ({"selector": {"zone": "a"}}, {}, None),
-        ({"selector": {"zone": "b"}}, {}, Reason.SELECTOR),
+        ({"scheduling_gates": ("quota",)}, {}, Reason.GATED),
+        ({"node_selector": {"zone": "a"}}, {}, None),
+        ({"node_selector": {"zone": "b"}}, {}, Reason.SELECTOR),
         (affinity([("zone", "In", ("a", "b")), ("rack", "Gt", ("6",))]), {}, None),
         (affinity([("zone", "In", ("a",)), ("rack", "Lt", ("7",))]), {}, Reason.AFFINITY),
         (affinity([("zone", "NotIn", ("a",))], [("other", "DoesNotExist")]), {}, None),
@@ -125,7 +129,7 @@ def affinity(*terms):
         ({}, {"free": {"pods": 0}}, Reason.INSUFFICIENT),
         ({"asks": {resource("1g.6gb"): 1}}, {}, Reason.NOT_OFFERED),
         ({"asks": {resource("7g.80gb"): 10**18}}, {}, Reason.NO_ROOM),
-        ({"refused": frozenset({"node"})}, {}, Reason.REFUSED),
+        ({"rejected_nodes": frozenset({"node"})}, {}, Reason.REFUSED),
     ],
 )
 def test_nothing_is_cut_for_a_pod_that_could_not_run_there(of_pod, of_node, reason):
@@ -140,13 +144,13 @@ def test_cpu_that_an_earlier_pod_will_take_is_not_counted_twice():
     pods = [pod("1g.10gb", key=key, asks={"cpu": 40_000}) for key in "ab"]
     result = plan(pods, [host("")], NOW)
     assert result.changes == {"node": {"0": cut({"1g.10gb": 1})}}
-    assert result.unhelped["b"].message == "Node node has too little cpu free."
+    assert result.unschedulable["b"].message == "Node node has too little cpu free."
 
 
 def test_the_reason_is_that_of_the_nodes_that_came_nearest():
     tainted = [host("", name=n, labels={"a": "b"}, taints=(Taint("spot"),)) for n in "xy"]
-    result = plan([pod("gpu", selector={"a": "b"})], [host(""), *tainted], NOW)
-    assert result.unhelped["pod"].message == (
+    result = plan([pod("gpu", node_selector={"a": "b"})], [host(""), *tainted], NOW)
+    assert result.unschedulable["pod"].message == (
         "Node x has the taint spot:NoSchedule, which the pod does not tolerate. "
         "The same goes for 1 more."
     )
@@ -160,7 +164,7 @@ def test_a_large_pod_that_has_waited_gets_a_card_drained_which_later_pods_keep_o
         "1": cut({"7g.80gb": 1}),
         "0": cut({"1g.10gb": 2, "3g.40gb": 1}),
     }
-    assert result.unhelped["pod"].reason == Reason.DRAINING
+    assert result.unschedulable["pod"].reason == Reason.DRAINING
 
 
 def test_a_drain_stays_where_it_began_and_ends_with_its_pod():
@@ -182,9 +186,9 @@ def test_slices_in_a_drains_way_hide_as_many_free_ones_from_the_scheduler():
 
 def test_no_drain_waits_for_a_service_or_for_a_device_of_the_right_shape():
     waiting = [pod("7g.80gb", created=LONG_AGO)]
-    for node in host(card("1g.10gb@0*", lasting=True)), host("7g.80gb@0*"):
+    for node in host(card("1g.10gb@0*", long_running=True)), host("7g.80gb@0*"):
         result = plan(waiting, [node], NOW)
-        assert (result.changes, result.unhelped["pod"].reason) == ({}, Reason.NO_ROOM)
+        assert (result.changes, result.unschedulable["pod"].reason) == ({}, Reason.NO_ROOM)
 
 
 def test_at_most_a_quarter_of_the_nodes_drain():
@@ -198,7 +202,7 @@ def test_one_shared_slice_serves_as_many_pods_as_it_has_replicas():
     pods = [pod(key=str(n), asks={"nvidia.com/tiny": 1}) for n in range(4)]
     result = plan([*pods, pod("1g.10gb")], [host("", sharing=(rule,))], NOW)
     assert result.changes == {"node": {"0": cut({"1g.10gb": 2})}}
-    assert result.unhelped["pod"].reason == Reason.NOT_OFFERED
+    assert result.unschedulable["pod"].reason == Reason.NOT_OFFERED
 
 
 def test_cards_that_are_excluded_or_not_ready_are_left_alone():

@@ -46,7 +46,7 @@ def hosts_of(cards, changes):
 def test_every_expected_pod_finds_its_devices_and_only_a_drain_waits(cluster):
     cards, pods = cluster
     result = plan(pods, hosts_of(cards, {}), NOW)
-    assert sorted([*result.expected, *result.unhelped]) == sorted(each.key for each in pods)
+    assert sorted([*result.expected, *result.unschedulable]) == sorted(each.key for each in pods)
     blocked = set()
     for name, some in cards.items():
         free = Counter()
@@ -65,7 +65,7 @@ def test_every_expected_pod_finds_its_devices_and_only_a_drain_waits(cluster):
             if result.expected.get(each.key) == name:
                 free.subtract({r: count for r, count in each.requests.items() if r != "pods"})
         assert min(free.values(), default=0) >= 0
-    draining = [each for each in result.unhelped.values() if each.reason == Reason.DRAINING]
+    draining = [each for each in result.unschedulable.values() if each.reason == Reason.DRAINING]
     assert len(blocked) <= len(draining)
 
 
@@ -84,8 +84,8 @@ def test_passes_over_changes_in_flight_come_to_rest(cluster):
         entries = {
             each.name: {
                 board.uuid: before[each.name][board.uuid]
-                for board in each.boards
-                if board.uuid in before.get(each.name, ()) and not board.drained_for
+                for board in each.on_demand_gpus
+                if board.uuid in before.get(each.name, ()) and not board.reserved_for
             }
             | changes.get(each.name, {})
             for each in hosts

@@ -117,9 +117,9 @@ def test_a_report_is_read_together_with_the_pods_that_are_bound(now, stays):
     spec = {"containers": [container(**{SLICE: "1"})], "restartPolicy": "Always"}
     pods = [pod("old", **spec), pod("new", **spec)]
     host = with_partitions(node_info(node(), pods), status, {}, PolicySpec(), pods, now)
-    assert host.arriving == {SLICE: 1}
-    assert [piece.used for piece in host.boards[0].pieces] == [1, 0, 0, 1, 0]
-    assert host.boards[0].pieces[0].stays == stays
+    assert host.unallocated == {SLICE: 1}
+    assert [piece.used for piece in host.on_demand_gpus[0].partitions] == [1, 0, 0, 1, 0]
+    assert host.on_demand_gpus[0].partitions[0].pinned == stays
 
 
 def test_a_pod_with_several_replicas_of_one_slice_uses_them_all():
@@ -133,7 +133,7 @@ def test_a_pod_with_several_replicas_of_one_slice_uses_them_all():
     asked = {"one": "1", "three": "3"}
     pods = [pod(name, containers=[container(**{SLICE: n})]) for name, n in asked.items()]
     host = with_partitions(node_info(node(), pods), status, {}, spec, pods, 120)
-    assert [piece.used for piece in host.boards[0].pieces] == [4, 0]
+    assert [piece.used for piece in host.on_demand_gpus[0].partitions] == [4, 0]
 
 
 def test_the_scheduler_gets_its_time_from_when_it_can_see_the_devices():

@@ -92,7 +92,7 @@ def test_only_daemon_sets_that_will_run_there_take_room():
     daemon = PodInfo(key="d", requests={"cpu": 9000, "pods": 1})
     eight, waiting = shape(gpus=8), pods(2, cpu=6000)
     assert orders(waiting, source("a", eight, daemons=[daemon])) == {"a": 2}
-    elsewhere = replace(daemon, selector={"kubernetes.io/os": "windows"})
+    elsewhere = replace(daemon, node_selector={"kubernetes.io/os": "windows"})
     assert orders(waiting, source("a", eight, daemons=[elsewhere])) == {"a": 1}
 
 
@@ -140,8 +140,8 @@ def test_a_pod_that_no_new_node_would_take_buys_none_and_is_told_why():
     assert hindrance.message.startswith("A new node of pool a has the taint sku=gpu:NoSchedule")
     tolerant = {"tolerations": (Toleration("sku", "Exists"),)}
     assert orders(pods(1, **tolerant), pool) == {"a": 1}
-    assert orders(pods(1, gates=("queue",), **tolerant), pool) == {}
-    assert orders(pods(1, refused=frozenset({"pool/a"}), **tolerant), pool) == {}
+    assert orders(pods(1, scheduling_gates=("queue",), **tolerant), pool) == {}
+    assert orders(pods(1, rejected_nodes=frozenset({"pool/a"}), **tolerant), pool) == {}
     assert not plan_scale_up(pods(1, **tolerant), [], [pool], 0, may_buy=()).orders
 
 

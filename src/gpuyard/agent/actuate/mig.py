@@ -78,14 +78,14 @@ class MigManager:
         return frozenset(
             uuid
             for job in jobs.values()
-            for uuid in job.plan.doomed
+            for uuid in job.plan.to_destroy
             if not (job.refused and uuid in in_service)
         )
 
     def proceed(self, in_service: Set[str]) -> None:
         """Let each job go on whose steps destroy nothing that is `in_service`."""
         for job in self.jobs.values():
-            job.cleared = not (job.plan.doomed - job.plan.blocked_by) & in_service
+            job.cleared = not (job.plan.to_destroy - job.plan.blocked_by) & in_service
         self._wake()
 
     def stop(self) -> None:

@@ -38,7 +38,7 @@ def creation(name: str, plan: Creation) -> Iterator[Text]:
     yield from _row("adopts" if spec.adopt else "groups", ", ".join(g.name for g in groups))
     if future := plan.prospect:
         free, policy = future.host.free, f"policy {future.policy}" if future.policy else "no policy"
-        cut = ", cut on demand" * bool(future.host.boards)
+        cut = ", cut on demand" * bool(future.host.on_demand_gpus)
         yield from _row("offers", f"{_offer(future.offer)} a node, under {policy}{cut}")
         room = f"{free.get(CPU, 0) / 1000:.1f} CPU and {free.get('memory', 0) / 2**30:.1f} GiB"
         yield from _row("", f"about {room} beside the DaemonSets")

@@ -55,7 +55,9 @@ class ScaleUp:
     def is_wanted(self, node: Node, pool: str, group: str) -> bool:
         """Whether a pod that waits could have this node, were it not leaving."""
         host, kind = self._slices.host(node.metadata.name), pools.host_name(pool, group)
-        waiting = [p for p in self._waiting() if p.key in self._worthy and kind not in p.refused]
+        waiting = [
+            p for p in self._waiting() if p.key in self._worthy and kind not in p.rejected_nodes
+        ]
         return bool(host and waiting and plan(waiting, [self._served(host)], time.time()).expected)
 
     def _pod_changed(self, key: str) -> None:
@@ -154,8 +156,10 @@ class ScaleUp:
         for pod in self._slices.waiting(now):
             shunned = {kind for kind, end in self._shunned.get(pod.key, {}).items() if end > now}
             # No slice is cut on a node with no agent, and that is no refusal by the scheduler.
-            refused = (pod.refused - gone) | shunned
-            found.append(pod if refused == pod.refused else replace(pod, refused=refused))
+            refused = (pod.rejected_nodes - gone) | shunned
+            found.append(
+                pod if refused == pod.rejected_nodes else replace(pod, rejected_nodes=refused)
+            )
         return found
 
     def _learn(self, ledger: PoolState, pods: list[PodInfo]) -> None:
@@ -163,10 +167,10 @@ class ScaleUp:
         for kind, empty in self._empty_nodes(ledger).items():
             newest, there = max(empty, key=nodes.arrival_of), {n.metadata.name for n in empty}
             host, arrived = self._slices.host(newest.metadata.name), nodes.arrival_of(newest)
-            for pod in (each for each in pods if kind not in each.refused):
+            for pod in (each for each in pods if kind not in each.rejected_nodes):
                 # A node that came while the pod waited is what the next one would be.
                 unfit = host and pod.created <= arrived and check(pod, _steady(host))
-                if unfit or pod.refused & there:
+                if unfit or pod.rejected_nodes & there:
                     self._shunned.setdefault(pod.key, {})[kind] = time.time() + _SHUN_SECONDS
 
     def _empty_nodes(self, ledger: PoolState) -> dict[str, list[Node]]:

@@ -87,7 +87,9 @@ class OnDemandMigController:
 
     def waiting(self, now: float) -> list[PodInfo]:
         """The pods that ask for devices and have no node."""
-        return [replace(w.workload, refused=w.tries.refused(now)) for w in self._waiters.values()]
+        return [
+            replace(w.workload, rejected_nodes=w.tries.refused(now)) for w in self._waiters.values()
+        ]
 
     def host(self, name: str) -> NodeInfo | None:
         """A GPU node for the planner, with the cuts that have been decided for it."""
@@ -141,9 +143,11 @@ class OnDemandMigController:
         views = await self._look(self._all() if self._waiters else untidy)
         now, waiters = time.time(), {}
         # With pools, it matters on any node that the scheduler refuses a pod.
-        if (cutting := any(v.host.boards for v in views.values())) or self._cluster.pools.values():
+        if (
+            cutting := any(v.host.on_demand_gpus for v in views.values())
+        ) or self._cluster.pools.values():
             waiters = {k: w for k, w in self._waiters.items() if not w.tries.resting(now)}
-        pods = [replace(w.workload, refused=w.tries.refused(now)) for w in waiters.values()]
+        pods = [replace(w.workload, rejected_nodes=w.tries.refused(now)) for w in waiters.values()]
         hosts = [view.host for view in views.values()]
         result = await self.calculate(lambda usable: plan(pods, usable, now), hosts)
         for name, view in views.items():
@@ -211,7 +215,9 @@ class OnDemandMigController:
             self._warnings.add(name)
         host = with_partitions(host, status, entries, policy.spec, pods, now)
         # A drain stands only for as long as each pass asks for it again.
-        kept = {gpu.uuid for gpu in status.gpus} - {b.uuid for b in host.boards if b.drained_for}
+        kept = {gpu.uuid for gpu in status.gpus} - {
+            b.uuid for b in host.on_demand_gpus if b.reserved_for
+        }
         return view._replace(host=host, standing={u: entries[u] for u in entries if u in kept})
 
     def _entries(self, name: str) -> dict[str, MigConfig]:
@@ -260,10 +266,10 @@ class OnDemandMigController:
                 # Or the devices that it has failed to make would lure the next pod too.
                 self._decide(node, {})
             self._passes.add("")
-        elif pod.key in result.recut:
+        elif pod.key in result.needs_partitioning:
             self.tell(pod.key, "Slicing", f"A GPU of node {node} is being cut for this pod.")
         elif (
-            (obstacle := result.unhelped.get(pod.key))
+            (obstacle := result.unschedulable.get(pod.key))
             and obstacle.reason in _WORTH_AN_EVENT
             and cutting
         ):

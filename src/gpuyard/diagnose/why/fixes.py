@@ -44,10 +44,10 @@ def no_controller(otherwise: str) -> Answer:
 
 def missing(work: PodInfo, hosts: Sequence[NodeInfo]) -> Answer | None:
     """A resource that no node has. One with a misspelt domain is not even known for a GPU."""
-    boards = [board for host in hosts for board in host.boards]
+    boards = [board for host in hosts for board in host.on_demand_gpus]
     known = {resource for host in hosts for resource in host.free}
-    known |= {shape for board in boards for shape in board.geometry.shapes}
-    known |= {piece.shape.resource for board in boards for piece in board.pieces}
+    known |= {shape for board in boards for shape in board.geometry.device_types}
+    known |= {piece.device_type.resource for board in boards for piece in board.partitions}
     excused = {names.GPU_RESOURCE} if boards else set()  # The planner has more to say of that.
     for resource in sorted(r for r in work.requests.keys() - known - excused if "/" in r):
         devices = sorted(filter(is_device, known))
@@ -80,7 +80,7 @@ def _tolerated(work: PodInfo, host: NodeInfo) -> bool:
 
 
 def _selector_fix(work: PodInfo, hosts: Sequence[NodeInfo]) -> str:
-    for key, value in work.selector.items():
+    for key, value in work.node_selector.items():
         values = sorted({host.labels[key] for host in hosts if key in host.labels})
         if not values:
             return f"No node with such GPUs has the label {key}. Correct the nodeSelector."

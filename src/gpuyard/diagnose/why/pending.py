@@ -29,13 +29,13 @@ def explain(pod: Pod, scene: ClusterView) -> Answer:
 
 def _explain(pod: Pod, scene: ClusterView) -> Answer:
     work, hosts = pod_info(pod), [scene.host(node) for node in scene.nodes]
-    if work.gates:
-        cause = f"It has the scheduling gate {work.gates[0]}."
+    if work.scheduling_gates:
+        cause = f"It has the scheduling gate {work.scheduling_gates[0]}."
         return Answer(Reason.GATED, cause, fixes.fix(work, Reason.GATED))
     actual = _plan(work, hosts, scene)
     if expected := actual.expected.get(work.key):
         return _fits(pod, next(node for node in scene.nodes if node.name == expected), scene)
-    obstacle = actual.unhelped.get(work.key)
+    obstacle = actual.unschedulable.get(work.key)
     here = _unplaced(pod, work, obstacle, scene)
     return scale_up.explain(pod, hosts, here, scene) if scene.pools else here
 
@@ -55,7 +55,7 @@ def _unplaced(pod: Pod, work: PodInfo, obstacle: FitError | None, scene: Cluster
         trouble = node_problems.worst_problem(real) if real.status.gpus else None
         if trouble and not check(work, host) and check(work, scene.host(real)):
             return trouble
-    obstacle = _plan(work, hosts, scene).unhelped.get(work.key, obstacle)
+    obstacle = _plan(work, hosts, scene).unschedulable.get(work.key, obstacle)
     near = [
         (node, host)
         for node, host in zip(nodes, hosts, strict=True)
@@ -66,7 +66,7 @@ def _unplaced(pod: Pod, work: PodInfo, obstacle: FitError | None, scene: Cluster
 
 def _plan(work: PodInfo, hosts: Sequence[NodeInfo], scene: ClusterView) -> ScheduleResult:
     """Where GPUs are cut on demand, the other waiting pods count, as they do for the controller."""
-    rivals = scene.pods.get("", ()) if any(host.boards for host in hosts) else ()
+    rivals = scene.pods.get("", ()) if any(host.on_demand_gpus for host in hosts) else ()
     others = [
         pod_info(pod)
         for pod in rivals
@@ -147,7 +147,7 @@ def _no_room(work: PodInfo, nodes: Sequence[NodeReport], scene: ClusterView) -> 
     emptied = {node.name: scene.host(node, empty=True) for node in nodes}
     large = [name for name, host in emptied.items() if not check(work, host)]
     if not large:
-        fixed = [host for host in emptied.values() if not host.boards]
+        fixed = [host for host in emptied.values() if not host.on_demand_gpus]
         most = max((host.free.get(r, 0) for host in fixed for r in devices), default=0)
         limit = f" The most is {most}." if len(devices) == 1 and len(fixed) == len(nodes) else ""
         return Answer(
@@ -160,7 +160,8 @@ def _no_room(work: PodInfo, nodes: Sequence[NodeReport], scene: ClusterView) -> 
         for name in large
         for pod in scene.pods.get(name, ())
         # Where cards are cut on demand, a slice of any shape is in the way.
-        if pod.asks_for_gpus and (emptied[name].boards or devices.keys() & requests(pod).keys())
+        if pod.asks_for_gpus
+        and (emptied[name].on_demand_gpus or devices.keys() & requests(pod).keys())
     ]
     by = join_truncated(sorted(holders)) or "pods that have waited longer"
     return Answer(

@@ -30,7 +30,7 @@ class MigPlan(Struct, frozen=True, kw_only=True):
     # What can be done now without touching a busy device, in order.
     steps: tuple[Step, ...] = ()
     # Every device that will go, now or later. The GPU itself goes when MIG is turned on.
-    doomed: frozenset[str] = frozenset()
+    to_destroy: frozenset[str] = frozenset()
     # The busy ones among them, or else the GPU, if it is busy and its mode is to change.
     blocked_by: frozenset[str] = frozenset()
     # The mode and the instances at the end.
@@ -59,23 +59,23 @@ def plan(gpu: Gpu, wanted: MigConfig, busy: Set[str] = frozenset()) -> MigPlan:
     if placeable and counts:
         target = best(gpu.profiles, counts, tuple(_standing(i, busy) for i in gpu.instances))
     kept = {each.uuid for old in gpu.instances for each in _kept(old, target, busy)}
-    doomed = frozenset(slices) - kept
-    steps = list(_changes(gpu, target, doomed - busy, doomed & busy))
-    blocked_by = doomed & busy
+    to_destroy = frozenset(slices) - kept
+    steps = list(_changes(gpu, target, to_destroy - busy, to_destroy & busy))
+    blocked_by = to_destroy & busy
 
     if wanted.mig == gpu.mig_enabled:
         if gpu.mig_pending:
             steps.insert(0, SetMode(wanted.mig))
     elif wanted.mig:
-        doomed = frozenset([gpu.uuid])
-        blocked_by = doomed & busy
+        to_destroy = frozenset([gpu.uuid])
+        blocked_by = to_destroy & busy
         steps = [] if blocked_by else [SetMode(True), *steps]
     else:
         blocked_by = blocked_by or frozenset([gpu.uuid]) & busy
         steps += [] if blocked_by else [SetMode(False)]
     return MigPlan(
         steps=tuple(steps),
-        doomed=doomed,
+        to_destroy=to_destroy,
         blocked_by=frozenset(blocked_by),
         mig=wanted.mig,
         target=target,
@@ -93,7 +93,7 @@ def after(gpu: Gpu, plan: MigPlan) -> Gpu:
         instance = old.get((profile.name, start)) or Instance(
             id=next(ids), profile=profile.name, start=start, size=profile.size
         )
-        slices = [each for each in instance.slices if each.uuid not in plan.doomed]
+        slices = [each for each in instance.slices if each.uuid not in plan.to_destroy]
         numbers = _unused([each.id for each in instance.slices])
         for part in geometry.without(parts, _parts(slices)):
             slices.append(_made_up(gpu, profile, start, part, next(numbers)))

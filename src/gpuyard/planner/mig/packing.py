@@ -1,4 +1,4 @@
-"""One card as a row of memory slices, with pieces laid on it.
+"""One card as a row of memory slices, with partitions laid on it.
 
 Sets of memory slices are bit masks, called cells. A GPU with MIG off is a board with one piece
 that covers it, so a change of mode is a cut like any other.
@@ -33,17 +33,17 @@ class DeviceType(Struct, frozen=True, kw_only=True, cache_hash=True):
 class Geometry:
     """The shapes that a card can be cut into, by resource. Equal cards share one.
 
-    It is `one_way` if turning MIG off again would need a reset.
+    It is `disable_needs_reset` if turning MIG off again would need a reset.
     """
 
     def __init__(
-        self, profiles: Sequence[Profile], shapes: Iterable[DeviceType], one_way: bool
+        self, profiles: Sequence[Profile], shapes: Iterable[DeviceType], disable_needs_reset: bool
     ) -> None:
-        self.shapes: dict[str, DeviceType] = {}
+        self.device_types: dict[str, DeviceType] = {}
         for shape in sorted(shapes, key=lambda each: each.share):
-            self.shapes.setdefault(shape.resource, shape)
-        self.full_size = next(reversed(self.shapes), "")
-        self.one_way = one_way
+            self.device_types.setdefault(shape.resource, shape)
+        self.full_size = next(reversed(self.device_types), "")
+        self.disable_needs_reset = disable_needs_reset
         self.room = cache(self._room)
         self.has_engines_for = cache(self._has_engines_for)
         self._profiles = {profile.name: profile for profile in profiles}
@@ -57,7 +57,7 @@ class Geometry:
         """What could still be cut. One large place counts for more than many small ones."""
         return sum(
             shape.share**3
-            for shape in self.shapes.values()
+            for shape in self.device_types.values()
             for cells in shape.places
             if not cells & taken
         )
@@ -67,7 +67,7 @@ class Geometry:
     ) -> dict[str, "PartitionOption"]:
         cuts = {}
         before, whole = self._promise(taken), spare == ALL_CELLS
-        for resource, shape in self.shapes.items():
+        for resource, shape in self.device_types.items():
             options = [
                 (before - self._promise(taken | cells), whole + bool(cells & spare), cells)
                 for cells in shape.places
@@ -75,7 +75,7 @@ class Geometry:
             ]
             if options and self.has_engines_for(tuple(sorted((*profiles, shape.profile)))):
                 lost, upheaval, cells = min(options)
-                cost = Cost(draining, whole and self.one_way, lost, upheaval)
+                cost = Cost(draining, whole and self.disable_needs_reset, lost, upheaval)
                 cuts[resource] = PartitionOption(cost, cells, len(options) * shape.replicas)
         return cuts
 
@@ -84,7 +84,7 @@ class Cost(Struct, frozen=True, order=True, cache_hash=True):
     """Of a cut, with the worst harm first."""
 
     spoils_drain: bool
-    one_way: bool
+    disable_needs_reset: bool
     lost_promise: float
     upheaval: int
 
@@ -100,19 +100,19 @@ class PartitionOption(Struct, frozen=True, order=True):
 class Partition(Struct, frozen=True, gc=False):
     """A device. `used` counts its replicas that pods have or are about to get.
 
-    `since` is when its oldest holder began. One that `stays` is never drained away: it is promised
+    `since` is when its oldest holder began. One that `pinned` is never drained away: it is promised
     to a pod, or held by one that is not expected to end.
     """
 
-    shape: DeviceType
+    device_type: DeviceType
     cells: int
     used: int = 0
     since: float = 0
-    stays: bool = False
+    pinned: bool = False
 
 
 class GpuPartitions(Struct, frozen=True, gc=False):
-    """A card that is `drained_for` some resources offers nothing until it has room for them.
+    """A card that is `reserved_for` some resources offers nothing until it has room for them.
 
     The devices in the way are `uncounted`: they have left the node's allocatable while their pods'
     requests remain, so each hides one free device of its resource from the scheduler.
@@ -120,17 +120,17 @@ class GpuPartitions(Struct, frozen=True, gc=False):
 
     uuid: str
     geometry: Geometry
-    pieces: tuple[Partition, ...] = ()
-    drained_for: tuple[str, ...] = ()
+    partitions: tuple[Partition, ...] = ()
+    reserved_for: tuple[str, ...] = ()
     uncounted: tuple[str, ...] = ()
 
     @property
     def names(self) -> Counter[str]:
-        return Counter(piece.shape.name for piece in self.pieces)
+        return Counter(piece.device_type.name for piece in self.partitions)
 
     @property
     def sliced(self) -> bool:
-        return not self.pieces or self.pieces[0].shape.name != WHOLE
+        return not self.partitions or self.partitions[0].device_type.name != WHOLE
 
     @property
     def wanted(self) -> MigConfig:
@@ -138,46 +138,46 @@ class GpuPartitions(Struct, frozen=True, gc=False):
 
     @property
     def share_in_use(self) -> float:
-        return sum(piece.shape.share for piece in self.pieces if piece.used)
+        return sum(piece.device_type.share for piece in self.partitions if piece.used)
 
     def room(self) -> dict[str, PartitionOption]:
-        """The best cut for each resource that fits beside the pieces in use."""
+        """The best cut for each resource that fits beside the partitions in use."""
         taken, spare, profiles = 0, 0, []
-        for piece in self.pieces:
+        for piece in self.partitions:
             if piece.used:
                 taken |= piece.cells
-                profiles.append(piece.shape.profile)
+                profiles.append(piece.device_type.profile)
             else:
                 spare |= piece.cells
-        return self.geometry.room(taken, tuple(profiles), spare, bool(self.drained_for))
+        return self.geometry.room(taken, tuple(profiles), spare, bool(self.reserved_for))
 
-    def claim(self, resource: str) -> "GpuPartitions | None":
+    def assign(self, resource: str) -> "GpuPartitions | None":
         """With one more unit in use of a device that it has."""
-        for position, piece in enumerate(self.pieces):
-            if piece.shape.resource == resource and piece.used < piece.shape.replicas:
-                pieces = list(self.pieces)
-                pieces[position] = replace(piece, used=piece.used + 1, stays=True)
-                return replace(self, pieces=tuple(pieces))
+        for position, piece in enumerate(self.partitions):
+            if piece.device_type.resource == resource and piece.used < piece.device_type.replicas:
+                partitions = list(self.partitions)
+                partitions[position] = replace(piece, used=piece.used + 1, pinned=True)
+                return replace(self, partitions=tuple(partitions))
         return None
 
     def cut(self, resource: str, cells: int) -> "GpuPartitions":
         """With a new device in use, and without the free ones that were in its way."""
-        pieces = [Partition(self.geometry.shapes[resource], cells, used=1, stays=True)]
-        pieces += (piece for piece in self.pieces if piece.used)
-        for piece in self.pieces:
+        partitions = [Partition(self.geometry.device_types[resource], cells, used=1, pinned=True)]
+        partitions += (piece for piece in self.partitions if piece.used)
+        for piece in self.partitions:
             if not piece.used and not piece.cells & cells:
-                profiles = sorted(each.shape.profile for each in (*pieces, piece))
+                profiles = sorted(each.device_type.profile for each in (*partitions, piece))
                 if self.geometry.has_engines_for(tuple(profiles)):
-                    pieces.append(piece)
-        return GpuPartitions(self.uuid, self.geometry, tuple(pieces))
+                    partitions.append(piece)
+        return GpuPartitions(self.uuid, self.geometry, tuple(partitions))
 
 
-def claim_one(boards: list[GpuPartitions], resource: str) -> bool:
+def assign_one(boards: list[GpuPartitions], resource: str) -> bool:
     """Takes a free device, from the fullest card so that the others can be merged."""
     claimed = {
         position: after
         for position, board in enumerate(boards)
-        if not board.drained_for and (after := board.claim(resource))
+        if not board.reserved_for and (after := board.assign(resource))
     }
     if claimed:
         fullest = max(claimed, key=lambda at: boards[at].share_in_use)

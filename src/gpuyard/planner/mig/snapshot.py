@@ -29,15 +29,16 @@ _NO_RESET_FROM = (9, 0)
 
 
 class DeviceUse(Struct, frozen=True):
-    """A pod's use of a device. A `lasting` one is not expected to end, so no drain waits for it."""
+    """A pod's use of a device. A `long_running` one is not expected to end, so no drain
+    waits for it."""
 
     since: float
-    lasting: bool = False
+    long_running: bool = False
 
 
 Holds = Mapping[str, Sequence[DeviceUse]]
 
-_FOR_GOOD = (DeviceUse(0, lasting=True),) * MOST_REPLICAS
+_FOR_GOOD = (DeviceUse(0, long_running=True),) * MOST_REPLICAS
 
 
 def partitions_of_node(
@@ -74,16 +75,16 @@ def partitions_of_gpu(
     board = GpuPartitions(gpu.uuid, geometry, _pieces(gpu, holds, sharing))
     if not wanted or wanted == board.wanted:
         return board
-    drained_for = tuple(_shape(name, sharing).resource for name in wanted.slices or [WHOLE])
+    reserved_for = tuple(_shape(name, sharing).resource for name in wanted.slices or [WHOLE])
     try:
         change = changes.plan(gpu, wanted, holds.keys())
     except LayoutError:
-        return replace(board, drained_for=drained_for)
+        return replace(board, reserved_for=reserved_for)
     if not change.blocked_by:
-        return replace(board, pieces=_pieces(changes.after(gpu, change), holds, sharing))
+        return replace(board, partitions=_pieces(changes.after(gpu, change), holds, sharing))
     in_the_way = _pieces(gpu, {uuid: holds[uuid] for uuid in change.blocked_by}, sharing)
-    uncounted = tuple(piece.shape.resource for piece in in_the_way for _ in range(piece.used))
-    return replace(board, drained_for=drained_for, uncounted=uncounted)
+    uncounted = tuple(piece.device_type.resource for piece in in_the_way for _ in range(piece.used))
+    return replace(board, reserved_for=reserved_for, uncounted=uncounted)
 
 
 def _pieces(gpu: Gpu, holds: Holds, sharing: tuple[Sharing, ...]) -> tuple[Partition, ...]:
@@ -106,12 +107,12 @@ def _piece(shape: DeviceType, cells: int, holds: Sequence[DeviceUse]) -> Partiti
         return Partition(shape, cells)
     since = min(hold.since for hold in holds)
     used = min(len(holds), shape.replicas)
-    return Partition(shape, cells, used, since, any(hold.lasting for hold in holds))
+    return Partition(shape, cells, used, since, any(hold.long_running for hold in holds))
 
 
 @lru_cache(maxsize=256)
 def _geometry(
-    profiles: tuple[Profile, ...], sharing: tuple[Sharing, ...], one_way: bool
+    profiles: tuple[Profile, ...], sharing: tuple[Sharing, ...], disable_needs_reset: bool
 ) -> Geometry:
     shapes = [
         replace(
@@ -121,9 +122,9 @@ def _geometry(
         for each in profiles
         if each.starts
     ]
-    if shapes and not one_way:
+    if shapes and not disable_needs_reset:
         shapes.append(replace(_shape(WHOLE, sharing), places=(ALL_CELLS,)))
-    return Geometry(profiles, shapes, one_way)
+    return Geometry(profiles, shapes, disable_needs_reset)
 
 
 @lru_cache(maxsize=1024)

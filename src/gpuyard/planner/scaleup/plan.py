@@ -73,7 +73,9 @@ def plan_scale_up(
     pods = list(pods)
     there = plan(pods, hosts, now)
     wanting = (pod for pod in pods if may_buy is None or pod.key in may_buy)
-    queue = _Queue(pod for pod in wanting if pod.key in there.unhelped and not pod.gates)
+    queue = _Queue(
+        pod for pod in wanting if pod.key in there.unschedulable and not pod.scheduling_gates
+    )
     purchase = ScaleUpPlan(Counter(), there.expected, {}, {}, {})
     ranked = sorted(sources, key=lambda each: (-each.priority, _size(each.prospect), each.pool))
     passed_over = {
@@ -153,7 +155,9 @@ class _Queue:
 
     def _fill(self, prospect: TemplateNode) -> dict[str, int]:
         host = prospect.host
-        most = max(host.free.get(PODS, 0) if host.boards else sum(prospect.offer.values()), 0)
+        most = max(
+            host.free.get(PODS, 0) if host.on_demand_gpus else sum(prospect.offer.values()), 0
+        )
         pods = [pod for alike in self.kinds for pod in islice(alike.values(), most)]
         # At that time no pod is overdue, and none has a card set aside for it.
         served = plan(pods, [host], min((pod.created for pod in pods), default=0)).expected
@@ -168,7 +172,9 @@ def _hindrance(pod: PodInfo, sources: Sequence[NodeGroupOption]) -> NoScaleUpRea
         host, pool = source.prospect.host, source.pool
         if source.closed and not source.prospect.offer:
             faults.setdefault(pool, source.closed.message)
-        elif host.name in pod.refused and not check(replace(pod, refused=frozenset()), host):
+        elif host.name in pod.rejected_nodes and not check(
+            replace(pod, rejected_nodes=frozenset()), host
+        ):
             cause = "The pod's FailedScheduling Event says why."
             faults.setdefault(pool, f"An empty node of pool {pool} did not get the pod. {cause}")
         elif obstacle := check(pod, host):

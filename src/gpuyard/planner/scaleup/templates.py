@@ -56,7 +56,7 @@ def template_node(
         limit_one=limited_to_one(hardware, policy.spec),
     )
     if cuts_on_demand(policy.spec, layout_name(policy.spec, labels)):
-        host = replace(host, boards=partitions_of_node(hardware, policy.spec))
+        host = replace(host, on_demand_gpus=partitions_of_node(hardware, policy.spec))
     return TemplateNode(
         host=_less(host, daemons),
         offer=offered.allocatable,
@@ -74,4 +74,4 @@ def _less(host: NodeInfo, daemons: Iterable[PodInfo]) -> NodeInfo:
                 free[resource] = free.get(resource, 0) - amount
                 if is_device(resource):
                     arriving[resource] = arriving.get(resource, 0) + amount
-    return replace(host, free=free, arriving=arriving)
+    return replace(host, free=free, unallocated=arriving)

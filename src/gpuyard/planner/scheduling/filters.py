@@ -61,12 +61,14 @@ class NodeIndex:
         self._ladder = cache(self._build_ladder)
 
     def rules(self, pod: PodInfo) -> Iterator[FilterResult]:
-        for key, value in pod.selector.items():
+        for key, value in pod.node_selector.items():
             fault = f"lacks the label {key}={value}, which the pod selects"
             yield FilterResult(self._labelled(key).get(value, 0), Reason.SELECTOR, fault)
-        if pod.affinity:
+        if pod.node_affinity:
             # As in Kubernetes, a term with no requirement matches nothing.
-            nodes = union(reduce(and_, map(self._meeting, term)) for term in pod.affinity if term)
+            nodes = union(
+                reduce(and_, map(self._meeting, term)) for term in pod.node_affinity if term
+            )
             yield FilterResult(
                 nodes, Reason.AFFINITY, "does not meet the pod's required node affinity"
             )
@@ -82,11 +84,11 @@ class NodeIndex:
                 yield FilterResult(
                     self._with(resource, amount), Reason.INSUFFICIENT, lacks(resource)
                 )
-        for resource in pod.several:
+        for resource in pod.multi_device_resources:
             fault = f"allows a container only one {resource} (limitOne), and the pod asks for more"
             yield FilterResult(~self._limiting[resource], Reason.LIMIT_ONE, fault)
-        if pod.refused:
-            nodes = union(self._labelled(NODE_NAME).get(name, 0) for name in pod.refused)
+        if pod.rejected_nodes:
+            nodes = union(self._labelled(NODE_NAME).get(name, 0) for name in pod.rejected_nodes)
             fault = "had the devices ready, and the scheduler did not put the pod there"
             yield FilterResult(~nodes, Reason.REFUSED, fault)
 

@@ -32,7 +32,7 @@ def plan(pods: Iterable[PodInfo], hosts: Sequence[NodeInfo], now: float) -> Sche
 
 def check(pod: PodInfo, host: NodeInfo) -> FitError | None:
     """What keeps a pod that asks for a device off this node, even with its free room recut."""
-    return plan([pod], [host], pod.created).unhelped.get(pod.key)
+    return plan([pod], [host], pod.created).unschedulable.get(pod.key)
 
 
 def admits(pod: PodInfo, hosts: Sequence[NodeInfo]) -> bool:
@@ -94,21 +94,29 @@ class _Simulation:
         self._now = now
         self._index = NodeIndex(hosts)
         self._nodes = nodes = [SimulatedNode(host, now) for host in hosts]
-        self._claim = _Strategy(nodes, SimulatedNode.claim_rank, SimulatedNode.claim)
+        self._claim = _Strategy(nodes, SimulatedNode.assign_rank, SimulatedNode.assign)
         self._cut = _Strategy(nodes, SimulatedNode.cut_rank, SimulatedNode.cut)
-        self._drain = _Strategy(nodes, SimulatedNode.drain_rank, SimulatedNode.drain)
-        self._geometries = group({board.geometry for board in host.boards} for host in hosts)
+        self._drain = _Strategy(nodes, SimulatedNode.reserve_rank, SimulatedNode.reserve_gpus)
+        self._geometries = group(
+            {board.geometry for board in host.on_demand_gpus} for host in hosts
+        )
         self._offering = group(node.free for node in nodes)
         self._shares: dict[str, float] = {}
         for geometry, having in self._geometries.items():
-            for resource, shape in geometry.shapes.items():
+            for resource, shape in geometry.device_types.items():
                 self._offering[resource] |= having
                 self._shares[resource] = shape.share
         self._one_way = group(
-            {b.geometry.full_size for b in host.boards if b.geometry.one_way and b.sliced}
+            {
+                b.geometry.full_size
+                for b in host.on_demand_gpus
+                if b.geometry.disable_needs_reset and b.sliced
+            }
             for host in hosts
         )
-        self._draining = group((r for b in host.boards for r in b.drained_for) for host in hosts)
+        self._draining = group(
+            (r for b in host.on_demand_gpus for r in b.reserved_for) for host in hosts
+        )
         self._set_aside = 0
         self._plan = ScheduleResult({}, {}, set(), {})
 
@@ -119,9 +127,11 @@ class _Simulation:
         for errand in sorted(waiting, key=self._turn):
             # An earlier cut may have made more replicas than it needed.
             if self._place(errand, self._claim) or self._place(errand, self._cut):
-                self._plan.recut.add(errand.pod.key)
+                self._plan.needs_partitioning.add(errand.pod.key)
             else:
-                self._plan.unhelped[errand.pod.key] = self._wait(errand) or self._obstacle(errand)
+                self._plan.unschedulable[errand.pod.key] = self._wait(errand) or self._obstacle(
+                    errand
+                )
         self._plan.changes.update({n.name: n.changes for n in self._nodes if n.changes})
         return self._plan
 
@@ -130,7 +140,7 @@ class _Simulation:
         return tuple(sorted(devices, key=lambda each: (-self._shares.get(each[0], 1), each)))
 
     def _errand(self, pod: PodInfo, demand: Demand) -> _QueuedPod:
-        errand = _QueuedPod(pod, demand, 0 if pod.gates else self._index.everyone)
+        errand = _QueuedPod(pod, demand, 0 if pod.scheduling_gates else self._index.everyone)
         for resource, _ in demand:
             nodes = self._offering[resource]
             if resource == GPU_RESOURCE:
@@ -176,7 +186,7 @@ class _Simulation:
         allowed = errand.nodes.bit_count() * _MOST_DRAINING
         if not self._overdue(errand) or (errand.nodes & self._set_aside).bit_count() >= allowed:
             return None
-        # A drain ends only if it stays where it began: go back to one's own, and shun others'.
+        # A drain ends only if it pinned where it began: go back to one's own, and shun others'.
         own = union(self._draining[resource] for resource, _ in errand.demand)
         busy = union(self._draining.values())
         for nodes in (own, ~busy, busy & ~own):
@@ -192,7 +202,7 @@ class _Simulation:
         return self._say(FilterResult(1 << position, Reason.DRAINING, fault))
 
     def _obstacle(self, errand: _QueuedPod) -> FitError:
-        if gates := errand.pod.gates:
+        if gates := errand.pod.scheduling_gates:
             return FitError(Reason.GATED, f"The pod has the scheduling gate {gates[0]}.")
         if not errand.nodes:
             nowhere = FitError(Reason.NOT_OFFERED, "The cluster has no node.")

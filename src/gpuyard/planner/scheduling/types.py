@@ -15,8 +15,9 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     `free` is what is allocatable less what bound pods ask for. It lists every resource that the
     node has, also with none free, and one that is not listed counts as none, `pods` included.
 
-    `boards` are the cards under the layout on-demand. A node that has some gets its devices from
-    them and not from `free`, less those in `arriving`: what bound pods have yet to be given.
+    `on_demand_gpus` are the cards under the layout on-demand. A node that has some gets its
+    devices from
+    them and not from `free`, less those in `unallocated`: what bound pods have yet to be given.
 
     `limit_one` names the time-sliced resources of which a container may have only one.
     """
@@ -25,8 +26,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     free: dict[str, int]
     labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()
-    boards: tuple[GpuPartitions, ...] = ()
-    arriving: dict[str, int] = {}
+    on_demand_gpus: tuple[GpuPartitions, ...] = ()
+    unallocated: dict[str, int] = {}
     limit_one: frozenset[str] = frozenset()
 
 
@@ -53,14 +54,15 @@ class FitError(Struct, frozen=True):
 
 
 class ScheduleResult(Struct, frozen=True):
-    """Every pod is in `expected`, with its node, or in `unhelped`.
+    """Every pod is in `expected`, with its node, or in `unschedulable`.
 
     `changes` has, by node and GPU UUID, each card to cut and each to drain. A drain that is under
-    way and is not listed has nobody waiting for it. `recut` names the pods that the cuts are for:
+    way and is not listed has nobody waiting for it. `needs_partitioning` names the pods
+    that the cuts are for:
     the other expected pods fit on devices that are free.
     """
 
     changes: dict[str, dict[str, MigConfig]]
     expected: dict[str, str]
-    recut: set[str]
-    unhelped: dict[str, FitError]
+    needs_partitioning: set[str]
+    unschedulable: dict[str, FitError]
