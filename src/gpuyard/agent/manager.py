@@ -186,7 +186,7 @@ class Agent:
         wait = self._unserved() or (VALIDATING if checking else None)
         # After the start, checks and new device lists are part of the ordinary work.
         self._started |= wait is None
-        return wait.message if wait and not (wait.passing and self._started) else ""
+        return wait.message if wait and not (wait.transient and self._started) else ""
 
     def _view(self) -> View:
         gpus = self._status.gpus if self._status else ()
@@ -333,7 +333,7 @@ class Agent:
         if changing or self._slicing.jobs:
             cause = (layout and layout.message) or changing
             unserved = unserved or Problem(
-                "Changing", cause or "Slices are being cut.", passing=True
+                "Changing", cause or "Slices are being cut.", transient=True
             )
         served = Counter[str]()
         for device in self._supply.served.values():
@@ -360,4 +360,4 @@ class Agent:
             return Problem("KubeletUnreachable", trouble)
         if self._capacity.settled and not self._hook.pending:
             return None
-        return Problem("Registering", "Kubelet has not confirmed the devices yet.", passing=True)
+        return Problem("Registering", "Kubelet has not confirmed the devices yet.", transient=True)

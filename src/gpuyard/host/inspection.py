@@ -50,7 +50,7 @@ class Inspection(Struct, frozen=True, kw_only=True, rename="camel"):
     @property
     def ok(self) -> bool:
         found = (self.problem, *(gpu.problem for gpu in self.gpus))
-        return all(problem is None or problem.passing for problem in found)
+        return all(problem is None or problem.transient for problem in found)
 
 
 def inspect(

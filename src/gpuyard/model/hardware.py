@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpuyard.api.mig import Instance, Profile
@@ -17,8 +17,9 @@ class Problem(Struct, frozen=True):
 
     reason: str
     message: str
-    # Expected to pass with no one's help, so not worth a warning.
-    passing: bool = False
+    # Expected to end without anyone's help, so not worth a warning. The encoded key is part of
+    # the agent's state file and of `gpuyard inspect -o json`.
+    transient: bool = field(default=False, name="passing")
 
 
 class PciDevice(Struct, frozen=True, kw_only=True):

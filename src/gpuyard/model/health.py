@@ -32,7 +32,7 @@ class Fault(Struct, frozen=True):
     message: str
     recovery: Recovery
     # A wait that should end with no one's help.
-    passing: bool = False
+    transient: bool = False
 
 
 class Event(Struct, frozen=True):
@@ -94,7 +94,7 @@ def faults(vitals: HealthSample, first: HealthSample) -> list[Fault]:
         _slowdown(vitals),
         _reset(vitals),
     )
-    return sorted((fault for fault in found if fault), key=lambda fault: fault.passing)
+    return sorted((fault for fault in found if fault), key=lambda fault: fault.transient)
 
 
 def best(first: HealthSample, vitals: HealthSample) -> HealthSample:
@@ -133,7 +133,7 @@ def _reset(vitals: HealthSample) -> Fault | None:
 def _fabric(vitals: HealthSample) -> Fault | None:
     if vitals.fabric == "starting":
         message = "The NVLink fabric is starting. If this lasts, check nvidia-fabricmanager."
-        return Fault("FabricStarting", message, "retest", passing=True)
+        return Fault("FabricStarting", message, "retest", transient=True)
     if vitals.fabric == "failed":
         cause = "It could not join the NVLink fabric; nvidia-fabricmanager's log says why."
         return _fault("FabricFailed", cause, "reset")

@@ -12,13 +12,13 @@ NOT_IN_DRIVER = "GpuNotInDriver"
 LOST = "GpuLost"
 HUNG = "GpuNotResponding"
 
-VALIDATING = Problem("Validating", "A device is being checked.", passing=True)
+VALIDATING = Problem("Validating", "A device is being checked.", transient=True)
 RELEASED = Problem(
     "DriverReleased",
     "The agent has let go of the driver, as the GpuNode's spec asks.",
-    passing=True,
+    transient=True,
 )
-RELEASING = Problem("DriverReleasing", "The agent is letting go of the driver.", passing=True)
+RELEASING = Problem("DriverReleasing", "The agent is letting go of the driver.", transient=True)
 _SIGNING = (
     " Secure Boot is on, so only signed modules load: use the distribution's signed driver or a"
     " precompiled image."
@@ -47,7 +47,7 @@ def driver_problem(
     """What can be told to be wrong before NVML is loaded."""
     if cards and all(card.passed_through for card in cards):
         return Problem(
-            "GpuPassedThrough", "Every card is kept for a virtual machine.", passing=True
+            "GpuPassedThrough", "Every card is kept for a virtual machine.", transient=True
         )
     if module is None:
         problem = _no_module(cards, library_version, searched)
@@ -109,7 +109,7 @@ def not_in_driver(card: PciDevice, module: KernelModule) -> Problem:
     """Explain a card that PCI shows and the driver does not."""
     name = f"{card.address} ({card.vendor:04x}:{card.device:04x})"
     if card.passed_through:
-        return Problem("GpuPassedThrough", f"{name} is kept for a virtual machine.", passing=True)
+        return Problem("GpuPassedThrough", f"{name} is kept for a virtual machine.", transient=True)
     loaded = "open" if module.open_source else "proprietary"
     needed = needed_flavour(card)
     if card.driver not in ("", "nvidia"):

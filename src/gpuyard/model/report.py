@@ -90,7 +90,7 @@ def _card(each: GpuStatus, status: GpuNodeStatus) -> Card:
         profiles=status.profiles.get(each.product, ()),
         instances=each.instances,
     )
-    problem = Problem(each.reason, each.message, passing=each.state == "Waiting")
+    problem = Problem(each.reason, each.message, transient=each.state == "Waiting")
     withheld = {uuid: Problem(reason, "") for uuid, reason in each.withheld.items()}
     described = each.uuid and each.reason != INVALID_REPORT
     return Card(

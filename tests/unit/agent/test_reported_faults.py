@@ -25,14 +25,14 @@ def recovered(fault, *, lost=True, released=None, **gpu):
 def test_an_xid_takes_as_much_to_clear_as_before(xid, times):
     record = FaultHistory()
     for _ in range(times):
-        record.verdict = None
-        record.convict(xid_fault(xid), "GPU 0", 60, " ")
-    before = record.verdict
-    assert recovered(before.reason, message=before.message)["GPU-1"].verdict == before
+        record.active_fault = None
+        record.record_fault(xid_fault(xid), "GPU 0", 60, " ")
+    before = record.active_fault
+    assert recovered(before.reason, message=before.message)["GPU-1"].active_fault == before
 
 
 def test_a_link_that_was_lost_waits_for_a_release():
-    assert recovered("NvLinkDown")["GPU-1"].verdict.recovery == "service"
+    assert recovered("NvLinkDown")["GPU-1"].active_fault.recovery == "service"
 
 
 def test_a_slices_fault_stays_with_that_slice():
@@ -41,7 +41,7 @@ def test_a_slices_fault_stays_with_that_slice():
 
 
 def test_a_fault_behind_a_driver_problem_is_kept():
-    assert recovered("Xid79", reason="DriverMissing")["GPU-1"].verdict.reason == "Xid79"
+    assert recovered("Xid79", reason="DriverMissing")["GPU-1"].active_fault.reason == "Xid79"
 
 
 @pytest.mark.parametrize(("second", "spent"), [("00:59", True), ("01:01", False)])

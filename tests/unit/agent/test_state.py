@@ -40,7 +40,7 @@ def test_a_reboot_keeps_identities_and_verdicts_and_voids_proofs(tmp_path):
     found = load(tmp_path, VERSION_1, "second")
     card = found.cards["0000:1a:00.0"]
     assert (card.gpu.uuid, card.problem, found.proofs) == ("GPU-1", None, {})
-    assert found.records["GPU-1"].verdict.reason == "Xid79"
+    assert found.records["GPU-1"].active_fault.reason == "Xid79"
 
 
 @pytest.mark.parametrize(("reason", "kept"), [("GpuLost", 1), ("DriverMissing", 0)])

@@ -65,7 +65,7 @@ def test_a_resting_card_may_narrow_its_link():
 
 def test_a_starting_fabric_is_a_wait_that_hides_no_fault():
     starting = replace(WELL, fabric="starting", nvlinks_down=(0, 1))
-    assert [fault.passing for fault in faults(starting, WELL)] == [True]
+    assert [fault.transient for fault in faults(starting, WELL)] == [True]
     assert reasons(replace(starting, slowdown="thermal")) == ["ThermalSlowdown", "FabricStarting"]
 
 

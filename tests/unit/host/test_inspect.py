@@ -84,7 +84,7 @@ async def test_a_hanging_call_ends_at_its_deadline_and_the_next_one_works():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "reason", "passing"),
+    ("spoil", "reason", "transient"),
     [
         (lambda machine: machine.miscompute(0), "ValidationFailed", False),
         (lambda machine: machine.fail_call("cuLaunchKernel", 719), "ValidationFailed", False),
@@ -92,13 +92,13 @@ async def test_a_hanging_call_ends_at_its_deadline_and_the_next_one_works():
         (lambda machine: machine.set_fabric(ready=False), "FabricNotReady", True),
     ],
 )
-async def test_the_cuda_check_tells_a_fault_from_a_wait(spoil, reason, passing):
+async def test_the_cuda_check_tells_a_fault_from_a_wait(spoil, reason, transient):
     with scratch_machine(["h100-80gb"]) as (root, environment):
         machine = Machine(root)
         assert await check(machine.uuids[0], environment) == "Simulated"
         spoil(machine)
         problem = await check(machine.uuids[0], environment)
-    assert (problem.reason, problem.passing) == (reason, passing)
+    assert (problem.reason, problem.transient) == (reason, transient)
 
 
 async def test_a_cuda_check_that_hangs_fails_at_its_deadline():

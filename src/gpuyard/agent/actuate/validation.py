@@ -95,7 +95,7 @@ class Validation:
             # Being used does not make up for a failed check.
             outcome = self._state.failed_checks.get(uuid, outcome)
         if isinstance(outcome, Problem):
-            first, longest = _WAITING if outcome.passing else _FAILING
+            first, longest = _WAITING if outcome.transient else _FAILING
             trial.pause = min(max(2 * trial.pause, first), longest)
             trial.due, trial.problem, trial.running = time.monotonic() + trial.pause, outcome, False
             if outcome.reason == FAILED:

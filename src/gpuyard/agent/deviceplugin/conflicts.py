@@ -52,7 +52,7 @@ class OtherPlugins:
             OTHER_PLUGIN,
             f"Another device plugin serves this node, going by {signs[0]}, so gpuyard leaves its "
             f"GPUs alone. To move it over, run `gpuyard migrate {self._node}`.",
-            passing=True,
+            transient=True,
         )
 
     def _plugin_pod(self, pods: Iterable[Pod], now: float, *, replaceable: bool) -> str:
@@ -83,5 +83,5 @@ def foreign_holder(holders: Iterable[DeviceAllocation]) -> Problem | None:
         OTHER_PLUGIN,
         f"Pod {holder.pod} holds {holder.id}, an ID from another device plugin that does not say "
         "which GPU it is. gpuyard offers the node's GPUs once such pods have ended.",
-        passing=True,
+        transient=True,
     )

@@ -87,7 +87,7 @@ class Discovery:
                         self._scanned.set()
                     self.last_scan = time.monotonic()
                     self._on_change()
-                    wrong = any(c.problem and not c.problem.passing for c in hardware.cards)
+                    wrong = any(c.problem and not c.problem.transient for c in hardware.cards)
                     retry = min(retry * 1.5, slowest) if wrong else first
                     await self._watch(hardware, retry if wrong else _RESYNC_SECONDS)
             finally:

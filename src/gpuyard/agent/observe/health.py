@@ -72,15 +72,15 @@ class Health:
                 self._state.records.pop(uuid, None)
             now = [fault.reason for fault in health.faults(vitals, vitals)] if vitals else []
             record = self._state.records[gpu.uuid] = FaultHistory(
-                released=order.time, overruled=now
+                released=order.time, ignored_reasons=now
             )
         faults = self._read(record, gpu, vitals) if vitals else []
         found = {}
-        if wait := next((fault for fault in faults if fault.passing), None):
-            found[gpu.uuid] = Problem(wait.reason, wait.message, passing=True)
+        if wait := next((fault for fault in faults if fault.transient), None):
+            found[gpu.uuid] = Problem(wait.reason, wait.message, transient=True)
         for uuid in uuids:
             held = self._state.records.get(uuid)
-            if not (held and (verdict := held.verdict)):
+            if not (held and (verdict := held.active_fault)):
                 continue
             self.signals.setdefault(gpu.uuid, verdict)
             found[uuid] = verdict.problem
@@ -93,11 +93,11 @@ class Health:
     ) -> list[health.Fault]:
         record.baseline = health.best(record.baseline or vitals, vitals)
         faults = health.faults(vitals, record.baseline)
-        record.overruled = [f.reason for f in faults if f.reason in record.overruled]
-        faults = [fault for fault in faults if fault.reason not in record.overruled]
+        record.ignored_reasons = [f.reason for f in faults if f.reason in record.ignored_reasons]
+        faults = [fault for fault in faults if fault.reason not in record.ignored_reasons]
         for fault in faults:
-            if not fault.passing:
-                record.convict(fault, f"GPU {gpu.index}", time.time(), self._epoch())
+            if not fault.transient:
+                record.record_fault(fault, f"GPU {gpu.index}", time.time(), self._epoch())
         return faults
 
     def _epoch(self) -> str:
@@ -114,7 +114,7 @@ class Health:
                 return  # The application's own doing, and there may be thousands.
             for uuid, name in _struck(gpu, event).items():
                 record = self._state.records.setdefault(uuid, FaultHistory())
-                record.convict(fault, name, time.time(), self._epoch())
+                record.record_fault(fault, name, time.time(), self._epoch())
             self._on_change()
         self._discovery.wake()
 
@@ -145,7 +145,7 @@ class Health:
                 all(each in ("Passed", "Simulated") for each in outcomes)
                 and seen == self.xids.total()
             ):
-                record.verdict = None
+                record.active_fault = None
                 self._on_change()
                 return
             if any(isinstance(each, Problem) for each in outcomes):

@@ -33,9 +33,9 @@ def recover(state: Checkpoint, gpu_node: GpuNode | None) -> None:
             state.records.setdefault(gpu.uuid, FaultHistory()).released = order.time
         for uuid, reason in _faults(gpu):
             record = state.records.setdefault(uuid, FaultHistory())
-            if not record.verdict:
-                record.verdict = _verdict(gpu, uuid, reason, epoch)
-                record.strikes = [gpu.fault_since]
+            if not record.active_fault:
+                record.active_fault = _verdict(gpu, uuid, reason, epoch)
+                record.fault_times = [gpu.fault_since]
 
 
 def _came_after(order: ManualAction, since: int) -> bool:

@@ -76,7 +76,7 @@ def not_validated(cards: Iterable[Card]) -> list[Problem]:
 def _problems_of(cards: Iterable[Card]) -> list[Problem]:
     """Those of the cards and of their slices, the serious ones first."""
     found = (each for card in cards for each in (card.problem, *card.slice_problems.values()))
-    return sorted(filter(None, found), key=lambda problem: problem.passing)
+    return sorted(filter(None, found), key=lambda problem: problem.transient)
 
 
 def _with_fault(gpu: GpuStatus, verdict: ActiveFault | None) -> GpuStatus:
@@ -93,7 +93,7 @@ def _gpu_status(
     if card.gpu and is_named(card.gpu, exclude):
         return gpu_status(card, "Waiting", "Excluded", "The policy keeps it from pods.")
     if problem := card.problem:
-        state: gpunode.GpuState = "Waiting" if problem.passing else "Unusable"
+        state: gpunode.GpuState = "Waiting" if problem.transient else "Unusable"
         return gpu_status(card, state, problem.reason, problem.message)
     if card.gpu and (proof := proofs.get(card.gpu.uuid)):
         return gpu_status(card, "Ready", proof.outcome, _PROOFS.get(proof.outcome, ""))

@@ -48,7 +48,9 @@ def _driver(root: Root, seen: Inspection, *, secure_boot: bool) -> Iterator[Find
 def _gpus(seen: Inspection) -> Iterator[Finding]:
     for gpu in seen.gpus:
         if gpu.problem and gpu.problem != seen.problem:
-            yield Finding(gpu.problem.reason, gpu.problem.message, problem=not gpu.problem.passing)
+            yield Finding(
+                gpu.problem.reason, gpu.problem.message, problem=not gpu.problem.transient
+            )
         elif gpu.mig == "on" and not any(instance.slices for instance in gpu.instances):
             yield findings.no_slices(f"GPU {gpu.index}")
 

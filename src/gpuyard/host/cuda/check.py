@@ -24,7 +24,9 @@ async def check(
     except TimeoutError:
         return _failed(uuid, f"it did not finish within {seconds:g} s")
     except OSError as error:
-        return Problem("CheckNotStarted", f"The CUDA check could not start: {error}.", passing=True)
+        return Problem(
+            "CheckNotStarted", f"The CUDA check could not start: {error}.", transient=True
+        )
     match finished.output.strip().rpartition("\n")[2].split():
         case ["passed"]:
             return "Passed"
@@ -37,14 +39,14 @@ async def check(
                 "FabricNotReady",
                 "CUDA is waiting for the NVSwitch fabric. If this lasts, check that "
                 "nvidia-fabricmanager runs on the node, in the driver's version.",
-                passing=True,
+                transient=True,
             )
         case ["error", code, *_] if code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE):
             return Problem(
                 "GpuBusy",
                 f"{uuid} has no room for the CUDA check. If this lasts, look at its processes "
                 "and compute mode with `nvidia-smi`.",
-                passing=True,
+                transient=True,
             )
         case ["error", code, function, *name]:
             return _failed(uuid, " ".join([function, "returned", code, *name]))
