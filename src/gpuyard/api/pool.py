@@ -17,15 +17,15 @@ READY = "Ready"
 # False while no group would take an order: after a stock-out, or boots that brought no GPU.
 CAN_GROW = "CanGrow"
 
-MOST_NODES = 1000
-MOST_FAILED_BOOTS = 3
+MAX_NODES = 1000
+MAX_FAILED_BOOTS = 3
 DURATION = r"([0-9]{1,5}[hms]){1,3}"
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 
 ProviderName = Literal["eks", "aks", "openshift", "sandbox"]
 Scaler = Literal["gpuyard", "cluster-autoscaler"]
 Duration = Annotated[str, Meta(pattern=f"^{DURATION}$")]
-Count = Annotated[int, Meta(ge=0, le=MOST_NODES)]
+Count = Annotated[int, Meta(ge=0, le=MAX_NODES)]
 
 
 def seconds(duration: str) -> int:
@@ -50,7 +50,7 @@ class PoolSpec(Model, frozen=True, kw_only=True):
     instance_type: Annotated[
         str, Meta(min_length=1), doc("The cloud's name for it. In a sandbox, such as l4:1.")
     ]
-    max: Annotated[int, Meta(ge=1, le=MOST_NODES), doc("The most nodes, over all zones.")]
+    max: Annotated[int, Meta(ge=1, le=MAX_NODES), doc("The most nodes, over all zones.")]
     min: Annotated[Count, doc("The fewest nodes. Default: 0.")] = 0
     scaler: Annotated[Scaler, doc("Who adds and removes nodes. Default: gpuyard.")] = "gpuyard"
     priority: Annotated[int, doc("Pools with a higher one are bought from first.")] = 0

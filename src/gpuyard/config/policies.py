@@ -86,9 +86,9 @@ def _typed(document: Document) -> _Policy | _Pool:
 
 
 def _pool_mistakes(typed: _Pool) -> Iterator[tuple[Steps, str]]:
-    if message := pool.name_mistake(typed.metadata.name):
+    if message := pool.name_error(typed.metadata.name):
         yield ("metadata", "name"), message
-    for mistake in pool.mistakes(typed.spec):
+    for mistake in pool.spec_errors(typed.spec):
         yield ("spec", *mistake.path), mistake.message
     part = PROVIDER_PARTS.get(provider := typed.spec.provider)
     needed = part and any(field.required for field in msgspec.structs.fields(part))

@@ -102,10 +102,10 @@ async def _pool(client: Client, manifest: Mapping[str, Any]) -> Change:
         return Change(name, "create", (note,))
     changed = pool.changes(old, spec := msgspec.convert(new, PoolSpec))
     notes = list(_kept_notes("gpupool", name, kept))
-    if built_in := pool.built_in(changed):
+    if built_in := pool.immutable_paths(changed):
         notes.append(
             "This changes no group in the cloud, so groups that exist will not have "
-            f"{pool.told(spec, built_in)}. Make another pool for that."
+            f"{pool.format_settings(spec, built_in)}. Make another pool for that."
         )
     return Change(name, "update" if changed else "keep", tuple(notes))
 

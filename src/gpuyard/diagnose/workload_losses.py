@@ -131,7 +131,7 @@ def _pool_pairs(
     before: Sequence[Policy], after: Sequence[Policy], pools: Sequence[GpuPool]
 ) -> Iterator[tuple[NodeInfo, NodeInfo]]:
     old, new = (scale_up_options(pools, policies, (), time.time()) for policies in (before, after))
-    return ((a.prospect.host, b.prospect.host) for a, b in zip(old, new, strict=True))
+    return ((a.template.node, b.template.node) for a, b in zip(old, new, strict=True))
 
 
 async def _workloads(client: Client) -> tuple[dict[_Key, PodInfo], list[str]]:

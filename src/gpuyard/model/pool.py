@@ -23,13 +23,13 @@ _KEY = re.compile(rf"((?=[^/]{{1,253}}/){_PART}(\.{_PART})*/)?{_WORD}")
 _WORD_RULE = "up to 63 letters, digits, -, _ and dots, with a letter or digit at each end"
 
 
-def name_mistake(name: str) -> str:
+def name_error(name: str) -> str:
     if _NAME.fullmatch(name):
         return ""
     return "use up to 40 lower-case letters and digits, joined by -, with a letter first."
 
 
-def mistakes(spec: PoolSpec) -> Iterator[FieldError]:
+def spec_errors(spec: PoolSpec) -> Iterator[FieldError]:
     """What the types let through. Paths have the keys of a manifest."""
     if spec.min > spec.max:
         yield FieldError(("min",), f"{spec.min} is above the max of {spec.max}.")
@@ -43,28 +43,28 @@ def mistakes(spec: PoolSpec) -> Iterator[FieldError]:
     for part in PROVIDER_PARTS:
         if part != spec.provider and getattr(spec, part):
             yield FieldError((part,), f"this is not for the provider {spec.provider}.")
-    yield from _mark_mistakes(spec)
+    yield from _label_and_taint_errors(spec)
     for key, values in (("zones", spec.zones), ("adopt", spec.adopt)):
         for position, value in enumerate(values):
             if not value or value in values[:position]:
                 yield FieldError((key, position), f"{value!r} is empty, or is given twice.")
 
 
-def _mark_mistakes(spec: PoolSpec) -> Iterator[FieldError]:
+def _label_and_taint_errors(spec: PoolSpec) -> Iterator[FieldError]:
     for key, value in spec.labels.items():
-        if message := _pair_mistake(key, value):
+        if message := _key_value_error(key, value):
             yield FieldError(("labels", key), message)
         elif re.fullmatch(OUTPUT_LABEL, key):
             yield FieldError(("labels", key), f"the agent writes {key}. Use a key of your own.")
     marks = [(taint.key, taint.effect) for taint in spec.taints]
     for position, taint in enumerate(spec.taints):
-        if message := _pair_mistake(taint.key, taint.value):
+        if message := _key_value_error(taint.key, taint.value):
             yield FieldError(("taints", position), message)
         elif marks[position] in marks[:position]:
             yield FieldError(("taints", position), f"{taint.key} has that effect already.")
 
 
-def _pair_mistake(key: str, value: str) -> str:
+def _key_value_error(key: str, value: str) -> str:
     if not _KEY.fullmatch(key):
         return f"{key!r} cannot be a key. After any prefix such as example.com/, use {_WORD_RULE}."
     if value and not re.fullmatch(_WORD, value):
@@ -98,12 +98,12 @@ def _unordered(value: object) -> object:
     return set(value) if isinstance(value, tuple) else value
 
 
-def built_in(paths: Iterable[Path]) -> list[Path]:
+def immutable_paths(paths: Iterable[Path]) -> list[Path]:
     """Those that the cloud's groups are made from."""
     return sorted(path for path in paths if path[0] not in _ADJUSTABLE)
 
 
-def told(spec: PoolSpec, paths: Iterable[Path]) -> str:
+def format_settings(spec: PoolSpec, paths: Iterable[Path]) -> str:
     """Such as `max 3, spot true`."""
     values = _settings(spec)
     return ", ".join(

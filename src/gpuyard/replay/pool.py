@@ -33,7 +33,7 @@ class _Group(NamedTuple):
     name: str
     nodes: list[int]
     least: int
-    prospect: TemplateNode
+    template: TemplateNode
 
 
 class Scaled(Fleet):
@@ -98,12 +98,14 @@ class Scaled(Fleet):
 
     def _buy(self, waiting: Queues, now: float) -> None:
         absent = {g.name: [n for n in g.nodes if n not in self._ordered] for g in self._groups}
-        growing = [group.prospect for group in self._groups if absent[group.name]]
-        gpus = sum(len(group.nodes) * group.prospect.gpus for group in self._groups)
+        growing = [group.template for group in self._groups if absent[group.name]]
+        gpus = sum(len(group.nodes) * group.template.gpus for group in self._groups)
         pods = [
             workload(task)
             for ask, queue in waiting.items()
-            if any(each.host.on_demand_gpus or ask.size.resource in each.offer for each in growing)
+            if any(
+                each.node.on_demand_gpus or ask.size.resource in each.devices for each in growing
+            )
             # No more than these could run at once.
             for task in queue[: math.ceil(gpus / ask.size.memory / ask.devices)]
         ]
@@ -112,8 +114,8 @@ class Scaled(Fleet):
         sources = [
             NodeGroupOption(
                 pool=group.name,
-                prospect=group.prospect,
-                room=len(absent[group.name]),
+                template=group.template,
+                headroom=len(absent[group.name]),
                 arriving=len(self._booting.intersection(group.nodes)),
             )
             for group in self._groups
@@ -135,7 +137,7 @@ def _groups(fleet: Static, least: int) -> Iterator[_Group]:
     for nodes in alike.values():
         first = nodes[0]
         share = least * (first + len(nodes)) // total - least * first // total
-        prospect = TemplateNode(
-            host=hosts[first], offer=fleet.free_on(first), gpus=len(fleet.layouts[first])
+        template = TemplateNode(
+            node=hosts[first], devices=fleet.free_on(first), gpus=len(fleet.layouts[first])
         )
-        yield _Group(str(first), nodes, share, prospect)
+        yield _Group(str(first), nodes, share, template)

@@ -134,7 +134,7 @@ def agent_image(daemon_sets: Iterable[DaemonSet]) -> str:
 def close_pools(sources: Iterable[NodeGroupOption], broken: str) -> list[NodeGroupOption]:
     """`sources`, all closed if `broken`, the answer of `broken_image`, says anything."""
     why = NoScaleUpReason(IMAGE_BROKEN, f"No node is bought, as it would get no agent. {broken}")
-    return [replace(each, closed=why) if broken else each for each in sources]
+    return [replace(each, blocked=why) if broken else each for each in sources]
 
 
 def crashing_rollout(peers: Sequence[Pod]) -> list[str]:

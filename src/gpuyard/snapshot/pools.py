@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from gpuyard.api.meta import find, timestamp
-from gpuyard.api.pool import MOST_FAILED_BOOTS, READY, GroupStatus
+from gpuyard.api.pool import MAX_FAILED_BOOTS, READY, GroupStatus
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -85,22 +85,22 @@ def scale_up_options(
             source = NodeGroupOption(
                 pool=name,
                 group=group.name,
-                prospect=TemplateNode(
-                    host=NodeInfo(name=host_name(name, group.name), free={}), offer={}
+                template=TemplateNode(
+                    node=NodeInfo(name=host_name(name, group.name), free={}), devices={}
                 ),
                 priority=pool.spec.priority,
-                room=pool.spec.max - pool.status.size,
+                headroom=pool.spec.max - pool.status.size,
                 arriving=group.arriving,
-                closed=why_blocked(pool, group, now),
+                blocked=why_blocked(pool, group, now),
             )
             try:
                 found.append(
-                    replace(source, prospect=template_node_of(pool, group, policies, daemons))
+                    replace(source, template=template_node_of(pool, group, policies, daemons))
                 )
             except Exception as error:
                 # One node's report gave the shape, so any failure must stay with this pool.
                 why = NoScaleUpReason(NOT_READY, f"Pool {name} would offer nothing: {error}")
-                found.append(replace(source, closed=source.closed or why))
+                found.append(replace(source, blocked=source.blocked or why))
     return found
 
 
@@ -117,7 +117,7 @@ def why_blocked(pool: GpuPool, group: GroupStatus, now: float) -> NoScaleUpReaso
         return NoScaleUpReason(NOT_READY, f"Pool {name} is not ready. {cause}")
     if pool.spec.scaler != "gpuyard":
         return NoScaleUpReason(LEFT_TO_AUTOSCALER, f"Pool {name} is scaled by {pool.spec.scaler}.")
-    if status.failed_boots >= MOST_FAILED_BOOTS:
+    if status.failed_boots >= MAX_FAILED_BOOTS:
         cause = f"{status.boot_failure} Mend the image or the policy, then run {retry}."
         return NoScaleUpReason(
             STOPPED, f"Pool {name} buys no more, as its nodes get no GPUs. {cause}"

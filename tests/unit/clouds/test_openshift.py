@@ -13,7 +13,7 @@ from gpuyard.clouds.openshift.objects import DELETE_ANNOTATION, OUR_MARK, Machin
 from gpuyard.clouds.openshift.sizing import next_move
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError, UsageError
-from gpuyard.model.future import estimate
+from gpuyard.planner.scaleup.templates import estimate_allocatable
 from tests.clouds.openshift.cluster import PREFIX, ZONES, machine_set
 
 SPEC = PoolSpec(provider="openshift", instance_type="g6.xlarge", max=3)
@@ -39,7 +39,7 @@ def test_the_table_has_whole_families_as_ec2_describes_them():
         assert shape.product.removeprefix("Tesla ") == gpu["Name"]
         assert (shape.gpus, shape.gpu_memory_mib) == (gpu["Count"], gpu["MemoryInfo"]["SizeInMiB"])
         cpus, memory = facts["VCpuInfo"]["DefaultVCpus"], facts["MemoryInfo"]["SizeInMiB"]
-        assert shape.allocatable == estimate(cpus, memory, 250), name
+        assert shape.allocatable == estimate_allocatable(cpus, memory, 250), name
         assert facts["ProcessorInfo"]["SupportedArchitectures"] == ["x86_64"]
 
 

@@ -25,7 +25,7 @@ STATED = [
     f"rules in a policy | {policy.MOST_RULES} |",
     f"node offers | {predict.MOST_DEVICES:,} |",
     f"not carry over | {settings._MOST_LEFT:,} |",
-    f"of a pool | {pool.MOST_NODES:,} |",
+    f"of a pool | {pool.MAX_NODES:,} |",
     f"Controller replicas | {options.MOST_CONTROLLERS} |",
     f"simulated machine | {spec.MAX_CARDS} |",
     f"of a sandbox | {network.MAX_NODES} |",

@@ -11,7 +11,7 @@ from gpuyard.api.pool import PROVIDER_PARTS, PoolSpec, PoolTaint
 from gpuyard.cli.commands import pool
 from gpuyard.cli.commands.pool_flags import Given
 from gpuyard.errors import UsageError
-from gpuyard.model.pool import built_in, changes
+from gpuyard.model.pool import changes, immutable_paths
 from tests.commands import gpuyard
 
 EKS = "--type g5.xlarge --max 3 --cluster c"
@@ -101,7 +101,7 @@ def test_what_is_not_given_stays_as_it_is():
     assert flags("").onto(old) == old
     new = flags("--min 0 --no-spot --ami i --label a=b --zone y --zone x").onto(old)
     assert changes(old, new) == {("min",): 0, ("spot",): False, ("eks", "ami"): "i"}
-    assert built_in(changes(old, new)) == [("eks", "ami"), ("spot",)]
+    assert immutable_paths(changes(old, new)) == [("eks", "ami"), ("spot",)]
     with pytest.raises(UsageError, match="--min: 2 is above the max of 1"):
         flags("--max 1").onto(old)
 

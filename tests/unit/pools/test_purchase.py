@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.pool import Shape
 from gpuyard.errors import GpuyardError
-from gpuyard.model import future
 from gpuyard.model.devices import advertised_devices
 from gpuyard.model.pods import PodInfo, Taint, Toleration
 from gpuyard.model.policy import read_policy
 from gpuyard.planner.node.allocation import prefer, refusal
 from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason, plan_scale_up, template_node
+from gpuyard.planner.scaleup.templates import hardware_of_shape
 from gpuyard.planner.scheduling import check
 from gpuyard.snapshot.pods import Pod, pod_info
 
@@ -31,7 +31,7 @@ def shape(product="H100", gpus=1, memory=None):
 def source(pool, of=None, *, policy=None, labels=None, taints=(), daemons=(), room=100, **more):
     policies = [read_policy("p", 1, policy)] if policy else []
     found = template_node(f"pool/{pool}", of or shape(), labels or {}, taints, policies, daemons)
-    return NodeGroupOption(pool=pool, prospect=found, room=room, **more)
+    return NodeGroupOption(pool=pool, template=found, headroom=room, **more)
 
 
 def pods(count, resource=GPU, each=1, cpu=0, **more):
@@ -66,24 +66,24 @@ def test_an_empty_pool_is_counted_as_it_will_be_after_slicing_and_sharing(policy
 def test_the_policy_is_chosen_by_the_labels_that_the_node_will_have():
     policy = {"sharing": [{"resource": GPU, "replicas": 2}]}
     by_product = policy | {"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-L4"}}
-    assert source("a", shape("L4"), policy=by_product).prospect.offer == {GPU: 2}
-    assert source("a", shape("H100"), policy=by_product).prospect.offer == {GPU: 1}
+    assert source("a", shape("L4"), policy=by_product).template.devices == {GPU: 2}
+    assert source("a", shape("H100"), policy=by_product).template.devices == {GPU: 1}
     labelled = source("a", labels={names.LAYOUT_LABEL: "all-3g.40gb"})
-    assert labelled.prospect.offer == {HALF: 2}
+    assert labelled.template.devices == {HALF: 2}
 
 
 def test_an_unknown_card_has_no_mig_and_no_guessed_capability():
-    labels = source("a", shape("A10G")).prospect.host.labels
+    labels = source("a", shape("A10G")).template.node.labels
     assert labels["nvidia.com/gpu.product"] == "NVIDIA-A10G"
     assert "nvidia.com/gpu.family" not in labels
-    assert not future.hardware(shape("H100", memory=94 * 1024)).cards[0].gpu.mig_capable
+    assert not hardware_of_shape(shape("H100", memory=94 * 1024)).cards[0].gpu.mig_capable
     with pytest.raises(GpuyardError, match=r"1g\.10gb"):
         source("a", shape("A10G"), policy={"mig": {"layout": "all-1g.10gb"}})
 
 
 def test_a100s_are_told_apart_by_their_memory():
     cut = {"mig": {"layout": "all-7g.80gb"}}
-    assert source("a", shape("A100", memory=81920), policy=cut).prospect.offer
+    assert source("a", shape("A100", memory=81920), policy=cut).template.devices
     with pytest.raises(GpuyardError):
         source("a", shape("A100", memory=40960), policy=cut)
 
@@ -118,17 +118,17 @@ def test_priority_comes_before_size_and_the_next_pool_takes_the_rest():
 
 def test_a_closed_zone_is_passed_over_and_zones_share_the_pools_room():
     closed = NoScaleUpReason("PoolBackedOff", "Out of stock.")
-    zones = [source("a", group="one", closed=closed, room=2), source("a", group="two", room=2)]
+    zones = [source("a", group="one", blocked=closed, room=2), source("a", group="two", room=2)]
     zones.append(source("a", group="three", room=2))
     purchase = plan_scale_up(pods(3), [], zones, 0)
     assert purchase.orders == {("a", "two"): 2}
-    (hindrance,) = purchase.unhelped.values()
+    (hindrance,) = purchase.unschedulable.values()
     assert "Out of stock. Pool a is at its max." in hindrance.message
 
 
 def test_free_devices_and_free_room_are_used_before_anything_is_bought():
     pool = source("a", policy={"mig": {"layout": "on-demand"}})
-    there = replace(pool.prospect.host, name="node")
+    there = replace(pool.template.node, name="node")
     assert orders(pods(2, HALF), pool, hosts=[there]) == {}
     assert orders(pods(3, HALF), pool, hosts=[there]) == {"a": 1}
 
@@ -136,13 +136,13 @@ def test_free_devices_and_free_room_are_used_before_anything_is_bought():
 def test_a_pod_that_no_new_node_would_take_buys_none_and_is_told_why():
     taints = [Taint("sku", "gpu"), Taint(names.STARTUP_TAINT)]
     pool = source("a", taints=taints)
-    (hindrance,) = plan_scale_up(pods(1), [], [pool], 0).unhelped.values()
+    (hindrance,) = plan_scale_up(pods(1), [], [pool], 0).unschedulable.values()
     assert hindrance.message.startswith("A new node of pool a has the taint sku=gpu:NoSchedule")
     tolerant = {"tolerations": (Toleration("sku", "Exists"),)}
     assert orders(pods(1, **tolerant), pool) == {"a": 1}
     assert orders(pods(1, scheduling_gates=("queue",), **tolerant), pool) == {}
     assert orders(pods(1, rejected_nodes=frozenset({"pool/a"}), **tolerant), pool) == {}
-    assert not plan_scale_up(pods(1, **tolerant), [], [pool], 0, may_buy=()).orders
+    assert not plan_scale_up(pods(1, **tolerant), [], [pool], 0, eligible=()).orders
 
 
 POLICIES = [None, {"mig": {"layout": "on-demand"}}, {"mig": {"layout": "all-balanced"}}]
@@ -163,17 +163,19 @@ def test_an_order_is_in_bounds_wastes_no_node_and_is_never_placed_twice(pools, a
     ]
     waiting = [replace(pods(1, *ask)[0], key=str(n)) for n, ask in enumerate(asks)]
     purchase = plan_scale_up(waiting, [], sources, 0)
-    assert sorted([*purchase.awaited, *purchase.unhelped]) == sorted(pod.key for pod in waiting)
-    served, after = Counter(purchase.awaited.values()), []
+    assert sorted([*purchase.upcoming, *purchase.unschedulable]) == sorted(
+        pod.key for pod in waiting
+    )
+    served, after = Counter(purchase.upcoming.values()), []
     for each in sources:
         count = purchase.orders.get((each.pool, ""), 0)
-        assert count <= min(each.room, served[each.pool, ""])
-        if count < each.room:
-            left = (pod for pod in waiting if pod.key in purchase.unhelped)
-            assert all(check(pod, each.prospect.host) for pod in left)
-        after.append(replace(each, arriving=count, room=each.room - count))
+        assert count <= min(each.headroom, served[each.pool, ""])
+        if count < each.headroom:
+            left = (pod for pod in waiting if pod.key in purchase.unschedulable)
+            assert all(check(pod, each.template.node) for pod in left)
+        after.append(replace(each, arriving=count, headroom=each.headroom - count))
     again = plan_scale_up(waiting, [], after, 0)
-    assert (again.orders, again.awaited) == ({}, purchase.awaited)
+    assert (again.orders, again.upcoming) == ({}, purchase.upcoming)
 
 
 @pytest.mark.parametrize("layout", ["", "on-demand"])
@@ -182,7 +184,9 @@ def test_an_order_is_in_bounds_wastes_no_node_and_is_never_placed_twice(pools, a
 def test_a_node_is_bought_for_replicas_only_if_its_agent_will_grant_them(layout, limit_one, each):
     rule = {"resource": GPU, "replicas": 24, "limitOne": limit_one}
     policy = {"sharing": [rule], "mig": {"layout": layout}}
-    devices = advertised_devices(future.hardware(shape()), read_policy("p", 1, policy).spec).devices
+    devices = advertised_devices(
+        hardware_of_shape(shape()), read_policy("p", 1, policy).spec
+    ).devices
     refused = bool(refusal(prefer(devices, [], each, [])))
     assert refused == (limit_one and each > 1)
 
@@ -191,5 +195,5 @@ def test_a_node_is_bought_for_replicas_only_if_its_agent_will_grant_them(layout,
     waiting = [pod_info(convert(manifest, Pod)) for manifest in manifests]
     pool = source("a", policy=policy)
     assert orders(waiting, pool) == ({} if refused else {"a": 1})
-    obstacle = check(waiting[0], pool.prospect.host)
+    obstacle = check(waiting[0], pool.template.node)
     assert (obstacle and obstacle.reason) == ("LimitOne" if refused else None)

@@ -9,9 +9,9 @@ import msgspec
 from msgspec import inspect as types
 from msgspec.structs import replace
 
-from gpuyard.api.pool import MOST_NODES, PROVIDER_PARTS, PoolSpec, PoolTaint, ProviderName
+from gpuyard.api.pool import MAX_NODES, PROVIDER_PARTS, PoolSpec, PoolTaint, ProviderName
 from gpuyard.errors import UsageError
-from gpuyard.model.pool import mistakes
+from gpuyard.model.pool import spec_errors
 
 _RENAMED = {"instance_type": "--type", "disk_gib": "--disk-size"}
 _METAVARS = {
@@ -34,7 +34,7 @@ _HELP = {
 _SEE_HELP = "See `gpuyard pool create --help`."
 _EFFECTS = get_args(get_type_hints(PoolTaint)["effect"])
 # Stands in for what was not given, and objects to nothing that was.
-ANY = PoolSpec(provider="sandbox", instance_type="unknown", max=MOST_NODES)
+ANY = PoolSpec(provider="sandbox", instance_type="unknown", max=MAX_NODES)
 
 
 def _fields(struct: type) -> dict[str, types.Field]:
@@ -199,7 +199,7 @@ class Given:
 
 def _checked(spec: PoolSpec) -> PoolSpec:
     flags: dict[object, str] = {field.encode_name: _flag(field) for field in _COMMON.values()}
-    if found := [f"{flags[each.path[0]]}: {each.message}" for each in mistakes(spec)]:
+    if found := [f"{flags[each.path[0]]}: {each.message}" for each in spec_errors(spec)]:
         raise UsageError("\n".join(found))
     return spec
 

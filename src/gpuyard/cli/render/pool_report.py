@@ -36,14 +36,14 @@ def creation(name: str, plan: Creation) -> Iterator[Text]:
     if zones := list(dict.fromkeys(group.zone for group in groups if group.zone)):
         yield from _row("zones", ", ".join(zones))
     yield from _row("adopts" if spec.adopt else "groups", ", ".join(g.name for g in groups))
-    if future := plan.prospect:
-        free, policy = future.host.free, f"policy {future.policy}" if future.policy else "no policy"
-        cut = ", cut on demand" * bool(future.host.on_demand_gpus)
-        yield from _row("offers", f"{_offer(future.offer)} a node, under {policy}{cut}")
+    if future := plan.template:
+        free, policy = future.node.free, f"policy {future.policy}" if future.policy else "no policy"
+        cut = ", cut on demand" * bool(future.node.on_demand_gpus)
+        yield from _row("offers", f"{_offer(future.devices)} a node, under {policy}{cut}")
         room = f"{free.get(CPU, 0) / 1000:.1f} CPU and {free.get('memory', 0) / 2**30:.1f} GiB"
         yield from _row("", f"about {room} beside the DaemonSets")
-        if future.host.taints:
-            yield from _row("taints", ", ".join(map(str, future.host.taints)))
+        if future.node.taints:
+            yield from _row("taints", ", ".join(map(str, future.node.taints)))
     for note in plan.blueprint.notes:
         yield from _row("note", note)
     for warning in plan.warnings:

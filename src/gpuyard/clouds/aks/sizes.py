@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gpuyard.api.pool import Shape
 from gpuyard.clouds.aks.arm import Arm
 from gpuyard.errors import GpuyardError
-from gpuyard.model.future import estimate
+from gpuyard.planner.scaleup.templates import estimate_allocatable
 
 # Compute counts a size's GPUs and does not name them. Here are the model and its MiB.
 _MODELS = {
@@ -40,7 +40,7 @@ class Size(NamedTuple):
 
     def shape(self, pods: int) -> Shape:
         product, memory = model(self.name) or (self.name.removeprefix("Standard_"), 0)
-        allocatable = estimate(self.cpus, self.memory_mib, pods)
+        allocatable = estimate_allocatable(self.cpus, self.memory_mib, pods)
         return Shape(
             gpus=self.gpus, product=product, gpu_memory_mib=memory, allocatable=allocatable
         )

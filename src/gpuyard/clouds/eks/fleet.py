@@ -13,9 +13,9 @@ from gpuyard.clouds.eks.aws import Aws
 from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
 from gpuyard.clouds.provider import Cause, CloudError, Machine, NodeGroup
 from gpuyard.errors import UsageError
-from gpuyard.model import future
 from gpuyard.model.labels import label_value
 from gpuyard.model.pods import Taint
+from gpuyard.planner.scaleup.templates import hardware_of_shape
 
 _EFFECTS = {theirs: ours for ours, theirs in nodegroups.EFFECTS.items()}
 STARTUP = Taint(names.STARTUP_TAINT)
@@ -190,7 +190,9 @@ class EksNodeGroups:
         wanted = (
             self.spec.scaler == "cluster-autoscaler"
             and offer.get(names.GPU_RESOURCE, 0) > 0
-            and not any(card.gpu and card.gpu.mig_capable for card in future.hardware(shape).cards)
+            and not any(
+                card.gpu and card.gpu.mig_capable for card in hardware_of_shape(shape).cards
+            )
         )
         if wanted == (autoscaler.GPU_LABEL in group.eks.get("labels", {})):
             return {}

@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.clouds.eks.aws import Aws, Refused, translated
 from gpuyard.clouds.provider import Cause, CloudError
-from gpuyard.model import future
+from gpuyard.planner.scaleup.templates import estimate_allocatable
 
 # By the type's first letter: the quota for on-demand instances, and that for spot ones.
 _QUOTAS = {"g": ("L-DB2E81BA", "L-3819A6DF"), "p": ("L-417A185B", "L-7212CCBC")}
@@ -43,7 +43,7 @@ def describe(aws: Aws, name: str) -> InstanceType:
         gpus=sum(each.get("LogicalGpuCount") or each["Count"] for each in gpus),
         product=gpus[0]["Name"] if gpus else "",
         gpu_memory_mib=gpus[0]["MemoryInfo"]["SizeInMiB"] if gpus else 0,
-        allocatable=future.estimate(cpus, info["MemoryInfo"]["SizeInMiB"], pods),
+        allocatable=estimate_allocatable(cpus, info["MemoryInfo"]["SizeInMiB"], pods),
     )
     return InstanceType(
         name, "arm64" in info["ProcessorInfo"]["SupportedArchitectures"], cpus, shape

@@ -113,7 +113,7 @@ class GpuPoolController:
         policies, offers = self._cluster.read_policies(), {}
         for group in pool.status.groups:
             with suppress(GpuyardError):
-                offers[group.name] = pools.template_node_of(pool, group, policies, ()).offer
+                offers[group.name] = pools.template_node_of(pool, group, policies, ()).devices
         return offers
 
     async def _report(self, ledger: PoolState) -> None:
@@ -136,9 +136,9 @@ class GpuPoolController:
 
     def _growth(self, pool: GpuPool, now: float) -> Condition:
         found = pools.scale_up_options([pool], self._cluster.read_policies(), (), now)
-        closed = list(dict.fromkeys(source.closed for source in found if source.closed))
+        closed = list(dict.fromkeys(source.blocked for source in found if source.blocked))
         message = " ".join(each.message for each in closed)
-        if all(source.closed for source in found):
+        if all(source.blocked for source in found):
             return condition(CAN_GROW, False, closed[0].reason, message)
         if pool.status.size >= pool.spec.max:
             return condition(CAN_GROW, False, POOL_FULL, "It is at its max.")

@@ -13,10 +13,10 @@ from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.taints import taint_of, taint_patch
-from gpuyard.model import future
 from gpuyard.model.pods import is_device
 from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
+from gpuyard.planner.scaleup.templates import measured_shape
 from gpuyard.runtime.workqueue import WorkQueue
 
 
@@ -77,4 +77,4 @@ def _measure(ledger: PoolState, node: Node, gpu_node: GpuNode, *, again: bool) -
     whole = old and len(cards) == old.gpus and all(card.gpu for card in cards)
     if old and whole and (again or not old.pci_id):
         has = {r: n for r, n in amounts(node.status.allocatable).items() if n and not is_device(r)}
-        ledger.status = replace(ledger.status, shape=future.measured(gpu_node.status, has))
+        ledger.status = replace(ledger.status, shape=measured_shape(gpu_node.status, has))

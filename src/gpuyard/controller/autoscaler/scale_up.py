@@ -99,7 +99,7 @@ class ScaleUp:
             found = pools.scale_up_options(
                 [ledger.view(now)], self._cluster.read_policies(), (), now
             )
-            if source := next((each for each in found if not each.closed), None):
+            if source := next((each for each in found if not each.blocked), None):
                 self._order(ledger, source.group, short)
 
     async def _buy(self, ledgers: Mapping[str, PoolState], broken: str) -> None:
@@ -143,11 +143,11 @@ class ScaleUp:
 
     def _announce(self, purchase: ScaleUpPlan) -> None:
         tell = self._slices.tell
-        for key, (pool, _) in purchase.awaited.items():
+        for key, (pool, _) in purchase.upcoming.items():
             tell(key, "Buying", f"A node of pool {pool} is on its way.", about=pool)
-        for key, (reason, message) in purchase.unhelped.items():
+        for key, (reason, message) in purchase.unschedulable.items():
             tell(key, reason, message, warning=reason in _WARNINGS)
-        for key, (reason, message) in purchase.passed_over.items():
+        for key, (reason, message) in purchase.skipped.items():
             if reason in _WARNINGS:
                 tell(key, reason, message, warning=True)
 

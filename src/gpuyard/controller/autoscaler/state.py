@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuyard.api.meta import Condition
-from gpuyard.api.pool import MOST_FAILED_BOOTS, GroupStatus, PoolStatus, PoolTaint, seconds
+from gpuyard.api.pool import MAX_FAILED_BOOTS, GroupStatus, PoolStatus, PoolTaint, seconds
 from gpuyard.clouds.provider import Cause, Failure, Machine, NodeGroup
 from gpuyard.controller.autoscaler.nodes import has_arrived
 from gpuyard.kube.objects import GpuPool, Node
@@ -204,7 +204,7 @@ class PoolState:
         if member.machine.name in self.condemned:
             return False
         self.condemned.add(member.machine.name)
-        count = max(self.status.failed_boots + 1, MOST_FAILED_BOOTS if whole_image else 0)
+        count = max(self.status.failed_boots + 1, MAX_FAILED_BOOTS if whole_image else 0)
         self.status = replace(self.status, failed_boots=count, boot_failure=why)
         return True
 

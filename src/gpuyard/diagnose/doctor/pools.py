@@ -26,7 +26,7 @@ def examine(now: ClusterView) -> Iterator[Finding]:
 def _pool(pool: GpuPool, now: ClusterView) -> Iterator[Finding]:
     """A group that is closed is no problem while another of the pool is open."""
     here = (pool.metadata.name,)
-    closed = [source.closed for source in now.sources if source.pool == pool.metadata.name]
+    closed = [source.blocked for source in now.sources if source.pool == pool.metadata.name]
     for each in closed:
         if each and each.reason != LEFT_TO_AUTOSCALER:
             yield Finding(each.reason, each.message, "", here, all(closed))

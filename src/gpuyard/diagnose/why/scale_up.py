@@ -36,7 +36,7 @@ _ELSEWHERE = {fixes.NO_SUCH_RESOURCE, "TooMany", *Reason} - {Reason.CORDONED}
 def explain(pod: Pod, hosts: Sequence[NodeInfo], here: Answer, scene: ClusterView) -> Answer:
     """`here` is why none of `hosts` takes it."""
     work = pod_info(pod)
-    futures = [source.prospect.host for source in scene.sources]
+    futures = [source.template.node for source in scene.sources]
     nowhere = fixes.missing(work, [*hosts, *futures])
     if not pod.asks_for_gpus:
         return nowhere or here
@@ -47,18 +47,18 @@ def explain(pod: Pod, hosts: Sequence[NodeInfo], here: Answer, scene: ClusterVie
         for host, node in zip(hosts, scene.nodes, strict=True)
     ]
     purchase = plan_scale_up(pods, hosts, scene.sources, scene.now)
-    if hindrance := purchase.unhelped.get(work.key):
+    if hindrance := purchase.unschedulable.get(work.key):
         if hindrance.reason == NO_POOL:
             return _no_pool(work, hindrance, here, nowhere, scene)
         return _held_back(hindrance, here)
-    if work.key not in purchase.awaited:
+    if work.key not in purchase.upcoming:
         return here
     if not pools.is_worth_a_node(pod):
         return Answer("BuysNoNode", f"{_UNWORTHY} {schedulers_word(pod)}", describe(pod))
-    ordered = [replace(source, room=0) for source in scene.sources]
-    if coming := plan_scale_up(pods, hosts, ordered, scene.now).awaited.get(work.key):
+    ordered = [replace(source, headroom=0) for source in scene.sources]
+    if coming := plan_scale_up(pods, hosts, ordered, scene.now).upcoming.get(work.key):
         return _arriving(coming[0], scene)
-    pool = purchase.awaited[work.key][0]
+    pool = purchase.upcoming[work.key][0]
     if not scene.controller_ready:
         return fixes.no_controller(f"A node of pool {pool} could be bought for it")
     fix = "Wait a few seconds. If nothing is ordered, the pod's Events say why."
@@ -107,7 +107,9 @@ def _no_pool(
         return replace(here, cause=f"{here.cause} {cause}")
     if nowhere:
         # A pool whose offer is not known may well be the one that has it.
-        unknown = next((s.closed for s in scene.sources if s.closed and not s.prospect.offer), None)
+        unknown = next(
+            (s.blocked for s in scene.sources if s.blocked and not s.template.devices), None
+        )
         if unknown:
             return _held_back(unknown, here)
         return replace(nowhere, cause=f"{here.cause} {cause}")
@@ -116,7 +118,7 @@ def _no_pool(
 
 def _pool_fix(work: PodInfo, sources: Sequence[NodeGroupOption]) -> str:
     for source in sources:
-        host = source.prospect.host
+        host = source.template.node
         if (obstacle := check(work, host)) and obstacle.reason != Reason.NOT_OFFERED:
             if obstacle.reason == Reason.NO_ROOM:
                 return "A pod's GPUs all come from one node: ask for fewer, or add a larger pool."

@@ -15,7 +15,7 @@ from gpuyard.install import inventory
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy, GpuPool, Node
-from gpuyard.model.pool import Path, built_in, changes, told
+from gpuyard.model.pool import Path, changes, format_settings, immutable_paths
 from gpuyard.operate.pools import objects, settings
 from gpuyard.operate.pools.members import members, refuse_taken
 from gpuyard.planner.scaleup import TemplateNode, template_node
@@ -27,11 +27,11 @@ from gpuyard.snapshot.pools import DaemonSet, daemons_of
 class Creation(Struct, frozen=True, kw_only=True):
     """`steps` are the blueprint's, and then the one that writes the GpuPool.
 
-    `prospect` is None if a new node would refuse its policy, and a warning then says why.
+    `template` is None if a new node would refuse its policy, and a warning then says why.
     """
 
     blueprint: CreatePlan
-    prospect: TemplateNode | None
+    template: TemplateNode | None
     warnings: tuple[str, ...]
     steps: tuple[Step, ...]
 
@@ -53,18 +53,18 @@ async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
     if old:
         # What the provider only fills in, or makes of the same flags as before, is no change.
         asked = changes(old.spec, spec).keys() & changes(old.spec, blueprint.spec)
-        if built_in(asked) and await open_node_groups(name, old.spec, client).groups():
-            _refuse_changes(old, spec, built_in(asked))
+        if immutable_paths(asked) and await open_node_groups(name, old.spec, client).groups():
+            _refuse_changes(old, spec, immutable_paths(asked))
 
     warnings = [each async for each in _homeless(client, name, blueprint, others)]
     try:
-        future = await _prospect(client, name, blueprint)
+        future = await _template(client, name, blueprint)
     except GpuyardError as error:
         future = None
         warnings.append(f"What a node will offer is not known. {error}")
     return Creation(
         blueprint=blueprint,
-        prospect=future,
+        template=future,
         warnings=tuple(warnings),
         steps=(*blueprint.steps, *_writing(client, name, blueprint.spec, old)),
     )
@@ -90,7 +90,7 @@ def _writing(client: Client, name: str, spec: PoolSpec, old: GpuPool | None) -> 
     if not old:
         yield Step(f"Create the GpuPool {name}", create)
     elif changed:
-        yield Step(f"Change the GpuPool {name}: {told(spec, changed)}", update)
+        yield Step(f"Change the GpuPool {name}: {format_settings(spec, changed)}", update)
     elif old.deleting:
         yield Step(f"Put the GpuPool {name} back in service", update)
 
@@ -98,8 +98,8 @@ def _writing(client: Client, name: str, spec: PoolSpec, old: GpuPool | None) -> 
 def _refuse_changes(old: GpuPool, spec: PoolSpec, paths: Sequence[Path]) -> None:
     if paths:
         raise GpuyardError(
-            f"Pool {old.metadata.name} has {told(old.spec, paths)}, and its groups "
-            f"cannot be changed to {told(spec, paths)}.",
+            f"Pool {old.metadata.name} has {format_settings(old.spec, paths)}, and its groups "
+            f"cannot be changed to {format_settings(spec, paths)}.",
             "Nothing was changed. Make another pool, and delete this one once it is empty.",
         )
 
@@ -114,7 +114,7 @@ def _refuse_owned(spec: PoolSpec, groups: Sequence[NodeGroup]) -> None:
             )
 
 
-async def _prospect(client: Client, name: str, blueprint: CreatePlan) -> TemplateNode:
+async def _template(client: Client, name: str, blueprint: CreatePlan) -> TemplateNode:
     policies = [each.read() for each in await client.list(kinds.GPU_POLICY, GpuPolicy)]
     daemons = daemons_of(await client.list(kinds.DAEMON_SET, DaemonSet))
     group = blueprint.groups[0]

@@ -19,7 +19,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, Node, Taint
 from gpuyard.kube.taints import SETTLE_SECONDS, taint_patch
-from gpuyard.model.pool import changes, told
+from gpuyard.model.pool import changes, format_settings
 from gpuyard.operate.pools import objects
 from gpuyard.operate.pools.members import members, refuse_taken
 from gpuyard.runtime.text import join_truncated
@@ -87,8 +87,8 @@ def _refuse_other_cloud(pool: GpuPool, spec: PoolSpec) -> None:
     changed = changes(pool.spec, spec).items()
     if paths := [p for p, v in changed if p[0] in ("provider", spec.provider) and type(v) is str]:
         raise GpuyardError(
-            f"Pool {pool.metadata.name} has {told(pool.spec, paths[:1])}, not "
-            f"{told(spec, paths[:1])}.",
+            f"Pool {pool.metadata.name} has {format_settings(pool.spec, paths[:1])}, not "
+            f"{format_settings(spec, paths[:1])}.",
             "Nothing was changed. Check the context, or give only the pool's name.",
         )
 

@@ -7,16 +7,16 @@ import msgspec
 
 from gpuyard.api.pool import PoolSpec
 from gpuyard.errors import UsageError
-from gpuyard.model.pool import Path, mistakes, name_mistake
+from gpuyard.model.pool import Path, name_error, spec_errors
 
 
 def check_name(name: str) -> None:
-    if mistake := name_mistake(name):
+    if mistake := name_error(name):
         raise UsageError(f"{name!r} cannot be the name of a pool: {mistake}")
 
 
 def check(spec: PoolSpec) -> None:
-    if found := [str(each) for each in mistakes(spec)]:
+    if found := [str(each) for each in spec_errors(spec)]:
         raise UsageError("\n".join(found))
 
 

@@ -31,31 +31,31 @@ class NodeGroupOption(Struct, frozen=True, kw_only=True):
     """One group of a pool, and how many of its nodes are `arriving`.
 
     `room` is how many more the pool may have, over all its groups. A `closed` group sells none.
-    A pod is not planned onto it if the name of the prospect's host is among its `refused`.
+    A pod is not planned onto it if the name of the template's host is among its `refused`.
     """
 
     pool: str
-    prospect: TemplateNode
+    template: TemplateNode
     group: str = ""
     priority: int = 0
-    room: int = 0
+    headroom: int = 0
     arriving: int = 0
-    closed: NoScaleUpReason | None = None
+    blocked: NoScaleUpReason | None = None
 
 
 class ScaleUpPlan(Struct, frozen=True):
     """Each pod that may buy is in one of `expected`, `awaited` and `unhelped`.
 
     `orders` has the nodes to add by (pool, group). `expected` gives a pod's node among those that
-    exist, and `awaited` the (pool, group) whose new node it will get. `passed_over` says of such
+    exist, and `awaited` the (pool, group) whose new node it will get. `skipped` says of such
     a pod why the first group that would have done for it is closed, if it is.
     """
 
     orders: dict[tuple[str, str], int]
     expected: dict[str, str]
-    awaited: dict[str, tuple[str, str]]
-    unhelped: dict[str, NoScaleUpReason]
-    passed_over: dict[str, NoScaleUpReason]
+    upcoming: dict[str, tuple[str, str]]
+    unschedulable: dict[str, NoScaleUpReason]
+    skipped: dict[str, NoScaleUpReason]
 
 
 def plan_scale_up(
@@ -63,56 +63,56 @@ def plan_scale_up(
     hosts: Sequence[NodeInfo],
     sources: Sequence[NodeGroupOption],
     now: float,
-    may_buy: Container[str] | None = None,
+    eligible: Container[str] | None = None,
 ) -> ScaleUpPlan:
-    """`may_buy` has the keys of the pods that are worth a node. The others only take up room.
+    """`eligible` has the keys of the pods that are worth a node. The others only take up room.
 
     Of the pools of the highest priority that help, each node comes from the one that leaves the
     least of its GPUs unused, then from the one that serves most, then from the smallest.
     """
     pods = list(pods)
     there = plan(pods, hosts, now)
-    wanting = (pod for pod in pods if may_buy is None or pod.key in may_buy)
+    wanting = (pod for pod in pods if eligible is None or pod.key in eligible)
     queue = _Queue(
         pod for pod in wanting if pod.key in there.unschedulable and not pod.scheduling_gates
     )
     purchase = ScaleUpPlan(Counter(), there.expected, {}, {}, {})
-    ranked = sorted(sources, key=lambda each: (-each.priority, _size(each.prospect), each.pool))
-    passed_over = {
-        key: first.closed
+    ranked = sorted(sources, key=lambda each: (-each.priority, _size(each.template), each.pool))
+    skipped = {
+        key: first.blocked
         for alike in queue.kinds
-        if (first := _first_that_fits(next(iter(alike.values())), ranked)) and first.closed
+        if (first := _first_that_fits(next(iter(alike.values())), ranked)) and first.blocked
         for key in alike
     }
     # Nodes on their way are filled just as they were when chosen, so that none is bought twice.
     for ordering in (False, True):
-        left = {_stock(s, ordering): s.room if ordering else s.arriving for s in ranked}
+        left = {_stock(s, ordering): s.headroom if ordering else s.arriving for s in ranked}
         for _, same in groupby(ranked, key=lambda each: each.priority):
-            tier = [source for source in same if not (ordering and source.closed)]
+            tier = [source for source in same if not (ordering and source.blocked)]
             while best := queue.best(s for s in tier if left[_stock(s, ordering)] > 0):
                 source, served = best
                 left[_stock(source, ordering)] -= 1
                 queue.remove(served)
-                purchase.awaited.update(dict.fromkeys(served, (source.pool, source.group)))
+                purchase.upcoming.update(dict.fromkeys(served, (source.pool, source.group)))
                 if ordering:
                     purchase.orders[source.pool, source.group] += 1
     for alike in queue.kinds:
         hindrance = _hindrance(next(iter(alike.values())), ranked)
-        purchase.unhelped.update(dict.fromkeys(alike, hindrance))
-    purchase.passed_over.update({k: v for k, v in passed_over.items() if k in purchase.awaited})
+        purchase.unschedulable.update(dict.fromkeys(alike, hindrance))
+    purchase.skipped.update({k: v for k, v in skipped.items() if k in purchase.upcoming})
     return purchase
 
 
 def _first_that_fits(pod: PodInfo, sources: Iterable[NodeGroupOption]) -> NodeGroupOption | None:
-    return next((each for each in sources if not check(pod, each.prospect.host)), None)
+    return next((each for each in sources if not check(pod, each.template.node)), None)
 
 
 def _stock(source: NodeGroupOption, ordering: bool) -> tuple[str, str]:
     return source.pool, "" if ordering else source.group
 
 
-def _size(prospect: TemplateNode) -> tuple[int, int, int]:
-    return prospect.gpus, prospect.gpu_memory_mib, prospect.host.free.get(CPU, 0)
+def _size(template: TemplateNode) -> tuple[int, int, int]:
+    return template.gpus, template.gpu_memory_mib, template.node.free.get(CPU, 0)
 
 
 def _sevenths(pod: PodInfo) -> int:
@@ -139,11 +139,11 @@ class _Queue:
         self, sources: Iterable[NodeGroupOption]
     ) -> tuple[NodeGroupOption, dict[str, int]] | None:
         """The first of the best, and the pods that one node of it serves."""
-        offers = [(each, served) for each in sources if (served := self._fill(each.prospect))]
+        offers = [(each, served) for each in sources if (served := self._fill(each.template))]
 
         def worth(offer: tuple[NodeGroupOption, dict[str, int]]) -> tuple[float, int]:
             total = sum(offer[1].values())
-            return total / offer[0].prospect.gpus, total
+            return total / offer[0].template.gpus, total
 
         return max(offers, key=worth, default=None)
 
@@ -153,10 +153,10 @@ class _Queue:
                 alike.pop(key, None)
         self.kinds = [alike for alike in self.kinds if alike]
 
-    def _fill(self, prospect: TemplateNode) -> dict[str, int]:
-        host = prospect.host
+    def _fill(self, template: TemplateNode) -> dict[str, int]:
+        host = template.node
         most = max(
-            host.free.get(PODS, 0) if host.on_demand_gpus else sum(prospect.offer.values()), 0
+            host.free.get(PODS, 0) if host.on_demand_gpus else sum(template.devices.values()), 0
         )
         pods = [pod for alike in self.kinds for pod in islice(alike.values(), most)]
         # At that time no pod is overdue, and none has a card set aside for it.
@@ -169,9 +169,9 @@ def _hindrance(pod: PodInfo, sources: Sequence[NodeGroupOption]) -> NoScaleUpRea
     found: dict[NoScaleUpReason, None] = {}
     faults: dict[str, str] = {}
     for source in sources:
-        host, pool = source.prospect.host, source.pool
-        if source.closed and not source.prospect.offer:
-            faults.setdefault(pool, source.closed.message)
+        host, pool = source.template.node, source.pool
+        if source.blocked and not source.template.devices:
+            faults.setdefault(pool, source.blocked.message)
         elif host.name in pod.rejected_nodes and not check(
             replace(pod, rejected_nodes=frozenset()), host
         ):
@@ -182,7 +182,7 @@ def _hindrance(pod: PodInfo, sources: Sequence[NodeGroupOption]) -> NoScaleUpRea
             faults.setdefault(pool, said)
         else:
             full = f"Pool {pool} is at its max. Raise it with `gpuyard pool scale {pool} --max N`."
-            found[source.closed or NoScaleUpReason(POOL_FULL, full)] = None
+            found[source.blocked or NoScaleUpReason(POOL_FULL, full)] = None
     if found:
         return NoScaleUpReason(
             next(iter(found)).reason, " ".join(h.message for h in islice(found, 3))

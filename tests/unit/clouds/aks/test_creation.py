@@ -10,8 +10,8 @@ from gpuyard.api.providers.aks import Aks
 from gpuyard.clouds.aks import settings, sizes
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
-from gpuyard.model.future import hardware
 from gpuyard.model.pods import Taint
+from gpuyard.planner.scaleup.templates import hardware_of_shape
 from tests.clouds.aks import PLACE, catalog
 
 pool_names = st.from_regex(r"[a-z0-9][a-z0-9.-]{0,40}", fullmatch=True)
@@ -102,7 +102,7 @@ async def test_every_setting_reaches_the_agent_pool_and_the_plan_foretells_it(ri
     assert group.labels["topology.kubernetes.io/zone"] == "eastus-2"
     assert plan.shape == await pool.shape()
     assert plan.shape.allocatable["pods"] == 30
-    assert hardware(plan.shape).cards[0].gpu.mig_capable
+    assert hardware_of_shape(plan.shape).cards[0].gpu.mig_capable
     assert not (await pool.plan_create()).steps
 
 
