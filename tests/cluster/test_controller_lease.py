@@ -51,7 +51,7 @@ async def race(control_plane, lease):
     a = Candidate(control_plane, lease, "a", history)
     await until(lambda: history)
     b = Candidate(control_plane, lease, "b", history)
-    await until(lambda: not b.election.trouble)
+    await until(lambda: not b.election.last_error)
     yield history, a, b
     for each in (a, b):
         each.reachable.set()
@@ -64,7 +64,7 @@ async def test_a_leader_that_is_cut_off_stops_before_another_starts_and_can_lead
     a.reachable.clear()
     await until(lambda: "+b" in history)
     assert history == ["+a", "-a", "+b"]
-    assert "did not answer in time" in a.election.trouble
+    assert "did not answer in time" in a.election.last_error
     a.reachable.set()
     b.task.cancel()
     await until(lambda: len(history) == 5)

@@ -1,4 +1,4 @@
-"""The controller's process, as its Deployment starts it."""
+"""The controller's process: logging, probes, leader election and shutdown."""
 
 import argparse
 import asyncio
@@ -8,6 +8,7 @@ import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NoReturn
 
 from prometheus_client import Gauge, generate_latest
 
@@ -19,7 +20,7 @@ from gpuyard.errors import GpuyardError
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Connection
 from gpuyard.kube.lease import LeaderElector
-from gpuyard.runtime import health_server
+from gpuyard.runtime import health_server, workqueue
 
 log = logging.getLogger("gpuyard.controller")
 
@@ -29,17 +30,48 @@ _LEADING = Gauge("gpuyard_controller_leading", "1 in the replica that holds the 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python3 -m gpuyard.controller", description=__doc__)
     parser.add_argument("--kubeconfig", type=Path, help="run outside a pod, and open no port")
-    path = parser.parse_args().kubeconfig
+    parser.add_argument(
+        "--log-level",
+        choices=("debug", "info", "warning", "error"),
+        default="info",
+        help="the least severe messages to log (default: info)",
+    )
+    arguments = parser.parse_args()
     for name in ("POD_NAME", "GPUYARD_IMAGE"):
         if not os.environ.get(name):
             parser.error(f"{name} is not set. This runs in the pod that `gpuyard install` makes.")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    _configure_logging(arguments.log_level)
     log.info("gpuyard controller %s", __version__)
-    secrets = [it for it in os.environ.get("GPUYARD_IMAGE_PULL_SECRETS", "").split(",") if it]
+    secrets = list(filter(None, os.environ.get("GPUYARD_IMAGE_PULL_SECRETS", "").split(",")))
+    pod_name, image = os.environ["POD_NAME"], os.environ["GPUYARD_IMAGE"]
+    # Not `asyncio.run`, which would wait for worker threads after the Lease has been released.
+    loop = asyncio.new_event_loop()
     try:
-        asyncio.run(_serve(path, os.environ["POD_NAME"], os.environ["GPUYARD_IMAGE"], secrets))
+        loop.run_until_complete(_serve(arguments.kubeconfig, pod_name, image, secrets))
     except (GpuyardError, OSError) as error:
         sys.exit(f"The controller cannot start: {error}")
+    except Exception:
+        log.exception("The controller failed")
+        _exit_now(1)
+    log.info("Stopped")
+    _exit_now(0)
+
+
+def _configure_logging(level_name: str) -> None:
+    level = logging.getLevelNamesMapping()[level_name.upper()]
+    # Libraries never log at DEBUG, where the cloud SDKs print requests with their credentials.
+    logging.basicConfig(
+        level=max(level, logging.INFO), format="%(asctime)s %(levelname)s %(message)s"
+    )
+    logging.getLogger("gpuyard").setLevel(level)
+
+
+def _exit_now(status: int) -> NoReturn:
+    """Ends the process without waiting for its threads.
+
+    A thread cannot be cancelled, and a cloud call in one could undo the work of the next leader.
+    """
+    os._exit(status)
 
 
 def _connect(path: Path | None) -> Connection:
@@ -56,20 +88,18 @@ async def _serve(path: Path | None, pod_name: str, image: str, pull_secrets: lis
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with Client(_connect(path), manager=names.CONTROLLER) as client:
 
-        async def serve_term() -> None:
-            # New caches each time: nothing is decided on a view from before another's term.
+        async def lead() -> None:
+            # The informers start only now, so no decision rests on a cache from before this term.
             with _LEADING.track_inprogress():
                 await run_controllers(Informers(client, image, pull_secrets))
 
-        election = LeaderElector(client, names.NAMESPACE, names.CONTROLLER, pod_name)
-        # A task that fails ends the process, so to answer at all is to be alive.
-        answers = {"/healthz": lambda: "", "/readyz": lambda: election.trouble}
-        serving = health_server.serving(names.CONTROLLER_PORT, answers, lambda _: generate_latest())
+        elector = LeaderElector(client, names.NAMESPACE, names.CONTROLLER, pod_name)
+        probes = {"/healthz": workqueue.stuck_reconciles, "/readyz": lambda: elector.last_error}
+        serving = health_server.serving(names.CONTROLLER_PORT, probes, lambda _: generate_latest())
         async with nullcontext() if path else serving, asyncio.TaskGroup() as tasks:
-            running = tasks.create_task(election.run(serve_term))
+            running = tasks.create_task(elector.run(lead, on_lost=lambda: _exit_now(1)))
             await stop.wait()
             running.cancel()
-    log.info("Stopped")
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ class Informer(Generic[T]):
     def stale(self) -> bool:
         """Whether the cache is known to be behind: not yet listed, or its last request failed.
 
-        A connection that dies silently counts only once its watch times out, within 330 s.
+        A dead connection is noticed within 30 s, and a server that hangs within 330 s.
         """
         return self._stale
 

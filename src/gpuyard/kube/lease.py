@@ -1,101 +1,137 @@
-"""Leader election on a Lease. It never compares two machines' clocks."""
+"""Leader election on a Lease, which never compares the clocks of two machines."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import Conflict, KubeError, NotFound
+from gpuyard.kube.errors import Conflict, KubeError
 from gpuyard.kube.objects import Lease
+from gpuyard.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
 
 class LeaderElector:
-    """`identity` must be no other living process's. A restart under the same one leads at once.
+    """Competes for a Lease of `seconds`, and runs the leader's work while holding it.
 
-    A leader renews five times in `seconds`. When it cannot, it stops after two thirds of them,
-    and a standby waits for all of them. `trouble` says why the last try got no answer.
+    The leader renews five times in `seconds`. If it cannot, its term ends after two thirds of
+    `seconds`, while a standby waits for all of them. `identity` must be unique among running
+    processes; a process that restarts under the same identity leads at once. `last_error` says why
+    the last attempt to reach the Lease failed, and is empty if it succeeded.
     """
 
     def __init__(
-        self, client: Client, namespace: str, name: str, identity: str, *, seconds: int = 15
+        self,
+        client: Client,
+        namespace: str,
+        name: str,
+        identity: str,
+        *,
+        seconds: int = 15,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        self.trouble = f"The Lease {name} has not been read yet."
+        self.last_error = f"The Lease {name} has not been read yet."
         self._client = client
         self._namespace = namespace
         self._name = name
         self._identity = identity
         self._seconds = seconds
-        self._seen = Lease()
-        self._seen_at = 0.0
+        self._clock = clock
+        self._observed = Lease()
+        self._observed_at = 0.0
 
-    async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Runs `lead` during each term. When cancelled, it ends `lead`, then frees the Lease."""
+    async def run(
+        self,
+        lead: Callable[[], Coroutine[Any, Any, None]],
+        on_lost: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Waits for the Lease, runs `lead` for one term, and returns when the Lease is lost.
+
+        `on_lost` is called at the moment of the loss, before `lead` is cancelled. Cancelling stops
+        no thread, so a process that writes from threads must exit there. When `run` is cancelled,
+        it cancels `lead`, waits for it to end, and only then releases the Lease.
+        """
         try:
-            while True:
-                if until := await self._claim():
-                    log.info("Leading as %s", self._identity)
-                    await self._serve_term(lead, until)
-                    log.warning("Lost the Lease %s. Standing by.", self._name)
+            while not (term_end := await self._try_to_acquire()):
                 await asyncio.sleep(self._seconds / 15)
+            log.info("Leading as %s", self._identity)
+            await self._serve_term(lead, on_lost, term_end)
         finally:
             await self._release()
 
     async def _serve_term(
-        self, lead: Callable[[], Coroutine[Any, Any, None]], until: float
+        self,
+        lead: Callable[[], Coroutine[Any, Any, None]],
+        on_lost: Callable[[], None],
+        term_end: float,
     ) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(until) as term, asyncio.TaskGroup() as tasks:
-                work = tasks.create_task(lead())
-                while self._is_ours():
-                    await asyncio.sleep(self._seconds / (15 if self.trouble else 5))
-                    if renewed := await self._claim():
-                        term.reschedule(renewed)
-                work.cancel()
+        def lose() -> None:
+            expiry.cancel()
+            log.error("Lost the Lease %s. %s", self._name, self.last_error)
+            on_lost()
+            work.cancel()
+            renewal.cancel()
 
-    def _is_ours(self) -> bool:
-        return self._seen.spec.holder_identity == self._identity
+        async def renew() -> None:
+            nonlocal expiry
+            while self._is_leader():
+                await asyncio.sleep(self._seconds / (15 if self.last_error else 5))
+                if renewed_until := await self._try_to_acquire():
+                    expiry.cancel()
+                    expiry = loop.call_at(renewed_until, lose)
+            lose()
 
-    async def _claim(self) -> float | None:
-        """Takes or renews the Lease if it may, and returns until when it is safe to lead."""
-        # Counted from before the write, while a standby counts from after it.
-        started = _now()
-        held, trouble = False, ""
+        # A timer, not a timeout: it must also fire while `lead` is slow to end after a cancel.
+        loop = asyncio.get_running_loop()
+        expiry = loop.call_at(term_end, lose)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                work, renewal = tasks.create_task(lead()), tasks.create_task(renew())
+        finally:
+            expiry.cancel()
+
+    def _is_leader(self) -> bool:
+        return self._observed.spec.holder_identity == self._identity
+
+    async def _try_to_acquire(self) -> float | None:
+        """Takes or renews the Lease if allowed, and returns until when it is safe to lead."""
+        # The leader counts from before its write, while a standby counts from after that write.
+        started = self._clock.monotonic()
+        held, error = False, ""
         try:
             async with asyncio.timeout(self._seconds / 3):
-                held = await self._take()
+                held = await self._acquire()
         except Conflict:
             pass
-        except KubeError as error:
-            trouble = error.message
+        except KubeError as failure:
+            error = failure.message
         except TimeoutError:
-            trouble = f"Cannot reach the Lease {self._name}: the API server did not answer in time."
-        if trouble and trouble != self.trouble:
-            log.warning("%s Trying again.", trouble)
-        self.trouble = trouble
+            error = f"Cannot reach the Lease {self._name}: the API server did not answer in time."
+        if error and error != self.last_error:
+            log.warning("%s Trying again.", error)
+        self.last_error = error
         return started + self._seconds * 2 / 3 if held else None
 
-    async def _take(self) -> bool:
-        # The holder of a deleted Lease does not know yet, so what we saw last still counts.
-        exists = await self._look()
-        old = self._seen.spec
-        expired = _now() > self._seen_at + old.lease_duration_seconds
-        if old.holder_identity and not (self._is_ours() or expired):
+    async def _acquire(self) -> bool:
+        # The holder of a deleted Lease does not know yet, so the last observed state still counts.
+        exists = await self._observe()
+        old = self._observed.spec
+        expired = self._clock.monotonic() > self._observed_at + old.lease_duration_seconds
+        if old.holder_identity and not (self._is_leader() or expired):
             return False
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        now = self._clock.now().strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {
             "holderIdentity": self._identity,
             "leaseDurationSeconds": self._seconds,
             "renewTime": now,
         }
-        if not self._is_ours():
+        if not self._is_leader():
             spec |= {"acquireTime": now, "leaseTransitions": old.lease_transitions + exists}
         if exists:
             await self._write(spec)
@@ -103,36 +139,32 @@ class LeaderElector:
             head = {"apiVersion": kinds.LEASE.api_version, "kind": kinds.LEASE.kind}
             metadata = {"name": self._name, "namespace": self._namespace}
             await self._client.create({**head, "metadata": metadata, "spec": spec})
-        self._seen = msgspec.convert({"spec": spec}, Lease)
+        self._observed = msgspec.convert({"spec": spec}, Lease)
         return True
 
-    async def _look(self) -> bool:
-        try:
-            lease = await self._client.get(
-                kinds.LEASE, self._name, Lease, namespace=self._namespace
-            )
-        except NotFound:
+    async def _observe(self) -> bool:
+        """Reads the Lease, notes when it last changed, and returns whether it exists."""
+        lease = await self._client.get_or_none(
+            kinds.LEASE, self._name, Lease, namespace=self._namespace
+        )
+        if lease is None:
             return False
-        if lease.spec != self._seen.spec:
-            self._seen_at = _now()
-        self._seen = lease
+        if lease.spec != self._observed.spec:
+            self._observed_at = self._clock.monotonic()
+        self._observed = lease
         return True
 
     async def _write(self, spec: dict[str, Any]) -> None:
-        """Raises Conflict if another has written since we looked."""
+        """Patches the Lease. Raises Conflict if it has changed since it was last read."""
         patch = {
-            "metadata": {"resourceVersion": self._seen.metadata.resource_version},
+            "metadata": {"resourceVersion": self._observed.metadata.resource_version},
             "spec": spec,
         }
         await self._client.patch(kinds.LEASE, self._name, patch, namespace=self._namespace)
 
     async def _release(self) -> None:
-        # If this fails, the Lease runs out.
+        # If this fails, the Lease expires by itself.
         with suppress(KubeError, TimeoutError):
             async with asyncio.timeout(self._seconds / 5):
-                if await self._look() and self._is_ours():
+                if await self._observe() and self._is_leader():
                     await self._write({"holderIdentity": None})
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()
