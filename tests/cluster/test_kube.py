@@ -7,10 +7,11 @@ import pytest
 
 from gpuyard.api import crd, names
 from gpuyard.api.meta import Model
-from gpuyard.kube import events, kinds
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
+from gpuyard.kube.events import Recorder
 from gpuyard.kube.informer import Informer
-from gpuyard.kube.objects import Reference
+from gpuyard.kube.objects import Meta
 from tests.memory.contract import ClientContract
 from tests.memory.tasks import running
 from tests.unit.kube.scripted import until
@@ -36,9 +37,11 @@ class TestRealServer(ClientContract):
         return lambda manager: Client(control_plane.connection(), manager)
 
     async def test_an_event_shows_in_describe_node(self, client, control_plane, node):
-        await events.record(client, node, "First", "With a UID.", warning=True, source="test")
-        bare = Reference("v1", "Node", node.name)
-        await events.record(client, bare, "Second", "é" * 5000, warning=False, source="test")
+        record = Recorder(client, "test").record
+        await record(
+            kinds.NODE, Meta(node.name, uid=node.uid), "First", "With a UID.", warning=True
+        )
+        await record(kinds.NODE, Meta(node.name), "Second", "é" * 5000)
         shown = control_plane.kubectl("describe", "node", node.name).stdout
         rows = {tuple(line.split()[:2]): line for line in shown.splitlines()}
         assert rows["Warning", "First"].endswith("With a UID.")

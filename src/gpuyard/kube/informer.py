@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# The server ends every watch after some minutes. Opening the next may take this long.
+_RECONNECT_SECONDS = 5
+
 
 class Informer(Generic[T]):
     """A cache of objects decoded `into` a type, by key: `name`, or `namespace/name`.
@@ -54,7 +57,7 @@ class Informer(Generic[T]):
         self._intern = Interner()
         self._version = ""  # Where the watch resumes. Empty when a list must come first.
         self._last_contact = -math.inf
-        self._stale = True
+        self._watching = False
         self._logged_error = ""
         self._refusals = 0
 
@@ -74,11 +77,11 @@ class Informer(Generic[T]):
 
     @property
     def stale(self) -> bool:
-        """Whether the cache is known to be behind: not yet listed, or its last request failed.
+        """Whether the cache may be behind: no watch is open, and `age` is over 5 s.
 
         A dead connection is noticed within 30 s, and a server that hangs within 330 s.
         """
-        return self._stale
+        return not self._watching and self.age > _RECONNECT_SECONDS
 
     async def run(self) -> None:
         """Runs until cancelled. API errors, a missing CRD included, are logged and retried."""
@@ -88,12 +91,14 @@ class Informer(Generic[T]):
                 if not self._version:
                     await self._list()
                 await self._client.watch(
-                    self._selection, self._version, self._handle_event, self._note_contact
+                    self._selection, self._version, self._handle_event, self._watch_opened
                 )
             except KubeError as error:
                 self._handle_error(error)
             else:
                 self._logged_error, self._refusals = "", 0
+                self._note_contact()
+            self._watching = False
             # A try each second costs an unreachable server nothing, and a server that is starting
             # refuses for only a few seconds. A server that goes on refusing is asked less often.
             interval = min(max(self._refusals / 10, 1), 10) * random.uniform(0.5, 1)
@@ -101,10 +106,13 @@ class Informer(Generic[T]):
             await asyncio.sleep(max(started + interval - SYSTEM_CLOCK.monotonic(), jitter))
 
     def _note_contact(self) -> None:
-        self._last_contact, self._stale = SYSTEM_CLOCK.monotonic(), False
+        self._last_contact = SYSTEM_CLOCK.monotonic()
+
+    def _watch_opened(self) -> None:
+        self._watching = True
+        self._note_contact()
 
     def _handle_error(self, error: KubeError) -> None:
-        self._stale = True
         if not isinstance(error, Unreachable):
             self._refusals += 1
         if not isinstance(error, Unreachable | TooManyRequests):

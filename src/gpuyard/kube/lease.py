@@ -1,6 +1,7 @@
 """Leader election on a Lease, which never compares the clocks of two machines."""
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -13,6 +14,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Conflict, KubeError
 from gpuyard.kube.objects import Lease
 from gpuyard.runtime.clock import SYSTEM_CLOCK, Clock
+from gpuyard.runtime.leadership import lease_seconds_left
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class LeaderElector:
         self._clock = clock
         self._observed = Lease()
         self._observed_at = 0.0
+        self._held_until = 0.0  # When a standby could take over, at the earliest.
 
     async def run(
         self,
@@ -58,21 +61,20 @@ class LeaderElector:
         it cancels `lead`, waits for it to end, and only then releases the Lease.
         """
         try:
-            while not (term_end := await self._try_to_acquire()):
+            while not await self._try_to_acquire():
                 await asyncio.sleep(self._seconds / 15)
             log.info("Leading as %s", self._identity)
-            await self._serve_term(lead, on_lost, term_end)
+            await self._serve_term(lead, on_lost)
         finally:
+            self._held_until = 0
             await self._release()
 
     async def _serve_term(
-        self,
-        lead: Callable[[], Coroutine[Any, Any, None]],
-        on_lost: Callable[[], None],
-        term_end: float,
+        self, lead: Callable[[], Coroutine[Any, Any, None]], on_lost: Callable[[], None]
     ) -> None:
         def lose() -> None:
             expiry.cancel()
+            self._held_until = 0
             log.error("Lost the Lease %s. %s", self._name, self.last_error)
             on_lost()
             work.cancel()
@@ -82,25 +84,33 @@ class LeaderElector:
             nonlocal expiry
             while self._is_leader():
                 await asyncio.sleep(self._seconds / (15 if self.last_error else 5))
-                if renewed_until := await self._try_to_acquire():
+                if await self._try_to_acquire():
                     expiry.cancel()
-                    expiry = loop.call_at(renewed_until, lose)
+                    expiry = schedule_expiry()
             lose()
 
-        # A timer, not a timeout: it must also fire while `lead` is slow to end after a cancel.
-        loop = asyncio.get_running_loop()
-        expiry = loop.call_at(term_end, lose)
+        def schedule_expiry() -> asyncio.TimerHandle:
+            # A timer, not a timeout: it must also fire while `lead` is slow to end after a cancel.
+            return asyncio.get_running_loop().call_at(self._held_until - self._seconds / 3, lose)
+
+        context = contextvars.copy_context()
+        context.run(lease_seconds_left.set, self._seconds_left)
+        expiry = schedule_expiry()
         try:
             async with asyncio.TaskGroup() as tasks:
-                work, renewal = tasks.create_task(lead()), tasks.create_task(renew())
+                work = tasks.create_task(lead(), context=context)
+                renewal = tasks.create_task(renew())
         finally:
             expiry.cancel()
+
+    def _seconds_left(self) -> float:
+        return max(self._held_until - self._clock.monotonic(), 0)
 
     def _is_leader(self) -> bool:
         return self._observed.spec.holder_identity == self._identity
 
-    async def _try_to_acquire(self) -> float | None:
-        """Takes or renews the Lease if allowed, and returns until when it is safe to lead."""
+    async def _try_to_acquire(self) -> bool:
+        """Takes or renews the Lease if allowed, and returns whether that succeeded."""
         # The leader counts from before its write, while a standby counts from after that write.
         started = self._clock.monotonic()
         held, error = False, ""
@@ -116,7 +126,9 @@ class LeaderElector:
         if error and error != self.last_error:
             log.warning("%s Trying again.", error)
         self.last_error = error
-        return started + self._seconds * 2 / 3 if held else None
+        if held:
+            self._held_until = started + self._seconds
+        return held
 
     async def _acquire(self) -> bool:
         # The holder of a deleted Lease does not know yet, so the last observed state still counts.

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.errors import UsageError
-from gpuyard.kube import errors, events, kinds, transport
+from gpuyard.kube import errors, kinds, transport
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Connection
-from gpuyard.kube.objects import Node, Reference
+from gpuyard.kube.objects import Node
 from tests.unit.kube.scripted import node, page, status, stream
 
 
@@ -100,13 +100,6 @@ async def test_a_name_stays_one_part_of_the_path(server, client):
     assert server.requests[0].raw_path == "/api/v1/nodes/a%3Fb%23c%252Fd"
 
 
-async def test_an_event_that_cannot_be_recorded_goes_to_the_log(server, client, caplog):
-    server.answer(status(403))
-    involved = Reference(api_version="v1", kind="Node", name="a")
-    await events.record(client, involved, "GpuLost", "It fell off.", warning=True, source="test")
-    assert "GpuLost: It fell off." in caplog.text
-
-
 async def framed(chunks):
     async def source():
         for chunk in chunks:
@@ -137,7 +130,7 @@ def test_what_the_agent_imports_brings_nothing_heavy():
     code = "import sys, gpuyard.kube.informer, gpuyard.kube.events; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "aiohttp" in loaded
-    assert not loaded & {"kubernetes_asyncio", "yaml", "rich", "click", "aiohttp.web"}
+    assert not loaded & {"yaml", "rich", "click", "aiohttp.web"}
 
 
 @pytest.mark.parametrize(("cached", "version"), [(False, None), (True, "0")])
