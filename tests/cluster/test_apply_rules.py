@@ -26,7 +26,7 @@ def cluster(control_plane):
 @pytest.mark.parametrize(
     ("spec", "said"),
     [
-        ({"nodeSelector": {"nvidia.com/gpu.count": "8"}}, "policies themselves change"),
+        ({"nodeSelector": {"nvidia.com/gpu.count": "8"}}, "select on a different label"),
         ({"nodeSelector": {"nvidia.com/gpu.product": "T4-SHARED"}}, "plain name"),
         ({"sharing": [GPU | {"resource": "gpu"}]}, "name nvidia.com/gpu or a slice"),
         ({"sharing": [GPU | {"rename": "example.com/x"}]}, "up to 40 characters"),
@@ -47,7 +47,7 @@ def test_the_server_refuses_what_nodes_would(cluster, spec, said):
 
 def test_the_server_refuses_slices_on_a_card_without_mig(cluster):
     entry = {"devices": "all", "mig-enabled": False, "mig-devices": {"1g.10gb": 1}}
-    with pytest.raises(Invalid, match="slices need mig-enabled"):
+    with pytest.raises(Invalid, match="needs mig-enabled"):
         cluster.api("apply", manifest({"mig": {"layouts": {"a": [entry]}}}), dry_run=True)
 
 

@@ -77,6 +77,24 @@ def test_every_status_fits_the_schema(status):
     jsonschema.Draft4Validator(version["schema"]["openAPIV3Schema"]).validate(encoded)
 
 
+def undescribed(schema, path):
+    """The paths of the fields for which `kubectl explain` would show no text."""
+    inner = schema.get("items") or schema.get("additionalProperties") or schema
+    if not (schema.get("description") or inner.get("description")):
+        yield path
+    while nested := schema.get("items") or schema.get("additionalProperties"):
+        schema = nested
+    for name, field in schema.get("properties", {}).items():
+        yield from undescribed(field, f"{path}.{name}")
+
+
+@pytest.mark.parametrize("kind", ["GpuNode", "GpuPolicy"])
+def test_every_field_has_a_description(kind):
+    (spec,) = (each["spec"] for each in crd.definitions() if each["spec"]["names"]["kind"] == kind)
+    parts = spec["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    assert [path for part in ("spec", "status") for path in undescribed(parts[part], part)] == []
+
+
 def test_a_printer_column_has_the_type_of_its_field_and_cannot_miss_one():
     def columns(**paths):
         made = crd.definition("A", "as", "", fields={"spec": Part}, columns=paths)

@@ -41,7 +41,9 @@
       schema:
         openAPIV3Schema:
           type: object
-          description: The GPUs of the Node of the same name, and how they are doing.
+          description: 'A GpuNode reports the GPUs of the Node with the same name:
+            their health, their MIG partitions and the pods that use them. gpuyard''s
+            agent on that node creates it.'
           properties:
             apiVersion:
               type: string
@@ -51,75 +53,93 @@
               type: object
             spec:
               type: object
-              description: What the controller and `gpuyard gpu` ask of the node's
-                agent.
+              description: Requests to the node's agent, from the controller, `gpuyard
+                gpu` and administrators.
               properties:
                 releaseDriver:
                   type: boolean
-                  description: The controller is changing the driver.
+                  description: Set by the controller while it replaces the node's
+                    driver. The agent stops advertising the GPUs and stops using the
+                    driver. To do the same yourself, set `maintenance`.
                 maintenance:
                   type: boolean
-                  description: 'For people to set: withdraw every GPU and let go of
-                    the driver.'
+                  description: Set this to make the agent stop advertising the node's
+                    GPUs and stop using the driver, as `nvidia-smi -r` requires. No
+                    pod is evicted.
                 onDemand:
                   type: object
                   additionalProperties:
                     type: object
-                    description: How one card should be cut.
+                    description: The desired MIG mode and MIG devices of one GPU.
                     properties:
                       mig:
                         type: boolean
+                        description: Whether MIG mode should be on.
                       slices:
                         type: object
                         additionalProperties:
                           type: integer
                           format: int64
-                        description: Counts by slice name.
+                        description: How many MIG devices the GPU should have, by
+                          profile name, such as `1g.10gb`.
                     required:
                     - mig
-                  description: By GPU UUID, under the layout on-demand. Others stay
-                    as they are.
+                  description: 'Set by the controller under the MIG layout on-demand:
+                    how to partition each GPU for pending pods, by GPU UUID. A GPU
+                    that is not listed is left as it is.'
                 quarantine:
                   type: object
                   additionalProperties:
                     type: object
-                    description: What a person did to a GPU, on the record.
+                    description: A record of who quarantined or released a GPU with
+                      `gpuyard gpu`, and when.
                     properties:
                       by:
                         type: string
+                        description: The user who ran the command.
                       time:
                         type: string
+                        description: When the command ran, in RFC 3339 format.
                       reason:
                         type: string
+                        description: The reason that the user gave, as free text.
                     required:
                     - by
                     - time
-                  description: By UUID, GPUs that were taken out by hand.
+                  description: The GPUs that `gpuyard gpu quarantine` has taken out
+                    of service, by GPU UUID.
                 released:
                   type: object
                   additionalProperties:
                     type: object
-                    description: What a person did to a GPU, on the record.
+                    description: A record of who quarantined or released a GPU with
+                      `gpuyard gpu`, and when.
                     properties:
                       by:
                         type: string
+                        description: The user who ran the command.
                       time:
                         type: string
+                        description: When the command ran, in RFC 3339 format.
                       reason:
                         type: string
+                        description: The reason that the user gave, as free text.
                     required:
                     - by
                     - time
-                  description: By GPU UUID. Each new time clears the verdicts so far.
+                  description: The last `gpuyard gpu release` of each GPU, by GPU
+                    UUID. Whenever an entry's `time` changes, the agent clears that
+                    GPU's recorded faults.
                 distrustedFaults:
                   type: array
                   items:
                     type: string
-                  description: Deprecated, and has no effect. Stored objects may have
-                    it.
+                  description: Deprecated and ignored. Objects from earlier versions
+                    may still have this field.
             status:
               type: object
-              description: Written by the node's agent.
+              description: The observed state of the node's GPUs, as gpuyard's agent
+                on the node reports it.
               properties:
                 conditions:
                   type: array
@@ -130,23 +150,29 @@
                     properties:
                       type:
                         type: string
+                        description: The aspect that the condition describes, such
+                          as Ready.
                       status:
                         type: string
                         enum:
                         - 'False'
                         - 'True'
                         - Unknown
+                        description: Whether the condition is true.
                       reason:
                         type: string
-                        description: The cause, as one CamelCase word.
+                        description: The cause of the status, as one CamelCase word.
                       message:
                         type: string
-                        description: The cause and the next step, for people.
+                        description: The cause of the status and what to do about
+                          it, for people to read.
                       lastTransitionTime:
                         type: string
+                        description: When the status last changed, in RFC 3339 format.
                       observedGeneration:
                         type: integer
                         format: int64
+                        description: The metadata.generation that the condition describes.
                     required:
                     - type
                     - status
@@ -155,77 +181,88 @@
                   x-kubernetes-list-map-keys:
                   - type
                   maxItems: 32
+                  description: The state of the node's driver, CUDA check and policy.
+                    The condition Ready sums them up.
                 summary:
                   type: string
-                  description: The GPUs by model, such as `8 x NVIDIA H200`.
+                  description: The number of GPUs of each model, such as `8 x NVIDIA
+                    H200`.
                 gpus:
                   type: array
                   items:
                     type: object
-                    description: One NVIDIA card on the PCI bus, whether or not the
-                      driver can use it.
+                    description: One NVIDIA GPU on the node's PCI bus, whether or
+                      not the driver can use it.
                     properties:
                       address:
                         type: string
                         maxLength: 256
-                        description: PCI address.
+                        description: The GPU's PCI address, such as 0000:3b:00.0.
                       state:
                         type: string
                         enum:
                         - Ready
                         - Unusable
                         - Waiting
-                        description: Only Ready GPUs are offered to pods.
+                        description: Only a Ready GPU is allocated to new pods. Waiting
+                          is expected to end without help, as during the CUDA check.
+                          For Unusable, `message` gives the next step.
                       reason:
                         type: string
                         maxLength: 256
-                        description: Why it is in that state, as one CamelCase word.
+                        description: Why the GPU is in its state, as one CamelCase
+                          word.
                       message:
                         type: string
-                        description: The cause and the next step, for people.
+                        description: The cause of the state and what to do about it,
+                          for people to read.
                       index:
                         type: integer
                         format: int64
                         nullable: true
-                        description: The index that nvidia-smi shows.
+                        description: The GPU's index, as nvidia-smi shows it.
                       uuid:
                         type: string
                         maxLength: 256
-                        description: The UUID, which is also its device ID in kubelet.
+                        description: The GPU's UUID, which is also its device ID in
+                          kubelet. Absent if the driver has never listed the GPU.
                       product:
                         type: string
                         maxLength: 256
-                        description: The model's name.
+                        description: The GPU's model, such as NVIDIA H200.
                       memoryMib:
                         type: integer
                         format: int64
                         minimum: 0
                         maximum: 4294967296
-                        description: Total memory in MiB.
+                        description: The GPU's total memory, in MiB.
                       numaNode:
                         type: integer
                         format: int64
                         nullable: true
-                        description: The NUMA node that it is attached to.
+                        description: The NUMA node that the GPU is attached to.
                       fault:
                         type: string
                         maxLength: 256
-                        description: The hardware fault of the GPU or of one of its
-                          slices.
+                        description: The active hardware fault of the GPU or of one
+                          of its MIG devices, such as Xid79. Absent if there is none.
                       faultSince:
                         type: integer
                         format: int64
-                        description: When that came, in Unix seconds.
+                        description: When the active fault began, in Unix seconds.
                       pciId:
                         type: string
                         maxLength: 256
-                        description: Vendor and device, such as 10de:2330.
+                        description: The PCI vendor and device IDs, such as 10de:2330.
                       pciSubsystemId:
                         type: string
                         maxLength: 256
+                        description: The PCI subsystem vendor and device IDs, such
+                          as 10de:16c1.
                       computeCapability:
                         type: string
                         maxLength: 256
+                        description: The CUDA compute capability, such as 9.0.
                       mig:
                         type: string
                         enum:
@@ -234,109 +271,137 @@
                         - pending-off
                         - pending-on
                         - unsupported
-                        description: The MIG mode.
+                        description: The GPU's MIG (Multi-Instance GPU) mode. pending-on
+                          and pending-off take effect at the next GPU reset or reboot.
+                          Absent means unsupported.
                       instances:
                         type: array
                         items:
                           type: object
-                          description: A GPU instance. It usually holds one slice
-                            that fills it; with none it is unusable.
+                          description: 'A MIG GPU instance: a partition of a GPU with
+                            its own memory.'
                           properties:
                             id:
                               type: integer
                               format: int64
-                              description: The GPU instance ID.
+                              description: The GPU instance ID, as nvidia-smi shows
+                                it.
                             profile:
                               type: string
                               maxLength: 256
+                              description: The name of the instance's MIG profile,
+                                such as `3g.40gb`.
                             start:
                               type: integer
                               format: int64
                               minimum: -1
                               maximum: 64
+                              description: The first of the GPU's memory slices that
+                                the instance takes, or -1 if the driver does not say.
                             size:
                               type: integer
                               format: int64
                               minimum: 0
                               maximum: 64
+                              description: How many of the GPU's memory slices the
+                                instance takes.
                             slices:
                               type: array
                               items:
                                 type: object
-                                description: 'A compute instance: the MIG device that
-                                  a pod gets.'
+                                description: 'A MIG device: the compute instance that
+                                  a pod gets. gpuyard also calls it a slice.'
                                 properties:
                                   uuid:
                                     type: string
                                     maxLength: 256
+                                    description: The MIG device's UUID, which is also
+                                      its device ID in kubelet.
                                   name:
                                     type: string
                                     maxLength: 256
-                                    description: Its instance's profile, or `1c.3g.40gb`
-                                      for a part of one.
+                                    description: The GPU instance's profile, such
+                                      as `3g.40gb`, or a name such as `1c.3g.40gb`
+                                      if the device is only a part of the instance.
                                   id:
                                     type: integer
                                     format: int64
-                                    description: The compute instance ID.
+                                    description: The compute instance ID, as nvidia-smi
+                                      shows it.
                                   computeSlices:
                                     type: integer
                                     format: int64
                                     minimum: 0
                                     maximum: 64
+                                    description: How many of the GPU's compute slices
+                                      the device has.
                                   multiprocessors:
                                     type: integer
                                     format: int64
+                                    description: The device's number of streaming
+                                      multiprocessors.
                                 required:
                                 - uuid
                                 - name
                                 - id
                                 - computeSlices
                               maxItems: 64
+                              description: The MIG devices (compute instances) in
+                                the GPU instance. Usually one device fills it. With
+                                no device, pods cannot use the instance.
                           required:
                           - id
                           - profile
                           - start
                           - size
                         maxItems: 64
+                        description: The MIG GPU instances that the GPU is partitioned
+                          into.
                       withheld:
                         type: object
                         additionalProperties:
                           type: string
-                        description: By UUID, why single slices of a Ready GPU are
-                          not offered.
+                        description: 'The MIG devices that are out of service while
+                          the rest of the GPU works: the reason for each, by the MIG
+                          device''s UUID.'
                     required:
                     - address
                     - state
                     - reason
                   maxItems: 1024
+                  description: Every NVIDIA GPU on the node's PCI bus.
                 profiles:
                   type: object
                   additionalProperties:
                     type: array
                     items:
                       type: object
-                      description: A shape of GPU instance, as the card describes
-                        it.
+                      description: 'A MIG profile: one size of GPU instance that the
+                        GPU supports, as the driver reports it.'
                       properties:
                         name:
                           type: string
                           maxLength: 256
-                          description: Such as `3g.40gb` or `1g.10gb+me`.
+                          description: The profile's name, such as `3g.40gb` or `1g.10gb+me`.
                         id:
                           type: integer
                           format: int64
-                          description: The profile ID that nvidia-smi shows.
+                          description: The profile's ID, as `nvidia-smi mig -lgip`
+                            shows it.
                         computeSlices:
                           type: integer
                           format: int64
                           minimum: 0
                           maximum: 64
+                          description: 'How many of the GPU''s compute slices an instance
+                            takes: the 3 in `3g.40gb`.'
                         size:
                           type: integer
                           format: int64
                           minimum: 0
                           maximum: 64
-                          description: How many memory slices it covers.
+                          description: How many of the GPU's memory slices an instance
+                            takes.
                         starts:
                           type: array
                           items:
@@ -345,39 +410,47 @@
                             minimum: 0
                             maximum: 64
                           maxItems: 64
-                          description: The memory slices at which it may begin.
+                          description: 'The possible placements: each memory slice
+                            at which an instance may start.'
                         maxCount:
                           type: integer
                           format: int64
                           minimum: 0
                           maximum: 4294967296
-                          description: The most instances of it that one card can
-                            hold.
+                          description: The maximum number of instances of this profile
+                            on one GPU.
                         memoryMib:
                           type: integer
                           format: int64
                           minimum: 0
                           maximum: 4294967296
+                          description: An instance's memory, in MiB.
                         multiprocessors:
                           type: integer
                           format: int64
                           minimum: 0
                           maximum: 4294967296
+                          description: An instance's number of streaming multiprocessors.
                         copyEngines:
                           type: integer
                           format: int64
+                          description: An instance's number of copy engines.
                         decoders:
                           type: integer
                           format: int64
+                          description: An instance's number of video decoders.
                         encoders:
                           type: integer
                           format: int64
+                          description: An instance's number of video encoders.
                         jpegEngines:
                           type: integer
                           format: int64
+                          description: An instance's number of JPEG decoders.
                         ofaEngines:
                           type: integer
                           format: int64
+                          description: An instance's number of optical flow accelerators.
                       required:
                       - name
                       - id
@@ -389,19 +462,23 @@
                       - multiprocessors
                     maxItems: 64
                   maxProperties: 64
-                  description: MIG profiles by product.
+                  description: The MIG profiles that each GPU model supports, by the
+                    `product` in `gpus`.
                 driver:
                   type: object
-                  description: The NVIDIA driver in use.
+                  description: The NVIDIA driver that the node runs. Absent while
+                    the agent cannot use a driver.
                   properties:
                     version:
                       type: string
+                      description: The driver's version, such as 580.178.04.
                     cudaVersion:
                       type: string
-                      description: The newest CUDA version that it supports.
+                      description: The newest CUDA version that the driver supports.
                     root:
                       type: string
-                      description: The directory on the node that holds its files.
+                      description: The directory on the node that holds the driver's
+                        files.
                   required:
                   - version
                   - cudaVersion
@@ -409,37 +486,53 @@
                   nullable: true
                 host:
                   type: object
-                  description: What choosing a driver image depends on, and what would
-                    stop one from loading.
+                  description: 'The node''s operating system and container runtime.
+
+
+                    The controller chooses a driver image by these facts, and `gpuyard
+                    doctor` checks them.'
                   properties:
                     osId:
                       type: string
+                      description: ID in the node's /etc/os-release, such as ubuntu.
                     osVersion:
                       type: string
+                      description: VERSION_ID in the node's /etc/os-release, such
+                        as 24.04.
                     ostreeVersion:
                       type: string
+                      description: OSTREE_VERSION in the node's /etc/os-release. On
+                        OpenShift, the RHCOS version.
                     kernel:
                       type: string
+                      description: The running kernel's release, as `uname -r` prints
+                        it.
                     secureBoot:
                       type: boolean
+                      description: Whether UEFI Secure Boot is on, under which only
+                        signed kernel modules load.
                     nvidiaDefaultRuntime:
                       type: string
-                      description: The file, if any, whose default runtime gives GPUs
-                        to pods that ask for none.
+                      description: Set if NVIDIA's container runtime is the default
+                        and lets pods that request no GPU take GPUs with NVIDIA_VISIBLE_DEVICES.
+                        The value is the config file that makes that runtime the default.
                     runtime:
                       type: object
-                      description: The container runtime that serves the node's pods,
-                        as its own config describes it.
+                      description: The container runtime that runs the node's pods,
+                        as its config files describe it.
                       properties:
                         name:
                           type: string
-                          description: Such as `containerd` or `cri-o`.
+                          description: The runtime's name, such as `containerd` or
+                            `cri-o`.
                         configFile:
                           type: string
-                          description: The config file with the last word on pods.
+                          description: The config file in which to change a setting
+                            for pods, so that no other file overrides it.
                         configTable:
                           type: string
-                          description: The TOML table in that file with the CDI settings.
+                          description: The TOML table in `configFile` that holds the
+                            CDI settings.
                         cdi:
                           type: string
                           enum:
@@ -448,39 +541,48 @@
                           - 'on'
                           - unknown
                           - unsupported
-                          description: Whether the running process reads /run/cdi.
+                          description: Whether the running runtime reads Container
+                            Device Interface (CDI) specs from /run/cdi. awaiting-restart
+                            means that the config turns CDI on but has changed since
+                            the runtime started. Absent means unknown.
                         cdiSpecDirs:
                           type: array
                           items:
                             type: string
-                          description: Empty if left to the default.
+                          description: The runtime's cdi_spec_dirs setting. Absent
+                            if the runtime uses its default.
                         handlers:
                           type: array
                           items:
                             type: string
-                          description: The runtime handlers that are set up. Empty
-                            if unknown.
+                          description: The configured runtime handlers, which a RuntimeClass
+                            can name. Absent if unknown.
                         defaultHandler:
                           type: string
-                          description: The handler of pods with no RuntimeClass.
+                          description: The runtime handler of pods that name no RuntimeClass.
                         defaultHandlerFile:
                           type: string
-                          description: The config file that chooses that handler.
+                          description: The config file that sets the default runtime
+                            handler.
                         leakingToolkitConfig:
                           type: string
-                          description: The config, if any, under which that handler
-                            obeys NVIDIA_VISIBLE_DEVICES.
+                          description: Set if the default handler is NVIDIA's runtime
+                            and lets any container take GPUs with NVIDIA_VISIBLE_DEVICES.
+                            The value is the NVIDIA Container Toolkit's config file,
+                            where that can be turned off.
                     cdiHook:
                       type: object
-                      description: The CDI hook, which puts the driver in each GPU
-                        container's ld.so.cache.
+                      description: gpuyard's CDI hook, which adds the driver's libraries
+                        to each GPU container's ld.so.cache.
                       properties:
                         directory:
                           type: string
-                          description: Where it is installed on the node.
+                          description: The directory on the node in which the hook
+                            is installed.
                         failure:
                           type: string
-                          description: Why the node goes without it.
+                          description: Why the hook could not be installed. Containers
+                            then start without the hook.
                       nullable: true
                     subscriptionFiles:
                       type: array
@@ -488,29 +590,40 @@
                         type: string
                       maxItems: 16
                       nullable: true
-                      description: The paths of RHEL's or SUSE's subscription that
-                        the host has.
+                      description: On RHEL and SUSE, the subscription files and directories
+                        that the node has. The driver image needs them to install
+                        kernel headers.
                 policy:
                   type: object
-                  description: The policy that the node runs, which is its last good
-                    one if the newest was refused.
+                  description: 'The GpuPolicy that the node runs. Absent if the node
+                    has no policy.
+
+
+                    If the node cannot apply the newest policy, this is the last policy
+                    that it could apply.'
                   properties:
                     name:
                       type: string
+                      description: The GpuPolicy's name.
                     generation:
                       type: integer
                       format: int64
+                      description: The GpuPolicy's metadata.generation that the node
+                        runs.
                   required:
                   - name
                   - generation
                   nullable: true
                 layout:
                   type: object
-                  description: The MIG layout that was asked for, and how far it has
-                    come.
+                  description: The progress of the requested MIG layout, which says
+                    how to partition the node's GPUs.
                   properties:
                     name:
                       type: string
+                      description: The layout's name, from the node label nvidia.com/mig.config
+                        or the GpuPolicy's mig.layout. last-used means that the agent
+                        restores the partitions from before a reboot.
                     state:
                       type: string
                       enum:
@@ -518,19 +631,23 @@
                       - pending
                       - rebooting
                       - success
+                      description: The same value as the node label nvidia.com/mig.config.state.
+                        success means that the layout's devices are allocatable.
                     message:
                       type: string
-                      description: What it waits for, or why it failed.
+                      description: What the change is waiting for, or why it failed.
                     blockedBy:
                       type: array
                       items:
                         type: string
                       maxItems: 16384
-                      description: Pods in the way, as namespace/name.
+                      description: The pods, as namespace/name, that use devices which
+                        the layout has to remove.
                     generation:
                       type: integer
                       format: int64
-                      description: The GpuNode generation that this is about.
+                      description: The GpuNode's metadata.generation that this status
+                        describes.
                   required:
                   - name
                   - state
@@ -543,7 +660,8 @@
                     minimum: 0
                     maximum: 4294967296
                   maxProperties: 256
-                  description: Healthy devices by resource name.
+                  description: The number of healthy devices that the node advertises,
+                    by resource name.
                 holders:
                   type: object
                   additionalProperties:
@@ -552,39 +670,57 @@
                       type: string
                     maxItems: 16384
                   maxProperties: 16384
-                  description: Pods, as namespace/name, by GPU or slice UUID.
+                  description: The pods that each device is allocated to, as namespace/name,
+                    by the UUID of the GPU or MIG device.
                 withdrawals:
                   type: array
                   items:
                     type: object
-                    description: Asks the controller for a placeholder pod that takes
-                      `count` units of `resource`.
+                    description: 'The agent''s request for a placeholder pod, before
+                      it stops advertising free devices.
+
+
+                      The controller creates the pod, which reserves the devices through
+                      the scheduler, so that no
+
+                      other pod is scheduled onto a device that is about to disappear.'
                     properties:
                       resource:
                         type: string
                         maxLength: 256
+                        description: The resource that the placeholder pod requests,
+                          such as nvidia.com/gpu.
                       count:
                         type: integer
                         format: int64
                         minimum: 0
                         maximum: 4294967296
+                        description: How many units of the resource the placeholder
+                          pod requests.
                       id:
                         type: string
                         maxLength: 256
-                        description: New for each attempt.
+                        description: Identifies the request. Each attempt has a new
+                          ID.
                     required:
                     - resource
                     - count
                     - id
                   maxItems: 256
+                  description: The agent's open requests for placeholder pods. A placeholder
+                    reserves free devices that the agent is about to stop advertising,
+                    as for a MIG change.
                 injection:
                   type: string
-                  description: 'How containers get their GPUs: `cdi` or `mounts`.'
+                  description: 'How containers on the node get their GPUs: `cdi` (Container
+                    Device Interface) or `mounts`.'
                 requestedInjection:
                   type: string
-                  description: What the policy or the install asks for.
+                  description: The injection mode that the GpuPolicy or the installation
+                    asks for. Absent means `auto`.
                 agentVersion:
                   type: string
+                  description: The version of gpuyard that the node's agent runs.
 - apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
   metadata:
@@ -627,8 +763,9 @@
       schema:
         openAPIV3Schema:
           type: object
-          description: How the GPUs of the nodes that it selects are driven, cut and
-            shared.
+          description: 'A GpuPolicy configures the GPUs of the nodes that it selects:
+            the NVIDIA driver, MIG partitioning and time-slicing. A node with no policy
+            advertises its GPUs as they are.'
           properties:
             apiVersion:
               type: string
@@ -638,18 +775,24 @@
               type: object
             spec:
               type: object
-              description: Of the policies that match a node, the one with the highest
-                priority applies, whole.
+              description: 'The desired GPU configuration of the selected nodes.
+
+
+                If several policies select a node, only the policy with the highest
+                priority applies. Policies
+
+                are never merged.'
               properties:
                 nodeSelector:
                   type: object
                   additionalProperties:
                     type: string
-                  description: 'Node labels. Default: every node.'
+                  description: 'The labels that a node must have for the policy to
+                    select it. Default: every node.'
                   x-kubernetes-validations:
                   - rule: self.all(key, !key.matches(r'^nvidia\.com/(mig-.*|mig\.strategy|mig\.config\.state|gpu\.shared\..*|gpu\.(count|memory|replicas|sharing-strategy|multiprocessors|slices\..*|engines\..*))$'))
-                    message: policies themselves change one of these labels; select
-                      on another
+                    message: a GpuPolicy can change one of these labels, so select
+                      on a different label
                   - rule: '!(''nvidia.com/gpu.product'' in self) || !self[''nvidia.com/gpu.product''].matches(''-MIG-|-SHARED$'')'
                     message: give the model's plain name in nvidia.com/gpu.product,
                       without -MIG- or -SHARED
@@ -657,16 +800,23 @@
                 priority:
                   type: integer
                   format: int64
+                  description: 'Decides between policies that select the same node:
+                    the highest priority applies, and in a tie the first policy by
+                    name. Default: 0.'
                 injection:
                   type: string
                   enum:
                   - auto
                   - cdi
                   - mounts
-                  description: 'How containers get GPUs. Default: as installed.'
+                  description: 'How containers get their GPUs. `cdi` uses the container
+                    runtime''s Container Device Interface. `mounts` passes device
+                    nodes and driver files through kubelet, and works with any runtime.
+                    Default: auto, which follows `gpuyard install --injection`.'
                 driver:
                   type: object
-                  description: Where a node's driver comes from.
+                  description: Where the nodes' NVIDIA driver comes from, and how
+                    the driver is upgraded.
                   properties:
                     source:
                       type: string
@@ -674,62 +824,78 @@
                       - auto
                       - container
                       - host
-                      description: auto, the default, runs the driver's image only
-                        on nodes that have no driver.
+                      description: '`host` uses only a driver that is installed on
+                        the node. `container` runs the driver image on nodes that
+                        have no driver. `auto` does the same, but first waits `graceSeconds`
+                        for a driver to appear. A driver that is installed on the
+                        node is never replaced. Default: auto.'
                     version:
                       type: string
-                      description: 'Such as 580.178.04, in quotes. Default: gpuyard''s
-                        choice.'
+                      description: 'The version of the driver image, such as 580.178.04,
+                        in quotes. Default: a node keeps its current version, and
+                        a new node gets gpuyard''s default version.'
                       x-kubernetes-validations:
                       - rule: self.matches(r'^(|[0-9]{3}(\.[0-9]+){0,2})$')
                         message: write it as 580.178.04, or as a branch such as 580
                       maxLength: 100
                     image:
                       type: string
-                      description: 'A repository, or one image by its tag or digest.
-                        Default: NVIDIA''s repository.'
+                      description: 'The driver image: a repository, to which gpuyard
+                        adds the tag for each node, or a full reference with a tag
+                        or digest. Default: NVIDIA''s repository.'
                     imagePullSecrets:
                       type: array
                       items:
                         type: string
+                      description: Names of Secrets in the namespace gpuyard-system
+                        for pulling the driver image.
                     precompiled:
                       type: boolean
-                      description: Use the image that is built for the node's kernel.
+                      description: 'Use a driver image that is built for the node''s
+                        kernel, instead of compiling the kernel module on the node.
+                        Default: false.'
                     kernelModule:
                       type: string
                       enum:
                       - auto
                       - open
                       - proprietary
+                      description: 'Which of NVIDIA''s kernel modules the driver image
+                        loads. `auto` chooses by the node''s GPUs. Default: auto.'
                     graceSeconds:
                       type: integer
                       format: int64
                       minimum: 0
-                      description: 'How long auto waits for a host''s driver to appear.
-                        Default: 120.'
+                      description: 'With `source: auto`, how long to wait for a driver
+                        to appear on a node before running the driver image. Default:
+                        120.'
                     upgrade:
                       type: object
-                      description: How a change of driver rolls through the nodes.
+                      description: How a change of driver is rolled out to the policy's
+                        nodes.
                       properties:
                         maxUnavailable:
                           x-kubernetes-int-or-string: true
-                          description: 'Nodes, or a percentage. Default: 1.'
+                          description: 'How many nodes may be out of service at once:
+                            a number, or a percentage such as 25%, which is rounded
+                            down to no less than 1. Default: 1.'
                           minimum: 1
                           pattern: ^([1-9][0-9]*|([1-9][0-9]?|100)%)$
                         evict:
                           type: boolean
-                          description: Evict GPU pods instead of waiting for them
-                            to end.
+                          description: 'Evict a node''s GPU pods before its driver
+                            is replaced, instead of waiting for the pods to end. PodDisruptionBudgets
+                            are respected. Default: false.'
                         timeoutSeconds:
                           type: integer
                           format: int64
                           minimum: 1
-                          description: 'How long a new driver may take to become ready.
-                            Default: 1200.'
+                          description: 'How long a node''s new driver may take to
+                            become ready before the rollout halts. Default: 1200.'
                 mig:
                   type: object
-                  description: How cards are cut, and under which names their slices
-                    are offered.
+                  description: How GPUs are partitioned with MIG (Multi-Instance GPU),
+                    and how pods request the parts.
                   properties:
                     strategy:
                       type: string
@@ -737,26 +903,38 @@
                       - mixed
                       - none
                       - single
-                      description: 'As in NVIDIA''s device plugin. Default: mixed.'
+                      description: 'How a GPU in MIG mode is advertised, as in NVIDIA''s
+                        device plugin. `mixed` advertises each MIG device under its
+                        profile, such as nvidia.com/mig-1g.10gb. `single` advertises
+                        each MIG device as nvidia.com/gpu, and needs all devices to
+                        be alike. `none` ignores MIG devices. Default: mixed.'
                     layout:
                       type: string
-                      description: A built-in layout, on-demand, or a key of layouts.
-                        The node label nvidia.com/mig.config wins. With neither, cards
-                        are left as they are.
+                      description: 'How to partition the GPUs: a built-in layout (all-disabled,
+                        all-enabled, all-balanced, or all-PROFILE such as all-1g.10gb),
+                        a key of `layouts`, or on-demand, which partitions GPUs for
+                        pending pods. The node label nvidia.com/mig.config overrides
+                        this field. With neither, GPUs are left as they are.'
                     layouts:
                       type: object
                       additionalProperties:
                         type: array
                         items:
                           type: object
-                          description: One entry of a layout, as in mig-parted's `mig-configs`.
-                            Later entries win.
+                          description: 'The MIG configuration of some of a node''s
+                            GPUs, as in mig-parted''s `mig-configs`.
+
+
+                            If several entries select the same GPU, the last entry
+                            applies.'
                           properties:
                             devices:
                               x-kubernetes-preserve-unknown-fields: true
-                              description: '`all`, or GPU indices.'
+                              description: 'The GPUs that the entry applies to: `all`,
+                                or a list of GPU indices.'
                             mig-enabled:
                               type: boolean
+                              description: Whether MIG mode is on for these GPUs.
                             mig-devices:
                               type: object
                               additionalProperties:
@@ -765,22 +943,31 @@
                                 minimum: 0
                                 maximum: 64
                               nullable: true
-                              description: Counts by slice name.
+                              description: 'How many MIG devices to create on each
+                                of these GPUs, by profile name, such as `1g.10gb:
+                                7`.'
                             device-filter:
                               x-kubernetes-preserve-unknown-fields: true
-                              description: PCI IDs, such as `0x233010DE`, of the cards
-                                that it is for.
+                              description: 'Limits the entry to GPUs with these PCI
+                                IDs: one ID or a list, each written as the device
+                                and then the vendor, such as `0x233010DE`. Default:
+                                any GPU.'
                           required:
                           - devices
                           - mig-enabled
                           x-kubernetes-validations:
                           - rule: self.mig__dash__enabled || !has(self.mig__dash__devices)
                               || size(self.mig__dash__devices) == 0
-                            message: 'slices need mig-enabled: true'
-                      description: Layouts by name, as in mig-parted's mig-configs.
+                            message: 'mig-devices needs mig-enabled: true'
+                      description: Your own layouts, by name, in the format of mig-parted's
+                        `mig-configs`. Select a layout with `layout` or the node label
+                        nvidia.com/mig.config.
                     evict:
                       type: boolean
-                      description: Evict the pods that are in a layout's way.
+                      description: 'Evict the pods that use devices which the layout
+                        has to remove, instead of waiting for the pods to end. PodDisruptionBudgets
+                        are respected. DaemonSet pods are never evicted, and the layout
+                        on-demand evicts nothing. Default: false.'
                     reboot:
                       type: boolean
                       description: Reboot a node with no GPU pods if a mode change
@@ -789,12 +976,17 @@
                   type: array
                   items:
                     type: object
-                    description: Time-slicing. Replicas of one device share its memory
-                      and its faults.
+                    description: 'A time-slicing rule, which advertises each GPU or
+                      MIG device as several replicas.
+
+
+                      Pods on the same device are not isolated: they share its memory
+                      and its faults.'
                     properties:
                       resource:
                         type: string
-                        description: Such as nvidia.com/gpu or nvidia.com/mig-1g.10gb.
+                        description: The resource to share, such as nvidia.com/gpu
+                          or nvidia.com/mig-1g.10gb.
                         x-kubernetes-validations:
                         - rule: self.matches(r'^(nvidia\.com/(gpu|mig-[A-Za-z0-9_.-]+))$')
                           message: name nvidia.com/gpu or a slice, such as nvidia.com/mig-1g.10gb
@@ -804,6 +996,8 @@
                         format: int64
                         minimum: 2
                         maximum: 1000
+                        description: How many replicas of each device to advertise,
+                          which is how many pods can share it.
                       gpus:
                         type: array
                         items:
@@ -811,23 +1005,29 @@
                           minimum: 0
                           maximum: 255
                           pattern: ^GPU-[0-9a-f-]{36}$
-                        description: 'Indices or UUIDs. Default: all.'
+                        description: 'The GPUs that the rule applies to, by index
+                          or UUID. Default: all GPUs.'
                       rename:
                         type: string
-                        description: Offer the replicas as this, such as nvidia.com/gpu.shared.
+                        description: 'Advertise the replicas under this resource name,
+                          such as nvidia.com/gpu.shared. Default: the name in `resource`.'
                         x-kubernetes-validations:
                         - rule: self.matches(r'^(|nvidia\.com/[A-Za-z0-9]([A-Za-z0-9_.-]{0,38}[A-Za-z0-9])?)$')
                           message: give nvidia.com/ and a name of up to 40 characters
                         maxLength: 100
                       limitOne:
                         type: boolean
-                        description: Refuse a container that asks for more than one.
+                        description: 'Reject a container that requests more than one
+                          replica, like failRequestsGreaterThanOne in NVIDIA''s device
+                          plugin. Default: false.'
                       placement:
                         type: string
                         enum:
                         - packed
                         - spread
-                        description: Fill the emptiest device first, or the fullest.
+                        description: 'Which device a new pod gets: `spread` picks
+                          the least used device, and `packed` the most used. Default:
+                          spread.'
                     required:
                     - resource
                     - replicas
@@ -835,7 +1035,11 @@
                   x-kubernetes-validations:
                   - rule: self.all(a, has(a.gpus) && size(a.gpus) > 0 || self.exists_one(b,
                       b.resource == a.resource))
-                    message: two rules share the same devices; give each its own gpus
+                    message: two sharing rules cover the same devices; list different
+                      gpus in each rule
+                  description: 'Time-slicing rules, which let several pods share one
+                    GPU or MIG device. The pods are not isolated: they share the device''s
+                    memory and its faults. Default: no sharing.'
                 exclude:
                   type: array
                   items:
@@ -843,26 +1047,31 @@
                     minimum: 0
                     maximum: 255
                     pattern: ^GPU-[0-9a-f-]{36}$
-                  description: Indices or UUIDs of GPUs that are never offered or
-                    cut.
+                  description: The GPUs that gpuyard never advertises, checks or partitions,
+                    by index or UUID.
                 extraDevices:
                   type: object
-                  description: Device nodes that every container with a GPU gets,
-                    on the nodes that have them.
+                  description: 'Additional device nodes for every container that has
+                    a GPU.
+
+
+                    A node that lacks a device goes without it. gpuyard installs no
+                    drivers for these devices.'
                   properties:
                     gdrcopy:
                       type: boolean
-                      description: 'GDRCopy: /dev/gdrdrv.'
+                      description: 'Add /dev/gdrdrv, for GDRCopy. Default: false.'
                     gds:
                       type: boolean
-                      description: 'GPUDirect Storage: /dev/nvidia-fs*, with /run/udev
-                        and /etc/cufile.json.'
+                      description: 'Add /dev/nvidia-fs*, /run/udev and /etc/cufile.json,
+                        for GPUDirect Storage. Default: false.'
                     infiniband:
                       type: boolean
-                      description: 'RDMA: /dev/infiniband/uverbs* and rdma_cm.'
+                      description: 'Add /dev/infiniband/uverbs* and /dev/infiniband/rdma_cm,
+                        for RDMA. Default: false.'
                     nvswitch:
                       type: boolean
-                      description: /dev/nvidia-nvswitch*.
+                      description: 'Add /dev/nvidia-nvswitch*. Default: false.'
                     imexChannels:
                       type: array
                       items:
@@ -871,11 +1080,12 @@
                         minimum: 0
                         maximum: 2047
                       maxItems: 64
-                      description: IMEX channels, for NVLink between nodes. Usually
-                        [0].
+                      description: 'The IMEX channels to add, for NVLink between nodes.
+                        Usually [0]. Default: none.'
             status:
               type: object
-              description: Written by the controller.
+              description: How far the policy has been applied, as gpuyard's controller
+                reports it.
               properties:
                 conditions:
                   type: array
@@ -886,23 +1096,29 @@
                     properties:
                       type:
                         type: string
+                        description: The aspect that the condition describes, such
+                          as Ready.
                       status:
                         type: string
                         enum:
                         - 'False'
                         - 'True'
                         - Unknown
+                        description: Whether the condition is true.
                       reason:
                         type: string
-                        description: The cause, as one CamelCase word.
+                        description: The cause of the status, as one CamelCase word.
                       message:
                         type: string
-                        description: The cause and the next step, for people.
+                        description: The cause of the status and what to do about
+                          it, for people to read.
                       lastTransitionTime:
                         type: string
+                        description: When the status last changed, in RFC 3339 format.
                       observedGeneration:
                         type: integer
                         format: int64
+                        description: The metadata.generation that the condition describes.
                     required:
                     - type
                     - status
@@ -910,14 +1126,19 @@
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys:
                   - type
+                  description: Ready is true once all of the policy's nodes run it.
+                    LayoutOverridden is present while a node's label nvidia.com/mig.config
+                    overrides `mig.layout`.
                 nodes:
                   type: integer
                   format: int64
-                  description: GPU nodes for which this policy wins.
+                  description: The number of GPU nodes that this policy applies to.
+                    A node that gets another policy by priority is not counted.
                 applied:
                   type: integer
                   format: int64
-                  description: Of those, the nodes that run its current generation.
+                  description: How many of the nodes counted in `nodes` run the policy's
+                    current generation.
 - apiVersion: apiextensions.k8s.io/v1
   kind: CustomResourceDefinition
   metadata:
@@ -963,8 +1184,9 @@
       schema:
         openAPIV3Schema:
           type: object
-          description: GPU machines of one type in a cloud. Deleting this object deletes
-            none of them.
+          description: A GpuPool is a group of cloud machines of one GPU instance
+            type, which is scaled up for pending pods and down when idle. Deleting
+            the GpuPool deletes no machine; `gpuyard pool delete` does.
           properties:
             apiVersion:
               type: string
@@ -1160,23 +1382,29 @@
                     properties:
                       type:
                         type: string
+                        description: The aspect that the condition describes, such
+                          as Ready.
                       status:
                         type: string
                         enum:
                         - 'False'
                         - 'True'
                         - Unknown
+                        description: Whether the condition is true.
                       reason:
                         type: string
-                        description: The cause, as one CamelCase word.
+                        description: The cause of the status, as one CamelCase word.
                       message:
                         type: string
-                        description: The cause and the next step, for people.
+                        description: The cause of the status and what to do about
+                          it, for people to read.
                       lastTransitionTime:
                         type: string
+                        description: When the status last changed, in RFC 3339 format.
                       observedGeneration:
                         type: integer
                         format: int64
+                        description: The metadata.generation that the condition describes.
                     required:
                     - type
                     - status
@@ -1292,28 +1520,33 @@
                       type: array
                       items:
                         type: object
-                        description: A shape of GPU instance, as the card describes
-                          it.
+                        description: 'A MIG profile: one size of GPU instance that
+                          the GPU supports, as the driver reports it.'
                         properties:
                           name:
                             type: string
                             maxLength: 256
-                            description: Such as `3g.40gb` or `1g.10gb+me`.
+                            description: The profile's name, such as `3g.40gb` or
+                              `1g.10gb+me`.
                           id:
                             type: integer
                             format: int64
-                            description: The profile ID that nvidia-smi shows.
+                            description: The profile's ID, as `nvidia-smi mig -lgip`
+                              shows it.
                           computeSlices:
                             type: integer
                             format: int64
                             minimum: 0
                             maximum: 64
+                            description: 'How many of the GPU''s compute slices an
+                              instance takes: the 3 in `3g.40gb`.'
                           size:
                             type: integer
                             format: int64
                             minimum: 0
                             maximum: 64
-                            description: How many memory slices it covers.
+                            description: How many of the GPU's memory slices an instance
+                              takes.
                           starts:
                             type: array
                             items:
@@ -1322,39 +1555,47 @@
                               minimum: 0
                               maximum: 64
                             maxItems: 64
-                            description: The memory slices at which it may begin.
+                            description: 'The possible placements: each memory slice
+                              at which an instance may start.'
                           maxCount:
                             type: integer
                             format: int64
                             minimum: 0
                             maximum: 4294967296
-                            description: The most instances of it that one card can
-                              hold.
+                            description: The maximum number of instances of this profile
+                              on one GPU.
                           memoryMib:
                             type: integer
                             format: int64
                             minimum: 0
                             maximum: 4294967296
+                            description: An instance's memory, in MiB.
                           multiprocessors:
                             type: integer
                             format: int64
                             minimum: 0
                             maximum: 4294967296
+                            description: An instance's number of streaming multiprocessors.
                           copyEngines:
                             type: integer
                             format: int64
+                            description: An instance's number of copy engines.
                           decoders:
                             type: integer
                             format: int64
+                            description: An instance's number of video decoders.
                           encoders:
                             type: integer
                             format: int64
+                            description: An instance's number of video encoders.
                           jpegEngines:
                             type: integer
                             format: int64
+                            description: An instance's number of JPEG decoders.
                           ofaEngines:
                             type: integer
                             format: int64
+                            description: An instance's number of optical flow accelerators.
                         required:
                         - name
                         - id

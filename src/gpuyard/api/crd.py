@@ -1,4 +1,4 @@
-"""The CustomResourceDefinitions, made from the resources' types."""
+"""The CustomResourceDefinitions, generated from the resources' msgspec types."""
 
 import re
 from collections.abc import Mapping
@@ -9,12 +9,14 @@ from gpuyard.api.schema import Schema, structural
 
 
 def definitions() -> list[dict[str, Any]]:
+    """Returns the CustomResourceDefinitions of GpuNode, GpuPolicy and GpuPool."""
     ready = f'.status.conditions[?(@.type=="{gpunode.READY}")]'
     return [
         definition(
             "GpuNode",
             "gpunodes",
-            "The GPUs of the Node of the same name, and how they are doing.",
+            "A GpuNode reports the GPUs of the Node with the same name: their health, their MIG "
+            "partitions and the pods that use them. gpuyard's agent on that node creates it.",
             fields={"spec": gpunode.GpuNodeSpec, "status": gpunode.GpuNodeStatus},
             columns={
                 "Ready": f"{ready}.status",
@@ -27,7 +29,8 @@ def definitions() -> list[dict[str, Any]]:
         definition(
             "GpuPolicy",
             "gpupolicies",
-            "How the GPUs of the nodes that it selects are driven, cut and shared.",
+            "A GpuPolicy configures the GPUs of the nodes that it selects: the NVIDIA driver, MIG "
+            "partitioning and time-slicing. A node with no policy advertises its GPUs as they are.",
             fields={"spec": policy.PolicySpec, "status": policy.PolicyStatus},
             columns={
                 "Ready": f"{ready}.status",
@@ -40,7 +43,9 @@ def definitions() -> list[dict[str, Any]]:
         definition(
             "GpuPool",
             "gpupools",
-            "GPU machines of one type in a cloud. Deleting this object deletes none of them.",
+            "A GpuPool is a group of cloud machines of one GPU instance type, which is scaled up "
+            "for pending pods and down when idle. Deleting the GpuPool deletes no machine; "
+            "`gpuyard pool delete` does.",
             fields={"spec": pool.CheckedSpec, "status": pool.PoolStatus},
             columns={
                 "Ready": f"{ready}.status",
@@ -62,7 +67,11 @@ def definition(
     fields: Mapping[str, Any],
     columns: Mapping[str, str],
 ) -> dict[str, Any]:
-    """A cluster-scoped resource. `fields` types its spec and status; `columns` are JSONPaths."""
+    """Returns the CustomResourceDefinition of a cluster-scoped resource.
+
+    `fields` gives the types of `spec` and `status`. `columns` gives the JSONPath of each column
+    that `kubectl get` prints.
+    """
     properties = {
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},
@@ -98,7 +107,7 @@ def definition(
 
 
 def _column_type(schema: Schema, path: str) -> str:
-    """Raises KeyError for a path to no field, whose column would be blank for ever."""
+    """Returns the type of the field at a JSONPath, or raises KeyError if there is no such field."""
     for step in re.sub(r"\[.*?\]", "", path).split(".")[1:]:
         schema = schema.get("items", schema)["properties"][step]
     return str(schema["type"])

@@ -11,14 +11,25 @@ ImexChannels = Annotated[tuple[Annotated[int, Meta(ge=0, le=2047)], ...], Meta(m
 
 
 class ExtraDevices(Model, frozen=True, kw_only=True):
-    """Device nodes that every container with a GPU gets, on the nodes that have them."""
+    """Additional device nodes for every container that has a GPU.
 
-    gdrcopy: Annotated[bool, doc("GDRCopy: /dev/gdrdrv.")] = False
+    A node that lacks a device goes without it. gpuyard installs no drivers for these devices.
+    """
+
+    gdrcopy: Annotated[bool, doc("Add /dev/gdrdrv, for GDRCopy. Default: false.")] = False
     gds: Annotated[
-        bool, doc("GPUDirect Storage: /dev/nvidia-fs*, with /run/udev and /etc/cufile.json.")
+        bool,
+        doc(
+            "Add /dev/nvidia-fs*, /run/udev and /etc/cufile.json, for GPUDirect Storage. Default: "
+            "false."
+        ),
     ] = False
-    infiniband: Annotated[bool, doc("RDMA: /dev/infiniband/uverbs* and rdma_cm.")] = False
-    nvswitch: Annotated[bool, doc("/dev/nvidia-nvswitch*.")] = False
+    infiniband: Annotated[
+        bool,
+        doc("Add /dev/infiniband/uverbs* and /dev/infiniband/rdma_cm, for RDMA. Default: false."),
+    ] = False
+    nvswitch: Annotated[bool, doc("Add /dev/nvidia-nvswitch*. Default: false.")] = False
     imex_channels: Annotated[
-        ImexChannels, doc("IMEX channels, for NVLink between nodes. Usually [0].")
+        ImexChannels,
+        doc("The IMEX channels to add, for NVLink between nodes. Usually [0]. Default: none."),
     ] = ()

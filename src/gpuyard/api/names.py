@@ -10,37 +10,44 @@ AGENT_PORT = 9400
 # The controller's Deployment, service account, Lease and field manager.
 CONTROLLER = "gpuyard-controller"
 CONTROLLER_PORT = 9401
-# The Secret with the token that opens the pod names in the metrics, and where agents mount it.
+# The Secret with the bearer token that a scrape needs to see pod names in the metrics, and the path
+# at which agents mount the Secret.
 METRICS_SECRET = "gpuyard-metrics"
 METRICS_SECRET_MOUNT = "/etc/gpuyard/metrics"
 
 GPU_RESOURCE = "nvidia.com/gpu"
 
-# On a node with no NVIDIA card, where it keeps the agent away. The value is the ID of the boot
-# during which the agent looked.
+# A label that keeps the agent's pod off a node with no NVIDIA GPU. The value is the boot ID under
+# which the agent found no GPU.
 NO_GPU_LABEL = f"{GROUP}/no-gpu"
-# NoSchedule, for the seconds in which an agent stops.
+# A NoSchedule taint that keeps new pods off a node for the few seconds in which its agent stops.
 STOPPING_TAINT = f"{GROUP}/agent-stopping"
+# A label on nodes whose GPUs are simulated.
 SIMULATED_LABEL = f"{GROUP}/simulated"
-# On placeholder pods, with the ID of their withdrawal.
+# A label on placeholder pods. The value is the ID of the withdrawal that the pod serves.
 PLACEHOLDER_LABEL = f"{GROUP}/placeholder"
 PLACEHOLDER_PREFIX = "placeholder-"
 PLACEHOLDER_PRIORITY = "gpuyard-placeholder"
 
+# NVIDIA's node labels for the requested MIG layout, and for the progress towards that layout.
 LAYOUT_LABEL = "nvidia.com/mig.config"
 LAYOUT_STATE_LABEL = "nvidia.com/mig.config.state"
 
-# On the nodes of a pool, and as a tag on what `pool create` made. The value is the pool's name.
+# A label on a pool's nodes, and a tag on the cloud resources that `pool create` made. The value is
+# the pool's name.
 POOL_LABEL = f"{GROUP}/pool"
-# NoSchedule, until a new node has its GPUs allocatable. cluster-autoscaler knows the prefix.
+# A NoSchedule taint on a new node until its GPUs are allocatable. cluster-autoscaler treats taints
+# with this prefix as temporary.
 STARTUP_TAINT = "startup-taint.cluster-autoscaler.kubernetes.io/gpuyard"
-# NoSchedule, on a node that the scaler is about to delete.
+# A NoSchedule taint on a node that the autoscaler is about to delete.
 LEAVING_TAINT = f"{GROUP}/leaving"
-# Its value once the cloud may have been told. The controller then never lifts it.
+# The taint's value once the cloud may have been asked to delete the machine. The controller never
+# removes a taint with this value.
 LEAVING_FOR_GOOD = "deleting"
-# On a pool's node, with the time at which its GPUs were first allocatable.
+# An annotation on a pool's node. The value is the time at which its GPUs became allocatable.
 ARRIVED_ANNOTATION = f"{GROUP}/arrived"
-# On a GpuPool, with the time at which `pool delete` began. The controller then leaves it alone.
+# An annotation on a GpuPool that stops the controller from scaling the pool. The value is the time
+# at which `pool delete` began.
 DELETING_ANNOTATION = f"{GROUP}/deleting"
 
 # NVIDIA's GPU Operator runs its device plugin on nodes where this label is "true".

@@ -1,4 +1,4 @@
-"""GpuPolicy: how the GPUs of some nodes are driven, cut and shared."""
+"""The GpuPolicy resource: the driver, MIG and time-slicing settings of the selected nodes."""
 
 from typing import Annotated, Literal
 
@@ -12,7 +12,8 @@ ON_DEMAND = "on-demand"
 MOST_REPLICAS = 1000
 MOST_RULES = 64
 
-# The API server's share of model.policy.mistakes, so that kubectl refuses them too.
+# These patterns are checked twice: by the API server, through the CRD, so that kubectl reports
+# errors, and by model/policy.py, for files and stored objects.
 RESOURCE = r"nvidia\.com/(gpu|mig-[A-Za-z0-9_.-]+)"
 NEW_NAME = r"nvidia\.com/[A-Za-z0-9]([A-Za-z0-9_.-]{0,38}[A-Za-z0-9])?"
 GPU_UUID = r"GPU-[0-9a-f-]{36}"
@@ -31,7 +32,7 @@ def _matching(pattern: str, message: str) -> Meta:
 _SELECTOR = checked(
     {
         f"self.all(key, !key.matches(r'^{OUTPUT_LABEL}$'))": (
-            "policies themselves change one of these labels; select on another"
+            "a GpuPolicy can change one of these labels, so select on a different label"
         ),
         "!('nvidia.com/gpu.product' in self)"
         " || !self['nvidia.com/gpu.product'].matches('-MIG-|-SHARED$')": (
@@ -44,14 +45,14 @@ _ONE_RULE_EACH = checked(
     {
         "self.all(a, has(a.gpus) && size(a.gpus) > 0"
         " || self.exists_one(b, b.resource == a.resource))": (
-            "two rules share the same devices; give each its own gpus"
+            "two sharing rules cover the same devices; list different gpus in each rule"
         )
     },
 )
 _SLICES_NEED_MIG = checked(
     {
         "self.mig__dash__enabled || !has(self.mig__dash__devices)"
-        " || size(self.mig__dash__devices) == 0": "slices need mig-enabled: true"
+        " || size(self.mig__dash__devices) == 0": "mig-devices needs mig-enabled: true"
     }
 )
 
@@ -61,120 +62,263 @@ Strategy = Literal["none", "single", "mixed"]
 
 
 class LayoutEntry(Model, frozen=True, kw_only=True, rename="kebab"):
-    """One entry of a layout, as in mig-parted's `mig-configs`. Later entries win."""
+    """The MIG configuration of some of a node's GPUs, as in mig-parted's `mig-configs`.
 
-    devices: Annotated[Literal["all"] | tuple[Index, ...], doc("`all`, or GPU indices.")]
-    mig_enabled: bool
+    If several entries select the same GPU, the last entry applies.
+    """
+
+    devices: Annotated[
+        Literal["all"] | tuple[Index, ...],
+        doc("The GPUs that the entry applies to: `all`, or a list of GPU indices."),
+    ]
+    mig_enabled: Annotated[bool, doc("Whether MIG mode is on for these GPUs.")]
     mig_devices: Annotated[
-        dict[str, Annotated[int, Meta(ge=0, le=64)]] | None, doc("Counts by slice name.")
+        dict[str, Annotated[int, Meta(ge=0, le=64)]] | None,
+        doc(
+            "How many MIG devices to create on each of these GPUs, by profile name, such as "
+            "`1g.10gb: 7`."
+        ),
     ] = None
     device_filter: Annotated[
-        str | tuple[str, ...], doc("PCI IDs, such as `0x233010DE`, of the cards that it is for.")
+        str | tuple[str, ...],
+        doc(
+            "Limits the entry to GPUs with these PCI IDs: one ID or a list, each written as the "
+            "device and then the vendor, such as `0x233010DE`. Default: any GPU."
+        ),
     ] = ()
 
 
 class Mig(Model, frozen=True, kw_only=True):
-    """How cards are cut, and under which names their slices are offered."""
+    """How GPUs are partitioned with MIG (Multi-Instance GPU), and how pods request the parts."""
 
-    strategy: Annotated[Strategy, doc("As in NVIDIA's device plugin. Default: mixed.")] = "mixed"
+    strategy: Annotated[
+        Strategy,
+        doc(
+            "How a GPU in MIG mode is advertised, as in NVIDIA's device plugin. `mixed` advertises "
+            "each MIG device under its profile, such as nvidia.com/mig-1g.10gb. `single` "
+            "advertises each MIG device as nvidia.com/gpu, and needs all devices to be alike. "
+            "`none` ignores MIG devices. Default: mixed."
+        ),
+    ] = "mixed"
     layout: Annotated[
         str,
         doc(
-            "A built-in layout, on-demand, or a key of layouts. The node label "
-            "nvidia.com/mig.config wins. With neither, cards are left as they are."
+            "How to partition the GPUs: a built-in layout (all-disabled, all-enabled, "
+            "all-balanced, or all-PROFILE such as all-1g.10gb), a key of `layouts`, or on-demand, "
+            "which partitions GPUs for pending pods. The node label nvidia.com/mig.config "
+            "overrides this field. With neither, GPUs are left as they are."
         ),
     ] = ""
     layouts: Annotated[
         dict[str, tuple[Annotated[LayoutEntry, _SLICES_NEED_MIG], ...]],
-        doc("Layouts by name, as in mig-parted's mig-configs."),
+        doc(
+            "Your own layouts, by name, in the format of mig-parted's `mig-configs`. Select a "
+            "layout with `layout` or the node label nvidia.com/mig.config."
+        ),
     ] = field(default_factory=dict)
-    evict: Annotated[bool, doc("Evict the pods that are in a layout's way.")] = False
+    evict: Annotated[
+        bool,
+        doc(
+            "Evict the pods that use devices which the layout has to remove, instead of waiting "
+            "for the pods to end. PodDisruptionBudgets are respected. DaemonSet pods are never "
+            "evicted, and the layout on-demand evicts nothing. Default: false."
+        ),
+    ] = False
     reboot: Annotated[bool, doc("Reboot a node with no GPU pods if a mode change needs it.")] = (
         False
     )
 
 
 class Sharing(Model, frozen=True, kw_only=True):
-    """Time-slicing. Replicas of one device share its memory and its faults."""
+    """A time-slicing rule, which advertises each GPU or MIG device as several replicas.
+
+    Pods on the same device are not isolated: they share its memory and its faults.
+    """
 
     resource: Annotated[
         str,
-        doc("Such as nvidia.com/gpu or nvidia.com/mig-1g.10gb."),
+        doc("The resource to share, such as nvidia.com/gpu or nvidia.com/mig-1g.10gb."),
         _matching(RESOURCE, "name nvidia.com/gpu or a slice, such as nvidia.com/mig-1g.10gb"),
     ]
-    replicas: Annotated[int, Meta(ge=2, le=MOST_REPLICAS)]
-    gpus: Annotated[tuple[GpuReference, ...], doc("Indices or UUIDs. Default: all.")] = ()
+    replicas: Annotated[
+        int,
+        Meta(ge=2, le=MOST_REPLICAS),
+        doc("How many replicas of each device to advertise, which is how many pods can share it."),
+    ]
+    gpus: Annotated[
+        tuple[GpuReference, ...],
+        doc("The GPUs that the rule applies to, by index or UUID. Default: all GPUs."),
+    ] = ()
     rename: Annotated[
         str,
-        doc("Offer the replicas as this, such as nvidia.com/gpu.shared."),
+        doc(
+            "Advertise the replicas under this resource name, such as nvidia.com/gpu.shared. "
+            "Default: the name in `resource`."
+        ),
         _matching(f"|{NEW_NAME}", "give nvidia.com/ and a name of up to 40 characters"),
     ] = ""
-    limit_one: Annotated[bool, doc("Refuse a container that asks for more than one.")] = False
+    limit_one: Annotated[
+        bool,
+        doc(
+            "Reject a container that requests more than one replica, like "
+            "failRequestsGreaterThanOne in NVIDIA's device plugin. Default: false."
+        ),
+    ] = False
     placement: Annotated[
-        Literal["spread", "packed"], doc("Fill the emptiest device first, or the fullest.")
+        Literal["spread", "packed"],
+        doc(
+            "Which device a new pod gets: `spread` picks the least used device, and `packed` the "
+            "most used. Default: spread."
+        ),
     ] = "spread"
 
 
 class Upgrade(Model, frozen=True, kw_only=True):
-    """How a change of driver rolls through the nodes."""
+    """How a change of driver is rolled out to the policy's nodes."""
 
     max_unavailable: Annotated[
         int | str,
-        doc("Nodes, or a percentage. Default: 1."),
+        doc(
+            "How many nodes may be out of service at once: a number, or a percentage such as 25%, "
+            "which is rounded down to no less than 1. Default: 1."
+        ),
         Meta(extra_json_schema={"minimum": 1, "pattern": f"^({BUDGET})$"}),
     ] = 1
-    evict: Annotated[bool, doc("Evict GPU pods instead of waiting for them to end.")] = False
+    evict: Annotated[
+        bool,
+        doc(
+            "Evict a node's GPU pods before its driver is replaced, instead of waiting for the "
+            "pods to end. PodDisruptionBudgets are respected. Default: false."
+        ),
+    ] = False
     timeout_seconds: Annotated[
-        int, Meta(ge=1), doc("How long a new driver may take to become ready. Default: 1200.")
+        int,
+        Meta(ge=1),
+        doc(
+            "How long a node's new driver may take to become ready before the rollout halts. "
+            "Default: 1200."
+        ),
     ] = 1200
 
 
 class DriverSettings(Model, frozen=True, kw_only=True):
-    """Where a node's driver comes from."""
+    """Where the nodes' NVIDIA driver comes from, and how the driver is upgraded."""
 
     source: Annotated[
         Literal["auto", "host", "container"],
-        doc("auto, the default, runs the driver's image only on nodes that have no driver."),
+        doc(
+            "`host` uses only a driver that is installed on the node. `container` runs the driver "
+            "image on nodes that have no driver. `auto` does the same, but first waits "
+            "`graceSeconds` for a driver to appear. A driver that is installed on the node is "
+            "never replaced. Default: auto."
+        ),
     ] = "auto"
     version: Annotated[
         str,
-        doc("Such as 580.178.04, in quotes. Default: gpuyard's choice."),
+        doc(
+            "The version of the driver image, such as 580.178.04, in quotes. Default: a node keeps "
+            "its current version, and a new node gets gpuyard's default version."
+        ),
         _matching(f"|{DRIVER_VERSION}", "write it as 580.178.04, or as a branch such as 580"),
     ] = ""
     image: Annotated[
-        str, doc("A repository, or one image by its tag or digest. Default: NVIDIA's repository.")
+        str,
+        doc(
+            "The driver image: a repository, to which gpuyard adds the tag for each node, or a "
+            "full reference with a tag or digest. Default: NVIDIA's repository."
+        ),
     ] = ""
-    image_pull_secrets: tuple[str, ...] = ()
-    precompiled: Annotated[bool, doc("Use the image that is built for the node's kernel.")] = False
-    kernel_module: Literal["auto", "open", "proprietary"] = "auto"
+    image_pull_secrets: Annotated[
+        tuple[str, ...],
+        doc("Names of Secrets in the namespace gpuyard-system for pulling the driver image."),
+    ] = ()
+    precompiled: Annotated[
+        bool,
+        doc(
+            "Use a driver image that is built for the node's kernel, instead of compiling the "
+            "kernel module on the node. Default: false."
+        ),
+    ] = False
+    kernel_module: Annotated[
+        Literal["auto", "open", "proprietary"],
+        doc(
+            "Which of NVIDIA's kernel modules the driver image loads. `auto` chooses by the node's "
+            "GPUs. Default: auto."
+        ),
+    ] = "auto"
     grace_seconds: Annotated[
-        int, Meta(ge=0), doc("How long auto waits for a host's driver to appear. Default: 120.")
+        int,
+        Meta(ge=0),
+        doc(
+            "With `source: auto`, how long to wait for a driver to appear on a node before running "
+            "the driver image. Default: 120."
+        ),
     ] = 120
     upgrade: Upgrade = Upgrade()
 
 
 class PolicySpec(Model, frozen=True, kw_only=True):
-    """Of the policies that match a node, the one with the highest priority applies, whole."""
+    """The desired GPU configuration of the selected nodes.
+
+    If several policies select a node, only the policy with the highest priority applies. Policies
+    are never merged.
+    """
 
     node_selector: Annotated[
-        dict[str, str], doc("Node labels. Default: every node."), _SELECTOR
+        dict[str, str],
+        doc("The labels that a node must have for the policy to select it. Default: every node."),
+        _SELECTOR,
     ] = field(default_factory=dict)
-    priority: int = 0
+    priority: Annotated[
+        int,
+        doc(
+            "Decides between policies that select the same node: the highest priority applies, and "
+            "in a tie the first policy by name. Default: 0."
+        ),
+    ] = 0
     injection: Annotated[
-        Literal["auto", "cdi", "mounts"], doc("How containers get GPUs. Default: as installed.")
+        Literal["auto", "cdi", "mounts"],
+        doc(
+            "How containers get their GPUs. `cdi` uses the container runtime's Container Device "
+            "Interface. `mounts` passes device nodes and driver files through kubelet, and works "
+            "with any runtime. Default: auto, which follows `gpuyard install --injection`."
+        ),
     ] = "auto"
     driver: DriverSettings = DriverSettings()
     mig: Mig = field(default_factory=Mig)
-    sharing: Annotated[tuple[Sharing, ...], Meta(max_length=MOST_RULES), _ONE_RULE_EACH] = ()
+    sharing: Annotated[
+        tuple[Sharing, ...],
+        Meta(max_length=MOST_RULES),
+        _ONE_RULE_EACH,
+        doc(
+            "Time-slicing rules, which let several pods share one GPU or MIG device. The pods are "
+            "not isolated: they share the device's memory and its faults. Default: no sharing."
+        ),
+    ] = ()
     exclude: Annotated[
-        tuple[GpuReference, ...], doc("Indices or UUIDs of GPUs that are never offered or cut.")
+        tuple[GpuReference, ...],
+        doc("The GPUs that gpuyard never advertises, checks or partitions, by index or UUID."),
     ] = ()
     extra_devices: ExtraDevices = ExtraDevices()
 
 
 class PolicyStatus(Model, frozen=True, kw_only=True):
-    """Written by the controller."""
+    """How far the policy has been applied, as gpuyard's controller reports it."""
 
-    conditions: Conditions = ()
-    nodes: Annotated[int, doc("GPU nodes for which this policy wins.")] = 0
-    applied: Annotated[int, doc("Of those, the nodes that run its current generation.")] = 0
+    conditions: Annotated[
+        Conditions,
+        doc(
+            "Ready is true once all of the policy's nodes run it. LayoutOverridden is present "
+            "while a node's label nvidia.com/mig.config overrides `mig.layout`."
+        ),
+    ] = ()
+    nodes: Annotated[
+        int,
+        doc(
+            "The number of GPU nodes that this policy applies to. A node that gets another policy "
+            "by priority is not counted."
+        ),
+    ] = 0
+    applied: Annotated[
+        int, doc("How many of the nodes counted in `nodes` run the policy's current generation.")
+    ] = 0

@@ -1,7 +1,7 @@
-"""msgspec types as the structural schemas that a CRD needs.
+"""Converts msgspec types to the structural OpenAPI schemas that a CRD needs.
 
-msgspec's own JSON Schema will not do: the API server refuses `$ref`, `anyOf` with null, `const` and
-an `enum` with no type. Defaults stay out, so that the types remain the one place that has them.
+msgspec's own JSON Schema does not work: the API server refuses `$ref`, `anyOf` with null, `const`
+and an `enum` with no type. Defaults are left out, so that they are defined only in the types.
 """
 
 import inspect
@@ -22,24 +22,26 @@ _LIMITS = {
 
 
 def checked(rules: Mapping[str, str], **bounds: int) -> Meta:
-    """CEL rules with their messages, and the `bounds` by which the API server judges their cost.
+    """Annotates a field with CEL validation rules, each mapped to its error message.
 
-    Only the API server checks these. Decoding does not.
+    The API server estimates the rules' cost from `bounds`, such as `maxLength`. Only the API server
+    checks the rules and bounds. Decoding does not.
     """
     validations = [{"rule": rule, "message": message} for rule, message in rules.items()]
     return Meta(extra_json_schema={"x-kubernetes-validations": validations, **bounds})
 
 
 def bounded(**bounds: int) -> Meta:
-    """OpenAPI bounds such as `maxItems`, which only the API server checks, on each write.
+    """Annotates a field with OpenAPI bounds, such as `maxItems`.
 
-    Decoding does not, so an object that was stored before a bound existed can still be read.
+    The API server checks the bounds on each write. Decoding does not, so an object that was stored
+    before a bound existed can still be read.
     """
     return Meta(extra_json_schema=bounds)
 
 
 def structural(model: Any) -> Schema:
-    """Raises TypeError for a type that no structural schema can describe."""
+    """Returns the structural schema of a type, or raises TypeError if the type can have none."""
     return _convert(types.type_info(model), ())
 
 
@@ -83,7 +85,8 @@ def _union(info: types.UnionType, parents: tuple[type, ...]) -> Schema:
         }
         return {"x-kubernetes-int-or-string": True, **bounds, **nullable}
     if sorted(each.get("type", "") for each in choices) == ["array", "string"]:
-        # As in mig-parted's `devices`. No type says that, so it is checked when it is read.
+        # A string or a list, as in mig-parted's `devices`. No OpenAPI type allows both, so the
+        # value is checked when it is decoded.
         return {"x-kubernetes-preserve-unknown-fields": True, **nullable}
     raise TypeError(f"a structural schema cannot describe {info}; str may join int or a list")
 
