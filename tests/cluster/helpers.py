@@ -205,8 +205,8 @@ class Cluster:
     def wait_serving(self, node):
         """A new agent is ready while it stands by, a moment before it has the node."""
         name = self.agent(node)["metadata"]["name"]
-        logs = "-n", names.NAMESPACE, "logs", name
-        eventually(lambda: "Registered" in self.sandbox.kubectl(*logs).stdout)
+        probe = f"{kinds.POD.path(name, names.NAMESPACE)}:{names.AGENT_PORT}/proxy/readyz"
+        eventually(lambda: not self.sandbox.kubectl("get", "--raw", probe, check=False).returncode)
 
     def processes(self, node, module):
         """Host process IDs of the agent's `python -m module` on that node."""
