@@ -21,13 +21,13 @@ from tests.commands import as_json, findings
 UUID = re.compile(r"GPU-[0-9a-f-]{36}")
 SLOW_TO_EXIT = """
 import time
-from gpuyard.agent import __main__, loop
-stop = loop.Agent.stop_serving
+from gpuyard.agent import __main__, manager
+stop = manager.Agent.stop_serving
 async def stop_and_freeze(self):
     await stop(self)
     print("frozen", flush=True)
     time.sleep(25)
-loop.Agent.stop_serving = stop_and_freeze
+manager.Agent.stop_serving = stop_and_freeze
 __main__.main()
 """
 

@@ -24,8 +24,9 @@ SHAPES = {"1g.10gb": 8, "2g.20gb": 4, "3g.40gb": 3, "4g.40gb": 1, "7g.80gb": 1, 
 NOW = "cut -d' ' -f1 /proc/uptime"
 JOB = f"{NOW}; nvidia-smi -L; sleep 0.5; nvidia-smi -L; {NOW}"
 UNPROTECTED = """
-from gpuyard.agent import __main__, withdrawal
-withdrawal.Supply._release = lambda self, leaving, demand, settled: leaving
+from gpuyard.agent import __main__
+from gpuyard.agent.deviceplugin import advertised
+advertised.AdvertisedDevices._release = lambda self, leaving, demand, settled: leaving
 __main__.main()
 """
 

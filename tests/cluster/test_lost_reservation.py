@@ -19,7 +19,8 @@ from tests.cluster.helpers import STAY, Cluster, eventually, pod
 # The real agent, but for an Allocate that lasts until the test removes a file.
 SLOW = """
 import pathlib, time
-from gpuyard.agent import __main__, injection
+from gpuyard.agent import __main__
+from gpuyard.agent.actuate import injection
 answer, gate = injection.Injection.answer, pathlib.Path("/host/run/gate")
 
 def slowly(*arguments):

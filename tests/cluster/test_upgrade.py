@@ -111,7 +111,7 @@ def test_no_image_takes_the_cluster_down_and_running_pods_never_notice(cluster, 
 
     # This image passes the self-test, so the first batch of two nodes is lost, and no more.
     files = python.package_files()
-    files[f"{python.PACKAGE}/agent/loop.py"] += CRASH_ON_TAKING_OVER
+    files[f"{python.PACKAGE}/agent/manager.py"] += CRASH_ON_TAKING_OVER
     crashing = released.load_image(sandbox, files)
     upgrade(cluster, crashing)
     wait_failing(cluster, names.AGENT, crashing, 3)
