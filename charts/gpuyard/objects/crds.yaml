@@ -61,6 +61,11 @@
                   description: Set by the controller while it replaces the node's
                     driver. The agent stops advertising the GPUs and stops using the
                     driver. To do the same yourself, set `maintenance`.
+                approvedReboot:
+                  type: string
+                  maxLength: 256
+                  description: The status.rebootRequest for which the controller has
+                    drained the node.
                 maintenance:
                   type: boolean
                   description: Set this to make the agent stop advertising the node's

@@ -276,6 +276,9 @@ class GpuNodeSpec(Model, frozen=True, kw_only=True):
             "`maintenance`."
         ),
     ] = False
+    approved_reboot: Annotated[
+        Name, doc("The status.rebootRequest for which the controller has drained the node.")
+    ] = ""
     maintenance: Annotated[
         bool,
         doc(

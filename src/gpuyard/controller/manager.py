@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from gpuyard.controller.autoscaler import Autoscaler
+from gpuyard.controller.disruption.controller import Disruptions
 from gpuyard.controller.drivers import DriverController
 from gpuyard.controller.health.fault_alarm import FaultAlarmController
 from gpuyard.controller.mig.eviction import LayoutEvictions
@@ -39,6 +40,8 @@ async def run_controllers(cluster: Informers) -> None:
         tasks.create_task(agents.run())
         await agents.synced()
         slices = OnDemandMigController(cluster)
+        disruptions = Disruptions(cluster)
+        tasks.create_task(disruptions.run())
         controllers = [make(cluster) for make in CONTROLLERS]
         controllers += [slices, Autoscaler(cluster, slices, agents)]
         for controller in controllers:

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpuyard.api import names
-from gpuyard.controller.placeholder import pod as idle_pod
 from gpuyard.controller.state.informers import Informers
-from gpuyard.kube import kinds
+from gpuyard.kube import kinds, placeholder
 from gpuyard.kube.errors import Conflict, Forbidden, Invalid
 from gpuyard.kube.objects import Node
 from gpuyard.runtime.workqueue import back_off
@@ -52,7 +51,7 @@ class SchedulerBarrier:
                 return None
             probe.refused_at = probe.refused_at or time.time()
         if pod:
-            await idle_pod.delete(self._cluster, pod)
+            await placeholder.delete(self._cluster.client, pod)
         if not probe.refused_at and time.monotonic() >= probe.next_at:
             await self._send(node, probe)
         return probe.refused_at
@@ -61,13 +60,15 @@ class SchedulerBarrier:
         """Forgets the answer, which holds only as long as the taint does."""
         self._probes.pop(name, None)
         if pod := self._cluster.pods.get(_key(name)):
-            await idle_pod.delete(self._cluster, pod)
+            await placeholder.delete(self._cluster.client, pod)
 
     async def _send(self, node: Node, probe: _Probe) -> None:
         others = {taint.key for taint in node.spec.taints} - {names.LEAVING_TAINT}
         tolerations = [{"key": key, "operator": "Exists"} for key in sorted(others)]
-        name = idle_pod.name_for(node.metadata.name, _PURPOSE)
-        manifest = idle_pod.manifest(self._cluster, node, name, _PURPOSE, {}, tolerations)
+        name = placeholder.name_for(node.metadata.name, _PURPOSE)
+        manifest = placeholder.manifest(
+            node, name, _PURPOSE, {}, tolerations, self._cluster.image, self._cluster.pull_secrets
+        )
         try:
             probe.uid = (await self._cluster.client.create(manifest))["metadata"]["uid"]
         except Conflict:
@@ -82,4 +83,4 @@ class SchedulerBarrier:
 
 
 def _key(node: str) -> str:
-    return f"{names.NAMESPACE}/{idle_pod.name_for(node, _PURPOSE)}"
+    return f"{names.NAMESPACE}/{placeholder.name_for(node, _PURPOSE)}"

@@ -8,10 +8,9 @@ from itertools import filterfalse, islice
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import Withdrawal
-from gpuyard.controller.placeholder import pod as idle_pod
 from gpuyard.controller.state.index import Index
 from gpuyard.controller.state.informers import Informers
-from gpuyard.kube import kinds
+from gpuyard.kube import kinds, placeholder
 from gpuyard.kube.errors import ApiError, Conflict
 from gpuyard.kube.objects import NVIDIA_PREFIX, GpuNode, Pod
 from gpuyard.runtime.rate_limit import TokenBucket
@@ -65,7 +64,7 @@ class PlaceholderController:
         pods = filter(None, map(self._cluster.pods.get, self._by_node.members(node)))
         found = {pod.metadata.name: pod for pod in pods}
         for name in found.keys() - wanted.keys():
-            await idle_pod.delete(self._cluster, found[name])
+            await placeholder.delete(self._cluster.client, found[name])
         earlier = self._tries.pop(node, {})
         if not (gpu_node and asked):
             return None
@@ -94,9 +93,11 @@ class PlaceholderController:
     async def _replace(self, gpu_node: GpuNode, withdrawal: Withdrawal, old: Pod | None) -> None:
         cluster, name = self._cluster, _name(gpu_node.metadata.name, withdrawal)
         if old:
-            await idle_pod.delete(cluster, old)
+            await placeholder.delete(cluster.client, old)
         limits, everything = {withdrawal.resource: str(withdrawal.count)}, [{"operator": "Exists"}]
-        manifest = idle_pod.manifest(cluster, gpu_node, name, withdrawal.id, limits, everything)
+        manifest = placeholder.manifest(
+            gpu_node, name, withdrawal.id, limits, everything, cluster.image, cluster.pull_secrets
+        )
         try:
             with suppress(Conflict):
                 await cluster.client.create(manifest)
@@ -117,7 +118,7 @@ def _is_sound(withdrawal: Withdrawal) -> bool:
 
 
 def _name(node: str, withdrawal: Withdrawal) -> str:
-    return idle_pod.name_for(node, withdrawal.id, withdrawal.resource, withdrawal.count)
+    return placeholder.name_for(node, withdrawal.id, withdrawal.resource, withdrawal.count)
 
 
 def _node_of(pod: Pod) -> str:

@@ -1,4 +1,7 @@
-"""The pod that does nothing. It is sent to one node for what the scheduler then does with it."""
+"""The placeholder pod, which runs nothing and is sent to one node through the scheduler.
+
+It either reserves free devices during a withdrawal, or probes whether the scheduler sees a taint.
+"""
 
 import hashlib
 import os
@@ -7,14 +10,15 @@ from contextlib import suppress
 from typing import Any
 
 from gpuyard.api import names
-from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Conflict
 from gpuyard.kube.objects import GpuNode, Node, Pod
 
 _DEADLINE_SECONDS = 120
 _NOBODY = 65534
-# Neither is to buy a node for it or to evict it. Karpenter buys none for a pod with matchFields.
+# No autoscaler should add a node for a placeholder, or evict it. Karpenter needs no annotation for
+# the former: it adds no node for a pod with matchFields.
 _AUTOSCALERS_KEEP_OFF = {
     "cluster-autoscaler.kubernetes.io/pod-scale-up-delay": "8760h",
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
@@ -23,26 +27,27 @@ _AUTOSCALERS_KEEP_OFF = {
 
 
 def name_for(*about: object) -> str:
-    """The same from any replica, so that the API server refuses a second pod."""
+    """A pod name that is the same in any replica, so that the API server refuses a second pod."""
     digest = hashlib.sha256(" ".join(map(str, about)).encode())
     return names.PLACEHOLDER_PREFIX + digest.hexdigest()[:16]
 
 
 def manifest(
-    cluster: Informers,
     owner: Node | GpuNode,
     name: str,
     purpose: str,
     limits: Mapping[str, str],
     tolerations: Sequence[Mapping[str, str]],
+    image: str,
+    pull_secrets: Sequence[str],
 ) -> dict[str, Any]:
-    """For the node of `owner`, with which it is also deleted."""
+    """The pod for the node of `owner`. It is garbage collected together with `owner`."""
     node, kind = owner.metadata.name, kinds.NODE if isinstance(owner, Node) else kinds.GPU_NODE
     reference = {"apiVersion": kind.api_version, "kind": kind.kind, "name": node}
     there = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     container = {
         "name": "placeholder",
-        "image": cluster.image,
+        "image": image,
         "imagePullPolicy": "IfNotPresent",
         "command": ["python3", "-S", "-c", f"import time; time.sleep({_DEADLINE_SECONDS})"],
         "resources": {"limits": limits},
@@ -74,7 +79,7 @@ def manifest(
             },
             "tolerations": tolerations,
             "priorityClassName": names.PLACEHOLDER_PRIORITY,
-            "imagePullSecrets": [{"name": secret} for secret in cluster.pull_secrets],
+            "imagePullSecrets": [{"name": secret} for secret in pull_secrets],
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "restartPolicy": "Never",
@@ -85,8 +90,8 @@ def manifest(
     }
 
 
-async def delete(cluster: Informers, pod: Pod) -> None:
-    """That very one, and no successor of the same name."""
+async def delete(client: Client, pod: Pod) -> None:
+    """Deletes exactly this pod, and never a newer pod of the same name."""
     meta = pod.metadata
     with suppress(Conflict):
-        await cluster.client.delete(kinds.POD, meta.name, namespace=meta.namespace, uid=meta.uid)
+        await client.delete(kinds.POD, meta.name, namespace=meta.namespace, uid=meta.uid)

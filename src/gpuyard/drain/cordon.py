@@ -1,0 +1,117 @@
+"""Reads and writes the holds on a Node, with the taints and annotations that go with them.
+
+gpuyard cordons with a taint, not with `spec.unschedulable`: `kubectl cordon` writes nothing to a
+node that is cordoned already, so an administrator's cordon would go unnoticed and be lifted.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from gpuyard.api import names
+from gpuyard.api.disruption import (
+    ADDED_ANNOTATIONS,
+    CORDONED_ANNOTATION,
+    HOLDS_ANNOTATION,
+    SCALE_DOWN_DISABLED_ANNOTATIONS,
+    TAINTS,
+    Hold,
+    Reason,
+)
+from gpuyard.api.driver import RECORD, UpgradeState
+from gpuyard.kube.objects import Node, Taint
+from gpuyard.kube.taints import taint_of
+from gpuyard.planner.disruption import Holds
+
+Annotations = Mapping[str, str | None]
+
+# The value of the leaving taint while a scale-down can still be cancelled.
+_CANCELLABLE = "idle"
+# The node returns to service after these, so no autoscaler may remove it as idle meanwhile.
+_DISABLE_SCALE_DOWN = {Reason.DRIVER_UPGRADE, Reason.MIG_REBOOT}
+
+
+def holds_of(node: Node) -> dict[Reason, Hold]:
+    """The disruptions under way on a node.
+
+    A taint or a driver upgrade's state counts even if the annotation is missing or damaged.
+    """
+    holds = {
+        reason: Hold(budgeted=reason != Reason.SCALE_DOWN)
+        for reason, key in TAINTS.items()
+        if taint_of(node, key)
+    }
+    if (upgrade := upgrade_state_of(node)) and upgrade.step != "Idle":
+        holds[Reason.DRIVER_UPGRADE] = Hold(budgeted=True)
+    if stored := node.metadata.annotations.get(HOLDS_ANNOTATION):
+        with suppress(ValueError, RecursionError):
+            holds |= msgspec.json.decode(stored, type=dict[Reason, Hold])
+    return holds
+
+
+def upgrade_state_of(node: Node) -> UpgradeState | None:
+    """The state of the node's driver, or None if its annotation is missing or damaged."""
+    with suppress(ValueError, RecursionError):
+        if stored := node.metadata.annotations.get(RECORD):
+            return msgspec.json.decode(stored, type=UpgradeState)
+    return None
+
+
+def is_marked_deleting(node: Node) -> bool:
+    """Whether the cloud may have been told to delete the node's machine."""
+    taint = taint_of(node, names.LEAVING_TAINT)
+    return bool(taint and taint.value == names.LEAVING_FOR_GOOD)
+
+
+def added_annotations(node: Node) -> list[str]:
+    """Those of SCALE_DOWN_DISABLED_ANNOTATIONS that gpuyard added to the node."""
+    listed = node.metadata.annotations.get(ADDED_ANNOTATIONS, "").split(",")
+    return [key for key in SCALE_DOWN_DISABLED_ANNOTATIONS if key in listed]
+
+
+def hold_patch(
+    node: Node, reason: Reason, hold: Hold | None, annotations: Annotations
+) -> dict[str, Any]:
+    """The merge patch that sets or removes one hold, together with the caller's `annotations`.
+
+    The API server refuses the patch if the Node has changed since it was read.
+    """
+    holds = {other: each for other, each in holds_of(node).items() if other != reason}
+    if hold:
+        holds[reason] = hold
+    wanted = {**annotations, **_annotations_for(node, holds)}
+    spec = _taint_change(node, reason, held=hold is not None)
+    current = node.metadata.annotations
+    if reason == Reason.DRIVER_UPGRADE and CORDONED_ANNOTATION in current:
+        wanted[CORDONED_ANNOTATION] = spec["unschedulable"] = None
+    changes = {key: value for key, value in wanted.items() if current.get(key) != value}
+    metadata = {"resourceVersion": node.metadata.resource_version, "annotations": changes}
+    return {"metadata": metadata, "spec": spec}
+
+
+def changes_anything(patch: Mapping[str, Any]) -> bool:
+    """Whether a result of `hold_patch` differs from the Node that it was made for."""
+    return bool(patch["metadata"]["annotations"] or patch["spec"])
+
+
+def _annotations_for(node: Node, holds: Holds) -> Annotations:
+    encoded = msgspec.json.encode(holds, order="sorted").decode() if holds else None
+    added = added_annotations(node)
+    if _DISABLE_SCALE_DOWN.isdisjoint(holds):
+        return {HOLDS_ANNOTATION: encoded, ADDED_ANNOTATIONS: None, **dict.fromkeys(added)}
+    current = node.metadata.annotations
+    added = [key for key in SCALE_DOWN_DISABLED_ANNOTATIONS if key in added or key not in current]
+    listed = ",".join(added) or None
+    return {HOLDS_ANNOTATION: encoded, ADDED_ANNOTATIONS: listed, **dict.fromkeys(added, "true")}
+
+
+def _taint_change(node: Node, reason: Reason, *, held: bool) -> dict[str, Any]:
+    key = TAINTS.get(reason)
+    if key is None or held == bool(taint_of(node, key)):
+        return {}
+    taints = [taint for taint in node.spec.taints if taint.key != key]
+    if held:
+        taints.append(Taint(key, _CANCELLABLE if reason == Reason.SCALE_DOWN else "", "NoSchedule"))
+    return {"taints": taints or None}
