@@ -6,12 +6,12 @@ ARG BASE=python:3.13-slim
 FROM ${BASE} AS build
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY src /source/src
-# Pods read no kubeconfig and install nothing. Their root is read-only, so the bytecode is made
+# Pods install nothing. Their root is read-only, so the bytecode is made
 # here, in the form that is valid whatever times the files end up with.
 RUN python3 -m venv /opt/gpuyard \
  && /opt/gpuyard/bin/pip install --no-cache-dir --no-compile \
         --constraint /source/constraints.txt '/source[eks,aks]' \
- && /opt/gpuyard/bin/pip uninstall --yes kubernetes-asyncio pip \
+ && /opt/gpuyard/bin/pip uninstall --yes pip \
  && /opt/gpuyard/bin/python -m compileall -qf --invalidation-mode unchecked-hash /opt/gpuyard/lib
 
 FROM ${BASE}

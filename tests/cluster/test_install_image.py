@@ -27,7 +27,7 @@ LOOK = """
 import importlib.util, os, pathlib, gpuyard.clouds.aks, gpuyard.clouds.eks
 sources = list(pathlib.Path(gpuyard.__file__).parent.rglob("*.py"))
 print(all(os.path.exists(importlib.util.cache_from_source(each)) for each in sources))
-print(importlib.util.find_spec("kubernetes_asyncio"), os.getuid())
+print(importlib.util.find_spec("pip"), os.getuid())
 print(pathlib.Path(gpuyard.__file__).parent / "sandbox/simulator/hook")
 """
 

@@ -1,7 +1,7 @@
 """Policies as a file that people will read and edit."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -19,7 +19,12 @@ def to_yaml(policies: Mapping[str, PolicySpec]) -> str:
         {**HEAD, "metadata": {"name": name}, "spec": _plain(spec)}
         for name, spec in policies.items()
     ]
-    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return dump(objects)
+
+
+def dump(documents: Iterable[object]) -> str:
+    """The documents as YAML, with every string quoted that kubectl would read as another type."""
+    return yaml.dump_all(list(documents), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _plain(spec: PolicySpec) -> dict[str, Any]:

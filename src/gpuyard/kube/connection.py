@@ -1,4 +1,4 @@
-"""Where the API server is, and how to prove who we are."""
+"""The API server's address, and the credentials for it."""
 
 import os
 import ssl
@@ -14,24 +14,29 @@ _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 @dataclass(frozen=True)
 class Credentials:
+    """The TLS settings, which may hold a client certificate, and a bearer token if there is one."""
+
     tls: ssl.SSLContext
     token: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
 class Connection:
-    """`credentials` is awaited before each request, with True if the last ones were refused."""
+    """How to reach one API server.
+
+    `credentials` is awaited before each request, with True if the server refused the last ones.
+    """
 
     server: str
     credentials: Callable[[bool], Awaitable[Credentials]]
     tls_server_name: str | None = None
     proxy: str | None = field(default=None, repr=False)
-    # The kubeconfig context's, for commands that are given none.
+    # The kubeconfig context's namespace, for commands that are given none.
     namespace: str = "default"
 
     @classmethod
     def in_cluster(cls) -> Self:
-        """The service account of the pod that this process runs in."""
+        """The connection with the service account of the pod that this process runs in."""
         host = os.environ.get("KUBERNETES_SERVICE_HOST")
         port = os.environ.get("KUBERNETES_SERVICE_PORT")
         if not (host and port):
@@ -49,7 +54,7 @@ class Connection:
 
     @classmethod
     def from_files(cls, server: str, *, ca: Path, cert: Path, key: Path) -> Self:
-        """A client certificate, in PEM files."""
+        """A connection with a client certificate, from PEM files."""
         fixed = Credentials(tls_context(ca, cert, key))
 
         async def credentials(refused: bool) -> Credentials:
@@ -61,7 +66,7 @@ class Connection:
 def tls_context(
     ca: Path | None, cert: Path | None = None, key: Path | None = None, *, verify: bool = True
 ) -> ssl.SSLContext:
-    """Trusts `ca` alone or, with none, the system's authorities."""
+    """A TLS context that trusts only `ca` or, without a `ca`, the system's authorities."""
     # From Python 3.13, `create_default_context` rejects the CAs of many older clusters.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -86,7 +91,7 @@ def tls_context(
 
 def read_token(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig", errors="replace").strip()
+        return path.read_text(errors="replace").strip()
     except OSError as error:
         raise KubeError(
             f"Cannot read the token file {path}: {error.strerror}.",

@@ -72,6 +72,8 @@ class LeaderElector:
     async def _serve_term(
         self, lead: Callable[[], Coroutine[Any, Any, None]], on_lost: Callable[[], None]
     ) -> None:
+        expiry: asyncio.TimerHandle
+
         def lose() -> None:
             expiry.cancel()
             self._held_until = 0

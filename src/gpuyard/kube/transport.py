@@ -22,6 +22,8 @@ _LONGEST_LINE = 64 << 20
 
 
 class Request(NamedTuple):
+    """One HTTP request to the API server."""
+
     action: str  # Completes "Cannot ..." in errors.
     method: str
     path: str
@@ -33,12 +35,14 @@ class Request(NamedTuple):
 
 
 class Transport:
-    def __init__(self, connection: Connection, agent: str) -> None:
+    """An HTTP session that turns every failure into a KubeError."""
+
+    def __init__(self, connection: Connection, user_agent: str) -> None:
         self._connection = connection
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(socket_factory=_probing_socket),
+            connector=aiohttp.TCPConnector(socket_factory=_keepalive_socket),
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"User-Agent": f"{agent}/{__version__}"},
+            headers={"User-Agent": f"{user_agent}/{__version__}"},
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         )
 
@@ -46,19 +50,19 @@ class Transport:
         await self._session.close()
 
     async def read(self, request: Request, seconds: float) -> bytes:
-        """The body of a successful answer."""
+        """The body of a successful response."""
         async with self.open(request, seconds) as response:
             return await response.read()
 
     @asynccontextmanager
     async def open(self, request: Request, seconds: float) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A successful answer. The deadline covers retries and the reading of its body."""
+        """Yields a successful response. The deadline covers retries and reading the body."""
         # A login may be waiting for a person, so it comes before the deadline starts.
         credentials = await self._connection.credentials(False)
         try:
             async with (
                 asyncio.timeout(seconds) as deadline,
-                await self._persist(request, credentials, deadline) as response,
+                await self._send_with_retries(request, credentials, deadline) as response,
             ):
                 if not 200 <= response.status < 300:
                     raise refusal(request.action, await response.read(), response.status)
@@ -66,10 +70,10 @@ class Transport:
         except (aiohttp.ClientError, OSError) as error:
             raise _unreachable(self._connection.server, request.action, error) from error
 
-    async def _persist(
+    async def _send_with_retries(
         self, request: Request, credentials: Credentials, deadline: asyncio.Timeout
     ) -> aiohttp.ClientResponse:
-        """Repeats a request only after answers which promise that it was not carried out."""
+        """Sends a request, and repeats it only after a 401 or 429: those had no effect."""
         renewed = False
         while True:
             response = await self._send(request, credentials)
@@ -77,7 +81,9 @@ class Transport:
             left = (deadline.when() or 0) - asyncio.get_running_loop().time()
             if response.status == 401 and not renewed:
                 response.release()
+                deadline.reschedule(None)  # The login may be waiting for a person.
                 credentials, renewed = await self._connection.credentials(True), True
+                deadline.reschedule(asyncio.get_running_loop().time() + left)
             elif response.status == 429 and request.waits_when_throttled and pause < left:
                 response.release()
                 await asyncio.sleep(pause)
@@ -104,7 +110,7 @@ class Transport:
 
 
 async def lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Splits on the newline byte alone: JSON strings may hold Unicode's other line breaks raw."""
+    """Yields a stream's lines. Only `\\n` ends one: JSON may hold other line breaks raw."""
     rest = bytearray()
     async for chunk in chunks:
         *whole, tail = chunk.split(b"\n")
@@ -124,7 +130,7 @@ def _retry_after(response: aiohttp.ClientResponse) -> float:
     return max(float(asked), 0.1) if asked.isdecimal() else 1
 
 
-def _probing_socket(address: tuple[Any, ...]) -> socket.socket:
+def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
     """A socket that notices within half a minute when the far end of a quiet watch has vanished."""
     sock = socket.socket(*address[:3])
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -148,8 +154,8 @@ def _unreachable(server: str, action: str, error: Exception) -> Unreachable:
         # asyncio words each of these as "Connect call failed".
         inner = error.os_error
         plain = isinstance(inner, ConnectionError) and inner.errno
-        told = os.strerror(plain) if plain else inner.strerror or "the connection was closed"
-        cause = f"connecting to {error.host} failed: {told}"
+        detail = os.strerror(plain) if plain else inner.strerror or "the connection was closed"
+        cause = f"connecting to {error.host} failed: {detail}"
     elif isinstance(error, aiohttp.ClientPayloadError) and error.__cause__:
         cause = "the connection broke"
     else:

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from gpuyard.errors import UsageError
 from gpuyard.kube import errors, kinds, transport
-from gpuyard.kube.client import Client
+from gpuyard.kube.client import Client, retry_on_conflict
 from gpuyard.kube.connection import Connection
 from gpuyard.kube.objects import Node
+from tests.memory import builders
 from tests.unit.kube.scripted import node, page, status, stream
 
 
@@ -64,6 +65,35 @@ async def test_renews_refused_credentials_once(server):
             await client.version()
     sent = [each.headers["Authorization"] for each in server.requests]
     assert sent == ["Bearer old", "Bearer new"]
+
+
+async def test_a_slow_login_after_a_refusal_does_not_count_against_the_deadline(
+    server, virtual_clock
+):
+    plain = server.connection()
+
+    async def credentials(refused):
+        await asyncio.sleep(100 if refused else 0)
+        return await plain.credentials(refused)
+
+    server.answer(status(401), page(node("a")))
+    async with Client(Connection(plain.server, credentials)) as client:
+        assert await client.list(kinds.NODE, Node)
+
+
+async def test_a_conflict_is_retried_ten_times_and_absence_is_no_error_on_request(api_server):
+    client = api_server.client()
+    api_server.add(builders.node("a"))
+    api_server.unserved.add(kinds.MACHINE)
+    assert await client.get_or_none(kinds.NODE, "b", Node) is None
+    assert await client.list_or_empty(kinds.MACHINE, dict) == []
+    with api_server.fail(403), pytest.raises(errors.Forbidden):
+        await client.list_or_empty(kinds.NODE, Node)
+    api_server.fail(409, "patch", times=19)
+    with pytest.raises(errors.Conflict):
+        await retry_on_conflict(lambda: client.patch(kinds.NODE, "a", {}))
+    assert await retry_on_conflict(lambda: client.patch(kinds.NODE, "a", {}))
+    assert len(api_server.calls("patch")) == 20
 
 
 async def test_a_token_cannot_add_headers(server):

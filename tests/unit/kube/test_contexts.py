@@ -32,18 +32,22 @@ def use(path, cluster=CLUSTER):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_the_other_lines_stay_as_they_were(tmp_path, encoding, end):
+def test_the_other_entries_stay_and_a_second_use_replaces_the_first(tmp_path, encoding):
     path = tmp_path / "config"
-    path.write_bytes(MINE.replace("\n", end).encode(encoding))
+    path.write_bytes(MINE.encode(encoding))
     use(path)
     use(path, {"server": "https://127.0.0.1:3"})
-    lines = path.read_bytes().decode().split(end)
-    lost = [each for each in MINE.split("\n") if each not in lines]
-    assert lost == ["current-context: prod", "users: null"]
-    assert [each["name"] for each in yaml.safe_load(path.read_text())["clusters"]] == [
-        "prod",
-        "new",
+    assert [each["name"] for each in kubeconfig.read(path)["clusters"]] == ["prod", "new"]
+    assert kubeconfig.load(path, "prod").server == "https://127.0.0.1:1"
+
+
+def test_a_string_that_kubectl_would_read_as_a_number_or_a_boolean_stays_a_string(tmp_path):
+    path = tmp_path / "config"
+    path.write_text('users: [{name: "y", user: {token: "1e3"}}, {name: "089"}]')
+    use(path)
+    assert kubeconfig.read(path)["users"][:2] == [
+        {"name": "y", "user": {"token": "1e3"}},
+        {"name": "089"},
     ]
 
 

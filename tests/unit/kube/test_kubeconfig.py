@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 import tempfile
 
 import pytest
@@ -11,14 +10,6 @@ from hypothesis import strategies as st
 from gpuyard.kube import kubeconfig
 from gpuyard.kube.errors import KubeError
 
-PLUGIN = """
-import json, os, pathlib, sys
-runs = pathlib.Path(__file__).with_name("runs")
-runs.write_text(runs.read_text() + "x" if runs.exists() else "x")
-status = {"token": os.environ["WORD"] + runs.read_text(), "expirationTimestamp": sys.argv[1]}
-print(json.dumps(json.loads(os.environ["KUBERNETES_EXEC_INFO"]) | {"status": status}))
-"""
-
 
 def config(name="a", user=None, **cluster):
     cluster = {"server": f"https://{name}.invalid", "insecure-skip-tls-verify": True} | cluster
@@ -27,17 +18,6 @@ def config(name="a", user=None, **cluster):
         "clusters": [{"name": name, "cluster": cluster}],
         "users": [{"name": name, "user": user or {"token": "secret"}}],
         "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
-    }
-
-
-def plugin(command, *args, version="v1"):
-    return {
-        "exec": {
-            "apiVersion": f"client.authentication.k8s.io/{version}",
-            "command": str(command),
-            "args": list(args),
-            "env": [{"name": "WORD", "value": "run-"}],
-        }
     }
 
 
@@ -86,7 +66,7 @@ async def test_reads_a_file_as_windows_saves_it(save, encoding):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "cause"),
     [
         (b"", "empty or has no current context"),
         (b"users:\n- token: hunter2: x\n", "config:2: this is not YAML"),
@@ -102,13 +82,15 @@ async def test_reads_a_file_as_windows_saves_it(save, encoding):
         (config(server=None), r"cluster 'a' .* `\$.server`"),
         (config(server="https://a.invalid:port"), "server that is not an http or https URL"),
         (config(**{"proxy-url": "socks5://a.invalid"}), "proxy that is not an http or https URL"),
+        (config(user={"client-key-data": 3}), r"user 'a' .* `\$.client-key-data`"),
+        (config(user={"exec": {"apiVersion": "v1"}}), "user 'a' .* `command`"),
         (config(user={"token": "hunter2", "as": "reader"}), "uses `as`"),
         (config(user={"auth-provider": {"name": "gcp"}}), "uses `auth-provider`"),
     ],
 )
-def test_says_what_is_wrong_with_a_file(save, content, said):
+def test_says_what_is_wrong_with_a_file(save, content, cause):
     path = save(content)
-    with pytest.raises(KubeError, match=said) as caught:
+    with pytest.raises(KubeError, match=cause) as caught:
         kubeconfig.load(path)
     assert str(path) in caught.value.message
     assert caught.value.next_step
@@ -121,26 +103,17 @@ def test_names_a_missing_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "cause"),
     [
-        (config(user=plugin("no-such-login-program")), "no-such-login-program"),
-        (config(user=plugin(sys.executable, "-c", "exit('Session over')")), "Session over"),
-        (config(user=plugin(sys.executable, "-c", "print('hi')")), "failed to decode"),
         (config(user={"client-certificate": "absent.crt"}), "absent.crt"),
         (config(user={"client-certificate-data": "aGk="}), "Cannot load the client certificate"),
         (config(user={"client-key-data": "a"}), "`client-key-data` is not base64"),
-        (config(user={"client-key-data": 3}), "`client-key-data` is not base64"),
     ],
 )
-async def test_says_why_there_are_no_credentials(save, caplog, content, said):
-    with pytest.raises(KubeError, match=f"context 'a' of .*{said}"):
+async def test_says_why_there_are_no_credentials(save, caplog, content, cause):
+    with pytest.raises(KubeError, match=f"context 'a' of .*{cause}"):
         await token(kubeconfig.load(save(content)))
     assert not caplog.text
-
-
-async def test_a_plain_user_does_not_wait_for_the_library_that_runs_plugins(save, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kubernetes_asyncio", None)
-    assert await token(kubeconfig.load(save(config()))) == "secret"
 
 
 async def test_leaves_no_embedded_key_on_disk(save, monkeypatch, tmp_path):
@@ -157,20 +130,6 @@ async def test_rereads_a_token_file_that_lies_beside_the_kubeconfig(save):
     assert await token(connection) == "first"
     save(b"second", "sub/token")
     assert await token(connection) == "second"
-
-
-@pytest.mark.parametrize("version", ["v1", "v1beta1"])
-@pytest.mark.parametrize(("year", "later"), [(2999, "run-x"), (2001, "run-xx")])
-async def test_runs_a_plugin_again_only_on_expiry_or_refusal(
-    save, monkeypatch, version, year, later
-):
-    save(f"#!{sys.executable}{PLUGIN}".encode(), "plugin").chmod(0o700)
-    user = plugin("./plugin", f"{year}-01-01T00:00:00Z", version=version)
-    connection = kubeconfig.load(save(config(user=user)))
-    assert [await token(connection), await token(connection)] == ["run-x", "run-x"]
-    monkeypatch.setattr(kubeconfig, "_RECHECK_SECONDS", -1)
-    assert await token(connection) == later
-    assert await token(connection, refused=True) == f"{later}x"
 
 
 async def test_sends_no_token_without_tls(save):

@@ -21,7 +21,7 @@ UNIX_NAMES = {
 
 def leave_linux():
     # These choose their parts by the real platform.
-    for name in ("aiohttp", "asyncio", "click", "kubernetes_asyncio.config", "urllib.request"):
+    for name in ("aiohttp", "asyncio", "click", "subprocess", "urllib.request"):
         import_module(name)
     sys.platform = "darwin"
     del sys.modules["asyncio"].SelectorEventLoop.add_signal_handler
