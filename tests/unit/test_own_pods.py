@@ -11,7 +11,7 @@ from gpuyard.controller.autoscaler import nodes as pool_nodes
 from gpuyard.controller.mig import eviction
 from gpuyard.install import nodes as install_nodes
 from gpuyard.kube import kinds
-from gpuyard.snapshot.pods import Pod
+from gpuyard.kube.objects import Pod
 
 
 @pytest.fixture(params=["team", names.NAMESPACE])

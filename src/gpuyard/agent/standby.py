@@ -21,6 +21,7 @@ from gpuyard.host.root import Root
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client, Selection, decode_item
 from gpuyard.kube.objects import GpuNode, GpuPolicy, Node
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.runtime import health_server
 from gpuyard.runtime.text import join_truncated
 from gpuyard.snapshot import own_pods
@@ -104,7 +105,7 @@ class Standby:
                 "Correct --driver-root.",
             )
 
-    async def _peers(self) -> list[own_pods.Pod]:
+    async def _peers(self) -> list[PodDetail]:
         """Some agents of this pod's revision on other nodes."""
         agents = f"{own_pods.NAME_LABEL}={names.AGENT}"
         if not self._revision:
@@ -115,10 +116,10 @@ class Standby:
         same_revision = f"{agents},{_REVISION_LABEL}={self._revision}"
         return await self._pods(same_revision, f"spec.nodeName!={self._node}")
 
-    async def _pods(self, labels: str, fields: str) -> list[own_pods.Pod]:
-        selection = Selection(kinds.POD, own_pods.Pod, names.NAMESPACE, labels, fields)
+    async def _pods(self, labels: str, fields: str) -> list[PodDetail]:
+        selection = Selection(kinds.POD, PodDetail, names.NAMESPACE, labels, fields)
         _, items = await anext(self._client.pages(selection, size=_MOST_PEERS))
-        return [pod for raw in items if (pod := decode_item(kinds.POD, raw, own_pods.Pod))]
+        return [pod for raw in items if (pod := decode_item(kinds.POD, raw, PodDetail))]
 
 
 def _try_lock(descriptor: int) -> bool:

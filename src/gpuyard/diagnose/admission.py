@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuyard.diagnose.pods import Pod
+from gpuyard.kube.pod_detail import PodDetail
 
 TIME_SLICING = "TimeSlicingRefused"
 TOPOLOGY = "TopologyAffinityError"
@@ -60,7 +60,7 @@ _BY_MESSAGE = {
 }
 
 
-def refusal(pod: Pod) -> Refusal | None:
+def refusal(pod: PodDetail) -> Refusal | None:
     """None unless the pod asks for GPUs and kubelet refused it over devices."""
     reason, message = pod.status.reason, pod.status.message
     if not pod.asks_for_gpus:

@@ -12,10 +12,10 @@ from gpuyard.api import names
 from gpuyard.api.policy import PolicySpec
 from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.gpunodes import NodeReport
-from gpuyard.diagnose.pods import Pod
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy, GpuPool
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.physical_devices import limited_to_one
 from gpuyard.model.policy import layout_name
 from gpuyard.model.report import hardware_of
@@ -34,7 +34,7 @@ class ClusterView(Struct, frozen=True, kw_only=True):
 
     nodes: Sequence[NodeReport]
     policies: Mapping[str, GpuPolicy]
-    pods: Mapping[str, Sequence[Pod]]
+    pods: Mapping[str, Sequence[PodDetail]]
     controller_ready: bool
     now: float
     pools: Sequence[GpuPool] = ()
@@ -42,7 +42,7 @@ class ClusterView(Struct, frozen=True, kw_only=True):
     # Why the installed image would not start on a new node, if that is to be expected.
     broken_image: str = ""
     # Pods in the phase Failed, where `read` was asked for them.
-    failed: Sequence[Pod] = ()
+    failed: Sequence[PodDetail] = ()
 
     def policy(self, node: NodeReport) -> PolicySpec:
         """That which the node's agent says it runs."""
@@ -65,18 +65,20 @@ async def read(client: Client, *, with_failed: bool = False) -> ClusterView:
     pools, policies, pods, controllers = await asyncio.gather(
         read_pools(client),
         client.list(kinds.GPU_POLICY, GpuPolicy),
-        client.list(kinds.POD, Pod, fields=_UNFINISHED),
+        client.list(kinds.POD, PodDetail, fields=_UNFINISHED),
         gpunodes.own_pods(client, names.CONTROLLER),
     )
     by_node = defaultdict(list)
     for pod in pods:
-        if pod.counts:
+        if pod.consumes_resources:
             by_node[pod.spec.node_name].append(pod)
     only_ours = None if pools else names.NAMESPACE
     daemon_sets = await client.list(kinds.DAEMON_SET, DaemonSet, namespace=only_ours)
     ours = [pod for pod in pods if pod.metadata.namespace == names.NAMESPACE]
     broken = own_pods.broken_image(own_pods.agent_image(daemon_sets), ours)
-    failed = await client.list(kinds.POD, Pod, fields="status.phase=Failed") if with_failed else []
+    failed = (
+        await client.list(kinds.POD, PodDetail, fields="status.phase=Failed") if with_failed else []
+    )
     now = time.time()
     for_sale = scale_up_options(pools, (each.read() for each in policies), daemon_sets, now)
     return ClusterView(

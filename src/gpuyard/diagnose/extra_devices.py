@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from gpuyard.api.extra_devices import ExtraDevices
-from gpuyard.diagnose.pods import Pod
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuNode, GpuPolicy
+from gpuyard.kube.pod_detail import PodDetail
 
 # The toolkit's variables, and the field of `extraDevices` that takes the place of each.
 _SWITCHES = {
@@ -21,7 +21,7 @@ _IMEX_CHANNELS = "NVIDIA_IMEX_CHANNELS"
 async def cautions(client: Client, node: GpuNode) -> list[str]:
     """What to tell a person who is about to move `node` over from NVIDIA's stack."""
     here = f"spec.nodeName={node.metadata.name},status.phase!=Succeeded,status.phase!=Failed"
-    pods = await client.list(kinds.POD, Pod, fields=here)
+    pods = await client.list(kinds.POD, PodDetail, fields=here)
     granted = ExtraDevices()
     if node.status.policy:
         for policy in await client.list(kinds.GPU_POLICY, GpuPolicy):
@@ -34,7 +34,7 @@ async def cautions(client: Client, node: GpuNode) -> list[str]:
     ]
 
 
-def ungranted(pods: Iterable[Pod], granted: ExtraDevices) -> Iterator[tuple[str, str, str]]:
+def ungranted(pods: Iterable[PodDetail], granted: ExtraDevices) -> Iterator[tuple[str, str, str]]:
     """Each GPU pod's name, with a variable of its own and the setting that is missing for it."""
     for pod in (each for each in pods if each.asks_for_gpus):
         variables = {(v.name, v.value) for each in pod.spec.containers for v in each.env}

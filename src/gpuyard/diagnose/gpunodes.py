@@ -10,13 +10,13 @@ from msgspec import Struct
 from gpuyard.api import gpunode, names
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus
 from gpuyard.api.meta import Condition, find
-from gpuyard.diagnose.pods import Pod
 from gpuyard.errors import GpuyardError
 from gpuyard.install.labels import NAME_LABEL
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.report_checks import vetted
 from gpuyard.snapshot.own_pods import ROLL_BACK, absence, failure, serving
 
@@ -29,7 +29,7 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     """`stale` says why `status` may be out of date, and is empty while its agent keeps it up."""
 
     node: Node
-    agent: Pod | None = None
+    agent: PodDetail | None = None
     spec: GpuNodeSpec = GpuNodeSpec()
     status: GpuNodeStatus = GpuNodeStatus()
 
@@ -130,9 +130,9 @@ async def read_all(client: Client, *, cached: bool = False) -> list[NodeReport]:
     return reports
 
 
-async def own_pods(client: Client, component: str) -> list[Pod]:
+async def own_pods(client: Client, component: str) -> list[PodDetail]:
     labels = f"{NAME_LABEL}={component}"
-    return await client.list(kinds.POD, Pod, namespace=names.NAMESPACE, labels=labels)
+    return await client.list(kinds.POD, PodDetail, namespace=names.NAMESPACE, labels=labels)
 
 
 class NotInstalled(GpuyardError):

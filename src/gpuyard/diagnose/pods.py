@@ -1,11 +1,8 @@
-"""Pods, with what tells how they are doing and whether they are meant for a GPU."""
+"""Recognises a pod that is meant to use a GPU and requests none."""
 
 import re
 
-from gpuyard.api import names
-from gpuyard.kube import objects
-from gpuyard.kube.objects import KubeStruct
-from gpuyard.snapshot import own_pods, pods
+from gpuyard.kube.pod_detail import PodDetail
 
 _CUDA_IMAGE = re.compile(
     r"(?<![a-z])cuda|vector-?add|vllm-openai|tritonserver|:(.*[-_])?gpu\b"
@@ -15,46 +12,19 @@ _CUDA_COMMAND = re.compile(r"\b(nvidia-smi|vectorAdd|deviceQuery)\b")
 _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 
 
-class Variable(KubeStruct, frozen=True):
-    name: str = ""
-    value: str = ""
+def sign_of_unrequested_gpu(pod: PodDetail) -> str:
+    """What suggests that the pod needs a GPU, if it requests none. Otherwise an empty string.
 
-
-class Container(objects.Container, frozen=True):
-    command: tuple[str, ...] = ()
-    args: tuple[str, ...] = ()
-    env: tuple[Variable, ...] = ()
-
-
-class Claim(KubeStruct, frozen=True):
-    name: str = ""
-
-
-class PodSpec(pods.PodSpec, frozen=True):
-    containers: tuple[Container, ...] = ()
-    runtime_class_name: str = ""
-    resource_claims: tuple[Claim, ...] = ()
-
-
-class Pod(own_pods.Pod, frozen=True):
-    spec: PodSpec = PodSpec()
-
-    @property
-    def forgotten_gpu(self) -> str:
-        """What suggests that it needs a GPU, if it asks for none. Otherwise empty.
-
-        Drivers, plugins and exporters ask for none on purpose, and those are DaemonSets.
-        """
-        ours = self.metadata.namespace == names.NAMESPACE
-        if ours or self.of_daemon_set or self.asks_for_gpus or self.spec.resource_claims:
-            return ""
-        for container in self.spec.containers:
-            if _CUDA_IMAGE.search(container.image):
-                return f"has the CUDA image {container.image}"
-            if found := _CUDA_COMMAND.search(" ".join(container.command + container.args)):
-                return f"runs {found[0]}"
-            if any(
-                v.name == _VISIBLE and v.value not in ("", "none", "void") for v in container.env
-            ):
-                return f"sets {_VISIBLE}"
-        return "names the RuntimeClass nvidia" if self.spec.runtime_class_name == "nvidia" else ""
+    The result completes the sentence "The pod ...". DaemonSets are exempt: drivers, device plugins
+    and exporters request no GPU on purpose.
+    """
+    if pod.is_ours or pod.of_daemon_set or pod.asks_for_gpus or pod.spec.resource_claims:
+        return ""
+    for container in pod.spec.containers:
+        if _CUDA_IMAGE.search(container.image):
+            return f"has the CUDA image {container.image}"
+        if found := _CUDA_COMMAND.search(" ".join(container.command + container.args)):
+            return f"runs {found[0]}"
+        if any(v.name == _VISIBLE and v.value not in ("", "none", "void") for v in container.env):
+            return f"sets {_VISIBLE}"
+    return "names the RuntimeClass nvidia" if pod.spec.runtime_class_name == "nvidia" else ""

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
-from gpuyard.kube.objects import Condition, GpuNode, GpuPool, KubeStruct, Meta
-from gpuyard.model.pods import NODE_NAME, PodInfo, Requirement, is_device
+from gpuyard.kube.objects import Condition, GpuNode, GpuPool, KubeStruct, Meta, Pod
+from gpuyard.model.pods import NODE_NAME, PodInfo, Requirement
 from gpuyard.model.policy import Policy, choose
 from gpuyard.model.report import hardware_of
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.losses import Comparison, idle_host, with_node_labels
 from gpuyard.planner.scheduling import NodeInfo
-from gpuyard.snapshot.pods import Pod, pod_info
+from gpuyard.snapshot.pods import pod_info
 from gpuyard.snapshot.pools import scale_up_options
 
 _CONTROLLERS = (
@@ -98,7 +99,7 @@ async def find(
     comparison, found = Comparison(pairs), []
     for (kind, namespace, name), workload in sorted(workloads.items()):
         if loss := comparison.loss(workload):
-            devices = {r: count for r, count in workload.requests.items() if is_device(r)}
+            devices = {r: count for r, count in workload.requests.items() if is_gpu(r)}
             found.append(WorkloadLoss(kind, namespace, name, devices, loss.nodes, loss.remaining))
     return tuple(found), (*unchecked, *forbidden)
 
@@ -157,7 +158,12 @@ async def _workloads(client: Client) -> tuple[dict[_Key, PodInfo], list[str]]:
         return found, [*forbidden, kinds.POD.plural]
     for pod in pods:
         meta, owner = pod.metadata, _owner(pod.metadata)
-        if pod.counts and pod.asks_for_gpus and not meta.deletion_timestamp and owner not in listed:
+        if (
+            pod.consumes_resources
+            and pod.asks_for_gpus
+            and not meta.deletion_timestamp
+            and owner not in listed
+        ):
             key = owner or (kinds.POD.kind, meta.namespace, meta.name)
             found[key] = pod_info(pod) if owner else _workload(pod)
     return found, forbidden

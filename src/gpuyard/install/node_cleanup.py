@@ -16,7 +16,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import Pod
-from gpuyard.model.pods import is_gpu_resource
+from gpuyard.model.resources import is_known_gpu
 from gpuyard.runtime.text import join_truncated
 
 _CLEANUP = "gpuyard-cleanup"
@@ -116,7 +116,7 @@ def lingering(node: Node) -> list[str]:
     return [
         name
         for name in node.status.capacity
-        if is_gpu_resource(name) and node.status.allocatable.get(name, "0") == "0"
+        if is_known_gpu(name) and node.status.allocatable.get(name, "0") == "0"
     ]
 
 

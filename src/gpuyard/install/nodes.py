@@ -11,8 +11,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Conflict, NotFound
 from gpuyard.kube.objects import GpuNode, Pod
-from gpuyard.model.pods import is_gpu_resource
-from gpuyard.snapshot.pods import requests
+from gpuyard.model.resources import is_known_gpu
 
 _ATTEMPTS = 10
 _POLL_SECONDS = 0.25
@@ -57,10 +56,10 @@ async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
         pod
         for pod in await client.list(kinds.POD, Pod, fields=fields)
         if not (pod.finished or pod.is_placeholder)
-        and (pod.key in holders or any(is_gpu_resource(r) or r in renamed for r in requests(pod)))
+        and (pod.key in holders or any(is_known_gpu(r) or r in renamed for r in pod.requests()))
     ]
 
 
 def offered(node: Node) -> dict[str, int]:
-    counts = {name: n for name, n in node.status.allocatable.items() if is_gpu_resource(name)}
+    counts = {name: n for name, n in node.status.allocatable.items() if is_known_gpu(name)}
     return {name: int(count) for name, count in counts.items() if count != "0"}

@@ -4,6 +4,7 @@ Decoding drops the rest, which keeps caches small and quiet. Never write one of 
 but for a Taint, which is complete.
 """
 
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -12,10 +13,15 @@ from gpuyard.api import meta, names
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.api.pool import PoolSpec, PoolStatus
-from gpuyard.model.pods import is_device
+from gpuyard.kube.conditions import is_ready
+from gpuyard.model.pods import Requirement, Toleration
 from gpuyard.model.policy import Policy, read_policy
+from gpuyard.model.quantity import amounts
+from gpuyard.model.resources import is_gpu
 
 NVIDIA_PREFIX = "nvidia.com/"
+# The other annotations, such as a network plugin's and kubectl's copy, are most of a pod's size.
+_POD_ANNOTATIONS_KEPT = (f"{names.GROUP}/", "cluster-autoscaler.kubernetes.io/", "karpenter.sh/")
 
 
 class KubeStruct(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
@@ -115,15 +121,61 @@ class Container(KubeStruct, frozen=True):
     restart_policy: str = ""
     security_context: SecurityContext = SecurityContext()
 
+    def requests(self) -> Counter[str]:
+        """The container's requests. A limit with no request counts as the request."""
+        return Counter(amounts(self.resources.limits | self.resources.requests))
+
+
+class NodeSelectorTerm(KubeStruct, frozen=True):
+    """Requirements on a node's labels and fields, all of which must hold."""
+
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class NodeSelector(KubeStruct, frozen=True):
+    """Alternative terms, of which a node must meet one."""
+
+    node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
+
+
+class NodeAffinity(KubeStruct, frozen=True):
+    """A pod's required node affinity. Preferences never keep a pod off a node."""
+
+    required_during_scheduling_ignored_during_execution: NodeSelector = NodeSelector()
+
+
+class Affinity(KubeStruct, frozen=True):
+    """A pod's affinity. The planner has no filter for pod affinity, so that is not decoded."""
+
+    node_affinity: NodeAffinity = NodeAffinity()
+
+
+class SchedulingGate(KubeStruct, frozen=True):
+    """A gate that keeps the scheduler from considering a pod."""
+
+    name: str = ""
+
 
 class PodSpec(KubeStruct, frozen=True):
+    """The parts of a pod's spec that decide where the pod can run and what it consumes."""
+
     node_name: str = ""
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     overhead: dict[str, str] = {}
+    resources: Resources = Resources()
+    node_selector: dict[str, str] = {}
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    scheduling_gates: tuple[SchedulingGate, ...] = ()
+    priority: int = 0
+    restart_policy: str = ""
 
 
 class PodStatus(KubeStruct, frozen=True):
+    """A pod's status without its containers' statuses, which change too often to cache."""
+
     phase: str = ""
     reason: str = ""
     message: str = ""
@@ -133,9 +185,44 @@ class PodStatus(KubeStruct, frozen=True):
 
 
 class Pod(KubeStruct, frozen=True):
+    """A pod as it is cached. `PodDetail` adds container state.
+
+    The controller holds one for every pod in the cluster, so each new field costs memory. Only the
+    annotations of gpuyard and of node autoscalers are kept.
+    """
+
     metadata: Meta = Meta()
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
+
+    def __post_init__(self) -> None:
+        annotations = self.metadata.annotations
+        for key in [key for key in annotations if not key.startswith(_POD_ANNOTATIONS_KEPT)]:
+            del annotations[key]
+
+    def requests(self) -> dict[str, int]:
+        """The requests that the scheduler counts for the pod, with CPU in millicores and no 0."""
+        sidecars: Counter[str] = Counter()
+        peak: Counter[str] = Counter()
+        for container in self.spec.init_containers:
+            if container.restart_policy == "Always":
+                sidecars += container.requests()
+            else:
+                # An init container runs beside the sidecars that are listed before it.
+                peak |= sidecars + container.requests()
+        total = sum((container.requests() for container in self.spec.containers), sidecars) | peak
+        for resource, count in amounts(self.spec.resources.requests).items():
+            total[resource] = count
+        return dict(total + Counter(amounts(self.spec.overhead)))
+
+    @property
+    def ready(self) -> bool:
+        return is_ready(self.status.conditions)
+
+    @property
+    def consumes_resources(self) -> bool:
+        """Whether planning counts the pod. A placeholder only holds devices being withdrawn."""
+        return not (self.finished or self.is_placeholder)
 
     @property
     def key(self) -> str:
@@ -148,9 +235,12 @@ class Pod(KubeStruct, frozen=True):
 
     @property
     def asks_for_gpus(self) -> bool:
-        """Whether any container has a GPU, a slice or a replica. Those always come with a limit."""
+        """Whether the pod may be a GPU pod, judged without knowing a node. See `is_gpu`.
+
+        Only limits are read, because an extended resource always has one.
+        """
         return any(
-            is_device(resource) and amount != "0"
+            is_gpu(resource) and amount != "0"
             for container in self.spec.init_containers + self.spec.containers
             for resource, amount in container.resources.limits.items()
         )

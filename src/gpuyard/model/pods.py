@@ -1,14 +1,14 @@
-"""A pod that waits for a node, and the rules that say which nodes it may have."""
+"""The scheduler's view of a pod: its requests, and the rules that limit its choice of nodes."""
 
 from msgspec import Struct
 
-from gpuyard.api.names import GPU_RESOURCE
-
-# Stands for the node's name where a requirement wants a label's key. No label can have this key.
+# Stands for the node's name where a Requirement takes a label's key. No label can have this key.
 NODE_NAME = ""
 
 
 class Taint(Struct, frozen=True):
+    """A node's taint, which keeps off the pods that do not tolerate it."""
+
     key: str
     value: str = ""
     effect: str = "NoSchedule"
@@ -21,6 +21,8 @@ CORDON = Taint("node.kubernetes.io/unschedulable")
 
 
 class Toleration(Struct, frozen=True):
+    """A pod's toleration. An empty key or effect matches every key or effect."""
+
     key: str = ""
     operator: str = "Equal"
     value: str = ""
@@ -35,7 +37,7 @@ class Toleration(Struct, frozen=True):
 
 
 class Requirement(Struct, frozen=True):
-    """One expression of a node affinity."""
+    """One expression of a node affinity term."""
 
     key: str
     operator: str
@@ -43,31 +45,25 @@ class Requirement(Struct, frozen=True):
 
 
 class PodInfo(Struct, frozen=True, kw_only=True):
-    """`key` is `namespace/name`, and `created` is in seconds.
+    """A pod as the planner sees it."""
 
-    A node must meet every requirement of any one term of `node_affinity`, if there are terms.
-    `rejected_nodes` names the nodes where the scheduler turned it down by a rule that is not here.
-    `multi_device_resources` names the device resources of which a single container asks for
-    more than one.
-    """
-
+    # `namespace/name`.
     key: str
     requests: dict[str, int]
     priority: int = 0
+    # Seconds since the Unix epoch.
     created: float = 0
     node_selector: dict[str, str] = {}
+    # If there are terms, a node must meet every requirement of at least one term.
     node_affinity: tuple[tuple[Requirement, ...], ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     scheduling_gates: tuple[str, ...] = ()
+    # The nodes where the real scheduler rejected the pod, by a rule that the planner lacks.
     rejected_nodes: frozenset[str] = frozenset()
+    # The GPU resources of which a single container asks for more than one.
     multi_device_resources: tuple[str, ...] = ()
 
 
 def is_device(resource: str) -> bool:
-    """Whether it is a GPU or a slice, under its own name or one that a policy gave it."""
+    """Replaced by `model.resources.is_gpu`."""
     return resource.startswith("nvidia.com/")
-
-
-def is_gpu_resource(resource: str) -> bool:
-    """By its name alone. NVIDIA's network cards have resources under the prefix too."""
-    return resource.startswith((GPU_RESOURCE, "nvidia.com/mig-"))

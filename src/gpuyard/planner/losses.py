@@ -11,8 +11,9 @@ from gpuyard.api.mig import MigConfig
 from gpuyard.api.policy import PolicySpec
 from gpuyard.model.hardware import Hardware
 from gpuyard.model.physical_devices import limited_to_one
-from gpuyard.model.pods import PodInfo, is_device
+from gpuyard.model.pods import PodInfo
 from gpuyard.model.policy import layout_name
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.node.predict import cuts_on_demand, predict_devices
 from gpuyard.planner.scheduling import NodeInfo, check, partitions_of_node
 from gpuyard.planner.scheduling.filters import NodeIndex, group, members, union
@@ -94,7 +95,7 @@ class _Fleet:
         self._having = cache(self._find_having)
 
     def able_to_run(self, workload: PodInfo) -> int:
-        devices = {name: count for name, count in workload.requests.items() if is_device(name)}
+        devices = {name: count for name, count in workload.requests.items() if is_gpu(name)}
         if not devices:
             return 0
         rules = self._index.rules(replace(workload, requests=devices))

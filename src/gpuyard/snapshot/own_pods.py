@@ -1,16 +1,16 @@
 """The agents' and the controller's pods: which of them run, and why the others do not."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.kube import objects
-from gpuyard.kube.objects import KubeStruct, Node
-from gpuyard.model.pods import is_device
+from gpuyard.kube.objects import Node
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.quantity import amounts
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason
 from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.snapshot import pods as workloads
@@ -27,54 +27,7 @@ _STARTING = ("", "ContainerCreating", "PodInitializing")
 _MOST_CHARACTERS = 300
 
 
-class Detail(KubeStruct, frozen=True):
-    reason: str = ""
-    message: str = ""
-    exit_code: int = 0
-
-
-class State(KubeStruct, frozen=True):
-    waiting: Detail | None = None
-    running: Detail | None = None
-    terminated: Detail | None = None
-
-
-class ContainerStatus(KubeStruct, frozen=True):
-    name: str = ""
-    restart_count: int = 0
-    started: bool = False
-    state: State = State()
-    last_state: State = State()
-
-
-class PodStatus(objects.PodStatus, frozen=True):
-    init_container_statuses: tuple[ContainerStatus, ...] = ()
-    container_statuses: tuple[ContainerStatus, ...] = ()
-
-
-class Pod(workloads.Pod, frozen=True):
-    """A pod with the state of its containers."""
-
-    status: PodStatus = PodStatus()
-
-    @property
-    def ready(self) -> bool:
-        return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
-
-    @property
-    def runs(self) -> bool:
-        return any(each.state.running for each in self.status.container_statuses)
-
-    @property
-    def container(self) -> ContainerStatus:
-        """The first container's status. gpuyard's pods have no other."""
-        return next(iter(self.status.container_statuses), ContainerStatus())
-
-
-P = TypeVar("P", bound=Pod)
-
-
-def serving(agents: Iterable[P]) -> P | None:
+def serving(agents: Iterable[PodDetail]) -> PodDetail | None:
     """The agent that serves a node, among that node's. In an upgrade the newer one stands by."""
     return min(
         agents,
@@ -83,19 +36,19 @@ def serving(agents: Iterable[P]) -> P | None:
     )
 
 
-def failure(pod: Pod) -> str:
+def failure(pod: PodDetail) -> str:
     """Why the pod cannot pull its image or keeps crashing. Empty if it runs or is only starting."""
     container = pod.container
-    waiting = container.state.waiting or Detail()
+    waiting = container.waiting
     if waiting.reason in _STARTING and (container.started or container.restart_count < 2):
         return ""
-    ended = container.state.terminated or container.last_state.terminated or Detail()
+    ended = container.last_exit
     cause = ended.message.strip().rpartition("\n")[2] or waiting.message
     said = ": ".join(filter(None, [waiting.reason or "CrashLoopBackOff", cause]))
     return " ".join(said.split())[:_MOST_CHARACTERS].rstrip(".")
 
 
-def absence(agent: Pod | None) -> str:
+def absence(agent: PodDetail | None) -> str:
     """Why no agent runs on a node, given `serving` of its pods. Empty if one does."""
     if not agent:
         return "no agent runs on the node"
@@ -107,7 +60,7 @@ def absence(agent: Pod | None) -> str:
     return f"its agent {agent.metadata.name} {state}"
 
 
-def broken_image(image: str, pods: Iterable[Pod]) -> str:
+def broken_image(image: str, pods: Iterable[PodDetail]) -> str:
     """Why a new node's agent would not start from `image`. Empty unless that is to be expected.
 
     One agent that has started from the image clears it. The controller runs the same image, so
@@ -137,7 +90,7 @@ def close_pools(sources: Iterable[NodeGroupOption], broken: str) -> list[NodeGro
     return [replace(each, blocked=why) if broken else each for each in sources]
 
 
-def crashing_rollout(peers: Sequence[Pod]) -> list[str]:
+def crashing_rollout(peers: Sequence[PodDetail]) -> list[str]:
     """The nodes on which agents of one revision crash, if enough do to stop its rollout.
 
     Kubernetes counts a node as done once its old pod is gone, whatever becomes of the new one. A
@@ -163,4 +116,4 @@ def as_if_served(
         return host
     served = replace(node, status=replace(node.status, allocatable=hidden))
     free = workloads.node_info(served, pods).free
-    return replace(host, free={**host.free, **{r: n for r, n in free.items() if is_device(r)}})
+    return replace(host, free={**host.free, **{r: n for r, n in free.items() if is_gpu(r)}})

@@ -10,12 +10,12 @@ from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
-from gpuyard.kube.objects import GpuPool, KubeStruct, Meta
+from gpuyard.kube.objects import GpuPool, KubeStruct, Meta, Pod
 from gpuyard.model.pods import PodInfo, Taint
 from gpuyard.model.policy import Policy
 from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason, TemplateNode, template_node
 from gpuyard.planner.scheduling import NodeInfo
-from gpuyard.snapshot.pods import Pod, pod_info
+from gpuyard.snapshot.pods import pod_info
 
 BACKED_OFF = "PoolBackedOff"
 STOPPED = "PoolStopped"
@@ -44,7 +44,7 @@ def is_worth_a_node(pod: Pod) -> bool:
     """Whether it waits for GPUs, and the scheduler has found no way to it that is in hand."""
     if pod.spec.node_name or pod.metadata.deletion_timestamp or pod.status.nominated_node_name:
         return False
-    if not (pod.counts and pod.asks_for_gpus) or pod.of_daemon_set:
+    if not (pod.consumes_resources and pod.asks_for_gpus) or pod.of_daemon_set:
         return False
     return pod.spec.priority >= _LOWEST_PRIORITY and any(
         # Only the words tell of a volume claim that no node can help with.

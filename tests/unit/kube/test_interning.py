@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from benchmarks import fleet
 from gpuyard.kube import interning
 from gpuyard.kube.interning import Interner
-from gpuyard.kube.objects import Container, GpuNode, Node
-from gpuyard.snapshot.pods import Gate, Pod
+from gpuyard.kube.objects import Container, GpuNode, Node, Pod, SchedulingGate
 
 _WORDS = st.text("ab", max_size=1)
 _VALUES = st.recursive(
@@ -21,7 +20,7 @@ def test_a_value_comes_back_exactly_as_it_was(values):
 
 
 def test_objects_of_two_types_that_encode_alike_stay_apart():
-    values = [(Container("a"),), (Gate("a"),), ({"name": "a"},)]
+    values = [(Container("a"),), (SchedulingGate("a"),), ({"name": "a"},)]
     assert list(map(Interner(), values)) == values
 
 

@@ -6,6 +6,7 @@ import pytest
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.kube.objects import Condition, Meta, Node, NodeStatus
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.snapshot import own_pods
 from gpuyard.snapshot.pods import node_info
 
@@ -28,7 +29,7 @@ def pod(state, image="new", component=names.AGENT, created="2026-01-01T00:00:00Z
         "spec": {"nodeName": "n", "containers": [{"image": image}]},
         "status": {"conditions": [ready], "containerStatuses": [STATES[state]]},
     }
-    return msgspec.convert(manifest, own_pods.Pod)
+    return msgspec.convert(manifest, PodDetail)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_the_reported_gpus_count_as_room_unless_the_node_is_down(up, free):
     status = NodeStatus(allocatable={GPU: "0"}, conditions=(Condition("Ready", up),))
     node = Node(Meta("n"), status=status)
     holder = {"spec": {"containers": [{"resources": {"limits": {GPU: "1"}}}]}}
-    pods = [msgspec.convert(holder, own_pods.Pod)]
+    pods = [msgspec.convert(holder, PodDetail)]
     host = own_pods.as_if_served(
         node_info(node, pods), node, GpuNodeStatus(resources={GPU: 2}), pods
     )

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from gpuyard.api.gpunode import AppliedPolicy
 from gpuyard.api.names import GPU_RESOURCE as GPU
 from gpuyard.diagnose.doctor import admission
-from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import pending
 from gpuyard.kube.objects import GpuPolicy
+from gpuyard.kube.pod_detail import PodDetail
 from tests.unit.operate.test_causes import node, pod, scene
 
 UNEXPECTED = "UnexpectedAdmissionError"
@@ -49,7 +49,7 @@ def test_an_old_refusal_is_only_a_note():
 @pytest.mark.parametrize(("restart", "named"), [("", 1), ("Always", 0)])
 def test_an_init_container_with_a_gpu_is_named_and_a_sidecar_is_not(restart, named):
     init = {"resources": {"limits": {GPU: "1"}}, "restartPolicy": restart}
-    bound = convert({"spec": {"initContainers": [init]}}, Pod)
+    bound = convert({"spec": {"initContainers": [init]}}, PodDetail)
     assert len(list(admission.examine(replace(scene(node()), pods={"n": [bound]})))) == named
 
 
@@ -58,5 +58,5 @@ def test_a_waiting_pod_is_told_that_limit_one_rules_it_out():
     offered = replace(report.node.status, allocatable={"pods": "110", GPU: "4"})
     report = replace(report, node=replace(report.node, status=offered))
     policy = GpuPolicy(spec={"sharing": [{"resource": GPU, "replicas": 4, "limitOne": True}]})
-    two = convert({"spec": {"containers": [{"resources": {"limits": {GPU: "2"}}}]}}, Pod)
+    two = convert({"spec": {"containers": [{"resources": {"limits": {GPU: "2"}}}]}}, PodDetail)
     assert pending.explain(two, replace(scene(report), policies={"p": policy})).reason == "LimitOne"

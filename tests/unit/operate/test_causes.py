@@ -13,10 +13,10 @@ from gpuyard.cli.commands import status
 from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor.cluster import examine_scene
-from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import bound
 from gpuyard.diagnose.why import pending as waiting
 from gpuyard.kube.objects import Node
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.problems import RELEASED
 from gpuyard.model.report import gpu_status
 from tests.unit.model.machines import machine
@@ -33,7 +33,7 @@ def node(*, layout_label="", card="h100-80gb", gpu=("Ready", "Passed", ""), up=T
     agent = {"conditions": READY, "containerStatuses": [{"state": {"running": {}}}]}
     return gpunodes.NodeReport(
         node=msgspec.convert({"metadata": {"name": "n", "labels": labels}, "status": state}, Node),
-        agent=msgspec.convert({"status": agent}, Pod),
+        agent=msgspec.convert({"status": agent}, PodDetail),
         status=GpuNodeStatus(
             gpus=(gpu_status(card, *gpu),), profiles={card.gpu.name: card.gpu.profiles}, **reported
         ),
@@ -43,7 +43,7 @@ def node(*, layout_label="", card="h100-80gb", gpu=("Ready", "Passed", ""), up=T
 def pod(resource=names.GPU_RESOURCE, on="", state=None, **meta):
     spec = {"nodeName": on, "containers": [{"resources": {"limits": {resource: "1"}}}]}
     meta = {"namespace": "a", "name": "p", **meta}
-    return msgspec.convert({"metadata": meta, "spec": spec, "status": state or {}}, Pod)
+    return msgspec.convert({"metadata": meta, "spec": spec, "status": state or {}}, PodDetail)
 
 
 def scene(report, *pending):

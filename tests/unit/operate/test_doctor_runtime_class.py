@@ -6,7 +6,7 @@ import pytest
 from gpuyard.api.gpunode import HostStatus
 from gpuyard.api.runtime import RuntimeStatus
 from gpuyard.diagnose.doctor import runtime_class
-from gpuyard.diagnose.pods import Pod
+from gpuyard.kube.pod_detail import PodDetail
 from tests.unit.operate.test_causes import node, scene
 
 ELSEWHERE = {"nodeSelector": {"pool": "other"}}
@@ -26,7 +26,7 @@ ELSEWHERE = {"nodeSelector": {"pool": "other"}}
 )
 def test_a_missing_handler_is_found(stored, handlers, named_by_pod, problems):
     report = node(host=HostStatus(runtime=RuntimeStatus(handlers=handlers)))
-    pod = msgspec.convert({"spec": {"runtimeClassName": named_by_pod}}, Pod)
+    pod = msgspec.convert({"spec": {"runtimeClassName": named_by_pod}}, PodDetail)
     found = msgspec.convert(stored, runtime_class.RuntimeClass | None)
     findings = runtime_class.examine(found, scene(report, pod))
     assert [(each.reason, each.where, each.problem) for each in findings] == [

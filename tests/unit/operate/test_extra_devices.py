@@ -5,7 +5,7 @@ import pytest
 
 from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.diagnose.extra_devices import ungranted
-from gpuyard.diagnose.pods import Pod
+from gpuyard.kube.pod_detail import PodDetail
 
 
 @pytest.mark.parametrize(
@@ -28,5 +28,5 @@ def test_only_what_a_gpu_pod_would_lose_is_named(variable, gpus, granted, missin
         "env": [{"name": name, "value": value}],
         "resources": {"limits": {"nvidia.com/gpu": str(gpus)}},
     }
-    pod = msgspec.convert({"spec": {"containers": [container]}}, Pod)
+    pod = msgspec.convert({"spec": {"containers": [container]}}, PodDetail)
     assert [setting for *_, setting in ungranted([pod], ExtraDevices(**granted))] == missing

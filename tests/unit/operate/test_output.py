@@ -12,9 +12,9 @@ from gpuyard.cli.commands import status, top
 from gpuyard.cli.render.lines import wrapped
 from gpuyard.diagnose import usage
 from gpuyard.diagnose.gpunodes import NodeReport
-from gpuyard.diagnose.pods import Container, Pod, PodSpec
+from gpuyard.diagnose.pods import sign_of_unrequested_gpu
 from gpuyard.kube.objects import Condition, Meta, Node, NodeStatus
-from gpuyard.snapshot.own_pods import PodStatus
+from gpuyard.kube.pod_detail import DetailedContainer, DetailedSpec, DetailedStatus, PodDetail
 
 
 @given(st.lists(st.text(max_size=30), max_size=20))
@@ -44,7 +44,7 @@ def test_a_card_with_a_faulty_slice_is_not_counted_as_ok(wrong):
     gpu = {"address": "0000:01:00.0", "state": "Ready", "reason": "Sliced"}
     report = NodeReport(
         node=Node(Meta("n"), status=NodeStatus(conditions=ready)),
-        agent=Pod(status=PodStatus(conditions=ready)),
+        agent=PodDetail(status=DetailedStatus(conditions=ready)),
         status=GpuNodeStatus(
             gpus=(GpuStatus(**gpu), GpuStatus(**gpu, **wrong)), resources={"nvidia.com/gpu": 1}
         ),
@@ -77,8 +77,8 @@ gpuyard_pod_idle_since_timestamp_seconds{{{part},holder="a/b"}} 400
     ],
 )
 def test_cuda_images_are_told_from_others(image, meant_for_gpu):
-    pod = Pod(spec=PodSpec(containers=(Container(image=image),)))
-    assert bool(pod.forgotten_gpu) == meant_for_gpu
+    pod = PodDetail(spec=DetailedSpec(containers=(DetailedContainer(image=image),)))
+    assert bool(sign_of_unrequested_gpu(pod)) == meant_for_gpu
 
 
 def test_cluster_commands_import_nothing_that_needs_a_linux_node():

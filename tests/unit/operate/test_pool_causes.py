@@ -10,9 +10,9 @@ from gpuyard.api.pool import GroupStatus, PoolSpec, PoolStatus, PoolTaint, Shape
 from gpuyard.cli.commands import status
 from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor import pools
-from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import pending as waiting
 from gpuyard.kube.objects import GpuPool, Meta
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.snapshot.pools import scale_up_options
 from tests.unit.operate.test_causes import node
 
@@ -40,7 +40,7 @@ def pod(name="p", limits=None, **spec):
         "spec": {"containers": containers, **spec},
         "status": {"phase": "Pending", "conditions": [unschedulable]},
     }
-    return msgspec.convert(manifest, Pod)
+    return msgspec.convert(manifest, PodDetail)
 
 
 def scene(pool, *pending, nodes=(), controller_ready=True):

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.api.policy import PolicySpec
 from gpuyard.controller.state.nominations import MAKING_SECONDS, OFFERED_SECONDS, Nomination
-from gpuyard.kube.objects import Node
+from gpuyard.kube.objects import Node, Pod
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Card
 from gpuyard.model.quantity import amount
 from gpuyard.model.report import gpu_status
 from gpuyard.planner.scheduling import Reason, check
-from gpuyard.snapshot.pods import Pod, node_info, pod_info, requests, with_partitions
+from gpuyard.snapshot.pods import node_info, pod_info, with_partitions
 from tests.unit.placement import builders
 
 SLICE = "nvidia.com/mig-1g.10gb"
@@ -56,19 +56,17 @@ def test_suffixes_agree_with_each_other(n):
 
 def test_an_init_container_counts_beside_the_sidecars_before_it():
     first, last = container(True, cpu="1", memory="1"), container(True, cpu="2", memory="2")
-    asked = requests(
-        pod(
-            initContainers=[first, container(cpu="10", memory="1"), last],
-            containers=[container(cpu="3", memory="4"), {"resources": {"limits": {SLICE: "1"}}}],
-            overhead={"cpu": "250m"},
-        )
-    )
+    asked = pod(
+        initContainers=[first, container(cpu="10", memory="1"), last],
+        containers=[container(cpu="3", memory="4"), {"resources": {"limits": {SLICE: "1"}}}],
+        overhead={"cpu": "250m"},
+    ).requests()
     assert asked == {"cpu": 11_250, "memory": 7, SLICE: 1}
 
 
 def test_requests_of_the_pod_itself_replace_those_of_its_containers():
     whole = pod(resources={"requests": {"cpu": "8"}}, containers=[container(cpu="1", memory="5")])
-    assert requests(whole) == {"cpu": 8000, "memory": 5}
+    assert whole.requests() == {"cpu": 8000, "memory": 5}
 
 
 def test_a_node_has_what_its_pods_leave():

@@ -2,9 +2,9 @@ import msgspec
 import pytest
 
 from gpuyard.controller.autoscaler import nodes
-from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.objects import GpuNode, Node, Pod
 from gpuyard.snapshot import pools
-from gpuyard.snapshot.pods import Pod, seconds_of
+from gpuyard.snapshot.pods import seconds_of
 
 START = "2026-01-01T00:00:00Z"
 ASKS = {"containers": [{"resources": {"limits": {"nvidia.com/mig-1g.10gb": "1"}}}]}

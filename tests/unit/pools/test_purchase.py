@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.pool import Shape
 from gpuyard.errors import GpuyardError
+from gpuyard.kube.objects import Pod
 from gpuyard.model.devices import advertised_devices
 from gpuyard.model.pods import PodInfo, Taint, Toleration
 from gpuyard.model.policy import read_policy
@@ -16,7 +17,7 @@ from gpuyard.planner.node.allocation import prefer, refusal
 from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason, plan_scale_up, template_node
 from gpuyard.planner.scaleup.templates import hardware_of_shape
 from gpuyard.planner.scheduling import check
-from gpuyard.snapshot.pods import Pod, pod_info
+from gpuyard.snapshot.pods import pod_info
 
 GPU, SMALL, HALF = names.GPU_RESOURCE, "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb"
 ROOMY = {"cpu": 16_000, "memory": 2**37, "pods": 110}

@@ -12,9 +12,8 @@ from gpuyard.kubelet import checkpoint
 from gpuyard.kubelet.resources import PodResources
 from gpuyard.kubelet.rpc import KubeletError
 from gpuyard.model.allocations import DeviceAllocation
-from gpuyard.model.pods import is_device
+from gpuyard.model.resources import is_gpu
 from gpuyard.runtime.trigger import Trigger
-from gpuyard.snapshot.pods import requests
 
 _RESYNC_SECONDS = 60.0
 # While kubelet and the API server disagree, at first and at most.
@@ -65,7 +64,7 @@ class AllocationTracker:
                 placeholders[pod.metadata.labels[names.PLACEHOLDER_LABEL]] = pod.key
             else:
                 workloads.add(pod.key)
-                requested.update(requests(pod))
+                requested.update(pod.requests())
         return DeviceUsage(
             holders=self.holders,
             requested=requested,
@@ -96,7 +95,7 @@ class AllocationTracker:
         """Whether a kubelet that started now would take some free devices to be in use."""
         live = {pod.metadata.uid for pod in self._cluster.live_pods()}
         entries = checkpoint.read(self._plugins)
-        return any(is_device(each.resource) and each.pod_uid not in live for each in entries)
+        return any(is_gpu(each.resource) and each.pod_uid not in live for each in entries)
 
     async def kubelet_has_pods(self) -> bool:
         """Whether kubelet has had its pods from the API server since it started."""
@@ -129,7 +128,7 @@ class AllocationTracker:
             holders, self.trouble = None, str(error)
         else:
             found = {*listed, *self._unlisted(listed)}
-            holders = sorted(each for each in found if is_device(each.resource))
+            holders = sorted(each for each in found if is_gpu(each.resource))
         if holders != self.holders:
             self.holders = holders
             self._on_change()
@@ -158,7 +157,7 @@ class AllocationTracker:
         """
         if self.holders is None:
             return set()
-        entries = [each for each in checkpoint.read(self._plugins) if is_device(each.resource)]
+        entries = [each for each in checkpoint.read(self._plugins) if is_gpu(each.resource)]
         recorded = {(entry.resource, id) for entry in entries for id in entry.ids}
         return recorded ^ {(holder.resource, holder.id) for holder in self.holders}
 

@@ -13,9 +13,9 @@ from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.taints import taint_of, taint_patch
-from gpuyard.model.pods import is_device
 from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.scaleup.templates import measured_shape
 from gpuyard.runtime.workqueue import WorkQueue
 
@@ -76,5 +76,5 @@ def _measure(ledger: PoolState, node: Node, gpu_node: GpuNode, *, again: bool) -
     # An invalid report must not become the shape of all the pool's future nodes.
     whole = old and len(cards) == old.gpus and all(card.gpu for card in cards)
     if old and whole and (again or not old.pci_id):
-        has = {r: n for r, n in amounts(node.status.allocatable).items() if n and not is_device(r)}
+        has = {r: n for r, n in amounts(node.status.allocatable).items() if n and not is_gpu(r)}
         ledger.status = replace(ledger.status, shape=measured_shape(gpu_node.status, has))

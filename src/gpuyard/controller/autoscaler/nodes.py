@@ -9,10 +9,10 @@ from gpuyard.api.driver import SHIELDS
 from gpuyard.api.meta import Condition, find
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.api.pool import DURATION, seconds
-from gpuyard.kube.objects import GpuNode, Node
-from gpuyard.model.pods import is_device
+from gpuyard.kube.objects import GpuNode, Node, Pod
 from gpuyard.model.problems import VALIDATING
-from gpuyard.snapshot.pods import Pod, seconds_of
+from gpuyard.model.resources import is_gpu
+from gpuyard.snapshot.pods import seconds_of
 
 # The values of the leaving taint: before and after the point of no return.
 IDLE, DELETING = "idle", names.LEAVING_FOR_GOOD
@@ -52,7 +52,7 @@ def _first_obstacle(node: Node, gpu_node: GpuNode | None) -> str:
     if not gpu_node or not (ready := _ready(gpu_node)):
         return "No agent has reported a GPU."
     report = gpu_node.status
-    there = {r: n for r, n in node.status.allocatable.items() if is_device(r) and n != "0"}
+    there = {r: n for r, n in node.status.allocatable.items() if is_gpu(r) and n != "0"}
     if ready.reason == gpunode.OTHER_PLUGIN:
         return "" if there else ready.message
     if report.layout and report.layout.state != "success":
@@ -85,13 +85,18 @@ def blocking_pods(pods: Iterable[Pod]) -> list[Pod]:
     return [
         pod
         for pod in pods
-        if pod.counts and (pod.asks_for_gpus or not (_goes_with_node(pod) or _is_system(pod)))
+        if pod.consumes_resources
+        and (pod.asks_for_gpus or not (_goes_with_node(pod) or _is_system(pod)))
     ]
 
 
 def evictable_pods(pods: Iterable[Pod]) -> list[Pod]:
     """System pods that happen to run there, and that their owner will make again elsewhere."""
-    return [pod for pod in pods if pod.counts and _is_system(pod) and not _goes_with_node(pod)]
+    return [
+        pod
+        for pod in pods
+        if pod.consumes_resources and _is_system(pod) and not _goes_with_node(pod)
+    ]
 
 
 def _goes_with_node(pod: Pod) -> bool:
@@ -120,7 +125,7 @@ def do_not_disrupt_reason(
         return "It is in maintenance."
     for pod in pods:
         started = seconds_of(pod.status.start_time or pod.metadata.creation_timestamp)
-        if pod.counts and (mark := _pin(pod.metadata.annotations, now - started)):
+        if pod.consumes_resources and (mark := _pin(pod.metadata.annotations, now - started)):
             return f"Pod {pod.key} has the annotation {mark}."
     return ""
 

@@ -20,11 +20,11 @@ from gpuyard.controller.disruption.scheduler_barrier import SchedulerBarrier
 from gpuyard.controller.state.informers import Informers
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
-from gpuyard.kube.objects import Node
+from gpuyard.kube.objects import Node, Pod
 from gpuyard.kube.taints import SETTLE_SECONDS, taint_of, taint_patch
 from gpuyard.planner.scheduling import admits
 from gpuyard.runtime.workqueue import WorkQueue
-from gpuyard.snapshot.pods import Pod, node_info, pod_info, seconds_of
+from gpuyard.snapshot.pods import node_info, pod_info, seconds_of
 
 _LOOK_AGAIN_SECONDS = 3
 
@@ -136,7 +136,8 @@ class ScaleDown:
         workload = pod_info(pod)
         return any(
             admits(
-                workload, [node_info(node, (p for p in self._cluster.pods_on(name) if p.counts))]
+                workload,
+                [node_info(node, (p for p in self._cluster.pods_on(name) if p.consumes_resources))],
             )
             for node in self._cluster.nodes.values()
             if (name := node.metadata.name) != pod.spec.node_name

@@ -133,7 +133,7 @@ class ScaleUp:
         """The node as it will be once its agent serves again, if that is restarting or gone."""
         cluster, name = self._cluster, host.name
         if (node := cluster.nodes.get(name)) and (gpu_node := cluster.gpu_nodes.get(name)):
-            pods = (pod for pod in cluster.pods_on(name) if pod.counts)
+            pods = (pod for pod in cluster.pods_on(name) if pod.consumes_resources)
             host = own_pods.as_if_served(host, node, gpu_node.status, pods)
         return _steady(host)
 

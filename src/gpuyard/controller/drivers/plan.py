@@ -21,8 +21,8 @@ from gpuyard.controller.drivers.images import (
 from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.controller.drivers.pods import Manifest
 from gpuyard.kube.objects import GpuNode, Node, Pod
-from gpuyard.model.pods import is_device, is_gpu_resource
 from gpuyard.model.policy import Policy
+from gpuyard.model.resources import is_gpu, is_known_gpu
 from gpuyard.planner import driver_upgrade
 from gpuyard.planner.driver_upgrade import (
     CRASHED,
@@ -32,7 +32,6 @@ from gpuyard.planner.driver_upgrade import (
     Progress,
     UpgradePlan,
 )
-from gpuyard.snapshot.pods import requests
 
 # The containers of NVIDIA's operator and of GKE's installer.
 _INSTALLERS = (pods.CONTAINER, "nvidia-driver-installer")
@@ -137,7 +136,7 @@ def _unpulled(view: NodeObjects, around: RolloutContext) -> frozenset[str]:
 
 def _gpu_pods(view: NodeObjects, around: RolloutContext) -> list[Pod]:
     alive = (pod for pod in view.pods if not pod.finished)
-    return [pod for pod in alive if any(_is_gpu(name, view, around) for name in requests(pod))]
+    return [pod for pod in alive if any(_is_gpu(name, view, around) for name in pod.requests())]
 
 
 def _drain_evicts(pod: Pod) -> bool:
@@ -177,8 +176,8 @@ def _is_gpu(resource: str, view: NodeObjects, around: RolloutContext) -> bool:
     So one counts unless it is on offer, and by somebody else.
     """
     renamed = (rule.rename for rule in around.policy.spec.sharing)
-    return is_device(resource) and (
-        is_gpu_resource(resource)
+    return is_gpu(resource) and (
+        is_known_gpu(resource)
         or resource in (*view.gpu_node.status.resources, *renamed)
         or view.node.status.allocatable.get(resource, "0") == "0"
     )

@@ -6,44 +6,15 @@ import msgspec
 
 from gpuyard.api.driver import DRIVER, DriverSpec
 from gpuyard.controller.drivers import pods
-from gpuyard.kube.objects import KubeStruct, Meta, PodSpec
+from gpuyard.kube.pod_detail import ContainerStatus, PodDetail
 from gpuyard.planner.driver_upgrade import CRASHED, HOST_DRIVER, NO_IMAGE, NOUVEAU, Progress
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 _LONGEST_QUOTE = 300
 
 
-class _Detail(KubeStruct, frozen=True):
-    reason: str = ""
-    message: str = ""
-    exit_code: int = 0
-
-
-class _State(KubeStruct, frozen=True):
-    waiting: _Detail = _Detail()
-    terminated: _Detail = _Detail()
-
-
-class _Container(KubeStruct, frozen=True):
-    name: str = ""
-    image: str = ""
-    ready: bool = False
-    state: _State = _State()
-    last_state: _State = _State()
-
-
-class _Status(KubeStruct, frozen=True):
-    phase: str = ""
-    init_container_statuses: tuple[_Container, ...] = ()
-    container_statuses: tuple[_Container, ...] = ()
-
-
-class DriverPod(KubeStruct, frozen=True):
+class DriverPod(PodDetail, frozen=True):
     """A driver pod or a check pod."""
-
-    metadata: Meta = Meta()
-    spec: PodSpec = PodSpec()
-    status: _Status = _Status()
 
     @property
     def build(self) -> DriverSpec | None:
@@ -65,9 +36,9 @@ class DriverPod(KubeStruct, frozen=True):
     @property
     def unpulled_image(self) -> str:
         """The reference of the driver image, while the node fails to pull it."""
-        containers = (*self.status.init_container_statuses, *self.status.container_statuses)
+        containers = self.all_container_statuses
         failing = any(
-            each.state.waiting.reason in _PULL_FAILURES
+            each.waiting.reason in _PULL_FAILURES
             for each in containers
             if each.name in (pods.GUARD, pods.CONTAINER, "driver")
         )
@@ -83,18 +54,17 @@ class DriverPod(KubeStruct, frozen=True):
             return Progress()
         if self.serves or (self.status.phase == "Succeeded" and not self.drives):
             return Progress(ready=True)
-        containers = (*self.status.init_container_statuses, *self.status.container_statuses)
+        containers = self.all_container_statuses
         return next(filter(None, map(self._trouble, containers)), Progress())
 
-    def _trouble(self, container: _Container) -> Progress | None:
-        state = container.state
-        if state.waiting.reason in _PULL_FAILURES:
+    def _trouble(self, container: ContainerStatus) -> Progress | None:
+        if container.waiting.reason in _PULL_FAILURES:
             return Progress(
                 reason=NO_IMAGE,
                 trouble=f"The node cannot pull {container.image}. Check that it exists, and "
                 f"driver.imagePullSecrets; `{self._kubectl('describe pod')}` has the details.",
             )
-        ended = (state if state.terminated.reason else container.last_state).terminated
+        ended = container.last_exit
         if ended.exit_code == pods.HOST_DRIVER_STATUS:
             return Progress(reason=HOST_DRIVER, trouble="The host has loaded a driver.")
         words = " ".join(ended.message.split())[-_LONGEST_QUOTE:].rstrip(".")

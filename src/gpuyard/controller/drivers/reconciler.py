@@ -18,10 +18,9 @@ from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import Forbidden, Invalid, NotFound
 from gpuyard.kube.informer import Informer
-from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.objects import GpuNode, Node, Pod
 from gpuyard.planner.driver_upgrade import HOST_DRIVER, POD_FAILURES
 from gpuyard.runtime.workqueue import WorkQueue
-from gpuyard.snapshot.pods import Pod
 
 _OUR_PODS = f"app.kubernetes.io/name in ({DRIVER},{CHECK})"
 _EVICT_AGAIN_SECONDS = 3

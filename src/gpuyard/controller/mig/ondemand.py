@@ -120,7 +120,7 @@ class OnDemandMigController:
     def _pod_changed(self, key: str) -> None:
         pod, old = self._cluster.pods.get(key), self._waiters.pop(key, None)
         unbound = pod and not (pod.spec.node_name or pod.metadata.deletion_timestamp)
-        if pod and unbound and pod.counts and pod.asks_for_gpus:
+        if pod and unbound and pod.consumes_resources and pod.asks_for_gpus:
             new = PendingPod(pod.metadata.uid, pod_info(pod), Nomination(), set())
             same = old and old.uid == new.uid
             self._waiters[key] = old._replace(workload=new.workload) if old and same else new
@@ -200,7 +200,7 @@ class OnDemandMigController:
 
     def _view(self, node: Node, gpu_node: GpuNode) -> _View:
         name, status, now = node.metadata.name, gpu_node.status, time.time()
-        pods = [pod for pod in self._cluster.pods_on(name) if pod.counts]
+        pods = [pod for pod in self._cluster.pods_on(name) if pod.consumes_resources]
         host, entries = node_info(node, pods), self._entries(name)
         view = _View(host, host.free, entries, now + _VIEW_SECONDS)
         policy = self._cluster.policy_of(name).policy

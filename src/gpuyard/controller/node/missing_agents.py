@@ -16,6 +16,7 @@ from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.runtime.workqueue import WorkQueue
 from gpuyard.snapshot import own_pods
 
@@ -32,7 +33,7 @@ class MissingAgentController:
         self._pods = Informer(
             cluster.client,
             kinds.POD,
-            own_pods.Pod,
+            PodDetail,
             namespace=names.NAMESPACE,
             labels=f"{own_pods.NAME_LABEL} in ({names.AGENT},{names.CONTROLLER})",
             on_change=self._own_pod_changed,
@@ -131,7 +132,7 @@ class MissingAgentController:
         await self._cluster.client.patch(kinds.GPU_NODE, meta.name, patch, subresource="status")
 
 
-def _readiness(node: Node, agent: own_pods.Pod | None) -> Condition | None:
+def _readiness(node: Node, agent: PodDetail | None) -> Condition | None:
     """The Ready condition of a GpuNode whose agent cannot speak for itself, or else None."""
     if why := own_pods.absence(agent):
         message = (

@@ -16,7 +16,6 @@ from gpuyard.kube.kinds import Kind
 from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, Node, Pod
 from gpuyard.model.policy import Policy, PolicyMatch, choose
 from gpuyard.runtime.clock import SYSTEM_CLOCK, Clock
-from gpuyard.snapshot import pods
 from gpuyard.snapshot.pools import DaemonSet
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ _KINDS = {
     GpuNode: kinds.GPU_NODE,
     GpuPolicy: kinds.GPU_POLICY,
     GpuPool: kinds.GPU_POOL,
-    pods.Pod: kinds.POD,
+    Pod: kinds.POD,
 }
 
 
@@ -54,7 +53,7 @@ class Informers:
         self.policies = Informer(
             client, kinds.GPU_POLICY, GpuPolicy, on_change=self._policy_changed
         )
-        self.pods = Informer(client, kinds.POD, pods.Pod, on_change=self._pod_changed)
+        self.pods = Informer(client, kinds.POD, Pod, on_change=self._pod_changed)
         self.pools = Informer(client, kinds.GPU_POOL, GpuPool, on_change=self._pool_changed)
         self.daemon_sets = Informer(client, kinds.DAEMON_SET, DaemonSet)
         self._caches: dict[Kind, Informer[Any]] = {
@@ -100,7 +99,7 @@ class Informers:
         for node in self.nodes.values():
             callback(node.metadata.name)
 
-    def pods_on(self, node: str) -> list[pods.Pod]:
+    def pods_on(self, node: str) -> list[Pod]:
         """Those bound to it, finished or not."""
         return [pod for key in self._pods_by_node.members(node) if (pod := self.pods.get(key))]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from gpuyard.diagnose.admission import Refusal, refusal
 from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor.findings import Finding
-from gpuyard.diagnose.pods import Pod
-from gpuyard.model.pods import is_device
+from gpuyard.kube.pod_detail import PodDetail
+from gpuyard.model.resources import is_gpu
 from gpuyard.snapshot.pods import seconds_of
 
 # A failed pod stays until someone deletes it. After this long it is only worth a note.
@@ -16,7 +16,7 @@ _AFTERWARDS = "Kubelet never retries a pod: delete these, and replace any that h
 
 
 def examine(scene: ClusterView) -> Iterator[Finding]:
-    refused: defaultdict[Refusal, list[Pod]] = defaultdict(list)
+    refused: defaultdict[Refusal, list[PodDetail]] = defaultdict(list)
     for pod in scene.failed:
         if found := refusal(pod):
             refused[found].append(pod)
@@ -40,15 +40,15 @@ def examine(scene: ClusterView) -> Iterator[Finding]:
         )
 
 
-def _last_change(pod: Pod) -> float:
+def _last_change(pod: PodDetail) -> float:
     times = (each.last_transition_time for each in pod.status.conditions)
     return max(map(seconds_of, (pod.metadata.creation_timestamp, pod.status.start_time, *times)))
 
 
-def _init_container_has_gpu(pod: Pod) -> bool:
+def _init_container_has_gpu(pod: PodDetail) -> bool:
     """A sidecar keeps running, and kubelet spares running containers."""
     return any(
-        is_device(resource) and quantity != "0"
+        is_gpu(resource) and quantity != "0"
         for container in pod.spec.init_containers
         if container.restart_policy != "Always"
         for resource, quantity in container.resources.limits.items()

@@ -17,12 +17,12 @@ import msgspec
 
 from gpuyard.api import names
 from gpuyard.diagnose import gpunodes
-from gpuyard.diagnose.pods import Pod
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds, objects
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import KubeError
 from gpuyard.kube.objects import KubeStruct, Reference
+from gpuyard.kube.pod_detail import PodDetail
 
 _LOG_LINES = 1000
 _MOST_LOGS = 50
@@ -115,7 +115,7 @@ async def collect(client: Client) -> dict[str, object]:
     return files | {"errors.json": errors}
 
 
-def _logs(client: Client, pod: Pod) -> Iterator[tuple[str, Awaitable[str]]]:
+def _logs(client: Client, pod: PodDetail) -> Iterator[tuple[str, Awaitable[str]]]:
     name = pod.metadata.name
     read = functools.partial(client.log, name, namespace=names.NAMESPACE, last=_LOG_LINES)
     yield f"logs/{name}.log", read()

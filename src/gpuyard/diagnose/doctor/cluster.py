@@ -11,9 +11,10 @@ from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor import admission, findings, pools, runtime, runtime_class
 from gpuyard.diagnose.doctor.findings import Check, Finding
 from gpuyard.diagnose.gpunodes import NodeReport
-from gpuyard.diagnose.pods import Pod
+from gpuyard.diagnose.pods import sign_of_unrequested_gpu
 from gpuyard.diagnose.why import pending
 from gpuyard.kube.client import Client
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.snapshot import own_pods
 
 # Each takes a pass over all the nodes.
@@ -183,7 +184,7 @@ def _layout(node: NodeReport, now: ClusterView) -> Iterator[Finding]:
 
 def _forgetful_pods(now: ClusterView) -> Iterator[Finding]:
     for pod in (pod for pods in now.pods.values() for pod in pods):
-        if sign := pod.forgotten_gpu:
+        if sign := sign_of_unrequested_gpu(pod):
             yield Finding(
                 "NoGpuRequested",
                 f"It {sign} but asks for no GPU, so it is given none.",
@@ -195,7 +196,7 @@ def _forgetful_pods(now: ClusterView) -> Iterator[Finding]:
 def _waiting_pods(now: ClusterView) -> Iterator[Finding]:
     """Pods of one owner are alike, so one is explained for all."""
     alike: dict[str, list[str]] = {}
-    first: dict[str, Pod] = {}
+    first: dict[str, PodDetail] = {}
     for pod in now.pods.get("", ()):
         if pod.asks_for_gpus and not pod.metadata.deletion_timestamp:
             owner = next((each.uid for each in pod.metadata.owner_references), pod.key)

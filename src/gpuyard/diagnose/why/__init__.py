@@ -1,20 +1,20 @@
 """Why a pod has no GPU, and what to do about it."""
 
 from gpuyard.diagnose import cluster_view
-from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import bound, pending
 from gpuyard.diagnose.why.answer import Answer, schedulers_word
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden, NotFound
+from gpuyard.kube.pod_detail import PodDetail
 
 __all__ = ["Answer", "why"]
 
 
 async def why(client: Client, namespace: str, name: str) -> Answer:
     try:
-        pod = await client.get(kinds.POD, name, Pod, namespace=namespace)
+        pod = await client.get(kinds.POD, name, PodDetail, namespace=namespace)
     except NotFound:
         raise GpuyardError(
             f"The namespace {namespace} has no pod {name!r}.",

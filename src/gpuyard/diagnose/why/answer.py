@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from gpuyard.diagnose.pods import Pod
+from gpuyard.kube.pod_detail import PodDetail
 
 
 class Answer(Struct, frozen=True):
@@ -22,7 +22,7 @@ def sentence(text: str) -> str:
     return f"{' '.join(text.split()).rstrip('.')}." if text.strip() else ""
 
 
-def schedulers_word(pod: Pod) -> str:
+def schedulers_word(pod: PodDetail) -> str:
     said = next((c.message for c in pod.status.conditions if c.type == "PodScheduled"), "")
     said = said.partition(" preemption:")[0].partition(" no new claims")[0]
     return (
@@ -30,5 +30,5 @@ def schedulers_word(pod: Pod) -> str:
     )
 
 
-def describe(pod: Pod) -> str:
+def describe(pod: PodDetail) -> str:
     return f"See `kubectl describe pod -n {pod.metadata.namespace} {pod.metadata.name}`."

@@ -5,12 +5,13 @@ from contextlib import suppress
 from gpuyard.api import names
 from gpuyard.diagnose import admission, gpunodes
 from gpuyard.diagnose.gpunodes import NodeReport
-from gpuyard.diagnose.pods import Pod
+from gpuyard.diagnose.pods import sign_of_unrequested_gpu
 from gpuyard.diagnose.why.answer import Answer, sentence
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
 from gpuyard.kube.objects import KubeStruct
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.runtime.text import join_truncated
 
 
@@ -19,10 +20,10 @@ class _Event(KubeStruct, frozen=True):
     last_timestamp: str | None = None
 
 
-async def explain(client: Client, pod: Pod) -> Answer:
+async def explain(client: Client, pod: PodDetail) -> Answer:
     if refusal := admission.refusal(pod):
         return await _not_admitted(client, pod, refusal)
-    if sign := pod.forgotten_gpu:
+    if sign := sign_of_unrequested_gpu(pod):
         return Answer(
             "NoGpuRequested",
             f"It {sign} but asks for no GPU, so it can land on any node and is given none.",
@@ -44,7 +45,7 @@ async def explain(client: Client, pod: Pod) -> Answer:
     return Answer("Running", f"It is running on {pod.spec.node_name}{held}.")
 
 
-async def _not_admitted(client: Client, pod: Pod, refusal: admission.Refusal) -> Answer:
+async def _not_admitted(client: Client, pod: PodDetail, refusal: admission.Refusal) -> Answer:
     node, said = pod.spec.node_name, pod.status.message
     if refusal.reason == admission.TOPOLOGY:
         return Answer(*refusal)
@@ -73,7 +74,7 @@ async def _not_admitted(client: Client, pod: Pod, refusal: admission.Refusal) ->
     )
 
 
-def _device_trouble(pod: Pod, node: NodeReport) -> Answer | None:
+def _device_trouble(pod: PodDetail, node: NodeReport) -> Answer | None:
     if node.down:
         fix = f"See `kubectl describe node {node.name}`."
         return Answer("NodeDown", f"Its node {node.name} is not Ready.", fix)
@@ -91,7 +92,7 @@ def _device_trouble(pod: Pod, node: NodeReport) -> Answer | None:
     return None
 
 
-def _held(pod: Pod, node: NodeReport) -> str:
+def _held(pod: PodDetail, node: NodeReport) -> str:
     return join_truncated(
         [
             f"{f'slice {name} of ' if name else ''}{gpunodes.gpu_name(gpu)}"
@@ -102,7 +103,7 @@ def _held(pod: Pod, node: NodeReport) -> str:
     )
 
 
-async def _own_trouble(client: Client, pod: Pod) -> Answer | None:
+async def _own_trouble(client: Client, pod: PodDetail) -> Answer | None:
     """What has nothing to do with which GPU it got."""
     status, meta = pod.status, pod.metadata
     named = f"-n {meta.namespace} {meta.name}"

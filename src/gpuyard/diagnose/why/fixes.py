@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.diagnose.why.answer import Answer
-from gpuyard.model.pods import PodInfo, Taint, is_device
+from gpuyard.model.pods import PodInfo, Taint
 from gpuyard.model.quantity import CPU, PODS
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.scheduling import NodeInfo, Reason, check
 from gpuyard.runtime.text import join_truncated
 
@@ -50,8 +51,8 @@ def missing(work: PodInfo, hosts: Sequence[NodeInfo]) -> Answer | None:
     known |= {piece.device_type.resource for board in boards for piece in board.partitions}
     excused = {names.GPU_RESOURCE} if boards else set()  # The planner has more to say of that.
     for resource in sorted(r for r in work.requests.keys() - known - excused if "/" in r):
-        devices = sorted(filter(is_device, known))
-        near = difflib.get_close_matches(resource, devices, 1, 0 if is_device(resource) else 0.6)
+        devices = sorted(filter(is_gpu, known))
+        near = difflib.get_close_matches(resource, devices, 1, 0 if is_gpu(resource) else 0.6)
         fix = "Check the name, and `gpuyard status` for the nodes that should have it."
         if near:
             others = join_truncated([each for each in devices if each != near[0]])
@@ -95,7 +96,7 @@ def _selector_fix(work: PodInfo, hosts: Sequence[NodeInfo]) -> str:
 def _room_fix(work: PodInfo, hosts: Sequence[NodeInfo]) -> str:
     for resource, asked in work.requests.items():
         most = max((host.free.get(resource, 0) for host in hosts), default=asked)
-        if most < asked and resource != PODS and not is_device(resource):
+        if most < asked and resource != PODS and not is_gpu(resource):
             return (
                 f"It asks for {_amount(resource, asked)}, and the most free beside such GPUs is "
                 f"{_amount(resource, max(most, 0))}. Ask for less, or move other pods away."

@@ -11,17 +11,17 @@ from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED, GpuNodeStatus, GpuSta
 from gpuyard.api.policy import PolicySpec
 from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.gpunodes import NodeReport
-from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why.answer import Answer
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import objects
+from gpuyard.kube.pod_detail import DetailedStatus, PodDetail
 from gpuyard.model.devices import advertised_devices
-from gpuyard.model.pods import PodInfo, is_device
+from gpuyard.model.pods import PodInfo
 from gpuyard.model.policy import layout_name
 from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.node.predict import predict_devices
-from gpuyard.snapshot import own_pods
 
 _READY = (objects.Condition(type="Ready", status="True"),)
 _DOWN = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
@@ -34,7 +34,7 @@ def assume_healthy(node: NodeReport, spec: PolicySpec, pod: PodInfo) -> NodeRepo
         return node
     status = replace(node.status, gpus=tuple(map(_sound, node.status.gpus)))
     real = node.node
-    devices = Counter({r: n for r, n in amounts(real.status.allocatable).items() if is_device(r)})
+    devices = Counter({r: n for r, n in amounts(real.status.allocatable).items() if is_gpu(r)})
     devices |= _devices(node, status, spec, pod)
     passing = (*_DOWN, UPGRADE_TAINT)
     up = replace(
@@ -49,7 +49,7 @@ def assume_healthy(node: NodeReport, spec: PolicySpec, pod: PodInfo) -> NodeRepo
             conditions=_READY,
         ),
     )
-    agent = Pod(status=own_pods.PodStatus(conditions=_READY))
+    agent = PodDetail(status=DetailedStatus(conditions=_READY))
     at_work = replace(node.spec, release_driver=False, maintenance=False)
     return NodeReport(node=up, agent=agent, spec=at_work, status=status)
 
@@ -69,7 +69,7 @@ def _devices(
     found = Counter(offered.allocatable) + Counter({names.GPU_RESOURCE: unknown})
     if unknown and (layout_name(spec, labels) or spec.sharing):
         # With no driver there is no telling what these cards will give.
-        found |= Counter({r: n for r, n in pod.requests.items() if is_device(r)})
+        found |= Counter({r: n for r, n in pod.requests.items() if is_gpu(r)})
     return found
 
 

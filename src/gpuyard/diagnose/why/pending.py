@@ -7,17 +7,18 @@ from msgspec.structs import replace
 from gpuyard.api import gpunode, names
 from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.gpunodes import NodeReport
-from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import fixes, node_problems, scale_up
 from gpuyard.diagnose.why.answer import Answer, describe, schedulers_word
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.isolation import isolate
-from gpuyard.model.pods import PodInfo, is_device
+from gpuyard.model.pods import PodInfo
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.scheduling import FitError, NodeInfo, Reason, ScheduleResult, check, plan
 from gpuyard.runtime.text import join_truncated
-from gpuyard.snapshot.pods import node_info, pod_info, requests
+from gpuyard.snapshot.pods import node_info, pod_info
 
 
-def explain(pod: Pod, scene: ClusterView) -> Answer:
+def explain(pod: PodDetail, scene: ClusterView) -> Answer:
     """A node whose report makes the planner raise is left out, as the controller leaves it out."""
     answer, failed = isolate(lambda nodes: _explain(pod, replace(scene, nodes=nodes)), scene.nodes)
     if not failed:
@@ -27,7 +28,7 @@ def explain(pod: Pod, scene: ClusterView) -> Answer:
     return replace(answer, cause=f"{answer.cause} {note}")
 
 
-def _explain(pod: Pod, scene: ClusterView) -> Answer:
+def _explain(pod: PodDetail, scene: ClusterView) -> Answer:
     work, hosts = pod_info(pod), [scene.host(node) for node in scene.nodes]
     if work.scheduling_gates:
         cause = f"It has the scheduling gate {work.scheduling_gates[0]}."
@@ -40,7 +41,9 @@ def _explain(pod: Pod, scene: ClusterView) -> Answer:
     return scale_up.explain(pod, hosts, here, scene) if scene.pools else here
 
 
-def _unplaced(pod: Pod, work: PodInfo, obstacle: FitError | None, scene: ClusterView) -> Answer:
+def _unplaced(
+    pod: PodDetail, work: PodInfo, obstacle: FitError | None, scene: ClusterView
+) -> Answer:
     """If the pod would fit were every node sound, the cause is what ails that node."""
     if obstacle and obstacle.reason == Reason.DRAINING:
         return Answer(obstacle.reason, obstacle.message, fixes.fix(work, obstacle.reason))
@@ -80,7 +83,7 @@ def _meets(work: PodInfo, host: NodeInfo, obstacle: FitError) -> bool:
     return found.reason == obstacle.reason if found else obstacle.reason == Reason.NO_ROOM
 
 
-def _fits(pod: Pod, report: NodeReport, scene: ClusterView) -> Answer:
+def _fits(pod: PodDetail, report: NodeReport, scene: ClusterView) -> Answer:
     node, layout = report.name, report.status.layout
     as_offered = node_info(report.node, scene.pods.get(node, ()))
     if not check(pod_info(pod), as_offered):
@@ -142,7 +145,7 @@ def _blocked(
 
 
 def _no_room(work: PodInfo, nodes: Sequence[NodeReport], scene: ClusterView) -> Answer:
-    devices = {resource: n for resource, n in work.requests.items() if is_device(resource)}
+    devices = {resource: n for resource, n in work.requests.items() if is_gpu(resource)}
     asked = " and ".join(f"{count} {resource}" for resource, count in devices.items())
     emptied = {node.name: scene.host(node, empty=True) for node in nodes}
     large = [name for name, host in emptied.items() if not check(work, host)]
@@ -161,7 +164,7 @@ def _no_room(work: PodInfo, nodes: Sequence[NodeReport], scene: ClusterView) -> 
         for pod in scene.pods.get(name, ())
         # Where cards are cut on demand, a slice of any shape is in the way.
         if pod.asks_for_gpus
-        and (emptied[name].on_demand_gpus or devices.keys() & requests(pod).keys())
+        and (emptied[name].on_demand_gpus or devices.keys() & pod.requests().keys())
     ]
     by = join_truncated(sorted(holders)) or "pods that have waited longer"
     return Answer(

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.diagnose.cluster_view import ClusterView
-from gpuyard.diagnose.pods import Pod
 from gpuyard.diagnose.why import fixes
 from gpuyard.diagnose.why.answer import Answer, describe, schedulers_word
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.pods import PodInfo
 from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason, plan_scale_up
 from gpuyard.planner.scaleup.plan import NO_POOL, POOL_FULL
@@ -33,7 +33,7 @@ _UNWORTHY = (
 _ELSEWHERE = {fixes.NO_SUCH_RESOURCE, "TooMany", *Reason} - {Reason.CORDONED}
 
 
-def explain(pod: Pod, hosts: Sequence[NodeInfo], here: Answer, scene: ClusterView) -> Answer:
+def explain(pod: PodDetail, hosts: Sequence[NodeInfo], here: Answer, scene: ClusterView) -> Answer:
     """`here` is why none of `hosts` takes it."""
     work = pod_info(pod)
     futures = [source.template.node for source in scene.sources]

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.model.pods import PodInfo, is_device
+from gpuyard.model.pods import PodInfo
 from gpuyard.model.quantity import CPU, PODS
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.scaleup.templates import TemplateNode
 from gpuyard.planner.scheduling import NodeInfo, check, plan
 
@@ -120,7 +121,7 @@ def _sevenths(pod: PodInfo) -> int:
     return sum(
         count * (int(part[1]) if (part := _SLICE.match(resource)) else 7)
         for resource, count in pod.requests.items()
-        if is_device(resource)
+        if is_gpu(resource)
     )
 
 

@@ -14,10 +14,11 @@ from gpuyard.model import catalog
 from gpuyard.model.devices import advertised_devices
 from gpuyard.model.hardware import Hardware
 from gpuyard.model.physical_devices import limited_to_one
-from gpuyard.model.pods import PodInfo, Taint, is_device
+from gpuyard.model.pods import PodInfo, Taint
 from gpuyard.model.policy import Policy, choose, layout_name
 from gpuyard.model.quantity import CPU, PODS
 from gpuyard.model.report import gpu_status, hardware_of
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.node.predict import cuts_on_demand, predict_devices
 from gpuyard.planner.scheduling import NodeInfo, admits, partitions_of_node
 
@@ -79,7 +80,7 @@ def _less(host: NodeInfo, daemons: Iterable[PodInfo]) -> NodeInfo:
         if admits(pod, [host]):
             for resource, amount in pod.requests.items():
                 free[resource] = free.get(resource, 0) - amount
-                if is_device(resource):
+                if is_gpu(resource):
                     arriving[resource] = arriving.get(resource, 0) + amount
     return replace(host, free=free, unallocated=arriving)
 

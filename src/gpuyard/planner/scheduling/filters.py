@@ -13,7 +13,8 @@ from itertools import accumulate
 from operator import and_, or_
 from typing import NamedTuple, TypeVar
 
-from gpuyard.model.pods import CORDON, NODE_NAME, PodInfo, Requirement, Taint, is_device
+from gpuyard.model.pods import CORDON, NODE_NAME, PodInfo, Requirement, Taint
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.scheduling.types import NodeInfo, Reason
 
 K = TypeVar("K", bound=Hashable)
@@ -80,7 +81,7 @@ class NodeIndex:
                 else:
                     yield FilterResult(~nodes, Reason.TAINT, fault)
         for resource, amount in pod.requests.items():
-            if not is_device(resource):
+            if not is_gpu(resource):
                 yield FilterResult(
                     self._with(resource, amount), Reason.INSUFFICIENT, lacks(resource)
                 )

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.api.mig import MigConfig
-from gpuyard.model.pods import is_device
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.mig.packing import Cost, GpuPartitions, PartitionOption, assign_one, cut_one
 from gpuyard.planner.scheduling.types import NodeInfo
 
@@ -49,14 +49,14 @@ class SimulatedNode:
     def short_of(self, requests: Mapping[str, int]) -> str:
         """A resource other than a device that it has too little of, if there is one."""
         for resource, amount in requests.items():
-            if self.free.get(resource, 0) < amount and not is_device(resource):
+            if self.free.get(resource, 0) < amount and not is_gpu(resource):
                 return resource
         return ""
 
     def admit(self, requests: Mapping[str, int]) -> None:
         self._promised.update(requests)
         for resource, amount in requests.items():
-            if not (self._on_demand and is_device(resource)):
+            if not (self._on_demand and is_gpu(resource)):
                 self.free[resource] -= amount
 
     def assign_rank(self, resource: str) -> tuple[()] | None:
@@ -142,7 +142,7 @@ class SimulatedNode:
     def _recount(self) -> None:
         if not self._on_demand:
             return
-        self.free = free = {name: left for name, left in self.free.items() if not is_device(name)}
+        self.free = free = {name: left for name, left in self.free.items() if not is_gpu(name)}
         for board in self.gpus:
             for piece in board.partitions:
                 shape = piece.device_type

@@ -13,7 +13,8 @@ from operator import and_
 from typing import Any
 
 from gpuyard.api.names import GPU_RESOURCE
-from gpuyard.model.pods import PodInfo, is_device
+from gpuyard.model.pods import PodInfo
+from gpuyard.model.resources import is_gpu
 from gpuyard.planner.scheduling.filters import FilterResult, NodeIndex, group, lacks, members, union
 from gpuyard.planner.scheduling.nodes import Demand, SimulatedNode
 from gpuyard.planner.scheduling.types import FitError, NodeInfo, Reason, ScheduleResult
@@ -136,7 +137,7 @@ class _Simulation:
         return self._plan
 
     def _demand(self, pod: PodInfo) -> Demand:
-        devices = [(name, n) for name, n in pod.requests.items() if is_device(name) and n > 0]
+        devices = [(name, n) for name, n in pod.requests.items() if is_gpu(name) and n > 0]
         return tuple(sorted(devices, key=lambda each: (-self._shares.get(each[0], 1), each)))
 
     def _errand(self, pod: PodInfo, demand: Demand) -> _QueuedPod:
