@@ -36,6 +36,9 @@ class Rig:
     def fail_orders(self, cause, group=None):
         self.azure.shortage = (cause, group)
 
+    def intercept(self, hook):
+        self.server.intercept = hook
+
     def throttle(self, n):
         self.server.throttled = n
 

@@ -43,7 +43,12 @@ class Request(NamedTuple):
 
 
 class Server(ThreadingHTTPServer):
-    """`before`, if set, sees each request first, and may raise a Refusal."""
+    """Azure Resource Manager on a loopback port.
+
+    `before`, if set, sees each request first, and may raise a Refusal. `intercept(is_write)` runs
+    even earlier and holds no lock, so it may block. It may return an HTTP status with which the
+    request then fails.
+    """
 
     def __init__(self, azure):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -52,6 +57,7 @@ class Server(ThreadingHTTPServer):
         self.requests, self.denied = [], []
         self.throttled, self.retry_after = 0, "0.01"
         self.before = None
+        self.intercept = lambda is_write: None
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -218,8 +224,9 @@ class _Handler(BaseHTTPRequestHandler):
         path = re.sub("^/+", "/", target.path)
         body = json.loads(raw) if raw else None
         request = Request(self.command, path, dict(parse_qsl(target.query)), headers, body)
+        injected = self.server.intercept(self.command != "GET")
         with self.server.azure.lock:
-            status, body, headers = self.server.answer(request)
+            status, body, headers = (injected, {}, {}) if injected else self.server.answer(request)
             content = b"" if body is None else json.dumps(body).encode()
         self.send_response(status)
         headers |= {"Content-Type": "application/json", "Content-Length": len(content)}

@@ -13,7 +13,7 @@ from gpuyard.api.pool import PoolSpec
 from gpuyard.api.providers.eks import Eks
 from gpuyard.model.pods import Taint
 from tests.clouds.eks.scaling import tags_of
-from tests.clouds.eks.server import CONTROLLER_KEY, REGION, USER_KEY, Server
+from tests.clouds.eks.server import REGION, Account
 
 CLUSTER = "lab"
 ZONES = ("us-east-1a", "us-east-1b")
@@ -50,10 +50,10 @@ class Rig:
             config = json.loads(sandbox.kubectl("config", "view", "--flatten", "-ojson").stdout)
             ca = config["clusters"][0]["cluster"]["certificate-authority-data"]
             ca = base64.b64decode(ca).decode()
-        self.aws = Server(endpoint, ca, self._boot, self._end)
+        self.aws = Account(endpoint, ca, self._boot, self._end)
         self.env = {
             "AWS_ENDPOINT_URL": self.aws.url,
-            "AWS_ACCESS_KEY_ID": USER_KEY,
+            "AWS_ACCESS_KEY_ID": self.aws.user_key,
             "AWS_SECRET_ACCESS_KEY": "not-a-secret-of-anybody",
             "AWS_DEFAULT_REGION": REGION,
             "AWS_EC2_METADATA_DISABLED": "true",
@@ -61,11 +61,11 @@ class Rig:
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         }
         # With this key, a call needs the rights that `pool create` gave the controller.
-        self.controller_env = self.env | {"AWS_ACCESS_KEY_ID": CONTROLLER_KEY}
+        self.controller_env = self.env | {"AWS_ACCESS_KEY_ID": self.aws.controller_key}
 
     def client(self, service):
         """The user's own, for what they would do without gpuyard."""
-        keys = {"aws_access_key_id": USER_KEY, "aws_secret_access_key": "none"}
+        keys = {"aws_access_key_id": self.aws.user_key, "aws_secret_access_key": "none"}
         if service not in self._clients:
             self._clients[service] = boto3.client(
                 service, REGION, endpoint_url=self.aws.url, **keys
@@ -128,6 +128,9 @@ class Rig:
             if cause is None:
                 for each in self.aws.scaling.groups.values():
                     self.aws.scaling.fill(each)
+
+    def intercept(self, hook):
+        self.aws.intercept = hook
 
     def throttle(self, calls):
         self.aws.throttled = calls

@@ -1,4 +1,8 @@
-"""One AWS account on a loopback port. Each call is recorded, checked, and passed on to moto."""
+"""AWS accounts on one loopback port. Each call is recorded, checked, and passed on to moto.
+
+The server starts once for each process. Every test gets an account of its own, which the server
+finds by the access key of a request.
+"""
 
 import functools
 import gc
@@ -23,8 +27,8 @@ from tests.clouds.eks.scaling import Scaling, tags_of
 from tests.clouds.eks.wire import Call, Refusal
 
 REGION = "us-east-1"
-USER_KEY, CONTROLLER_KEY = "AKIAUSEROFTHETESTS00", "ASIACONTROLLER000000"
 _MOTO = DomainDispatcherApplication(create_backend_app)
+_ACCOUNTS_BY_KEY = {}
 
 
 class _Quiet(WSGIRequestHandler):
@@ -39,11 +43,31 @@ def _managed_policies():
     return {k: v for k, v in every.items() if k.startswith(("AmazonEKS", "AmazonEC2Container"))}
 
 
-class Server:
-    """`before(action, hook)` runs a hook at the next such call, which may raise a Refusal."""
+def _serve(environ, start_response):
+    request = Request(environ)
+    call = Call.read(request)
+    environ["wsgi.input"] = io.BytesIO(request.get_data())
+    return _ACCOUNTS_BY_KEY[call.key].serve(call, environ)(environ, start_response)
+
+
+@functools.cache
+def _server_url():
+    http = make_server("127.0.0.1", 0, _serve, threaded=True, request_handler=_Quiet)
+    threading.Thread(target=http.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{http.port}"
+
+
+class Account:
+    """An empty AWS account, which answers requests during a `with` block.
+
+    `before(action, hook)` runs a hook at the next such call, and the hook may raise a Refusal.
+    `intercept(is_write)` runs before every call and holds no lock, so it may block. It may return
+    an HTTP status with which the call then fails.
+    """
 
     def __init__(self, endpoint, ca, started, stopped):
         self.account = f"{secrets.randbelow(9 * 10**11) + 10**11}"
+        self.user_key, self.controller_key = f"AKIAUSER{self.account}", f"ASIACTRL{self.account}"
         with mock.patch.dict(os.environ, MOTO_EC2_LOAD_DEFAULT_AMIS="false"):
             ec2_backends[self.account][REGION]
         self.scaling = Scaling(self.account, REGION, started, stopped)
@@ -55,40 +79,37 @@ class Server:
         self.calls, self.denied = [], []
         self.throttled, self.vcpu_quota = 0, 1000
         self._hooks = {}
-        self._http = make_server("127.0.0.1", 0, self._serve, threaded=True, request_handler=_Quiet)
-        self.url = f"http://127.0.0.1:{self._http.port}"
+        self.intercept = lambda is_write: None
+        self.url = _server_url()
 
     def __enter__(self):
         # moto's and botocore's tables are so large that a third of the time went to scanning them.
-        gc.collect()
         gc.freeze()
-        threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
+        _ACCOUNTS_BY_KEY.update({self.user_key: self, self.controller_key: self})
         return self
 
     def __exit__(self, *error):
-        self._http.shutdown()
+        del _ACCOUNTS_BY_KEY[self.user_key], _ACCOUNTS_BY_KEY[self.controller_key]
 
     def before(self, action, hook):
         self._hooks.setdefault(action, []).append(hook)
 
-    def _serve(self, environ, start_response):
-        request = Request(environ)
-        call = Call.read(request)
-        environ["wsgi.input"] = io.BytesIO(request.get_data())
+    def serve(self, call, environ):
+        if status := self.intercept(not call.action.startswith(("Describe", "List", "Get"))):
+            return call.refuse(Refusal("InternalFailure", "Injected", status))
         environ["HTTP_X_MOTO_ACCOUNT_ID"] = self.account
         with self.lock:
             try:
-                response = self._respond(call, environ)
+                return self._respond(call, environ)
             except Refusal as refusal:
-                response = call.refuse(refusal)
-        return response(environ, start_response)
+                return call.refuse(refusal)
 
     def _respond(self, call, environ):
         self.calls.append(call)
         if self.throttled:
             self.throttled -= 1
             raise Refusal("Throttling", "Rate exceeded")
-        if call.key == CONTROLLER_KEY:
+        if call.key == self.controller_key:
             self._authorize(call)
         if self._hooks.get(call.action):
             self._hooks[call.action].pop(0)(call.params)
