@@ -14,6 +14,7 @@ from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec, PoolTaint, Shape
 from gpuyard.api.providers import sandbox as cloud
 from gpuyard.api.providers.sandbox import InstanceGroup, Region
+from gpuyard.clouds.calls import begin_write
 from gpuyard.clouds.limits import spread
 from gpuyard.clouds.provider import (
     Cause,
@@ -248,6 +249,7 @@ class SandboxProvider:
                 old = cloud.group_of(stored)
                 with suppress(Conflict):  # The cloud wrote meanwhile.
                     if (new := change(old)) != old:
+                        begin_write()
                         patch = cloud.update(stored, new)
                         await self._client.patch(CONFIG_MAP, name, patch, namespace=cloud.NAMESPACE)
                     return

@@ -9,13 +9,15 @@ from azure.core import MatchConditions
 from azure.mgmt.containerservice import models
 
 from gpuyard.clouds.aks import failures
-from gpuyard.clouds.aks.arm import Arm, busy
+from gpuyard.clouds.aks.arm import Arm, busy, write_options
 from gpuyard.clouds.provider import Cause, CloudError, Failure, Machine
 
 # An agent pool's `properties` as they are on the wire, so that a write keeps what we don't know.
 Properties = dict[str, Any]
 
 _INSTANCE = re.compile(r"/resourceGroups/([^/]+)/.*/virtualMachineScaleSets/([^/]+)/", re.I)
+# With these conditions, a write fails if another write has come first.
+_EXCLUSIVE_CONDITIONS = (MatchConditions.IfNotModified, MatchConditions.IfMissing)
 
 
 class Reading(NamedTuple):
@@ -122,26 +124,18 @@ class AgentPool:
     async def delete_machines(self, seen: Reading, names: list[str]) -> None:
         self._check_settled(seen, "delete machines of")
         machines = models.AgentPoolDeleteMachinesParameter(machine_names=names)
-        await self._begin(
-            "delete machines of",
-            lambda pools: pools.begin_delete_machines(*self._path, machines, polling=False),
-        )
+        await self._write("delete machines of", lambda pools: pools.begin_delete_machines, machines)
         self._leaving |= set(names)
 
     async def abort(self) -> None:
-        await self._begin(
-            "stop scaling",
-            lambda pools: pools.begin_abort_latest_operation(*self._path, polling=False),
-        )
+        await self._write("stop scaling", lambda pools: pools.begin_abort_latest_operation)
 
     async def delete(self) -> None:
         """Returns when it is gone."""
 
         async def begin() -> None:
             if (seen := await self.read()) and seen.state != "Deleting":
-                await self._begin(
-                    "delete", lambda pools: pools.begin_delete(*self._path, polling=False)
-                )
+                await self._write("delete", lambda pools: pools.begin_delete)
 
         await self._arm.retry_while_busy(begin)
         await self.finish("delete")
@@ -171,16 +165,17 @@ class AgentPool:
     async def _put(self, action: str, properties: Properties, **conditions: Any) -> None:
         kept = {name: value for name, value in properties.items() if value is not None}
         body = models.AgentPool({"properties": kept})
-        await self._begin(
-            action,
-            lambda pools: pools.begin_create_or_update(
-                *self._path, body, polling=False, **conditions
-            ),
-        )
+        await self._write(action, lambda pools: pools.begin_create_or_update, body, **conditions)
 
-    async def _begin(self, action: str, request: Callable[[Any], object]) -> None:
+    async def _write(
+        self, action: str, method: Callable[[Any], Any], *body: object, **conditions: Any
+    ) -> None:
+        """Start an operation on the agent pool. `method` picks it from the SDK's operations."""
+        conditional = conditions.get("match_condition") in _EXCLUSIVE_CONDITIONS
+        options = conditions | write_options(conditional=conditional)
         await self._arm.call(
-            f"{action} the agent pool {self.name}", lambda: request(self._arm.aks.agent_pools)
+            f"{action} the agent pool {self.name}",
+            lambda: method(self._arm.aks.agent_pools)(*self._path, *body, **options),
         )
 
 

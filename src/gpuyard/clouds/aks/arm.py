@@ -22,6 +22,7 @@ from azure.mgmt.containerservice.models import ManagedCluster
 from azure.mgmt.msi.v2024_11_30 import ManagedServiceIdentityClient
 
 from gpuyard.api.providers.aks import Aks
+from gpuyard.clouds import calls
 from gpuyard.clouds.aks import failures
 from gpuyard.clouds.provider import Cause, CloudError, Failure
 from gpuyard.errors import UsageError
@@ -32,6 +33,7 @@ ENDPOINT = "GPUYARD_AZURE_ENDPOINT"
 TOKEN = "GPUYARD_AZURE_TOKEN"
 _LOOPBACK = r"http://(127\.0\.0\.1|\[::1\]):[0-9]{1,5}"
 
+_READ_SECONDS = 30
 _CALL_SECONDS = 120
 _OPERATION_MINUTES = 45
 _LONGEST_PAUSE = 10
@@ -66,6 +68,7 @@ class Arm:
         self.place = place
         self.cluster = (place.resource_group, place.cluster)
         self._retries = _Retries(retry_total=3)
+        self._thread = calls.SdkThread()
         self._local = _local_options()
         # A poll takes three reads, which count against the subscription's limits.
         self.poll_seconds = 0.2 if self._local else 10.0
@@ -80,7 +83,7 @@ class Arm:
             "subscription_id": self.place.subscription,
             "retry_policy": self._retries,
             "connection_timeout": 10,
-            "read_timeout": 30,
+            "read_timeout": _READ_SECONDS,
         }
 
     @cached_property
@@ -105,7 +108,7 @@ class Arm:
             raise busy(action, f"Azure asked for no calls in the next {pause:.0f} s")
         # The SDK's exceptions hold the request, with its token, so none is chained.
         try:
-            return await asyncio.wait_for(asyncio.to_thread(request), _CALL_SECONDS)
+            return await asyncio.wait_for(self._thread.run(request), _CALL_SECONDS)
         except TimeoutError:
             raise busy(action, f"Azure did not answer in {_CALL_SECONDS} s") from None
         except AzureError as error:
@@ -141,6 +144,22 @@ class Arm:
                 if error.cause is not Cause.BUSY or time.monotonic() > deadline:
                     raise
             await asyncio.sleep(self.poll_seconds)
+
+
+def write_options(*, conditional: bool) -> dict[str, Any]:
+    """Return the SDK options that send a write once, and only while the Lease is safe.
+
+    Azure refuses a `conditional` write that comes after another writer's, so it cannot harm the
+    next leader. It keeps the long timeout, which lets a slow refusal, such as a quota's, arrive.
+    """
+    return {
+        "polling": False,
+        "retry_total": 0,
+        "connection_timeout": calls.WRITE_CONNECT_SECONDS,
+        "read_timeout": _READ_SECONDS if conditional else calls.WRITE_READ_SECONDS,
+        # The SDK calls this hook after it has fetched a token, which can take long.
+        "raw_request_hook": lambda request: calls.begin_write(),
+    }
 
 
 def busy(action: str, reason: str) -> CloudError:

@@ -74,8 +74,9 @@ class AksProvider:
     async def remove(self, group: str, machine: str) -> None:
         pool, seen = await self._scalable(group)
         if any(each.name == machine and each.state != "deleting" for each in seen.machines):
-            await pool.delete_machines(seen, [machine])
+            # Noted first, since a deletion whose answer is lost may still have been accepted.
             self._shrunk.add(group)
+            await pool.delete_machines(seen, [machine])
 
     async def cancel(self, group: str) -> None:
         pool, seen = await self._scalable(group)
@@ -86,8 +87,8 @@ class AksProvider:
             await pool.abort()
             seen = await pool.require()
         if seen.failed:
-            await pool.delete_machines(seen, seen.failed)
             self._shrunk.add(group)
+            await pool.delete_machines(seen, seen.failed)
         else:
             await pool.update(seen, "cancel the order of", settings.released(seen.properties))
 

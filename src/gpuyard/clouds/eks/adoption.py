@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from gpuyard.clouds.eks import nodegroups, protection, sizing, tags
-from gpuyard.clouds.eks.aws import call
 from gpuyard.clouds.eks.fleet import EksNodeGroups
 from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
 from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
@@ -30,7 +29,7 @@ def plan_adoption(
         _check(fleet, group, view)
         if not nodegroups.pool_of(group.eks):
             title = f"Mark the node group {group.name} as adopted"
-            steps.append(Step(title, partial(call, mark, group.eks["nodegroupArn"])))
+            steps.append(Step(title, partial(fleet.aws.call, mark, group.eks["nodegroupArn"])))
         if not view.zone:
             notes.append(
                 f"{group.name} spans several zones, between which AWS moves machines even when "
@@ -77,7 +76,10 @@ def plan_release(fleet: EksNodeGroups, groups: Sequence[ManagedNodeGroup]) -> li
         fleet.aws.eks.untag_resource(resourceArn=group.eks["nodegroupArn"], tagKeys=[tags.ADOPTED])
 
     return [
-        Step(f"Take gpuyard's tags off {each.name}, which stays", partial(call, release, each.name))
+        Step(
+            f"Take gpuyard's tags off {each.name}, which stays",
+            partial(fleet.aws.retry_while_busy, partial(release, each.name)),
+        )
         for each in groups
         if each.eks.get("tags", {}).get(tags.ADOPTED) == fleet.pool
     ]

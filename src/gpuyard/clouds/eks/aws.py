@@ -1,9 +1,7 @@
 """boto3 with deadlines, off the event loop, and with errors that are safe to show."""
 
-import asyncio
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,7 +14,10 @@ from botocore.config import Config
 from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
+from gpuyard.clouds import calls
 from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.runtime.backoff import Backoff
+from gpuyard.runtime.polling import poll_until
 
 if TYPE_CHECKING:
     from mypy_boto3_autoscaling import AutoScalingClient
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_ATTEMPTS = 4
+_POLL_INTERVAL = Backoff(0.05, 10)
 # EC2's service model takes tens of MiB, so all pools share one copy. Sessions are not thread-safe.
 _LOADER = create_loader()
 _LOCK = threading.RLock()
@@ -61,6 +62,7 @@ class Aws:
 
     def __init__(self, region: str = "") -> None:
         self._region = region
+        self._thread = calls.SdkThread()
 
     @cached_property
     def _session(self) -> boto3.Session:
@@ -68,9 +70,11 @@ class Aws:
         core.register_component("data_loader", _LOADER)
         return boto3.Session(botocore_session=core, region_name=self._region or None)
 
-    def _client(self, service: Any, attempts: int = _ATTEMPTS) -> Any:
+    def _client(
+        self, service: Any, attempts: int = 4, connect_seconds: float = 5, read_seconds: float = 20
+    ) -> Any:
         retries: Any = {"mode": "standard", "total_max_attempts": attempts}
-        config = Config(connect_timeout=5, read_timeout=20, retries=retries)
+        config = Config(connect_timeout=connect_seconds, read_timeout=read_seconds, retries=retries)
         try:
             with _LOCK:
                 return self._session.client(service, region_name=self.region, config=config)
@@ -116,37 +120,60 @@ class Aws:
         return self._client("autoscaling")  # type: ignore[no-any-return]
 
     @cached_property
-    def scaling_once(self) -> "AutoScalingClient":
-        """Never sends a request twice."""
-        return self._client("autoscaling", attempts=1)  # type: ignore[no-any-return]
+    def scaling_writer(self) -> "AutoScalingClient":
+        """The Auto Scaling client for every write. See `_writer`."""
+        return self._writer("autoscaling")  # type: ignore[no-any-return]
 
+    @cached_property
+    def eks_writer(self) -> "EKSClient":
+        """The EKS client for the writes that the controller makes. See `_writer`."""
+        return self._writer("eks")  # type: ignore[no-any-return]
 
-async def call(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Runs blocking work that uses boto3."""
+    def _writer(self, service: str) -> Any:
+        """Create a client that sends a request once, and only if it will end within the Lease."""
+        client = self._client(service, 1, calls.WRITE_CONNECT_SECONDS, calls.WRITE_READ_SECONDS)
+        # This event comes after the credentials are refreshed, which can take long.
+        client.meta.events.register("before-send", lambda **_: calls.begin_write())
+        return client
 
-    def run() -> T:
-        with translated():
-            return work(*args, **kwargs)
+    async def call(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run blocking work that uses boto3 in this pool's thread, and translate its errors."""
 
-    return await asyncio.to_thread(run)
+        def run() -> T:
+            with translated():
+                return work(*args, **kwargs)
 
+        return await self._thread.run(run)
 
-async def until(done: Callable[[], object], what: str, minutes: int) -> None:
-    """In place of boto3's waiters, which sleep in their thread, where Ctrl-C cannot reach them."""
-    deadline, pause = time.monotonic() + 60 * minutes, 0.05
-    while time.monotonic() < deadline:
-        try:
-            if await call(done):
-                return
-        except CloudError as error:
-            if error.cause is not Cause.BUSY:
-                raise
-        await asyncio.sleep(pause := min(pause * 2, 10))
-    raise CloudError(
-        Cause.BUSY,
-        f"Gave up waiting for {what} after {minutes} minutes.",
-        "AWS carries on. Run the command again to resume.",
-    )
+    async def wait_until(self, done: Callable[[], object], what: str, minutes: int) -> None:
+        """Repeat the blocking check `done` until it is true. While AWS is busy, it counts as false.
+
+        boto3's own waiters sleep in their thread, where Ctrl-C cannot reach them.
+        """
+
+        async def check() -> object:
+            try:
+                return await self.call(done)
+            except CloudError as error:
+                if error.cause is not Cause.BUSY:
+                    raise
+                return False
+
+        if not await poll_until(check, timeout=60 * minutes, interval=_POLL_INTERVAL):
+            raise CloudError(
+                Cause.BUSY,
+                f"Gave up waiting for {what} after {minutes} minutes.",
+                "AWS continues meanwhile. Run the command again to resume.",
+            )
+
+    async def retry_while_busy(self, work: Callable[[], object]) -> None:
+        """Run blocking work that is safe to repeat, until AWS no longer answers that it is busy."""
+
+        def succeeded() -> bool:
+            work()
+            return True
+
+        await self.wait_until(succeeded, "AWS to accept the change", minutes=10)
 
 
 def found(read: Callable[[], T]) -> T | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from gpuyard.clouds.eks import cluster, identity, instances, login, nodegroups, roles
-from gpuyard.clouds.eks.aws import Aws, call, found, until
+from gpuyard.clouds.eks.aws import Aws, found
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.provider import Step
 from gpuyard.errors import GpuyardError, UsageError
@@ -49,13 +49,14 @@ async def plan(request: Request) -> list[Step]:
     for admin in request.admins:
         if not re.fullmatch(r"arn:[\w-]+:iam::\d{12}:(role|user)/\S+", admin):
             raise UsageError(f"{admin!r} is not the ARN of an IAM role or user.", "Check --admin.")
-    return await call(lambda: _Bootstrap(request).steps())
+    aws = Aws(request.region)
+    return await aws.call(lambda: _Bootstrap(aws, request).steps())
 
 
 class _Bootstrap:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, aws: Aws, request: Request) -> None:
         self._request, self._name = request, request.name
-        self._aws = aws = Aws(request.region)
+        self._aws = aws
         _, partition, _, _, account, _ = aws.sts.get_caller_identity()["Arn"].split(":", 5)
         self._address = Address(partition, aws.region, account, request.name)
         self._tag = (roles.CLUSTER_TAG, request.name)
@@ -75,7 +76,7 @@ class _Bootstrap:
             cluster.usable(self._aws, self._name)
         for admin in self._request.admins:
             if not (ready and self._is_admin(admin)):
-                grant = partial(roles.once_known, partial(self._make_admin, admin))
+                grant = partial(roles.once_known, self._aws, partial(self._make_admin, admin))
                 steps.append(Step(f"Make {admin} an admin of the cluster", grant))
         return steps + self._context(ready)
 
@@ -141,9 +142,9 @@ class _Bootstrap:
         def ended() -> bool:
             return bool((now := look()) and now["status"] not in ("PENDING", "CREATING"))
 
-        await roles.once_known(request)
-        await until(ended, f"the cluster {self._name}", minutes=30)
-        await call(cluster.usable, self._aws, self._name)
+        await roles.once_known(self._aws, request)
+        await self._aws.wait_until(ended, f"the cluster {self._name}", minutes=30)
+        await self._aws.call(cluster.usable, self._aws, self._name)
 
     def _system_group(self, role: str, subnets: "list[SubnetTypeDef]") -> Step:
         machine = instances.describe(self._aws, self._request.system_type)
@@ -205,7 +206,7 @@ class _Bootstrap:
             contexts.File(file.path).use(name, *entries)
 
         title = f"Add the context {name} to {file.path}, and make it the current one"
-        return [Step(title, partial(call, write))]
+        return [Step(title, partial(self._aws.call, write))]
 
     def _entries(self, described: "ClusterTypeDef") -> tuple[dict[str, Any], dict[str, Any]]:
         server = {

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from gpuyard.clouds.eks.aws import Aws, call, found
+from gpuyard.clouds.eks.aws import Aws, found
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
@@ -68,7 +68,7 @@ async def behind(client: Client, aws: Aws, name: str) -> "ClusterTypeDef":
     def certificates(pem: str) -> set[str]:
         return set(re.findall(r"BEGINCERTIFICATE-+([^-]+)", "".join(pem.split())))
 
-    described = await call(usable, aws, name)
+    described = await aws.call(usable, aws, name)
     with suppress(NotFound):
         root = await client.get(
             kinds.CONFIG_MAP, "kube-root-ca.crt", dict[str, Any], namespace="kube-system"

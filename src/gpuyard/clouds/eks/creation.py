@@ -11,7 +11,6 @@ from gpuyard.api import names
 from gpuyard.clouds.eks import autoscaler, cluster, identity, nodegroups, tags
 from gpuyard.clouds.eks.adoption import plan_adoption
 from gpuyard.clouds.eks.autoscaler import Autoscaler
-from gpuyard.clouds.eks.aws import call, until
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.fleet import EksNodeGroups
 from gpuyard.clouds.eks.new_groups import plan_groups
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 async def plan(fleet: EksNodeGroups, client: Client) -> CreatePlan:
     described = await cluster.behind(client, fleet.aws, fleet.cluster)
     address = Address.of(described)
-    made = await call(_groups, fleet, described, await autoscaler.running(client))
+    made = await fleet.aws.call(_groups, fleet, described, await autoscaler.running(client))
     steps, notes = made.steps, made.notes
     advice = autoscaler.advice(address) if fleet.spec.scaler == "cluster-autoscaler" else ()
 
@@ -36,7 +35,11 @@ async def plan(fleet: EksNodeGroups, client: Client) -> CreatePlan:
         policy = json.dumps(identity.controller_policy(address), indent=2)
         advice += ((f"IAM policy that {role} needs", policy),)
     else:
-        steps = (*await call(controller.plan_create), *steps, *await controller.plan_restart())
+        steps = (
+            *await fleet.aws.call(controller.plan_create),
+            *steps,
+            *await controller.plan_restart(),
+        )
     spec = replace(made.spec, eks=replace(fleet.eks, region=address.region))
     return replace(made, spec=spec, steps=steps, notes=notes, advice=advice)
 
@@ -52,13 +55,15 @@ def _groups(
     steps = list(made.steps)
     if steps or any(tags.differing(g.scaling_tags, _marks(fleet)) for g in existing):
         title = f"Set the groups' tags and limits, for scaling by {fleet.spec.scaler}"
-        steps.append(Step(title, partial(until, partial(_hand_over, fleet), "EKS", minutes=10)))
+        steps.append(Step(title, partial(fleet.aws.retry_while_busy, partial(_hand_over, fleet))))
     # Groups are made empty, since a stock-out would fail their creation. cluster-autoscaler's get
     # their machines with their limits.
     missing = fleet.spec.min - sum(each.size for each in made.groups)
     if missing > 0 and fleet.spec.scaler == "gpuyard" and not fleet.spec.adopt:
         first = made.groups[0]
-        order = partial(call, fleet.grow, first.name, first.size + missing)
+        order = partial(
+            fleet.aws.retry_while_busy, partial(fleet.grow, first.name, first.size + missing)
+        )
         steps.append(Step(f"Order {missing} of {fleet.spec.instance_type} in {first.zone}", order))
     return replace(made, steps=tuple(steps))
 
@@ -83,8 +88,7 @@ def _marks(fleet: EksNodeGroups) -> tags.Changes:
     return marks
 
 
-def _hand_over(fleet: EksNodeGroups) -> bool:
+def _hand_over(fleet: EksNodeGroups) -> None:
     fleet.sync_autoscaler_tags({})
     for group in fleet.read():
         nodegroups.retag(fleet.aws, group, _marks(fleet))
-    return True

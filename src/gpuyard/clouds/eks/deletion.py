@@ -2,7 +2,6 @@
 
 from gpuyard.clouds.eks import cluster, nodegroups, protection, template
 from gpuyard.clouds.eks.adoption import plan_release
-from gpuyard.clouds.eks.aws import call
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.fleet import EksNodeGroups
 from gpuyard.clouds.eks.identity import Identity
@@ -13,7 +12,7 @@ from gpuyard.kube.client import Client
 
 async def plan(fleet: EksNodeGroups, client: Client) -> list[Step]:
     address = Address.of(await cluster.behind(client, fleet.aws, fleet.cluster))
-    return await call(_steps, fleet, address, Identity(fleet.aws, address, client))
+    return await fleet.aws.call(_steps, fleet, address, Identity(fleet.aws, address, client))
 
 
 def _steps(fleet: EksNodeGroups, address: Address, controller: Identity) -> list[Step]:
@@ -27,7 +26,7 @@ def _steps(fleet: EksNodeGroups, address: Address, controller: Identity) -> list
             protection.lift(aws, group)
 
     async def delete() -> None:
-        await call(unprotect)
+        await aws.retry_while_busy(unprotect)
         await nodegroups.together(nodegroups.delete(aws, fleet.cluster, name) for name in doomed)
 
     if doomed:

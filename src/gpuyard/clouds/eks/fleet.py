@@ -165,7 +165,7 @@ class EksNodeGroups:
                 "labels": self._relabelling(group, offer),
             }
             if changes := {key: value for key, value in update.items() if value}:
-                self.aws.eks.update_nodegroup_config(
+                self.aws.eks_writer.update_nodegroup_config(
                     clusterName=self.cluster, nodegroupName=group.name, **changes
                 )
 

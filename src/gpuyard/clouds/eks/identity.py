@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuyard.api import names
 from gpuyard.clouds.eks import roles, tags
-from gpuyard.clouds.eks.aws import Aws, call, found, until
+from gpuyard.clouds.eks.aws import Aws, found
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.provider import Cause, CloudError, Step
 from gpuyard.kube import kinds
@@ -98,7 +98,9 @@ def plan_agent(aws: Aws, cluster: str) -> list[Step]:
 
     if status() not in ("", "CREATING", "CREATE_FAILED", "DELETING"):
         return []
-    return [Step(f"Install the add-on {_ADDON}", partial(until, installed, _ADDON, minutes=15))]
+    return [
+        Step(f"Install the add-on {_ADDON}", partial(aws.wait_until, installed, _ADDON, minutes=15))
+    ]
 
 
 class Identity:
@@ -120,14 +122,14 @@ class Identity:
             )
             if role := account.metadata.annotations.get(_WEB_IDENTITY):
                 return role
-        bound = await call(self._association)
+        bound = await self._aws.call(self._association)
         return bound["roleArn"] if bound and bound["roleArn"] != self._role.arn else ""
 
     def plan_create(self) -> list[Step]:
         steps = self._role.plan_create(self._aws) + plan_agent(self._aws, self._cluster.name)
         if not self._association():
             title = f"Bind the controller's role to the service account {names.CONTROLLER}"
-            steps.append(Step(title, partial(roles.once_known, self._associate)))
+            steps.append(Step(title, partial(roles.once_known, self._aws, self._associate)))
         return steps
 
     async def plan_restart(self) -> list[Step]:
@@ -138,7 +140,7 @@ class Identity:
         except NotFound:
             return []
         annotations = deployment["spec"]["template"]["metadata"].get("annotations", {})
-        bound = await call(self._association)
+        bound = await self._aws.call(self._association)
         if bound and annotations.get(_STARTED_WITH) == bound["associationId"]:
             return []
         return [Step("Restart the controller, so that it gets its role", self._restart)]
@@ -153,7 +155,7 @@ class Identity:
             )
 
             async def run() -> None:
-                await call(found, unbind)
+                await self._aws.call(found, unbind)
 
             steps.insert(0, Step("Unbind the controller's role, which no other pool needs", run))
         return steps
@@ -179,7 +181,7 @@ class Identity:
             )
 
     async def _restart(self) -> None:
-        if not (bound := await call(self._association)):
+        if not (bound := await self._aws.call(self._association)):
             raise CloudError(Cause.BUSY, "EKS does not list the binding yet.", "Try again.")
         age = time.time() - bound["createdAt"].timestamp()
         await asyncio.sleep(min(_SPREAD_SECONDS - age, _SPREAD_SECONDS))

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from gpuyard.api import names
 from gpuyard.clouds.eks import roles, tags
-from gpuyard.clouds.eks.aws import Aws, call, found, scrubbed, until
+from gpuyard.clouds.eks.aws import Aws, found, scrubbed
 from gpuyard.clouds.eks.failures import cause_of
 from gpuyard.clouds.provider import CloudError
 
@@ -128,25 +128,25 @@ def retag(aws: Aws, group: ManagedNodeGroup, wanted: tags.Changes) -> None:
     ]
     # In this order, since one of the new tags says that the work is done.
     if gone:
-        aws.scaling.delete_tags(Tags=gone)
+        aws.scaling_writer.delete_tags(Tags=gone)
     if new:
-        aws.scaling.create_or_update_tags(Tags=new)
+        aws.scaling_writer.create_or_update_tags(Tags=new)
 
 
 async def create(aws: Aws, request: dict[str, Any]) -> None:
     """Takes up where an earlier try stopped, and returns when the group works."""
     cluster, name = request["clusterName"], request["nodegroupName"]
     look = partial(find, aws, cluster, name)
-    if (left := await call(look)) and left["status"] not in ("CREATING", *WORKING):
+    if (left := await aws.call(look)) and left["status"] not in ("CREATING", *WORKING):
         await delete(aws, cluster, name)
-    await roles.once_known(lambda: look() or aws.eks.create_nodegroup(**request))
+    await roles.once_known(aws, lambda: look() or aws.eks.create_nodegroup(**request))
 
     def works() -> bool:
         if (group := look()) and group["status"] == "CREATE_FAILED":
             raise _failed("create", group)
         return bool(group and group["status"] in WORKING)
 
-    await until(works, f"the node group {name}", _MINUTES)
+    await aws.wait_until(works, f"the node group {name}", _MINUTES)
 
 
 async def delete(aws: Aws, cluster: str, name: str) -> None:
@@ -163,7 +163,7 @@ async def delete(aws: Aws, cluster: str, name: str) -> None:
         return not group
 
     for done in (begun, gone):
-        await until(done, f"the deletion of the node group {name}", _MINUTES)
+        await aws.wait_until(done, f"the deletion of the node group {name}", _MINUTES)
 
 
 async def together(work: Iterable[Awaitable[None]]) -> None:

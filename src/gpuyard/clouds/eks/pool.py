@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.clouds.eks import autoscaler, creation, deletion
-from gpuyard.clouds.eks.aws import call
 from gpuyard.clouds.eks.fleet import EksNodeGroups
 from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.kube.client import Client
@@ -29,26 +28,28 @@ class EksProvider:
         return await deletion.plan(self._fleet, self._client)
 
     async def shape(self) -> Shape:
-        return await call(lambda: self._fleet.machine.shape)
+        return await self._fleet.aws.call(lambda: self._fleet.machine.shape)
 
     async def groups(self) -> Sequence[NodeGroup]:
-        groups = await call(self._fleet.read)
+        groups = await self._fleet.aws.call(self._fleet.read)
         # Listing every Deployment is dear, so it is done often only while it is likely to matter.
         if time.monotonic() > self._look_again or any(map(self._fleet.is_exposed, groups)):
             self._autoscalers = await autoscaler.running(self._client)
             self._look_again = time.monotonic() + _AUTOSCALER_SECONDS
-        return [await call(self._fleet.view, each, self._autoscalers) for each in groups]
+        return [
+            await self._fleet.aws.call(self._fleet.view, each, self._autoscalers) for each in groups
+        ]
 
     async def grow(self, group: str, size: int) -> None:
-        await call(self._fleet.grow, group, size)
+        await self._fleet.aws.call(self._fleet.grow, group, size)
 
     async def remove(self, group: str, machine: str) -> None:
-        await call(self._fleet.remove, group, machine)
+        await self._fleet.aws.call(self._fleet.remove, group, machine)
 
     async def cancel(self, group: str) -> None:
-        await call(self._fleet.cancel, group)
+        await self._fleet.aws.call(self._fleet.cancel, group)
 
     async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
         # First, since EKS refuses new limits for as long as it updates a group.
-        await call(self._fleet.lift_protection)
-        await call(self._fleet.sync_autoscaler_tags, offers)
+        await self._fleet.aws.call(self._fleet.lift_protection)
+        await self._fleet.aws.call(self._fleet.sync_autoscaler_tags, offers)

@@ -87,7 +87,7 @@ def _protectable(group: ManagedNodeGroup, instances: Iterable[str]) -> list[str]
 
 def _set(aws: Aws, group: ManagedNodeGroup, instances: Iterable[str], *, protected: bool) -> None:
     for batch in _batches(_protectable(group, instances), _PER_CALL):
-        aws.scaling.set_instance_protection(
+        aws.scaling_writer.set_instance_protection(
             AutoScalingGroupName=group.scaling_name,
             InstanceIds=batch,
             ProtectedFromScaleIn=protected,

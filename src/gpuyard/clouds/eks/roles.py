@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpuyard.api import names
-from gpuyard.clouds.eks.aws import Aws, Refused, call, found, translated, until
+from gpuyard.clouds.eks.aws import Aws, Refused, found, translated
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.provider import Step
 from gpuyard.errors import GpuyardError
@@ -44,7 +44,7 @@ class Role(Struct, frozen=True):
     def plan_create(self, aws: Aws) -> list[Step]:
         ours = self._is_ours(aws)
         if ours is None:
-            return [Step(f"Create the IAM role {self.name}", partial(call, self._create, aws))]
+            return [Step(f"Create the IAM role {self.name}", partial(aws.call, self._create, aws))]
         if not ours:
             raise GpuyardError(
                 f"The IAM role {self.name} exists, and lacks the tag {'='.join(self.tag)}.",
@@ -55,10 +55,10 @@ class Role(Struct, frozen=True):
             inline and inline["PolicyDocument"]
         ):
             return []
-        return [Step(f"Complete the IAM role {self.name}", partial(call, self._grant, aws))]
+        return [Step(f"Complete the IAM role {self.name}", partial(aws.call, self._grant, aws))]
 
     def plan_delete(self, aws: Aws) -> list[Step]:
-        step = Step(f"Delete the IAM role {self.name}", partial(call, self._delete, aws))
+        step = Step(f"Delete the IAM role {self.name}", partial(aws.call, self._delete, aws))
         return [step] if self._is_ours(aws) else []
 
     def _is_ours(self, aws: Aws) -> bool | None:
@@ -114,7 +114,7 @@ def for_nodes(cluster: Address, purpose: str, tag: tuple[str, str]) -> Role:
     return Role(cluster, purpose, tag, "ec2.amazonaws.com", managed)
 
 
-async def once_known(use: Callable[[], object]) -> None:
+async def once_known(aws: Aws, use: Callable[[], object]) -> None:
     """Makes a request that names a role. EKS refuses a role for its first few seconds."""
     refusals: list[Refused] = []
 
@@ -130,4 +130,4 @@ async def once_known(use: Callable[[], object]) -> None:
             return False
         return True
 
-    await until(accepted, "EKS to accept the request", minutes=5)
+    await aws.wait_until(accepted, "EKS to accept the request", minutes=5)

@@ -58,7 +58,7 @@ def remove(aws: Aws, group: ManagedNodeGroup, instance: str) -> None:
         said = each.get("Description", "")
         if said.startswith("Terminat") and instance in said and each["StatusCode"] not in _ENDED:
             return
-    aws.scaling_once.terminate_instance_in_auto_scaling_group(
+    aws.scaling_writer.terminate_instance_in_auto_scaling_group(
         InstanceId=instance, ShouldDecrementDesiredCapacity=True
     )
 
@@ -81,4 +81,6 @@ def make_room(aws: Aws, group: ManagedNodeGroup) -> None:
 
 
 def _resize(aws: Aws, group: ManagedNodeGroup, size: int) -> None:
-    aws.scaling.set_desired_capacity(AutoScalingGroupName=group.scaling_name, DesiredCapacity=size)
+    aws.scaling_writer.set_desired_capacity(
+        AutoScalingGroupName=group.scaling_name, DesiredCapacity=size
+    )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gpuyard.api import names
 from gpuyard.api.providers.eks import Eks
 from gpuyard.clouds.eks import user_data
-from gpuyard.clouds.eks.aws import Aws, call, found
+from gpuyard.clouds.eks.aws import Aws, found
 from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.instances import InstanceType
 from gpuyard.clouds.eks.roles import CLUSTER_TAG
@@ -71,7 +71,7 @@ def plan_create(aws: Aws, cluster: Address, pool: str, data: Any) -> list[Step]:
 
     if name in _existing(aws, cluster.name, pool):
         return []
-    return [Step(f"Create the launch template {name}", partial(call, create))]
+    return [Step(f"Create the launch template {name}", partial(aws.call, create))]
 
 
 def plan_delete(aws: Aws, cluster: str, pool: str) -> list[Step]:
@@ -79,7 +79,7 @@ def plan_delete(aws: Aws, cluster: str, pool: str) -> list[Step]:
         found(lambda: aws.ec2.delete_launch_template(LaunchTemplateName=name))
 
     return [
-        Step(f"Delete the launch template {name}", partial(call, delete, name))
+        Step(f"Delete the launch template {name}", partial(aws.call, delete, name))
         for name in _existing(aws, cluster, pool)
     ]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from gpuyard.clouds.calls import begin_write
 from gpuyard.clouds.openshift.objects import NAMESPACE, Machine, MachineSet
 from gpuyard.clouds.provider import CloudError, cause_of
 from gpuyard.kube import kinds
@@ -55,8 +56,10 @@ async def machines_of(client: Client, owner: MachineSet) -> list[Machine]:
 async def change(client: Client, kind: kinds.Kind, seen: Meta, patch: dict[str, Any]) -> None:
     """Raises Conflict unless the object is still as it was seen."""
     metadata = {**patch.get("metadata", {}), "resourceVersion": seen.resource_version}
+    begin_write()
     await client.patch(kind, seen.name, {**patch, "metadata": metadata}, namespace=NAMESPACE)
 
 
 async def delete(client: Client, kind: kinds.Kind, seen: Meta) -> None:
+    begin_write()
     await client.delete(kind, seen.name, namespace=NAMESPACE, uid=seen.uid)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gpuyard.api import names
+from gpuyard.clouds.calls import begin_write
 from gpuyard.clouds.openshift import api
 from gpuyard.clouds.openshift.objects import MachineAutoscaler, MachineSet, manifest
 from gpuyard.kube import kinds
@@ -84,6 +85,7 @@ async def set_limits(
         }
         # Unlike a POST, this is a create that RBAC can narrow to a name.
         spec = limits | {"scaleTargetRef": target}
+        begin_write()
         await client.apply(manifest(kind, machine_set.name, pool, spec=spec))
     elif (current.spec.min_replicas, current.spec.max_replicas) != (least, most):
         await api.change(client, kind, current.metadata, {"spec": limits})
