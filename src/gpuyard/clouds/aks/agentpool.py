@@ -52,7 +52,9 @@ class Reading(NamedTuple):
         if self.state not in ("Failed", "Canceled"):
             return None
         error = self.properties.get("status", {}).get("provisioningError")
-        found = failures.failure(error, f"the agent pool's last operation ended as {self.state}")
+        found = failures.failure_from_body(
+            error, f"the agent pool's last operation ended as {self.state}"
+        )
         # It is over, so waiting will not fill the order.
         return Failure(Cause.OTHER, found.message) if found.cause is Cause.BUSY else found
 
@@ -156,7 +158,7 @@ class AgentPool:
     async def finish(self, action: str) -> None:
         """Waits for the operation in progress, and raises its failure."""
         if (seen := await self.settle()) and seen.failure:
-            raise failures.error(f"{action} the agent pool {self.name}", seen.failure)
+            raise failures.error_from_failure(f"{action} the agent pool {self.name}", seen.failure)
 
     def _check_settled(self, seen: Reading, action: str) -> None:
         if not seen.settled:

@@ -163,7 +163,7 @@ def write_options(*, conditional: bool) -> dict[str, Any]:
 
 
 def busy(action: str, reason: str) -> CloudError:
-    return failures.error(action, Failure(Cause.BUSY, reason))
+    return failures.error_from_failure(action, Failure(Cause.BUSY, reason))
 
 
 def _translated(action: str, error: AzureError) -> CloudError:
@@ -180,7 +180,7 @@ def _translated(action: str, error: AzureError) -> CloudError:
     body = None
     with suppress(ValueError, RecursionError, AzureError):
         body = json.loads(response.text())
-    found = failures.refusal(action, response.status_code, body)
+    found = failures.error_from_response(action, response.status_code, body)
     return Missing(found.cause, found.message) if response.status_code == 404 else found
 
 

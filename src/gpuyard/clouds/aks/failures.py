@@ -1,68 +1,89 @@
-"""What Azure's errors mean."""
+"""Classifies Azure's error responses, and turns them into messages without credentials."""
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuyard.clouds.provider import Cause, CloudError, Failure
 
-# The first that occurs wins. AKS wraps Compute's codes in its own, at times only in the text.
+# Parts of error codes, such as AllocationFailed in ZonalAllocationFailed. If a response has
+# several codes, the first cause in this table wins.
 _CODES = {
-    Cause.QUOTA: r"InsufficientVCPUQuota|QuotaExceeded|exceeding approved .{0,80}quota",
+    Cause.QUOTA: r"InsufficientVCPUQuota|QuotaExceeded",
     Cause.STOCK_OUT: r"AllocationFailed|Overconstrained\w*AllocationRequest|SkuNotAvailable",
     Cause.DENIED: r"AuthorizationFailed|AuthenticationToken|RequestDisallowedByPolicy",
     # A new role takes a while to reach every region.
-    Cause.BUSY: r"Throttled|TooManyRequests|RoleDefinitionDoesNotExist|operation.{0,80}in progress",
+    Cause.BUSY: r"Throttled|TooManyRequests|RoleDefinitionDoesNotExist",
+    # Conflicts that waiting does not end, although their HTTP status suggests so.
+    Cause.OTHER: r"ScopeLocked|ReadOnlyDisabledSubscription|RoleAssignmentExists"
+    r"|WithSameNameExists",
+}
+# AKS wraps Compute's errors in its own, and at times keeps their code only in its message.
+_QUOTED_CODE = re.compile(r"code\\?[\"']?\s*[:=][\s\\\"']*(\w+)", re.IGNORECASE)
+# Azure gives both of these the same code, OperationNotAllowed, so only the message tells.
+_SENTENCES = {
+    Cause.QUOTA: r"exceeding approved .{0,80}quota",
+    Cause.BUSY: r"operation.{0,80}in progress",
 }
 _STATUSES = {
     401: Cause.DENIED,
     403: Cause.DENIED,
     **dict.fromkeys((408, 409, 412, 429, 500, 502, 503, 504), Cause.BUSY),
 }
-# Conflicts that waiting does not end.
-_LASTING = r"ScopeLocked|ReadOnlyDisabledSubscription|RoleAssignmentExists|WithSameNameExists"
 _NEXT_STEPS = {
     Cause.QUOTA: "Ask for more vCPUs under Quotas in the Azure portal.",
     Cause.STOCK_OUT: "Try later, or add a pool of another size or zone.",
-    Cause.DENIED: "docs/aks.md lists the rights. A new role can take ten minutes to work.",
+    Cause.DENIED: "docs/aks.md lists the permissions. A new role can take ten minutes to work.",
     Cause.BUSY: "Try again in a while.",
     Cause.OTHER: "",
 }
 _SECRET = re.compile(r"(?i:bearer) \S+|eyJ[\w.-]{10,}|\b(?:sig|client_secret|access_token)=[^&\s]+")
-_LONGEST = 600
+_MAX_MESSAGE_LENGTH = 600
 
 
-def refusal(action: str, status: int, body: object) -> CloudError:
-    """For an answer of that status, whose JSON is `body`."""
-    found = failure(body, f"HTTP {status}")
-    cause = found.cause
-    if cause is Cause.OTHER and not re.search(_LASTING, found.message):
-        cause = _STATUSES.get(status, Cause.OTHER)
-    return error(action, Failure(cause, found.message))
+class _AzureError(NamedTuple):
+    """One of the errors nested in a response. `cause` is None if it is not recognised."""
+
+    cause: Cause | None
+    text: str
 
 
-def error(action: str, found: Failure) -> CloudError:
-    message = f"Cannot {action}: {found.message.rstrip('.')}."
-    return CloudError(found.cause, message, _NEXT_STEPS[found.cause])
+def error_from_response(action: str, status: int, body: object) -> CloudError:
+    """Return the error for an HTTP response whose decoded JSON is `body`."""
+    failure = failure_from_body(body, f"HTTP {status}", _STATUSES.get(status, Cause.OTHER))
+    return error_from_failure(action, failure)
 
 
-def failure(body: object, otherwise: str) -> Failure:
-    """The most telling of the errors nested in `body`."""
-    innermost_first = [
-        _SECRET.sub("(hidden)", " ".join(text.split())) for text in reversed([*_texts(body)])
-    ]
-    for cause, pattern in _CODES.items():
-        for text in innermost_first:
-            if re.search(pattern, text):
-                return Failure(cause, text[:_LONGEST])
-    return Failure(Cause.OTHER, next(iter(innermost_first), otherwise)[:_LONGEST])
+def error_from_failure(action: str, failure: Failure) -> CloudError:
+    """Return the error "Cannot ACTION: MESSAGE", with the next step for the failure's cause."""
+    message = f"Cannot {action}: {failure.message.rstrip('.')}."
+    return CloudError(failure.cause, message, _NEXT_STEPS[failure.cause])
 
 
-def _texts(body: Any, depth: int = 8) -> Iterator[str]:
+def failure_from_body(
+    body: object, default_message: str, default_cause: Cause = Cause.OTHER
+) -> Failure:
+    """Return the most specific of the errors that are nested in `body`."""
+    innermost_first = [*_nested_errors(body)][::-1]
+    for cause in _CODES:
+        for error in innermost_first:
+            if error.cause is cause:
+                return Failure(cause, error.text)
+    return Failure(default_cause, innermost_first[0].text if innermost_first else default_message)
+
+
+def _nested_errors(body: Any, depth: int = 8) -> Iterator[_AzureError]:
     if not isinstance(body, Mapping) or not depth:
         return
-    if parts := [str(body[key]) for key in ("code", "subcode", "message") if body.get(key)]:
-        yield ": ".join(parts)
+    code, subcode, message = (str(body.get(key) or "") for key in ("code", "subcode", "message"))
+    if text := " ".join(": ".join(filter(None, (code, subcode, message))).split()):
+        codes = " ".join([code, subcode, *_QUOTED_CODE.findall(message)])
+        cause = _first_match(_CODES, codes) or _first_match(_SENTENCES, text)
+        yield _AzureError(cause, _SECRET.sub("(hidden)", text)[:_MAX_MESSAGE_LENGTH])
     details = body.get("details")
     for inner in (body.get("error"), *(details if isinstance(details, list) else ())):
-        yield from _texts(inner, depth - 1)
+        yield from _nested_errors(inner, depth - 1)
+
+
+def _first_match(patterns: Mapping[Cause, str], text: str) -> Cause | None:
+    return next((cause for cause, pattern in patterns.items() if re.search(pattern, text)), None)

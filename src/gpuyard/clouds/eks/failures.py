@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING
 
+from gpuyard.clouds.ec2_errors import cause_of_launch_failure
 from gpuyard.clouds.eks.aws import Aws, scrubbed
 from gpuyard.clouds.provider import Cause, Failure
 
@@ -10,21 +11,9 @@ if TYPE_CHECKING:
     from mypy_boto3_autoscaling.type_defs import ActivityTypeDef, AutoScalingGroupTypeDef
     from mypy_boto3_eks.type_defs import NodegroupTypeDef
 
-# An activity has no error code, only a sentence that usually quotes EC2's.
-_CAUSES = {
-    Cause.QUOTA: r"LimitExceeded|MaxSpotInstanceCount|vCPU limit|spot instance count exceeded",
-    Cause.STOCK_OUT: r"Insufficient|UnfulfillableCapacity|ReservationCapacityExceeded|Unsupported"
-    r"|not have sufficient|no Spot capacity|not supported in your requested Availability Zone",
-    Cause.DENIED: r"AccessDenied|not authorized",
-}
 # Health issues have no time, and one about a launch stays long after the shortage has passed.
 # These last only while the group is broken.
 _BROKEN = re.compile(r".*NotFound|Ec2InstanceTypeDoesNotExist|Ec2SubnetInvalidConfiguration")
-
-
-def cause_of(text: str) -> Cause:
-    known = (cause for cause, words in _CAUSES.items() if re.search(words, text, re.IGNORECASE))
-    return next(known, Cause.OTHER)
 
 
 def activities(aws: Aws, scaling_group: str) -> "list[ActivityTypeDef]":
@@ -51,5 +40,7 @@ def latest(
         return None
     said = last.get("StatusMessage") or last["Description"]
     return Failure(
-        cause_of(said), scrubbed(said), last.get("EndTime", last["StartTime"]).timestamp()
+        cause_of_launch_failure(said),
+        scrubbed(said),
+        last.get("EndTime", last["StartTime"]).timestamp(),
     )

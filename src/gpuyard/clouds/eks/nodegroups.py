@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from gpuyard.api import names
+from gpuyard.clouds.ec2_errors import cause_of_launch_failure
 from gpuyard.clouds.eks import roles, tags
 from gpuyard.clouds.eks.aws import Aws, found, scrubbed
-from gpuyard.clouds.eks.failures import cause_of
 from gpuyard.clouds.provider import CloudError
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ def _failed(verb: str, group: "NodegroupTypeDef") -> CloudError:
     issues = group.get("health", {}).get("issues", ())
     said = "; ".join(f"{each['code']}: {each['message']}" for each in issues)
     return CloudError(
-        cause_of(said),
+        cause_of_launch_failure(said),
         f"EKS could not {verb} the node group {group['nodegroupName']}: "
         + scrubbed(said or "it gives no reason"),
         "Put that right, and run the command again.",

@@ -1,32 +1,24 @@
 """A MachineSet and its Machines, as the scaler sees them."""
 
-import re
 from collections.abc import Sequence
 from datetime import datetime
 
 from gpuyard.clouds import provider
+from gpuyard.clouds.ec2_errors import cause_of_launch_failure
 from gpuyard.clouds.openshift.autoscaler import ACCELERATOR_LABEL
 from gpuyard.clouds.openshift.objects import OUR_MARK, Machine, MachineSet
 from gpuyard.clouds.provider import Cause, Failure, NodeGroup
 from gpuyard.model.pods import Taint
-
-# A Machine keeps EC2's text, but not always its code.
-_CAUSES = {
-    Cause.STOCK_OUT: r"InsufficientInstanceCapacity|not have sufficient|no Spot capacity"
-    r"|not supported in your requested Availability Zone|configuration is currently not supported",
-    Cause.QUOTA: r"VcpuLimitExceeded|InstanceLimitExceeded|vCPU limit|spot instance count exceeded",
-    Cause.DENIED: r"not authorized",
-}
 
 
 def failure_of(machine: Machine) -> Failure | None:
     """EC2's 4xx makes a Machine Failed. A stock-out is a 500, which OpenShift retries forever."""
     if machine.status.phase == "Failed":
         text = machine.status.error_message or "no reason is given"
-        return Failure(_cause(text), f"Machine {machine.name} failed: {text}")
+        return Failure(cause_of_launch_failure(text), f"Machine {machine.name} failed: {text}")
     for said in () if machine.spec.provider_id else machine.status.provider_status.conditions:
         refused = (said.type, said.status) == ("MachineCreation", "False")
-        if refused and (cause := _cause(said.message)) is not Cause.OTHER:
+        if refused and (cause := cause_of_launch_failure(said.message)) is not Cause.OTHER:
             text = said.message.partition("\n")[0]
             return Failure(cause, f"Machine {machine.name} has no instance: {text}")
     return None
@@ -92,7 +84,3 @@ def _node_labels(machine_set: MachineSet) -> dict[str, str]:
         # We set it according to the offer, so the offer must not depend on it.
         del labels[ACCELERATOR_LABEL]
     return labels
-
-
-def _cause(text: str) -> Cause:
-    return next((cause for cause, signs in _CAUSES.items() if re.search(signs, text)), Cause.OTHER)

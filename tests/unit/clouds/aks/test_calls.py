@@ -35,10 +35,16 @@ def nested(code, message="."):
         (403, nested("LinkedAuthorizationFailed"), Cause.DENIED),
         (503, None, Cause.BUSY),
         (400, nested("SubnetIsFull"), Cause.OTHER),
+        (400, nested("ErrCode_InsufficientVCPUQuota"), Cause.QUOTA),
+        (400, {"code": "Failed", "message": "Code: Failed; SubCode: QuotaExceeded"}, Cause.QUOTA),
+        # A message can quote any text of the user's, such as a label or a policy's name.
+        (400, nested("InvalidParameter", "Bad label team=QuotaExceeded"), Cause.OTHER),
+        (403, nested("RequestDisallowedByPolicy", "No exceeding approved GPU quota"), Cause.DENIED),
+        (409, {"code": "Conflict", "message": "Agent pool ScopeLocked is busy"}, Cause.BUSY),
     ],
 )
 def test_the_cause_is_found_however_it_is_wrapped(status, body, cause):
-    assert failures.refusal("grow", status, body).cause is cause
+    assert failures.error_from_response("grow", status, body).cause is cause
 
 
 @given(
@@ -52,14 +58,14 @@ def test_the_cause_is_found_however_it_is_wrapped(status, body, cause):
     )
 )
 def test_any_answer_makes_one_short_line(body):
-    message = failures.refusal("grow", 400, body).message
+    message = failures.error_from_response("grow", 400, body).message
     assert "\n" not in message
     assert len(message) < 700
 
 
 def test_what_looks_like_a_credential_is_cut_from_a_message():
     body = nested("Odd", "Bearer s3cret, eyJs3cret.s3cret.s3cret and ?sv=1&sig=s3cret&se=2")
-    assert "s3cret" not in str(failures.refusal("grow", 400, body))
+    assert "s3cret" not in str(failures.error_from_response("grow", 400, body))
 
 
 async def test_a_refused_token_is_in_no_message_or_log(provider, monkeypatch, caplog):
