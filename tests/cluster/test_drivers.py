@@ -11,7 +11,8 @@ from contextlib import contextmanager
 import pytest
 
 from gpuyard.api import names
-from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, RECORD, SHIELDED, UNPULLED, UPGRADE_TAINT
+from gpuyard.api.disruption import ADDED_ANNOTATIONS, UPGRADE_TAINT
+from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, RECORD, UNPULLED
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from gpuyard.sandbox.simulator.machine import Driver
@@ -252,7 +253,7 @@ def test_an_upgrade_keeps_its_budget_and_a_disruption_budget_with_a_restart_at_e
         assert held[NO_DISRUPTION] == "true"
         assert tainted(cluster) == {"b"}
         kubectl("cordon", "b")
-        assert held[SHIELDED] == NO_DISRUPTION
+        assert held[ADDED_ANNOTATIONS] == NO_DISRUPTION
         assert "deletionTimestamp" not in cluster.pod(guarded)["metadata"]
         assert journal(cluster, "b") == [f"loaded {OLD}"]
         kubectl("delete", "pdb", "guard")
@@ -267,7 +268,7 @@ def test_an_upgrade_keeps_its_budget_and_a_disruption_budget_with_a_restart_at_e
     assert cluster.pod(bystander)["status"]["phase"] == "Running"
     assert (cordoned(cluster), tainted(cluster)) == ({"b", "c"}, set())
     kubectl("uncordon", "b", "c")
-    marks = {SHIELDED, NO_SCALE_DOWN, NO_DISRUPTION}
+    marks = {ADDED_ANNOTATIONS, NO_SCALE_DOWN, NO_DISRUPTION}
     left = {node: marks & set(cluster.node(node)["metadata"]["annotations"]) for node in NODES}
     assert left == {"a": set(), "b": {NO_SCALE_DOWN}, "c": set()}
     assert f"libcuda.so.{NEW}" in cluster.run(pod("b", "ls /usr/lib64"))

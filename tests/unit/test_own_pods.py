@@ -36,7 +36,7 @@ def test_a_users_copy_keeps_its_node_in_the_pool(pod):
 
 
 def test_a_users_copy_is_evicted_for_a_layout(pod):
-    assert eviction._may_go(pod, "n") == is_users(pod)
+    assert eviction.may_be_evicted(pod, "n") == is_users(pod)
 
 
 def test_a_users_copy_keeps_the_agent_from_rebooting_the_node(pod):

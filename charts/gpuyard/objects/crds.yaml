@@ -715,6 +715,11 @@
                   description: The agent's open requests for placeholder pods. A placeholder
                     reserves free devices that the agent is about to stop advertising,
                     as for a MIG change.
+                rebootRequest:
+                  type: string
+                  maxLength: 256
+                  description: Set while the agent asks for a reboot under mig.reboot,
+                    to a new ID each time.
                 injection:
                   type: string
                   description: 'How containers on the node get their GPUs: `cdi` (Container

@@ -691,6 +691,8 @@
           operator: Exists
         - key: status-taint.cluster-autoscaler.kubernetes.io/gpuyard-driver-upgrade
           operator: Exists
+        - key: status-taint.cluster-autoscaler.kubernetes.io/gpuyard-reboot
+          operator: Exists
 - apiVersion: apps/v1
   kind: DaemonSet
   metadata:

@@ -16,17 +16,9 @@ NEXT_KERNEL = "NextKernel"
 
 # Annotations of a Node. The first holds a Record, and the last is for users to set.
 RECORD = f"{GROUP}/driver"
-# Says that the Node's cordon is gpuyard's. The controller replaces both with UPGRADE_TAINT.
-CORDONED = f"{GROUP}/cordoned"
 # Driver images that the node could not pull, and for which it uses another tag.
 UNPULLED = f"{GROUP}/unpulled-images"
-SHIELDED = f"{GROUP}/shielded"
 ASK_KERNEL = f"{GROUP}/next-kernel"
-# What keeps autoscalers off a node. SHIELDED lists those that we added.
-SHIELDS = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
-# NoSchedule, while a node's driver is changed. With this prefix, cluster-autoscaler does not expect
-# the taint on new nodes of the same group.
-UPGRADE_TAINT = "status-taint.cluster-autoscaler.kubernetes.io/gpuyard-driver-upgrade"
 
 Step = Literal["Idle", "Draining", "Releasing", "Swapping", "Failed"]
 

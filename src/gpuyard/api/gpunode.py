@@ -240,6 +240,9 @@ class GpuNodeStatus(Model, frozen=True, kw_only=True):
             "that the agent is about to stop advertising, as for a MIG change."
         ),
     ] = ()
+    reboot_request: Annotated[
+        Name, doc("Set while the agent asks for a reboot under mig.reboot, to a new ID each time.")
+    ] = ""
     injection: Annotated[
         str,
         doc(

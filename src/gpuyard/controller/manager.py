@@ -6,10 +6,11 @@ from typing import Protocol
 
 from gpuyard.controller.autoscaler import Autoscaler
 from gpuyard.controller.disruption.controller import Disruptions
-from gpuyard.controller.drivers import DriverController
+from gpuyard.controller.drivers.reconciler import DriverController
 from gpuyard.controller.health.fault_alarm import FaultAlarmController
-from gpuyard.controller.mig.eviction import LayoutEvictions
+from gpuyard.controller.mig.eviction import MigEvictionController
 from gpuyard.controller.mig.ondemand import OnDemandMigController
+from gpuyard.controller.mig.reboot import MigRebootController
 from gpuyard.controller.node.missing_agents import MissingAgentController
 from gpuyard.controller.node.no_gpu_label import NoGpuLabelController
 from gpuyard.controller.placeholder.controller import PlaceholderController
@@ -24,10 +25,14 @@ class Controller(Protocol):
 CONTROLLERS: tuple[Callable[[Informers], Controller], ...] = (
     PlaceholderController,
     PolicyStatusController,
-    LayoutEvictions,
     NoGpuLabelController,
     FaultAlarmController,
+)
+# The controllers that take nodes out of service.
+DISRUPTING_CONTROLLERS: tuple[Callable[[Informers, Disruptions], Controller], ...] = (
     DriverController,
+    MigEvictionController,
+    MigRebootController,
 )
 
 
@@ -43,6 +48,7 @@ async def run_controllers(cluster: Informers) -> None:
         disruptions = Disruptions(cluster)
         tasks.create_task(disruptions.run())
         controllers = [make(cluster) for make in CONTROLLERS]
+        controllers += [make(cluster, disruptions) for make in DISRUPTING_CONTROLLERS]
         controllers += [slices, Autoscaler(cluster, slices, agents)]
         for controller in controllers:
             tasks.create_task(controller.run())

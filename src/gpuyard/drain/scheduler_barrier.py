@@ -62,9 +62,10 @@ class SchedulerBarrier:
         return max(self._seen_at + SETTLE_SECONDS - self._clock.monotonic(), 0)
 
     async def remove_probe(self, node: str) -> None:
-        """Deletes the probe pod, if there is one. Call this to abandon the check."""
-        name = placeholder.name_for(node, self._purpose)
-        await self._client.delete(kinds.POD, name, namespace=names.NAMESPACE)
+        """Deletes the probe pod if the scheduler has not answered it."""
+        if self._probe_uid and self._seen_at is None:
+            name = placeholder.name_for(node, self._purpose)
+            await self._client.delete(kinds.POD, name, namespace=names.NAMESPACE)
 
     async def _probe(self, node: Node) -> None:
         name = placeholder.name_for(node.metadata.name, self._purpose)

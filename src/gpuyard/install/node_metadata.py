@@ -7,7 +7,13 @@ from typing import Any
 import msgspec
 
 from gpuyard.api import names
-from gpuyard.api.driver import CORDONED, SHIELDED, SHIELDS, UPGRADE_TAINT
+from gpuyard.api.disruption import (
+    ADDED_ANNOTATIONS,
+    CORDONED_ANNOTATION,
+    HOLDS_ANNOTATION,
+    SCALE_DOWN_DISABLED_ANNOTATIONS,
+    TAINTS,
+)
 from gpuyard.kube import objects
 from gpuyard.kube.objects import KubeStruct
 
@@ -16,7 +22,7 @@ MIGRATED = f"{names.GROUP}/migrated"
 # As the value of a deploy label, it keeps both NVIDIA's plugin and our agent off the GPUs.
 UNDOING = "paused-for-gpuyard"
 
-_TAINTS = (names.STOPPING_TAINT, names.STARTUP_TAINT, names.LEAVING_TAINT, UPGRADE_TAINT)
+_TAINTS = (names.STOPPING_TAINT, names.STARTUP_TAINT, *TAINTS.values())
 _NFD_LIST = "nfd.node.kubernetes.io/feature-labels"
 _NFD_PREFIX = "feature.node.kubernetes.io/"
 
@@ -73,10 +79,19 @@ def removal(node: Node) -> dict[str, Any] | None:
     nfds = {key if "/" in key else _NFD_PREFIX + key for key in _listed(annotations, _NFD_LIST)}
     labels: Changes = dict.fromkeys(sorted(ours["labels"] - nfds))
     labels |= before_migration(node)
-    shields = set(SHIELDS).intersection(_listed(annotations, SHIELDED))
-    notes = {*ours["annotations"], *shields, CORDONED, SHIELDED, MIGRATED}
+    shields = set(SCALE_DOWN_DISABLED_ANNOTATIONS).intersection(
+        _listed(annotations, ADDED_ANNOTATIONS)
+    )
+    notes = {
+        *ours["annotations"],
+        *shields,
+        CORDONED_ANNOTATION,
+        ADDED_ANNOTATIONS,
+        HOLDS_ANNOTATION,
+        MIGRATED,
+    }
     notes &= annotations.keys()
-    spec: dict[str, Any] = {"unschedulable": None} if CORDONED in notes else {}
+    spec: dict[str, Any] = {"unschedulable": None} if CORDONED_ANNOTATION in notes else {}
     taints = [taint for taint in node.spec.taints if taint.key not in _TAINTS]
     if len(taints) < len(node.spec.taints):
         spec["taints"] = taints or None

@@ -3,19 +3,20 @@
 from typing import Any
 
 from gpuyard.api import names
-from gpuyard.api.driver import UPGRADE_TAINT
+from gpuyard.api.disruption import REBOOT_TAINT, UPGRADE_TAINT
 from gpuyard.install.labels import NAME_LABEL, PART_OF, Manifest, labelled, manifest
 from gpuyard.install.options import InstallOptions
 from gpuyard.kube import kinds
 
 # What GPU nodes are usually tainted with, so that a cluster of nothing else has a controller. The
-# last two let it come back to a node that is drained, or whose driver it is changing.
+# last three let it come back to a node that is drained, or that it is upgrading or rebooting.
 TOLERATED = (
     names.GPU_RESOURCE,
     "sku",
     "kubernetes.azure.com/scalesetpriority",
     "node.kubernetes.io/unschedulable",
     UPGRADE_TAINT,
+    REBOOT_TAINT,
 )
 _NOBODY = 65534
 

@@ -47,7 +47,8 @@ class NodeUpgradeInput(Struct, frozen=True, kw_only=True):
 
     `check` is about the wanted driver's images. `generation` is the GpuNode's. `gpu_pods` and
     `daemons`, which is those of them that a DaemonSet would put back, are as namespace/name.
-    `others` has the other nodes of the same policy that are not Idle, and `fleet` counts them all.
+    `failed` has the other nodes of the same policy whose upgrade has failed. `queued` says why the
+    disruption budget has no room for this node, and is empty if it has.
     """
 
     now: float
@@ -61,8 +62,8 @@ class NodeUpgradeInput(Struct, frozen=True, kw_only=True):
     gpu_pods: tuple[str, ...] = ()
     daemons: tuple[str, ...] = ()
     other_installer: str = ""
-    others: Mapping[str, UpgradeState] = {}
-    fleet: int = 1
+    failed: Mapping[str, UpgradeState] = {}
+    queued: str = ""
 
     @property
     def settings(self) -> DriverSettings:
@@ -71,6 +72,13 @@ class NodeUpgradeInput(Struct, frozen=True, kw_only=True):
     @property
     def ready_gpus(self) -> int:
         return sum(gpu.state == "Ready" for gpu in self.status.gpus)
+
+    @property
+    def needs_budget(self) -> bool:
+        """Whether starting an upgrade now would take working GPUs out of service."""
+        record = self.record or UpgradeState()
+        # A driver that was never validated may be carrying jobs all the same.
+        return record.step == "Idle" and bool(record.good or self.gpu_pods or self.ready_gpus)
 
     def said(self, type: str) -> Condition:
         return find(self.status.conditions, type) or _UNHEARD
@@ -122,15 +130,9 @@ def plan(node: NodeUpgradeInput) -> UpgradePlan:
         return UpgradePlan(None, _not_yet(HOST_DRIVER, message))
     if build == record.driver:
         return _settle(node, record)
-    if obstacle := _obstacle(node, record, build):
+    if obstacle := _obstacle(node, build):
         return replace(_settle(node, record), condition=obstacle)
     return _advance(node, record, build)
-
-
-def budget(max_unavailable: int | str, nodes: int) -> int:
-    """A percentage is rounded down, but not to nothing."""
-    text = str(max_unavailable)
-    return max(1, nodes * int(text[:-1]) // 100) if text.endswith("%") else int(text)
 
 
 def _first(node: NodeUpgradeInput, build: DriverSpec) -> UpgradePlan:
@@ -167,26 +169,20 @@ def _host_took_over(node: NodeUpgradeInput, record: UpgradeState) -> bool:
     return record.good is None and node.said(DRIVER_READY).reason in ("DriverNotLoaded", NOUVEAU)
 
 
-def _obstacle(
-    node: NodeUpgradeInput, record: UpgradeState, build: DriverSpec | None
-) -> Condition | None:
+def _obstacle(node: NodeUpgradeInput, build: DriverSpec | None) -> Condition | None:
     """Why the node may not move on to `build`."""
     if build and not node.check.ready:
         checking = f"Pulling the image of {build}, before anything is disturbed."
         return _not_yet(node.check.reason or "Checking", node.check.trouble or checking)
-    for name, other in sorted(node.others.items()):
-        if other.step == "Failed" and _same_change(node, other, build):
+    for name, other in sorted(node.failed.items()):
+        if _same_change(node, other, build):
             message = f"The change failed on node {name}. Repair that, or revert the policy."
             return _not_yet("Halted", message)
-    # A driver that was never validated may be carrying jobs all the same.
-    in_service = record.good or node.gpu_pods or node.ready_gpus
-    if record.step != "Idle" or not in_service:
+    if not node.needs_budget:
         return None  # It has its place in the budget, or needs none.
     if not node.node_ready:
         return _not_yet("NodeNotReady", "The change of driver waits for the node to be Ready.")
-    if len(node.others) >= (most := budget(node.settings.upgrade.max_unavailable, node.fleet)):
-        return _not_yet("Queued", f"Waiting its turn: maxUnavailable allows {most} at a time.")
-    return None
+    return _not_yet("Queued", node.queued) if node.queued else None
 
 
 def _same_change(node: NodeUpgradeInput, other: UpgradeState, build: DriverSpec | None) -> bool:

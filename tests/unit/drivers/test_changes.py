@@ -2,41 +2,31 @@
 
 import msgspec
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuyard.api.driver import (
     ASK_KERNEL,
-    CORDONED,
     RECORD,
     UNPULLED,
-    UPGRADE_TAINT,
     DriverSpec,
     UpgradeState,
 )
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus, HostStatus
 from gpuyard.api.meta import Condition
 from gpuyard.api.policy import DriverSettings, PolicySpec, Sharing
-from gpuyard.controller.disruption import cordon
 from gpuyard.controller.drivers import fallback, pods
 from gpuyard.controller.drivers.images import NoDriverImage, images_for
 from gpuyard.controller.drivers.plan import NodeObjects, RolloutContext, changes
 from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.host.root import Root
 from gpuyard.host.subscription import with_subscription
-from gpuyard.install import node_metadata as installed
-from gpuyard.install import workloads
-from gpuyard.install.options import InstallOptions
 from gpuyard.kube.objects import (
     GpuNode,
     Meta,
     Node,
-    NodeSpec,
     NodeStatus,
     NodeSystemInfo,
     Pod,
-    Taint,
 )
 from gpuyard.model.policy import Policy
 
@@ -49,7 +39,6 @@ RHSM = ("/etc/pki/entitlement", "/etc/rhsm", "/etc/yum.repos.d/redhat.repo")
 RHEL = HostStatus(os_id="rhel", os_version="9.4", subscription_files=RHSM)
 UNREGISTERED = replace(RHEL, subscription_files=("/etc/rhsm",))
 SLES = HostStatus(os_id="sles", os_version="15.6", subscription_files=("/etc/zypp/credentials.d",))
-UPGRADING = Taint(UPGRADE_TAINT, "", "NoSchedule")
 TOOLKITS = {"418.94.1-0": "quay.example/toolkit@sha256:1", "418.94.2-0": "quay.example/toolkit:2"}
 PASCAL, AMPERE, BLACKWELL = "10de:1b06", "10de:20b2", "10de:2901"
 SERVES = {"containerStatuses": [{"name": pods.CONTAINER, "ready": True}]}
@@ -57,7 +46,6 @@ CRASHES = {"containerStatuses": [{"state": {"terminated": {"reason": "Error", "e
 CANNOT_PULL = {
     "initContainerStatuses": [{"name": "guard", "state": {"waiting": {"reason": "ErrImagePull"}}}]
 }
-SHIELDS = ["cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt"]
 
 
 def status(host=UBUNTU, *cards):
@@ -201,46 +189,6 @@ def test_a_drain_concerns_gpus_by_any_name_and_not_nvidias_network_cards(resourc
     assert todo.plan.condition.reason == ("WaitingForPods" if waits else "Releasing")
 
 
-def patched(node, record):
-    patch = cordon.node_patch(node, record)
-    merged = node.metadata.annotations | patch["metadata"]["annotations"]
-    annotations = {key: value for key, value in merged.items() if value is not None}
-    spec = msgspec.to_builtins(node.spec) | msgspec.to_builtins(patch["spec"])
-    spec = msgspec.convert({key: value for key, value in spec.items() if value}, NodeSpec)
-    return Node(Meta(annotations=annotations), spec)
-
-
-@given(
-    st.booleans(),
-    st.booleans(),
-    st.dictionaries(st.sampled_from([*SHIELDS, "other"]), st.just("true")),
-)
-def test_a_rollout_takes_back_its_own_marks_and_leaves_the_cordon(cordoned, later, annotations):
-    spec = NodeSpec(taints=(Taint("other", "", "NoExecute"),), unschedulable=cordoned)
-    before = Node(Meta(annotations=annotations), spec)
-    during = patched(patched(before, UpgradeState(step="Draining")), UpgradeState(step="Swapping"))
-    assert during.spec == replace(spec, taints=(*spec.taints, UPGRADING))
-    assert set(SHIELDS) <= set(during.metadata.annotations)
-    assert cordon.node_patch(during, UpgradeState(step="Swapping")) is None
-    during = replace(during, spec=replace(during.spec, unschedulable=later))
-    assert patched(during, None) == replace(before, spec=replace(spec, unschedulable=later))
-
-
-def test_a_stored_cordon_of_gpuyards_becomes_the_taint_in_one_write():
-    stored = Node(Meta(annotations={CORDONED: "true"}), NodeSpec(unschedulable=True))
-    after = patched(stored, UpgradeState(step="Draining"))
-    assert after.spec == NodeSpec(taints=(UPGRADING,))
-    assert CORDONED not in after.metadata.annotations
-
-
-def test_the_controller_can_return_to_an_upgrading_node_and_uninstall_lifts_the_taint():
-    controller = workloads.controller(InstallOptions(image="own/gpuyard:1"))
-    tolerations = controller["spec"]["template"]["spec"]["tolerations"]
-    assert {"key": UPGRADE_TAINT, "operator": "Exists"} in tolerations
-    node = installed.Node(spec=NodeSpec(taints=(UPGRADING,), unschedulable=True))
-    assert installed.removal(node)["spec"] == {"taints": None}
-
-
 def on_node(host, driver=None, *, build=BUILD, now=0, notes=(), others=(), runtime="", **settings):
     record = msgspec.json.encode(UpgradeState(driver=build, good=build)).decode()
     node = Node(
@@ -262,7 +210,7 @@ def test_the_tags_with_the_major_and_the_minor_version_take_turns_until_one_is_p
     todo = on_node(RHEL, our_pod(major, CANNOT_PULL))
     assert todo.delete
     assert todo.plan.condition.reason == "Starting"
-    notes = {UNPULLED: todo.node["metadata"]["annotations"][UNPULLED]}
+    notes = {UNPULLED: todo.annotations[UNPULLED]}
     (minor,) = on_node(RHEL, notes=notes).create
     assert [image_of(each).rpartition("-")[2] for each in (major, minor)] == ["rhel9", "rhel9.4"]
 
@@ -272,7 +220,7 @@ def test_the_tags_with_the_major_and_the_minor_version_take_turns_until_one_is_p
     later = {"notes": notes, "now": fallback.RETRY_SECONDS}
     again = on_node(RHEL, our_pod(minor, CANNOT_PULL), **later)
     assert again.delete
-    assert again.node["metadata"]["annotations"] == {UNPULLED: None}
+    assert again.annotations[UNPULLED] is None
     assert not on_node(RHEL, our_pod(minor, SERVES), **later).disturb
     assert not on_node(RHEL, our_pod(minor, SERVES)).disturb
 

@@ -7,18 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from gpuyard.api.disruption import Hold, Reason
 from gpuyard.api.driver import ROOT, DriverSpec, UpgradeState
 from gpuyard.api.gpunode import DriverStatus, GpuNodeStatus, GpuStatus, HostStatus
 from gpuyard.api.meta import Condition
 from gpuyard.api.policy import DriverSettings, PolicySpec, Upgrade
 from gpuyard.model.policy import Policy
 from gpuyard.planner import driver_upgrade
+from gpuyard.planner.disruption import why_queued
 from gpuyard.planner.driver_upgrade import (
     CRASHED,
     NodeUpgradeInput,
     Progress,
     UpgradePlan,
-    budget,
     plan,
     wanted,
 )
@@ -119,8 +120,8 @@ def test_taking_the_version_out_of_a_policy_goes_back_to_the_last_good_one():
         ({"check": Progress()}, "Checking"),
         ({"check": Progress(reason="ImageUnavailable", trouble="No.")}, "ImageUnavailable"),
         ({"node_ready": False}, "NodeNotReady"),
-        ({"others": {"b": replace(SETTLED, step="Draining")}}, "Queued"),
-        ({"others": {"b": UpgradeState(driver=NEW, step="Failed")}}, "Halted"),
+        ({"queued": "No room."}, "Queued"),
+        ({"failed": {"b": UpgradeState(driver=NEW, step="Failed")}}, "Halted"),
     ],
 )
 def test_nothing_is_cordoned_while_something_is_in_the_way(changes, reason):
@@ -130,7 +131,7 @@ def test_nothing_is_cordoned_while_something_is_in_the_way(changes, reason):
 
 @pytest.mark.parametrize("use", [{}, {"status": report(gpus=0), "gpu_pods": ("n/job",)}])
 def test_a_driver_in_service_needs_a_place_in_the_budget_though_never_validated(use):
-    node = serving(record=UpgradeState(driver=OLD), others={"b": replace(SETTLED, step="Draining")})
+    node = serving(record=UpgradeState(driver=OLD), queued="No room.")
     assert plan(replace(node, **use)).condition.reason == "Queued"
     assert plan(replace(node, status=report("DriverMissing"))).record.step == "Draining"
 
@@ -148,12 +149,12 @@ def test_an_image_with_a_tag_or_a_digest_needs_no_version(image):
 def test_a_failure_halts_nodes_that_would_take_the_same_change_at_another_version():
     failed = UpgradeState(driver=replace(NEW, kernel_module="open"), good=NEW, step="Failed")
     asked = policy(kernel_module="open", upgrade=Upgrade(max_unavailable=3))
-    assert plan(serving(policy=asked, others={"b": failed})).condition.reason == "Halted"
+    assert plan(serving(policy=asked, failed={"b": failed})).condition.reason == "Halted"
 
 
 def test_nodes_that_failed_together_do_not_halt_each_others_way_back():
     failed = UpgradeState(driver=BROKEN, good=OLD, step="Failed")
-    node = serving(policy=policy(), record=failed, others={"b": failed})
+    node = serving(policy=policy(), record=failed, failed={"b": failed})
     assert plan(node).record.step == "Draining"
 
 
@@ -209,11 +210,6 @@ def test_a_crash_under_secure_boot_says_so():
     assert "Secure Boot" in plan(node).condition.message
 
 
-@pytest.mark.parametrize(("most", "nodes", "count"), [(2, 9, 2), ("25%", 9, 2), ("10%", 3, 1)])
-def test_a_budget_is_a_count_or_a_share_rounded_down(most, nodes, count):
-    assert budget(most, nodes) == count
-
-
 @dataclass
 class Machine:
     """A node whose pod and agent follow the plan, each only when its turn comes."""
@@ -222,16 +218,26 @@ class Machine:
     generation: int = 1
     pod: DriverSpec | None = OLD
     job: bool = True
+    budgeted: bool = False
     status: GpuNodeStatus = field(default_factory=report)
 
     @property
     def rolling(self):
         return bool(self.plan.record) and self.plan.record.step != "Idle"
 
+    @property
+    def failed(self):
+        return self.rolling and self.plan.record.step == "Failed"
+
     def control(self, fleet, asked):
         pod = CRASH if self.pod == BROKEN else READY
         if self.pod != (self.plan.record or UpgradeState()).driver:
             pod = Progress()
+        holds = {
+            str(id(m)): {Reason.DRIVER_UPGRADE: Hold(budgeted=m.budgeted)}
+            for m in fleet
+            if m.rolling
+        }
         node = NodeUpgradeInput(
             now=1000,
             policy=asked,
@@ -241,9 +247,11 @@ class Machine:
             pod=pod if self.pod else None,
             check=READY,
             gpu_pods=("n/job",) * self.job,
-            others={str(id(m)): m.plan.record for m in fleet if m.rolling and m is not self},
+            failed={str(id(m)): m.plan.record for m in fleet if m.failed and m is not self},
+            queued=why_queued(str(id(self)), holds, asked.spec.driver.upgrade.max_unavailable, 0),
         )
         old, self.plan = self.plan, plan(node)
+        self.budgeted = self.rolling and (self.budgeted or node.needs_budget)
         self.generation += old.release != self.plan.release
         if node.record and self.plan.record and node.record.driver != self.plan.record.driver:
             assert not self.job

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from gpuyard.api import gpunode, names
-from gpuyard.api.driver import SHIELDS
+from gpuyard.api.disruption import SCALE_DOWN_DISABLED_ANNOTATIONS
 from gpuyard.api.meta import Condition, find
 from gpuyard.api.policy import ON_DEMAND
 from gpuyard.api.pool import DURATION, seconds
@@ -115,7 +115,9 @@ def do_not_disrupt_reason(
 ) -> str:
     """Who has asked for it to stay, if anybody has."""
     marks = node.metadata.annotations
-    if shield := next((key for key in SHIELDS if marks.get(key) == "true"), None):
+    if shield := next(
+        (key for key in SCALE_DOWN_DISABLED_ANNOTATIONS if marks.get(key) == "true"), None
+    ):
         return f"It has the annotation {shield}."
     if node.spec.unschedulable:
         return "It is cordoned."

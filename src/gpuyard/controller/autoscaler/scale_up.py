@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpuyard.api import names
-from gpuyard.api.driver import UPGRADE_TAINT
+from gpuyard.api.disruption import UPGRADE_TAINT
 from gpuyard.controller.autoscaler import nodes
 from gpuyard.controller.autoscaler.controller import GpuPoolController
 from gpuyard.controller.autoscaler.state import PoolState

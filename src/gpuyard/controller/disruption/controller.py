@@ -13,12 +13,12 @@ from gpuyard.controller.disruption.request import Drained, Scope, Waiting, Waiti
 from gpuyard.controller.state.informers import Informers
 from gpuyard.drain import cordon
 from gpuyard.kube import kinds
-from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.objects import GpuNode, Node, Pod
 from gpuyard.kube.taints import taint_of, taint_patch
 from gpuyard.model.pods import Taint
 from gpuyard.planner.disruption import STUCK_SECONDS, stuck_reasons, uses_budget
 from gpuyard.runtime.text import join_truncated
-from gpuyard.snapshot.pods import Pod, seconds_of
+from gpuyard.snapshot.pods import seconds_of
 
 _RETRY_SECONDS = 3
 _STUCK_CHECK_SECONDS = 60

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from gpuyard.snapshot.pods import Pod
+from gpuyard.kube.objects import Pod
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,1 @@
-"""Runs NVIDIA's driver image on the nodes that need it, and rolls changes of driver through."""
-
-from gpuyard.controller.drivers.reconciler import DriverController
-
-__all__ = ["DriverController"]
+"""Runs NVIDIA's driver image on the nodes that need it, and rolls out changes of driver."""

@@ -3,13 +3,21 @@
 import re
 from collections.abc import Mapping, Sequence
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.driver import ASK_KERNEL, DRIVER, NEXT_KERNEL, DriverSpec, UpgradeState
+from gpuyard.api.driver import (
+    ASK_KERNEL,
+    DRIVER,
+    NEXT_KERNEL,
+    RECORD,
+    UNPULLED,
+    DriverSpec,
+    UpgradeState,
+)
 from gpuyard.api.gpunode import GpuNodeStatus, HostStatus
 from gpuyard.api.meta import Condition, condition
-from gpuyard.controller.disruption import cordon
 from gpuyard.controller.drivers import fallback, pods, subscription
 from gpuyard.controller.drivers.images import (
     Images,
@@ -20,9 +28,11 @@ from gpuyard.controller.drivers.images import (
 )
 from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.controller.drivers.pods import Manifest
+from gpuyard.drain import cordon
 from gpuyard.kube.objects import GpuNode, Node, Pod
 from gpuyard.model.policy import Policy
-from gpuyard.model.resources import is_gpu, is_known_gpu
+from gpuyard.model.quantity import amounts
+from gpuyard.model.resources import foreign_resources, gpu_requests
 from gpuyard.planner import driver_upgrade
 from gpuyard.planner.driver_upgrade import (
     CRASHED,
@@ -53,12 +63,12 @@ class NodeObjects(Struct, frozen=True, kw_only=True):
 
 
 class RolloutContext(Struct, frozen=True, kw_only=True):
-    """What bears on a node from outside it. `others` and `fleet` are as in a Situation."""
+    """What bears on a node from outside it. `failed` and `queued` are as in a Situation."""
 
     now: float
     policy: Policy
-    others: Mapping[str, UpgradeState] = {}
-    fleet: int = 1
+    failed: Mapping[str, UpgradeState] = {}
+    queued: str = ""
     toolkits: Mapping[str, str] = {}
 
 
@@ -69,7 +79,8 @@ class Changes(Struct, frozen=True, kw_only=True):
     """
 
     plan: UpgradePlan
-    node: Manifest | None
+    annotations: dict[str, str | None]
+    needs_budget: bool
     release: bool | None
     delete: list[DriverPod]
     create: list[Manifest]
@@ -77,8 +88,12 @@ class Changes(Struct, frozen=True, kw_only=True):
     in_use: bool
 
     @property
+    def upgrading(self) -> bool:
+        return self.plan.record is not None and self.plan.record.step != "Idle"
+
+    @property
     def disturb(self) -> bool:
-        writes = self.node or self.delete or self.create or self.plan.evict
+        writes = self.delete or self.create or self.plan.evict
         return bool(writes) or self.release is not None
 
 
@@ -112,7 +127,11 @@ def changes(view: NodeObjects, around: RolloutContext) -> Changes:
             delete.append(pod)
     return Changes(
         plan=plan,
-        node=cordon.node_patch(view.node, plan.record, view.unpulled),
+        annotations={
+            RECORD: msgspec.json.encode(plan.record).decode() if plan.record else None,
+            UNPULLED: ",".join(sorted(view.unpulled)) or None,
+        },
+        needs_budget=node.needs_budget,
         release=None if plan.release == view.gpu_node.spec.release_driver else plan.release,
         delete=delete,
         create=create,
@@ -135,8 +154,9 @@ def _unpulled(view: NodeObjects, around: RolloutContext) -> frozenset[str]:
 
 
 def _gpu_pods(view: NodeObjects, around: RolloutContext) -> list[Pod]:
-    alive = (pod for pod in view.pods if not pod.finished)
-    return [pod for pod in alive if any(_is_gpu(name, view, around) for name in pod.requests())]
+    allocatable = amounts(view.node.status.allocatable)
+    foreign = foreign_resources(allocatable, view.gpu_node.status.resources, around.policy.spec)
+    return [pod for pod in view.pods if not pod.finished and gpu_requests(pod.requests(), foreign)]
 
 
 def _drain_evicts(pod: Pod) -> bool:
@@ -157,35 +177,20 @@ def _situation(view: NodeObjects, around: RolloutContext) -> NodeUpgradeInput:
         policy=around.policy,
         status=view.gpu_node.status,
         generation=view.gpu_node.metadata.generation,
-        node_ready=any(
-            (c.type, c.status) == ("Ready", "True") for c in view.node.status.conditions
-        ),
+        node_ready=view.node.status.ready,
         record=record,
         pod=progress,
         gpu_pods=tuple(sorted(pod.key for pod in users)),
         daemons=tuple(pod.key for pod in users if pod.of_daemon_set),
         other_installer=min((pod.key for pod in alive if _installs_driver(pod)), default=""),
-        others=around.others,
-        fleet=around.fleet,
-    )
-
-
-def _is_gpu(resource: str, view: NodeObjects, around: RolloutContext) -> bool:
-    """Network cards have resources under NVIDIA's prefix too, and sharing can give any name there.
-
-    So one counts unless it is on offer, and by somebody else.
-    """
-    renamed = (rule.rename for rule in around.policy.spec.sharing)
-    return is_gpu(resource) and (
-        is_known_gpu(resource)
-        or resource in (*view.gpu_node.status.resources, *renamed)
-        or view.node.status.allocatable.get(resource, "0") == "0"
+        failed=around.failed,
+        queued=around.queued,
     )
 
 
 def _record(view: NodeObjects) -> UpgradeState | None:
     """Outside a rollout the pod is the truth: a lost or edited annotation must not unload it."""
-    record, pod = cordon.record_of(view.node), view.driver
+    record, pod = cordon.upgrade_state_of(view.node), view.driver
     if not pod or pod.metadata.deletion_timestamp or pod.progress().trouble:
         return record
     if pod.build and (record is None or (record.step == "Idle" and record.driver != pod.build)):

@@ -1,13 +1,13 @@
 """Reads a node's objects, and makes the writes that `changes` asks for."""
 
 import asyncio
-import time
 
 from gpuyard.api import names
+from gpuyard.api.disruption import Reason
 from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, NEXT_KERNEL, UpgradeState
 from gpuyard.api.meta import Condition, condition, stamped, timestamp
-from gpuyard.controller.disruption.cordon import record_of
-from gpuyard.controller.disruption.eviction import evict
+from gpuyard.controller.disruption.controller import Disruptions
+from gpuyard.controller.disruption.request import Scope
 from gpuyard.controller.drivers.budgets import Budgets
 from gpuyard.controller.drivers.images import needs_toolkit
 from gpuyard.controller.drivers.plan import Changes, NodeObjects, RolloutContext, changes
@@ -15,6 +15,7 @@ from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.controller.drivers.pods import CHECK, Manifest, pod_name
 from gpuyard.controller.drivers.toolkit import FRESH_SECONDS, Toolkit
 from gpuyard.controller.state.informers import Informers
+from gpuyard.drain.cordon import upgrade_state_of
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import Forbidden, Invalid, NotFound
 from gpuyard.kube.informer import Informer
@@ -28,7 +29,8 @@ _WARNINGS = (*POD_FAILURES, HOST_DRIVER, "Failed", "Halted", "PodRefused")
 
 
 class DriverController:
-    def __init__(self, cluster: Informers) -> None:
+    def __init__(self, cluster: Informers, disruptions: Disruptions) -> None:
+        self._disruptions = disruptions
         self._cluster = cluster
         self._client = cluster.client
         self._loop = WorkQueue("drivers", self._reconcile)
@@ -42,12 +44,13 @@ class DriverController:
         )
         self._pod_nodes: dict[str, str] = {}
         self._budgets = Budgets(cluster, self._pods)
-        self._toolkit = Toolkit(cluster.client)
-        # The nodes that are not Idle. It follows our own reads and writes, never the cache: that
-        # may lag, and would then let a node through that the budget has no room for.
-        self._rolling: dict[str, UpgradeState] = {}
+        self._toolkit = Toolkit(cluster.client, cluster.clock)
+        # The nodes whose upgrade has failed. This follows our own reads and writes, never the
+        # cache, which may lag and would then let another node begin the same change.
+        self._failed: dict[str, UpgradeState] = {}
         for node in cluster.nodes.values():
-            self._note(node.metadata.name, record_of(node))
+            self._note(node.metadata.name, upgrade_state_of(node))
+        disruptions.subscribe(Reason.DRIVER_UPGRADE, self._loop.add)
         about = (kinds.NODE, kinds.GPU_NODE, kinds.GPU_POLICY, kinds.POD)
         cluster.subscribe_by_node(self._loop.add, *about)
 
@@ -73,10 +76,14 @@ class DriverController:
         view = NodeObjects(node=node, gpu_node=gpu_node, pods=pods, driver=driver, check=check)
         todo = changes(view, self._around(name))
         self._budgets.note(_key(DRIVER, name), in_use=todo.in_use)
-        if todo.disturb or _rolls(record_of(node)) != self._rolling.get(name):
+        node_is_right = self._disruptions.is_up_to_date(
+            node, Reason.DRIVER_UPGRADE, held=todo.upgrading, annotations=todo.annotations
+        )
+        failure_is_known = _if_failed(upgrade_state_of(node)) == self._failed.get(name)
+        if todo.disturb or not (node_is_right and failure_is_known):
             # Caches are good enough to see that all is well, but not to touch a driver.
             view = await self._read(name)
-            self._note(name, record_of(view.node))
+            self._note(name, upgrade_state_of(view.node))
             todo = changes(view, self._around(name))
             await self._write(view, todo)
         await self._report(view, todo.conditions)
@@ -87,16 +94,15 @@ class DriverController:
     def _around(self, name: str) -> RolloutContext:
         cluster = self._cluster
         policy = cluster.policy_of(name).policy
-        stored = cluster.policies.get(policy.name)
         return RolloutContext(
-            now=time.time(),
+            now=cluster.clock.time(),
             policy=policy,
-            others={
+            failed={
                 other: record
-                for other, record in self._rolling.items()
+                for other, record in self._failed.items()
                 if other != name and cluster.policy_of(other).policy.name == policy.name
             },
-            fleet=stored.status.nodes if stored else 1,
+            queued=self._disruptions.why_queued(name, Reason.DRIVER_UPGRADE),
             toolkits=self._toolkit.images,
         )
 
@@ -116,18 +122,23 @@ class DriverController:
 
     async def _write(self, view: NodeObjects, todo: Changes) -> None:
         """The Node comes first, so that a successor knows of whatever else was begun."""
-        name, record = view.node.metadata.name, todo.plan.record
-        if todo.node:
-            if _rolls(record):
-                self._note(name, record)  # Its place in the budget, before anything is awaited.
-            await self._client.patch(kinds.NODE, name, todo.node)
-            self._note(name, record)
+        name, record, disruptions = view.node.metadata.name, todo.plan.record, self._disruptions
+        if _if_failed(record):
+            self._note(name, record)  # Halts the other nodes before anything is awaited.
+        if todo.upgrading:
+            # Nothing was awaited since the plan asked the budget, so this request is not queued.
+            scope = Scope(
+                loses_capacity=todo.needs_budget,
+                explanation=f"The GPU driver of node {name} is being changed.",
+                evict=lambda _: [pod for pod in view.pods if pod.key in todo.plan.evict],
+            )
+            await disruptions.request(view.node, Reason.DRIVER_UPGRADE, scope, todo.annotations)
+        else:
+            await disruptions.release(view.node, Reason.DRIVER_UPGRADE, todo.annotations)
+        self._note(name, record)
         if todo.release is not None:
             spec = {"releaseDriver": todo.release or None}
             await self._client.patch(kinds.GPU_NODE, name, {"spec": spec})
-        for pod in view.pods:
-            if pod.key in todo.plan.evict:
-                await evict(self._cluster, pod, f"The GPU driver of node {name} is being changed.")
         for meta in (old.metadata for old in todo.delete):
             await self._client.delete(kinds.POD, meta.name, namespace=meta.namespace, uid=meta.uid)
         for manifest in todo.create:
@@ -143,7 +154,7 @@ class DriverController:
     async def _report(self, view: NodeObjects, conditions: list[Condition]) -> None:
         meta, status = view.gpu_node.metadata, view.gpu_node.status
         old = [each for each in status.conditions if each.type in (DRIVER_ROLLOUT, NEXT_KERNEL)]
-        now = timestamp()
+        now = timestamp(self._cluster.clock.time())
         new = stamped(conditions, old, now, meta.generation)
         if set(new) == set(old):
             return
@@ -161,12 +172,10 @@ class DriverController:
                 await self._cluster.record(view.node, each.type, each.message, warning=warning)
 
     def _note(self, name: str, record: UpgradeState | None) -> None:
-        old = self._rolling.pop(name, None)
-        if new := _rolls(record):
-            self._rolling[name] = new
-        # Others wait for a place in the budget, and stop and start with a failure.
-        steps = {each.step for each in (old, new) if each}
-        if new != old and (new is None or "Failed" in steps):
+        old = self._failed.pop(name, None)
+        if new := _if_failed(record):
+            self._failed[name] = new
+        if new != old:  # The other nodes halt, or go on.
             for each in self._cluster.gpu_nodes.values():
                 self._loop.add(each.metadata.name)
 
@@ -177,8 +186,8 @@ class DriverController:
         self._loop.add(self._pod_nodes[key] if pod else self._pod_nodes.pop(key))
 
 
-def _rolls(record: UpgradeState | None) -> UpgradeState | None:
-    return record if record and record.step != "Idle" else None
+def _if_failed(record: UpgradeState | None) -> UpgradeState | None:
+    return record if record and record.step == "Failed" else None
 
 
 def _key(role: str, node: str) -> str:

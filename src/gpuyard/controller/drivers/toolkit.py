@@ -1,7 +1,6 @@
 """OpenShift's Driver Toolkit, which has an image for each version of RHCOS."""
 
 import math
-import time
 
 import msgspec
 
@@ -9,6 +8,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import KubeStruct, Reference
+from gpuyard.runtime.clock import Clock
 
 FRESH_SECONDS = 60
 
@@ -29,13 +29,14 @@ class _ImageStream(KubeStruct, frozen=True):
 class Toolkit:
     """`images` is by RHCOS version, as of the last `refresh`."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, clock: Clock) -> None:
+        self._clock = clock
         self.images: dict[str, str] = {}
         self._client = client
         self._read_at = -math.inf
 
     async def refresh(self) -> None:
-        if time.monotonic() - self._read_at < FRESH_SECONDS:
+        if self._clock.monotonic() - self._read_at < FRESH_SECONDS:
             return
         try:
             stream = await self._client.get(
@@ -44,4 +45,4 @@ class Toolkit:
         except NotFound:
             stream = _ImageStream()
         self.images = {tag.name: tag.source.name for tag in stream.spec.tags if tag.source.name}
-        self._read_at = time.monotonic()
+        self._read_at = self._clock.monotonic()

@@ -1,70 +1,97 @@
-"""Evicts the pods that are in a MIG layout's way, where the node's policy allows it."""
+"""Evicts the pods that block a MIG layout, on nodes whose policy has `mig.evict`."""
 
+from gpuyard.api.disruption import Reason
 from gpuyard.api.gpunode import AppliedPolicy, LayoutStatus
 from gpuyard.api.policy import ON_DEMAND
-from gpuyard.controller.disruption.eviction import evict
+from gpuyard.controller.disruption.controller import Disruptions
+from gpuyard.controller.disruption.request import Scope, Waiting
 from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
-from gpuyard.kube.objects import Pod
-from gpuyard.model.policy import layout_name
+from gpuyard.kube.objects import GpuNode, Node, Pod
+from gpuyard.model.policy import Policy, layout_name
 from gpuyard.runtime.workqueue import WorkQueue
 
-_ASK_AGAIN_SECONDS = 5
 
+class MigEvictionController:
+    """Requests a disruption for each node where running pods block the layout.
 
-class LayoutEvictions:
-    def __init__(self, cluster: Informers) -> None:
+    The node holds the budget from the first eviction until the layout has succeeded, so a layout
+    that never succeeds costs the pods of no more nodes than the budget allows.
+    """
+
+    def __init__(self, cluster: Informers, disruptions: Disruptions) -> None:
         self._cluster = cluster
-        self._loop = WorkQueue("layout-evictions", self._reconcile)
-        # A report has only names, and a StatefulSet gives an evicted pod's name to the next one.
-        # So for as long as a node's report stands, each name means the first UID seen with it.
-        self._meant: dict[str, tuple[LayoutStatus, dict[str, str]]] = {}
+        self._disruptions = disruptions
+        self._queue = WorkQueue("layout-evictions", self._reconcile)
+        # The agent reports only names, and a StatefulSet gives an evicted pod's name to its
+        # replacement. So until the report changes, each name means the first UID seen with it.
+        self._uids: dict[str, tuple[LayoutStatus, dict[str, str]]] = {}
+        disruptions.subscribe(Reason.MIG_LAYOUT, self._queue.add)
         cluster.subscribe_by_node(
-            self._loop.add, kinds.NODE, kinds.GPU_NODE, kinds.GPU_POLICY, kinds.POD
+            self._queue.add, kinds.NODE, kinds.GPU_NODE, kinds.GPU_POLICY, kinds.POD
         )
 
     async def run(self) -> None:
-        await self._loop.run()
+        await self._queue.run()
 
-    async def _reconcile(self, node: str) -> float | None:
-        earlier, uids = self._meant.pop(node, (None, {}))
-        if not (layout := self._layout_to_clear(node)):
-            return None
-        uids = uids if layout == earlier else {}
-        self._meant[node] = layout, uids
-        reason = (
-            f"The MIG layout {layout.name} needs this pod's GPU on {node}, and the GpuPolicy "
-            f"{self._cluster.policy_of(node).policy.name} has mig.evict."
-        )
-        refused = False
-        for pod in filter(None, map(self._cluster.pods.get, layout.blocked_by)):
-            meant = uids.setdefault(pod.key, pod.metadata.uid) == pod.metadata.uid
-            if meant and _may_go(pod, node) and not await evict(self._cluster, pod, reason):
-                refused = True
-        return _ASK_AGAIN_SECONDS if refused else None
-
-    def _layout_to_clear(self, name: str) -> LayoutStatus | None:
-        """The agent's report, if it is about what is wanted now and pods may be evicted for it."""
+    async def _reconcile(self, name: str) -> float | None:
         node, gpu_node = self._cluster.nodes.get(name), self._cluster.gpu_nodes.get(name)
         policy = self._cluster.policy_of(name).policy
-        if not (node and gpu_node and policy.spec.mig.evict) or policy.mistake:
+        if node and gpu_node and _allows_eviction(policy, node):
+            layout = _current_layout(policy, node, gpu_node)
+            if layout and layout.state == "pending":
+                return await self._evict_for(layout, node, policy)
+            if not layout or layout.state != "success":
+                return None
+        self._uids.pop(name, None)
+        await self._disruptions.release(node or name, Reason.MIG_LAYOUT)
+        return None
+
+    async def _evict_for(self, layout: LayoutStatus, node: Node, policy: Policy) -> float | None:
+        name = node.metadata.name
+        if not (pods := self._blocking_pods(name, layout)):
             return None
-        layout = gpu_node.status.layout
-        current = (
-            gpu_node.status.policy == AppliedPolicy(name=policy.name, generation=policy.generation)
-            and layout is not None
-            and layout.name == layout_name(policy.spec, node.metadata.labels)
-            and layout.state == "pending"
-            # Or any waiting pod, whatever its priority, could have running ones evicted.
-            and layout.name != ON_DEMAND
+        explanation = (
+            f"The MIG layout {layout.name} needs this pod's GPU on {name}, and the GpuPolicy "
+            f"{policy.name} has mig.evict."
         )
-        return layout if current else None
+        scope = Scope(loses_capacity=True, explanation=explanation, evict=lambda _: pods)
+        result = await self._disruptions.request(node, Reason.MIG_LAYOUT, scope)
+        return result.retry_after if isinstance(result, Waiting) else None
+
+    def _blocking_pods(self, node: str, layout: LayoutStatus) -> list[Pod]:
+        if node not in self._uids or self._uids[node][0] != layout:
+            self._uids[node] = layout, {}
+        _, uids = self._uids[node]
+        return [
+            pod
+            for pod in filter(None, map(self._cluster.pods.get, layout.blocked_by))
+            if uids.setdefault(pod.key, pod.metadata.uid) == pod.metadata.uid
+            and may_be_evicted(pod, node)
+        ]
 
 
-def _may_go(pod: Pod, node: str) -> bool:
-    """Checked here because an agent writes the list, and has no say over other pods."""
+def may_be_evicted(pod: Pod, node: str) -> bool:
+    """Whether a pod that the agent names is a GPU pod of that node. The agent is not trusted."""
     return (
         pod.spec.node_name == node
         and pod.asks_for_gpus
         and not (pod.finished or pod.of_daemon_set or pod.is_placeholder)
     )
+
+
+def _allows_eviction(policy: Policy, node: Node) -> bool:
+    # Under on-demand, any pending pod, whatever its priority, could have running pods evicted.
+    fixed_layout = layout_name(policy.spec, node.metadata.labels) not in ("", ON_DEMAND)
+    return policy.spec.mig.evict and fixed_layout and not policy.mistake
+
+
+def _current_layout(policy: Policy, node: Node, gpu_node: GpuNode) -> LayoutStatus | None:
+    """The agent's report on the layout, unless it is about an earlier policy or label."""
+    status = gpu_node.status
+    current = (
+        status.policy == AppliedPolicy(name=policy.name, generation=policy.generation)
+        and status.layout is not None
+        and status.layout.name == layout_name(policy.spec, node.metadata.labels)
+    )
+    return status.layout if current else None

@@ -6,7 +6,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuyard.api import gpunode, names
-from gpuyard.api.driver import DRIVER_ROLLOUT, UPGRADE_TAINT
+from gpuyard.api.disruption import REBOOT_TAINT, UPGRADE_TAINT
+from gpuyard.api.driver import DRIVER_ROLLOUT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED, GpuNodeStatus, GpuStatus
 from gpuyard.api.policy import PolicySpec
 from gpuyard.diagnose import gpunodes
@@ -36,7 +37,7 @@ def assume_healthy(node: NodeReport, spec: PolicySpec, pod: PodInfo) -> NodeRepo
     real = node.node
     devices = Counter({r: n for r, n in amounts(real.status.allocatable).items() if is_gpu(r)})
     devices |= _devices(node, status, spec, pod)
-    passing = (*_DOWN, UPGRADE_TAINT)
+    passing = (*_DOWN, UPGRADE_TAINT, REBOOT_TAINT)
     up = replace(
         real,
         spec=objects.NodeSpec(

@@ -1,6 +1,5 @@
 """Plans the end of a pool. Its GpuPool goes last, so that a second run finds the cloud."""
 
-import asyncio
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,19 +11,18 @@ from gpuyard.api.meta import timestamp
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.provider import NodeGroup, NodeGroups, Step
 from gpuyard.clouds.registry import open_node_groups, open_provisioner
+from gpuyard.drain.cordon import is_marked_deleting
+from gpuyard.drain.deletion import set_deleting, wait_for_scheduler
 from gpuyard.errors import GpuyardError
 from gpuyard.install import nodes
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
-from gpuyard.kube.objects import GpuPool, Node, Taint
-from gpuyard.kube.taints import SETTLE_SECONDS, taint_patch
+from gpuyard.kube.objects import GpuPool, Node
 from gpuyard.model.pool import changes, format_settings
 from gpuyard.operate.pools import objects
 from gpuyard.operate.pools.members import members, refuse_taken
 from gpuyard.runtime.text import join_truncated
-
-_LEAVING = Taint(names.LEAVING_TAINT, names.LEAVING_FOR_GOOD, "NoSchedule")
 
 
 class Deletion(Struct, frozen=True, kw_only=True):
@@ -67,7 +65,7 @@ async def plan_delete(
         if pool:
             yield Step(f"Stop scaling the pool {name}", partial(_mark, client, name, timestamp()))
         if groups and not spec.adopt:
-            close = partial(_close, client, name, provider, force=force)
+            close = partial(_cordon, client, name, provider, force=force)
             yield Step("Keep new pods off its nodes", close)
         yield from removal
         if pool:
@@ -111,24 +109,26 @@ async def _mark(client: Client, name: str, since: str | None) -> None:
         await client.patch(kinds.GPU_POOL, name, patch)
 
 
-async def _close(client: Client, name: str, provider: NodeGroups, *, force: bool) -> None:
-    """Looks again, since nodes and pods may have come while somebody read the plan."""
-    everyone = await client.list(kinds.NODE, Node)
-    ours = members(name, await provider.groups(), everyone)
-    going = {node.metadata.name for node in everyone if _LEAVING in node.spec.taints}
-    fresh = [node for node in ours if node not in going]
-    await _set_leaving(client, fresh, True)
+async def _cordon(client: Client, name: str, provider: NodeGroups, *, force: bool) -> None:
+    """Taints the pool's nodes, and undoes everything unless they are certain to have no GPU pod.
+
+    Nodes and pods are read again, because they may have come while the user read the plan.
+    """
+    all_nodes = await client.list(kinds.NODE, Node)
+    ours = members(name, await provider.groups(), all_nodes)
+    pool_nodes = [node for node in all_nodes if node.metadata.name in ours]
+    untainted = [node.metadata.name for node in pool_nodes if not is_marked_deleting(node)]
+    await set_deleting(client, untainted, deleting=True)
     if force:
         return
-    await asyncio.sleep(SETTLE_SECONDS if fresh else 0)
-    if gpu_pods := await _gpu_pods(client, ours):
-        await _set_leaving(client, fresh, False)
+    unconfirmed = await wait_for_scheduler(client, pool_nodes)
+    gpu_pods = await _gpu_pods(client, ours)
+    if gpu_pods or unconfirmed:
+        await set_deleting(client, untainted, deleting=False)
         await _mark(client, name, None)
         _refuse_busy(name, gpu_pods)
-
-
-async def _set_leaving(client: Client, targets: Sequence[str], leaving: bool) -> None:
-    decide = partial(taint_patch, key=_LEAVING.key, value=_LEAVING.value if leaving else None)
-    for target in targets:
-        with suppress(NotFound):
-            await nodes.change(client, target, decide)
+        raise GpuyardError(
+            f"The scheduler has not seen the taint of node {join_truncated(unconfirmed)}, so it "
+            "could still send GPU pods there.",
+            "Nothing was deleted. Check that the scheduler is running, or pass --force.",
+        )
