@@ -4,6 +4,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from gpuyard.api.schema import without_empty
 from gpuyard.cli.main import main
 from gpuyard.model.policy import read_policy
 from tests.cluster.policy_api import apply, policy_api
@@ -50,7 +51,7 @@ def test_nvidias_files_give_policies_that_are_accepted(
     assert len(manifests) == count
     for each in manifests:
         stored = cluster.api("apply", each, dry_run=True)["spec"]
-        assert stored == each["spec"]
+        assert without_empty(stored) == without_empty(each["spec"])
         policy = read_policy("imported", 1, stored)
         assert (policy.mistake, policy.spec.mig.layout) == ("", "")
         assert len(policy.spec.mig.layouts) == layouts

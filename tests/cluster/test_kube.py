@@ -1,4 +1,4 @@
-"""The client and the cache against a real API server."""
+"""The client and the informer against a real API server."""
 
 from typing import Annotated, Any, Literal
 
@@ -48,6 +48,12 @@ class TestRealServer(ClientContract):
         assert rows["Normal", "Second"].endswith(f" {'é' * 512}")
 
 
+class Feature(Model):
+    """On whenever it is present, even if empty."""
+
+    level: int = 0
+
+
 class Spec(Model):
     """Uses all that the converter knows."""
 
@@ -58,6 +64,7 @@ class Spec(Model):
     gpus: Annotated[tuple[int | str, ...], msgspec.Meta(max_length=2)] = ()
     name: Annotated[str, msgspec.Meta(pattern="^[a-z]*$")] = ""
     layouts: dict[str, list[Any]] = msgspec.field(default_factory=dict)
+    feature: Feature | None = None
     on: bool | msgspec.UnsetType = msgspec.UNSET
 
 
@@ -80,7 +87,9 @@ def widgets(control_plane):
     control_plane.kubectl("delete", "crd", definition["metadata"]["name"])
 
 
-async def test_a_cache_waits_for_its_crd_whose_schema_is_enforced(control_plane, widgets, caplog):
+async def test_an_informer_waits_for_its_crd_whose_schema_is_enforced(
+    control_plane, widgets, caplog
+):
     definition, create = widgets
     client = Client(control_plane.connection())
     cache = Informer(client, WIDGET, dict[str, Any])
@@ -105,3 +114,10 @@ async def test_a_cache_waits_for_its_crd_whose_schema_is_enforced(control_plane,
         assert create(good).stderr == ""
         await until(cache.values)
         assert cache.get("w")["spec"] == good
+
+        widget = {"apiVersion": WIDGET.api_version, "kind": "Widget", "metadata": {"name": "x"}}
+        for spec in ({"feature": {"level": 1}}, {"feature": {}}, {}):
+            text = msgspec.json.encode(widget | {"spec": spec}).decode()
+            arguments = "apply", "--server-side", "-ojson", "-f-"
+            stored = msgspec.json.decode(control_plane.kubectl(*arguments, stdin=text).stdout)
+            assert stored["spec"] == spec | {"layouts": {}}

@@ -63,6 +63,8 @@ def _conform(value, schema, path, applied):
         return None
     if isinstance(value, dict) and (schema.keys() & {"properties", "additionalProperties"}):
         known, other = schema.get("properties", {}), schema.get("additionalProperties")
+        defaulted = [key for key, part in known.items() if "default" in part]
+        value = value | {key: known[key]["default"] for key in defaulted if value.get(key) is None}
         # A patch loses its unknown fields and its nulls. An apply is refused for them.
         parts = {key: known.get(key, other) for key in value}
         if applied and (unknown := [key for key in parts if parts[key] is None]):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from gpuyard.api import crd
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus
 from gpuyard.api.meta import Model, condition, doc
+from gpuyard.api.policy import PolicySpec
 from gpuyard.api.schema import structural
 
 
@@ -75,6 +76,18 @@ def test_every_status_fits_the_schema(status):
     (version,) = crd.definitions()[0]["spec"]["versions"]
     encoded = msgspec.json.decode(msgspec.json.encode({"status": status}))
     jsonschema.Draft4Validator(version["schema"]["openAPIV3Schema"]).validate(encoded)
+
+
+def with_defaults(schema):
+    fields = schema.get("properties", {}).items()
+    return {name: with_defaults(each) for name, each in fields if "default" in each}
+
+
+def test_the_api_servers_defaults_do_not_change_what_a_policy_means():
+    (policy,) = (each for each in crd.definitions() if each["spec"]["names"]["kind"] == "GpuPolicy")
+    spec = with_defaults(policy["spec"]["versions"][0]["schema"]["openAPIV3Schema"])["spec"]
+    assert spec["driver"] == {"upgrade": {}}
+    assert msgspec.convert(spec, PolicySpec) == PolicySpec()
 
 
 def undescribed(schema, path):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuyard.api import gpunode, names, policy, pool
-from gpuyard.api.schema import Schema, structural
+from gpuyard.api.schema import Schema, allow_emptying, allow_emptying_fields, structural
 
 
 def definitions() -> list[dict[str, Any]]:
@@ -76,7 +76,7 @@ def definition(
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},
         "metadata": {"type": "object"},
-        **{name: structural(model) for name, model in fields.items()},
+        **{name: _part(kind, name, model) for name, model in fields.items()},
     }
     schema = {"type": "object", "description": description, "properties": properties}
     version = {
@@ -104,6 +104,14 @@ def definition(
             "versions": [version],
         },
     }
+
+
+def _part(kind: str, name: str, model: Any) -> Schema:
+    """The schema of a resource's spec or status."""
+    if name == "spec" and kind != "GpuNode":  # People write these, with any tool.
+        return allow_emptying(structural(model), defaults=True)
+    # Several of gpuyard's components share this part, so only its fields may be atomic.
+    return allow_emptying_fields(structural(model), defaults=False)
 
 
 def _column_type(schema: Schema, path: str) -> str:

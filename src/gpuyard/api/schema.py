@@ -45,6 +45,39 @@ def structural(model: Any) -> Schema:
     return _convert(types.type_info(model), ())
 
 
+def allow_emptying(schema: Schema, *, defaults: bool) -> Schema:
+    """Returns `schema` changed so that a server-side apply can replace a filled object with `{}`.
+
+    When an apply removes the last field of an object, the API server leaves null in its place and
+    then refuses that null. With `defaults`, such objects get the default `{}`, which replaces the
+    null. A default would hide the difference between an absent and an empty optional struct, so
+    those are atomic: an apply replaces them whole. Without `defaults` every struct is atomic, and
+    maps stay as they are, because gpuyard's own writers leave empty maps out.
+    """
+    if schema.get("type") != "object":
+        return schema
+    if not schema.get("required"):
+        if defaults and not schema.get("nullable"):
+            schema = schema | {"default": {}}
+        elif defaults or "properties" in schema:
+            return schema | {"x-kubernetes-map-type": "atomic"}
+    return allow_emptying_fields(schema, defaults=defaults)
+
+
+def allow_emptying_fields(schema: Schema, *, defaults: bool) -> Schema:
+    """Applies `allow_emptying` to each field of a struct, or to the values of a map."""
+    if values := schema.get("additionalProperties"):
+        return schema | {"additionalProperties": allow_emptying(values, defaults=defaults)}
+    fields = schema["properties"].items()
+    return schema | {"properties": {k: allow_emptying(v, defaults=defaults) for k, v in fields}}
+
+
+def without_empty(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `fields` without the objects that hold no value, such as the defaults `{}`."""
+    pruned = {k: without_empty(v) if isinstance(v, dict) else v for k, v in fields.items()}
+    return {key: value for key, value in pruned.items() if value != {}}
+
+
 def _convert(info: types.Type, parents: tuple[type, ...]) -> Schema:
     schema: Schema
     match info:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.policy import DriverSettings
 from gpuyard.api.pool import PoolSpec
+from gpuyard.api.schema import without_empty
 from gpuyard.config.files import Steps
 from gpuyard.config.validate import dotted
 from gpuyard.diagnose import workload_losses
@@ -223,5 +224,5 @@ def _extra(stored: Any, sent: Any, path: Steps) -> Iterator[Steps]:
         for key, value in stored.items():
             if key in sent:
                 yield from _extra(value, sent[key], (*path, key))
-            else:
+            elif without_empty({key: value}):  # The API server adds empty objects by default.
                 yield (*path, key)
