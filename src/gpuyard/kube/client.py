@@ -1,4 +1,4 @@
-"""The API server's verbs."""
+"""The Kubernetes API client: get, list, watch, apply, patch, create, delete and evict."""
 
 import builtins
 import logging
@@ -22,12 +22,12 @@ T = TypeVar("T")
 
 _PAGE_SIZE = 500
 _CONFLICT_ATTEMPTS = 10
-# The server ends each watch after a time in this range, so that clients do not all return at once.
+# The server ends each watch after a time in this range, so that clients do not reconnect together.
 _WATCH_SECONDS = (180, 300)
 
 
 class Selection(NamedTuple):
-    """The objects that a list or a watch is about."""
+    """The objects that a list or a watch selects, and the type to decode them into."""
 
     kind: Kind
     into: type
@@ -79,9 +79,10 @@ class _Review(KubeStruct, frozen=True):
 
 
 class Client:
-    """Use it with `async with`. Calls raise a KubeError at the latest after `deadline` seconds.
+    """An asynchronous client of the API server, for use with `async with`.
 
-    `manager` is the name under which the server records the fields that this client writes.
+    Every call ends within `deadline` seconds, and raises a KubeError if it fails. `manager` is the
+    field manager: the name under which the server records the fields that this client writes.
     """
 
     _transport: Transport
@@ -106,7 +107,7 @@ class Client:
         return (await self._call(request, _Version)).git_version
 
     async def user(self) -> str:
-        """The name under which the server knows whoever uses this client."""
+        """The user name that the server derives from this client's credentials."""
         group = "authentication.k8s.io/v1"
         review = {"apiVersion": group, "kind": "SelfSubjectReview"}
         request = Request(
@@ -152,10 +153,10 @@ class Client:
         fields: str | None = None,
         cached: bool = False,
     ) -> builtins.list[T]:
-        """With no namespace, from all of them. What does not fit `into` is logged and left out.
+        """Lists objects, by default in all namespaces. Any that cannot be decoded is left out.
 
-        `cached` takes the API server's own copy, which may lag, so decide nothing on it. A server
-        that would otherwise go to etcd needs a tenth of the time for custom resources.
+        `cached` reads the API server's watch cache, which may lag, so base no decision on it. For
+        custom resources it takes a tenth of the time that a read from etcd takes.
         """
         found, selection = [], Selection(kind, into, namespace, labels, fields)
         async for _, items in self.pages(selection, cached=cached):
@@ -165,7 +166,7 @@ class Client:
     async def apply(
         self, manifest: Mapping[str, Any], *, subresource: str | None = None, dry_run: bool = False
     ) -> dict[str, Any]:
-        """Server-side and forced. Fields that this manager applied before and omits now go away."""
+        """A forced server-side apply. It removes the fields that this manager no longer sends."""
         kind, metadata = kinds.of(manifest), manifest["metadata"]
         query = {"fieldManager": self._manager, "force": "true"}
         request = Request(
@@ -212,7 +213,7 @@ class Client:
     async def delete(
         self, kind: Kind, name: str, *, namespace: str | None = None, uid: str | None = None
     ) -> None:
-        """Succeeds if it is gone already. Raises Conflict if `uid` is not that object's."""
+        """Deletes an object if it exists. Raises Conflict if its UID differs from `uid`."""
         options = {"propagationPolicy": "Background", "preconditions": {"uid": uid}}
         path = kind.path(name, namespace)
         request = Request(f"delete {kind.kind} {name}", "DELETE", path, body=options)
@@ -220,7 +221,7 @@ class Client:
             await self._transport.read(request, self._deadline)
 
     async def evict(self, name: str, *, namespace: str, uid: str | None = None) -> None:
-        """Like `delete`, but raises TooManyRequests at once if a disruption budget says no."""
+        """Evicts a pod like `delete`, but raises TooManyRequests if a disruption budget refuses."""
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -238,13 +239,13 @@ class Client:
             await self._transport.read(request, self._deadline)
 
     async def proxy(self, pod: str, port: int, path: str, *, namespace: str, seconds: float) -> str:
-        """What a pod answers to an HTTP GET, which the API server passes on."""
+        """The body of a pod's response to an HTTP GET through the API server's proxy."""
         url = kinds.POD.path(pod, namespace) + f":{port}/proxy{path}"
         request = Request(f"reach Pod {namespace}/{pod}", "GET", url, accept="*/*")
         return (await self._transport.read(request, seconds)).decode(errors="replace")
 
     async def log(self, pod: str, *, namespace: str, last: int, previous: bool = False) -> str:
-        """The `last` lines of a pod with one container, or with `previous` of its run before."""
+        """The `last` log lines of a pod's only container, or of its `previous` run."""
         query = {"tailLines": str(last), "previous": str(previous).lower(), "timestamps": "true"}
         url = kinds.POD.path(pod, namespace, "log")
         request = Request(f"read the log of Pod {namespace}/{pod}", "GET", url, query)
@@ -253,7 +254,7 @@ class Client:
     async def pages(
         self, selection: Selection, *, cached: bool = False, size: int | None = None
     ) -> AsyncIterator[tuple[str, tuple[msgspec.Raw, ...]]]:
-        """One snapshot in parts: the version to watch from, and some undecoded objects."""
+        """Yields each page of a list: the version to watch from, and the undecoded objects."""
         start = {"resourceVersion": "0"} if cached else {}
         while True:
             request = selection.request("list", {"limit": str(size or _PAGE_SIZE), **start})
@@ -270,7 +271,7 @@ class Client:
         on_event: Callable[[str, msgspec.Raw], None],
         on_open: Callable[[], None] = lambda: None,
     ) -> None:
-        """Passes on each event's type and undecoded object, until the server ends the stream."""
+        """Calls `on_event` with each event's type and raw object, until the watch ends."""
         seconds = random.randint(*_WATCH_SECONDS)
         query = {
             "watch": "true",
@@ -303,6 +304,7 @@ async def retry_on_conflict(attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 def decode(action: str, data: bytes | msgspec.Raw, into: type[T]) -> T:
+    """Decodes a response, or raises a KubeError that begins "Cannot `action`"."""
     try:
         return msgspec.json.decode(data, type=into)
     except (ValueError, RecursionError) as error:
@@ -313,7 +315,7 @@ def decode(action: str, data: bytes | msgspec.Raw, into: type[T]) -> T:
 
 
 def decode_item(kind: Kind, raw: msgspec.Raw, into: type[T]) -> T | None:
-    """None, and a warning, for an object that does not fit: it must not hide all the others."""
+    """Decodes an object, or warns and returns None, so that one bad object hides no others."""
     try:
         return msgspec.json.decode(raw, type=into)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""What can go wrong between us and the API server."""
+"""The errors of the Kubernetes API client."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ from gpuyard.errors import GpuyardError, StaleReadError
 
 
 class KubeError(GpuyardError):
-    """Any trouble with the API server, its answers or the credentials for it."""
+    """Any failure to reach the API server, to log in to it, or to understand its answer."""
 
 
 class Unreachable(KubeError):
@@ -14,7 +14,7 @@ class Unreachable(KubeError):
 
 
 class ApiError(KubeError):
-    """The server said no. `status` is the HTTP code, and `reason` the server's word for it."""
+    """The server refused a request. `status` is the HTTP code, and `reason` is the Status's."""
 
     advice = "If this goes on, look at the API server's log."
 
@@ -25,30 +25,44 @@ class ApiError(KubeError):
 
 
 class Unauthorized(ApiError):
+    """HTTP 401: the credentials are missing, wrong or expired."""
+
     advice = "The credentials were refused: log in to the cluster again, or check the context."
 
 
 class Forbidden(ApiError):
-    advice = "Use an account that may do this; `kubectl auth can-i --list` shows what one may do."
+    """HTTP 403: RBAC or admission control denies the request."""
+
+    advice = "Use an account that may do this; `kubectl auth can-i --list` shows your permissions."
 
 
 class NotFound(ApiError):
+    """HTTP 404: the object, or its whole kind, does not exist."""
+
     advice = "Check the name, the context, and that `gpuyard install` has been run."
 
 
 class Conflict(ApiError, StaleReadError):
-    advice = "Something else made or changed it first. Try again."
+    """HTTP 409: the object exists already, or has changed since it was read."""
+
+    advice = "Another client created or changed the object first. Try again."
 
 
 class Gone(ApiError):
+    """HTTP 410: the resource version of a list or watch is too old."""
+
     advice = "The server no longer has that version. Try again."
 
 
 class Invalid(ApiError):
+    """HTTP 400 or 422: the request or the object is malformed."""
+
     advice = "Correct what the message names and try again."
 
 
 class TooManyRequests(ApiError):
+    """HTTP 429: the server is overloaded, or a disruption budget refuses an eviction."""
+
     advice = "Try again later."
 
 
@@ -71,14 +85,14 @@ class _Status(msgspec.Struct):
 
 
 def refusal(action: str, body: bytes, status: int = 0) -> ApiError:
-    """The error for an answer that holds a Status or, from a proxy on the way, anything at all."""
+    """The ApiError for a failed response, whose body is a Status or any text from a proxy."""
     try:
-        said = msgspec.json.decode(body, type=_Status)
+        answer = msgspec.json.decode(body, type=_Status)
     except ValueError:
-        said = _Status(message=" ".join(body[:200].decode(errors="replace").split()))
-    status = status or said.code
+        answer = _Status(message=" ".join(body[:200].decode(errors="replace").split()))
+    status = status or answer.code
     return _BY_STATUS.get(status, ApiError)(
-        f"Cannot {action}: {said.message.rstrip('. ') or 'no reason given'} (HTTP {status}).",
+        f"Cannot {action}: {answer.message.rstrip('. ') or 'no reason given'} (HTTP {status}).",
         status=status,
-        reason=said.reason,
+        reason=answer.reason,
     )

@@ -1,4 +1,4 @@
-"""Stores once what many cached objects have in common: a pod's spec, a node's labels, a word."""
+"""Interning: cached objects share their equal parts, such as a pod spec, to save memory."""
 
 from typing import Any, TypeVar
 
@@ -8,15 +8,15 @@ from msgspec.structs import asdict
 
 T = TypeVar("T")
 
-# Objects that are alike are listed together, so a short memory finds nearly all of them.
+# Similar objects are listed together, so a small table finds nearly all equal parts.
 _REMEMBERED = 4096
 _SHARED = (str, tuple, dict, Struct)
 
 
 class Interner:
-    """Gives back an equal value whose parts are, where possible, those of earlier values.
+    """A callable that returns an equal value, built where possible from parts of earlier values.
 
-    Nobody may change such a part, dicts included: it belongs to many objects.
+    Never modify a returned value or a dict in it, because many objects may share it.
     """
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Interner:
     def __call__(self, value: T) -> T:
         if not isinstance(value, _SHARED):
             return value
-        # Dicts have no hash, and neither has what holds one.
+        # Dicts cannot be hashed, nor can structs that hold one, so the encoding is hashed.
         key = value if isinstance(value, str) else hash(encode(value))
         found: T | None = self._recent.get(key)
         if found is not None and found == value:

@@ -9,6 +9,8 @@ from gpuyard.errors import UsageError
 
 
 class Kind(NamedTuple):
+    """A kind of Kubernetes object, with what is needed to build its URLs."""
+
     api_version: str
     kind: str
     plural: str

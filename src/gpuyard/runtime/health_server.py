@@ -1,7 +1,7 @@
-"""What the cluster asks of a pod over HTTP: liveness, readiness and metrics.
+"""The HTTP server for a pod's liveness probe, readiness probe and metrics.
 
-Any pod can reach the port. So whatever may name a tenant's pod goes only to an authorized request,
-which is one that bears the metrics token.
+Any pod can reach the port. So text that may name a tenant's pod is sent only in answer to an
+authorized request, which is a request with the metrics token.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from aiohttp import hdrs, web
 
 from gpuyard.api import names
 
-# Says what is wrong, or nothing.
+# Returns why the probe fails, or "" if it passes.
 Probe = Callable[[], str]
 
 _PROMETHEUS_TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
@@ -26,18 +26,19 @@ async def serving(
     metrics: Callable[[bool], bytes] | None = None,
     token_file: Path = Path(names.METRICS_SECRET_MOUNT, "token"),
 ) -> AsyncIterator[None]:
-    """`probes` is by path. `metrics` gives the page /metrics, in Prometheus' text format.
+    """Serves `probes`, by path, and /metrics for the length of an `async with` block.
 
-    Its argument is whether the request is authorized. A wrong token counts as none and is not
-    refused, so that a scraper keeps the device metrics while the token is being replaced.
+    `metrics` returns Prometheus' text format. Its argument is whether the request is authorized.
+    A wrong token counts as no token and is not refused, so that a scraper keeps the device metrics
+    while the token is being replaced.
     """
 
     async def answer(request: web.Request) -> web.Response:
         authorized = _is_authorized(request, token_file)
         if metrics and request.path == "/metrics":
             return web.Response(body=metrics(authorized), headers=_PROMETHEUS_TEXT)
-        if wrong := probes[request.path]():
-            return web.Response(status=503, text=f"{wrong if authorized else 'not ok'}\n")
+        if failure := probes[request.path]():
+            return web.Response(status=503, text=f"{failure if authorized else 'not ok'}\n")
         return web.Response(text="ok\n")
 
     application = web.Application()

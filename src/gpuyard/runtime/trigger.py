@@ -1,11 +1,11 @@
-"""How one of the agent's loops is told to look again."""
+"""A wake-up signal for a task that repeats its work in a loop."""
 
 import asyncio
 import contextlib
 
 
 class Trigger:
-    """Call it to wake the loop. Calls made while it is busy count as one, and none is lost."""
+    """A callable that wakes a waiting task. Calls made while the task is busy wake it once."""
 
     def __init__(self) -> None:
         self._called = asyncio.Event()
@@ -14,7 +14,7 @@ class Trigger:
         self._called.set()
 
     async def wait(self, seconds: float | None = None) -> bool:
-        """Return True when called, or False after `seconds`."""
+        """Returns True once the trigger has been called, or False after `seconds`."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._called.wait()

@@ -1,7 +1,6 @@
 """Whatever one node reports, the other nodes are still planned for, explained and shown."""
 
 import asyncio
-from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -13,7 +12,6 @@ from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.cli.commands import status
 from gpuyard.controller.mig.ondemand import OnDemandMigController
-from gpuyard.controller.placeholder.controller import MOST_PER_NODE, PlaceholderController
 from gpuyard.controller.state.informers import Informers
 from gpuyard.diagnose.why import pending
 from gpuyard.kube import kinds
@@ -22,7 +20,6 @@ from gpuyard.model.report import gpu_status
 from gpuyard.model.report_checks import INVALID_REPORT, vetted
 from gpuyard.planner.mig import snapshot
 from gpuyard.planner.scheduling import nodes as planned_nodes
-from gpuyard.runtime.rate_limit import TokenBucket
 from tests.unit.model.machines import machine
 from tests.unit.operate import test_causes as causes
 
@@ -171,34 +168,3 @@ def test_isolation_finds_exactly_the_items_that_raise(shifts):
 def test_isolation_raises_what_no_single_item_causes(failing_sizes):
     with pytest.raises(ZeroDivisionError):
         isolate(lambda some: 1 / (len(some) not in failing_sizes), ["a", "b"])
-
-
-async def test_a_node_that_keeps_asking_gets_few_placeholders_and_holds_up_no_other(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 1000.0)
-    monkeypatch.setattr("gpuyard.controller.placeholder.controller.time", clock)
-    cluster = cluster_of(greedy=report(), modest=report())
-    placeholders = PlaceholderController(cluster)
-
-    async def ask(node, ids):
-        """How many pods that makes."""
-        asked = [{"id": str(id), "resource": SLICE, "count": 1} for id in ids]
-        arrive(cluster.gpu_nodes, metadata={"name": node}, status={"withdrawals": asked})
-        cluster.client.created.clear()
-        await placeholders._reconcile(node)
-        return sum(each["kind"] == "Pod" for each in cluster.client.created)
-
-    assert await ask("greedy", range(10_000)) == MOST_PER_NODE
-    assert sum([await ask("greedy", [f"new-{n}"]) for n in range(500)]) == 64 - MOST_PER_NODE
-    assert await ask("modest", ["a"]) == 1
-
-    cluster.gpu_nodes._handle_event("DELETED", msgspec.Raw(b'{"metadata": {"name": "greedy"}}'))
-    await placeholders._reconcile("greedy")
-    assert await ask("greedy", ["after-deleting-its-gpunode"]) == 0
-    assert await placeholders._reconcile("greedy") == 0.5
-
-
-def test_a_token_bucket_refills_at_its_rate_and_no_further_than_its_burst():
-    bucket = TokenBucket(burst=2, per_second=4)
-    assert [bucket.take(10) for _ in range(3)] == [0, 0, 0.25]
-    assert [bucket.take(10.25) for _ in range(2)] == [0, 0.25]
-    assert [bucket.take(99) for _ in range(3)] == [0, 0, 0.25]

@@ -1,7 +1,10 @@
-"""Pods that take devices through the scheduler, so that an agent can withdraw them with no race."""
+"""Creates the placeholder pods that agents request.
+
+A placeholder reserves free devices through the scheduler. The agent can then stop advertising those
+devices without the risk that a user's pod is bound to them at the same moment.
+"""
 
 import re
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse, islice
@@ -12,20 +15,23 @@ from gpuyard.controller.state.index import Index
 from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds, placeholder
 from gpuyard.kube.errors import ApiError, Conflict
-from gpuyard.kube.objects import NVIDIA_PREFIX, GpuNode, Pod
+from gpuyard.kube.objects import GpuNode, Pod
+from gpuyard.model.resources import NVIDIA_PREFIX
 from gpuyard.runtime.rate_limit import TokenBucket
-from gpuyard.runtime.workqueue import WorkQueue, back_off
+from gpuyard.runtime.workqueue import RETRY_BACKOFF, WorkQueue
 
-_WORD = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
+_LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 # An agent asks for one placeholder for each resource that loses devices. These limits keep a broken
 # or compromised node from filling the cluster with pods. A withdrawal over them waits for its turn.
-MOST_PER_NODE = 16
+MAX_PER_NODE = 16
 _BURST, _PER_SECOND = 64, 2
-_MOST_EVENTS = 3
+_MAX_EVENTS = 3
 
 
 @dataclass
-class _Tries:
+class _Attempts:
+    """How often one placeholder has been created, and when it may be created again."""
+
     count: int = 0
     next_at: float = 0
 
@@ -35,84 +41,91 @@ class PlaceholderController:
 
     def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
-        self._loop = WorkQueue("placeholders", self._reconcile, workers=16)
+        self._queue = WorkQueue("placeholders", self._reconcile, workers=16)
         self._by_node = Index()
-        self._tries: dict[str, dict[str, _Tries]] = {}
-        self._creations: dict[str, TokenBucket] = {}
+        self._attempts: dict[str, dict[str, _Attempts]] = {}
+        self._rate_limits: dict[str, TokenBucket] = {}
         cluster.subscribe(kinds.POD, self._pod_changed)
-        cluster.subscribe_by_node(self._loop.add, kinds.NODE, kinds.GPU_NODE)
+        cluster.subscribe_by_node(self._queue.add, kinds.NODE, kinds.GPU_NODE)
 
     async def run(self) -> None:
-        await self._loop.run()
+        await self._queue.run()
 
     def _pod_changed(self, key: str) -> None:
         if key.startswith(f"{names.NAMESPACE}/"):
             pod = self._cluster.pods.get(key)
             for node in self._by_node.put(key, _node_of(pod) if pod else ""):
-                self._loop.add(node)
+                self._queue.add(node)
 
     async def _reconcile(self, node: str) -> float | None:
         gpu_node = self._cluster.gpu_nodes.get(node)
         if not self._cluster.nodes.get(node):
-            # The limit ends only with the Node, since an agent can delete its own GpuNode.
-            self._creations.pop(node, None)
+            # The rate limit is reset only with the Node, since an agent can delete its own GpuNode.
+            self._rate_limits.pop(node, None)
             gpu_node = None
-        asked = gpu_node.status.withdrawals if gpu_node else ()
+        requested = gpu_node.status.withdrawals if gpu_node else ()
         wanted = {
-            _name(node, each): each for each in islice(filter(_is_sound, asked), MOST_PER_NODE)
+            _name(node, each): each for each in islice(filter(_is_valid, requested), MAX_PER_NODE)
         }
         pods = filter(None, map(self._cluster.pods.get, self._by_node.members(node)))
         found = {pod.metadata.name: pod for pod in pods}
         for name in found.keys() - wanted.keys():
             await placeholder.delete(self._cluster.client, found[name])
-        earlier = self._tries.pop(node, {})
-        if not (gpu_node and asked):
+        earlier = self._attempts.pop(node, {})
+        if not (gpu_node and requested):
             return None
-        tries = self._tries[node] = {name: earlier.get(name, _Tries()) for name in wanted}
-        lacking = [name for name in wanted if name not in found or found[name].finished]
-        creations = self._creations.setdefault(
+        attempts = self._attempts[node] = {name: earlier.get(name, _Attempts()) for name in wanted}
+        missing = [name for name in wanted if name not in found or found[name].finished]
+        rate_limit = self._rate_limits.setdefault(
             node, TokenBucket(burst=_BURST, per_second=_PER_SECOND)
         )
-        for name in lacking:
-            if (now := time.monotonic()) < tries[name].next_at:
+        clock = self._cluster.clock
+        for name in missing:
+            if (now := clock.monotonic()) < attempts[name].next_at:
                 continue
-            if wait := creations.take(now):
-                tries[name].next_at = now + wait
+            if wait := rate_limit.take(now):
+                attempts[name].next_at = now + wait
                 continue
             await self._replace(gpu_node, wanted[name], found.get(name))
-            tries[name].count += 1
-            tries[name].next_at = time.monotonic() + back_off(tries[name].count)
-        for each in islice(filterfalse(_is_sound, asked), _MOST_EVENTS):
+            attempts[name].count += 1
+            attempts[name].next_at = clock.monotonic() + RETRY_BACKOFF.delay(attempts[name].count)
+        for each in islice(filterfalse(_is_valid, requested), _MAX_EVENTS):
             message = (
                 f"The withdrawal {each.id!r} of {each.count} {each.resource!r} is ignored. It "
                 f"needs a label value as ID, a count from 1, and a resource under {NVIDIA_PREFIX}."
             )
             await self._cluster.record(gpu_node, "BadWithdrawal", message, warning=True)
-        return min((tries[name].next_at - time.monotonic() for name in lacking), default=None)
+        return min((attempts[name].next_at - clock.monotonic() for name in missing), default=None)
 
     async def _replace(self, gpu_node: GpuNode, withdrawal: Withdrawal, old: Pod | None) -> None:
         cluster, name = self._cluster, _name(gpu_node.metadata.name, withdrawal)
         if old:
             await placeholder.delete(cluster.client, old)
-        limits, everything = {withdrawal.resource: str(withdrawal.count)}, [{"operator": "Exists"}]
+        limits, tolerate_all = (
+            {withdrawal.resource: str(withdrawal.count)},
+            [{"operator": "Exists"}],
+        )
         manifest = placeholder.manifest(
-            gpu_node, name, withdrawal.id, limits, everything, cluster.image, cluster.pull_secrets
+            gpu_node, name, withdrawal.id, limits, tolerate_all, cluster.image, cluster.pull_secrets
         )
         try:
             with suppress(Conflict):
                 await cluster.client.create(manifest)
         except ApiError as error:
-            message = f"{withdrawal.resource} cannot be withdrawn with no placeholder. {error}"
+            message = (
+                f"The agent cannot stop advertising {withdrawal.resource}, because its placeholder "
+                f"pod was refused. {error}"
+            )
             await cluster.record(gpu_node, "PlaceholderRefused", message, warning=True)
             raise
 
 
-def _is_sound(withdrawal: Withdrawal) -> bool:
-    """An agent may take up its own node's GPUs this way, and nothing else."""
+def _is_valid(withdrawal: Withdrawal) -> bool:
+    """Whether the request is well formed and for GPUs. An agent may reserve no other resource."""
     return bool(
         withdrawal.resource.startswith(NVIDIA_PREFIX)
-        and _WORD.fullmatch(withdrawal.resource.removeprefix(NVIDIA_PREFIX))
-        and _WORD.fullmatch(withdrawal.id)
+        and _LABEL_VALUE.fullmatch(withdrawal.resource.removeprefix(NVIDIA_PREFIX))
+        and _LABEL_VALUE.fullmatch(withdrawal.id)
         and withdrawal.count > 0
     )
 
@@ -122,7 +135,7 @@ def _name(node: str, withdrawal: Withdrawal) -> str:
 
 
 def _node_of(pod: Pod) -> str:
-    """The node that a placeholder is for, even before it is bound. Empty for other pods."""
+    """The node that a placeholder is meant for, even while unbound. Empty for any other pod."""
     if not pod.is_placeholder:
         return ""
     owners = pod.metadata.owner_references

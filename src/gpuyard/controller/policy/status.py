@@ -1,4 +1,4 @@
-"""How a policy stands on one node, and on all of them. Pure."""
+"""Computes a GpuPolicy's status from what its nodes report. The functions here are pure."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,11 +13,11 @@ from gpuyard.runtime.text import join_truncated
 LAYOUT_OVERRIDDEN = "LayoutOverridden"
 APPLYING = "Applying"
 
-_MOST_NAMED = 3
+_MAX_LISTED = 3
 
 
 class PolicyNodeStatus(NamedTuple):
-    """Each text is empty where there is nothing to say."""
+    """The state of one policy on one node. A message is empty if its problem does not exist."""
 
     wins: bool = True
     applied: bool = False
@@ -28,39 +28,47 @@ class PolicyNodeStatus(NamedTuple):
 
 
 def node_statuses(
-    choice: PolicyMatch, labels: Mapping[str, str], report: GpuNodeStatus
+    match: PolicyMatch, labels: Mapping[str, str], report: GpuNodeStatus
 ) -> dict[str, PolicyNodeStatus]:
-    """For one GPU node, by policy: the one that wins it, and those that tie with that one."""
-    policy = choice.policy
+    """The state of one GPU node, by policy name, for its policy and for those that tie with it."""
+    policy = match.policy
     if not policy.name:
         return {}
     tie = ""
-    if choice.tied:
-        tie = f"{', '.join([policy.name, *choice.tied])} tie, and {policy.name} is first by name."
+    if match.tied:
+        tie = f"{', '.join([policy.name, *match.tied])} tie, and {policy.name} is first by name."
     applied = report.policy == AppliedPolicy(name=policy.name, generation=policy.generation)
-    own, asked = policy.spec.mig.layout, layout_name(policy.spec, labels)
+    configured, requested = policy.spec.mig.layout, layout_name(policy.spec, labels)
     refusal = wait = ""
     if not applied:
-        said = find(report.conditions, POLICY_APPLIED)
-        refusal = (said.message or said.reason) if said and said.status == "False" else ""
-        wait = "The agent has not taken it up yet."
-    elif (layout := report.layout) and layout.name == own == asked and layout.state != "success":
-        wait = f"The layout {own} is {layout.state}. {layout.message}".rstrip()
+        reported = find(report.conditions, POLICY_APPLIED)
+        refusal = (
+            (reported.message or reported.reason) if reported and reported.status == "False" else ""
+        )
+        wait = "The agent has not applied this generation yet."
+    elif (
+        (layout := report.layout)
+        and layout.name == configured == requested
+        and layout.state != "success"
+    ):
+        wait = f"The layout {configured} is {layout.state}. {layout.message}".rstrip()
         refusal = (layout.message or wait) if layout.state == "failed" else ""
-    override = f"{asked} replaces {own}." if own and asked != own else ""
+    override = (
+        f"{requested} replaces {configured}." if configured and requested != configured else ""
+    )
     return {
         policy.name: PolicyNodeStatus(True, applied, tie, refusal, wait, override),
-        **dict.fromkeys(choice.tied, PolicyNodeStatus(wins=False, tie=tie)),
+        **dict.fromkeys(match.tied, PolicyNodeStatus(wins=False, tie=tie)),
     }
 
 
 def summarize(policy: Policy, nodes: Mapping[str, PolicyNodeStatus]) -> PolicyStatus:
-    """The policy's status, with no times in its conditions."""
+    """Returns the policy's status, with no times in its conditions."""
     won = sum(each.wins for each in nodes.values())
     conditions = [_readiness(policy, nodes, won)]
-    if where := _listed({name: each.override for name, each in nodes.items()}):
+    if details := _describe_nodes({name: each.override for name, each in nodes.items()}):
         message = (
-            f"The node label {names.LAYOUT_LABEL} wins over mig.layout. {where} To follow the "
+            f"The node label {names.LAYOUT_LABEL} wins over mig.layout. {details} To follow the "
             f"policy: kubectl label node NODE {names.LAYOUT_LABEL}-"
         )
         conditions.append(condition(LAYOUT_OVERRIDDEN, True, "NodeLabel", message))
@@ -72,29 +80,33 @@ def _readiness(policy: Policy, nodes: Mapping[str, PolicyNodeStatus], won: int) 
     if policy.mistake:
         message = f"{policy.mistake} Until this is corrected, nodes keep their last good policy."
         return condition(READY, False, "Invalid", message)
-    if where := _listed({name: each.tie for name, each in nodes.items()}):
-        message = f"{where} Give them different priorities, or selectors that do not overlap."
+    if details := _describe_nodes({name: each.tie for name, each in nodes.items()}):
+        message = f"{details} Give them different priorities, or selectors that do not overlap."
         return condition(READY, False, "Tied", message)
-    if where := _listed({name: each.refusal for name, each in nodes.items()}):
-        return condition(READY, False, "Refused", where)
-    if where := _listed({name: each.wait for name, each in nodes.items()}):
-        return condition(READY, False, APPLYING, where)
+    if details := _describe_nodes({name: each.refusal for name, each in nodes.items()}):
+        return condition(READY, False, "Refused", details)
+    if details := _describe_nodes({name: each.wait for name, each in nodes.items()}):
+        return condition(READY, False, APPLYING, details)
     if not won:
-        message = "No GPU node matches it, or those that do have a policy of higher priority."
+        message = (
+            "The policy selects no GPU node, or only nodes that have a policy of higher priority."
+        )
         return condition(READY, True, "NoNodes", message)
-    return condition(READY, True, "Applied", f"All its nodes run generation {policy.generation}.")
+    return condition(
+        READY, True, "Applied", f"All selected nodes run generation {policy.generation}."
+    )
 
 
-def _listed(texts: Mapping[str, str]) -> str:
-    """What is said of each node, with nodes that say the same together, and of bounded length."""
+def _describe_nodes(texts: Mapping[str, str]) -> str:
+    """Joins the nodes' messages into a text of bounded length, grouping equal messages."""
     groups: dict[str, list[str]] = {}
     for node in sorted(node for node, text in texts.items() if text):
         groups.setdefault(texts[node], []).append(node)
     common = sorted(groups.items(), key=lambda group: -len(group[1]))
     parts = [
-        f"On {join_truncated(nodes, _MOST_NAMED)}: {text[:500]}"
-        for text, nodes in common[:_MOST_NAMED]
+        f"On {join_truncated(nodes, _MAX_LISTED)}: {text[:500]}"
+        for text, nodes in common[:_MAX_LISTED]
     ]
-    if rest := [node for _, nodes in common[_MOST_NAMED:] for node in nodes]:
-        parts.append(f"See also {join_truncated(rest, _MOST_NAMED)}.")
+    if others := [node for _, nodes in common[_MAX_LISTED:] for node in nodes]:
+        parts.append(f"See also {join_truncated(others, _MAX_LISTED)}.")
     return " ".join(parts)

@@ -1,15 +1,15 @@
-"""Finding the few objects that belong to something, without a scan of them all."""
+"""An index over cached objects, such as pods by node, which avoids scanning them all."""
 
 
 class Index:
-    """Keys in groups, each key in one at most."""
+    """Assigns keys to named groups. A key is in at most one group."""
 
     def __init__(self) -> None:
         self._group_of: dict[str, str] = {}
         self._members: dict[str, set[str]] = {}
 
     def put(self, key: str, group: str) -> set[str]:
-        """Moves `key` to `group`, or out if that is empty. Returns its old and new groups."""
+        """Moves `key` to `group`, or removes it if `group` is "". Returns the groups affected."""
         if old := self._group_of.pop(key, ""):
             self._members[old].remove(key)
             if not self._members[old]:

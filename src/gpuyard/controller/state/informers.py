@@ -1,4 +1,4 @@
-"""What all controllers share: the client, and one cached view of the cluster."""
+"""The informers that all controllers share, with the client, the clock and the Event recorder."""
 
 import asyncio
 import logging
@@ -33,7 +33,10 @@ _KINDS = {
 
 
 class Informers:
-    """`image` is gpuyard's own, and `pull_secrets` are for it. Nodes are given by name."""
+    """One cached view of the cluster, to whose changes the controllers subscribe.
+
+    `image` and `pull_secrets` are for the pods that the controller creates from gpuyard's image.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Informers:
         self._by_node: defaultdict[Kind, list[Callback]] = defaultdict(list)
         self._pods_by_node = Index()
         self._read_policies: dict[str, Policy] = {}
-        self._choices: dict[str, PolicyMatch] = {}
+        self._matches: dict[str, PolicyMatch] = {}
 
     async def run(self) -> None:
         """Keeps the caches current until cancelled."""
@@ -77,21 +80,21 @@ class Informers:
                 tasks.create_task(cache.run())
 
     async def synced(self) -> None:
-        """Returns once every cache is complete. Until then, an absence means nothing."""
+        """Returns once every cache has been listed. Until then, an object may just be missing."""
         for cache in self._caches.values():
             await cache.synced.wait()
 
     def subscribe(self, kind: Kind, callback: Callback) -> None:
-        """Passes on the key of each object there is, then of each that comes, changes or goes."""
+        """Calls `callback` with the key of each existing object, then on every change to one."""
         callback = _guarded(callback)
         self._by_key[kind].append(callback)
         for each in self._caches[kind].values():
             callback(each.key if kind == kinds.POD else each.metadata.name)
 
     def subscribe_by_node(self, callback: Callback, *about: Kind) -> None:
-        """Passes on each node's name, and again when its own object of such a kind changes.
+        """Calls `callback` with each node's name, and again when one of its objects changes.
 
-        A node's own are its Node, its GpuNode, the pods on it, and the choice of its policy.
+        `about` chooses among its Node, its GpuNode, the pods bound to it, and its GpuPolicy.
         """
         callback = _guarded(callback)
         for kind in about:
@@ -100,54 +103,56 @@ class Informers:
             callback(node.metadata.name)
 
     def pods_on(self, node: str) -> list[Pod]:
-        """Those bound to it, finished or not."""
+        """The pods that are bound to a node, finished or not."""
         return [pod for key in self._pods_by_node.members(node) if (pod := self.pods.get(key))]
 
     def policy_of(self, node: str) -> PolicyMatch:
-        return self._choices.get(node, PolicyMatch())
+        """The policy that the node's labels select, and any policies that tie with it."""
+        return self._matches.get(node, PolicyMatch())
 
     def read_policies(self) -> list[Policy]:
+        """Every GpuPolicy, decoded and validated."""
         return list(self._read_policies.values())
 
     async def record(
         self, subject: Subject, reason: str, message: str, *, warning: bool = False
-    ) -> None:
+    ) -> bool:
         """Records an Event about a cached object. See `Recorder.record`."""
         kind = _KINDS[type(subject)]
-        await self.recorder.record(kind, subject.metadata, reason, message, warning=warning)
+        return await self.recorder.record(kind, subject.metadata, reason, message, warning=warning)
 
     def _node_changed(self, name: str) -> None:
-        self._choose(name)
-        self._tell(kinds.NODE, name, {name})
+        self._match_policy(name)
+        self._notify(kinds.NODE, name, {name})
 
     def _gpu_node_changed(self, name: str) -> None:
-        self._tell(kinds.GPU_NODE, name, {name})
+        self._notify(kinds.GPU_NODE, name, {name})
 
     def _pool_changed(self, name: str) -> None:
-        self._tell(kinds.GPU_POOL, name, set())
+        self._notify(kinds.GPU_POOL, name, set())
 
     def _pod_changed(self, key: str) -> None:
         pod = self.pods.get(key)
-        self._tell(kinds.POD, key, self._pods_by_node.put(key, pod.spec.node_name if pod else ""))
+        self._notify(kinds.POD, key, self._pods_by_node.put(key, pod.spec.node_name if pod else ""))
 
     def _policy_changed(self, name: str) -> None:
         old = self._read_policies.pop(name, None)
         if policy := self.policies.get(name):
             self._read_policies[name] = policy.read()
         if old != self._read_policies.get(name):
-            for node in list(self._choices):
-                self._choose(node)
-        self._tell(kinds.GPU_POLICY, name, set())
+            for node in list(self._matches):
+                self._match_policy(node)
+        self._notify(kinds.GPU_POLICY, name, set())
 
-    def _choose(self, name: str) -> None:
-        old = self._choices.pop(name, PolicyMatch())
+    def _match_policy(self, name: str) -> None:
+        old = self._matches.pop(name, PolicyMatch())
         if node := self.nodes.get(name):
-            self._choices[name] = choose(self._read_policies.values(), node.metadata.labels)
+            self._matches[name] = choose(self._read_policies.values(), node.metadata.labels)
         if old != self.policy_of(name):
             for callback in self._by_node[kinds.GPU_POLICY]:
                 callback(name)
 
-    def _tell(self, kind: Kind, key: str, nodes: set[str]) -> None:
+    def _notify(self, kind: Kind, key: str, nodes: set[str]) -> None:
         for callback in self._by_key[kind]:
             callback(key)
         for callback in self._by_node[kind]:
@@ -156,7 +161,7 @@ class Informers:
 
 
 def _guarded(callback: Callback) -> Callback:
-    """Subscribers run in the watch's task, where an exception would end the whole controller."""
+    """Wraps a subscriber, so that its exception hides the change from no other subscriber."""
 
     def call(key: str) -> None:
         try:
