@@ -1,4 +1,4 @@
-"""Today's CRDs on a real API server: objects that a release stored, and edits that empty a field."""
+"""Today's CRDs on a real API server: what a release stored, and edits that empty a field."""
 
 import copy
 import json

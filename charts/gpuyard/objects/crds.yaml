@@ -598,6 +598,7 @@
                       description: On RHEL and SUSE, the subscription files and directories
                         that the node has. The driver image needs them to install
                         kernel headers.
+                  x-kubernetes-map-type: atomic
                 policy:
                   type: object
                   description: 'The GpuPolicy that the node runs. Absent if the node
@@ -807,6 +808,7 @@
                     message: give the model's plain name in nvidia.com/gpu.product,
                       without -MIG- or -SHARED
                   maxProperties: 64
+                  default: {}
                 priority:
                   type: integer
                   format: int64
@@ -902,6 +904,8 @@
                           minimum: 1
                           description: 'How long a node''s new driver may take to
                             become ready before the rollout halts. Default: 1200.'
+                      default: {}
+                  default: {}
                 mig:
                   type: object
                   description: How GPUs are partitioned with MIG (Multi-Instance GPU),
@@ -972,6 +976,7 @@
                       description: Your own layouts, by name, in the format of mig-parted's
                         `mig-configs`. Select a layout with `layout` or the node label
                         nvidia.com/mig.config.
+                      default: {}
                     evict:
                       type: boolean
                       description: 'Evict the pods that use devices which the layout
@@ -982,6 +987,7 @@
                       type: boolean
                       description: Reboot a node with no GPU pods if a mode change
                         needs it.
+                  default: {}
                 sharing:
                   type: array
                   items:
@@ -1092,6 +1098,8 @@
                       maxItems: 64
                       description: 'The IMEX channels to add, for NVLink between nodes.
                         Usually [0]. Default: none.'
+                  default: {}
+              default: {}
             status:
               type: object
               description: How far the policy has been applied, as gpuyard's controller
@@ -1260,6 +1268,7 @@
                   additionalProperties:
                     type: string
                   description: Labels of its nodes.
+                  default: {}
                 taints:
                   type: array
                   items:
