@@ -32,7 +32,7 @@ def cluster(control_plane):
         ({"sharing": [GPU | {"rename": "example.com/x"}]}, "up to 40 characters"),
         ({"sharing": [GPU | {"replicas": 1}]}, "greater than or equal to 2"),
         ({"sharing": [GPU | {"gpus": ["0"]}]}, "should match"),
-        ({"sharing": [GPU | {"gpus": [0]}, GPU]}, "two rules share"),
+        ({"sharing": [GPU | {"gpus": [0]}, GPU]}, "two sharing rules"),
         ({"exclude": [256]}, "less than or equal to 255"),
         ({"driver": {"version": "latest"}}, "580.178.04"),
         ({"driver": {"upgrade": {"maxUnavailable": 0}}}, "greater than or equal to 1"),

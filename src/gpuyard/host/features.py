@@ -15,6 +15,7 @@ from gpuyard.model.labels import label_value
 PREFIX = "feature.node.kubernetes.io/"
 
 _SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
+_OS_RELEASE = ("/etc/os-release", "/usr/lib/os-release")
 _MELLANOX = 0x15B3
 _CPU_VENDORS = {"GenuineIntel": "Intel", "AuthenticAMD": "AMD"}
 # NFD names flags as its cpuid library does. These are the ones that /proc/cpuinfo shows too.
@@ -64,7 +65,9 @@ def secure_boot(root: Root) -> bool:
 
 
 def _os_release(root: Root) -> dict[str, str]:
-    text = root.read(root.resolve("/etc/os-release")) or root.read("/usr/lib/os-release")
+    # People edit this file, unlike those in /sys and /proc, so it may have a byte order mark.
+    texts = (root.read(root.resolve(path), "utf-8-sig") for path in _OS_RELEASE)
+    text = next(filter(None, texts), "")
     return {key: value.strip("\"' \r") for key, value in re.findall(r"(?m)^(\w+)=(.*)", text)}
 
 

@@ -10,7 +10,6 @@ import importlib.util
 import json
 import marshal
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import gpuyard
+from gpuyard.host.loader_listing import listed_libraries
 
 # With an empty list the runtime would pass on the image's variables, LD_PRELOAD among them.
 ENVIRONMENT = {"LC_ALL": "C"}
@@ -32,8 +32,6 @@ sys.path.append(sys.argv[1])
 specs = filter(None, (getattr(module, "__spec__", None) for module in list(sys.modules.values())))
 print(json.dumps({{spec.name: spec.origin for spec in specs if spec.has_location}}))
 """
-# "\tlibc.so.6 => /lib/libc.so.6 (0x7f...)", or the path alone.
-_LOADED = re.compile(r"^\t(?:(?P<name>\S+) => )?(?P<path>/.*) \(0x[0-9a-f]+\)$", re.MULTILINE)
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
@@ -54,17 +52,15 @@ def sources() -> dict[str, Path]:
         path, source = f"{_MODULES}/{name.replace('.', '/')}", Path(origin)
         if origin.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
             files[f"{path}.so"] = source
-            extensions.append(origin)
+            extensions.append(source)
         else:
             files[f"{path}/__init__.pyc" if source.stem == "__init__" else f"{path}.pyc"] = source
     # Under these variables the loader lists what it would load, as for `ldd`, and runs nothing.
-    tracing = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_PRELOAD": ":".join(extensions)}
-    for match in _LOADED.finditer(_output([sys.executable], tracing)):
-        name = os.path.basename(match["name"] or match["path"])
-        if match["path"] not in extensions:
-            files[_LOADER if name.startswith("ld-") else f"{_LIBRARIES}/{name}"] = Path(
-                match["path"]
-            )
+    tracing = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_PRELOAD": ":".join(map(str, extensions))}
+    for requested, library in listed_libraries(_output([sys.executable], tracing)).items():
+        name = os.path.basename(requested)
+        if library not in extensions:
+            files[_LOADER if name.startswith("ld-") else f"{_LIBRARIES}/{name}"] = library
     return files
 
 

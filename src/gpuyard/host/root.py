@@ -4,6 +4,8 @@ import fnmatch
 import os
 from pathlib import Path, PurePosixPath
 
+from gpuyard.runtime import files
+
 _MOST_LINKS = 40
 # Where a loop of links leads: nothing can be read or made there.
 _NOWHERE = "/dev/null/too-many-links"
@@ -47,10 +49,10 @@ class Root:
         """Where this process finds `path`."""
         return self / self.resolve(path)
 
-    def read(self, path: str) -> str:
+    def read(self, path: str, encoding: str = "utf-8") -> str:
         """A small file's text, stripped. Empty if it cannot be read, as is usual in /sys."""
         try:
-            return (self / path).read_text(encoding="utf-8-sig", errors="replace").strip()
+            return (self / path).read_text(encoding, errors="replace").strip()
         except OSError:
             return ""
 
@@ -79,9 +81,7 @@ def write_atomically(path: Path, content: bytes) -> None:
     if path.is_file() and path.read_bytes() == content:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_bytes(content)
-    draft.replace(path)
+    files.write_atomically(path, content)
 
 
 def link(path: Path, target: str) -> None:

@@ -1,6 +1,5 @@
 """From a layout's name to what is wanted of each card."""
 
-import difflib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +10,7 @@ from gpuyard.errors import GpuyardError
 from gpuyard.model import geometry
 from gpuyard.model.hardware import Card, Gpu, PciDevice
 from gpuyard.model.profiles import Shape, parse, slice_counts, slice_name
+from gpuyard.runtime.suggestions import closest
 
 _DISABLED, _ENABLED, _BALANCED = "all-disabled", "all-enabled", "all-balanced"
 # How many instances of each size all-balanced has, by the card's compute slices.
@@ -135,7 +135,7 @@ def _unknown(name: str, layouts: Iterable[str], gpus: Iterable[Gpu]) -> LayoutEr
         )
     derived = (each for gpu in gpus for each in built_ins(gpu))
     known = list(dict.fromkeys([*layouts, _DISABLED, *derived]))
-    near = difflib.get_close_matches(name[:100], known, n=3)
+    near = closest(name, known, limit=3)
     cause = "No GPU here can have the layout" if _cuts(name) else "There is no layout"
     choices = f"The nearest: {', '.join(near)}." if near else f"Choose from {', '.join(known)}."
     return LayoutError(f"{cause} {name[:100]!r}.", choices)
@@ -188,7 +188,7 @@ def _shape(gpu: Gpu, name: str) -> Shape:
     known = sorted(profile.name for profile in gpu.profiles)
     # A name from another model, such as 3g.40gb on a card of 40 GB, means the same compute.
     alike = [each for each in known if each.partition(".")[0] == name.partition(".")[0]]
-    near = difflib.get_close_matches(name[:100], alike or known, n=1)
+    near = closest(name, alike or known)
     guess = f"The nearest is {near[0]}. " if near else ""
     raise LayoutError(
         f"{_title(gpu)} has no MIG profile {name[:100]!r}.",

@@ -1,14 +1,11 @@
 """What a dynamically linked program needs in order to run under another root."""
 
-import re
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from gpuyard.errors import GpuyardError
-
-# "\tlibc.so.6 => /lib/libc.so.6 (0x7f...)", or the path alone.
-_RESOLVED = re.compile(r"^\t(?:(?P<name>.+) => )?(?P<source>/.*) \(0x[0-9a-f]+\)$", re.MULTILINE)
+from gpuyard.host.loader_listing import listed_libraries
 
 # Never listed by ldd. glibc opens the first two itself, to read /etc/passwd (before 2.34) and to
 # end a thread. NVIDIA's libraries, which are mounted in later, are linked against the others.
@@ -34,9 +31,7 @@ def closure(programs: Iterable[Path]) -> dict[str, Path]:
         raise GpuyardError(
             "The sandbox needs ldd, which is not on PATH.", "Install glibc's tools (libc-bin)."
         ) from None
-    needed: dict[str, Path] = {}
-    for match in _RESOLVED.finditer(listing.stdout):
-        needed.setdefault(match["name"] or match["source"], Path(match["source"]))
+    needed = listed_libraries(listing.stdout)
     if "libc.so.6" not in needed:
         raise GpuyardError(
             "This machine's programs are not linked against glibc.",
