@@ -1,1 +1,1 @@
-"""The adapters for a machine: sysfs, procfs, the driver's files, NVML and CUDA."""
+"""Adapters for the local machine: sysfs, procfs, the driver's files, NVML and CUDA."""

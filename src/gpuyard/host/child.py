@@ -1,7 +1,7 @@
-"""Child processes that may never finish.
+"""Runs child processes that may never finish.
 
-A call into the GPU driver can block for good, even past SIGKILL. So whatever touches the driver
-runs in a child, which is killed at its deadline and never waited for.
+A call into the GPU driver can block forever, even after SIGKILL. So all code that touches the
+driver runs in a child process, which is killed at its deadline and never waited for.
 """
 
 import asyncio
@@ -18,26 +18,31 @@ from gpuyard.host.root import Root, link
 
 
 class Finished(Struct, frozen=True):
+    """The exit status, standard output and standard error of a child process."""
+
     status: int
     output: str
     errors: str
 
     @property
     def complaint(self) -> str:
+        """The last line of standard error, or else the exit status, for use in a message."""
         last_line = self.errors.strip().rpartition("\n")[2].rstrip(".")
         return last_line or f"exit status {self.status}"
 
 
 def python_module(name: str) -> list[str]:
+    """Returns the command that runs a module with this Python interpreter."""
     # -P: the working directory may hold anything, and the child often runs as root.
     return [sys.executable, "-P", "-m", name]
 
 
 def driver_environment(root: Root, files: DriverFiles, scratch: Path) -> dict[str, str]:
-    """The variables under which a child loads the driver's libraries.
+    """Returns the environment variables with which a child can load the driver's libraries.
 
-    They load each other by name, so they must be on the search path. The node's library
-    directory cannot be, because its C library would replace ours; a folder of links is.
+    The libraries load each other by name, so they must be on the search path. The node's own
+    library directory cannot be on that path, because its C library would replace the agent's. So
+    this creates a directory in `scratch` with links to only the driver's libraries.
     """
     folder = scratch / f"driver-{files.version}"
     for name, path in files.libraries.items():
@@ -47,6 +52,7 @@ def driver_environment(root: Root, files: DriverFiles, scratch: Path) -> dict[st
 
 
 def kill(process: asyncio.subprocess.Process) -> None:
+    """Kills a child process, unless it has already ended."""
     with contextlib.suppress(ProcessLookupError):
         process.kill()
 
@@ -54,7 +60,7 @@ def kill(process: asyncio.subprocess.Process) -> None:
 async def run_briefly(
     command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None
 ) -> Finished:
-    """Run `command` to its end, or kill it and raise TimeoutError."""
+    """Runs `command` to its end. After `seconds`, kills the process and raises TimeoutError."""
     process = await asyncio.create_subprocess_exec(
         *command,
         env={**os.environ, **(environment or {})},

@@ -1,8 +1,8 @@
 """Lets containers reach the node's nvidia-persistenced and fabric manager.
 
-A daemon deletes its socket, and often the folder, when it stops, and a container whose mount has
-no source does not start. So containers mount a folder of ours, which stays, with a hard link to
-the socket in it. That also shows running containers the socket of a daemon that has restarted.
+A daemon deletes its socket, and often the directory, when it stops, and a container whose mount has
+no source does not start. So containers mount a permanent directory of gpuyard's, which holds a hard
+link to the socket. Running containers then also see the new socket of a daemon that has restarted.
 """
 
 import logging
@@ -20,14 +20,14 @@ _DAEMONS = ("nvidia-persistenced", "nvidia-fabricmanager")
 
 
 def share_sockets(root: Root) -> tuple[Mount, ...]:
-    """Brings the links up to date. Returns a mount for each daemon seen since the boot."""
+    """Updates the links to the sockets. Returns a mount for each daemon seen since the boot."""
     mounts = []
     for daemon in _DAEMONS:
         folder = root.locate(f"{SOCKETS}/{daemon}")
         try:
             _relink(root.locate(f"/run/{daemon}") / "socket", folder / "socket")
         except OSError as error:
-            log.debug("Containers go without the socket of %s: %s", daemon, error)
+            log.debug("Cannot share the socket of %s with containers: %s", daemon, error)
         if folder.is_dir():
             mounts.append(Mount(f"{SOCKETS}/{daemon}", f"/var/run/{daemon}"))
     return tuple(mounts)

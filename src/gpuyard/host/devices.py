@@ -1,4 +1,4 @@
-"""Makes the device nodes that the driver leaves to its first user.
+"""Creates the NVIDIA device nodes in the node's /dev, and lists those that containers need.
 
 NVIDIA's libraries load `nvidia-uvm` and create nodes on first use, in the caller's /dev. A pod's
 /dev is private and most pods may not create nodes, so the agent does it for them on the node.
@@ -23,10 +23,12 @@ _MODESET_MINOR = 254
 _MODPROBE_SECONDS = 30
 _MODPROBE_FOLDERS = ("/sbin", "/usr/sbin", "/usr/bin", "/run/current-system/sw/bin")
 
+# Major and minor device numbers, by path below /dev.
 Nodes = dict[str, tuple[int, int]]
 
 
 def majors(root: Root) -> dict[str, int]:
+    """Returns the major numbers of NVIDIA's character devices, by name, from /proc/devices."""
     characters = root.read("/proc/devices").partition("Block devices")[0]
     found = {name: int(n) for n, name in re.findall(r"(\d+) (nvidia\S*)", characters)}
     # Before branch 550 the main device was registered under this name.
@@ -36,7 +38,11 @@ def majors(root: Root) -> dict[str, int]:
 
 
 async def load_uvm(root: Root, driver_root: str) -> Problem | None:
-    """Load the module that CUDA needs, with the modprobe that knows where the driver's are."""
+    """Loads the nvidia-uvm kernel module, which CUDA needs. Returns a problem if that fails.
+
+    The modprobe under `driver_root` is tried first, since a driver container keeps its modules
+    there.
+    """
     failure = "the node has no modprobe"
     for tree in (Root(root / each) for each in dict.fromkeys((driver_root, "/"))):
         if "nvidia-uvm" in majors(root):
@@ -58,7 +64,7 @@ async def load_uvm(root: Root, driver_root: str) -> Problem | None:
 
 
 def wanted_nodes(root: Root, gpus: Sequence[Gpu]) -> Nodes:
-    """Major and minor by path below /dev, for the modules that are loaded."""
+    """Returns the device nodes that these GPUs and the loaded kernel modules should have."""
     known, modules = majors(root), root.names("/sys/module")
     nodes: Nodes = {}
     if main := known.get("nvidia"):
@@ -75,7 +81,10 @@ def wanted_nodes(root: Root, gpus: Sequence[Gpu]) -> Nodes:
 
 
 def make_nodes(root: Root, dev: Path, nodes: Nodes) -> None:
-    """Create in `dev` what is missing or has a stale number, with the module's own permissions."""
+    """Creates the device nodes that `dev` lacks or has with a stale number.
+
+    Their owner and mode follow the nvidia kernel module's parameters.
+    """
     parameters = dict(re.findall(r"(\w+): (\d+)", root.read("/proc/driver/nvidia/params")))
     for name, (major, minor) in nodes.items():
         path, number = dev / name, os.makedev(major, minor)
@@ -96,10 +105,11 @@ def make_nodes(root: Root, dev: Path, nodes: Nodes) -> None:
 
 
 def open_to_all(root: Root, path: str) -> str:
-    """`path`, or a copy of that node if only some users may open it, as is usual in /dev/dri.
+    """Returns `path`, or the path of a copy of the device node if only some users may open it.
 
-    A container's node gets the owner and mode of the one that kubelet names, and a device plugin
-    cannot add groups to a container. The copies are in a folder that only root can enter.
+    That is usual in /dev/dri. A container's device node gets the owner and mode of the node that
+    kubelet names, and a device plugin cannot add groups to a container. The copies are in a
+    directory that only root can enter.
     """
     if not root.locate(path).is_char_device():
         return path
@@ -118,18 +128,21 @@ def open_to_all(root: Root, path: str) -> str:
 
 
 def common_nodes(root: Root) -> tuple[str, ...]:
-    """The nodes that every GPU container gets."""
+    """Returns the paths of the device nodes that every GPU container gets."""
     names = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
     return _present(root, (f"/dev/{name}" for name in names))
 
 
 def card_nodes(root: Root, card: Card) -> dict[str, tuple[str, ...]]:
-    """By UUID, for the card and each slice. A slice's two capabilities open it and no other."""
+    """Returns the paths of the device nodes for a GPU and for each of its MIG devices, by UUID.
+
+    A MIG device's two capability nodes give access to that MIG device and to no other.
+    """
     if not card.gpu:
         return {}
     parent = f"/dev/nvidia{card.gpu.minor}"
     drm = _drm_nodes(root, card)
-    # Other slices cannot render, and the DRM nodes are the whole card's.
+    # Only +gfx profiles can render, and the DRM nodes give access to the whole GPU.
     graphics = {
         s.uuid for each in card.gpu.instances if "+gfx" in each.profile for s in each.slices
     }
@@ -144,7 +157,7 @@ def card_nodes(root: Root, card: Card) -> dict[str, tuple[str, ...]]:
 
 
 def _drm_nodes(root: Root, card: Card) -> tuple[str, ...]:
-    """The card's nodes in /dev/dri, and udev's links to them, which become nodes in a container."""
+    """Returns the GPU's nodes in /dev/dri, and udev's links to those nodes."""
     names = root.names(f"{DEVICES}/{card.pci.address}/drm")
     nodes = _present(root, (f"/dev/dri/{name}" for name in names))
     links = root.glob("/dev/dri/by-path/pci-*") if nodes else []

@@ -37,7 +37,8 @@ _PROGRAMS = (
 )
 # GKE has `vulkan` straight under the driver's root.
 _DATA_FOLDERS = ("/etc", "/usr/local/share", "/usr/share", "/share", "")
-# What tells the graphics and OpenCL loaders of the driver, and where each belongs in a container.
+# The files that register the driver with the graphics and OpenCL loaders, each with its base
+# directory in a container.
 _DATA = {
     "glvnd/egl_vendor.d/10_nvidia.json": "/usr/share",
     "egl/egl_external_platform.d/*_nvidia_*.json": "/usr/share",
@@ -56,7 +57,7 @@ _XORG_MODULES = ("/usr/lib/xorg/modules", "/usr/lib64/xorg/modules")
 
 
 class DriverFiles(Struct, frozen=True, kw_only=True):
-    """The user-space half of one driver version. Paths are the node's, with links resolved."""
+    """The user-space files of one driver version. Paths are the node's, with links resolved."""
 
     root: str
     version: str
@@ -68,17 +69,23 @@ class DriverFiles(Struct, frozen=True, kw_only=True):
     links: tuple[str, ...]
 
     def paths(self) -> list[str]:
+        """Returns the node's path of every file and link of the driver."""
         return sorted({*self.libraries.values(), *self.others.values(), *self.links})
 
 
 def kernel_module(root: Root) -> KernelModule | None:
+    """Returns the loaded nvidia kernel module, or None if it is not loaded."""
     banner = root.read("/proc/driver/nvidia/version").partition("\n")[0]
     version = re.search(r"\s(\d{3,}\.\d+(?:\.\d+)?)(?:\s|$)", banner)
     return KernelModule(version[1], "Open Kernel Module" in banner) if version else None
 
 
 def find_driver(machine: Path, driver_root: str | None = None) -> DriverFiles | None:
-    """The driver files that match the loaded module, or else the first that there are."""
+    """Returns the driver files that match the loaded kernel module, or else the first found.
+
+    `machine` is where the node's root is mounted. With `driver_root`, only that directory is
+    searched.
+    """
     root = Root(machine)
     module = kernel_module(root)
     first = None
@@ -115,7 +122,11 @@ def _files(root: Root, place: Place) -> DriverFiles:
 
 
 def _libraries(root: Root, place: Place) -> Iterator[tuple[str, str]]:
-    """By pattern rather than by list, so that a new driver's new libraries come along."""
+    """Yields the path and the resolved file of each of the driver's libraries.
+
+    Libraries are matched by pattern and not listed, so that a newer driver's libraries are found
+    too.
+    """
     suffix, tree = f".so.{place.version}", Root(root / place.root)
     for real, folder in {tree.resolve(each): each for each in place.folders}.items():
         for name in names_in(root, place.root, folder):
@@ -127,7 +138,7 @@ def _libraries(root: Root, place: Place) -> Iterator[tuple[str, str]]:
 
 
 def _bases(root: Root, place: Place) -> list[str]:
-    """The folders below which the driver's programs and data may be."""
+    """Returns the directories below which the driver's programs and data may be."""
     if place.root in ("/", CONTAINER_ROOT):
         return [place.root]
     # The root may be the libraries' own folder, with the rest beside it.
@@ -138,7 +149,7 @@ def _bases(root: Root, place: Place) -> list[str]:
 
 
 def _other_candidates(root: Root, base: str, place: Place) -> Iterator[tuple[str, str]]:
-    """Paths below `base` where a file may be, each with the file's path in a container."""
+    """Yields paths below `base` where a file may be, each with its path in a container."""
     for folder in _PROGRAM_FOLDERS:
         for name in _PROGRAMS:
             yield f"{folder}/{name}", f"/usr/bin/{name}"
@@ -181,7 +192,7 @@ def _xorg_candidates(
 def _libraries_at_fixed_paths(
     root: Root, version: str, libraries: Mapping[str, str], others: Mapping[str, str]
 ) -> dict[str, str]:
-    """Further paths in a container at which one of `libraries` has to be."""
+    """Returns the libraries that must also be at a fixed path in a container, by that path."""
     directories = library_directories(platform.machine())
     found: dict[str, str] = {}
     if allocator := libraries.get(f"libnvidia-allocator.so.{version}"):

@@ -23,8 +23,9 @@ ROOTS = (
 )
 
 _MULTIARCH = f"{platform.machine()}-linux-gnu"
-# Below a root. One driver may be spread over a group's folders, and is never taken from two
-# groups, since /usr/lib holds the 32-bit libraries where there is a /usr/lib64.
+# Groups of library directories below a root. A driver may be spread over the directories of one
+# group, but is never taken from two groups, since /usr/lib holds the 32-bit libraries where there
+# is a /usr/lib64.
 _LIBRARY_FOLDERS = (
     tuple(
         f"{prefix}/{folder}{below}"
@@ -41,7 +42,10 @@ _ELF_32_BIT = b"\x7fELF\x01"
 
 
 class Place(Struct, frozen=True):
-    """A driver of one version. `root` is a path of the node, and `folders` are below it."""
+    """The location and version of an installed driver.
+
+    `root` is a path on the node, and `folders` are the library directories below `root`.
+    """
 
     root: str
     folders: tuple[str, ...]
@@ -49,7 +53,7 @@ class Place(Struct, frozen=True):
 
 
 def find_places(machine: Root, driver_root: str | None) -> Iterator[Place]:
-    """The drivers on the node, the likeliest first. `driver_root` rules out every other place."""
+    """Yields the drivers on the node, the likeliest first. `driver_root` limits the search."""
     loader_folders = _loader_folders(machine, "/etc/ld.so.conf", set())
     for directory in (driver_root,) if driver_root else itertools.chain(ROOTS, loader_folders):
         if place := _place_under(machine, directory):
@@ -57,10 +61,11 @@ def find_places(machine: Root, driver_root: str | None) -> Iterator[Place]:
 
 
 def resolve_file(machine: Root, root: str, path: str) -> str | None:
-    """The node's path of the file at `path` below `root`, with no links in it.
+    """Returns the node's path of the file at `path` below `root`, with all links resolved.
 
-    An absolute link in a driver container means that container's root. One in a plain folder,
-    such as NixOS's, means the node's.
+    An absolute link in a driver container starts from that container's root. An absolute link in a
+    plain directory, such as NixOS's, starts from the node's root. Returns None if there is no such
+    file.
     """
     prefix = root.rstrip("/")
     inside = prefix + Root(machine / root).resolve(path)
@@ -73,7 +78,7 @@ def resolve_file(machine: Root, root: str, path: str) -> str | None:
 
 
 def names_in(machine: Root, root: str, folder: str) -> list[str]:
-    """The entries of `folder` below `root`, with links followed as by `resolve_file`."""
+    """Lists `folder` below `root`, following links as `resolve_file` does."""
     tree = Root(machine / root)
     if (names := tree.names(tree.resolve(folder))) or root in ("/", CONTAINER_ROOT):
         return names
@@ -81,7 +86,11 @@ def names_in(machine: Root, root: str, folder: str) -> list[str]:
 
 
 def _place_under(machine: Root, directory: str) -> Place | None:
-    """By the version that the loader would pick: files of older ones are often left beside it."""
+    """Returns the driver below `directory`, if any.
+
+    The version is that of the library that the loader would pick, since files of older versions are
+    often left beside it.
+    """
     root = machine.resolve(directory)
     if not (machine / root).is_dir():
         return None
@@ -95,7 +104,7 @@ def _place_under(machine: Root, directory: str) -> Place | None:
 
 
 def _follow_links(machine: Root, place: Place, library: str) -> Place:
-    """The place that really has `library`, if the system's own folders only link to it.
+    """Returns the place that really has `library`, if the system's directories only link to it.
 
     Such links are often made for a few of the driver's libraries, and not for those that they load.
     """
@@ -113,7 +122,7 @@ def _is_32_bit(machine: Root, file: str) -> bool:
 
 
 def _loader_folders(machine: Root, config: str, seen: set[str]) -> Iterator[str]:
-    """The folders that an ld.so.conf names, through its includes too."""
+    """Yields the directories that an ld.so.conf names, following its includes."""
     seen.add(config)
     for line in machine.read(machine.resolve(config)).splitlines():
         match line.partition("#")[0].split():

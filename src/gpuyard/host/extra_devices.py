@@ -13,7 +13,10 @@ _GDS_FILES = ("/run/udev", "/etc/cufile.json")
 
 
 def grant(root: Root, wanted: ExtraDevices) -> ContainerEdits:
-    """What the node has of `wanted`. Makes the IMEX channels' nodes, and links in /dev/char."""
+    """Returns the container edits for those of the `wanted` devices that the node has.
+
+    Also creates the device nodes of the IMEX channels, and the links in /dev/char.
+    """
     storage = _existing(root, "nvidia-fs*") if wanted.gds else {}
     nodes = dict(storage)
     if wanted.gdrcopy:

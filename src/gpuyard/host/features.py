@@ -1,4 +1,7 @@
-"""The labels of Node Feature Discovery that GPU workloads and driver images select on."""
+"""Reads the node's operating system facts, and its Node Feature Discovery (NFD) labels.
+
+Only the labels that GPU workloads and driver images select on are produced.
+"""
 
 import gzip
 import re
@@ -35,6 +38,7 @@ Labels = Iterator[tuple[str, str]]
 
 
 def feature_labels(root: Root) -> dict[str, str]:
+    """Returns the node's `feature.node.kubernetes.io/` labels."""
     return {
         PREFIX + key: cleaned
         for source in (_pci, _kernel, _system, _cpu, _storage)
@@ -44,6 +48,7 @@ def feature_labels(root: Root) -> dict[str, str]:
 
 
 def host_status(root: Root) -> HostStatus:
+    """Returns the operating system's part of a GpuNode's `status.host`."""
     release = _os_release(root)
     return HostStatus(
         os_id=release.get("ID", ""),
@@ -55,12 +60,13 @@ def host_status(root: Root) -> HostStatus:
 
 
 def with_runtime(host: HostStatus, runtime: RuntimeStatus) -> HostStatus:
-    culprit = runtime.default_handler_file if runtime.leaking_toolkit_config else ""
-    return replace(host, runtime=runtime, nvidia_default_runtime=culprit)
+    """Returns `host` with the container runtime's status added."""
+    config_file = runtime.default_handler_file if runtime.leaking_toolkit_config else ""
+    return replace(host, runtime=runtime, nvidia_default_runtime=config_file)
 
 
 def secure_boot(root: Root) -> bool:
-    """The variable holds four bytes of attributes and then its value."""
+    """Whether Secure Boot is on. The EFI variable has four bytes of attributes, then its value."""
     return root.read(_SECURE_BOOT)[4:] == "\x01"
 
 
@@ -72,7 +78,7 @@ def _os_release(root: Root) -> dict[str, str]:
 
 
 def _pci(root: Root) -> Labels:
-    """Both spellings: upstream NFD's has the class, and that of NVIDIA's chart only the vendor."""
+    """Yields PCI labels in two forms: upstream NFD's, with the class, and NVIDIA's, without."""
     for device in pci_devices(root):
         family = device.device_class >> 8
         names = []

@@ -36,14 +36,14 @@ _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
 def command(directory: str) -> list[str]:
-    """The command that runs the bundle in `directory`. The hook's arguments follow it."""
+    """Returns the command that runs the bundle in `directory`, without the hook's arguments."""
     loader = [f"{directory}/{_LOADER}", "--inhibit-cache"]
     search = ["--library-path", f"{directory}/{_LIBRARIES}"]
     return [*loader, *search, f"{directory}/{_INTERPRETER}", *_FLAGS, f"{_IMPORT}; main()"]
 
 
 def sources() -> dict[str, Path]:
-    """The files that the bundle is made from, by their path in it."""
+    """Returns the files that the bundle is made from, by their path in the bundle."""
     home = str(Path(gpuyard.__file__).parent.parent)
     modules = json.loads(_output([sys.executable, *_FLAGS, _LIST_MODULES, home]))
     files = {_INTERPRETER: Path(sys.executable)}
@@ -65,7 +65,7 @@ def sources() -> dict[str, Path]:
 
 
 def version(files: Mapping[str, Path]) -> str:
-    """A name that changes whenever the content of `files` or the way to run them does."""
+    """Returns a hash that changes whenever the content of `files` or the hook's command does."""
     digest = hashlib.sha256(" ".join(command("")).encode())
     for name, source in sorted(files.items()):
         with source.open("rb") as file:
@@ -74,7 +74,7 @@ def version(files: Mapping[str, Path]) -> str:
 
 
 def write(files: Mapping[str, Path], directory: Path) -> None:
-    """Write the bundle into a new `directory`."""
+    """Writes the bundle into a new `directory`."""
     for name, source in files.items():
         target = directory / name
         target.parent.mkdir(parents=True, exist_ok=True)

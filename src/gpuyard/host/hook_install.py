@@ -23,11 +23,11 @@ _SELF_TEST_SECONDS = 20
 
 
 class NotInstalled(Exception):
-    """Says why the hook cannot run from one place on the node, or from any."""
+    """The hook cannot run from one directory of the node, or from any. The text says why."""
 
 
 def install(root: Root) -> str:
-    """Install the hook in the first place from which it runs, and return its directory there."""
+    """Installs the hook in the first of `HOOK_PLACES` where it runs. Returns the directory."""
     if not _has_shell(root) and root.read("/sys/fs/selinux/enforce") == "1":
         # A self-test in the agent's SELinux domain does not show what the runtime's may execute.
         raise NotInstalled(
@@ -51,10 +51,10 @@ def install(root: Root) -> str:
 
 
 def command(root: Root, directory: str) -> list[str]:
-    """The command for the CDI spec. The hook's arguments follow it.
+    """Returns the hook's command for the CDI spec, without the hook's arguments.
 
-    The hook cannot hide its own failure to start, a crash or a kill. A shell around it can, so
-    that even a deleted hook fails no container.
+    The hook cannot hide its own failure to start, a crash or a kill. A shell around the hook can,
+    so that even a deleted hook fails no container.
     """
     shell = [_SHELL, "-c", '"$@"; exit 0', "gpuyard-cdi-hook"] if _has_shell(root) else []
     return [*shell, *hook_bundle.command(directory)]
@@ -85,7 +85,7 @@ def _install_in(root: Root, base: str, place: str, files: Mapping[str, Path], ve
 
 
 def _self_test_failure(root: Root, directory: str) -> str:
-    """Run the hook under the node's root, with the fewest rights that the runtime may give it."""
+    """Runs the hook's self-test under the node's root, as nobody. Returns the error, or ""."""
 
     def enter_node() -> None:
         os.chroot(root.path)
@@ -112,7 +112,7 @@ def _self_test_failure(root: Root, directory: str) -> str:
 
 
 def _remove_unused_versions(root: Root, version: str) -> None:
-    """The version in the CDI spec stays, as containers start with it until the spec is replaced."""
+    """Removes old versions of the hook, except the one that the current CDI spec still names."""
     spec = root.read(CDI_SPEC)
     for place in HOOK_PLACES:
         folder = root.resolve(place.path)
@@ -122,6 +122,7 @@ def _remove_unused_versions(root: Root, version: str) -> None:
 
 
 def main(root: Root) -> None:
+    """Installs the hook and prints the outcome as JSON."""
     os.umask(0o022)
     try:
         directory = install(root)

@@ -1,4 +1,4 @@
-"""What a machine would offer as a node, worked out with no cluster."""
+"""Shows what the local machine would advertise as a node, for `gpuyard inspect`."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,10 @@ _NO_CARD = Problem("NoGpu", "PCI shows no NVIDIA GPU. To try simulated ones, use
 
 
 class InspectedGpu(Struct, frozen=True, kw_only=True, rename="camel"):
-    """Past `pci_id`, the fields are None for a card that the driver does not describe."""
+    """One GPU of an inspection, with the fields of a GpuNode's `status.gpus`.
+
+    `index` and the fields after it are None for a GPU that the driver does not describe.
+    """
 
     address: str
     pci_id: str
@@ -38,7 +41,10 @@ class InspectedGpu(Struct, frozen=True, kw_only=True, rename="camel"):
 
 
 class Inspection(Struct, frozen=True, kw_only=True, rename="camel"):
-    """`labels` are about the GPUs, and `features` about the rest of the machine."""
+    """A machine's GPUs and driver, and the labels and resources that it would have as a node.
+
+    `labels` describe the GPUs, and `features` the rest of the machine.
+    """
 
     gpus: list[InspectedGpu]
     driver: DriverStatus | None
@@ -49,6 +55,7 @@ class Inspection(Struct, frozen=True, kw_only=True, rename="camel"):
 
     @property
     def ok(self) -> bool:
+        """Whether the machine has a GPU, and no problem other than a transient one."""
         found = (self.problem, *(gpu.problem for gpu in self.gpus))
         return all(problem is None or problem.transient for problem in found)
 
@@ -59,18 +66,21 @@ def inspect(
     driver_root: str | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Inspection:
-    """It changes nothing, and no CUDA check runs. `environment` is for the NVML child."""
+    """Inspects the machine whose root is at `machine`, with no cluster and no CUDA check.
+
+    Nothing on the machine is changed. `environment` adds variables for the NVML child process.
+    """
     root = Root(machine)
     with tempfile.TemporaryDirectory(prefix="gpuyard-") as scratch:
         hardware = asyncio.run(_scan(Scanner(root, Path(scratch), driver_root, environment)))
-    offered = advertised_devices(hardware)
+    advertised = advertised_devices(hardware)
     return Inspection(
         gpus=[_gpu(card) for card in hardware.cards],
         driver=driver_status(hardware.driver) if hardware.driver else None,
         problem=hardware.problem if hardware.cards else _NO_CARD,
-        labels=offered.labels,
+        labels=advertised.labels,
         features=feature_labels(root),
-        resources=offered.allocatable,
+        resources=advertised.allocatable,
     )
 
 
@@ -84,7 +94,9 @@ async def _scan(scanner: Scanner) -> Hardware:
 
 
 def _gpu(card: Card) -> InspectedGpu:
-    """In the words of a GpuNode's status, but for the state, which takes an agent to tell."""
+    """Converts a card through its GpuNode status. The state is dropped: only an agent knows it."""
     status = asdict(gpu_status(card, "Waiting", "", ""))
     known = InspectedGpu.__struct_fields__ if card.gpu else ("address", "pci_id", "numa_node")
-    return InspectedGpu(**{it: status[it] for it in known if it in status}, problem=card.problem)
+    return InspectedGpu(
+        **{name: status[name] for name in known if name in status}, problem=card.problem
+    )

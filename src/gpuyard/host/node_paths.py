@@ -27,5 +27,6 @@ HOOK_PLACES = (
     HookPlace("/run", "gpuyard/cdi-hook"),
     *_FALLBACKS,
 )
-# What uninstalling removes, in order: the spec goes before the hook that it names.
-NODE_PATHS = (CDI_SPEC, "/var/lib/gpuyard", "/run/gpuyard", *(it.path for it in _FALLBACKS))
+# The paths that `gpuyard uninstall` removes, in order. The CDI spec goes before the hook that it
+# names.
+NODE_PATHS = (CDI_SPEC, "/var/lib/gpuyard", "/run/gpuyard", *(place.path for place in _FALLBACKS))

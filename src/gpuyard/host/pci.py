@@ -1,4 +1,4 @@
-"""The PCI bus, from sysfs."""
+"""Reads the PCI bus from sysfs."""
 
 import os
 
@@ -9,7 +9,10 @@ DEVICES = "/sys/bus/pci/devices"
 
 
 def pci_devices(root: Root) -> list[PciDevice]:
-    """In address order. Reads only what the kernel has cached, so a dead card cannot block it."""
+    """Returns all PCI devices, in address order.
+
+    Only values that the kernel has cached are read, so a dead card cannot block the call.
+    """
     found = (_read(root, address) for address in root.names(DEVICES))
     return [device for device in found if device]
 

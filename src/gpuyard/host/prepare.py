@@ -27,14 +27,17 @@ _REBUILD_SECONDS = 1800
 
 
 class Change(Struct, frozen=True):
-    """Writes FILE or, with `undo`, removes it. `rebuild` is empty if no tool for it was found."""
+    """A planned change: write `FILE` or, with `undo`, remove it.
+
+    `rebuild` is the command that rebuilds the initramfs, and is empty if no such tool was found.
+    """
 
     undo: bool
     rebuild: tuple[str, ...]
 
 
 def plan(root: Root, *, undo: bool = False) -> Change | None:
-    """None if there is nothing to do."""
+    """Returns the change that blacklists nouveau, or undoes that. None if it is already done."""
     present = root.locate(FILE).exists()
     if present and root.read(root.resolve(FILE)) != CONTENT.strip():
         raise GpuyardError(
@@ -58,7 +61,10 @@ def plan(root: Root, *, undo: bool = False) -> Change | None:
 
 
 def apply(root: Root, change: Change) -> None:
-    """If the rebuild does not succeed, the file is put back, so that a second try does both."""
+    """Writes or removes the blacklist file, and rebuilds the initramfs.
+
+    If the rebuild fails, the file is restored, so that a second attempt does both steps again.
+    """
     _set_file(root, present=not change.undo)
     try:
         if change.rebuild:
@@ -69,6 +75,7 @@ def apply(root: Root, change: Change) -> None:
 
 
 def nouveau_loaded(root: Root) -> bool:
+    """Whether the nouveau kernel module is loaded."""
     return (root / "/sys/module/nouveau").is_dir()
 
 

@@ -1,6 +1,7 @@
-"""Carries out a plan's steps on a card.
+"""Partitions a GPU with MIG, by carrying out the steps that `planner.mig` has planned.
 
-Nothing is remembered between them: whatever a kill interrupts, the next plan finishes.
+No state is kept between steps. If the process is killed, the next plan starts from what the GPU has
+then, and finishes the change.
 """
 
 import asyncio
@@ -29,27 +30,27 @@ MODE_SECONDS = 180.0
 
 _RELEASE_SECONDS = 10
 _AMPERE = 8
-# The driver's own daemons, as /proc cuts their names. They always have the cards open, and NVML
-# gets them out of the way itself.
+# The driver's own daemons, with their names truncated as in /proc. They always have the GPUs open,
+# and NVML itself makes them release a GPU.
 _DAEMONS = ("nvidia-persiste", "nv-fabricmanage", "nvidia-imex")
 _DRM = "/sys/module/nvidia_drm"
 
 
 class Blocked(GpuyardError):
-    """Someone holds the device. Plan and try again later."""
+    """A process or kernel module is using the device. Plan and try again later."""
 
 
 class NeedsReboot(GpuyardError):
-    """The wanted mode is pending until the card is reset or the machine reboots."""
+    """The requested MIG mode stays pending until the GPU is reset or the machine reboots."""
 
 
 async def users(nvml: Nvml, card: Card) -> dict[str, list[int]]:
-    """The IDs of the processes that compute or draw, by the UUID of their slice or GPU."""
+    """Returns the IDs of the compute and graphics processes, by MIG device or GPU UUID."""
     return await nvml.call(dict[str, list[int]], "calls.users", card.pci.address)
 
 
 def capability_minors(root: Root, gpu: Gpu) -> dict[str, tuple[int, int]]:
-    """By slice UUID, the minors of its instance's capability node and of its own."""
+    """Returns each MIG device's capability minors, by UUID: its GPU instance's, and its own."""
     if not gpu.instances:
         return {}
     table = root.read("/proc/driver/nvidia-caps/mig-minors")
@@ -68,9 +69,10 @@ def capability_minors(root: Root, gpu: Gpu) -> dict[str, tuple[int, int]]:
 
 
 async def apply(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> None:
-    """Raises Blocked, NeedsReboot or GpuyardError at the first step that fails.
+    """Carries out the steps on a card.
 
-    A change of mode closes `nvml`. The caller must close any other client of its own first.
+    Raises Blocked, NeedsReboot or GpuyardError at the first step that fails. A change of MIG mode
+    closes `nvml`, and the caller must close any other NVML client of its own first.
     """
     if not steps or not card.gpu:
         return
@@ -84,7 +86,10 @@ async def apply(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> No
 
 
 async def check(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> None:
-    """Raise what `apply` would before its first write, so that nothing is given up in vain."""
+    """Raises what `apply` would raise before its first write, and changes nothing.
+
+    A caller can thus avoid withdrawing devices for a change that cannot start.
+    """
     check_writable(root)
     if card.gpu and (step := SetMode(not card.gpu.mig_enabled)) in steps:
         change = _Change(root, nvml, card, card.gpu)
@@ -93,16 +98,19 @@ async def check(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> No
 
 
 def check_writable(root: Root) -> None:
+    """Raises GpuyardError if the machine's administrator has forbidden changes to its GPUs."""
     if (root / READ_ONLY).exists():
         raise GpuyardError(
-            f"No GPU of this machine is changed, because it has {READ_ONLY}.",
-            "Remove that file to allow it.",
+            f"The file {READ_ONLY} forbids changes to this machine's GPUs.",
+            "Remove that file to allow them.",
         )
 
 
 def waiting(root: Root, gpu: Gpu, blocked_by: Set[str], pids: Mapping[str, list[int]]) -> Blocked:
-    """The error for a plan that is blocked by the processes that `users` found."""
-    holders = _named(root, {pid for uuid in (*blocked_by, gpu.uuid) for pid in pids.get(uuid, ())})
+    """Returns the error for a plan that is blocked by the processes that `users` found."""
+    holders = _describe_processes(
+        root, {pid for uuid in (*blocked_by, gpu.uuid) for pid in pids.get(uuid, ())}
+    )
     names = [each.name for i in gpu.instances for each in i.slices if each.uuid in blocked_by]
     return Blocked(
         f"GPU {gpu.index} cannot finish its layout while {', '.join(names) or 'it'} is in use by "
@@ -112,13 +120,15 @@ def waiting(root: Root, gpu: Gpu, blocked_by: Set[str], pids: Mapping[str, list[
 
 
 async def release(nvml: Nvml) -> None:
-    """Let go of the driver. A child that is stuck in the kernel is not waited for long."""
+    """Closes NVML, and waits a limited time for its child, which may be stuck in the kernel."""
     nvml.close()
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(nvml.wait_closed(), _RELEASE_SECONDS)
 
 
 class _Change:
+    """Performs steps on one card, and turns NVML's errors into errors for the user."""
+
     def __init__(self, root: Root, nvml: Nvml, card: Card, gpu: Gpu) -> None:
         self._root, self._nvml, self._card, self._gpu = root, nvml, card, gpu
 
@@ -151,19 +161,21 @@ class _Change:
         address = self._card.pci.address
         await release(self._nvml)
         try:
-            hitch = await self._nvml.call(
+            error_kind = await self._nvml.call(
                 str, "mig.set_mode", address, step.enabled, seconds=MODE_SECONDS
             )
         finally:
-            # Its handles may not have outlived the change.
+            # The child's NVML handles may be invalid after a change of mode.
             await release(self._nvml)
         now = await self._nvml.describe(address)
         if now.mig_enabled == step.enabled and not now.mig_pending:
             return
-        if hitch == "InUse":
+        if error_kind == "InUse":
             raise self.blocked(step, await self.holders())
         if now.mig_enabled == step.enabled or not now.mig_pending:
-            raise NvmlError(hitch, f"the mode reads back unchanged ({hitch or 'no error'})")
+            raise NvmlError(
+                error_kind, f"the mode reads back unchanged ({error_kind or 'no error'})"
+            )
         idle = "" if step.enabled else ", and has no slices until then"
         raise NeedsReboot(
             f"GPU {now.index} will {step} only when it is reset{idle}.",
@@ -171,10 +183,10 @@ class _Change:
         )
 
     async def holders(self) -> list[str]:
-        """What is known to stand in the way of a change of mode."""
+        """Describes the processes and kernel modules that are known to block a change of mode."""
         working = (pid for pids in (await users(self._nvml, self._card)).values() for pid in pids)
-        hidden = await asyncio.to_thread(_openers, self._root, self._gpu.minor)
-        found = _named(self._root, {*working, *hidden})
+        hidden = await asyncio.to_thread(_processes_with_device_open, self._root, self._gpu.minor)
+        found = _describe_processes(self._root, {*working, *hidden})
         # With modesetting off the module leaves the cards closed.
         drm = (self._root / _DRM).exists() and self._root.read(f"{_DRM}/parameters/modeset") != "N"
         if drm and self._gpu.compute_capability[0] == _AMPERE:
@@ -194,7 +206,7 @@ class _Change:
             with contextlib.suppress(NvmlError):
                 if isinstance(step, DestroySlice):
                     found = await users(self._nvml, self._card)
-                    holders = _named(self._root, found.get(step.uuid, ()))
+                    holders = _describe_processes(self._root, found.get(step.uuid, ()))
                 elif isinstance(step, SetMode):
                     holders = await self.holders()
             return self.blocked(step, holders)
@@ -202,13 +214,13 @@ class _Change:
         return GpuyardError(f"GPU {self._gpu.index} could not {step}: {error}.", advice)
 
 
-def _named(root: Root, pids: Iterable[int]) -> list[str]:
+def _describe_processes(root: Root, pids: Iterable[int]) -> list[str]:
     names = {pid: root.read(f"/proc/{pid}/comm") for pid in sorted(pids)}
     return [f"process {pid} ({name})" if name else f"process {pid}" for pid, name in names.items()]
 
 
-def _openers(root: Root, minor: int) -> list[int]:
-    """Who has the card's node open, but for the driver's daemons and our own children."""
+def _processes_with_device_open(root: Root, minor: int) -> list[int]:
+    """Returns the PIDs that have the GPU open, except the driver's daemons and our children."""
     found = []
     for pid in filter(str.isdigit, root.names("/proc")):
         # The links are read and never followed: an open file may lie on a server that is down.

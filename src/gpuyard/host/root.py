@@ -6,16 +6,17 @@ from pathlib import Path, PurePosixPath
 
 from gpuyard.runtime import files
 
-_MOST_LINKS = 40
-# Where a loop of links leads: nothing can be read or made there.
+_MAX_LINKS = 40
+# What a loop of symbolic links resolves to. Nothing can be read or created at this path.
 _NOWHERE = "/dev/null/too-many-links"
 
 
 class Root:
-    """Takes paths as the machine itself would write them.
+    """A machine's root directory, which takes absolute paths as the machine itself writes them.
 
-    In a pod the node's `/` is at /host, where an absolute symbolic link would lead back into the
-    pod. `resolve` and `locate` follow links the way the node does.
+    In the agent's pod, the node's `/` is mounted at /host, where an absolute symbolic link would
+    lead back into the pod. `resolve` and `locate` follow links the way the node does. `root / path`
+    only joins the paths.
     """
 
     def __init__(self, path: Path) -> None:
@@ -25,11 +26,11 @@ class Root:
         return self.path / path.lstrip("/")
 
     def resolve(self, path: str) -> str:
-        """`path` with no links in it, still as the machine would write it."""
+        """Returns `path` with all symbolic links resolved, as a path of the machine."""
         done = PurePosixPath("/")
         todo = path.split("/")[::-1]
         links = 0
-        while todo and links <= _MOST_LINKS:
+        while todo and links <= _MAX_LINKS:
             part = todo.pop()
             step = done.parent if part == ".." else done / part
             try:
@@ -43,27 +44,28 @@ class Root:
             todo.extend(target.split("/")[::-1])
             if target.startswith("/"):
                 done = PurePosixPath("/")
-        return _NOWHERE if links > _MOST_LINKS else str(done)
+        return _NOWHERE if links > _MAX_LINKS else str(done)
 
     def locate(self, path: str) -> Path:
-        """Where this process finds `path`."""
+        """Returns the path at which this process finds the machine's `path`, following links."""
         return self / self.resolve(path)
 
     def read(self, path: str, encoding: str = "utf-8") -> str:
-        """A small file's text, stripped. Empty if it cannot be read, as is usual in /sys."""
+        """Returns a small file's stripped text, or "" if it is unreadable, as is usual in /sys."""
         try:
             return (self / path).read_text(encoding, errors="replace").strip()
         except OSError:
             return ""
 
     def names(self, directory: str) -> list[str]:
+        """Returns a directory's sorted entries, or none if the directory cannot be read."""
         try:
             return sorted(os.listdir(self / directory))
         except OSError:
             return []
 
     def glob(self, pattern: str) -> list[str]:
-        """The paths that fit a pattern with `*`, in order. Parts with no `*` need not exist."""
+        """Returns the sorted paths that match a pattern. Parts with no `*` need not exist."""
         paths = [""]
         for part in os.path.normpath(pattern).strip("/").split("/"):
             paths = [
@@ -77,7 +79,7 @@ class Root:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new. Does nothing if the content is already there."""
+    """Atomically writes a file, and creates its directory, unless it already has `content`."""
     if path.is_file() and path.read_bytes() == content:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +87,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def link(path: Path, target: str) -> None:
-    """Make `path` a symbolic link to `target`, with no moment at which it is missing."""
+    """Makes `path` a symbolic link to `target`, with no moment at which `path` is missing."""
     if path.is_symlink() and os.readlink(path) == target:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""One look at a machine's cards and driver. It changes nothing."""
+"""Discovers a machine's GPUs and driver, without changing anything."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,10 @@ from gpuyard.model.hardware import Card, Driver, Hardware, PciDevice, Problem
 
 
 class Scanner:
-    """Keeps one NVML child between scans, for as long as the driver's files stay the same."""
+    """Scans the PCI bus, the driver's files and NVML to produce a `Hardware` value.
+
+    One NVML child is kept between scans, for as long as the driver's files stay the same.
+    """
 
     def __init__(
         self,
@@ -32,10 +35,14 @@ class Scanner:
         self._environment = environment or {}
 
     def cards(self) -> list[PciDevice]:
+        """Returns the NVIDIA GPUs on the PCI bus, without touching the driver."""
         return [device for device in pci_devices(self.root) if device.is_nvidia_gpu]
 
     async def scan(self, avoid: Mapping[str, Problem] | None = None) -> Hardware:
-        """Cards whose address is in `avoid` are not touched, and get the problem given there."""
+        """Returns the machine's current hardware.
+
+        A card whose address is in `avoid` is not queried, and gets the problem given there.
+        """
         found = self.cards()
         machine = self.root.read("/sys/class/dmi/id/product_name")
         module = kernel_module(self.root)
@@ -94,6 +101,7 @@ class Scanner:
 
 
 def card_problem(address: str, error: NvmlError) -> Problem:
+    """Converts an NVML error for the card at `address` into that card's problem."""
     if isinstance(error, NvmlTimeout):
         return problems.hung(address, error.seconds)
     if error.kind == "GpuIsLost":

@@ -1,4 +1,7 @@
-"""MIG on a machine that runs no agent. Each call takes hold of the driver, and lets go again."""
+"""Reads and changes MIG partitions on a machine that runs no agent, for `gpuyard mig`.
+
+Each function opens NVML, and closes it again before it returns.
+"""
 
 import asyncio
 import contextlib
@@ -20,7 +23,11 @@ from gpuyard.planner.mig.steps import SetMode, Step
 
 
 class Survey(Struct, frozen=True):
-    """`users` are process IDs by device UUID. `problems` tell of cards that did not answer."""
+    """A machine's cards, and the processes that use them.
+
+    `users` has process IDs by GPU or MIG device UUID. `problems` has a message for each card that
+    did not answer.
+    """
 
     cards: tuple[Card, ...]
     users: dict[str, list[int]]
@@ -28,7 +35,7 @@ class Survey(Struct, frozen=True):
 
 
 def survey(root: Root) -> Survey:
-    """Raises GpuyardError if there is no GPU or no working driver."""
+    """Reads the machine's cards. Raises GpuyardError if there is no GPU or no working driver."""
 
     async def run() -> Survey:
         async with _scanner(root) as scanner:
@@ -40,16 +47,20 @@ def survey(root: Root) -> Survey:
 def change(
     root: Root, wanted: Mapping[str, MigConfig], *, mode_only: bool, tell: Callable[[str], None]
 ) -> dict[str, GpuyardError]:
-    """Bring each card as near to `wanted` as it can get. Returns what stopped any, by address."""
+    """Partitions each card as `wanted` says, as far as the processes on it allow.
+
+    Returns the errors that stopped any cards, by PCI address. `tell` is called with a line of text
+    for each finished step.
+    """
 
     async def change_one(nvml: Nvml, card: Card, gpu: Gpu, users: dict[str, list[int]]) -> None:
-        wish = wanted[card.pci.address]
-        planned = plan(gpu, wish, users.keys())
+        config = wanted[card.pci.address]
+        planned = plan(gpu, config, users.keys())
         steps = _for_mode(planned.steps) if mode_only else planned.steps
         await reslice.apply(root, nvml, card, steps)
         for step in steps:
             tell(f"GPU {gpu.index}: {step}")
-        if planned.blocked_by and not (mode_only and gpu.mig_enabled == wish.mig):
+        if planned.blocked_by and not (mode_only and gpu.mig_enabled == config.mig):
             raise reslice.waiting(root, gpu, planned.blocked_by, users)
 
     async def run() -> dict[str, GpuyardError]:
@@ -68,7 +79,7 @@ def change(
 
 
 def _for_mode(steps: Sequence[Step]) -> Sequence[Step]:
-    """The steps up to the change of mode. Slices have to go before MIG can."""
+    """Returns the steps up to the change of mode. MIG devices must go before MIG is turned off."""
     ends = [position + 1 for position, step in enumerate(steps) if isinstance(step, SetMode)]
     return steps[: max(ends, default=0)]
 

@@ -8,7 +8,7 @@ from gpuyard.model.subscription import FILES, SubscriptionFile
 
 
 def with_subscription(host: HostStatus, root: Root) -> HostStatus:
-    """Adds the subscription's paths that exist, on a system that has subscriptions."""
+    """Returns `host` with the subscription paths that exist, on a system that has subscriptions."""
     if host.os_id not in FILES:
         return host
     found = tuple(file.host_path for file in FILES[host.os_id] if _exists(root, file))

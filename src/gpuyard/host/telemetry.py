@@ -1,4 +1,4 @@
-"""What the cards say about their health, asked or unasked."""
+"""Gets a GPU's health signals from the NVML child: polled samples, and pushed events."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,19 +8,21 @@ from gpuyard.model.health import HealthSample
 
 
 async def vitals(nvml: Nvml, address: str) -> HealthSample:
-    """Raises NvmlError if the card is lost or does not answer."""
+    """Polls a GPU's health signals. Raises NvmlError if the GPU is lost or does not answer."""
     return await nvml.call(HealthSample, "vitals.read", address)
 
 
 async def listen(nvml: Nvml, addresses: Iterable[str]) -> None:
-    """Have these cards' events go to `nvml.on_event`, until the child ends.
+    """Sends these GPUs' events to `nvml.on_event`, until the NVML child ends.
 
-    Call it again and again: it costs nothing while the child that listens lives. A card that
-    fails is left for next time, and for `vitals` to report.
+    Call this regularly, since a new child has to be told again. The call costs nothing while the
+    child is the same. A GPU that fails is skipped until the next call, and `vitals` reports the
+    failure.
     """
     new = [address for address in addresses if address not in nvml.listening]
     for address in new:
-        # Taken first: a child that ends meanwhile takes its set with it.
+        # Read before the call: if the child ends meanwhile, `nvml.listening` is replaced, and the
+        # address must not be added to the next child's set.
         listening = nvml.listening
         try:
             await nvml.call(object, "events.watch", address)

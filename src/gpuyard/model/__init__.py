@@ -1,1 +1,1 @@
-"""Pure values: GPUs, what a node offers, and its labels."""
+"""Values and pure functions that describe GPUs, their health, and what a node advertises."""

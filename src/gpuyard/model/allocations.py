@@ -1,4 +1,4 @@
-"""Which containers hold which devices."""
+"""The allocation of a device to a container, as kubelet reports it."""
 
 import re
 
@@ -11,7 +11,10 @@ _OUR_ID = re.compile(r"(GPU|MIG)-[0-9a-f-]{36}(::[0-9]+)?")
 
 
 class DeviceAllocation(Struct, frozen=True, kw_only=True, order=True):
-    """`pod` is `namespace/name`, and `id` the device ID that kubelet gave the container."""
+    """One device that kubelet has allocated to one container.
+
+    `pod` is `namespace/name`, and `id` is the device ID that the device plugin advertised.
+    """
 
     pod: str
     container: str
@@ -20,18 +23,20 @@ class DeviceAllocation(Struct, frozen=True, kw_only=True, order=True):
 
     @property
     def uuid(self) -> str:
-        """Of the GPU or slice. A replica's ID is `UUID::n`."""
+        """The UUID of the GPU or MIG device. A time-slicing replica's ID is `UUID::n`."""
         return self.id.partition("::")[0]
 
     @property
     def shares(self) -> bool:
+        """Whether the device is a time-slicing replica."""
         return "::" in self.id
 
     @property
     def is_placeholder(self) -> bool:
+        """Whether the pod is a placeholder, which reserves devices during a withdrawal."""
         return self.pod.startswith(f"{names.NAMESPACE}/{names.PLACEHOLDER_PREFIX}")
 
     @property
     def is_foreign(self) -> bool:
-        """Whether another plugin gave out a GPU under an ID that does not say which it is."""
+        """Whether another device plugin allocated a GPU, under an ID that is not its UUID."""
         return bool(_GPU_RESOURCE.match(self.resource)) and not _OUR_ID.fullmatch(self.id)

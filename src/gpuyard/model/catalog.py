@@ -1,6 +1,7 @@
-"""Some well-known cards as values, for planning with no hardware.
+"""A catalog of well-known GPU models, for planning without hardware.
 
-A real card is never looked up here: it describes itself. The simulator reads the same file.
+Real GPUs are never looked up here, because the driver describes them. The GPU simulator reads the
+same `catalog.json`.
 """
 
 import json
@@ -19,7 +20,7 @@ MODELS = tuple(_CATALOG)
 
 
 def card(model: str, index: int = 0) -> Card:
-    """A new card with MIG off. Its address and UUID are made up from the arguments."""
+    """Returns a card of a catalog model with MIG off, and with a made-up address and UUID."""
     if model not in _CATALOG:
         raise UsageError(f"There is no GPU model {model!r}.", f"Use one of {', '.join(MODELS)}.")
     facts = _CATALOG[model]

@@ -1,4 +1,7 @@
-"""What a node offers: the one answer that the agent and every command share."""
+"""Computes the devices and labels that a node advertises, from its hardware and its policy.
+
+The agent, the autoscaler and the commands all call `advertised_devices`, so they cannot disagree.
+"""
 
 from msgspec import Struct
 
@@ -9,13 +12,14 @@ from gpuyard.model.physical_devices import resource_of, units
 
 __all__ = ["Device", "NodeDevices", "advertised_devices", "resource_of"]
 
-_AS_FOUND = PolicySpec()
+_NO_POLICY = PolicySpec()
 
 
 class Device(Struct, frozen=True, kw_only=True):
-    """One unit of a resource. Kubelet stores `id`, so it is the same across restarts.
+    """One unit of an extended resource, as the device plugin advertises it to kubelet.
 
-    The ID is the UUID of the GPU or slice, with `::n` after it for a replica.
+    `id` is the UUID of the GPU or MIG device, followed by `::n` for a time-slicing replica. Kubelet
+    stores the ID, so the ID must be the same across restarts.
     """
 
     resource: str
@@ -29,11 +33,14 @@ class Device(Struct, frozen=True, kw_only=True):
 
 
 class NodeDevices(Struct, frozen=True):
+    """The devices and the GPU labels that a node advertises."""
+
     devices: tuple[Device, ...]
     labels: dict[str, str]
 
     @property
     def resources(self) -> dict[str, list[Device]]:
+        """The devices, by resource name."""
         found: dict[str, list[Device]] = {}
         for device in self.devices:
             found.setdefault(device.resource, []).append(device)
@@ -41,6 +48,7 @@ class NodeDevices(Struct, frozen=True):
 
     @property
     def allocatable(self) -> dict[str, int]:
+        """The number of healthy devices, by resource name."""
         return {
             name: sum(device.healthy for device in devices)
             for name, devices in self.resources.items()
@@ -48,25 +56,27 @@ class NodeDevices(Struct, frozen=True):
 
 
 def advertised_devices(
-    hardware: Hardware, spec: PolicySpec = _AS_FOUND, leaving: frozenset[str] = frozenset()
+    hardware: Hardware, spec: PolicySpec = _NO_POLICY, leaving: frozenset[str] = frozenset()
 ) -> NodeDevices:
-    """`leaving` are the UUIDs of GPUs and slices that a layout is about to do away with.
+    """Returns what a node with this hardware advertises under the policy `spec`.
 
-    A device with a problem stays in the offer as unhealthy: a pod may still hold it.
+    `leaving` has the UUIDs of GPUs and MIG devices that a MIG change is about to remove, which are
+    left out. A device with a problem is advertised as unhealthy, because a pod may still be using
+    it.
     """
-    offered = units(hardware, spec, leaving)
+    physical = units(hardware, spec, leaving)
     devices = tuple(
         Device(
-            resource=(unit.sharing and unit.sharing.rename) or unit.resource,
-            id=f"{unit.uuid}::{replica}" if unit.sharing else unit.uuid,
-            uuid=unit.uuid,
-            address=unit.card.pci.address,
-            numa_node=unit.card.pci.numa_node,
-            healthy=unit.healthy,
-            is_slice=unit.slice is not None,
-            sharing=unit.sharing,
+            resource=(device.sharing and device.sharing.rename) or device.resource,
+            id=f"{device.uuid}::{replica}" if device.sharing else device.uuid,
+            uuid=device.uuid,
+            address=device.card.pci.address,
+            numa_node=device.card.pci.numa_node,
+            healthy=device.healthy,
+            is_slice=device.slice is not None,
+            sharing=device.sharing,
         )
-        for unit in offered
-        for replica in range(unit.sharing.replicas if unit.sharing else 1)
+        for device in physical
+        for replica in range(device.sharing.replicas if device.sharing else 1)
     )
-    return NodeDevices(devices, gpu_labels(hardware, offered, spec.mig.strategy))
+    return NodeDevices(devices, gpu_labels(hardware, physical, spec.mig.strategy))

@@ -1,4 +1,8 @@
-"""What fits on a card: every way of placing some slices, worked out from its profiles alone."""
+"""MIG geometry: the ways in which GPU instances and MIG devices fit on a GPU.
+
+Everything is computed from the GPU's own profiles. A GPU instance takes a run of the GPU's memory
+slices, and its compute slices are divided among one or more MIG devices, here called its parts.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
@@ -9,11 +13,13 @@ from typing import NamedTuple
 from gpuyard.api.mig import Profile
 from gpuyard.model.profiles import Shape
 
-# The compute slices of each slice in one GPU instance, largest first.
+# The size, in compute slices, of each MIG device in one GPU instance, largest first.
 Parts = tuple[int, ...]
+# How many MIG devices of each shape are wanted.
 Counts = tuple[tuple[Shape, int], ...]
 
-# What instances share besides memory. The largest profile has all that the card has of each.
+# What GPU instances compete for, besides memory. The largest profile has the GPU's full amount of
+# each.
 _SHARED = {
     "compute slices": attrgetter("compute_slices"),
     "optical flow engines": attrgetter("ofa_engines"),
@@ -24,28 +30,29 @@ _SHARED = {
 
 
 class Placed(NamedTuple):
-    """A GPU instance in its place."""
+    """A GPU instance with its placement: its profile, first memory slice and MIG devices."""
 
     profile: Profile
     start: int
     parts: Parts
 
 
+# All GPU instances of one GPU.
 Arrangement = tuple[Placed, ...]
 
 
 def width(profiles: Iterable[Profile]) -> int:
-    """How many memory slices the card has."""
+    """Returns the number of memory slices of a GPU with these profiles."""
     return max((start + each.size for each in profiles for start in each.starts), default=0)
 
 
 def span(start: int, size: int) -> int:
-    """A run of slices, as a bit for each."""
+    """Returns a bit mask for `size` consecutive slices from `start`."""
     return ((1 << size) - 1) << start
 
 
 def shortage(profiles: Sequence[Profile], instances: Sequence[Profile]) -> str:
-    """What the card has too little of for these instances, wherever they lie. Empty if nothing."""
+    """Says what the GPU lacks for these instances in any placement, or returns "" if nothing."""
     for profile in dict.fromkeys(instances):
         if instances.count(profile) > profile.max_count:
             return f"it holds at most {profile.max_count} of {profile.name}"
@@ -57,7 +64,7 @@ def shortage(profiles: Sequence[Profile], instances: Sequence[Profile]) -> str:
 
 
 def free_starts(profiles: Sequence[Profile], taken: Sequence[Placed], new: Profile) -> list[int]:
-    """Where one more instance could go."""
+    """Returns the memory slices at which a `new` instance can start beside those `taken`."""
     used = sum(span(each.start, each.profile.size) for each in taken)
     starts = [start for start in new.starts if not span(start, new.size) & used]
     if starts and shortage(profiles, [*(each.profile for each in taken), new]):
@@ -67,7 +74,7 @@ def free_starts(profiles: Sequence[Profile], taken: Sequence[Placed], new: Profi
 
 @lru_cache(maxsize=1024)
 def arrangements(profiles: tuple[Profile, ...], counts: Counts) -> tuple[Arrangement, ...]:
-    """Every way in which an empty card can hold exactly these slices."""
+    """Returns every arrangement in which an empty GPU holds exactly these MIG devices."""
     if sum(shape.compute_slices * count for shape, count in counts) > max(
         each.compute_slices for each in profiles
     ):
@@ -103,7 +110,7 @@ def _placements(
 
 @cache
 def _groupings(total: int, parts: Parts) -> tuple[tuple[Parts, ...], ...]:
-    """Every way of dealing `parts` out to instances of `total` compute slices."""
+    """Returns every way of dividing `parts` among instances of `total` compute slices."""
     if not parts:
         return ((),)
     found = set()
@@ -116,10 +123,12 @@ def _groupings(total: int, parts: Parts) -> tuple[tuple[Parts, ...], ...]:
 
 
 def subsets(parts: Parts) -> list[Parts]:
+    """Returns every distinct subset of `parts`."""
     return sorted({some for n in range(len(parts) + 1) for some in combinations(parts, n)})
 
 
 def without(parts: Parts, some: Iterable[int]) -> Parts:
+    """Returns `parts` with one occurrence of each of `some` removed."""
     rest = list(parts)
     for part in some:
         rest.remove(part)
@@ -127,9 +136,9 @@ def without(parts: Parts, some: Iterable[int]) -> Parts:
 
 
 def part_starts(total: int, part: int) -> range:
-    """Where a slice can lie in its instance.
+    """Returns where a MIG device of `part` compute slices can start in an instance of `total`.
 
-    NVML tells this only of an instance that exists, so it is the one rule not read from the card.
+    NVML reports this only for an instance that exists, so this rule alone is not read from the GPU.
     """
     if part != total and (part > 4 or (total, part) == (4, 3)):
         return range(0)
@@ -137,13 +146,17 @@ def part_starts(total: int, part: int) -> range:
 
 
 def creation_order(parts: Parts) -> Parts:
-    """The driver places slices. Threes go after twos, which would not fit in what they leave."""
+    """Orders MIG devices so that all fit when the driver puts each in the first free place.
+
+    Even sizes go first, because a device of size 2 may not fit in the space that a device of size 3
+    leaves.
+    """
     return tuple(sorted(parts, key=lambda part: (part % 2, -part)))
 
 
 @cache
 def can_add(total: int, kept: Parts, new: Parts) -> bool:
-    """Whether an instance has room for `new` beside `kept`, wherever in it those lie."""
+    """Whether an instance has room for the `new` MIG devices, wherever the `kept` devices are."""
 
     def free(part: int, used: int) -> list[int]:
         return [bits for at in part_starts(total, part) if not (bits := span(at, part)) & used]

@@ -1,4 +1,4 @@
-"""A machine's cards and driver, as observed at one moment."""
+"""A machine's GPUs and driver, as observed at one moment."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,10 @@ THREE_D_CONTROLLER = 0x0302
 
 
 class Problem(Struct, frozen=True):
-    """Why something cannot be used. `message` gives the cause and the next step."""
+    """Why a driver, GPU or MIG device cannot be used.
+
+    `reason` is one CamelCase word, as in a condition. `message` gives the cause and the next step.
+    """
 
     reason: str
     message: str
@@ -23,6 +26,8 @@ class Problem(Struct, frozen=True):
 
 
 class PciDevice(Struct, frozen=True, kw_only=True):
+    """A device on the PCI bus, as sysfs describes it. `driver` is the bound kernel driver."""
+
     address: str
     vendor: int
     device: int
@@ -39,12 +44,12 @@ class PciDevice(Struct, frozen=True, kw_only=True):
 
     @property
     def passed_through(self) -> bool:
-        """Whether someone has set it aside for a virtual machine."""
+        """Whether the device is bound to vfio-pci, for passthrough to a virtual machine."""
         return self.driver == "vfio-pci"
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
-    """What the driver says of a card."""
+    """A GPU as the driver describes it through NVML."""
 
     uuid: str
     index: int
@@ -54,11 +59,13 @@ class Gpu(Struct, frozen=True, kw_only=True):
     compute_capability: tuple[int, int]
     mig_capable: bool = False
     mig_enabled: bool = False
-    # Whether the other mode has been set, and waits for a reset.
+    # Whether a change of MIG mode has been requested and waits for a GPU reset.
     mig_pending: bool = False
     profiles: tuple[Profile, ...] = ()
     instances: tuple[Instance, ...] = ()
+    # Whether this is a vGPU in a virtual machine.
     virtual: bool = False
+    # The multi-node NVLink domain that the GPU has joined, if any.
     clique: str = ""
 
     @property
@@ -67,27 +74,33 @@ class Gpu(Struct, frozen=True, kw_only=True):
 
 
 class Card(Struct, frozen=True):
-    """An NVIDIA GPU on the PCI bus.
+    """An NVIDIA GPU on the PCI bus, with the driver's description and any problem.
 
-    `gpu` is None if the driver has never described it. A card that fails later keeps its `gpu`,
-    so that its device ID and the node's labels stay as they were.
+    `gpu` is None if the driver has never described the card. A card that fails later keeps its
+    `gpu`, so that its device ID and the node's labels do not change.
     """
 
     pci: PciDevice
     gpu: Gpu | None = None
     problem: Problem | None = None
-    # By slice UUID, for problems that leave the rest of the card alone.
+    # Problems that affect one MIG device and not the whole card, by the MIG device's UUID.
     slice_problems: dict[str, Problem] = {}
 
 
 class Driver(Struct, frozen=True):
+    """The working NVIDIA driver. `root` is the directory on the node that holds its files."""
+
     version: str
     cuda_version: tuple[int, int]
     root: str
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
-    """`problem` is the driver's, and is then each card's problem too."""
+    """A machine's cards and driver.
+
+    `problem` is a problem of the driver, and every card then has the same problem. `machine` is the
+    machine's product name, from DMI.
+    """
 
     cards: tuple[Card, ...] = ()
     driver: Driver | None = None
@@ -95,7 +108,10 @@ class Hardware(Struct, frozen=True, kw_only=True):
     machine: str = ""
 
     def with_problems(self, problems: Mapping[str, Problem]) -> "Hardware":
-        """The same machine with `problems`, by GPU or slice UUID, where it had none."""
+        """Returns a copy with `problems` added, by GPU or MIG device UUID.
+
+        Existing problems win.
+        """
 
         def marked(card: Card) -> Card:
             if not card.gpu:
@@ -108,6 +124,6 @@ class Hardware(Struct, frozen=True, kw_only=True):
         return replace(self, cards=tuple(map(marked, self.cards)))
 
     def failed(self, problem: Problem) -> "Hardware":
-        """The same machine, with a problem that takes every card."""
+        """Returns a copy in which the driver and every card have `problem`."""
         cards = tuple(replace(card, problem=problem) for card in self.cards)
         return replace(self, cards=cards, problem=problem)

@@ -10,9 +10,10 @@ Result = TypeVar("Result")
 def isolate(
     compute: Callable[[Sequence[Item]], Result], items: Sequence[Item]
 ) -> tuple[Result, list[tuple[Item, Exception]]]:
-    """The result without the items that make `compute` raise, and those items with their errors.
+    """Runs `compute` without the items that make it raise.
 
-    `compute` must have no side effects. An exception that no single item causes is raised.
+    Returns the result, and the items that were left out, each with its exception. `compute` must
+    have no side effects. An exception that no single item causes is raised.
     """
     try:
         return compute(items), []
@@ -27,7 +28,7 @@ def isolate(
 def _failures(
     compute: Callable[[Sequence[Item]], object], items: Sequence[Item]
 ) -> list[tuple[Item, Exception]]:
-    """Found by bisection, so that one bad node among a thousand costs some twenty calls."""
+    """Finds the items that raise, by bisection: one in a thousand costs about twenty calls."""
     try:
         compute(items)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The labels of NVIDIA's GPU feature discovery, so that existing node selectors keep working."""
+"""The node labels of NVIDIA's GPU Feature Discovery, so that existing node selectors work."""
 
 import re
 from collections import Counter
@@ -32,14 +32,15 @@ _MODES = {THREE_D_CONTROLLER: "compute", VGA_CONTROLLER: "graphics"}
 
 
 def label_value(text: str) -> str:
-    """`text` as a valid label value, with its words joined the way NVIDIA joins them."""
+    """Converts `text` to a valid label value, joining words the way NVIDIA's tools do."""
     words = re.sub(r"[^A-Za-z0-9\-_. ]", "", text).split()
     return "-".join(words).strip("-_.")[:63].rstrip("-_.")
 
 
 def gpu_labels(
-    hardware: Hardware, offered: Sequence[PhysicalDevice], strategy: Strategy
+    hardware: Hardware, advertised: Sequence[PhysicalDevice], strategy: Strategy
 ) -> dict[str, str]:
+    """Returns the GPU labels of a node with this hardware and these advertised devices."""
     if not hardware.cards:
         return {}
     labels = {"gpu.present": "true"}
@@ -48,7 +49,7 @@ def gpu_labels(
         labels |= _driver_labels(hardware.driver)
     if gpus:
         main = _main_model(gpus)
-        labels |= _model_labels(main) | _offer_labels(offered, main[0].name)
+        labels |= _model_labels(main) | _resource_labels(advertised, main[0].name)
         labels |= _node_labels([card for card in hardware.cards if card.gpu], gpus)
         labels["gpu.machine"] = label_value(hardware.machine) or "unknown"
         if strategy != "none":
@@ -76,7 +77,7 @@ def _driver_labels(driver: Driver) -> dict[str, str]:
 
 
 def _main_model(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """The GPUs that `gpu.product` describes: the most numerous model, then the largest."""
+    """Returns the GPUs that `gpu.product` describes: the most numerous model, then the largest."""
     counts = Counter(gpu.name for gpu in gpus)
     main = max(gpus, key=lambda gpu: (counts[gpu.name], gpu.memory_bytes, gpu.name))
     return [gpu for gpu in gpus if gpu.name == main.name]
@@ -99,12 +100,16 @@ def _model_labels(gpus: Sequence[Gpu]) -> dict[str, str]:
     }
 
 
-def _offer_labels(offered: Sequence[PhysicalDevice], main_model: str) -> dict[str, str]:
-    """For each resource, labels under its name. Slices under `single` overwrite those of `gpu`."""
+def _resource_labels(advertised: Sequence[PhysicalDevice], main_model: str) -> dict[str, str]:
+    """Returns the labels that describe each resource, such as `mig-1g.10gb.count`.
+
+    Under the MIG strategy `single`, the MIG devices' labels overwrite the whole GPU's `gpu.*`
+    labels.
+    """
     groups: dict[str, list[PhysicalDevice]] = {}
-    for unit in offered:
-        if unit.slice or unit.gpu.name == main_model:
-            groups.setdefault(unit.resource, []).append(unit)
+    for device in advertised:
+        if device.slice or device.gpu.name == main_model:
+            groups.setdefault(device.resource, []).append(device)
     return {
         f"{resource.partition('/')[2]}.{key}": str(value)
         for resource, group in groups.items()
@@ -113,12 +118,12 @@ def _offer_labels(offered: Sequence[PhysicalDevice], main_model: str) -> dict[st
 
 
 def _group_labels(group: Sequence[PhysicalDevice]) -> dict[str, str | int]:
-    unit = max(group, key=lambda each: each.sharing.replicas if each.sharing else 0)
-    rule, part, profile = unit.sharing, unit.slice, unit.profile
+    device = max(group, key=lambda each: each.sharing.replicas if each.sharing else 0)
+    rule, part, profile = device.sharing, device.slice, device.profile
     suffix = f"-MIG-{label_value(part.name.replace('+', '.'))}" if part else ""
     suffix += "-SHARED" if rule and not rule.rename else ""
     labels: dict[str, str | int] = {
-        "product": label_value(unit.gpu.name)[: 63 - len(suffix)] + suffix,
+        "product": label_value(device.gpu.name)[: 63 - len(suffix)] + suffix,
         "replicas": rule.replicas if rule else 1,
         "sharing-strategy": "time-slicing" if rule else "none",
     }
@@ -153,6 +158,9 @@ def _node_labels(cards: Sequence[Card], gpus: Sequence[Gpu]) -> dict[str, str]:
 
 
 def _mixed_labels(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """NVIDIA's labels have room for one model, so a node with several gets a count for each."""
+    """Returns a count label for each model on a node with several.
+
+    NVIDIA's labels show only one.
+    """
     counts = Counter(label_value(f"count.{label_value(gpu.name)}") for gpu in gpus)
     return {f"{GROUP}/{key}": str(n) for key, n in counts.items()} if len(counts) > 1 else {}

@@ -1,4 +1,7 @@
-"""From a layout's name to what is wanted of each card."""
+"""Resolves the name of a MIG layout to the desired MIG configuration of each GPU.
+
+A layout is either built in, such as `all-1g.10gb`, or a list of entries in mig-parted's format.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -14,35 +17,40 @@ from gpuyard.runtime.suggestions import closest
 
 _DISABLED, _ENABLED, _BALANCED = "all-disabled", "all-enabled", "all-balanced"
 # How many instances of each size all-balanced has, by the card's compute slices.
-_BALANCE = {7: {1: 2, 2: 1, 3: 1}, 4: {1: 2, 2: 1}}
-_ALL_OF_ONE = re.compile(r"all-[0-9]+g\.[0-9]+gb([.-][a-z.]+)?")
+_BALANCED_COUNTS = {7: {1: 2, 2: 1, 3: 1}, 4: {1: 2, 2: 1}}
+_ALL_PROFILE = re.compile(r"all-[0-9]+g\.[0-9]+gb([.-][a-z.]+)?")
 
 
 class LayoutError(GpuyardError):
-    """A layout that is unknown, or that a card cannot hold."""
+    """A MIG layout is unknown, or does not fit on a GPU."""
 
 
 def resolve(
     name: str, layouts: Mapping[str, Sequence[LayoutEntry]], cards: Sequence[Card]
 ) -> dict[str, MigConfig]:
-    """What the layout wants of each card that it speaks of, by PCI address.
+    """Returns the desired MIG configuration of each GPU that a layout covers, by PCI address.
 
-    One of `layouts` hides a built-in one of the same name. A card that tells no profiles while MIG
-    is off cannot be checked or given its counts yet: resolve again once it is on.
+    A layout in `layouts` overrides a built-in layout of the same name. Some GPUs report no profiles
+    while MIG is off. Their MIG devices cannot be checked or counted yet, so resolve the layout
+    again once MIG is on.
     """
     gpus = {card.pci: card.gpu for card in cards if card.gpu}
     if name in layouts:
         found = {pci: _from_entries(name, layouts[name], pci, gpu) for pci, gpu in gpus.items()}
     else:
         found = {pci: _built_in(name, gpu) for pci, gpu in gpus.items()}
-        # With no card described, as before the driver is up, only the name's form can be judged.
-        if not (any(found.values()) or name in (_DISABLED, _ENABLED) or (_cuts(name) and not gpus)):
+        # Before the driver has described any GPU, only the form of the name can be checked.
+        if not (
+            any(found.values())
+            or name in (_DISABLED, _ENABLED)
+            or (_creates_devices(name) and not gpus)
+        ):
             raise _unknown(name, layouts, gpus.values())
     return {pci.address: checked(gpus[pci], wanted) for pci, wanted in found.items() if wanted}
 
 
 def built_ins(gpu: Gpu) -> dict[str, MigConfig]:
-    """The layouts that follow from a card's profiles."""
+    """Returns the built-in layouts that a GPU's profiles allow, by name."""
     if not gpu.mig_capable:
         return {}
     counts: dict[str, dict[str, int]] = {_ENABLED: {}}
@@ -51,12 +59,12 @@ def built_ins(gpu: Gpu) -> dict[str, MigConfig]:
     for profile in gpu.profiles:
         # A label's value cannot hold a plus.
         counts[f"all-{profile.name.replace('+', '.')}"] = {profile.name: profile.max_count}
-    cut = {name: MigConfig(mig=True, slices=slices) for name, slices in counts.items()}
-    return {_DISABLED: MigConfig(mig=False)} | cut
+    enabled_layouts = {name: MigConfig(mig=True, slices=slices) for name, slices in counts.items()}
+    return {_DISABLED: MigConfig(mig=False)} | enabled_layouts
 
 
 def entries_of(cards: Sequence[Card]) -> list[LayoutEntry]:
-    """How the cards are cut now, as a layout with one entry for those that are cut alike."""
+    """Returns the cards' current partitions as a layout. Identical cards share an entry."""
     ids = {c.gpu.index: f"0x{c.pci.device:04X}{c.pci.vendor:04X}" for c in cards if c.gpu}
     alike = defaultdict(list)
     for gpu in sorted((card.gpu for card in cards if card.gpu), key=lambda gpu: gpu.index):
@@ -78,13 +86,16 @@ def entries_of(cards: Sequence[Card]) -> list[LayoutEntry]:
 
 
 def checked(gpu: Gpu, wanted: MigConfig) -> MigConfig:
-    """`wanted` in the card's own names and with no zeros, or LayoutError if it cannot be had."""
+    """Returns `wanted` with the GPU's own profile names and no zero counts.
+
+    Raises LayoutError if the configuration does not fit on the GPU.
+    """
     counts = dict(counts_of(gpu, wanted))
     return MigConfig(mig=wanted.mig, slices={slice_name(*shape): n for shape, n in counts.items()})
 
 
 def counts_of(gpu: Gpu, wanted: MigConfig) -> geometry.Counts:
-    """The wanted slices by shape, or LayoutError if the card cannot hold them."""
+    """Returns the wanted MIG devices by shape. Raises LayoutError if they do not fit on the GPU."""
     if wanted.mig and not gpu.mig_capable:
         raise LayoutError(f"{_title(gpu)} cannot do MIG.", "Leave it out of the layout.")
     if wanted.mig and gpu.mig_enabled and not gpu.profiles:
@@ -100,7 +111,8 @@ def counts_of(gpu: Gpu, wanted: MigConfig) -> geometry.Counts:
     counts = tuple(sorted(total.items()))
     if geometry.width(gpu.profiles) and not geometry.arrangements(gpu.profiles, counts):
         raise LayoutError(
-            f"{_title(gpu)} cannot hold {_written(counts)}: {_obstacle(gpu.profiles, counts)}.",
+            f"{_title(gpu)} cannot hold {_format_counts(counts)}: "
+            f"{_why_no_fit(gpu.profiles, counts)}.",
             f"The nearest that it can hold: {' or '.join(_nearest(gpu.profiles, counts))}.",
         )
     return counts
@@ -110,12 +122,13 @@ def _title(gpu: Gpu) -> str:
     return f"GPU {gpu.index} ({gpu.name})"
 
 
-def _cuts(name: str) -> bool:
-    return name == _BALANCED or bool(_ALL_OF_ONE.fullmatch(name))
+def _creates_devices(name: str) -> bool:
+    """Whether `name` has the form of a built-in layout that creates MIG devices."""
+    return name == _BALANCED or bool(_ALL_PROFILE.fullmatch(name))
 
 
 def _built_in(name: str, gpu: Gpu) -> MigConfig | None:
-    if gpu.mig_capable and not gpu.profiles and _cuts(name):
+    if gpu.mig_capable and not gpu.profiles and _creates_devices(name):
         return MigConfig(mig=True)
     return built_ins(gpu).get(name)
 
@@ -123,20 +136,20 @@ def _built_in(name: str, gpu: Gpu) -> MigConfig | None:
 def _balanced(profiles: Sequence[Profile]) -> dict[str, int]:
     plain = sorted((p for p in profiles if p.name.endswith("gb")), key=lambda p: p.max_count)
     most = {profile.compute_slices: profile.name for profile in plain}
-    recipe = _BALANCE.get(max(most, default=0), {})
+    recipe = _BALANCED_COUNTS.get(max(most, default=0), {})
     return {most[size]: n for size, n in recipe.items()} if recipe.keys() <= most.keys() else {}
 
 
 def _unknown(name: str, layouts: Iterable[str], gpus: Iterable[Gpu]) -> LayoutError:
     gpus = list(gpus)
-    if _cuts(name) and not any(gpu.mig_capable for gpu in gpus):
+    if _creates_devices(name) and not any(gpu.mig_capable for gpu in gpus):
         return LayoutError(
             f"No GPU here can do MIG, which {name[:100]!r} needs.", f"Use {_DISABLED}."
         )
     derived = (each for gpu in gpus for each in built_ins(gpu))
     known = list(dict.fromkeys([*layouts, _DISABLED, *derived]))
     near = closest(name, known, limit=3)
-    cause = "No GPU here can have the layout" if _cuts(name) else "There is no layout"
+    cause = "No GPU here can have the layout" if _creates_devices(name) else "There is no layout"
     choices = f"The nearest: {', '.join(near)}." if near else f"Choose from {', '.join(known)}."
     return LayoutError(f"{cause} {name[:100]!r}.", choices)
 
@@ -147,7 +160,7 @@ def _from_entries(
     wanted = None
     for entry in entries:
         listed = entry.devices != "all" and gpu.index in entry.devices
-        if not (_passes(name, entry, pci) and (listed or entry.devices == "all")):
+        if not (_matches_filter(name, entry, pci) and (listed or entry.devices == "all")):
             continue
         if gpu.mig_capable or (listed and entry.mig_enabled):
             wanted = MigConfig(mig=entry.mig_enabled, slices=entry.mig_devices or {})
@@ -156,8 +169,8 @@ def _from_entries(
     return wanted
 
 
-def _passes(name: str, entry: LayoutEntry, pci: PciDevice) -> bool:
-    """Whether the entry's device filter, if it has one, lets the card through."""
+def _matches_filter(name: str, entry: LayoutEntry, pci: PciDevice) -> bool:
+    """Whether the card matches the entry's `device-filter`. No filter matches every card."""
     filters = entry.device_filter
     texts = [text for text in ([filters] if isinstance(filters, str) else filters) if text]
     own = [pci.device << 16 | pci.vendor, pci.subsystem_device << 16 | pci.subsystem_vendor]
@@ -186,7 +199,8 @@ def _shape(gpu: Gpu, name: str) -> Shape:
                 f"It gives {', '.join(slice_name(profile.name, part) for part in parts)}.",
             )
     known = sorted(profile.name for profile in gpu.profiles)
-    # A name from another model, such as 3g.40gb on a card of 40 GB, means the same compute.
+    # For a profile of another model, such as 3g.40gb on a 40 GB GPU, suggest the profile with the
+    # same number of compute slices.
     alike = [each for each in known if each.partition(".")[0] == name.partition(".")[0]]
     near = closest(name, alike or known)
     guess = f"The nearest is {near[0]}. " if near else ""
@@ -196,11 +210,11 @@ def _shape(gpu: Gpu, name: str) -> Shape:
     )
 
 
-def _written(counts: Iterable[tuple[Shape, int]]) -> str:
+def _format_counts(counts: Iterable[tuple[Shape, int]]) -> str:
     return ",".join(f"{slice_name(*shape)}={count}" for shape, count in sorted(counts) if count)
 
 
-def _obstacle(profiles: Sequence[Profile], counts: geometry.Counts) -> str:
+def _why_no_fit(profiles: Sequence[Profile], counts: geometry.Counts) -> str:
     instances = []
     for profile in profiles:
         parts = sum(shape.compute_slices * n for shape, n in counts if shape[0] == profile.name)
@@ -214,16 +228,19 @@ def _obstacle(profiles: Sequence[Profile], counts: geometry.Counts) -> str:
 
 
 def _nearest(profiles: tuple[Profile, ...], counts: geometry.Counts) -> list[str]:
-    """What is left when each shape in turn is the first to give way, the fullest first."""
+    """Returns up to three configurations near `counts` that do fit, the fullest first.
+
+    Each keeps as much as possible, with a different shape being the first to be reduced.
+    """
     largest_first = sorted(counts, key=lambda pair: -pair[0].compute_slices)
     found = {}
-    for yielding in counts:
+    for reduced in counts:
         kept: Counter[Shape] = Counter()
-        for shape, count in sorted(largest_first, key=lambda pair: pair == yielding):
+        for shape, count in sorted(largest_first, key=lambda pair: pair == reduced):
             while kept[shape] < count:
                 more = kept + Counter([shape])
                 if not geometry.arrangements(profiles, tuple(sorted(more.items()))):
                     break
                 kept = more
-        found[_written(kept.items())] = kept.total()
+        found[_format_counts(kept.items())] = kept.total()
     return sorted(found, key=lambda text: -found[text])[:3]

@@ -1,4 +1,4 @@
-"""The GPUs and slices that a policy offers, each with its resource name and its sharing."""
+"""The GPUs and MIG devices that a node advertises, before time-slicing replicates them."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,13 +13,13 @@ from gpuyard.model.hardware import Card, Gpu, Hardware
 
 
 class PhysicalDevice(Struct, frozen=True):
-    """A whole GPU, or one slice of it with the profile of its instance."""
+    """A whole GPU or one MIG device, with its resource name and time-slicing rule."""
 
     card: Card
     gpu: Gpu
     slice: Slice | None = None
     profile: Profile | None = None
-    # The name before any renaming, which is the one that sharing rules and labels use.
+    # The resource name before a sharing rule's `rename`. Sharing rules and labels use this name.
     resource: str = GPU_RESOURCE
     sharing: Sharing | None = None
 
@@ -29,7 +29,7 @@ class PhysicalDevice(Struct, frozen=True):
 
     @property
     def shape(self) -> str:
-        """Empty for a whole GPU."""
+        """The MIG device's name, such as `1g.10gb`, or "" for a whole GPU."""
         return self.slice.name if self.slice else ""
 
     @property
@@ -38,37 +38,39 @@ class PhysicalDevice(Struct, frozen=True):
 
 
 def resource_of(slice_name: str, strategy: Strategy = "mixed") -> str:
+    """Returns the resource name under which a MIG device such as `1g.10gb` is advertised."""
     if strategy != "mixed":
         return GPU_RESOURCE
     return f"nvidia.com/mig-{slice_name.replace('+', '.').replace(',', '.')}"
 
 
 def is_named(gpu: Gpu, references: Sequence[GpuReference]) -> bool:
+    """Whether a policy's list of GPU indices and UUIDs includes this GPU."""
     return gpu.index in references or gpu.uuid in references
 
 
 def physical_units(hardware: Hardware) -> list[PhysicalDevice]:
-    """Everything that CUDA can run on: each slice of a MIG card, and each other card."""
-    return [unit for card in hardware.cards if card.gpu for unit in _of_card(card, card.gpu)]
+    """Returns all that CUDA can run on: each MIG device, and each GPU that is not in MIG mode."""
+    return [device for card in hardware.cards if card.gpu for device in _of_card(card, card.gpu)]
 
 
 def units(
     hardware: Hardware, spec: PolicySpec, leaving: frozenset[str] = frozenset()
 ) -> list[PhysicalDevice]:
-    """What `spec` offers, less the UUIDs in `leaving`."""
+    """Returns the physical devices that the policy advertises, except the UUIDs in `leaving`."""
     strategy = spec.mig.strategy
     if strategy == "none":
         found = [PhysicalDevice(card, card.gpu) for card in hardware.cards if card.gpu]
     else:
         found = physical_units(hardware)
-    found = [u for u in found if u.uuid not in leaving and not is_named(u.gpu, spec.exclude)]
+    found = [d for d in found if d.uuid not in leaving and not is_named(d.gpu, spec.exclude)]
     if strategy == "single" and found:
-        found = list(_single(found))
-    return [replace(unit, sharing=_rule(unit, spec.sharing)) for unit in found]
+        found = list(_apply_single_strategy(found))
+    return [replace(device, sharing=_sharing_rule(device, spec.sharing)) for device in found]
 
 
 def limited_to_one(hardware: Hardware, spec: PolicySpec) -> frozenset[str]:
-    """The resources of which the node's agent refuses a container more than one."""
+    """Returns the resources of which a container may request only one (`limitOne`) on this node."""
     return frozenset(
         rule.rename or rule.resource
         for rule in spec.sharing
@@ -90,19 +92,23 @@ def _of_card(card: Card, gpu: Gpu) -> Iterator[PhysicalDevice]:
             )
 
 
-def _single(found: list[PhysicalDevice]) -> Iterator[PhysicalDevice]:
-    """`nvidia.com/gpu` means one shape. If a card was cut otherwise by hand, the usual one wins."""
-    counts = Counter(unit.shape for unit in found)
-    usual = max(sorted(counts), key=counts.__getitem__)
-    for unit in found:
-        if unit.shape == usual:
-            yield replace(unit, resource=GPU_RESOURCE)
-        elif unit.slice:
-            yield unit
+def _apply_single_strategy(found: list[PhysicalDevice]) -> Iterator[PhysicalDevice]:
+    """Advertises the most common shape as `nvidia.com/gpu`, which must mean a single shape.
+
+    Shapes differ only if a GPU was partitioned by hand. Other MIG devices keep their own resource
+    names, and other whole GPUs are left out.
+    """
+    counts = Counter(device.shape for device in found)
+    most_common = max(sorted(counts), key=counts.__getitem__)
+    for device in found:
+        if device.shape == most_common:
+            yield replace(device, resource=GPU_RESOURCE)
+        elif device.slice:
+            yield device
 
 
-def _rule(unit: PhysicalDevice, rules: Sequence[Sharing]) -> Sharing | None:
+def _sharing_rule(device: PhysicalDevice, rules: Sequence[Sharing]) -> Sharing | None:
     for rule in rules:
-        if rule.resource == unit.resource and (not rule.gpus or is_named(unit.gpu, rule.gpus)):
+        if rule.resource == device.resource and (not rule.gpus or is_named(device.gpu, rule.gpus)):
             return rule
     return None

@@ -1,4 +1,4 @@
-"""Which policy a node gets, and what can be wrong with one on any node."""
+"""Selects the GpuPolicy that applies to a node, and validates a policy's spec."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ _PRODUCT = "nvidia.com/gpu.product"
 
 
 class FieldError(msgspec.Struct, frozen=True):
-    """`path` is the keys and list positions that lead to it from `spec`."""
+    """An invalid field of a spec. `path` has the keys and list indices from `spec` to the field."""
 
     path: tuple[str | int, ...]
     message: str
@@ -33,7 +33,11 @@ class FieldError(msgspec.Struct, frozen=True):
 
 
 class Policy(msgspec.Struct, frozen=True):
-    """One with a `mistake` can still win nodes, which then stay on their last good policy."""
+    """A decoded GpuPolicy.
+
+    `mistake` says why the spec is invalid. An invalid policy still selects its nodes, so that they
+    do not fall to a policy of lower priority. Those nodes keep running their last valid policy.
+    """
 
     name: str = ""
     generation: int = 0
@@ -42,26 +46,30 @@ class Policy(msgspec.Struct, frozen=True):
 
 
 class PolicyMatch(msgspec.Struct, frozen=True):
-    """`tied` names the others of the same priority. With no match, `policy` has no name."""
+    """The policy that applies to a node. If no policy selects the node, `policy` has no name.
+
+    `tied` names the other policies that select the node with the same priority.
+    """
 
     policy: Policy = Policy()
     tied: tuple[str, ...] = ()
 
 
 def read_policy(name: str, generation: int, spec: Mapping[str, Any]) -> Policy:
+    """Decodes and validates a GpuPolicy's raw spec. An invalid spec does not raise."""
     try:
         typed = msgspec.convert(spec, PolicySpec)
     except msgspec.ValidationError as error:
-        # The API server has checked these two.
-        aim = PolicySpec(
+        # The API server has validated these two fields, so the policy can still select nodes.
+        selection = PolicySpec(
             node_selector=spec.get("nodeSelector", {}), priority=spec.get("priority", 0)
         )
-        return Policy(name, generation, aim, f"{str(error).replace('`$', '`spec')}.")
+        return Policy(name, generation, selection, f"{str(error).replace('`$', '`spec')}.")
     return Policy(name, generation, typed, " ".join(map(str, mistakes(typed))))
 
 
 def choose(policies: Iterable[Policy], labels: Mapping[str, str]) -> PolicyMatch:
-    """The matching policy of the highest priority, and of those the first by name."""
+    """Returns the policy for a node's labels: the highest priority, then the first by name."""
     if product := labels.get(_PRODUCT):
         labels = {**labels, _PRODUCT: _plain_product(product)}
     matching = sorted(
@@ -75,25 +83,25 @@ def choose(policies: Iterable[Policy], labels: Mapping[str, str]) -> PolicyMatch
 
 
 def layout_name(spec: PolicySpec, labels: Mapping[str, str]) -> str:
-    """Empty if the cards are to be left as they are."""
+    """Returns the MIG layout that a node should have, or "" to leave its GPUs as they are."""
     return labels.get(names.LAYOUT_LABEL) or spec.mig.layout
 
 
 def mistakes(spec: PolicySpec) -> Iterator[FieldError]:
-    """What the types let through, and no node could apply."""
+    """Yields the errors in a spec that decoding does not catch, and that hold for any node."""
     for key, value in spec.node_selector.items():
         # A policy that selected on what it changes could switch itself off and on for ever.
         if re.fullmatch(OUTPUT_LABEL, key) or (key == _PRODUCT and value != _plain_product(value)):
             yield FieldError(
                 ("nodeSelector", key),
-                "policies themselves change this label. Select on another, such as the "
+                "a GpuPolicy can change this label. Select on a different label, such as the "
                 f"model's plain name in {_PRODUCT}.",
             )
     for position, rule in enumerate(spec.sharing):
-        for key, message in _sharing_mistakes(rule, spec.sharing[:position]):
+        for key, message in _sharing_errors(rule, spec.sharing[:position]):
             yield FieldError(("sharing", position, key), message)
     for position, gpu in enumerate(spec.exclude):
-        if message := _reference_mistake(gpu):
+        if message := _reference_error(gpu):
             yield FieldError(("exclude", position), message)
     if spec.driver.version and not re.fullmatch(DRIVER_VERSION, spec.driver.version):
         yield FieldError(
@@ -108,20 +116,23 @@ def _plain_product(product: str) -> str:
     return product.partition("-MIG-")[0].removesuffix("-SHARED")
 
 
-def _sharing_mistakes(rule: Sharing, earlier: Iterable[Sharing]) -> Iterator[tuple[str, str]]:
+def _sharing_errors(rule: Sharing, earlier: Iterable[Sharing]) -> Iterator[tuple[str, str]]:
     if not re.fullmatch(RESOURCE, rule.resource):
         yield "resource", f"name {names.GPU_RESOURCE} or a slice, such as nvidia.com/mig-1g.10gb."
     if rule.rename and not re.fullmatch(NEW_NAME, rule.rename):
         yield "rename", "give a name of up to 40 characters under nvidia.com/, such as gpu.shared."
-    for message in filter(None, map(_reference_mistake, rule.gpus)):
+    for message in filter(None, map(_reference_error, rule.gpus)):
         yield "gpus", message
     for other in earlier:
-        apart = rule.gpus and other.gpus and not set(rule.gpus) & set(other.gpus)
-        if other.resource == rule.resource and not apart:
-            yield "resource", "an earlier rule shares the same devices. Give each its own gpus."
+        disjoint = rule.gpus and other.gpus and not set(rule.gpus) & set(other.gpus)
+        if other.resource == rule.resource and not disjoint:
+            yield (
+                "resource",
+                "an earlier rule covers the same devices. List different gpus in each.",
+            )
 
 
-def _reference_mistake(gpu: int | str) -> str:
+def _reference_error(gpu: int | str) -> str:
     if isinstance(gpu, int) or re.fullmatch(GPU_UUID, gpu):
         return ""
     return f"{gpu!r} names no GPU. Give an index with no quotes, or a UUID that starts with GPU-."

@@ -1,4 +1,7 @@
-"""The ways in which a driver or a card can be unusable, each with its cause and next step."""
+"""The problems that make a driver or a GPU unusable, each with its cause and next step.
+
+These problems are found by discovery. Faults of a GPU that still answers are in `model/health.py`.
+"""
 
 from collections.abc import Sequence
 
@@ -12,13 +15,15 @@ NOT_IN_DRIVER = "GpuNotInDriver"
 LOST = "GpuLost"
 HUNG = "GpuNotResponding"
 
-VALIDATING = Problem("Validating", "A device is being checked.", transient=True)
+VALIDATING = Problem("Validating", "The CUDA check is running on a device.", transient=True)
 RELEASED = Problem(
     "DriverReleased",
-    "The agent has let go of the driver, as the GpuNode's spec asks.",
+    "The agent has stopped using the driver, as spec.releaseDriver or spec.maintenance asks.",
     transient=True,
 )
-RELEASING = Problem("DriverReleasing", "The agent is letting go of the driver.", transient=True)
+RELEASING = Problem(
+    "DriverReleasing", "The agent is closing its use of the driver.", transient=True
+)
 _SIGNING = (
     " Secure Boot is on, so only signed modules load: use the distribution's signed driver or a"
     " precompiled image."
@@ -44,10 +49,15 @@ def driver_problem(
     *,
     secure_boot: bool = False,
 ) -> Problem | None:
-    """What can be told to be wrong before NVML is loaded."""
+    """Returns the driver's problem, as far as that is known without loading NVML.
+
+    `searched` lists the directories in which the driver's libraries were looked for.
+    """
     if cards and all(card.passed_through for card in cards):
         return Problem(
-            "GpuPassedThrough", "Every card is kept for a virtual machine.", transient=True
+            "GpuPassedThrough",
+            "Every GPU is bound to vfio-pci, for a virtual machine.",
+            transient=True,
         )
     if module is None:
         problem = _no_module(cards, library_version, searched)
@@ -71,22 +81,22 @@ def driver_problem(
 def _no_module(
     cards: Sequence[PciDevice], library_version: str | None, searched: Sequence[str]
 ) -> Problem:
-    held = ", ".join(card.address for card in cards if card.driver == "nouveau")
+    bound = ", ".join(card.address for card in cards if card.driver == "nouveau")
     if library_version is None:
         nouveau = (
-            f" nouveau holds {held}. A driver pod unloads it; before you install a driver on the "
+            f" nouveau holds {bound}. A driver pod unloads it; before you install a driver on the "
             "host, run `gpuyard host prepare` there and reboot."
         )
         return Problem(
             "DriverMissing",
             "No NVIDIA driver: its kernel module is not loaded, and libnvidia-ml.so.1 is not "
             f"under {', '.join(searched)}. Install it, or name its directory with --driver-root."
-            + (nouveau if held else ""),
+            + (nouveau if bound else ""),
         )
-    if held:
+    if bound:
         return Problem(
             "NouveauLoaded",
-            f"The nouveau driver holds {held}, so NVIDIA's cannot load. "
+            f"The nouveau driver holds {bound}, so NVIDIA's cannot load. "
             "Run `gpuyard host prepare` on the node, which blacklists it, and reboot.",
         )
     needs = {needed_flavour(card) for card in cards} - {None}
@@ -99,39 +109,46 @@ def _no_module(
 
 
 def needed_flavour(card: PciDevice) -> str | None:
-    """The only flavour of kernel module that can drive this card, or None if both can."""
+    """Returns the kernel module that a card needs: "open", "proprietary", or None for any."""
     if card.device < _FIRST_TURING:
         return "proprietary"
     return "open" if card.device >= _FIRST_BLACKWELL else None
 
 
 def not_in_driver(card: PciDevice, module: KernelModule) -> Problem:
-    """Explain a card that PCI shows and the driver does not."""
+    """Returns the problem of a card that is on the PCI bus but that the driver does not list."""
     name = f"{card.address} ({card.vendor:04x}:{card.device:04x})"
     if card.passed_through:
-        return Problem("GpuPassedThrough", f"{name} is kept for a virtual machine.", transient=True)
+        return Problem(
+            "GpuPassedThrough",
+            f"{name} is bound to vfio-pci, for a virtual machine.",
+            transient=True,
+        )
     loaded = "open" if module.open_source else "proprietary"
     needed = needed_flavour(card)
     if card.driver not in ("", "nvidia"):
         why = f"it is bound to {card.driver}. Unbind it, or blacklist that driver and reboot"
     elif needed not in (None, loaded):
-        why = f"it needs the {needed} kernel module, and the {loaded} one is loaded. Install that"
+        why = f"it needs the {needed} kernel module, and the {loaded} one is loaded. Switch modules"
     else:
-        why = "the driver did not take it up. Look for NVRM lines about it in `dmesg`"
+        why = "the driver failed to initialize it. Look for NVRM lines about it in `dmesg`"
     return Problem(
         NOT_IN_DRIVER, f"PCI has {name}, which driver {module.version} cannot use: {why}."
     )
 
 
 def lost(address: str) -> Problem:
+    """Returns the problem of a card that has fallen off the PCI bus."""
     return Problem(
         LOST,
         f"{address} has fallen off the PCI bus. Reboot the node, and have the card serviced if "
-        "it happens again. If it was taken out, `gpuyard gpu release` forgets it.",
+        "it happens again. If the card was removed on purpose, `gpuyard gpu release` stops this "
+        "report.",
     )
 
 
 def hung(address: str, seconds: float) -> Problem:
+    """Returns the problem of a card for which an NVML call missed its deadline."""
     return Problem(
         HUNG,
         f"{address} did not answer NVML within {seconds:g} s. Look for Xid lines in `dmesg`, and "
@@ -140,17 +157,21 @@ def hung(address: str, seconds: float) -> Problem:
 
 
 def unreadable(address: str, error: str) -> Problem:
+    """Returns the problem of a card for which NVML fails in any other way."""
     return Problem(
         "GpuUnreadable", f"NVML cannot read {address}: {error}. Look for Xid lines in `dmesg`."
     )
 
 
 def nvml_failed(error: str) -> Problem:
-    return Problem("NvmlFailed", f"NVML did not start: {error}. See what `nvidia-smi` says there.")
+    """Returns the problem of a driver whose NVML library does not initialize."""
+    return Problem(
+        "NvmlFailed", f"NVML did not start: {error}. Run `nvidia-smi` on the node for details."
+    )
 
 
 def not_prepared(error: OSError | GpuyardError) -> Problem:
-    """Device nodes or the CDI spec could not be made."""
+    """Returns the problem of a node on which device nodes or the CDI spec cannot be written."""
     if isinstance(error, GpuyardError):
         return Problem("NodeNotPrepared", str(error))
     return Problem(

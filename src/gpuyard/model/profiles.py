@@ -1,4 +1,4 @@
-"""The names of MIG profiles and slices. Layouts, resources, labels and metrics all use these."""
+"""Parses and builds the names of MIG profiles and MIG devices, such as `1g.10gb`."""
 
 import math
 import re
@@ -7,30 +7,32 @@ from typing import NamedTuple
 
 from gpuyard.model.hardware import Gpu
 
-# An instance's start when NVML will not tell it, as to a user other than root.
+# The `start` of a GPU instance whose placement is unknown. NVML reports placements only to root.
 UNPLACED = -1
 
 _NAME = re.compile(
     r"(?:(?P<c>[1-9][0-9]?)c\.)?(?P<profile>(?P<g>[1-9][0-9]?)g\.[0-9]{1,5}gb([+-][a-z0-9.,]{1,30})?)"
 )
-# By NVML_GPU_INSTANCE_PROFILE_*. Every driver that knows a later one also tells its name.
+# Name suffixes, by NVML_GPU_INSTANCE_PROFILE_* index. Drivers that have later profiles report the
+# names themselves.
 _SUFFIXES = {7: "+me", 8: "+me"}
 
 
 class Shape(NamedTuple):
-    """What a slice's name says: its instance's profile, and how much of that it takes."""
+    """A MIG device's size: its GPU instance's profile, and how many compute slices it takes."""
 
     profile: str
     compute_slices: int
 
 
 def parse(name: str) -> Shape | None:
-    """None unless `name` is written like `3g.40gb`, `1g.10gb+me` or `1c.3g.40gb`."""
+    """Parses a name such as `3g.40gb`, `1g.10gb+me` or `1c.3g.40gb`. Returns None for others."""
     match = _NAME.fullmatch(name)
     return Shape(match["profile"], int(match["c"] or match["g"])) if match else None
 
 
 def slice_name(profile: str, compute_slices: int) -> str:
+    """Returns the name of a MIG device that takes `compute_slices` of an instance of `profile`."""
     whole = profile.startswith(f"{compute_slices}g.")
     return profile if whole else f"{compute_slices}c.{profile}"
 
@@ -38,9 +40,9 @@ def slice_name(profile: str, compute_slices: int) -> str:
 def derived_name(
     compute_slices: int, memory_mib: int, card_bytes: int, index: int | None = None
 ) -> str:
-    """The name that NVIDIA's tools work out for a profile, for drivers that do not tell it."""
+    """Computes a profile's name as NVIDIA's tools do, for drivers that do not report names."""
     gigabytes = math.ceil(memory_mib / 1024)
-    # Under MIG, the card's own memory may be told to root alone.
+    # In MIG mode, NVML may report the whole card's memory only to root.
     if card_bytes:
         eighths = math.ceil(8 * memory_mib * 2**20 / card_bytes)
         # Halves round up, which `round` would not do: half an H200 is 71gb.
@@ -49,5 +51,5 @@ def derived_name(
 
 
 def slice_counts(gpu: Gpu) -> dict[str, int]:
-    """The slices that a card has now, as a layout would ask for them."""
+    """Returns how many MIG devices of each name a GPU has now."""
     return dict(Counter(each.name for instance in gpu.instances for each in instance.slices))

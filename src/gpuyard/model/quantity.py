@@ -27,10 +27,13 @@ _LARGEST_EXPONENT = 100
 
 @lru_cache(maxsize=4096)
 def amount(resource: str, quantity: str) -> int:
-    """In the scheduler's units, rounded up: millicores for CPU, and ones for all else."""
+    """Parses a quantity into the scheduler's integer unit, rounding up.
+
+    The unit is millicores for CPU, and 1 (such as one byte) for every other resource.
+    """
     if not (match := _QUANTITY.fullmatch(quantity)):
         raise GpuyardError(
-            f"{quantity[:40]!r} is no quantity of {resource}.", "Write it like 250m."
+            f"{quantity[:40]!r} is not a valid quantity of {resource}.", "Write it like 250m."
         )
     number, exponent, suffix = match.groups()
     # By way of float and Decimal, since int refuses thousands of digits.
@@ -40,4 +43,5 @@ def amount(resource: str, quantity: str) -> int:
 
 
 def amounts(quantities: Mapping[str, str]) -> dict[str, int]:
+    """Applies `amount` to each quantity of a resource list."""
     return {resource: amount(resource, quantity) for resource, quantity in quantities.items()}

@@ -1,21 +1,26 @@
-"""What a card was doing at one moment."""
+"""The measurements of a GPU that the agent's metrics are made from."""
 
 from msgspec import Struct
 
-# By dcgm-exporter's name less its `DCGM_FI_`, in its unit. What a card cannot give is absent.
+# Measurements by dcgm-exporter's metric name without `DCGM_FI_`, in dcgm-exporter's units.
+# Measurements that a GPU does not support are absent.
 Values = dict[str, float]
 
 
 class Process(Struct, frozen=True):
+    """A process that runs on a GPU. `memory_bytes` is None if the driver does not report it."""
+
     pid: int
     memory_bytes: int | None
-    # The GPU instance that it runs in, on a MIG card.
+    # The ID of the GPU instance that the process runs in, if the GPU is in MIG mode.
     instance: int | None
 
 
 class Reading(Struct, frozen=True):
+    """The measurements of one GPU, and of its GPU instances, at one moment."""
+
     card: Values
     # By GPU instance ID.
     instances: dict[int, Values]
-    # None if the card does not list them.
+    # None if the GPU cannot list its processes.
     processes: list[Process] | None

@@ -1,4 +1,8 @@
-"""Hardware as a GpuNode reports it, and back, so that others can ask the model about a node."""
+"""Converts between `Hardware` and a GpuNode's status.
+
+The agent reports its hardware in the status. The controller and the commands convert the status
+back, so that they can apply the same model functions to a node.
+"""
 
 from msgspec.structs import replace
 
@@ -26,6 +30,7 @@ def _mig_mode(gpu: Gpu) -> MigMode:
 
 
 def gpu_status(card: Card, state: GpuState, reason: str, message: str) -> GpuStatus:
+    """Returns a card's entry in `status.gpus`."""
     pci, gpu = card.pci, card.gpu
     status = GpuStatus(
         address=pci.address,
@@ -52,49 +57,54 @@ def gpu_status(card: Card, state: GpuState, reason: str, message: str) -> GpuSta
 
 
 def driver_status(driver: Driver) -> DriverStatus:
+    """Returns a GpuNode's `status.driver`."""
     cuda_version = ".".join(map(str, driver.cuda_version))
     return DriverStatus(version=driver.version, cuda_version=cuda_version, root=driver.root)
 
 
 def hardware_of(status: GpuNodeStatus) -> Hardware:
-    """Enough to plan and to work out an offer. It has no minor numbers or PCI classes."""
+    """Returns the hardware that a status reports.
+
+    The result is enough for planning and for `advertised_devices`. The status has no device minor
+    numbers or PCI classes, so those are filler values.
+    """
     driver = status.driver
     return Hardware(
-        cards=tuple(_card(each, status) for each in vetted(status).gpus),
+        cards=tuple(_card(reported, status) for reported in vetted(status).gpus),
         driver=Driver(driver.version, _pair(driver.cuda_version), driver.root) if driver else None,
     )
 
 
-def _card(each: GpuStatus, status: GpuNodeStatus) -> Card:
-    vendor, device = _pair(each.pci_id, ":", 16)
-    subsystem_vendor, subsystem_device = _pair(each.pci_subsystem_id, ":", 16)
+def _card(reported: GpuStatus, status: GpuNodeStatus) -> Card:
+    vendor, device = _pair(reported.pci_id, ":", 16)
+    subsystem_vendor, subsystem_device = _pair(reported.pci_subsystem_id, ":", 16)
     pci = PciDevice(
-        address=each.address,
+        address=reported.address,
         vendor=vendor,
         device=device,
         device_class=THREE_D_CONTROLLER,
         subsystem_vendor=subsystem_vendor,
         subsystem_device=subsystem_device,
-        numa_node=each.numa_node,
+        numa_node=reported.numa_node,
     )
     gpu = Gpu(
-        uuid=each.uuid,
-        index=each.index or 0,
+        uuid=reported.uuid,
+        index=reported.index or 0,
         minor=0,
-        name=each.product,
-        memory_bytes=each.memory_mib * 2**20,
-        compute_capability=_pair(each.compute_capability),
-        mig_capable=each.mig != "unsupported",
-        mig_enabled=each.mig in ("on", "pending-off"),
-        mig_pending=each.mig in _PENDING.values(),
-        profiles=status.profiles.get(each.product, ()),
-        instances=each.instances,
+        name=reported.product,
+        memory_bytes=reported.memory_mib * 2**20,
+        compute_capability=_pair(reported.compute_capability),
+        mig_capable=reported.mig != "unsupported",
+        mig_enabled=reported.mig in ("on", "pending-off"),
+        mig_pending=reported.mig in _PENDING.values(),
+        profiles=status.profiles.get(reported.product, ()),
+        instances=reported.instances,
     )
-    problem = Problem(each.reason, each.message, transient=each.state == "Waiting")
-    withheld = {uuid: Problem(reason, "") for uuid, reason in each.withheld.items()}
-    described = each.uuid and each.reason != INVALID_REPORT
+    problem = Problem(reported.reason, reported.message, transient=reported.state == "Waiting")
+    withheld = {uuid: Problem(reason, "") for uuid, reason in reported.withheld.items()}
+    described = reported.uuid and reported.reason != INVALID_REPORT
     return Card(
-        pci, gpu if described else None, None if each.state == "Ready" else problem, withheld
+        pci, gpu if described else None, None if reported.state == "Ready" else problem, withheld
     )
 
 

@@ -14,11 +14,11 @@ from gpuyard.model.profiles import UNPLACED
 
 INVALID_REPORT = "InvalidReport"
 # NVML's largest profile has eight compute slices, and every instance and slice takes at least one.
-_MOST_COMPUTE_SLICES = 8
+_MAX_COMPUTE_SLICES = 8
 
 
 def vetted(status: GpuNodeStatus) -> GpuNodeStatus:
-    """`status` with each GPU whose geometry no card can have marked Unusable, and left uncut."""
+    """Returns `status` with each GPU of impossible MIG geometry marked Unusable and emptied."""
     flaws = [_flaw(gpu, status.profiles.get(gpu.product, ())) for gpu in status.gpus]
     if not any(flaws):
         return status
@@ -35,7 +35,7 @@ def _invalid(gpu: GpuStatus, flaw: str) -> GpuStatus:
 
 
 def _flaw(gpu: GpuStatus, profiles: tuple[Profile, ...]) -> str:
-    if len(gpu.instances) > _MOST_COMPUTE_SLICES:
+    if len(gpu.instances) > _MAX_COMPUTE_SLICES:
         return f"{len(gpu.instances)} MIG instances on one card"
     if not all(map(_is_possible_instance, gpu.instances)):
         return "a MIG instance with an impossible place or size"
@@ -50,15 +50,15 @@ def _profiles_flaw(profiles: tuple[Profile, ...]) -> str:
         return "two MIG profiles of one name"
     if not all(map(_is_possible_profile, profiles)):
         return "a MIG profile with an impossible place or size"
-    if len({start for each in profiles for start in each.starts}) > _MOST_COMPUTE_SLICES:
+    if len({start for each in profiles for start in each.starts}) > _MAX_COMPUTE_SLICES:
         return "more places for MIG instances than a card has"
     return ""
 
 
 def _is_possible_profile(profile: Profile) -> bool:
-    """NVML tells places and sizes only to root, so a profile may have none."""
+    """Whether a real GPU could have the profile. Only root is told placements and sizes."""
     return (
-        1 <= profile.compute_slices <= _MOST_COMPUTE_SLICES
+        1 <= profile.compute_slices <= _MAX_COMPUTE_SLICES
         and bool(profile.starts) <= profile.size <= MOST_MEMORY_SLICES
         and len(set(profile.starts)) == len(profile.starts)
         and all(0 <= start < MOST_MEMORY_SLICES for start in profile.starts)
@@ -69,6 +69,6 @@ def _is_possible_instance(instance: Instance) -> bool:
     return (
         UNPLACED <= instance.start < MOST_MEMORY_SLICES
         and 0 <= instance.size <= MOST_MEMORY_SLICES
-        and len(instance.slices) <= _MOST_COMPUTE_SLICES
-        and all(0 <= each.compute_slices <= _MOST_COMPUTE_SLICES for each in instance.slices)
+        and len(instance.slices) <= _MAX_COMPUTE_SLICES
+        and all(0 <= each.compute_slices <= _MAX_COMPUTE_SLICES for each in instance.slices)
     )

@@ -1,4 +1,4 @@
-"""The host's files with which a driver image installs kernel headers from a paid repository."""
+"""The RHEL and SUSE subscription files that a driver image needs to install kernel headers."""
 
 from collections.abc import Collection
 from typing import Literal, NamedTuple
@@ -30,7 +30,7 @@ FILES: dict[str, tuple[SubscriptionFile, ...]] = {
 
 
 def missing(os_id: str, present: Collection[str]) -> str:
-    """Says which required files are not among `present`, and what to do. Empty if none."""
+    """Returns a message that names the required files not in `present`, or "" if there are none."""
     required = (file.host_path for file in FILES.get(os_id, ()) if file.required)
     if not (absent := [path for path in required if path not in present]):
         return ""

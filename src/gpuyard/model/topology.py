@@ -1,10 +1,10 @@
-"""How well a machine's GPUs reach each other."""
+"""The PCIe and NVLink connections between a machine's GPUs."""
 
 from msgspec import Struct
 
 
 class Link(Struct, frozen=True):
-    """The path between the cards at two PCI addresses."""
+    """The connection between the GPUs at two PCI addresses."""
 
     ends: tuple[str, str]
     # NVML's scale: 0 on one board, 10 behind one switch, up to 50 across CPU sockets.
@@ -13,5 +13,5 @@ class Link(Struct, frozen=True):
 
     @property
     def score(self) -> int:
-        """Higher is better. One NVLink beats the best PCIe path."""
+        """How fast the connection is. Higher is better, and one NVLink beats any PCIe path."""
         return 60 - self.pcie_distance + 100 * self.nvlinks

@@ -1,12 +1,17 @@
-"""The driver's error codes, classed by the first action that NVIDIA's Xid catalogue asks for.
+"""NVIDIA's Xid error codes, grouped by the first action that NVIDIA's Xid catalogue asks for.
 
-Follows the catalogue of October 2025. Codes that it lists as unused, or gives no action for, are
-left out unless their meaning is plain.
+To add or reclassify an Xid, edit `_NAMES`, and `SETTLED_BY_A_TEST` if the CUDA check can clear it.
+Nothing else has to change: `model.health.xid_fault` turns these tables into faults.
+
+The tables follow the catalogue of October 2025. Codes that the catalogue lists as unused, or gives
+no action for, are left out unless their meaning is plain.
 """
 
 from collections.abc import Iterable
 from typing import Literal
 
+# "application" and "harmless" Xids are only counted in the metrics. The other kinds take the GPU
+# out of service until it is reset, or until someone has serviced and released it.
 Kind = Literal["application", "reset", "service", "harmless"]
 
 _NAMES: dict[Kind, dict[str, Iterable[int]]] = {
@@ -28,7 +33,7 @@ _NAMES: dict[Kind, dict[str, Iterable[int]]] = {
     "harmless": {
         "firmware notice": (37, 38),
         "fault during a context switch": (44,),
-        # The vitals tell whether it needs a reset.
+        # `HealthSample.remap_pending` shows whether the GPU needs a reset.
         "a memory row was marked for replacement": (63,),
         "illegal access by the driver": (66, 67),
         "many corrected memory errors": (92,),
@@ -70,6 +75,7 @@ _NAMES: dict[Kind, dict[str, Iterable[int]]] = {
     },
 }
 
+# The description and kind of each code.
 CATALOGUE: dict[int, tuple[str, Kind]] = {
     code: (name, kind)
     for kind, names in _NAMES.items()
@@ -77,6 +83,7 @@ CATALOGUE: dict[int, tuple[str, Kind]] = {
     for code in codes
 }
 
-# A card that still needs its reset after one of these fails CUDA work or shows it in its vitals.
-# Xids 144 to 150 are often not fatal, and NVML leaves out the detail that would tell.
+# After these "reset" Xids, passing the CUDA check is enough to return the GPU to service: a GPU
+# that still needs the reset fails the check or shows that in its `HealthSample`. Xids 144 to 150
+# are often not fatal, and NVML leaves out the detail that would tell.
 SETTLED_BY_A_TEST = frozenset({46, 62, 79, 109, 119, 120, 143, *range(144, 151), 158, 167, 169})

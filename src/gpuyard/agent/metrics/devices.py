@@ -1,4 +1,4 @@
-"""Joins cards, readings and pods. A device is a whole card, or one GPU instance of a MIG card."""
+"""Joins GPUs, their measurements and the pods that use them, for the metrics."""
 
 import re
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ from gpuyard.model.readings import Values
 # The systemd cgroup driver writes the UID with underscores.
 _IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 _IN_MOUNTS = re.compile(r"/pods/([0-9a-f-]{36})/etc-hosts /etc/hosts ")
-_LEAST_ACTIVITY = {"DEV_GPU_UTIL": 1, "PROF_GR_ENGINE_ACTIVE": 0.001}
+_ACTIVITY_THRESHOLDS = {"DEV_GPU_UTIL": 1, "PROF_GR_ENGINE_ACTIVE": 0.001}
 
 
 def pod_uid(root: Root, pid: int) -> str:
-    """Of the pod that a process runs in, or empty."""
+    """Returns the UID of the pod that a process runs in, or "" if it runs in no pod."""
     # A kubelet with cgroupsPerQOS off gives pods no cgroups of their own.
     found = _IN_CGROUP.search(root.read(f"/proc/{pid}/cgroup")) or _IN_MOUNTS.search(
         root.read(f"/proc/{pid}/mountinfo")
@@ -28,41 +28,47 @@ def pod_uid(root: Root, pid: int) -> str:
 
 
 class Device(Struct, frozen=True):
+    """A whole GPU, or one GPU instance of a MIG GPU, with its measurements and its allocations."""
+
     instance: Instance | None
     values: Values
     holders: list[DeviceAllocation]
-    # Bytes, where the card tells them, for each pod with a process here. The processes of no known
-    # pod are under "". None if the card does not list its processes.
+    # The bytes of GPU memory that each pod's processes use, or None for a pod whose use the driver
+    # does not report. Processes of no known pod are under "". The whole field is None if the GPU
+    # cannot list its processes.
     memory: dict[str, int | None] | None
 
     @property
     def owner(self) -> DeviceAllocation | None:
-        """The container whose work the device's figures show, if it can only be one."""
+        """The allocation that the measurements belong to, if one container has the device alone."""
         split = self.instance is not None and len(self.instance.slices) > 1
         alone = len(self.holders) == 1 and not self.holders[0].shares and not split
         return self.holders[0] if alone else None
 
     @property
     def absent_pods(self) -> set[str]:
-        """Those that hold the device and certainly have no process on it."""
+        """The pods that are allocated the device and certainly have no process on it."""
         if self.memory is None or "" in self.memory:
             return set()
         return {holder.pod for holder in self.holders} - self.memory.keys()
 
     @property
     def idle_pods(self) -> set[str]:
+        """The pods that are allocated the device and are not using it."""
         active = [
-            self.values[name] >= least
-            for name, least in _LEAST_ACTIVITY.items()
+            self.values[name] >= threshold
+            for name, threshold in _ACTIVITY_THRESHOLDS.items()
             if name in self.values
         ]
         if active and not any(active):
             return {holder.pod for holder in self.holders}
-        # Work with no process in sight was done by one that has come and gone.
+        # If the device was active but lists no process, a process has started and ended since the
+        # last reading, and it could have been any pod's.
         return set() if active and not self.memory else self.absent_pods
 
 
 def devices(gpu: Gpu, sample: Sample | None, view: View) -> Iterator[Device]:
+    """Yields the GPU as one device or, if it has MIG instances, a device for each instance."""
     for instance in gpu.instances or (None,):
         # Under the MIG strategy `none`, a pod holds a MIG card by the card's own UUID.
         uuids = {gpu.uuid, *(each.uuid for each in instance.slices)} if instance else {gpu.uuid}

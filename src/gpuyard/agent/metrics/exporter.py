@@ -1,4 +1,4 @@
-"""Reads the cards in the background, so that a scrape only writes out what is already known."""
+"""Reads the GPUs in the background, so that a scrape only renders what is already known."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from gpuyard.agent.metrics.devices import devices, pod_uid
-from gpuyard.agent.metrics.series import Holding, Series, holding
+from gpuyard.agent.metrics.series import PodDeviceKey, Series, pod_device_key
 from gpuyard.agent.metrics.view import Sample, View
 from gpuyard.host.nvml.client import Nvml, NvmlClosed, NvmlError
 from gpuyard.host.root import Root
@@ -18,17 +18,21 @@ from gpuyard.model.readings import Reading
 
 log = logging.getLogger(__name__)
 
-# Seconds between readings: for someone who is watching, for a Prometheus, and for nobody.
-_WATCHED, _SCRAPED, _UNREAD = 2, 10, 60
-_WATCHERS_GAP_SECONDS = 8
-_SCRAPERS_GAP_SECONDS = 300
-# A card that hangs holds up every other call, so leave the agent time to find it.
+# Seconds between readings: while `gpuyard top` scrapes, while Prometheus does, and otherwise.
+_INTERACTIVE_PERIOD, _SCRAPED_PERIOD, _UNSCRAPED_PERIOD = 2, 10, 60
+# The longest gaps between scrapes at which the first two periods apply.
+_INTERACTIVE_GAP_SECONDS = 8
+_SCRAPED_GAP_SECONDS = 300
+# The pause after a failed reading. A GPU that hangs blocks every other NVML call, so the agent
+# needs time to find that GPU.
 _RETRY_SECONDS = 15
 _STALE_SECONDS = 90
 _FRESH_XID_SECONDS = 300
 
 
 class Metrics:
+    """The agent's metrics exporter: samples the GPUs through NVML, and renders the metrics page."""
+
     def __init__(
         self,
         nvml: Nvml,
@@ -44,15 +48,16 @@ class Metrics:
         self._samples: dict[str, Sample] = {}
         self._failed_at: dict[str, float] = {}
         self._xids: dict[str, tuple[int, float]] = {}
-        self._idle_since: dict[Holding, float] = {}
+        self._idle_since: dict[PodDeviceKey, float] = {}
 
     async def run(self) -> None:
+        """Keeps the samples current until cancelled."""
         while True:
             await self.refresh()
-            await asyncio.sleep(_WATCHED)
+            await asyncio.sleep(_INTERACTIVE_PERIOD)
 
     async def refresh(self) -> None:
-        """Read the cards that are due."""
+        """Reads each GPU whose sample is due."""
         view = self._view()
         self._note_xids(view)
         self._samples = self._current(view)
@@ -65,7 +70,7 @@ class Metrics:
             self._note_idle(self._view())
 
     def render(self, authorized: bool) -> bytes:
-        """The page for a scrape, in Prometheus' text format. It names pods only if `authorized`."""
+        """Returns the page in Prometheus' text format. Pods are named only if `authorized`."""
         view, now = self._view(), self._clock()
         self._scrapes = self._scrapes[1], now
         self._note_xids(view)
@@ -82,14 +87,14 @@ class Metrics:
         if sample is None or sample.first:
             return True
         earlier, last = self._scrapes
-        period = _SCRAPED if now - last < _SCRAPERS_GAP_SECONDS else _UNREAD
-        if max(now - last, last - earlier) < _WATCHERS_GAP_SECONDS:
-            period = _WATCHED
+        period = _SCRAPED_PERIOD if now - last < _SCRAPED_GAP_SECONDS else _UNSCRAPED_PERIOD
+        if max(now - last, last - earlier) < _INTERACTIVE_GAP_SECONDS:
+            period = _INTERACTIVE_PERIOD
         return now - sample.monotonic_time >= period
 
     async def _read(self, address: str, gpu: Gpu) -> None:
         try:
-            # Only the agent starts a child: it may have ended one in order to let go of the driver.
+            # Never start an NVML child here: the agent may have closed NVML to release the driver.
             reading = await self._nvml.call(Reading, "samples.read", address, start=False)
         except NvmlClosed:
             return
@@ -103,7 +108,7 @@ class Metrics:
         self._samples[gpu.uuid] = Sample(gpu, reading, owners, time.time(), self._clock(), first)
 
     def _current(self, view: View) -> dict[str, Sample]:
-        """The samples that still describe their cards."""
+        """Returns the samples that are recent, and whose GPU has not been repartitioned since."""
         oldest = self._clock() - _STALE_SECONDS
         return {
             gpu.uuid: sample
@@ -117,7 +122,9 @@ class Metrics:
         if view.holders is None:
             return
         self._idle_since = {
-            (key := holding(sample.gpu, device, pod)): self._idle_since.get(key, sample.unix_time)
+            (key := pod_device_key(sample.gpu, device, pod)): self._idle_since.get(
+                key, sample.unix_time
+            )
             for sample in self._samples.values()
             for device in devices(sample.gpu, sample, view)
             for pod in device.idle_pods
@@ -133,7 +140,7 @@ class Metrics:
 
 
 def _readable(view: View) -> dict[str, Gpu]:
-    """By address."""
+    """Returns the GPUs that can be read now, by PCI address."""
     if not (view.hardware and view.hardware.driver):
         return {}
     return {

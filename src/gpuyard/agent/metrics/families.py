@@ -1,6 +1,7 @@
-"""Every metric's name, type and help, and Prometheus' text format.
+"""Defines every metric's name, type and help, and writes Prometheus' text format.
 
-prometheus_client would add `_total` to the names of dcgm-exporter's counters.
+prometheus_client is not used, because it would add `_total` to the names of dcgm-exporter's
+counters.
 """
 
 from collections import defaultdict
@@ -19,7 +20,7 @@ _DCGM = {
     "DEV_MEM_COPY_UTIL": ("gauge", "Percent of the time in which memory was read or written."),
     "DEV_ENC_UTIL": ("gauge", "Use of the video encoder, in percent."),
     "DEV_DEC_UTIL": ("gauge", "Use of the video decoder, in percent."),
-    "DEV_XID_ERRORS": ("gauge", "The last Xid, or 0 once the GPU is healthy and it is old."),
+    "DEV_XID_ERRORS": ("gauge", "The last Xid. 0 if the GPU is healthy with no recent Xid."),
     "DEV_FB_FREE": ("gauge", "Free memory, in MiB."),
     "DEV_FB_USED": ("gauge", "Memory in use, in MiB."),
     "DEV_FB_RESERVED": ("gauge", "Memory that the driver keeps, in MiB."),
@@ -40,12 +41,12 @@ FAMILIES = {DCGM + name: family for name, family in _DCGM.items()} | {
     "gpuyard_layout_info": ("gauge", "The node's MIG layout and its state, as labels."),
     "gpuyard_mig_slices": ("gauge", "How many slices a GPU with MIG on has."),
     "gpuyard_xid_errors_total": ("counter", "Xids since the agent started, by code."),
-    "gpuyard_sample_timestamp_seconds": ("gauge", "When the GPU's figures were read."),
-    "gpuyard_pod_names_known": ("gauge", "0 if kubelet does not say which pods hold devices."),
-    "gpuyard_scrape_authorized": ("gauge", "0 if the scrape lacks the token that opens pod names."),
-    "gpuyard_pod_devices": ("gauge", "Units of the device that the container holds."),
+    "gpuyard_sample_timestamp_seconds": ("gauge", "When the GPU's measurements were read."),
+    "gpuyard_pod_names_known": ("gauge", "0 if kubelet does not report the pods' devices."),
+    "gpuyard_scrape_authorized": ("gauge", "0 if pod names are hidden for lack of the token."),
+    "gpuyard_pod_devices": ("gauge", "Units of the device allocated to the container."),
     "gpuyard_pod_memory_bytes": ("gauge", "Memory of the device that the pod's processes use."),
-    "gpuyard_pod_idle_since_timestamp_seconds": ("gauge", "Since when the held device is unused."),
+    "gpuyard_pod_idle_since_timestamp_seconds": ("gauge", "When the pod last used its device."),
     "gpuyard_agent_step_seconds": ("summary", "Time that the agent spent on each of its steps."),
 }
 
@@ -53,15 +54,21 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def labels(**pairs: object) -> str:
-    """Each ends in a comma, so that sets of labels can be joined with `+`."""
+    """Formats labels, each followed by a comma, so that sets of labels can be joined with `+`."""
     return "".join(f'{name}="{str(value).translate(_ESCAPES)}",' for name, value in pairs.items())
 
 
 class Page:
+    """A metrics page under construction. `bytes(page)` renders the series, grouped by family."""
+
     def __init__(self) -> None:
         self._lines: defaultdict[str, list[str]] = defaultdict(list)
 
     def add(self, family: str, labels: str, value: float, suffix: str = "") -> None:
+        """Adds a series.
+
+        `labels` comes from the function `labels`, and `suffix` is such as `_sum`.
+        """
         self._lines[family].append(f"{family}{suffix}{{{labels[:-1]}}} {value:.15g}\n")
 
     def __bytes__(self) -> bytes:

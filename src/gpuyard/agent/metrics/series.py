@@ -1,4 +1,4 @@
-"""Which series a node has, and the labels of each."""
+"""Renders a node's metrics: which series there are, and the labels of each."""
 
 from collections import Counter
 from collections.abc import Container, Mapping
@@ -7,29 +7,31 @@ from msgspec import Struct
 
 from gpuyard.agent.metrics.devices import Device, devices
 from gpuyard.agent.metrics.families import DCGM, Page, labels
-from gpuyard.agent.metrics.naming import Naming
+from gpuyard.agent.metrics.pod_labels import PodLabels
 from gpuyard.agent.metrics.view import Sample, View
 from gpuyard.model.hardware import Card, Gpu
 from gpuyard.model.health import classify
 
-# dcgm-exporter repeats all of a MIG card's figures for each instance. We repeat only those that
-# nobody adds up, so that the sum of a node's power is right.
+# dcgm-exporter repeats all of a MIG GPU's measurements for each instance. Only those that nobody
+# sums are repeated here, so that the sum of a node's power is right.
 _REPEATED = ("DEV_SM_CLOCK", "DEV_MEM_CLOCK", "DEV_GPU_TEMP", "DEV_MEMORY_TEMP")
 
-# A card's UUID, the ID of a GPU instance or None, and a pod.
-Holding = tuple[str, int | None, str]
+# Identifies one pod's use of one device: the GPU's UUID, the GPU instance ID or None, and the pod.
+PodDeviceKey = tuple[str, int | None, str]
 
 
-def holding(gpu: Gpu, device: Device, pod: str) -> Holding:
+def pod_device_key(gpu: Gpu, device: Device, pod: str) -> PodDeviceKey:
     return gpu.uuid, device.instance.id if device.instance else None, pod
 
 
 class Series(Struct, frozen=True):
+    """Everything that one scrape shows. `render` turns it into the metrics page."""
+
     node_name: str
     view: View
     # By the card's UUID.
     samples: Mapping[str, Sample]
-    idle_since: Mapping[Holding, float]
+    idle_since: Mapping[PodDeviceKey, float]
     # The UUIDs of cards that have had an Xid lately.
     fresh_xids: Container[str]
     # Whether the scrape may learn the names of namespaces, pods and containers.
@@ -42,7 +44,7 @@ class Series(Struct, frozen=True):
             page.add("gpuyard_driver_ready", node, hardware.driver is not None)
         page.add("gpuyard_pod_names_known", node, view.holders is not None)
         page.add("gpuyard_scrape_authorized", node, self.authorized)
-        naming = Naming(view.pod_uids, authorized=self.authorized)
+        pod_labels = PodLabels(view.pod_uids, authorized=self.authorized)
         if view.layout:
             which = labels(layout=view.layout.name, state=view.layout.state)
             page.add("gpuyard_layout_info", node + which, 1)
@@ -50,18 +52,20 @@ class Series(Struct, frozen=True):
             page.add("gpuyard_agent_step_seconds", node + labels(step=step), seconds, "_sum")
             page.add("gpuyard_agent_step_seconds", node + labels(step=step), count, "_count")
         for card in hardware.cards if hardware else ():
-            seat = node + labels(pci_bus_id=card.pci.address.upper().zfill(16))
+            pci_labels = node + labels(pci_bus_id=card.pci.address.upper().zfill(16))
             if card.gpu:
-                self._card(page, naming, seat, card, card.gpu)
+                self._card(page, pod_labels, pci_labels, card, card.gpu)
             elif hardware and hardware.driver and not card.pci.passed_through:
-                page.add("gpuyard_gpu_healthy", seat, 0)
+                page.add("gpuyard_gpu_healthy", pci_labels, 0)
         return bytes(page)
 
-    def _card(self, page: Page, naming: Naming, seat: str, card: Card, gpu: Gpu) -> None:
+    def _card(
+        self, page: Page, pod_labels: PodLabels, pci_labels: str, card: Card, gpu: Gpu
+    ) -> None:
         view, sample = self.view, self.samples.get(gpu.uuid)
         driver = view.hardware.driver if view.hardware else None
-        ours = seat + labels(gpu=gpu.index, UUID=gpu.uuid)
-        theirs = ours + labels(
+        gpu_labels = pci_labels + labels(gpu=gpu.index, UUID=gpu.uuid)
+        dcgm_labels = gpu_labels + labels(
             device=f"nvidia{gpu.index}",
             modelName=gpu.name,
             DCGM_FI_DRIVER_VERSION=driver.version if driver else "",
@@ -69,37 +73,55 @@ class Series(Struct, frozen=True):
         parts = list(devices(gpu, sample, view))
         values = sample.reading.card if sample else {}
         for device in parts:
-            place = _place(device)
-            _pods(page, naming, ours + place, device)
+            instance_labels = _instance_labels(device)
+            _pods(page, pod_labels, gpu_labels + instance_labels, device)
             for pod in {holder.pod for holder in device.holders}:
-                since = self.idle_since.get(holding(gpu, device, pod))
-                if since and (who := naming.pod(pod)):
-                    page.add("gpuyard_pod_idle_since_timestamp_seconds", ours + place + who, since)
+                since = self.idle_since.get(pod_device_key(gpu, device, pod))
+                if since and (identity := pod_labels.pod(pod)):
+                    page.add(
+                        "gpuyard_pod_idle_since_timestamp_seconds",
+                        gpu_labels + instance_labels + identity,
+                        since,
+                    )
             if device.instance:
                 repeated = {name: values[name] for name in _REPEATED if name in values}
-                _dcgm(page, theirs + place + naming.owner(device.owner), repeated | device.values)
+                _dcgm(
+                    page,
+                    dcgm_labels + instance_labels + pod_labels.owner(device.owner),
+                    repeated | device.values,
+                )
         if gpu.instances:
-            theirs += naming.owner(None)
+            dcgm_labels += pod_labels.owner(None)
             values = {name: value for name, value in values.items() if name not in _REPEATED}
         else:
-            theirs += naming.owner(parts[0].owner)
-        _dcgm(page, theirs, values)
+            dcgm_labels += pod_labels.owner(parts[0].owner)
+        _dcgm(page, dcgm_labels, values)
         if sample:
-            page.add("gpuyard_sample_timestamp_seconds", ours, sample.unix_time)
+            page.add("gpuyard_sample_timestamp_seconds", gpu_labels, sample.unix_time)
         if driver and gpu.mig_enabled:
-            page.add("gpuyard_mig_slices", ours, sum(len(each.slices) for each in gpu.instances))
+            page.add(
+                "gpuyard_mig_slices", gpu_labels, sum(len(each.slices) for each in gpu.instances)
+            )
         if driver:
-            self._health(page, ours, theirs, gpu.uuid, view.healthy.get(gpu.uuid, not card.problem))
+            self._health(
+                page,
+                gpu_labels,
+                dcgm_labels,
+                gpu.uuid,
+                view.healthy.get(gpu.uuid, not card.problem),
+            )
 
-    def _health(self, page: Page, ours: str, theirs: str, uuid: str, healthy: bool) -> None:
-        page.add("gpuyard_gpu_healthy", ours, healthy)
+    def _health(
+        self, page: Page, gpu_labels: str, dcgm_labels: str, uuid: str, healthy: bool
+    ) -> None:
+        page.add("gpuyard_gpu_healthy", gpu_labels, healthy)
         for (card, code), count in self.view.xids.items():
             if card == uuid:
                 which = labels(xid=code, kind=classify(code).kind)
-                page.add("gpuyard_xid_errors_total", ours + which, count)
+                page.add("gpuyard_xid_errors_total", gpu_labels + which, count)
         last = self.view.last_xid.get(uuid, 0) if uuid in self.fresh_xids or not healthy else 0
         error = labels(err_code=last, err_msg=classify(last).name if last else "No Error")
-        page.add(DCGM + "DEV_XID_ERRORS", theirs + error, last)
+        page.add(DCGM + "DEV_XID_ERRORS", dcgm_labels + error, last)
 
 
 def _dcgm(page: Page, where: str, values: Mapping[str, float]) -> None:
@@ -107,19 +129,19 @@ def _dcgm(page: Page, where: str, values: Mapping[str, float]) -> None:
         page.add(DCGM + name, where, value)
 
 
-def _pods(page: Page, naming: Naming, where: str, device: Device) -> None:
+def _pods(page: Page, pod_labels: PodLabels, where: str, device: Device) -> None:
     units = Counter(
-        who + naming.container(each) + labels(resource=each.resource)
+        identity + pod_labels.container(each) + labels(resource=each.resource)
         for each in device.holders
-        if (who := naming.pod(each.pod))
+        if (identity := pod_labels.pod(each.pod))
     )
     for holder, count in units.items():
         page.add("gpuyard_pod_devices", where + holder, count)
     for pod, used in (dict.fromkeys(device.absent_pods, 0) | (device.memory or {})).items():
-        if used is not None and (who := naming.pod(pod)):
-            page.add("gpuyard_pod_memory_bytes", where + who, used)
+        if used is not None and (identity := pod_labels.pod(pod)):
+            page.add("gpuyard_pod_memory_bytes", where + identity, used)
 
 
-def _place(device: Device) -> str:
+def _instance_labels(device: Device) -> str:
     instance = device.instance
     return labels(GPU_I_PROFILE=instance.profile, GPU_I_ID=instance.id) if instance else ""

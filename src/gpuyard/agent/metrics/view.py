@@ -1,4 +1,4 @@
-"""What the metrics are made from: what the agent knows, and what was last read from the cards."""
+"""The inputs of the metrics: the agent's current state, and the last samples of the GPUs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,13 +11,17 @@ from gpuyard.model.readings import Reading
 
 
 class View(Struct, frozen=True):
-    """Asked for at every scrape and every two seconds, so it must cost little and never wait."""
+    """The part of the agent's state that the metrics show.
+
+    The exporter asks for a view at every scrape and every two seconds, so building one must be
+    cheap and must never wait.
+    """
 
     hardware: Hardware | None = None
-    # None while kubelet does not say.
+    # The devices that kubelet has allocated. None while kubelet does not answer.
     holders: Sequence[DeviceAllocation] | None = None
     layout: LayoutStatus | None = None
-    # These three are by the card's UUID. `xids` counts each code.
+    # These three are by GPU UUID. `xids` counts each Xid code.
     healthy: Mapping[str, bool] = field(default_factory=dict)
     xids: Mapping[tuple[str, int], int] = field(default_factory=dict)
     last_xid: Mapping[str, int] = field(default_factory=dict)
@@ -28,12 +32,14 @@ class View(Struct, frozen=True):
 
 
 class Sample(Struct, frozen=True):
-    # The card as it was cut then.
+    """One reading of a GPU, with the time of the reading and the pods of its processes."""
+
+    # The GPU, with the MIG partitions that it had at the time.
     gpu: Gpu
     reading: Reading
     # From a process ID to its pod's UID, which is empty outside a pod.
     owners: Mapping[int, str]
     unix_time: float
     monotonic_time: float
-    # Rates need two readings, so the first has none.
+    # Whether this is the GPU's first sample, which has no rates: a rate needs two readings.
     first: bool

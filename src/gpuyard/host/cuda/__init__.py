@@ -1,1 +1,1 @@
-"""Proves that a GPU computes: `check` is the parent's side and `vector_add` the child's."""
+"""The CUDA check, which proves that a GPU computes. `check` starts `vector_add` as a child."""

@@ -1,4 +1,4 @@
-"""Runs the vector add on one GPU, and says what its outcome means."""
+"""Runs the CUDA check on one GPU or MIG device, and interprets the outcome."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -17,10 +17,14 @@ _SYSTEM_NOT_READY = "802"
 async def check(
     uuid: str, environment: Mapping[str, str], seconds: float = SECONDS
 ) -> Literal["Passed", "Simulated"] | Problem:
+    """Adds two vectors on the device `uuid`, in a child process with `environment` added.
+
+    Returns "Passed", "Simulated" if the GPU simulator stood in for CUDA, or the device's problem.
+    """
     command = python_module("gpuyard.host.cuda.vector_add")
-    only_this = {**environment, "CUDA_VISIBLE_DEVICES": uuid, "CUDA_CACHE_DISABLE": "1"}
+    variables = {**environment, "CUDA_VISIBLE_DEVICES": uuid, "CUDA_CACHE_DISABLE": "1"}
     try:
-        finished = await run_briefly(command, seconds, only_this)
+        finished = await run_briefly(command, seconds, variables)
     except TimeoutError:
         return _failed(uuid, f"it did not finish within {seconds:g} s")
     except OSError as error:

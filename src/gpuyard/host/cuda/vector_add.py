@@ -1,7 +1,7 @@
 """Adds two vectors on the first visible GPU through the CUDA driver API, and checks the sums.
 
-Prints one line: `passed`, `simulated`, `wrong N`, or `error CODE CALL NAME`. One of these starts
-for each GPU while pods wait, so it imports next to nothing.
+Prints one line: `passed`, `simulated`, `wrong N`, or `error CODE CALL NAME`. One such process
+starts for each GPU while pods wait, so this module imports as little as possible.
 """
 
 import ctypes
@@ -48,10 +48,12 @@ PTX = b"""
 
 
 class CudaError(Exception):
-    pass
+    """A CUDA call failed. The text is the error code, the function and the error's name."""
 
 
 def count_wrong_sums(cuda: ctypes.CDLL) -> int:
+    """Runs the vector addition on the GPU, and returns the number of wrong sums."""
+
     def call(function: str, *arguments: object) -> None:
         if code := getattr(cuda, function)(*arguments):
             name = c_char_p()

@@ -1,4 +1,7 @@
-"""What the NVML child can be asked. Each function is documented on `client.Nvml`."""
+"""In the NVML child: discovers GPUs, their processes and their links.
+
+Callers use the methods of `client.Nvml`, which document these functions.
+"""
 
 import ctypes
 import uuid
@@ -57,7 +60,7 @@ def ping(address: str) -> None:
 
 
 def users(address: str) -> dict[str, list[int]]:
-    """Documented on `host.reslice.users`."""
+    """Returns the IDs of the processes on a GPU, by MIG device or GPU UUID."""
     card = handle(address)
     kinds = nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses
     # The card is asked last, or a process that ended meanwhile would seem to use all of it.
@@ -85,7 +88,7 @@ def links(*addresses: str) -> list[Link]:
 
 
 def _clique(card: Any) -> str:
-    """The multi-node NVLink domain that the card has joined, if any."""
+    """Returns the multi-node NVLink domain that the GPU has joined, or ""."""
     fabric = nvml.c_nvmlGpuFabricInfo_t()
     optional(nvml.nvmlDeviceGetGpuFabricInfo, card, ctypes.byref(fabric))
     joined = fabric.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status
@@ -95,7 +98,7 @@ def _clique(card: Any) -> str:
 
 
 def _nvlink_peers(card: Any) -> Counter[str]:
-    """Active links by the PCI address at their far end. All NVSwitches count as one peer."""
+    """Counts active NVLinks by the PCI address at their far end. NVSwitches count as one peer."""
     peers: Counter[str] = Counter()
     for link in range(nvml.NVML_NVLINK_MAX_LINKS):
         if not optional(nvml.nvmlDeviceGetNvLinkState, card, link):

@@ -23,6 +23,7 @@ _addresses: dict[int | None, str] = {}
 
 @cache
 def watch(address: str) -> None:
+    """Registers for a GPU's Xid and ECC events, once in each child."""
     card = handle(address)
     _addresses[_identity(card)] = address
     if types := _WANTED & (optional(nvml.nvmlDeviceGetSupportedEventTypes, card) or 0):
@@ -31,7 +32,7 @@ def watch(address: str) -> None:
 
 @cache
 def start() -> None:
-    """The child's one argument is the descriptor of the pipe for events."""
+    """Starts the thread, once. The child's only argument is the event pipe's file descriptor."""
     threading.Thread(target=_relay, args=(_event_set(), int(sys.argv[1])), daemon=True).start()
 
 

@@ -1,4 +1,4 @@
-"""What every module of the NVML child starts from."""
+"""In the NVML child: helpers for getting a GPU's handle, and for calls that may be unsupported."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,15 @@ import pynvml as nvml
 
 
 def handle(address: str) -> Any:
+    """Returns the NVML handle of the GPU at a PCI address."""
     return nvml.nvmlDeviceGetHandleByPciBusId(address)
 
 
 def optional(function: Callable[..., Any], *arguments: object) -> Any:
-    """The function's result, or None where this card, driver or user cannot have one."""
+    """Calls an NVML function.
+
+    Returns None if this GPU, driver or user does not support the call.
+    """
     try:
         return function(*arguments)
     except (

@@ -1,6 +1,6 @@
-"""MIG in the NVML child: reading how a card is cut, and the writes of `planner.steps`.
+"""In the NVML child: reads a GPU's MIG partitions, and performs the steps of `planner.mig.steps`.
 
-The parent asks again when a child dies, so a write that finds its work done does nothing.
+The parent repeats a call if the child dies, so a write that finds its work done does nothing.
 """
 
 import ctypes
@@ -15,18 +15,19 @@ from gpuyard.host.nvml.handles import handle, optional
 from gpuyard.model.profiles import UNPLACED, derived_name, parse, slice_name
 
 # More than any list of profiles, placements or instances that NVML fills.
-_PLENTY = 64
+_MAX_ITEMS = 64
 
-# By address and mode: some cards tell their profiles only while MIG is on.
+# Cached profiles, by PCI address and MIG mode. Some GPUs report profiles only while MIG is on.
 _tables: dict[tuple[str, bool], tuple[Profile, ...]] = {}
 
 
 def profiles(address: str, enabled: bool, memory_bytes: int) -> tuple[Profile, ...]:
+    """Returns the MIG profiles that a GPU supports."""
     if (address, enabled) not in _tables:
         try:
             _tables[address, enabled] = tuple(_read_profiles(handle(address), memory_bytes))
         except nvml.NVMLError as error:
-            # A whole card works without its profiles, however the driver declines to tell them.
+            # With MIG off, a GPU is usable without its profiles, whichever error the driver gives.
             if enabled or isinstance(error, nvml.NVMLError_GpuIsLost):
                 raise
             return ()
@@ -38,7 +39,7 @@ def _read_profiles(card: Any, memory_bytes: int) -> Iterator[Profile]:
         nvml.NVML_GPU_INSTANCE_PROFILE_COUNT,
         lambda index, version: nvml.nvmlDeviceGetGpuInstanceProfileInfo(card, index, version),
     ):
-        told = getattr(info, "name", "").removeprefix("MIG ")
+        reported_name = getattr(info, "name", "").removeprefix("MIG ")
         places = _listed(
             nvml.nvmlDeviceGetGpuInstancePossiblePlacements,
             nvml.c_nvmlGpuInstancePlacement_t,
@@ -46,7 +47,8 @@ def _read_profiles(card: Any, memory_bytes: int) -> Iterator[Profile]:
             info.id,
         )
         yield Profile(
-            name=told or derived_name(info.sliceCount, info.memorySizeMB, memory_bytes, index),
+            name=reported_name
+            or derived_name(info.sliceCount, info.memorySizeMB, memory_bytes, index),
             id=info.id,
             compute_slices=info.sliceCount,
             size=places[0].size if places else 0,
@@ -63,9 +65,12 @@ def _read_profiles(card: Any, memory_bytes: int) -> Iterator[Profile]:
 
 
 def _enumerated(known: int, describe: Callable[[int, int], Any]) -> Iterator[tuple[int, Any]]:
-    """The supported members of an enum of NVML's. A newer driver has more than the `known`."""
+    """Yields the index and description of each supported member of an NVML enum.
+
+    `known` is the number of members that nvidia-ml-py knows. A newer driver may have more.
+    """
     version = 2
-    for index in range(_PLENTY):
+    for index in range(_MAX_ITEMS):
         try:
             try:
                 yield index, describe(index, version)
@@ -80,14 +85,17 @@ def _enumerated(known: int, describe: Callable[[int, int], Any]) -> Iterator[tup
 
 
 def _listed(function: Callable[..., Any], kind: Any, *arguments: object) -> list[Any]:
-    items, count = (kind * _PLENTY)(), ctypes.c_uint(_PLENTY)
+    items, count = (kind * _MAX_ITEMS)(), ctypes.c_uint(_MAX_ITEMS)
     if optional(function, *arguments, items, ctypes.byref(count)) is None:
         return []
     return list(items[: count.value])
 
 
 def instances(card: Any, table: tuple[Profile, ...], memory_bytes: int) -> tuple[Instance, ...]:
-    """In the order in which they lie. Only root learns their starts, or sees the empty ones."""
+    """Returns a GPU's instances in placement order.
+
+    NVML reports placements, and instances with no MIG device, only to root.
+    """
     inside = defaultdict(list)
     for device in devices(card):
         inside[nvml.nvmlDeviceGetGpuInstanceId(device)].append(device)
@@ -113,7 +121,7 @@ def instances(card: Any, table: tuple[Profile, ...], memory_bytes: int) -> tuple
 
 
 def devices(card: Any) -> Iterator[Any]:
-    """The handles of the card's slices. Their indices can have gaps."""
+    """Yields the handles of a GPU's MIG devices, whose indices can have gaps."""
     for index in range(optional(nvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0):
         try:
             if device := optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, index):
@@ -146,13 +154,14 @@ def _slice(device: Any, profile: str) -> Slice:
 
 
 def set_mode(address: str, enabled: bool) -> str:
-    """The kind of error that kept the mode from taking effect, or nothing."""
+    """Sets the MIG mode. Returns the kind of error that kept it from taking effect, or ""."""
     activation = nvml.nvmlDeviceSetMigMode(handle(address), int(enabled))
     kind = type(nvml.NVMLError(activation)).__name__.removeprefix("NVMLError_")
     return kind if activation else ""
 
 
 def create_instance(address: str, profile_id: int, start: int, size: int) -> None:
+    """Creates a GPU instance at memory slice `start`, unless that instance exists."""
     card = handle(address)
     if not _instance_at(card, profile_id, start):
         place = nvml.c_nvmlGpuInstancePlacement_t(start, size)
@@ -160,32 +169,36 @@ def create_instance(address: str, profile_id: int, start: int, size: int) -> Non
 
 
 def destroy_instance(address: str, profile_id: int, start: int) -> None:
+    """Destroys the GPU instance of a profile at memory slice `start`, if it exists."""
     if instance := _instance_at(handle(address), profile_id, start):
         nvml.nvmlGpuInstanceDestroy(instance)
 
 
 def create_slice(address: str, profile_id: int, start: int, size: int, count: int) -> None:
+    """Creates a MIG device of `size` compute slices, unless the instance has `count` of them."""
     instance = _instance_at(handle(address), profile_id, start)
     if not instance:
         raise nvml.NVMLError(nvml.NVML_ERROR_NOT_FOUND)
     shared = nvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
-    offered = _enumerated(
+    supported = _enumerated(
         nvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT,
         lambda index, version: nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(
             instance, index, shared, version
         ),
     )
-    kinds = [info for _, info in offered if info.sliceCount == size]
+    kinds = [info for _, info in supported if info.sliceCount == size]
     if not kinds:
         raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
     listing, item = nvml.nvmlGpuInstanceGetComputeInstances, nvml.c_nvmlComputeInstance_t
     if sum(len(_listed(listing, item, instance, kind.id)) for kind in kinds) < count:
-        # One slice comes in two kinds. Only the larger fills an instance with doubled memory.
+        # There are two profiles with one compute slice. Only the larger fills a GPU instance that
+        # has double memory, such as 1g.20gb.
         kind = max(kinds, key=lambda kind: (kind.instanceCount, kind.multiprocessorCount))
         nvml.nvmlGpuInstanceCreateComputeInstance(instance, kind.id)
 
 
 def destroy_slice(address: str, uuid: str) -> None:
+    """Destroys a MIG device, if it exists."""
     card = handle(address)
     for device in devices(card):
         if nvml.nvmlDeviceGetUUID(device) == uuid:

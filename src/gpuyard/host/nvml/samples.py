@@ -1,4 +1,4 @@
-"""In the NVML child: everything that the metrics need of a card, in one call."""
+"""In the NVML child: reads all of a GPU's measurements for the metrics, in one call."""
 
 import math
 import time
@@ -14,7 +14,8 @@ _MIB = 2**20
 _NO_INSTANCE = _ALL_LINKS = 0xFFFFFFFF
 # NVML wants more than 0.1 s between two profiling samples.
 _SHORTEST_SECONDS = 0.15
-# GPM gives percentages and MiB/s.
+# The GPU Performance Monitoring (GPM) metric and the scale for each name. GPM reports percentages
+# and MiB/s.
 _PROFILED = {
     "PROF_GR_ENGINE_ACTIVE": (nvml.NVML_GPM_METRIC_GRAPHICS_UTIL, 0.01),
     "PROF_PIPE_TENSOR_ACTIVE": (nvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, 0.01),
@@ -32,19 +33,22 @@ _profilers: dict[str, dict[str, "_Profiler"]] = {}
 
 
 def read(address: str) -> Reading:
-    """Rates cover the time since the last call, so the first call has none."""
+    """Returns a GPU's measurements. Rates cover the time since the last call, if any."""
     card = handle(address)
     parts = dict(_instances(card)) or {None: card}
     values = {number: _memory(device) for number, device in parts.items()}
     for number, profiled in _profile(address, card, parts):
         values[number] |= profiled
-    whole = values.pop(None, {}) | _sensors(card) | _fields(address, card) | _licence(card)
+    whole = values.pop(None, {}) | _sensors(card) | _fields(address, card) | _license(card)
     instances = {number: each for number, each in values.items() if number is not None}
     return Reading(whole, instances, _processes(card))
 
 
-def _ask(function: Callable[..., Any], *arguments: object) -> Any:
-    """One value that fails, in whatever way, must not cost the others."""
+def _try(function: Callable[..., Any], *arguments: object) -> Any:
+    """Calls an NVML function, and returns None for any error but a lost GPU.
+
+    One measurement that fails must not hide the others.
+    """
     try:
         return function(*arguments)
     except nvml.NVMLError_GpuIsLost:
@@ -54,15 +58,15 @@ def _ask(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _instances(card: Any) -> Iterator[tuple[int | None, Any]]:
-    """A MIG device in each GPU instance. Those of one instance share its memory."""
-    for index in reversed(range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)):
-        device = _ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, index)
-        if device and (number := _ask(nvml.nvmlDeviceGetGpuInstanceId, device)) is not None:
+    """Yields each GPU instance's ID with a MIG device in it, which reports the shared memory."""
+    for index in reversed(range(_try(nvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)):
+        device = _try(nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, index)
+        if device and (number := _try(nvml.nvmlDeviceGetGpuInstanceId, device)) is not None:
             yield number, device
 
 
 def _memory(device: Any) -> Values:
-    if not (memory := _ask(nvml.nvmlDeviceGetMemoryInfo, device, nvml.nvmlMemory_v2)):
+    if not (memory := _try(nvml.nvmlDeviceGetMemoryInfo, device, nvml.nvmlMemory_v2)):
         return {}
     return {
         "DEV_FB_FREE": memory.free // _MIB,
@@ -73,21 +77,21 @@ def _memory(device: Any) -> Values:
 
 def _sensors(card: Any) -> Values:
     values = {
-        "DEV_SM_CLOCK": _ask(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_SM),
-        "DEV_MEM_CLOCK": _ask(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_MEM),
-        "DEV_GPU_TEMP": _ask(nvml.nvmlDeviceGetTemperature, card, nvml.NVML_TEMPERATURE_GPU),
-        "DEV_TOTAL_ENERGY_CONSUMPTION": _ask(nvml.nvmlDeviceGetTotalEnergyConsumption, card),
-        "DEV_PCIE_REPLAY_COUNTER": _ask(nvml.nvmlDeviceGetPcieReplayCounter, card),
+        "DEV_SM_CLOCK": _try(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_SM),
+        "DEV_MEM_CLOCK": _try(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_MEM),
+        "DEV_GPU_TEMP": _try(nvml.nvmlDeviceGetTemperature, card, nvml.NVML_TEMPERATURE_GPU),
+        "DEV_TOTAL_ENERGY_CONSUMPTION": _try(nvml.nvmlDeviceGetTotalEnergyConsumption, card),
+        "DEV_PCIE_REPLAY_COUNTER": _try(nvml.nvmlDeviceGetPcieReplayCounter, card),
     }
-    if (milliwatts := _ask(nvml.nvmlDeviceGetPowerUsage, card)) is not None:
+    if (milliwatts := _try(nvml.nvmlDeviceGetPowerUsage, card)) is not None:
         values["DEV_POWER_USAGE"] = milliwatts / 1000
-    if rates := _ask(nvml.nvmlDeviceGetUtilizationRates, card):
+    if rates := _try(nvml.nvmlDeviceGetUtilizationRates, card):
         values |= {"DEV_GPU_UTIL": rates.gpu, "DEV_MEM_COPY_UTIL": rates.memory}
-    if encoder := _ask(nvml.nvmlDeviceGetEncoderUtilization, card):
+    if encoder := _try(nvml.nvmlDeviceGetEncoderUtilization, card):
         values["DEV_ENC_UTIL"] = encoder[0]
-    if decoder := _ask(nvml.nvmlDeviceGetDecoderUtilization, card):
+    if decoder := _try(nvml.nvmlDeviceGetDecoderUtilization, card):
         values["DEV_DEC_UTIL"] = decoder[0]
-    if rows := _ask(nvml.nvmlDeviceGetRemappedRows, card):
+    if rows := _try(nvml.nvmlDeviceGetRemappedRows, card):
         values["DEV_CORRECTABLE_REMAPPED_ROWS"] = rows[0]
         values["DEV_UNCORRECTABLE_REMAPPED_ROWS"] = rows[1]
         values["DEV_ROW_REMAP_FAILURE"] = rows[3]
@@ -100,7 +104,7 @@ def _fields(address: str, card: Any) -> Values:
         (nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, _ALL_LINKS),
         (nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, _ALL_LINKS),
     ]
-    if not (fields := _ask(nvml.nvmlDeviceGetFieldValues, card, wanted)):
+    if not (fields := _try(nvml.nvmlDeviceGetFieldValues, card, wanted)):
         return {}
     temperature, sent, received = (
         None if field.nvmlReturn else getattr(field.value, _MEMBERS[field.valueType])
@@ -117,20 +121,20 @@ def _fields(address: str, card: Any) -> Values:
     return values
 
 
-def _licence(card: Any) -> Values:
-    if _ask(nvml.nvmlDeviceGetVirtualizationMode, card) != nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU:
+def _license(card: Any) -> Values:
+    if _try(nvml.nvmlDeviceGetVirtualizationMode, card) != nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU:
         return {}
-    if not (found := _ask(nvml.nvmlDeviceGetGridLicensableFeatures, card)):
+    if not (found := _try(nvml.nvmlDeviceGetGridLicensableFeatures, card)):
         return {}
     features = found.gridLicensableFeatures[: found.licensableFeaturesCount]
     return {"DEV_VGPU_LICENSE_STATUS": int(any(feature.featureState for feature in features))}
 
 
 def _processes(card: Any) -> list[Process] | None:
-    computing = _ask(nvml.nvmlDeviceGetComputeRunningProcesses, card)
+    computing = _try(nvml.nvmlDeviceGetComputeRunningProcesses, card)
     if computing is None:
         return None
-    drawing = _ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, card) or []
+    drawing = _try(nvml.nvmlDeviceGetGraphicsRunningProcesses, card) or []
     # A process that does both is in both lists, each time with all its memory.
     memory = {(each.pid, each.gpuInstanceId): each.usedGpuMemory for each in drawing + computing}
     return [
@@ -142,22 +146,22 @@ def _processes(card: Any) -> list[Process] | None:
 def _profile(
     address: str, card: Any, parts: dict[int | None, Any]
 ) -> Iterator[tuple[int | None, Values]]:
-    support = _ask(nvml.nvmlGpmQueryDeviceSupport, card)
+    support = _try(nvml.nvmlGpmQueryDeviceSupport, card)
     if not (support and support.isSupportedDevice):
         return
-    numbers = {_ask(nvml.nvmlDeviceGetUUID, device): number for number, device in parts.items()}
+    numbers = {_try(nvml.nvmlDeviceGetUUID, device): number for number, device in parts.items()}
     profilers = _profilers.setdefault(address, {})
     for gone in profilers.keys() - numbers.keys():
         profilers.pop(gone).free()
     for uuid, number in numbers.items():
-        if uuid not in profilers and (new := _ask(_Profiler)):
+        if uuid not in profilers and (new := _try(_Profiler)):
             profilers[uuid] = new
         if uuid in profilers:
-            yield number, _ask(profilers[uuid].read, card, number) or {}
+            yield number, _try(profilers[uuid].read, card, number) or {}
 
 
 class _Profiler:
-    """GPM gives averages between two samples. The two buffers take turns."""
+    """Reads GPU Performance Monitoring (GPM) averages between two alternating sample buffers."""
 
     def __init__(self) -> None:
         self._older, self._newer = nvml.nvmlGpmSampleAlloc(), nvml.nvmlGpmSampleAlloc()

@@ -1,4 +1,8 @@
-"""In the NVML child: a card's vital signs."""
+"""In the NVML child: polls a GPU's health signals into a `HealthSample`.
+
+This module only reads. `model/health.py` decides which values are faults, and lists the steps for
+adding a signal. Wrap each NVML call in `optional`, so that a GPU without the signal gives None.
+"""
 
 import ctypes
 from typing import Any, Literal
@@ -8,18 +12,19 @@ import pynvml as nvml
 from gpuyard.host.nvml.handles import handle, optional
 from gpuyard.model.health import HealthSample
 
-# Of the recovery actions: none, and those that concern the card's peers.
+# NVML's recovery actions that ask for no reset of this GPU: none, and those for its peers.
 _NO_RESET = (0, 3, 5)
-_RESTING = range(nvml.NVML_PSTATE_5, nvml.NVML_PSTATE_15 + 1)
+_LOW_POWER_STATES = range(nvml.NVML_PSTATE_5, nvml.NVML_PSTATE_15 + 1)
 
 
 def read(address: str) -> HealthSample:
+    """Returns the current health signals of the GPU at a PCI address."""
     card = handle(address)
-    # NVML answers much of the rest from its cache, even for a card that is gone.
+    # This call raises for a lost GPU. NVML answers many of the others from its cache.
     optional(nvml.nvmlDeviceGetMemoryInfo, card)
     pending, failed = _remaps(card)
     # The width is read between two looks at the power state, which may change at any moment.
-    resting = _resting(card)
+    resting = _in_low_power_state(card)
     width = optional(nvml.nvmlDeviceGetCurrPcieLinkWidth, card)
     widest = optional(nvml.nvmlDeviceGetMaxPcieLinkWidth, card)
     links = _nvlinks(card)
@@ -34,7 +39,7 @@ def read(address: str) -> HealthSample:
         remap_pending=pending,
         remap_failed=failed,
         pcie_width=width or None,
-        resting=resting or (width != widest and _resting(card)),
+        resting=resting or (width != widest and _in_low_power_state(card)),
         # MIG mode turns a card's NVLinks off.
         nvlinks_down=None if not links or (down and _in_mig_mode(card)) else down,
         switched=any(links) and _leads_to_switch(card, links.index(True)),
@@ -55,14 +60,15 @@ def _reset_needed(card: Any) -> bool | None:
 
 
 def _remaps(card: Any) -> tuple[bool | None, bool | None]:
+    """Returns whether a row remapping (or page retirement) is pending, and whether one failed."""
     if rows := optional(nvml.nvmlDeviceGetRemappedRows, card):
         return bool(rows[2]), bool(rows[3])
     pending = optional(nvml.nvmlDeviceGetRetiredPagesPendingStatus, card)
     return None if pending is None else bool(pending), None
 
 
-def _resting(card: Any) -> bool:
-    return optional(nvml.nvmlDeviceGetPerformanceState, card) in _RESTING
+def _in_low_power_state(card: Any) -> bool:
+    return optional(nvml.nvmlDeviceGetPerformanceState, card) in _LOW_POWER_STATES
 
 
 def _in_mig_mode(card: Any) -> bool:
@@ -70,7 +76,7 @@ def _in_mig_mode(card: Any) -> bool:
 
 
 def _nvlinks(card: Any) -> list[bool]:
-    """Whether each is up."""
+    """Returns whether each of the GPU's NVLinks is up."""
     links = []
     for link in range(nvml.NVML_NVLINK_MAX_LINKS):
         state = optional(nvml.nvmlDeviceGetNvLinkState, card, link)

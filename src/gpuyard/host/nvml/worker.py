@@ -1,4 +1,4 @@
-"""The NVML child: reads `[function, arguments...]` lines and answers each with a line."""
+"""The NVML child's main loop: runs each `[function, arguments...]` line, and answers in a line."""
 
 import ctypes
 import importlib

@@ -17,9 +17,9 @@ _CRI_PLUGINS = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.
 
 
 class Config(Struct, kw_only=True):
-    """The merged settings that concern pods: containerd's CRI plugin, or `crio.runtime`."""
+    """A runtime's merged settings for pods: containerd's CRI plugin, or CRI-O's `crio.runtime`."""
 
-    # Where a person adds a setting so that no other file overrides it.
+    # The file and TOML table in which to add a setting so that no other file overrides it.
     file: str
     table: str
     settings: Table = field(default_factory=dict)
@@ -30,14 +30,17 @@ class Config(Struct, kw_only=True):
     socket: str = CONTAINERD_SOCKET
 
     def source_of(self, *keys: str) -> str:
-        """The last file that has the setting at `keys`, or an empty string."""
+        """Returns the last file that has the setting at `keys`, or ""."""
         for path, settings in reversed(self.sources.items()):
             if keys[-1] in table_at(settings, *keys[:-1]):
                 return path
         return ""
 
     def load(self, root: Root, path: str) -> Table:
-        """One file's content. A missing file leaves the runtime's defaults."""
+        """Returns one file's content, and records the file in `sources`.
+
+        A missing file is empty.
+        """
         self.sources[path] = {}
         try:
             return tomllib.loads(root.locate(path).read_text(encoding="utf-8-sig"))
@@ -49,7 +52,10 @@ class Config(Struct, kw_only=True):
 
 
 def containerd(root: Root, path: str, release: tuple[int, ...]) -> Config:
-    """The file at `path` and its imports, breadth first. An empty `release` is an unknown one."""
+    """Loads containerd's config at `path` and its imports, breadth first as containerd does.
+
+    `release` is containerd's version, and is empty if the version is unknown.
+    """
     config = Config(file=path, table="")
     first_generation = () < release < (2,)
     pending, version = [path], 0
@@ -86,7 +92,7 @@ def containerd(root: Root, path: str, release: tuple[int, ...]) -> Config:
 
 
 def crio(root: Root, path: str, directory: str) -> Config:
-    """The file at `path`, and then each file of `directory` in order of name."""
+    """Loads CRI-O's config at `path`, and then each file of `directory` in order of name."""
     config = Config(file=f"{directory}/99-gpuyard.conf", table="crio.runtime")
     for file in (path, *root.glob(f"{directory}/*")):
         if file and not root.locate(file).is_dir():
@@ -96,7 +102,7 @@ def crio(root: Root, path: str, directory: str) -> Config:
 
 
 def table_at(table: Mapping[str, Any], *keys: str) -> Table:
-    """The table below `keys`, or an empty one if something else is there."""
+    """Returns the TOML table below `keys`, or an empty table if something else is there."""
     found: object = table
     for key in keys:
         found = found.get(key) if isinstance(found, dict) else None
@@ -104,6 +110,7 @@ def table_at(table: Mapping[str, Any], *keys: str) -> Table:
 
 
 def strings(value: object) -> list[str]:
+    """Returns the strings in a TOML array, or none if `value` is not an array."""
     return [each for each in value if isinstance(each, str)] if isinstance(value, list) else []
 
 

@@ -29,14 +29,16 @@ class Daemon(Struct, frozen=True, kw_only=True):
         return boot + self.start_ticks / os.sysconf("SC_CLK_TCK")
 
     def is_running(self, root: Root) -> bool:
+        """Whether this process still runs, and not another process with the same PID."""
         return _start_ticks(root, self.pid) == self.start_ticks
 
     def option(self, *names: str) -> str | None:
+        """Returns the value of the command-line option with one of these names."""
         return _option(self.arguments, *names)
 
 
 def find(root: Root) -> tuple[list[Daemon], set[str]]:
-    """The node's own runtime processes, and the containerd sockets that pods run under."""
+    """Returns the node's own runtime processes, and the containerd sockets that pods run under."""
     daemons, sockets = [], set()
     for pid in filter(str.isdigit, root.names("/proc")):
         name = root.read(f"/proc/{pid}/comm")
@@ -60,7 +62,10 @@ def find(root: Root) -> tuple[list[Daemon], set[str]]:
 
 
 def containerd_release(root: Root, daemon: Daemon) -> tuple[int, ...]:
-    """The oldest release that the program can be, from the Go names in it. It is not executed."""
+    """Returns the oldest release that a containerd can be, from the Go names in its program.
+
+    The program is only read, never executed.
+    """
     try:
         with (
             (root / f"/proc/{daemon.pid}/exe").open("rb") as file,
@@ -92,7 +97,7 @@ def _program(root: Root, pid: str) -> str:
 
 
 def _option(arguments: Sequence[str], *names: str) -> str | None:
-    """An option's last value. Go programs take one dash or two, and `=` or a separate word."""
+    """Returns an option's last value. Go takes one dash or two, and `=` or a separate word."""
     found = None
     for word, following in zip(arguments, (*arguments[1:], ""), strict=True):
         name, equals, value = word.lstrip("-").partition("=")

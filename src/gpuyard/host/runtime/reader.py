@@ -1,4 +1,4 @@
-"""Works out what the runtime that serves pods does: CDI, its handlers, and NVIDIA's runtime."""
+"""Reads the status of the container runtime that runs pods: CDI, handlers and NVIDIA's runtime."""
 
 import contextlib
 import posixpath
@@ -16,8 +16,8 @@ from gpuyard.host.runtime.daemons import Daemon
 
 _CONTAINERD_CONFIG = "/etc/containerd/config.toml"
 _CRIO_CONFIG, _CRIO_DROP_INS = "/etc/crio/crio.conf", "/etc/crio/crio.conf.d"
-# Where to look when no process is to be seen. Distributions that bring their own containerd come
-# first, as another one beside theirs serves no pods.
+# Where to look if no runtime process is visible. Distributions that bring their own containerd come
+# first, as another containerd beside theirs runs no pods.
 _USUAL_CONFIGS = (
     ("containerd", "/var/snap/microk8s/current/args/containerd.toml"),
     ("containerd", "/var/lib/rancher/k3s/agent/etc/containerd/config.toml"),
@@ -43,11 +43,15 @@ class RuntimeReader:
         self._version = ""
         self._daemon: Daemon | None = None
         self._release: tuple[int, ...] = ()
-        # What the running process was seen to do about CDI, before any edit of its config.
-        self._cdi_in_force: CdiState | None = None
+        # The CDI state of the config that the running process started with, if that was seen.
+        self._cdi_at_start: CdiState | None = None
 
     def read(self, version: str = "") -> RuntimeStatus:
-        """`version` is the Node's, such as `containerd://2.1.4`, where that is known."""
+        """Returns the runtime's status.
+
+        `version` is the Node's `containerRuntimeVersion`, such as `containerd://2.1.4`, if that is
+        known.
+        """
         root, name = self._root, version.partition("://")[0]
         if name and name not in _FIRST_WITH_CDI:
             return RuntimeStatus(name=name)
@@ -60,7 +64,7 @@ class RuntimeReader:
         else:
             return RuntimeStatus(name=name)
         status = _status(root, name, self._release, config)
-        return replace(status, cdi=self._in_force(status.cdi, config))
+        return replace(status, cdi=self._effective_cdi(status.cdi, config))
 
     def _find_daemon(self, name: str, version: str) -> None:
         root = self._root
@@ -72,26 +76,31 @@ class RuntimeReader:
                 return reported
             return daemons.containerd_release(root, daemon)
 
-        daemon = _serving_pods(root, name, release)
-        self._version, self._daemon, self._cdi_in_force = version, daemon, None
+        daemon = _daemon_serving_pods(root, name, release)
+        self._version, self._daemon, self._cdi_at_start = version, daemon, None
         self._release = release(daemon) if daemon else reported
 
-    def _in_force(self, on_disk: CdiState, config: Config) -> CdiState:
-        """The runtime reads its config once, so a later edit says nothing of what it does."""
+    def _effective_cdi(self, on_disk: CdiState, config: Config) -> CdiState:
+        """Returns the running process's CDI state, which a later edit of its config does not
+        change.
+        """
         daemon = self._daemon
         if not daemon or (daemon.runtime == "cri-o" and "cdi_spec_dirs" not in config.settings):
             return on_disk
         if _last_change(self._root, config) <= daemon.started + _CLOCK_SLACK_SECONDS:
-            self._cdi_in_force = self._cdi_in_force or on_disk
-        if self._cdi_in_force == "on":
+            self._cdi_at_start = self._cdi_at_start or on_disk
+        if self._cdi_at_start == "on":
             return "on"
         return "awaiting-restart" if on_disk == "on" else on_disk
 
 
-def _serving_pods(
+def _daemon_serving_pods(
     root: Root, name: str, release: Callable[[Daemon], tuple[int, ...]]
 ) -> Daemon | None:
-    """Docker, Talos and Bottlerocket each run a second containerd, which serves no pods."""
+    """Returns the runtime process that runs pods.
+
+    Docker, Talos and Bottlerocket each run a second containerd, which runs no pods.
+    """
     running, sockets = daemons.find(root)
     ranked = []
     for daemon in running:
@@ -115,7 +124,8 @@ def _config_of(root: Root, daemon: Daemon, release: tuple[int, ...]) -> Config:
     if path and not path.startswith("/"):
         path = posixpath.join(root.resolve(f"/proc/{daemon.pid}/cwd"), path)
     config = configs.containerd(root, path or _CONTAINERD_CONFIG, release)
-    # containerd does not start without a file that it was told of, so the file is out of sight.
+    # containerd does not start if its --config file is missing. So a missing file must be in
+    # another mount namespace, where it cannot be read.
     config.readable &= not path or root.locate(path).exists()
     return config
 
@@ -130,7 +140,7 @@ def _usual_config(root: Root, name: str, release: tuple[int, ...]) -> tuple[str,
 
 
 def _last_change(root: Root, config: Config) -> float:
-    """By ctime, since `mv` and `cp -p` keep a file's mtime."""
+    """Returns when a config file last changed, by ctime, since `mv` and `cp -p` keep the mtime."""
     latest = 0.0
     for path in config.sources:
         with contextlib.suppress(OSError):
@@ -181,7 +191,7 @@ def _cdi(name: str, release: tuple[int, ...], config: Config) -> CdiState:
 
 
 def _leaking_toolkit_config(root: Root, program: str) -> str:
-    """The NVIDIA Container Toolkit's config, if it lets any image ask for GPUs by a variable."""
+    """Returns the NVIDIA Container Toolkit's config if it lets any image take GPUs, or ""."""
     # The GPU Operator's copy of the toolkit keeps its config beside its programs.
     beside = f"{posixpath.dirname(program)}/.config/nvidia-container-runtime/config.toml"
     path = beside if root.locate(beside).exists() else _TOOLKIT_CONFIG
