@@ -23,7 +23,7 @@ DIES_AFTER_ONE_WRITE = """
 import asyncio, os, signal, sys
 from pathlib import Path
 import msgspec
-from gpuyard.api.mig import Wanted
+from gpuyard.api.mig import MigConfig
 from gpuyard.host import reslice
 from gpuyard.host.nvml.client import Nvml
 from gpuyard.host.pci import pci_devices
@@ -44,7 +44,7 @@ async def main(root, wanted, nvml):
     await reslice.apply(root, nvml, card, plan(card.gpu, wanted).steps)
     await reslice.release(nvml)
 
-asyncio.run(main(Root(Path(sys.argv[1])), msgspec.json.decode(sys.argv[2], type=Wanted), Fatal({})))
+asyncio.run(main(Root(Path(sys.argv[1])), msgspec.json.decode(sys.argv[2], type=MigConfig), Fatal({})))
 """
 
 

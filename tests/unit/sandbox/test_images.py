@@ -94,7 +94,8 @@ def test_bytecode_is_used_whatever_the_time_of_its_source(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(file.content)
     (tmp_path / "module.py").write_text("print('source')")
-    output = subprocess.check_output([sys.executable, "-c", "import module"], cwd=tmp_path)
+    # -E: with PYTHONPYCACHEPREFIX set, Python would not look in __pycache__.
+    output = subprocess.check_output([sys.executable, "-E", "-c", "import module"], cwd=tmp_path)
     assert output == b"compiled\n"
 
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from gpuyard.kube.connection import Connection
 
 _IMAGE_ANNOTATION = f"{GROUP}/sandbox-image"
-_EXTRA_MODULES = ("cryptography", "pyroute2")
+_EXTRA_MODULES = ("cryptography", "packaging", "pyroute2")
 
 
 class NoSandbox(GpuyardError):

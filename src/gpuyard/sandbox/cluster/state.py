@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from gpuyard.errors import GpuyardError
+from gpuyard.runtime.files import write_atomically
 from gpuyard.sandbox.cluster import cgroups, linux
 from gpuyard.sandbox.cluster.cgroups import Group
 from gpuyard.sandbox.cluster.process import Process
@@ -128,7 +129,8 @@ class State:
                 if process := Process.recorded(file):
                     process.kill()
             cgroups.remove(self.record().cgroups)
-        elif {entry.name for entry in self.directory.iterdir()} - {"sandbox.draft"}:
+        # A command that was killed while it saved the record leaves only a temporary file.
+        elif not all(entry.match(".sandbox.json.*.draft") for entry in self.directory.iterdir()):
             raise GpuyardError(
                 f"{self.directory} holds files that are not a sandbox's.",
                 "Choose another --name or GPUYARD_SANDBOX_DIR.",
@@ -138,9 +140,7 @@ class State:
 
 def save(file: Path, value: object) -> None:
     """Writes JSON so that a reader, or a kill, never meets half of it."""
-    draft = file.with_suffix(".draft")
-    draft.write_bytes(msgspec.json.encode(value))
-    draft.replace(file)
+    write_atomically(file, msgspec.json.encode(value))
 
 
 def empty(directory: Path, last: str = "") -> None:

@@ -1,23 +1,21 @@
 """Waiting for a condition, with a deadline and an explanation."""
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from gpuyard.errors import GpuyardError
+from gpuyard.runtime.backoff import Backoff
+from gpuyard.runtime.polling import poll_until_blocking
 
 # Generous, since a busy machine is slow and a failure that can be seen sooner is raised sooner.
 SECONDS = 120
+_INTERVAL = Backoff(0.05, 0.5, factor=1.02)
 
 
 def wait(what: str, done: Callable[[], object], explain: Callable[[], str]) -> None:
     """Returns when `done()` is true. Past the deadline, fails with what `explain()` says."""
-    start = time.monotonic()
-    while not done():
-        waited = time.monotonic() - start
-        if waited > SECONDS:
-            raise GpuyardError(f"Gave up after {SECONDS} s of waiting for {what}.", explain())
-        time.sleep(min(0.5, 0.05 + waited / 50))
+    if not poll_until_blocking(done, timeout=SECONDS, interval=_INTERVAL):
+        raise GpuyardError(f"Gave up after {SECONDS} s of waiting for {what}.", explain())
 
 
 def tail(log: Path, lines: int = 12) -> str:

@@ -112,16 +112,16 @@ def package_layer(files: Mapping[str, bytes]) -> dict[str, Entry]:
 
 def distributions(names: Collection[str]) -> list[importlib.metadata.Distribution]:
     """The installed distributions `names` and all that they require, extras aside."""
+    from packaging.requirements import Requirement  # Part of the `sandbox` extra.
+
     found: dict[str, importlib.metadata.Distribution] = {}
     wanted = list(names)
     while wanted:
-        requirement, _, marker = wanted.pop().partition(";")
-        name = re.split(r"[^\w.-]", requirement)[0]
-        if "extra" in marker:
+        requirement = Requirement(wanted.pop())
+        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
             continue
+        name = requirement.name
         distribution = next(iter(importlib.metadata.distributions(name=name)), None)
-        if distribution is None and marker:
-            continue  # The installer has judged the marker already.
         if distribution is None or distribution.read_text("RECORD") is None:
             raise GpuyardError(
                 f"The sandbox's image needs {name}, which pip has not installed for this Python.",

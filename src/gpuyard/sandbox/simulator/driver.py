@@ -11,6 +11,8 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Literal
 
 from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.host.root import link
+from gpuyard.runtime.files import write_atomically
 
 from . import elf, kernel, mig, models
 from .store import DIRECTORY
@@ -207,14 +209,11 @@ def _nvidia_smi(cards: Sequence[Card], flavour: str) -> bytes:
 def _place(path: Path, content: bytes | str | Path) -> None:
     """Replace a file as a package manager does: whoever has the old one open keeps it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    new = path.with_name(f".{path.name}.new")
-    new.unlink(missing_ok=True)
     if isinstance(content, str):
-        new.symlink_to(content)
+        link(path, content)
     elif isinstance(content, Path):
-        path.unlink(missing_ok=True)  # renaming one link of a file to another does nothing
-        new.hardlink_to(content)
+        path.unlink(missing_ok=True)
+        path.hardlink_to(content)
     else:
-        new.write_bytes(content)
-        new.chmod(0o755 if content.startswith((b"#!", b"\x7fELF")) else 0o644)
-    new.replace(path)
+        executable = content.startswith((b"#!", b"\x7fELF"))
+        write_atomically(path, content, mode=0o755 if executable else 0o644)

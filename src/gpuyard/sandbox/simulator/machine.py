@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from gpuyard.errors import GpuyardError, UsageError
+from gpuyard.runtime.suggestions import closest
 
 from . import driver as driver_files
 from . import faults, kernel, mig, models, nodes, partition, spec, topology
@@ -251,7 +251,7 @@ class Machine:
         known = {call_name(symbol) for symbol in (*library.symbols(), *cuda.symbols())}
         rule["call"] = call_name(rule["call"])
         if rule["call"] not in known:
-            near = difflib.get_close_matches(rule["call"], known, n=1, cutoff=0)
+            near = closest(rule["call"], known, cutoff=0)
             raise UsageError(f"{rule['call']!r} is not simulated.", f"The nearest is {near[0]}.")
         if rule["seconds"] < 0 or (rule["times"] is not None and rule["times"] < 1):
             raise UsageError("A delay or a count is too small.", "Give positive numbers.")

@@ -1,10 +1,10 @@
 """The GPUS argument: `MODEL:COUNT` joined by `+`, or `host`, or `none`."""
 
-import difflib
 import re
 from dataclasses import dataclass
 
 from gpuyard.errors import UsageError
+from gpuyard.runtime.suggestions import closest
 
 from . import models
 
@@ -58,7 +58,7 @@ def _check_model(name: str) -> None:
     if name in models.NAMES:
         return
     near = [known for known in models.NAMES if name in known]
-    near = near or difflib.get_close_matches(name, [*models.NAMES, "host", "none"], n=2)
+    near = near or closest(name, [*models.NAMES, "host", "none"], limit=2)
     guess = f"Did you mean {' or '.join(near)}? " if near else ""
     raise UsageError(
         f"There is no simulated GPU model {name!r}.",

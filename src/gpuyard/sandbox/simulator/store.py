@@ -12,6 +12,8 @@ import os
 import struct
 import time
 
+from gpuyard.runtime.files import write_atomically
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -48,9 +50,8 @@ class Store:
         return last[1]
 
     def write(self, state: State) -> None:
-        with open(self._path + ".new", "wb") as file:
-            file.write(marshal.dumps(state, _MARSHAL_VERSION))  # type: ignore[arg-type]
-        os.replace(self._path + ".new", self._path)
+        content = marshal.dumps(state, _MARSHAL_VERSION)  # type: ignore[arg-type]
+        write_atomically(self._path, content)
 
     def edit(self) -> _Edit:
         """A context manager that locks the state, and saves it unless the block raises."""
