@@ -9,32 +9,36 @@ from pathlib import Path
 
 from gpuyard.errors import GpuyardError
 
-_held: dict[Path, int] = {}
-_holding = threading.Lock()
+_pinned: dict[Path, int] = {}
+_pinned_lock = threading.Lock()
 
 
 def directory() -> Path:
+    """Returns the cache's directory, which may not exist yet."""
     if chosen := os.environ.get("GPUYARD_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "gpuyard"
 
 
-def entry(shelf: str, key: str, fill: Callable[[Path], None], *, keep: int | None = None) -> Path:
-    """The folder `shelf/key`. If it is absent, `fill` gets an empty folder that then becomes it.
+def entry(
+    category: str, key: str, fill: Callable[[Path], None], *, keep: int | None = None
+) -> Path:
+    """Returns the cache's folder `category/key`, and creates it with `fill` if it is absent.
 
-    An entry appears whole or not at all. A new one pushes out all but the `keep` most recently
-    used of its shelf, except for those that a process which is still running has asked for.
+    `fill` gets an empty folder, which is renamed afterwards, so an entry appears whole or not at
+    all. Creating an entry prunes all but the `keep` most recently used entries of its category. An
+    entry that a running process has asked for is never pruned.
     """
-    path = directory() / shelf / key
+    path = directory() / category / key
     try:
-        if _hold(path):
+        if _pin(path):
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
         with (path.parent / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not _hold(path):
+            if not _pin(path):
                 _create(path, fill)
-                _hold(path)
+                _pin(path)
                 if keep is not None:
                     _prune(path.parent, keep)
     except OSError as error:
@@ -45,8 +49,8 @@ def entry(shelf: str, key: str, fill: Callable[[Path], None], *, keep: int | Non
     return path
 
 
-def _hold(path: Path) -> bool:
-    """Keep an entry from being pruned until this process ends. False if there is none."""
+def _pin(path: Path) -> bool:
+    """Keeps an entry from being pruned until this process ends. False if the entry is absent."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
@@ -60,10 +64,10 @@ def _hold(path: Path) -> bool:
     if not present:
         os.close(descriptor)
         return False
-    with _holding:
-        if path in _held:
-            os.close(_held[path])
-        _held[path] = descriptor
+    with _pinned_lock:
+        if path in _pinned:
+            os.close(_pinned[path])
+        _pinned[path] = descriptor
     if os.access(path, os.W_OK):
         os.utime(path)
     return True
@@ -81,15 +85,15 @@ def _create(path: Path, fill: Callable[[Path], None]) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _prune(shelf: Path, keep: int) -> None:
-    entries = [path for path in shelf.iterdir() if not path.name.startswith(".")]
+def _prune(category: Path, keep: int) -> None:
+    entries = [path for path in category.iterdir() if not path.name.startswith(".")]
     entries.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)
     for path in entries[keep:]:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # Renamed first, so that an interruption never leaves half an entry under its key.
-            shutil.rmtree(path.rename(shelf / ".partial"))
+            shutil.rmtree(path.rename(category / ".partial"))
         except BlockingIOError:
             continue
         finally:

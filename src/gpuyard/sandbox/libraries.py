@@ -1,4 +1,4 @@
-"""What a dynamically linked program needs in order to run under another root."""
+"""Finds the shared libraries that a program needs in order to run under another root."""
 
 import subprocess
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _UNLISTED = (
 
 
 def closure(programs: Iterable[Path]) -> dict[str, Path]:
-    """The loader and libraries of `programs`: where each belongs in a new root, and its source.
+    """Returns the loader and libraries of `programs`, as source files by path in the new root.
 
     Libraries go beside libc, where the loader finds them with no cache and no search path.
     """

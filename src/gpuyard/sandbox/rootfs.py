@@ -1,4 +1,4 @@
-"""A node's own root file system: enough for kubelet and containerd, and nothing of NVIDIA's."""
+"""Builds a node's root file system: enough for kubelet and containerd, and nothing of NVIDIA's."""
 
 import functools
 import os
@@ -26,7 +26,7 @@ _MODULE_APPLETS = {"depmod", "insmod", "modprobe", "rmmod"}
 
 
 def populate(root: Path, programs: Programs) -> None:
-    """Fill `root` with copies, never links to the host's files. Other files in it are kept."""
+    """Fills `root` with copies, never links to the host's files. Other files in it are kept."""
     for name in _DIRECTORIES:
         _inside(root, name).mkdir(parents=True, exist_ok=True)
     for name in ("/tmp", "/var/tmp"):
@@ -34,9 +34,9 @@ def populate(root: Path, programs: Programs) -> None:
 
     copies, applets = _contents(programs)
     for name, source in copies.items():
-        shutil.copyfile(source, _vacate(root, name)).chmod(0o755)
+        shutil.copyfile(source, _cleared_path(root, name)).chmod(0o755)
     for name, content in _settings().items():
-        _vacate(root, name).write_bytes(content)
+        _cleared_path(root, name).write_bytes(content)
     # Relative, so that they also hold for the agent, which sees this root at /host.
     links = {f"/bin/{applet}": "busybox" for applet in applets} | {
         "/usr/bin/env": "../../bin/busybox",
@@ -93,8 +93,8 @@ def _inside(root: Path, name: str) -> Path:
     return root / name.lstrip("/")
 
 
-def _vacate(root: Path, name: str) -> Path:
-    """A path that is free to write: a link left there could lead out of the root."""
+def _cleared_path(root: Path, name: str) -> Path:
+    """Returns a path that is safe to write, after removing any link that could leave the root."""
     path = _inside(root, name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)

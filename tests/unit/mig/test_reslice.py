@@ -44,7 +44,8 @@ async def main(root, wanted, nvml):
     await reslice.apply(root, nvml, card, plan(card.gpu, wanted).steps)
     await reslice.release(nvml)
 
-asyncio.run(main(Root(Path(sys.argv[1])), msgspec.json.decode(sys.argv[2], type=MigConfig), Fatal({})))
+wanted = msgspec.json.decode(sys.argv[2], type=MigConfig)
+asyncio.run(main(Root(Path(sys.argv[1])), wanted, Fatal({})))
 """
 
 

@@ -1,4 +1,4 @@
-"""gpuyard's pods, as the sandbox sees them through the API."""
+"""Waits for and restarts gpuyard's own pods in a sandbox, through the API server."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ _PODS = f"/api/v1/namespaces/{names.NAMESPACE}/pods"
 
 
 def wait_for_gpus(api: Api, node: str, count: int) -> None:
+    """Waits until the node has at least `count` allocatable GPUs."""
+
     def allocatable() -> int:
         status = (api.get(f"/api/v1/nodes/{node}") or {}).get("status", {})
         return int(status.get("allocatable", {}).get(names.GPU_RESOURCE, 0))
@@ -19,15 +21,17 @@ def wait_for_gpus(api: Api, node: str, count: int) -> None:
 
 
 def wait_for_controller(api: Api) -> None:
+    """Waits until a pod of the controller is Ready."""
     pods = f"{_PODS}?labelSelector=app.kubernetes.io/name={names.CONTROLLER}"
 
     def explain() -> str:
-        return next((_story(api, pod) for pod in api.items(pods)), "It has no pod.")
+        return next((_log_or_events(api, pod) for pod in api.items(pods)), "It has no pod.")
 
     wait("the controller", lambda: any(map(is_ready, api.items(pods))), explain)
 
 
 def restart(api: Api, node: str) -> None:
+    """Deletes the node's agent pod, and waits until its replacement is ready."""
     old = [pod["metadata"]["name"] for pod in _pods(api, node)]
     if not old:
         raise GpuyardError(
@@ -41,7 +45,8 @@ def restart(api: Api, node: str) -> None:
         pods = _pods(api, node)
         if len(pods) != 1 or (name := pods[0]["metadata"]["name"]) in old:
             return False
-        # The pod's readiness may date from when it stood by, so the agent itself is asked too.
+        # The pod may be Ready from the time when it waited for the old agent's lock, so the agent's
+        # own readiness endpoint is asked too.
         return is_ready(pods[0]) and bool(
             api.get(f"{_PODS}/{name}:{names.AGENT_PORT}/proxy/readyz")
         )
@@ -59,10 +64,12 @@ def _explain(api: Api, node: str) -> str:
     unmet = [each for each in status.get("conditions", ()) if each["status"] != "True"]
     if unmet:
         return "\n".join(f"{each['type']}: {each.get('message', each['reason'])}" for each in unmet)
-    return next((_story(api, pod) for pod in _pods(api, node)), "No agent was scheduled there.")
+    return next(
+        (_log_or_events(api, pod) for pod in _pods(api, node)), "No agent was scheduled there."
+    )
 
 
-def _story(api: Api, pod: Any) -> str:
+def _log_or_events(api: Api, pod: Any) -> str:
     name = pod["metadata"]["name"]
     if log := api.get(f"{_PODS}/{name}/log?tailLines=20"):
         return f"The log of {name} ends with:\n{log}"

@@ -15,10 +15,12 @@ _WATCH_SECONDS = 300
 
 
 class Conflict(GpuyardError):
-    """Somebody else has written or made the object first."""
+    """The API server answered 409: another client changed or created the object first."""
 
 
 class Api:
+    """A small blocking client for a sandbox's API server, with an administrator's credentials."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         self._port = state.record().port
@@ -31,7 +33,7 @@ class Api:
         return context
 
     def get(self, path: str) -> Any:
-        """The JSON or text at `path`, or None while there is none. Fails if the sandbox ended."""
+        """Returns the JSON or text at `path`, or None on any error. Raises if the sandbox ended."""
         try:
             return self.send("GET", path)
         except GpuyardError:
@@ -39,9 +41,14 @@ class Api:
             return None
 
     def items(self, path: str) -> list[Any]:
+        """Returns the objects of a list, or none on any error."""
         return list((self.get(path) or {}).get("items", ()))
 
     def send(self, method: str, path: str, body: object = None) -> Any:
+        """Sends a request and returns its answer.
+
+        Raises GpuyardError unless the request succeeds.
+        """
         media = "application/merge-patch+json" if method == "PATCH" else "application/json"
         content = None if body is None else json.dumps(body)
         with self._connect(timeout=30) as server:
@@ -57,7 +64,7 @@ class Api:
         return answer
 
     def wait_for_change(self, collection: str, version: str) -> None:
-        """Returns once an object there has changed since that version, or after some minutes."""
+        """Waits until an object of `collection` changes after `version`, or for some minutes."""
         query = f"watch=true&resourceVersion={version}&timeoutSeconds={_WATCH_SECONDS}"
         with self._connect(timeout=_WATCH_SECONDS + 30) as server:
             server.request("GET", f"{collection}?{query}")
@@ -79,5 +86,6 @@ class Api:
 
 
 def is_ready(resource: Any) -> bool:
+    """Whether a Pod or Node has the condition Ready."""
     conditions = resource.get("status", {}).get("conditions", ())
     return any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)

@@ -1,4 +1,4 @@
-"""Image tars, as `docker save` and OCI tools write them."""
+"""Reads and checks image archives, as `docker save` and OCI tools write them."""
 
 import gzip
 import shutil

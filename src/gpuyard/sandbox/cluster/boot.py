@@ -1,7 +1,8 @@
-"""The program that makes a control plane's or a node's namespaces and becomes their first process.
+"""The init program of a control plane or a node: creates its namespaces, and becomes their PID 1.
 
-A node's process namespace lies inside the control plane's, so the end of the control plane's
-first process is the end of everything. The cloud's process stays outside, and then ends by itself.
+The sandbox's code calls a PID 1 a "first process". A node's PID namespace is inside the control
+plane's, so killing the control plane's first process ends the whole sandbox. The cloud controller's
+process stays outside, and then exits by itself.
 """
 
 import os
@@ -39,7 +40,7 @@ def _boot_control_plane(plan: ControlPlanePlan) -> None:
 
 
 def _fork_cloud(plan: ControlPlanePlan) -> None:
-    """A fork, since a second Python would add its start and its memory to every sandbox."""
+    """Forks the cloud controller. A new interpreter would cost each sandbox time and memory."""
     if os.fork():
         return
     try:
@@ -47,7 +48,7 @@ def _fork_cloud(plan: ControlPlanePlan) -> None:
         state.save(sandbox.cloud_process_file, Process.find("self"))
         os.close(plan.lock)
         os.close(plan.listener)
-        _let_go_of_caller(sandbox.logs / "cloud.log")
+        _redirect_output(sandbox.logs / "cloud.log")
         with sandbox.lock():
             pass  # Now the first process is on record, or will never be.
         cloud_controller.run(sandbox)
@@ -61,8 +62,8 @@ def _boot_node(plan: NodePlan) -> None:
     network.enter_node(network.Link(plan.number), plan.control_plane)
     with linux.namespace(plan.control_plane, "pid") as outer:
         linux.setns(outer, linux.NEWPID)
-    # Only children enter that namespace. This one is awaited, since a zombie that is left to the
-    # host would keep the namespace from ever ending.
+    # Only children enter that namespace. The child is waited for, since a zombie that is left to
+    # the host would keep the namespace from ever ending.
     if os.fork():
         os.wait()
         os._exit(0)
@@ -83,7 +84,7 @@ def _become_first_process(plan: Plan) -> None:
     linux.mount("none", "/", flags=linux.REC | linux.SLAVE)  # from here no mount reaches the host
 
 
-def _let_go_of_caller(log_file: Path) -> None:
+def _redirect_output(log_file: Path) -> None:
     log = os.open(log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     null = os.open(os.devnull, os.O_RDONLY)
     for source, target in ((null, 0), (log, 1), (log, 2)):
@@ -103,7 +104,7 @@ def main() -> None:
     except (GpuyardError, OSError) as error:
         sys.exit(str(error))
     os.write(1, STARTED)
-    _let_go_of_caller(Path(plan.logs, "init.log"))
+    _redirect_output(Path(plan.logs, "init.log"))
     tuning = {name: os.environ[name] for name in _GO_TUNING if name in os.environ}
     supervisor.run(plan.services, Path(plan.logs), {"PATH": plan.path, **tuning})
 

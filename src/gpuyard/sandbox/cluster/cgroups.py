@@ -15,12 +15,14 @@ TOP = Path("/sys/fs/cgroup")
 
 
 class Group(msgspec.Struct, frozen=True):
+    """A control group's directory in one cgroup hierarchy."""
+
     hierarchy: str  # where that is mounted, on the host and on nodes alike
     directory: str
 
 
 def own() -> list[Group]:
-    """The groups that this process is in."""
+    """Returns the groups that this process is in."""
     groups = locate(Path("/proc/self/cgroup").read_text(), linux.mount_table())
     if not groups:
         raise GpuyardError(
@@ -31,7 +33,7 @@ def own() -> list[Group]:
 
 
 def locate(membership: str, mounts: list[linux.Mount]) -> list[Group]:
-    """The directories that the lines of /proc/self/cgroup stand for."""
+    """Returns the groups that the lines of /proc/self/cgroup name, given the mount table."""
     visible = {each.point: each for each in mounts if each.point.is_relative_to(TOP)}
     if TOP in visible and visible[TOP].type == "cgroup2":
         visible = {TOP: visible[TOP]}
@@ -51,6 +53,7 @@ def locate(membership: str, mounts: list[linux.Mount]) -> list[Group]:
 
 
 def below(groups: Iterable[Group], name: str) -> list[Group]:
+    """Returns the child group `name` of each group."""
     return [Group(group.hierarchy, f"{group.directory}/{name}") for group in groups]
 
 
@@ -60,6 +63,7 @@ def unified(groups: Iterable[Group]) -> bool:
 
 
 def create(groups: Iterable[Group]) -> None:
+    """Creates the groups' directories."""
     for group in groups:
         directory = Path(group.directory)
         try:
@@ -76,6 +80,7 @@ def create(groups: Iterable[Group]) -> None:
 
 
 def join(groups: Iterable[Group]) -> None:
+    """Moves this process into the groups."""
     for group in groups:
         Path(group.directory, "cgroup.procs").write_text("0")
 

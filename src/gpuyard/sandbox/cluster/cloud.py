@@ -1,4 +1,4 @@
-"""The simulated cloud as its sandbox sets it up, and the faults that it can be given."""
+"""Sets up the sandbox's simulated cloud, and injects faults into it."""
 
 import os
 import platform
@@ -24,13 +24,16 @@ _RBAC = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{objects.NAMESPACE}"
 
 
 class Cloud:
-    """What the provider `sandbox` buys machines from."""
+    """The simulated cloud, in which a GpuPool with the provider `sandbox` creates machines.
+
+    The cloud's API is a set of ConfigMaps. `cloud_controller` boots the machines that they ask for.
+    """
 
     def __init__(self, api: Api) -> None:
         self._api = api
 
     def open(self) -> None:
-        """Describes its machines, and lets the controller resize groups, as a cloud's IAM would."""
+        """Creates the cloud's region, and the RBAC that lets the controller resize node groups."""
         metadata = {"metadata": {"name": objects.NAMESPACE}}
         rule = {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "list", "patch"]}
         binding = {
@@ -46,9 +49,9 @@ class Cloud:
         self._api.send("POST", CONFIG_MAPS, region)
 
     def fault(self, target: str | None, kind: str, seconds: float = 0) -> None:
-        """From now on, orders to a pool, a group or (with None) any group meet this fault.
+        """Makes later scale-ups of a pool, a node group or (with None) every group hit a fault.
 
-        Only `slow-boot` takes `seconds`. `clear` repairs no machine that exists.
+        Only `slow-boot` takes `seconds`. `clear` does not repair machines that already exist.
         """
         if kind not in FAULTS:
             raise UsageError(f"A pool has no fault {kind!r}.", f"Use one of {', '.join(FAULTS)}.")
@@ -73,9 +76,11 @@ class Cloud:
             self.change_group(group, fault=fault if target else None)
 
     def change_region(self, **fields: object) -> None:
+        """Sets fields of the cloud's `Region`."""
         self._change(objects.REGION, lambda stored: replace(objects.region_of(stored), **fields))
 
     def change_group(self, name: str, **fields: object) -> None:
+        """Sets fields of the `InstanceGroup` with this name."""
         self._change(name, lambda stored: replace(objects.group_of(stored), **fields))
 
     def _change(self, name: str, change: Callable[[Any], Any]) -> None:
@@ -90,7 +95,10 @@ class Cloud:
 
 
 def _this_machine() -> Region:
-    """Every node's kubelet reports the whole machine, less huge pages and its eviction margin."""
+    """Returns the region, with the allocatable resources that every sandbox node reports.
+
+    Those are the whole machine's, less huge pages and kubelet's eviction threshold.
+    """
     kib = dict(re.findall(r"(\w+): +(\d+) kB", Path("/proc/meminfo").read_text()))
     memory = (int(kib["MemTotal"]) - int(kib.get("Hugetlb", 0))) << 10
     return Region(

@@ -1,6 +1,7 @@
-"""The simulated cloud's process, which gives each group its machines and boots them as nodes.
+"""The simulated cloud's controller, which keeps each node group at its size and boots its nodes.
 
-It runs on the host, since nodes are started from there. While nothing changes it waits in a watch.
+The controller runs on the host, since nodes are started from there. While nothing changes, it waits
+in a watch.
 """
 
 import secrets
@@ -27,11 +28,11 @@ _DRIVERS = {"no-driver": None, "driver-mismatch": Driver(module_version="570.86.
 
 
 def run(state: State) -> None:
-    """Returns when the sandbox's first process has ended."""
-    datacenter = _CloudController(state)
+    """Reconciles the node groups until the sandbox has ended."""
+    controller = _CloudController(state)
     while Process.recorded(state.process_file):
         try:
-            datacenter.serve()
+            controller.reconcile()
         except Conflict:
             continue
         except (GpuyardError, OSError) as error:
@@ -40,9 +41,14 @@ def run(state: State) -> None:
 
 
 def fill(name: str, group: InstanceGroup, fault: Fault | None, now: float) -> InstanceGroup:
-    """The group with as many instances as its size, if the fault allows. The newest go first."""
+    """Returns the group with as many instances as its size, if the fault allows.
+
+    If the group has too many instances, the newest are marked for deletion.
+    """
     kept = [each for each in group.instances if each.state != "deleting"][: group.size]
-    instances = [it if it in kept else replace(it, state="deleting") for it in group.instances]
+    instances = [
+        each if each in kept else replace(each, state="deleting") for each in group.instances
+    ]
     missing = group.size - len(kept)
     if missing and fault and (fault.kind == "stock-out" or fault.kind == "quota"):
         return replace(group, instances=tuple(instances), shortage=fault.kind)
@@ -61,15 +67,15 @@ class _CloudController:
         self._removals: dict[str, Future[None]] = {}
         self._busy = False
 
-    def serve(self) -> None:
-        """Takes every group a step further, and waits until there may be more to do."""
+    def reconcile(self) -> None:
+        """Advances every node group by one step, and waits until there may be more to do."""
         self._busy = False
         listing = self._api.send("GET", GROUPS)
         if listing["items"]:
             region = self._api.send("GET", f"{CONFIG_MAPS}/{objects.REGION}")
             for stored in listing["items"]:
                 try:
-                    self._tend(stored, objects.region_of(region))
+                    self._reconcile_group(stored, objects.region_of(region))
                 except (msgspec.DecodeError, KeyError) as error:
                     print(f"Cannot read {stored['metadata']['name']}: {error}", flush=True)
         if self._busy:
@@ -77,21 +83,21 @@ class _CloudController:
         else:
             self._api.wait_for_change(CONFIG_MAPS, listing["metadata"]["resourceVersion"])
 
-    def _tend(self, stored: Any, region: Region) -> None:
+    def _reconcile_group(self, stored: Any, region: Region) -> None:
         name, old = stored["metadata"]["name"], objects.group_of(stored)
         path, deleted = f"{CONFIG_MAPS}/{name}", "deletionTimestamp" in stored["metadata"]
         if deleted and not old.instances:
             self._api.send("PATCH", path, {"metadata": {"finalizers": None}})
             return
-        # Only instances that are on record are booted, so a refused write loses no node.
-        remaining = filter(None, [self._advance(it, old, region) for it in old.instances])
+        # Only instances that are already stored are booted, so a refused write leaks no node.
+        remaining = filter(None, [self._advance(each, old, region) for each in old.instances])
         new = replace(old, instances=tuple(remaining), size=0 if deleted else old.size)
         new = fill(name, new, old.fault or region.fault, time.time())
         if new != old:
             self._api.send("PATCH", path, objects.update(stored, new))
 
     def _advance(self, instance: Instance, group: InstanceGroup, region: Region) -> Instance | None:
-        """The instance as it is now, or None once it is gone."""
+        """Starts or follows an instance's boot or removal. Returns None once it is gone."""
         boot, fault = self._boots.get(instance.name), instance.fault
         if boot and not boot.done():
             self._busy = True
@@ -110,7 +116,7 @@ class _CloudController:
         return instance
 
     def _is_removed(self, node: Node) -> bool:
-        """A removal can take seconds, in which orders are still filled. A failed one is redone."""
+        """Whether the node is gone. The removal runs in a thread, and is repeated if it fails."""
         if node.name not in self._removals:
             self._removals[node.name] = self._threads.submit(node.remove)
         if not self._removals[node.name].done():

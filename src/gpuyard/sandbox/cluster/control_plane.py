@@ -1,4 +1,4 @@
-"""etcd, the API server, the controller manager and the scheduler."""
+"""Configures and starts etcd, the API server, the controller manager and the scheduler."""
 
 import json
 import os
@@ -67,6 +67,7 @@ def start(
 
 
 def wait_for_api(state: State) -> None:
+    """Waits until the API server is ready."""
     api = Api(state)
     wait(
         "the API server",
@@ -76,7 +77,10 @@ def wait_for_api(state: State) -> None:
 
 
 def wait_for_controllers(state: State) -> None:
-    """Until then the API server refuses pods, or kubelet cannot mount their credentials."""
+    """Waits until the controller manager has created what every pod needs.
+
+    Until then the API server refuses pods, or kubelet cannot mount their credentials.
+    """
     api, default = Api(state), "/api/v1/namespaces/default"
     wait(
         "the controller manager",

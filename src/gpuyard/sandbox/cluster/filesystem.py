@@ -1,4 +1,4 @@
-"""A node's view of files, set up by its first process in a mount namespace of its own."""
+"""Sets up a node's mounts. The node's first process does this in its own mount namespace."""
 
 import os
 import stat
@@ -10,7 +10,8 @@ from gpuyard.sandbox.cluster.plan import NodePlan
 
 BOOT_ID = "/run/sandbox/proc/kernel/random/boot_id"
 
-# Kubelet sets these for the whole machine unless it finds them so. It finds them in plain files.
+# Kubelet would set these sysctls for the whole host unless they already have these values. So plain
+# files with the values are mounted over them.
 _KUBELET_SYSCTLS = {
     "vm/overcommit_memory": "1",
     "vm/panic_on_oom": "0",

@@ -31,6 +31,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Mount(NamedTuple):
+    """One line of /proc/self/mountinfo. `root` is the mounted directory within its file system."""
+
     root: Path
     point: Path
     type: str
@@ -63,7 +65,7 @@ def setns(descriptor: int, kind: int) -> None:
 
 @contextmanager
 def namespace(pid: int, kind: str) -> Iterator[int]:
-    """A descriptor for a process's namespace, such as `net`."""
+    """Opens a file descriptor for one of a process's namespaces, such as `net`."""
     descriptor = os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY)
     try:
         yield descriptor
@@ -80,7 +82,7 @@ def mount(
 
 
 def set_flags(target: str | Path, flags: int) -> None:
-    """Replaces the flags of one mount, leaving its file system and other mounts of that alone."""
+    """Replaces the flags of one mount, and leaves other mounts of the same file system alone."""
     mount("none", target, flags=REMOUNT | BIND | flags)
 
 
@@ -94,7 +96,7 @@ def pivot_root(new: Path, old: Path) -> None:
 
 
 def forbid_module_changes() -> None:
-    """No program started from here on, however privileged, can load or unload a kernel module."""
+    """Keeps every program started from now on from loading or unloading kernel modules."""
     _check(_libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(_CAP_SYS_MODULE), 0, 0, 0), "prctl")
 
 

@@ -1,6 +1,7 @@
-"""Addresses and links. Each node has a veth pair to the control plane, which routes between them.
+"""The sandbox's network: each node has a veth pair to the control plane, which routes between them.
 
-No namespace has a default route or a link to the host, so whatever aims outside fails at once.
+No namespace has a default route or a link to the host, so any connection to the outside fails at
+once.
 """
 
 import errno
@@ -21,7 +22,7 @@ MAX_NODES = 250
 
 @dataclass(frozen=True)
 class Link:
-    """The addresses of the node with this number, from 1."""
+    """The addresses of one node's link to the control plane. Nodes are numbered from 1."""
 
     number: int
 

@@ -1,4 +1,4 @@
-"""One node: its files, its boots, and commands inside it."""
+"""A sandbox node: creating its files, booting it, and running commands inside it."""
 
 import os
 import subprocess
@@ -56,6 +56,7 @@ class Node:
 
     @staticmethod
     def all(state: State) -> list["Node"]:
+        """Returns the sandbox's nodes, in order of name."""
         nodes = []
         for directory in sorted(state.nodes.glob("*")):
             with suppress(FileNotFoundError):  # It is being made or removed.
@@ -89,7 +90,10 @@ class Node:
 
     @staticmethod
     def add(state: State, spec: NodeSpec) -> "Node":
-        """Returns when the Node is Ready. A failure leaves nothing behind."""
+        """Creates and boots a node, and waits until it is Ready.
+
+        A failure leaves nothing behind.
+        """
         node = Node.create(state, spec)
         try:
             node.boot()
@@ -102,7 +106,7 @@ class Node:
 
     @property
     def machine(self) -> Machine:
-        """The simulated hardware, to give faults or change the driver."""
+        """The node's simulated hardware, for injecting faults or changing the driver."""
         if self._record.host:
             raise GpuyardError(
                 f"Node {self.name} has this machine's real GPUs, which the sandbox never alters.",
@@ -131,7 +135,7 @@ class Node:
         return result
 
     def reboot(self) -> None:
-        """Cuts the power, boots, and returns when the Node is Ready again."""
+        """Kills everything on the node, boots it, and waits until the Node is Ready again."""
         with self._state.lock():
             self._power_off()
         self.boot()
@@ -139,7 +143,7 @@ class Node:
         self.wait_until_ready()
 
     def restart(self, what: str) -> None:
-        """Stops `kubelet`, `containerd` or the `agent`, and returns when its successor is ready."""
+        """Restarts `kubelet`, `containerd` or the `agent`, and waits until it is ready again."""
         self._first_process()
         if what == "agent":
             agents.restart(self._api, self.name)
@@ -159,7 +163,7 @@ class Node:
             raise ValueError(f"cannot restart {what!r}")
 
     def boot(self) -> None:
-        """Starts the node as far as containerd with all its images."""
+        """Starts the node's containerd and imports the images. Kubelet waits for `join`."""
         with self._state.lock() as lock:
             control_plane = self._state.first_process()
             if Process.recorded(self._process_file):
@@ -206,6 +210,7 @@ class Node:
             self._api.send("PATCH", path, {"metadata": {"labels": reserved}})
 
     def wait_until_ready(self) -> None:
+        """Waits until the Node is Ready in its current boot, and can take pods."""
         boot_id = self._path(filesystem.BOOT_ID).read_text().strip()
 
         def ready() -> bool:
@@ -220,12 +225,16 @@ class Node:
         self._wait("kubelet", ready)
 
     def import_images(self, archive: Path) -> None:
+        """Imports an image archive into the node's containerd."""
         ctr = node_config.program(self._programs, "ctr")
         with archive.open("rb") as content:
             self.run([ctr, "-n", "k8s.io", "images", "import", "-"], stdin=content)
 
     def remove(self) -> None:
-        """Safe to repeat, and while another thread boots the node, which then fails."""
+        """Kills the node, and deletes its files and its Node object.
+
+        This is safe to repeat, and safe while another thread boots the node, whose boot then fails.
+        """
         with self._state.lock():
             self._power_off()
             empty(self._directory)
@@ -278,7 +287,10 @@ class Node:
 
 
 def _which(command: str, pid: int) -> str:
-    """Its path on the node. For a bare name busybox would run its own, even a real modprobe."""
+    """Returns a command's path on the node.
+
+    Given a bare name, busybox would run its own applet, even a real modprobe.
+    """
     if "/" in command:
         return command
     paths = [f"{directory}/{command}" for directory in rootfs.PATH.split(":")]

@@ -1,4 +1,4 @@
-"""What a node's containerd and kubelet are told."""
+"""The configuration files and command lines of a node's containerd and kubelet."""
 
 import json
 import re
@@ -35,18 +35,19 @@ _RESERVED_LABEL = re.compile(
 
 
 def reserved(labels: Mapping[str, str]) -> dict[str, str]:
-    """Those that kubelet may not set, such as a node's role."""
+    """Returns the labels that kubelet may not set on its own Node, such as the node's role."""
     return {key: value for key, value in labels.items() if _RESERVED_LABEL.match(key)}
 
 
 def program(programs: Programs, name: str) -> str:
-    """Where a node finds one of the programs."""
+    """Returns the path of one of the programs on a node."""
     return _on_node(programs, programs.path(name))
 
 
 def services(
     programs: Programs, link: network.Link, layout: Layout, labels: Mapping[str, str]
 ) -> list[Service]:
+    """Returns the services that a node's first process keeps running."""
     own = [f"{key}={labels[key]}" for key in labels.keys() - reserved(labels).keys()]
     kubelet = [
         program(programs, "kubelet"),
@@ -63,6 +64,7 @@ def services(
 
 
 def write(root: Path, spec: NodeSpec, link: network.Link, state: State, programs: Programs) -> None:
+    """Writes the node's configuration files and credentials below `root`."""
     from gpuyard.sandbox.cluster import pki
 
     unified = cgroups.unified(state.record().cgroups)
@@ -143,7 +145,8 @@ def _kubelet(spec: NodeSpec) -> dict[str, object]:
         "tlsPrivateKeyFile": f"{_KUBERNETES}/kubelet.key",
         # There is no DNS. With no address at all, kubelet would warn of that for every pod.
         "clusterDNS": ["127.0.0.1"],
-        # The rest keeps kubelet from managing, or judging, a machine that is not its own.
+        # The remaining settings keep kubelet from managing the host, and from evicting pods or
+        # images because of the host's memory or disk.
         "cgroupsPerQOS": False,
         "enforceNodeAllocatable": [],
         "failSwapOn": False,

@@ -1,4 +1,4 @@
-"""Giving a `host` node the machine's own GPUs and driver."""
+"""Passes this machine's real GPUs and driver through to a `host` node."""
 
 import os
 import stat
@@ -10,6 +10,7 @@ from gpuyard.sandbox.cluster.plan import Bind
 
 
 def driver_files() -> list[str]:
+    """Returns the paths of this machine's driver files, or raises if it has no driver."""
     driver = find_driver(Path("/"))
     if driver is None:
         raise GpuyardError(
@@ -38,7 +39,7 @@ def copy_devices(source: Path, target: Path) -> None:
 
 
 def mirror(paths: list[str]) -> tuple[list[Bind], dict[str, str]]:
-    """The read-only mounts and symbolic links that show each of these files at its own path."""
+    """Returns the read-only mounts and symbolic links that show each file at its own path."""
     binds, links = [], {}
     for path in map(Path, paths):
         # A link that leads through others' links, such as /etc/alternatives, would dangle.

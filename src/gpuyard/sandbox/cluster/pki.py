@@ -28,6 +28,8 @@ class Pair(NamedTuple):
 
 
 class Authority:
+    """The certificate authority whose `ca.crt` and `ca.key` are in a directory."""
+
     def __init__(self, directory: Path) -> None:
         self.certificate = (directory / "ca.crt").read_bytes()
         key = serialization.load_pem_private_key((directory / "ca.key").read_bytes(), None)
@@ -46,7 +48,7 @@ class Authority:
         return Authority(directory)
 
     def issue(self, user: str, group: str | None = None, hosts: Sequence[str] = ()) -> Pair:
-        """A client's certificate, which is also a server's if it has `hosts`."""
+        """Issues a client certificate, which is also a server certificate if it has `hosts`."""
         key = ec.generate_private_key(ec.SECP256R1())
         draft = _draft(_name(user, group), key, self._key)
         purposes = [ExtendedKeyUsageOID.CLIENT_AUTH]

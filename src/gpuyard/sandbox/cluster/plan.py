@@ -1,4 +1,4 @@
-"""What a first process is told to do, and how one is started."""
+"""The boot plan of a control plane or node, and the launch of its first process (PID 1)."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ STARTED = b"started"
 
 
 class Service(msgspec.Struct, frozen=True):
-    """A program that is kept running, though not before the port is open or the path exists."""
+    """A program to keep running. It starts once `after_port` is open or `after_path` exists."""
 
     name: str
     argv: list[str]
@@ -22,12 +22,16 @@ class Service(msgspec.Struct, frozen=True):
 
 
 class Bind(msgspec.Struct, frozen=True):
+    """A bind mount of a host path into a node."""
+
     source: str  # on the host, with no symbolic link in it
     target: str  # on the node
     read_only: bool = True
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """What a first process sets up and runs. `boot` reads the plan from its standard input."""
+
     process_file: str
     lock: int  # an inherited descriptor, to close once `process_file` is written
     cgroups: list[Group]
@@ -37,10 +41,14 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 
 class ControlPlanePlan(Plan, frozen=True, kw_only=True):
+    """The plan of the control plane's first process."""
+
     listener: int  # an inherited socket on the host's loopback, to relay to the API server
 
 
 class NodePlan(Plan, frozen=True, kw_only=True):
+    """The plan of a node's first process."""
+
     name: str
     number: int
     control_plane: int  # the pid of its first process
@@ -50,7 +58,7 @@ class NodePlan(Plan, frozen=True, kw_only=True):
 
 
 def launch(what: str, plan: Plan, descriptors: Sequence[int] = ()) -> None:
-    """Returns when the plan's first process is in its namespaces. It outlives this process."""
+    """Starts a first process, and returns once it is in its namespaces. It outlives the caller."""
     result = subprocess.run(
         [sys.executable, "-m", f"{__package__}.boot"],
         input=msgspec.json.encode(plan),

@@ -1,4 +1,4 @@
-"""A process's identity, which outlives the reuse of its pid."""
+"""Identifies and kills a process safely, even if its PID has been reused."""
 
 import os
 import select
@@ -14,13 +14,15 @@ _EXIT_SECONDS = 60
 
 
 class Process(msgspec.Struct, frozen=True):
+    """A process's identity: its PID, its start time and the machine's boot ID."""
+
     pid: int
     started: int  # in clock ticks since the boot
     boot_id: str
 
     @staticmethod
     def find(pid: int | str) -> "Process | None":
-        """The living process at /proc/`pid`, numbered as that /proc numbers it."""
+        """Returns the living process at /proc/`pid`, with the PID that this /proc gives it."""
         try:
             stat = Path(f"/proc/{pid}/stat").read_bytes()
         except (FileNotFoundError, ProcessLookupError):
@@ -33,7 +35,7 @@ class Process(msgspec.Struct, frozen=True):
 
     @staticmethod
     def recorded(file: Path) -> "Process | None":
-        """The process that `file` names, if it still runs."""
+        """Returns the process that `file` names, if that process still runs."""
         try:
             process = msgspec.json.decode(file.read_bytes(), type=Process)
         except (FileNotFoundError, msgspec.DecodeError):
@@ -44,7 +46,7 @@ class Process(msgspec.Struct, frozen=True):
         return Process.find(self.pid) == self
 
     def kill(self) -> None:
-        """Returns once it is gone, and with a namespace's first process, all others in there."""
+        """Kills the process and waits for it. Killing a PID 1 ends its whole namespace."""
         try:
             handle = os.pidfd_open(self.pid)
         except ProcessLookupError:

@@ -1,4 +1,4 @@
-"""The only way in: TCP from a port on the host's loopback to one inside. TLS passes through."""
+"""Relays TCP from a port on the host's loopback into the sandbox, which has no other way in."""
 
 import socket
 import threading
@@ -6,6 +6,7 @@ from contextlib import suppress
 
 
 def start(listener: socket.socket, port: int) -> None:
+    """Relays each connection on `listener` to `port` in this network namespace, in threads."""
     listener.set_inheritable(False)
     threading.Thread(target=_accept, args=(listener, port), daemon=True).start()
 

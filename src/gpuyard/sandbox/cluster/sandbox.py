@@ -46,7 +46,7 @@ def _quiet(message: str) -> None:
 
 
 class Sandbox:
-    """A cluster that runs until `down`, whatever becomes of the process that started it."""
+    """A local Kubernetes cluster, which runs until `down` even if its creator has exited."""
 
     def __init__(self, state: State) -> None:
         self.name = state.name
@@ -66,10 +66,11 @@ class Sandbox:
         progress: programs.Progress | None = None,
         report: Callable[[str], None] = _quiet,
     ) -> "Sandbox":
-        """Returns when the nodes are Ready and, with `install`, their GPUs are allocatable.
+        """Starts a sandbox, and waits until its nodes are Ready.
 
-        `progress` hears of downloads and `report` of each step. A failure leaves nothing behind.
-        With `limit_critical_pods`, a pod of a system priority class needs a quota, as on GKE.
+        With `install`, also installs gpuyard and waits until the GPUs are allocatable. `progress`
+        is called during downloads, and `report` at each step. A failure leaves nothing behind. With
+        `limit_critical_pods`, a pod of a system priority class needs a quota, as on GKE.
         """
         sandbox = cls(State.named(name))
         directories = sorted({Path(os.path.abspath(each)) for each in mounts})
@@ -97,7 +98,7 @@ class Sandbox:
 
     @classmethod
     def open(cls, name: str) -> "Sandbox":
-        """A sandbox that was started earlier, though it may have died since."""
+        """Returns a sandbox that was started earlier, though it may have died since."""
         state = State.named(name)
         _require_root()
         if not state.directory.is_dir():
@@ -117,16 +118,18 @@ class Sandbox:
 
     @property
     def images(self) -> Images:
+        """The images that every node has."""
         record = self._state.record()
         return Images(archives=list(map(Path, record.archives)), gpuyard=record.image)
 
     @property
     def cloud(self) -> Cloud:
-        """The simulated cloud, to give faults."""
+        """The simulated cloud, for injecting faults."""
         self._state.first_process()
         return Cloud(Api(self._state))
 
     def connection(self) -> "Connection":
+        """Returns an administrator's connection to the API server."""
         from gpuyard.kube.connection import Connection
 
         pki, server = self._state.pki, f"https://127.0.0.1:{self._state.record().port}"
@@ -135,7 +138,7 @@ class Sandbox:
         )
 
     def environment(self) -> dict[str, str]:
-        """This process's environment, with `kubectl` and `gpuyard` at hand and aimed here."""
+        """Returns this process's environment, with a `kubectl` and `gpuyard` for this sandbox."""
         self._state.first_process()
         directory = self._state.directory
         return os.environ | {
@@ -147,6 +150,7 @@ class Sandbox:
     def kubectl(
         self, *args: str, stdin: str | None = None, check: bool = True
     ) -> "subprocess.CompletedProcess[str]":
+        """Runs kubectl against the sandbox. With `check`, raises GpuyardError if it fails."""
         result = subprocess.run(
             ["kubectl", *args],
             input=stdin or "",
@@ -180,7 +184,7 @@ class Sandbox:
         return asyncio.run(run())
 
     def load(self, tar: Path) -> list[str]:
-        """Gives every node, and every later one, the images in a tar. Returns their names."""
+        """Imports a tar's images into every node, and every later node. Returns their names."""
         self._state.first_process()
         copy = self._state.images / f"{time.time_ns()}.draft"
         try:
@@ -196,10 +200,12 @@ class Sandbox:
         return loaded
 
     def nodes(self) -> list[Node]:
+        """Returns the sandbox's nodes, in order of name."""
         self._state.first_process()
         return Node.all(self._state)
 
     def node(self, name: str) -> Node:
+        """Returns the node with this name, or raises GpuyardError."""
         nodes = {node.name: node for node in self.nodes()}
         if name not in nodes:
             raise GpuyardError(
@@ -209,12 +215,12 @@ class Sandbox:
         return nodes[name]
 
     def add_node(self, node: NodeSpec) -> Node:
-        """Returns when the Node is Ready."""
+        """Adds a node, and waits until it is Ready."""
         self._state.first_process()
         return Node.add(self._state, node)
 
     def remove_node(self, name: str) -> None:
-        """Cuts its power, with no drain, and deletes its files and its Node."""
+        """Kills a node with no drain, and deletes its files and its Node object."""
         self.node(name).remove()
 
     def _start(
@@ -277,7 +283,7 @@ class Sandbox:
 
 
 def check_machine() -> None:
-    """Fails unless this process has what it takes to start a sandbox."""
+    """Raises GpuyardError unless this process is root and has the `sandbox` extra."""
     _require_root()
     if not all(map(importlib.util.find_spec, _EXTRA_MODULES)):
         raise GpuyardError(

@@ -1,4 +1,4 @@
-"""What a caller may ask of a sandbox, checked before anything is made."""
+"""The specification of a sandbox's nodes and mounts, and its validation."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,11 +25,12 @@ _NODE_DIRECTORIES = (
 
 @dataclass(frozen=True)
 class NodeSpec:
-    """One node. `gpus` is `MODEL:COUNT`, several of them joined by `+`, `host` or `none`.
+    """The specification of one sandbox node.
 
-    `driver` is the simulated driver that the node starts with, and `cdi` is containerd's setting.
-    `layout` says where kubelet's root directory is. Kubelet registers the Node with `labels`,
-    `taints` and `provider_id`.
+    `gpus` is `MODEL:COUNT`, several of those joined by `+`, `host` or `none`. `driver` is the
+    simulated driver that the node starts with, and `cdi` is containerd's `enable_cdi`. `layout`
+    says where kubelet's root directory is. Kubelet registers the Node with `labels`, `taints` and
+    `provider_id`.
     """
 
     name: str
@@ -64,6 +65,7 @@ def parse_node(text: str) -> NodeSpec:
 
 
 def check_name(what: str, name: str) -> None:
+    """Raises UsageError unless `name` is a DNS label. `what` is "node" or "sandbox"."""
     if not _NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} cannot name a {what}.",
@@ -72,6 +74,7 @@ def check_name(what: str, name: str) -> None:
 
 
 def check_distinct(nodes: Iterable[NodeSpec]) -> None:
+    """Raises UsageError if two nodes have the same name."""
     names = [node.name for node in nodes]
     for name in names:
         if names.count(name) > 1:
@@ -79,7 +82,7 @@ def check_distinct(nodes: Iterable[NodeSpec]) -> None:
 
 
 def check_mount(directory: Path) -> None:
-    """Refuses an absolute path that nodes cannot be given at the same place."""
+    """Raises UsageError unless the directory can be mounted at the same path on every node."""
     if not directory.is_dir():
         raise UsageError(f"Cannot mount {directory}: it is not a directory.", "Check the path.")
     for own in _NODE_DIRECTORIES.split():

@@ -19,7 +19,11 @@ from gpuyard.sandbox.cluster.spec import check_name
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """Saved before anything outside the directory is made, so that `down` can undo all of it."""
+    """The content of sandbox.json: the sandbox's cgroups, port, programs and images.
+
+    The record is saved before anything outside the directory is created, so that `down` can undo
+    all of it.
+    """
 
     cgroups: list[Group]
     port: int
@@ -30,15 +34,19 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def home() -> Path:
+    """Returns the directory that holds every sandbox's directory."""
     return Path(os.environ.get("GPUYARD_SANDBOX_DIR") or "/var/lib/gpuyard-sandbox").resolve()
 
 
 def names() -> list[str]:
+    """Returns the names of the existing sandboxes."""
     return sorted(file.parent.name for file in home().glob("*/sandbox.json"))
 
 
 @dataclass(frozen=True)
 class State:
+    """One sandbox's state directory, with the paths in it and its lock."""
+
     directory: Path
 
     @staticmethod
@@ -83,7 +91,7 @@ class State:
         return msgspec.json.decode(self.record_file.read_bytes(), type=Record)
 
     def first_process(self) -> Process:
-        """The process whose end is the end of the sandbox."""
+        """Returns the control plane's PID 1. Raises GpuyardError if the sandbox is not running."""
         process = Process.recorded(self.process_file)
         if process is None:
             raise GpuyardError(
@@ -94,10 +102,10 @@ class State:
 
     @contextmanager
     def lock(self) -> Iterator[int]:
-        """Held while processes or cgroups are made or removed.
+        """Locks the sandbox while processes or cgroups are created or removed.
 
-        A process being started inherits it until it has recorded itself. So whoever gets the
-        lock finds every process, even if the command that started one was killed meanwhile.
+        A process being started inherits the lock until it has recorded itself. So whoever gets the
+        lock finds every process, even if the command that started a process was killed meanwhile.
         """
         descriptor = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -110,7 +118,7 @@ class State:
 
     @contextmanager
     def claim(self) -> Iterator[int]:
-        """Gives the directory, empty and locked, unless a running sandbox has it."""
+        """Empties and locks the directory for a new sandbox. Raises if a sandbox runs in it."""
         self.directory.parent.mkdir(parents=True, exist_ok=True)
         self.directory.mkdir(mode=0o700, exist_ok=True)
         with self.lock() as descriptor:
@@ -139,7 +147,7 @@ class State:
 
 
 def save(file: Path, value: object) -> None:
-    """Writes JSON so that a reader, or a kill, never meets half of it."""
+    """Writes `value` as JSON, atomically."""
     write_atomically(file, msgspec.json.encode(value))
 
 

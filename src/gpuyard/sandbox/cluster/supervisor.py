@@ -1,4 +1,4 @@
-"""The job of a first process: keep services running, and reap orphans."""
+"""The main loop of a first process (PID 1), which keeps services running and reaps orphans."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_STARTS = 1.0
 
 
 def run(services: list[Service], logs: Path, environment: dict[str, str]) -> NoReturn:
-    """A service writes to `logs`/NAME.log, and its latest pid is in `logs`/NAME.pid."""
+    """Runs the services forever. Each has its output in `logs`/NAME.log and its PID in NAME.pid."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # which, for a first process, is to ignore it
     running: dict[int, Service] = {}
     not_before = {service.name: 0.0 for service in services}

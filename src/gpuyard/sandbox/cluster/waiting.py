@@ -13,12 +13,13 @@ _INTERVAL = Backoff(0.05, 0.5, factor=1.02)
 
 
 def wait(what: str, done: Callable[[], object], explain: Callable[[], str]) -> None:
-    """Returns when `done()` is true. Past the deadline, fails with what `explain()` says."""
+    """Waits until `done()` is true. At the deadline, raises an error with `explain()`'s text."""
     if not poll_until_blocking(done, timeout=SECONDS, interval=_INTERVAL):
         raise GpuyardError(f"Gave up after {SECONDS} s of waiting for {what}.", explain())
 
 
 def tail(log: Path, lines: int = 12) -> str:
+    """Returns the last lines of a log file, as text for an error message."""
     try:
         text = log.read_bytes()[-16384:].decode(errors="replace")
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""The images that every node holds, built from this machine's files with no registry."""
+"""Builds the container images of every node from this machine's files, with no registry."""
 
 import hashlib
 import sys
@@ -47,6 +47,8 @@ _RECIPE = {
 
 @dataclass(frozen=True)
 class Images:
+    """The built images: their archives, and the reference of gpuyard's own image."""
+
     archives: list[Path]
     """Tars for `ctr images import`. They stay in the cache at least until this process ends."""
     gpuyard: str
@@ -54,7 +56,7 @@ class Images:
 
 
 def build(programs: Programs) -> Images:
-    """The busybox, pause and gpuyard images, built unless the cache has the same content."""
+    """Builds the busybox, pause and gpuyard images, unless the cache has the same content."""
     base = _digest("", _RECIPE | {__name__: Path(__file__), "busybox": programs.path("busybox")})
     sources = python.runtime_sources()
     runtime = _digest(base + sys.version, sources)
@@ -87,7 +89,7 @@ def build(programs: Programs) -> Images:
 
 
 def busybox_layer(programs: Programs) -> dict[str, Entry]:
-    """The files of the busybox image, to build other images on."""
+    """Returns the files of the busybox image, as a base layer for other images."""
     program = programs.path("busybox")
     return {
         **{f"/bin/{applet}": Symlink("busybox") for applet in busybox.applets(program)},

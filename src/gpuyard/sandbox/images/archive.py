@@ -18,17 +18,23 @@ _MEDIA_TYPE = "application/vnd.oci.image."
 
 @dataclass(frozen=True)
 class File:
+    """A regular file in a layer, with its content in memory."""
+
     content: bytes
     mode: int = 0o644
 
 
 @dataclass(frozen=True)
 class Directory:
+    """A directory in a layer. Only needed if it is empty or has a special mode."""
+
     mode: int = 0o755
 
 
 @dataclass(frozen=True)
 class Symlink:
+    """A symbolic link in a layer."""
+
     target: str
 
 
@@ -41,6 +47,8 @@ Layer = Mapping[str, Entry]
 
 @dataclass(frozen=True)
 class Image:
+    """A container image to write: its reference, layers and runtime configuration."""
+
     reference: str
     """In full, with a registry and a tag, as kubelet will ask for it."""
     layers: Sequence[Layer | Path]
@@ -52,7 +60,7 @@ class Image:
 
 
 def write_archive(path: Path, *images: Image) -> None:
-    """Write an uncompressed tar for `ctr images import`."""
+    """Writes the images as one uncompressed tar, for `ctr images import`."""
     with path.open("wb") as file:
         archive = _Archive(file)
         index = {"schemaVersion": 2, "manifests": [archive.add_image(image) for image in images]}
@@ -62,7 +70,7 @@ def write_archive(path: Path, *images: Image) -> None:
 
 
 def write_layer(path: Path, layer: Layer) -> None:
-    """Write one layer by itself, to be used in many archives."""
+    """Writes one layer to its own file, so that many archives can reuse it."""
     with path.open("wb") as file:
         _pack(layer, _Digesting(file))
 

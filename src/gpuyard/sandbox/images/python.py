@@ -1,4 +1,4 @@
-"""The running Python, gpuyard and its requirements, as the files of an image.
+"""Collects the running Python, gpuyard and its requirements as the files of an image.
 
 The interpreter goes under /usr, and the packages into a virtual environment at /usr/local:
 distributions disagree about where site-packages is, except in one of those.
@@ -38,6 +38,7 @@ _DISTRIBUTIONS = (
     "PyYAML",
 )
 _BUILD_FILES = {".c", ".h", ".hash", ".pxd", ".pxi", ".pyc", ".pyi", ".pyx", ".typed"}
+# Left out, because every node of every sandbox unpacks the image.
 _UNUSED_MODULES = re.compile(
     r"""(site|dist)-packages | sitecustomize | config-.* | tests? | _x?test.* | _?xx.*
     | _?curses.* | _?g?dbm | _?sqlite3 | _?tkinter | _?crypt | _codecs_.. | _codecs_iso2022
@@ -51,7 +52,7 @@ _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 @functools.cache
 def runtime_sources() -> Mapping[str, Path]:
-    """The interpreter, standard library and distributions, by their path in the image."""
+    """Returns the interpreter, standard library and distributions, by their path in the image."""
     sources = {_INTERPRETER: Path(sys.executable).resolve()}
     standard = Path(sysconfig.get_path("stdlib"))
     for name in _walk(standard, _UNUSED_MODULES):
@@ -69,7 +70,7 @@ def runtime_sources() -> Mapping[str, Path]:
 
 
 def runtime_layer(sources: Mapping[str, Path]) -> dict[str, Entry]:
-    """`sources` with the libraries that they link, and with bytecode in place of Python source."""
+    """Returns a layer of `sources` and their shared libraries, with bytecode in place of source."""
     layer: dict[str, Entry] = {
         f"{_STANDARD_LIBRARY}/lib-dynload/.keep": File(b""),  # Python looks for the folder.
         "/usr/local/bin/python": Symlink(_INTERPRETER),
@@ -92,14 +93,14 @@ def runtime_layer(sources: Mapping[str, Path]) -> dict[str, Entry]:
 
 
 def package_files() -> dict[str, bytes]:
-    """gpuyard's own files, from wherever it was imported, by their path in the image."""
+    """Returns gpuyard's own files, from wherever it was imported, by their path in the image."""
     home = Path(gpuyard.__file__).parent
     names = (name for name in _walk(home) if not name.endswith(".pyi"))
     return {f"{PACKAGE}/{name}": (home / name).read_bytes() for name in names}
 
 
 def package_layer(files: Mapping[str, bytes]) -> dict[str, Entry]:
-    """`files` with their bytecode. The source stays, for the sake of tracebacks."""
+    """Returns a layer of `files` and their bytecode. The source stays, for tracebacks."""
     layer: dict[str, Entry] = {}
     for name, content in files.items():
         layer[name] = File(content)
@@ -111,7 +112,7 @@ def package_layer(files: Mapping[str, bytes]) -> dict[str, Entry]:
 
 
 def distributions(names: Collection[str]) -> list[importlib.metadata.Distribution]:
-    """The installed distributions `names` and all that they require, extras aside."""
+    """Returns the installed distributions `names` and all that they require, without extras."""
     from packaging.requirements import Requirement  # Part of the `sandbox` extra.
 
     found: dict[str, importlib.metadata.Distribution] = {}
@@ -134,9 +135,10 @@ def distributions(names: Collection[str]) -> list[importlib.metadata.Distributio
 
 
 def loaded_part(path: Path) -> bytes:
-    """A 64-bit ELF file without what follows its last segment, which no loader reads.
+    """Returns a file's content. A 64-bit ELF file is cut off after its last segment.
 
-    That is the debugging information: three quarters of a Python built from source.
+    What follows is debugging information, which no loader reads. For a Python built from source,
+    this makes the image about 40% smaller, and every node of every sandbox unpacks the image.
     """
     with path.open("rb") as file:
         header = file.read(64)
@@ -152,7 +154,7 @@ def loaded_part(path: Path) -> bytes:
 
 
 def _bytecode(source: bytes, name: str) -> bytes:
-    """A .pyc that is valid whatever time its source has in the image (PEP 552)."""
+    """Compiles a .pyc that is valid whatever modification time its source has (PEP 552)."""
     try:
         with warnings.catch_warnings(action="ignore"):
             code = compile(source, name, "exec", dont_inherit=True, optimize=0)

@@ -17,7 +17,7 @@ __all__ = ["Programs", "Progress", "ensure", "tool"]
 
 @dataclass(frozen=True)
 class Programs:
-    """A folder with bin/, cni/ and lib/ that works wherever it is moved or mounted."""
+    """A folder of cluster programs, with bin/, cni/ and lib/, that works from any path."""
 
     directory: Path
 
@@ -30,7 +30,7 @@ class Programs:
 
 
 def ensure(binaries: Path | None = None, progress: Progress | None = None) -> Programs:
-    """The cached programs, fetched if need be; or those in `binaries`, with no network."""
+    """Returns the cached programs, fetched if need be, or those in `binaries` with no network."""
     if binaries is not None:
         return _given(binaries.absolute())
     report = progress or _quiet
@@ -46,7 +46,7 @@ def ensure(binaries: Path | None = None, progress: Progress | None = None) -> Pr
 
 
 def tool(name: str, progress: Progress | None = None) -> Path:
-    """The path of `helm` or `prometheus`, which are fetched only when asked for."""
+    """Returns the path of `helm` or `prometheus`, which are fetched only when asked for."""
     if name not in PINS.tools:
         raise UsageError(f"There is no tool {name!r}.", f"Choose from {', '.join(PINS.tools)}.")
     pin = PINS.tools[name]

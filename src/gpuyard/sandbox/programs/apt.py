@@ -1,4 +1,4 @@
-"""Debian and Ubuntu packages, unpacked without touching the host's apt or dpkg state."""
+"""Fetches and unpacks Debian and Ubuntu packages without touching the host's apt or dpkg state."""
 
 import os
 import platform
@@ -61,9 +61,9 @@ def unpack(packages: Sequence[str], scratch: Path, progress: Progress) -> Path:
 
 
 def mirrors(targets: str, system: dict[str, str]) -> list[str]:
-    """The addresses in lines of "ADDRESS SUITE" that may be the distribution's, likeliest first.
+    """Returns the likely mirrors of the distribution in lines of "ADDRESS SUITE", best first.
 
-    A vendor's repository can use the same suite name. It then fails the signature check.
+    A vendor's repository can use the same suite name. Such a repository fails the signature check.
     """
     suites = {system.get("VERSION_CODENAME"), "oldstable", "stable", "testing", "unstable", "sid"}
     rows = (line.rpartition(" ") for line in targets.splitlines())
@@ -72,6 +72,7 @@ def mirrors(targets: str, system: dict[str, str]) -> list[str]:
 
 
 def sources(mirror: str, system: dict[str, str]) -> str:
+    """Returns the content of a sources.list for one mirror."""
     if system["ID"] == "debian":
         suites = ["trixie main"]  # Older releases have a containerd without CDI.
     else:

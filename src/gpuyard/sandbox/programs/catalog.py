@@ -1,4 +1,4 @@
-"""Which package each program comes from, and how to tell that it works."""
+"""Lists the package that each sandbox program comes from, and checks that a program works."""
 
 import re
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 Progress = Callable[[str, int, int], None]
-"""Told what is being fetched, the bytes done and the bytes in all, possibly from another thread."""
+"""A download callback, for any thread: the package's name, the bytes done and the total bytes."""
 
 
 class Pin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -26,6 +26,8 @@ class Pin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Pins(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The content of pins.toml: the cluster's packages, and the optional tools by name."""
+
     cluster: tuple[Pin, ...]
     tools: dict[str, Pin]
 
@@ -52,7 +54,7 @@ _HARMLESS_ARGUMENTS = {
 
 
 def defect(path: Path) -> str | None:
-    """Why the file at `path` will not do, as the end of a sentence, or None if it will."""
+    """Says why a program is unusable, such as "is missing". Returns None if the program works."""
     if not path.is_file():
         return "is missing"
     if path.parent.name == "lib":

@@ -1,4 +1,4 @@
-"""Pinned packages from conda-forge. Exact builds need no solver, index or package cache."""
+"""Fetches pinned packages from conda-forge. Exact builds need no solver, index or package cache."""
 
 import asyncio
 import hashlib

@@ -1,4 +1,4 @@
-"""The programs that conda-forge lacks: from the distribution's packages, or else from the host."""
+"""Gets the programs that conda-forge lacks from the distribution's packages, or from the host."""
 
 import os
 import shutil

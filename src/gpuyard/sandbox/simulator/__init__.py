@@ -1,0 +1,1 @@
+"""Simulated NVIDIA GPUs: fake NVML and CUDA libraries, driver files, sysfs and procfs."""

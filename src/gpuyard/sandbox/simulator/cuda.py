@@ -1,4 +1,4 @@
-"""Stands in for libcuda: just enough of the driver API to add two vectors, on the CPU."""
+"""The fake libcuda: just enough of the CUDA driver API to add two vectors, on the CPU."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ def _require(condition: object, error: str) -> None:
 
 
 def symbols() -> list[str]:
+    """Returns the names of the simulated CUDA functions."""
     return [name for name in vars(Cuda) if name.startswith("cu")]
 
 
@@ -63,7 +64,7 @@ class _Context:
 
 
 class Cuda:
-    """Each method whose name starts with `cu` is the function of that name."""
+    """One process's fake libcuda. Each method named `cu...` is the C function of that name."""
 
     def __init__(self, store: Store, version: str) -> None:
         self._store, self._version = store, version
@@ -209,7 +210,7 @@ class Cuda:
 
 
 def _visible(state: State) -> list[tuple[int, str]]:
-    """The cards that CUDA_VISIBLE_DEVICES selects, each with the UUID of what is used on it."""
+    """Returns the cards that CUDA_VISIBLE_DEVICES selects, each with its GPU or MIG UUID."""
     cards = [(gpu, card) for gpu, card in enumerate(state["cards"]) if card["driven"]]
     names: dict[str, tuple[int, str]] = {}
     for index, (gpu, card) in enumerate(cards):

@@ -16,7 +16,7 @@ def is_pointer(argument: object) -> bool:
 
 
 def number(argument: Any) -> int:
-    """An argument as it arrives in a register: a value, or the address that a pointer holds."""
+    """Returns an argument as C would see it: its value, or the address that a pointer holds."""
     if isinstance(argument, int):
         return argument & 0xFFFFFFFF  # without argtypes, ctypes passes it as a C int
     if is_pointer(argument) or isinstance(argument, bytes | ctypes.c_char_p):
@@ -29,7 +29,7 @@ def text(argument: Any) -> str:
 
 
 def referent(argument: Any) -> Any:
-    """What a pointer points to. An array stands for itself."""
+    """Returns the object that a pointer points to. An array is returned as it is."""
     if isinstance(argument, ctypes._Pointer):
         return argument.contents
     return getattr(argument, "_obj", argument)

@@ -1,4 +1,4 @@
-"""A driver's files, laid out as NVIDIA's packages and images lay them out."""
+"""Writes a simulated driver's files, laid out as NVIDIA's packages and images lay them out."""
 
 from __future__ import annotations
 
@@ -58,6 +58,8 @@ _LOADER_FILES = {
 
 @dataclass(frozen=True)
 class Driver:
+    """A simulated driver to install: its version, its kernel module and the place of its files."""
+
     version: str = "580.178.04"
     module_version: str | None = None  # of the loaded module, where it differs from the files'
     flavour: Literal["open", "proprietary"] | None = None  # None: what suits the cards
@@ -67,7 +69,7 @@ class Driver:
     def __post_init__(self) -> None:
         for version in (self.version, self.module_version or self.version):
             if not re.fullmatch(r"[0-9]{3,4}(\.[0-9]{1,4}){1,2}", version):
-                raise UsageError(f"{version!r} is no driver version.", "Write it as 580.178.04.")
+                raise UsageError(f"{version!r} is not a driver version.", "Write it as 580.178.04.")
         if self.flavour not in ("open", "proprietary", None):
             raise UsageError(f"No module is called {self.flavour!r}.", "Use open or proprietary.")
         if self.root != "/" + os.path.normpath(f"/{self.root}").lstrip("/"):
@@ -78,6 +80,7 @@ class Driver:
 
 
 def suitable_flavour(cards: Sequence[Card]) -> str:
+    """Returns "proprietary" if a card needs that module and none needs "open", else "open"."""
     needs = {tuple(models.load(card["model"])["modules"]) for card in cards}
     return "proprietary" if ("proprietary",) in needs and ("open",) not in needs else "open"
 
@@ -118,7 +121,7 @@ def install(root: Path, installed: Installation, cards: Sequence[Card]) -> None:
 
 
 def update_nvidia_smi(root: Path, state: State) -> None:
-    """A pod cannot see the machine's state, so the script itself lists the MIG devices."""
+    """Rewrites the nvidia-smi script with the MIG devices, since a pod cannot see the state."""
     if installed := state["installed"]:
         path = inside(root, _directories(installed["root"])[1] / "nvidia-smi")
         script = _nvidia_smi(state["cards"], installed["flavour"])
@@ -145,7 +148,7 @@ def remove(root: Path, files: Iterable[str]) -> None:
 
 
 def inside(root: Path, path: PurePosixPath) -> Path:
-    """Where a node's path lies. An absolute link in the node would lead to the host's files."""
+    """Returns where a node's path is on the host. Raises if a link leads out of the node's root."""
     parent = (root / path).parent.resolve()
     if not parent.is_relative_to(root):
         raise GpuyardError(
@@ -156,7 +159,7 @@ def inside(root: Path, path: PurePosixPath) -> Path:
 
 
 def _libraries(version: str) -> dict[str, bytes | str]:
-    """Files' contents and links' targets by name, each after what it points to."""
+    """Returns each library's content or link target, by name. A link follows its target."""
     files: dict[str, bytes | str] = {"nvoptix.bin": b""}
     for number, names in _LIBRARIES.items():
         for name in names.split():

@@ -1,4 +1,4 @@
-"""Shared objects with a name and no code, which a real dynamic loader accepts."""
+"""Builds ELF shared objects that have a name and no code, and that a real loader accepts."""
 
 import os
 import struct
@@ -14,6 +14,7 @@ _ET_DYN, _READ_WRITE = 3, 6
 
 
 def shared_object(soname: str, version: str, machine: str) -> bytes:
+    """Returns an empty shared object that is marked as part of a simulated driver."""
     strings = b"\0%s\0%s%s\0" % (soname.encode(), MARKER, version.encode())
     hashes = struct.pack("<4I", 1, 1, 0, 0)  # one empty bucket, for the null symbol
     symbols_at = _HEADER + 3 * _SEGMENT
@@ -50,7 +51,7 @@ def _segment(kind: int, at: int, size: int, alignment: int) -> bytes:
 
 
 def simulated_version(path: str) -> str | None:
-    """The driver version that a file was written for, or None if it is a real library."""
+    """Returns the driver version of a simulated library file, or None for a real library."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return None
     with open(path, "rb") as file:

@@ -1,4 +1,4 @@
-"""Finds the stand-in for a library's name, as the dynamic loader would find its file."""
+"""Finds the fake NVML or CUDA library for a name, as the dynamic loader would find its file."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
     Function = Callable[..., object]
 
-_loaded: dict[str, StandIn] = {}
+_loaded: dict[str, FakeLibrary] = {}
 
 
-class StandIn:
-    """Looks like a ctypes.CDLL."""
+class FakeLibrary:
+    """An object that behaves like a `ctypes.CDLL`, and whose functions are written in Python."""
 
     def __init__(self, name: str, look_up: Callable[[str], Function | None]) -> None:
         self._name = name
@@ -34,8 +34,8 @@ class StandIn:
         return function
 
 
-def find(name: str, search_path: str) -> StandIn | None:
-    """The stand-in for `name`, or None unless that is a file of a simulated machine.
+def find(name: str, search_path: str) -> FakeLibrary | None:
+    """Returns the fake library for `name`, or None if that is not a simulated machine's file.
 
     Once loaded, a library stays what it was, whatever happens to its file.
     """
@@ -51,11 +51,11 @@ def find(name: str, search_path: str) -> StandIn | None:
         if os.path.basename(path).startswith("libcuda"):
             from .cuda import Cuda
 
-            _loaded[path] = StandIn(path, Cuda(store, version).function)
+            _loaded[path] = FakeLibrary(path, Cuda(store, version).function)
         else:
             from .nvml.library import Nvml
 
-            _loaded[path] = StandIn(path, Nvml(store, version).function)
+            _loaded[path] = FakeLibrary(path, Nvml(store, version).function)
     return _loaded.setdefault(name, _loaded[path])
 
 

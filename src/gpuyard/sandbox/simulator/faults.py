@@ -1,4 +1,9 @@
-"""What can go wrong with a card, and what puts it right."""
+"""Injects hardware faults into a simulated card, and clears them.
+
+To simulate a new polled health signal, add its name to `_SILENT` and a branch to `_degrade`.
+Setting `card["symptoms"][NVML_FUNCTION]` replaces that function's answer until the fault is
+cleared.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +37,7 @@ _RESET = 1
 
 
 def inject(state: State, gpu: int, kind: str, code: int | None) -> None:
+    """Gives a card one of the faults in `KINDS`. Only `xid` takes a code."""
     card = state["cards"][gpu]
     if kind not in KINDS:
         raise UsageError(f"There is no fault called {kind!r}.", f"Use {', '.join(KINDS)}.")
@@ -58,6 +64,7 @@ def inject(state: State, gpu: int, kind: str, code: int | None) -> None:
 
 
 def raise_xid(state: State, gpu: int, code: int | None, device: str | None = None) -> None:
+    """Sends an Xid event for a card, or for its MIG device with the UUID `device`."""
     if code is None or not 1 <= code <= 999:
         raise UsageError("An Xid needs a code from 1 to 999.", "Try 79 or 48.")
     places = {c["uuid"]: [i["id"], c["id"]] for i, c in mig.devices(state["cards"][gpu])}
@@ -69,7 +76,7 @@ def raise_xid(state: State, gpu: int, code: int | None, device: str | None = Non
 
 
 def clear(card: Card) -> None:
-    """End what a reset or a boot ends. A failed remap is written to the card, and outlasts both."""
+    """Clears the faults that a reset or a boot clears. A failed row remapping outlasts both."""
     card["lost"] = card["hung"] = card["miscomputes"] = False
     card["remap_pending"] = card["fabric_failed"] = False
     card["volatile_ecc"] = 0

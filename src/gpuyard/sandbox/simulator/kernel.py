@@ -1,4 +1,4 @@
-"""What the kernel would show of a machine in /proc and /sys."""
+"""Writes the files that the kernel would show for a simulated machine in /proc and /sys."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ GPU_MAJOR, UVM_MAJOR, CAPS_MAJOR, DRM_MAJOR = 60, 61, 62, 63
 
 # Modules that use NVIDIA's, and so keep it from being unloaded.
 HOLDERS = ("nvidia_fs", "gdrdrv")
-# It brings nvidia_modeset along, and both go when the driver is replaced.
+# Loading this module also loads nvidia_modeset. Both are unloaded when the driver is replaced.
 DRM = "nvidia_drm"
 
 _LINK = "-> "

@@ -19,7 +19,10 @@ _USUAL_DRIVER = Driver()
 def scratch_machine(
     cards: Sequence[str], *, driver: Driver | None = _USUAL_DRIVER
 ) -> Iterator[tuple[Path, dict[str, str]]]:
-    """A machine in a temporary directory, and the variables to add for a child that uses it."""
+    """Creates a machine in a temporary directory, with no node and no need for root.
+
+    Yields the machine's root, and the environment variables with which a child process uses it.
+    """
     with tempfile.TemporaryDirectory(prefix="gpuyard-machine-") as directory:
         root = Machine.create(
             Path(directory), cards, seed="scratch", driver=driver, scratch=True

@@ -26,7 +26,7 @@ _USUAL_DRIVER = Driver()
 
 
 class Machine:
-    """The machine in the directory `root`. Any process may open it, also while the node runs.
+    """A simulated machine in the directory `root`. Any process may open it, even while it runs.
 
     `gpu` is always a card's position in PCI order. That is its NVML index too, unless the loaded
     module cannot drive an earlier card.
@@ -92,7 +92,10 @@ class Machine:
         return [(Path(self._store.directory + target), target) for target in targets]
 
     def boot(self) -> None:
-        """Do what a boot does. The first one leaves the driver as it was given, flaws and all."""
+        """Simulates a boot.
+
+        The first boot keeps the driver as it was given, even a broken driver.
+        """
         driver_files.install_modprobe(self.root)
         with self._store.edit() as state:
             installed, module = state["installed"], state["module"]
@@ -183,7 +186,9 @@ class Machine:
         self, gpu: int, mode: Literal["default", "exclusive", "prohibited"]
     ) -> None:
         if mode not in _COMPUTE_MODES:
-            raise UsageError(f"{mode!r} is no compute mode.", f"Use {', '.join(_COMPUTE_MODES)}.")
+            raise UsageError(
+                f"{mode!r} is not a compute mode.", f"Use {', '.join(_COMPUTE_MODES)}."
+            )
         with self._edit(gpu) as card:
             card["compute_mode"] = _COMPUTE_MODES[mode]
 

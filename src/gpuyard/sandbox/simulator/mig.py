@@ -1,4 +1,4 @@
-"""The rules by which a card is divided."""
+"""The driver's rules for placing, creating and resetting MIG instances on a simulated card."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _free(starts: list[int], size: int, taken: list[tuple[int, int]]) -> list[in
 
 
 def free_starts(card: Card, profile: Profile) -> list[int]:
-    """Where one more instance of a profile could go."""
+    """Returns the memory slices at which one more instance of a profile could start."""
     present = [instance["profile"] for instance in card["instances"]]
     if present.count(profile) >= profile["limit"]:
         return []
@@ -81,7 +81,7 @@ def create_instance(card: Card, profile: Profile, start: int | None = None) -> G
 
 
 def compute_starts(profile: Profile, slices: int) -> list[int]:
-    """Where a compute instance of this size can lie in an empty GPU instance."""
+    """Returns where a compute instance of this size can start in an empty GPU instance."""
     if (profile["slices"], slices) == (4, 3):
         return []
     alignment = 1 << (slices - 1).bit_length()
@@ -122,7 +122,7 @@ def multiprocessors(card: Card, profile: Profile, slices: int) -> int:
 
 
 def reset(card: Card) -> None:
-    """Instances never outlive a reset. The mode does on Ampere, which stores it on the card."""
+    """Applies a GPU reset, which removes all instances. Only Ampere keeps its MIG mode."""
     found = models.load(card["model"])["mig"]
     card["instances"] = []
     card["mig"] = card["pending_mig"] = bool(found and found["needs_reset"] and card["pending_mig"])

@@ -1,4 +1,4 @@
-"""The models of card, from gpuyard's catalog and the files in data/."""
+"""Loads the simulated GPU models, from gpuyard's catalog and the files in data/."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ NAMES = tuple(_CATALOG)
 
 @cache
 def common_answers() -> dict[str, Any]:
-    """Every NVML call that is answered from a table, with the answer of a model that is silent."""
+    """Returns the default answer of each NVML call that is answered from a table."""
     return dict(_read("data/common.json"))
 
 

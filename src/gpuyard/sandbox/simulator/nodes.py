@@ -1,4 +1,4 @@
-"""The device nodes that exist as soon as the driver is loaded."""
+"""Creates and removes the device nodes in /dev that the simulated kernel modules provide."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def create(root: Path, state: State) -> None:
 
 
 def follow_modules(root: Path, state: State) -> None:
-    """Give the modules that were loaded by hand their nodes, as udev does, and remove others'."""
+    """Creates the device nodes of the loaded extra modules, as udev does, and removes the rest."""
     if state["scratch"]:
         return
     dev, loaded = _directory(root, "/"), state["other_modules"]

@@ -1,13 +1,15 @@
-"""The shapes of the model files and of a machine's state.
+"""The types of the GPU model files and of a simulated machine's state.
 
-Both are plain dictionaries, so that the stand-ins start without importing `typing`.
-Import this module for type checking only.
+Both are plain dictionaries, so that the fake libraries start without importing `typing`. Import
+this module for type checking only.
 """
 
 from typing import Any, TypedDict
 
 
 class Profile(TypedDict):
+    """A MIG GPU instance profile."""
+
     index: int  # NVML_GPU_INSTANCE_PROFILE_*, which only the call that describes a profile takes
     id: int  # what every other call takes
     name: str
@@ -21,12 +23,16 @@ class Profile(TypedDict):
 
 
 class MigTable(TypedDict):
+    """A GPU model's MIG profiles. `needs_reset` says whether a change of mode needs a reset."""
+
     memory_slices: int
     needs_reset: bool
     profiles: list[Profile]
 
 
 class NvLink(TypedDict):
+    """A GPU model's NVLink connections."""
+
     links: int
     version: int
     switches: int  # 0 for cards that are bridged in pairs
@@ -34,6 +40,8 @@ class NvLink(TypedDict):
 
 
 class Model(TypedDict):
+    """A GPU model. `answers` has the results of the NVML calls that are answered from a table."""
+
     source: str
     pci: dict[str, str]  # sysfs files
     modules: list[str]  # the flavours of kernel module that can drive it
@@ -44,6 +52,8 @@ class Model(TypedDict):
 
 
 class ComputeInstance(TypedDict):
+    """A MIG compute instance, which is also a MIG device."""
+
     serial: int
     id: int
     uuid: str
@@ -52,6 +62,8 @@ class ComputeInstance(TypedDict):
 
 
 class GpuInstance(TypedDict):
+    """A MIG GPU instance."""
+
     serial: int
     id: int
     profile: Profile
@@ -60,12 +72,16 @@ class GpuInstance(TypedDict):
 
 
 class Process(TypedDict):
+    """A process that NVML lists as using a device."""
+
     pid: int
     device: str  # the UUID of a card or of a MIG device
     graphics: bool
 
 
 class Card(TypedDict):
+    """The state of one simulated GPU, with its faults and its MIG partitions."""
+
     model: str
     uuid: str
     capability: int  # 90 for 9.0
@@ -96,11 +112,15 @@ class Card(TypedDict):
 
 
 class Module(TypedDict):
+    """The loaded nvidia kernel module."""
+
     version: str
     flavour: str
 
 
 class Installation(TypedDict):
+    """The installed driver, with the paths of its files."""
+
     version: str
     flavour: str
     root: str
@@ -108,6 +128,8 @@ class Installation(TypedDict):
 
 
 class Event(TypedDict):
+    """An NVML event, such as an Xid. `serial` numbers the events in order."""
+
     serial: int
     gpu: int
     type: int
@@ -116,6 +138,8 @@ class Event(TypedDict):
 
 
 class Rule(TypedDict):
+    """An injected delay or error for one NVML or CUDA function."""
+
     call: str
     gpu: int | None
     seconds: float
@@ -124,6 +148,8 @@ class Rule(TypedDict):
 
 
 class State(TypedDict):
+    """The whole state of a simulated machine, as `Store` keeps it."""
+
     scratch: bool
     booted: bool
     cards: list[Card]

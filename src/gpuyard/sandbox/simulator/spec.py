@@ -1,4 +1,4 @@
-"""The GPUS argument: `MODEL:COUNT` joined by `+`, or `host`, or `none`."""
+"""Parses the GPUS argument: `MODEL:COUNT` joined by `+`, or `host`, or `none`."""
 
 import re
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ _GRAMMAR = "Write MODEL:COUNT, as in h100-80gb:8 or t4:1+l4:2, or host, or none.
 
 @dataclass(frozen=True)
 class Gpus:
+    """A node's GPUs: simulated cards, the host's real GPUs, or neither."""
+
     cards: tuple[str, ...] = ()  # a model's name for each card, in PCI order
     host: bool = False
 

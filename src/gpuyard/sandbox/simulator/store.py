@@ -1,7 +1,7 @@
-"""A machine's state, shared by every process that can see its directory.
+"""Stores a simulated machine's state, for every process that can see the machine's directory.
 
-Each validation child imports this, so it keeps to modules that cost nothing: that is why the
-format is marshal's and not JSON.
+Every CUDA check imports this module, so it avoids slow imports. That is why the format is marshal's
+and not JSON.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ class Failure(Exception):
 
 
 class Store:
+    """The state file of the simulated machine at `root`."""
+
     def __init__(self, root: str) -> None:
         self.directory = os.path.join(root, DIRECTORY)
         self._path = os.path.join(self.directory, "state")
@@ -43,7 +45,7 @@ class Store:
         return os.path.exists(self._path)
 
     def read(self) -> State:
-        """The present state, for looking at only. The file is replaced whole, so no lock."""
+        """Returns the current state, which the caller must not change. Reading needs no lock."""
         data, last = self._bytes(), self._last
         if last is None or last[0] != data:
             last = self._last = data, marshal.loads(data)
@@ -67,9 +69,11 @@ class Store:
             return b"nvidia-uvm" in devices.read()
 
     def admit(self, symbol: str, gpus: Collection[int], *, again: bool = False) -> State:
-        """Hold a call up while a card of its hangs, then delay or fail it if a rule says so.
+        """Applies hangs and injected rules to a call on these cards, and returns the state.
 
-        A call that has only now found its card comes `again`, for that card's own rules.
+        The call blocks while one of the cards hangs, and is then delayed or failed if a rule says
+        so. A call that learns its card only later passes `again`, which applies only that card's
+        own rules.
         """
         while any(self.read()["cards"][gpu]["hung"] for gpu in gpus):
             time.sleep(0.05)
@@ -84,7 +88,7 @@ class Store:
 
 
 def call_name(symbol: str) -> str:
-    """The name under which all versions of a function are known."""
+    """Returns a C function's name without its version suffix, so that rules match all versions."""
     return symbol.partition("_v")[0].removesuffix("WithFlags").removesuffix("V")
 
 
@@ -123,7 +127,7 @@ class _Edit:
 
 
 class Holds:
-    """The devices that one client has open.
+    """The devices that one NVML or CUDA client has open.
 
     Each is a shared lock on one byte of a file. Unlike a list of PIDs, that works across PID
     namespaces and ends when the client is killed.

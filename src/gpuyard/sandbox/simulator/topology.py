@@ -1,4 +1,4 @@
-"""Where a machine's cards sit: PCIe switches, NUMA nodes and NVLink."""
+"""Lays out a simulated machine's cards: PCI addresses, PCIe switches, NUMA nodes and NVLinks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def build(names: Sequence[str], seed: str) -> tuple[list[Card], dict[str, str]]:
-    """The cards as they leave the factory, and the NVSwitches' device IDs by PCI address."""
+    """Returns new cards of these models, and the NVSwitches' device IDs by PCI address."""
     cards = [_card(name, index, len(names), seed) for index, name in enumerate(names)]
     switches: dict[str, str] = {}
     for name in dict.fromkeys(names):
@@ -21,7 +21,7 @@ def build(names: Sequence[str], seed: str) -> tuple[list[Card], dict[str, str]]:
     return cards, switches
 
 
-def _seat(index: int, count: int) -> tuple[str, int, int]:
+def _pci_position(index: int, count: int) -> tuple[str, int, int]:
     """A card's address, NUMA node and PCIe switch. Neighbours share a switch in pairs."""
     if count == 1:
         return "0000:00:06.0", -1, 0  # as in the virtual machines that were recorded
@@ -32,7 +32,7 @@ def _seat(index: int, count: int) -> tuple[str, int, int]:
 
 
 def _card(name: str, index: int, count: int, seed: str) -> Card:
-    address, numa, switch = _seat(index, count)
+    address, numa, switch = _pci_position(index, count)
     major, minor = models.load(name)["answers"]["nvmlDeviceGetCudaComputeCapability"]
     return {
         "model": name,

@@ -1,4 +1,4 @@
-"""Makes ctypes open the simulator's stand-ins in place of simulated driver files."""
+"""Makes ctypes open the simulator's fake libraries in place of simulated driver files."""
 
 import ctypes
 import os
@@ -8,6 +8,8 @@ _SEARCH_PATH = os.environ.get("LD_LIBRARY_PATH", "")
 
 
 class CDLL(ctypes.CDLL):
+    """A `ctypes.CDLL` that returns a fake library for a simulated libcuda or libnvidia-ml."""
+
     def __new__(cls, name: object, *args: object, **kwargs: object) -> "CDLL":
         path = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
         if os.path.basename(path).startswith(("libcuda.so", "libnvidia-ml.so")):

@@ -1,4 +1,4 @@
-"""How busy a card is: utilisation, power, field values and GPM, all from `Machine.set_load`."""
+"""Fake NVML calls for utilisation, power, field values and GPM, all from `Machine.set_load`."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""What the NVML functions are written with.
+"""The framework that the fake NVML functions are written in.
 
-A function takes the Call and then its C inputs. What it returns is written to the C outputs:
-a tuple to several, and a Listing to an array and its count.
+A function takes the `Call` and then its C inputs. Its result is written to the C outputs: a tuple
+to several outputs, and a `Listing` to an array and its count.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ class Listing(list["Any"]):
 
 
 class Export:
+    """A registered NVML function, with the arguments that `export` was given."""
+
     def __init__(self, function: Function, inputs: str, writes: bool = False) -> None:
         self.function, self.inputs, self.writes = function, inputs, writes
 
@@ -37,10 +39,10 @@ class Export:
 def export(
     symbols: str, inputs: str = "", *, writes: bool = False
 ) -> Callable[[Function], Function]:
-    """Offer a function under some names. One that `writes` runs with the state locked.
+    """Registers a function under C symbol names. If it `writes`, it runs with the state locked.
 
-    `inputs` has a letter for each: g a GPU, m a MIG device, d either, i a GPU instance,
-    c a compute instance, n a number, s a string, p a pointer to a structure.
+    `inputs` has a letter for each: g a GPU, m a MIG device, d either, i a GPU instance, c a compute
+    instance, n a number, s a string, p a pointer to a structure.
     """
 
     def register(function: Function) -> Function:
@@ -56,7 +58,7 @@ def require(condition: object, code: int) -> None:
 
 
 class Session:
-    """What the library remembers in one process."""
+    """The fake library's state in one process."""
 
     def __init__(self, store: Store, version: str) -> None:
         self.store, self.version = store, version
@@ -68,6 +70,8 @@ class Session:
 
 
 class Call:
+    """One call of an NVML function, with the machine's state at that moment."""
+
     def __init__(self, symbol: str, session: Session, state: State) -> None:
         self.symbol, self.session, self.state = symbol, session, state
 
@@ -85,7 +89,10 @@ def split(value: int) -> tuple[int, int, int]:
 
 
 class Target:
-    """What a handle names. `instance` and `compute` exist for the kinds that have them."""
+    """The GPU, MIG device or instance that an NVML handle names.
+
+    `instance` and `compute` are set only for the kinds of handle that have them.
+    """
 
     instance: GpuInstance
     compute: ComputeInstance

@@ -1,4 +1,4 @@
-"""What a card or a MIG device says about itself."""
+"""Fake NVML calls for the properties of a GPU or a MIG device."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Event sets. Each maps a card to the types that were asked for and the last event seen."""
+"""Fake NVML event sets.
+
+A set has, for each card, the wanted event types and the last event seen.
+"""
 
 from __future__ import annotations
 

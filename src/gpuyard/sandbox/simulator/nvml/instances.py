@@ -1,4 +1,4 @@
-"""MIG: the mode, GPU instances, compute instances and the devices that they make."""
+"""Fake NVML calls for MIG: the mode, GPU instances, compute instances and MIG devices."""
 
 from __future__ import annotations
 

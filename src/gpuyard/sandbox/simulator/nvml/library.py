@@ -39,6 +39,8 @@ def symbols() -> frozenset[str]:
 
 
 class Nvml:
+    """One process's fake libnvidia-ml. `function` looks up a C symbol."""
+
     def __init__(self, store: Store, version: str) -> None:
         self._session = Session(store, version)
 

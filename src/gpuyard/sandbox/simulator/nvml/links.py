@@ -1,4 +1,4 @@
-"""How cards are connected: PCIe, NVLink and the fabric."""
+"""Fake NVML calls for how cards are connected: PCIe, NVLink and the fabric."""
 
 from __future__ import annotations
 

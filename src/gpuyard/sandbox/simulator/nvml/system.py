@@ -1,4 +1,4 @@
-"""Starting and stopping, versions, and finding devices."""
+"""Fake NVML calls for initialization, shutdown, versions and finding devices."""
 
 from __future__ import annotations
 
