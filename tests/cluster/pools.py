@@ -16,11 +16,11 @@ import msgspec
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.registry import open_node_groups
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.model.pods import Taint
 from gpuyard.sandbox.cluster import NodeSpec
+from tests.clouds.pool import CloudPool
 from tests.cluster.helpers import eventually
 
 
@@ -70,7 +70,7 @@ def pool_fault(cluster, target, fault, seconds=0):
 def _call(cluster, name, spec, call):
     async def run():
         async with Client(cluster.sandbox.connection()) as client:
-            return await call(open_node_groups(name, spec, client))
+            return await call(CloudPool(name, spec, client))
 
     return asyncio.run(run())
 

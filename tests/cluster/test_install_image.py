@@ -24,7 +24,7 @@ pytestmark = [
 REPOSITORY = Path(__file__).parents[2]
 IMAGE = "localhost/gpuyard:test"
 LOOK = """
-import importlib.util, os, pathlib, gpuyard.clouds.aks, gpuyard.clouds.eks
+import importlib.util, os, pathlib, gpuyard.clouds.aks.provider, gpuyard.clouds.eks.provider
 sources = list(pathlib.Path(gpuyard.__file__).parent.rglob("*.py"))
 print(all(os.path.exists(importlib.util.cache_from_source(each)) for each in sources))
 print(importlib.util.find_spec("pip"), os.getuid())

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuyard.api import names
-from gpuyard.clouds.aks.identity import CLIENT_ID, USE_LABEL
+from gpuyard.clouds.aks.provision.identity import CLIENT_ID, USE_LABEL
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.clouds import aks

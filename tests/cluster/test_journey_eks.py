@@ -9,11 +9,11 @@ from gpuyard.api import names
 from gpuyard.cli import cluster as session
 from gpuyard.cli.render import steps
 from gpuyard.clouds.provider import Cause
-from gpuyard.clouds.registry import open_node_groups
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.clouds import eks
+from tests.clouds.pool import CloudPool
 from tests.cluster.helpers import GPU, Cluster, eventually, pod
 from tests.cluster.pools import Machines, outside_controller
 from tests.commands import gpuyard
@@ -70,11 +70,11 @@ def test_the_role_reaches_a_running_controller_and_survives_an_install(cluster, 
         return cluster.api("list", kinds.POD, dict, labels=labels)
 
     async def provide(client):
-        pool = open_node_groups("first", rig.spec(zones=("us-east-1a",)), client)
+        pool = CloudPool("first", rig.spec(zones=("us-east-1a",)), client)
         await steps.run((await pool.plan_create()).steps)
 
     async def withdraw(client):
-        pool = open_node_groups("first", rig.spec(zones=("us-east-1a",)), client)
+        pool = CloudPool("first", rig.spec(zones=("us-east-1a",)), client)
         assert (await pool.plan_create()).steps == ()
         await steps.run(await pool.plan_delete())
 

@@ -12,8 +12,8 @@ import yaml
 
 from gpuyard.api import names
 from gpuyard.cli.commands import pool as pool_command
-from gpuyard.clouds import sandbox as provider
 from gpuyard.clouds.provider import Cause, CloudError
+from gpuyard.clouds.sandbox.pool import SandboxPool
 from gpuyard.kube import kinds
 from tests.clouds.sandbox import rig
 from tests.cluster.helpers import GPU, Cluster, eventually, pod
@@ -115,26 +115,26 @@ def test_a_pool_is_planned_made_changed_listed_and_deleted(cluster, cloud, run):
 
 
 def failing_once(monkeypatch, method, group):
-    real = getattr(provider.SandboxProvider, method)
+    real = getattr(SandboxPool, method)
 
     async def fail(self, name, *rest):
         if name == group:
-            monkeypatch.setattr(provider.SandboxProvider, method, real)
+            monkeypatch.setattr(SandboxPool, method, real)
             raise CloudError(Cause.DENIED, "Not allowed.")
         await real(self, name, *rest)
 
-    monkeypatch.setattr(provider.SandboxProvider, method, fail)
+    monkeypatch.setattr(SandboxPool, method, fail)
 
 
 def test_both_commands_go_on_where_they_failed(cluster, cloud, run, monkeypatch):
     create = f"pool create l4 {L4} --zone x --zone y"
-    failing_once(monkeypatch, "_create", "l4-y")
+    failing_once(monkeypatch, "create_group", "l4-y")
     said = run(create, 1)
     assert "Step 2 failed (Create the group l4-y in zone y): Not allowed." in said
     assert "again is safe" in said
     assert "Create the group l4-x" not in run(create)
 
-    failing_once(monkeypatch, "_delete", "l4-y")
+    failing_once(monkeypatch, "delete_group", "l4-y")
     run("pool delete l4 --yes", 1)
     name = cluster.create(pod(""))
     eventually(lambda: cluster.events(name, "PoolDeleting"))

@@ -15,11 +15,11 @@ import pytest
 from gpuyard.api import names
 from gpuyard.api.pool import PoolTaint, ProviderName
 from gpuyard.clouds.provider import Cause, CloudError
-from gpuyard.clouds.registry import open_node_groups
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.client import Client
 from gpuyard.model.pods import Taint
 from gpuyard.operate.pools import plan_create
+from tests.clouds.pool import CloudPool
 from tests.cluster.helpers import GPU, eventually
 from tests.cluster.policy_api import policy_api
 from tests.commands import gpuyard
@@ -52,7 +52,7 @@ class Pool:
         self.restart()
 
     def restart(self):
-        self._provider = open_node_groups(self.name, self.spec, self.client)
+        self._provider = CloudPool(self.name, self.spec, self.client)
 
     def __getattr__(self, call):
         return lambda *arguments: self.run(getattr(self._provider, call)(*arguments))

@@ -11,13 +11,13 @@ from gpuyard.clouds.openshift import sizing
 from gpuyard.clouds.openshift.autoscaler import ACCELERATOR_LABEL, GPU_COUNT, GPU_TYPE
 from gpuyard.clouds.openshift.objects import DELETE_ANNOTATION, NAMESPACE
 from gpuyard.clouds.provider import Cause, CloudError
-from gpuyard.clouds.registry import open_node_groups
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden, Unreachable
 from tests.clouds import openshift
 from tests.clouds.openshift.cluster import CLUSTER, ZONES
+from tests.clouds.pool import CloudPool
 from tests.cluster.test_install_rights import holder
 
 A, B, C = (f"gpuyard-gpus-{zone}" for zone in ZONES)
@@ -51,7 +51,7 @@ class Scene:
         self.rig, self.admin, self.controller = rig, admin, controller
 
     def pool(self, client, **changes):
-        return open_node_groups("gpus", self.rig.spec(**changes), client)
+        return CloudPool("gpus", self.rig.spec(**changes), client)
 
     async def create(self, **changes):
         for step in (await self.pool(self.admin, **changes).plan_create()).steps:
@@ -241,7 +241,7 @@ async def test_an_adopted_set_keeps_its_own_autoscaler_and_is_given_back(scene, 
     await pool.sync_autoscaler_tags({name: {names.GPU_RESOURCE: 4}})
     assert await scene.limits() == {name: (0, 3)}
     with pytest.raises(GpuyardError, match="belongs to the pool gpus"):
-        await open_node_groups("other", rig.spec(adopt=(name,)), scene.admin).plan_create()
+        await CloudPool("other", rig.spec(adopt=(name,)), scene.admin).plan_create()
     await scene.delete(scaler="cluster-autoscaler")
     after = await scene.get(kinds.MACHINE_SET, name)
     assert after["spec"] == before["spec"]

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.errors import GpuyardError
+from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Conflict, Forbidden, KubeError, TooManyRequests, Unreachable
 from gpuyard.model.pods import Taint
 
@@ -152,3 +153,14 @@ class PoolProvisioner(Protocol):
 
         An adopted group is kept, and only loses the tags that gpuyard put on it.
         """
+
+
+class Provider:
+    """One cloud's implementations of the two protocols. The registry lists the subclasses.
+
+    Both are called with a pool's name, its spec and a client of the cluster, and must make no
+    request yet.
+    """
+
+    node_groups: Callable[[str, PoolSpec, Client], NodeGroups]
+    provisioner: Callable[[str, PoolSpec, Client], PoolProvisioner]

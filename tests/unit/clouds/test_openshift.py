@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.openshift import clone, instances
+from gpuyard.clouds.openshift import instances
 from gpuyard.clouds.openshift.groups import counted, failure_of
 from gpuyard.clouds.openshift.objects import DELETE_ANNOTATION, OUR_MARK, Machine, MachineSet
+from gpuyard.clouds.openshift.provision import clone
 from gpuyard.clouds.openshift.sizing import next_move
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError, UsageError

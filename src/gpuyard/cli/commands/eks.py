@@ -64,7 +64,7 @@ def bootstrap(
     It is safe to run again, and then does only what is left.
     """
     load_provider("eks")
-    from gpuyard.clouds.eks.bootstrap import Request, plan
+    from gpuyard.clouds.eks.provision.bootstrap import Request, plan
 
     request = Request(
         name=name,
@@ -89,6 +89,6 @@ def bootstrap(
 def token(name: str, region: str) -> None:
     """Print a login to the cluster NAME. kubectl runs this, as the kubeconfig tells it to."""
     load_provider("eks")
-    from gpuyard.clouds.eks.login import credential
+    from gpuyard.clouds.eks.provision.login import credential
 
     print_json(credential(name, region))

@@ -33,6 +33,7 @@ ENDPOINT = "GPUYARD_AZURE_ENDPOINT"
 TOKEN = "GPUYARD_AZURE_TOKEN"
 _LOOPBACK = r"http://(127\.0\.0\.1|\[::1\]):[0-9]{1,5}"
 
+LOCAL_POLL_SECONDS = 0.2
 _READ_SECONDS = 30
 _CALL_SECONDS = 120
 _OPERATION_MINUTES = 45
@@ -71,7 +72,7 @@ class Arm:
         self._thread = calls.SdkThread()
         self._local = _local_options()
         # A poll takes three reads, which count against the subscription's limits.
-        self.poll_seconds = 0.2 if self._local else 10.0
+        self.poll_seconds = LOCAL_POLL_SECONDS if self._local else 10.0
 
     @cached_property
     def _options(self) -> dict[str, Any]:

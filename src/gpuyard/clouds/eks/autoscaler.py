@@ -1,13 +1,10 @@
 """cluster-autoscaler: whether one scales a group, and how to set one up for a pool."""
 
-import json
 import re
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-from gpuyard.clouds.eks import roles, tags
-from gpuyard.clouds.eks.cluster import Address
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import KubeStruct, Meta
@@ -77,33 +74,3 @@ async def running(client: Client) -> list[Autoscaler]:
         for line in [" ".join(container.command + container.args)]
         if "autoscaler" in container.image + line
     ]
-
-
-def advice(cluster: Address) -> tuple[tuple[str, str], ...]:
-    flags = (
-        "--cloud-provider=aws",
-        f"--node-group-auto-discovery=asg:tag={','.join(tags.discovery(cluster.name))}",
-        "--expander=least-waste",
-        "--scale-down-delay-type-local=true",
-    )
-    reads = [
-        "autoscaling:DescribeAutoScalingGroups",
-        "autoscaling:DescribeAutoScalingInstances",
-        "autoscaling:DescribeLaunchConfigurations",
-        "autoscaling:DescribeScalingActivities",
-        "ec2:DescribeImages",
-        "ec2:DescribeInstanceTypes",
-        "ec2:DescribeLaunchTemplateVersions",
-        "ec2:GetInstanceTypesFromInstanceRequirements",
-        "eks:DescribeNodegroup",
-    ]
-    writes = ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"]
-    its_own = {f"aws:ResourceTag/{k}": v for k, v in tags.discovery(cluster.name).items()}
-    policy = roles.policy(
-        {"Action": reads, "Resource": "*"},
-        {"Action": writes, "Resource": "*", "Condition": {"StringEquals": its_own}},
-    )
-    return (
-        ("Flags for cluster-autoscaler", "\n".join(flags)),
-        ("IAM policy for cluster-autoscaler's service account", json.dumps(policy, indent=2)),
-    )

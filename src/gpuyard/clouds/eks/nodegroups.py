@@ -1,19 +1,15 @@
 """Managed node groups: reading them with their Auto Scaling groups, making and deleting them."""
 
-import asyncio
 import hashlib
 import re
-from collections.abc import Awaitable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from gpuyard.api import names
-from gpuyard.clouds.ec2_errors import cause_of_launch_failure
-from gpuyard.clouds.eks import roles, tags
-from gpuyard.clouds.eks.aws import Aws, found, scrubbed
-from gpuyard.clouds.provider import CloudError
+from gpuyard.clouds.eks import tags
+from gpuyard.clouds.eks.aws import Aws, found
 
 if TYPE_CHECKING:
     from mypy_boto3_autoscaling.type_defs import AutoScalingGroupTypeDef, InstanceTypeDef
@@ -25,7 +21,6 @@ EFFECTS = {
     "NoExecute": "NO_EXECUTE",
 }
 WORKING = ("ACTIVE", "UPDATING", "DEGRADED")
-_MINUTES = 40
 
 
 class ManagedNodeGroup(Struct, frozen=True):
@@ -131,54 +126,3 @@ def retag(aws: Aws, group: ManagedNodeGroup, wanted: tags.Changes) -> None:
         aws.scaling_writer.delete_tags(Tags=gone)
     if new:
         aws.scaling_writer.create_or_update_tags(Tags=new)
-
-
-async def create(aws: Aws, request: dict[str, Any]) -> None:
-    """Takes up where an earlier try stopped, and returns when the group works."""
-    cluster, name = request["clusterName"], request["nodegroupName"]
-    look = partial(find, aws, cluster, name)
-    if (left := await aws.call(look)) and left["status"] not in ("CREATING", *WORKING):
-        await delete(aws, cluster, name)
-    await roles.once_known(aws, lambda: look() or aws.eks.create_nodegroup(**request))
-
-    def works() -> bool:
-        if (group := look()) and group["status"] == "CREATE_FAILED":
-            raise _failed("create", group)
-        return bool(group and group["status"] in WORKING)
-
-    await aws.wait_until(works, f"the node group {name}", _MINUTES)
-
-
-async def delete(aws: Aws, cluster: str, name: str) -> None:
-    look = partial(find, aws, cluster, name)
-
-    def begun() -> bool:
-        if (group := look()) and group["status"] != "DELETING":
-            found(lambda: aws.eks.delete_nodegroup(clusterName=cluster, nodegroupName=name))
-        return True
-
-    def gone() -> bool:
-        if (group := look()) and group["status"] == "DELETE_FAILED":
-            raise _failed("delete", group)
-        return not group
-
-    for done in (begun, gone):
-        await aws.wait_until(done, f"the deletion of the node group {name}", _MINUTES)
-
-
-async def together(work: Iterable[Awaitable[None]]) -> None:
-    """Each group takes minutes. One that fails does not stop the others."""
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if result:
-            raise result
-
-
-def _failed(verb: str, group: "NodegroupTypeDef") -> CloudError:
-    issues = group.get("health", {}).get("issues", ())
-    said = "; ".join(f"{each['code']}: {each['message']}" for each in issues)
-    return CloudError(
-        cause_of_launch_failure(said),
-        f"EKS could not {verb} the node group {group['nodegroupName']}: "
-        + scrubbed(said or "it gives no reason"),
-        "Put that right, and run the command again.",
-    )

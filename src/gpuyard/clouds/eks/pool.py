@@ -1,55 +1,201 @@
-"""The Provider."""
+"""A pool's groups as they are, and the settings that they should have. All of it blocks."""
 
-import time
 from collections.abc import Mapping, Sequence
+from copy import copy
+from functools import cache, partial
+from typing import Any
 
-from gpuyard.api.pool import PoolSpec, Shape
-from gpuyard.clouds.eks import autoscaler, creation, deletion
-from gpuyard.clouds.eks.fleet import EksNodeGroups
-from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
-from gpuyard.kube.client import Client
+from gpuyard.api import names
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds.eks import autoscaler, failures, instances, nodegroups, protection, sizing, tags
+from gpuyard.clouds.eks.autoscaler import Autoscaler
+from gpuyard.clouds.eks.aws import Aws
+from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
+from gpuyard.clouds.provider import Cause, CloudError, Machine, NodeGroup
+from gpuyard.errors import UsageError
+from gpuyard.model.labels import label_value
+from gpuyard.model.pods import Taint
+from gpuyard.planner.scaleup.templates import hardware_of_shape
 
-_AUTOSCALER_SECONDS = 60
+_EFFECTS = {theirs: ours for ours, theirs in nodegroups.EFFECTS.items()}
+STARTUP = Taint(names.STARTUP_TAINT)
 
 
-class EksProvider:
-    poll_seconds = 5.0
+class EksPool:
+    def __init__(self, pool: str, spec: PoolSpec) -> None:
+        if not spec.eks:
+            raise UsageError(f"The pool {pool} names no EKS cluster.", "Pass --cluster.")
+        self.pool, self.spec, self.eks = pool, spec, spec.eks
+        self.cluster = spec.eks.cluster
+        self.aws = Aws(spec.eks.region)
+        self._describe = cache(partial(instances.with_gpus, self.aws))
 
-    def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
-        self._fleet = EksNodeGroups(name, spec)
-        self._client = client
-        self._autoscalers: list[autoscaler.Autoscaler] = []
-        self._look_again = 0.0
+    def with_spec(self, spec: PoolSpec) -> "EksPool":
+        other = copy(self)
+        other.spec = spec
+        return other
 
-    async def plan_create(self) -> CreatePlan:
-        return await creation.plan(self._fleet, self._client)
+    @property
+    def machine(self) -> instances.InstanceType:
+        return self._describe(self.spec.instance_type)
 
-    async def plan_delete(self) -> Sequence[Step]:
-        return await deletion.plan(self._fleet, self._client)
+    def read(self) -> list[ManagedNodeGroup]:
+        """In the order of `adopt` or of `zones`."""
+        if self.spec.adopt:
+            return nodegroups.read(self.aws, self.cluster, dict.fromkeys(self.spec.adopt))
+        prefix = nodegroups.prefix(self.pool)
+        order = {prefix + zone: place for place, zone in enumerate(self.spec.zones)}
+        likely = [n for n in nodegroups.listed(self.aws, self.cluster) if n.startswith(prefix)]
+        likely.sort(key=lambda name: order.get(name, len(order)))
+        return [g for g in nodegroups.read(self.aws, self.cluster, likely) if self._has(g)]
 
-    async def shape(self) -> Shape:
-        return await self._fleet.aws.call(lambda: self._fleet.machine.shape)
+    def find(self, name: str) -> ManagedNodeGroup | None:
+        """Only one of this pool's."""
+        return next(filter(self._has, nodegroups.read(self.aws, self.cluster, [name])), None)
 
-    async def groups(self) -> Sequence[NodeGroup]:
-        groups = await self._fleet.aws.call(self._fleet.read)
-        # Listing every Deployment is dear, so it is done often only while it is likely to matter.
-        if time.monotonic() > self._look_again or any(map(self._fleet.is_exposed, groups)):
-            self._autoscalers = await autoscaler.running(self._client)
-            self._look_again = time.monotonic() + _AUTOSCALER_SECONDS
-        return [
-            await self._fleet.aws.call(self._fleet.view, each, self._autoscalers) for each in groups
+    def _has(self, group: ManagedNodeGroup) -> bool:
+        if self.spec.adopt:
+            return group.name in self.spec.adopt
+        return group.eks.get("tags", {}).get(names.POOL_LABEL) == self.pool
+
+    def is_exposed(self, group: ManagedNodeGroup) -> bool:
+        """Whether it is gpuyard's to scale, and has a tag by which cluster-autoscaler finds it."""
+        discovery = tags.discovery(self.cluster).keys() & group.scaling_tags.keys()
+        return self.spec.scaler == "gpuyard" and bool(discovery)
+
+    def cloud_labels(self, group: str, zone: str, spot: bool, type: str = "") -> dict[str, str]:
+        """What EKS and kubelet put on a node of that type, or of the pool's."""
+        machine = self._describe(type or self.spec.instance_type)
+        return {
+            "eks.amazonaws.com/nodegroup": group,
+            "eks.amazonaws.com/capacityType": "SPOT" if spot else "ON_DEMAND",
+            "kubernetes.io/arch": "arm64" if machine.arm else "amd64",
+            "kubernetes.io/os": "linux",
+            "node.kubernetes.io/instance-type": machine.name,
+            "topology.kubernetes.io/region": self.aws.region,
+            **({"topology.kubernetes.io/zone": zone} if zone else {}),
+        }
+
+    def view(self, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]) -> NodeGroup:
+        scaling = group.scaling
+        zones = scaling["AvailabilityZones"] if scaling else []
+        zone = zones[0] if len(zones) == 1 else ""
+        spot = group.eks.get("capacityType") == "SPOT"
+        taints = [
+            Taint(each["key"], each.get("value", ""), _EFFECTS[each["effect"]])
+            for each in group.eks.get("taints", ())
         ]
+        if not self.spec.adopt and STARTUP not in taints:
+            taints.append(STARTUP)  # A custom image has it in its user data.
+        # Its own, since whoever deletes a pool need not know the type.
+        type = next(iter(group.eks.get("instanceTypes") or ()), "")
+        short = scaling and len(group.live) < group.size
+        claims = (each.claim(group.scaling_name, group.scaling_tags) for each in autoscalers)
+        return NodeGroup(
+            name=group.name,
+            zone=zone,
+            size=group.size,
+            machines=self._machines(group),
+            labels=self.cloud_labels(group.name, zone, spot, type) | group.eks.get("labels", {}),
+            taints=tuple(taints),
+            failure=failures.latest(self.aws, group.eks, scaling) if scaling and short else None,
+            owner=next(filter(None, claims), ""),
+        )
 
-    async def grow(self, group: str, size: int) -> None:
-        await self._fleet.aws.call(self._fleet.grow, group, size)
+    def _machines(self, group: ManagedNodeGroup) -> tuple[Machine, ...]:
+        if not group.instances:
+            return ()
+        pages = self.aws.ec2.get_paginator("describe_instances").paginate(
+            Filters=[{"Name": "tag:aws:autoscaling:groupName", "Values": [group.scaling_name]}]
+        )
+        launched = {
+            each["InstanceId"]: each["LaunchTime"].timestamp()
+            for page in pages
+            for reservation in page["Reservations"]
+            for each in reservation["Instances"]
+        }
+        return tuple(
+            Machine(
+                name=each["InstanceId"],
+                provider_id=f"aws:///{each['AvailabilityZone']}/{each['InstanceId']}",
+                state="deleting" if nodegroups.is_leaving(state) else "up",
+                created=launched.get(each["InstanceId"], 0),
+            )
+            for each in group.instances
+            if nodegroups.counts(state := each["LifecycleState"]) or nodegroups.is_leaving(state)
+        )
 
-    async def remove(self, group: str, machine: str) -> None:
-        await self._fleet.aws.call(self._fleet.remove, group, machine)
+    def grow(self, name: str, size: int) -> None:
+        if not (group := self.find(name)):
+            raise CloudError(
+                Cause.OTHER,
+                f"The pool {self.pool} has no node group {name} in {self.cluster}.",
+                "Run `gpuyard pool create` again.",
+            )
+        sizing.grow(self.aws, group, size, self.spec.max)
 
-    async def cancel(self, group: str) -> None:
-        await self._fleet.aws.call(self._fleet.cancel, group)
+    def remove(self, name: str, instance: str) -> None:
+        if group := self.find(name):
+            sizing.remove(self.aws, group, instance)
 
-    async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
-        # First, since EKS refuses new limits for as long as it updates a group.
-        await self._fleet.aws.call(self._fleet.lift_protection)
-        await self._fleet.aws.call(self._fleet.sync_autoscaler_tags, offers)
+    def cancel(self, name: str) -> None:
+        if group := self.find(name):
+            sizing.cancel(self.aws, group)
+
+    def lift_protection(self) -> None:
+        for group in self.read():
+            protection.lift_if_safe(self.aws, group)
+
+    def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+        # One that is being made keeps its share, or the others would buy that for the time being.
+        groups = [g for g in self.read() if g.eks["status"] in ("CREATING", *nodegroups.WORKING)]
+        for index, group in enumerate(groups):
+            if group.eks["status"] == "CREATING":
+                continue
+            offer = offers.get(group.name)
+            low, high = sizing.share(self.spec, index, len(groups))
+            nodegroups.retag(self.aws, group, self._tags(group, offer, high))
+            limits = sizing.limits(group, low, high)
+            lowers = limits and limits["maxSize"] < group.eks["scalingConfig"]["maxSize"]
+            if lowers and self.spec.scaler == "cluster-autoscaler":
+                # It may order a machine meanwhile, and the size would then fall with the max.
+                protection.protect(self.aws, group)
+            update: dict[str, Any] = {
+                "scalingConfig": limits,
+                "labels": self._relabelling(group, offer),
+            }
+            if changes := {key: value for key, value in update.items() if value}:
+                self.aws.eks_writer.update_nodegroup_config(
+                    clusterName=self.cluster, nodegroupName=group.name, **changes
+                )
+
+    def _tags(
+        self, group: ManagedNodeGroup, offer: Mapping[str, int] | None, most: int
+    ) -> tags.Changes:
+        if self.spec.scaler == "gpuyard":
+            return tags.for_gpuyard(self.cluster, group.scaling_tags)
+        wanted = tags.for_autoscaler(self.cluster, group.scaling_tags, self.spec, offer)
+        if not most and not group.size:
+            # EKS has no max of 0, so a group with no share of the pool's is hidden instead.
+            wanted |= dict.fromkeys(tags.discovery(self.cluster))
+        return wanted
+
+    def _relabelling(
+        self, group: ManagedNodeGroup, offer: Mapping[str, int] | None
+    ) -> dict[str, Any]:
+        """cluster-autoscaler's GPU label, only for nodes that will always have whole GPUs."""
+        if self.spec.adopt or offer is None or autoscaler.GPU_LABEL in self.spec.labels:
+            return {}
+        shape = self.machine.shape
+        wanted = (
+            self.spec.scaler == "cluster-autoscaler"
+            and offer.get(names.GPU_RESOURCE, 0) > 0
+            and not any(
+                card.gpu and card.gpu.mig_capable for card in hardware_of_shape(shape).cards
+            )
+        )
+        if wanted == (autoscaler.GPU_LABEL in group.eks.get("labels", {})):
+            return {}
+        if wanted:
+            return {"addOrUpdateLabels": {autoscaler.GPU_LABEL: label_value(shape.product)}}
+        return {"removeLabels": [autoscaler.GPU_LABEL]}

@@ -1,8 +1,9 @@
 import pytest
 
-from gpuyard.clouds.registry import open_node_groups
+from gpuyard.clouds.aks import arm
 from gpuyard.kube.errors import NotFound
 from tests.clouds import aks
+from tests.clouds.pool import CloudPool
 
 
 class NoController:
@@ -20,6 +21,7 @@ def rig(monkeypatch):
     with aks.rig(None) as rig:
         for name, value in rig.env.items():
             monkeypatch.setenv(name, value)
+        monkeypatch.setattr(arm, "LOCAL_POLL_SECONDS", 0.01)
         yield rig
         assert not rig.azure.victims, "Azure was left to choose which machines to delete"
 
@@ -29,9 +31,7 @@ def provider(rig):
     """Each call gives a new one, as after a restart of the controller."""
 
     def provider(name="gpu", **changes):
-        pool = open_node_groups(name, rig.spec(**changes), NoController())
-        pool._arm.poll_seconds = 0.01
-        return pool
+        return CloudPool(name, rig.spec(**changes), NoController())
 
     return provider
 

@@ -1,7 +1,8 @@
 import pytest
 
 from gpuyard.api.providers.aks import Aks
-from gpuyard.clouds.aks.arm import TOKEN
+from gpuyard.clouds.aks.agentpool import AgentPool
+from gpuyard.clouds.aks.arm import TOKEN, Arm
 from gpuyard.clouds.provider import Cause, CloudError
 from tests.clouds.aks import PLACE, catalog
 
@@ -195,4 +196,4 @@ async def test_the_controllers_roles_allow_all_it_does_and_no_deletion_of_a_pool
     rig.azure.finish("gpu")
     assert await look(pool) == (0, [])
     assert not rig.server.denied
-    assert await refused(pool._pools["gpu"].delete()) is Cause.DENIED
+    assert await refused(AgentPool(Arm(Aks(**PLACE)), "gpu").delete()) is Cause.DENIED

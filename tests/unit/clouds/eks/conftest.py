@@ -3,11 +3,11 @@ import os
 import msgspec
 import pytest
 
-from gpuyard.clouds.registry import open_node_groups
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import NotFound
 from tests.clouds.eks import rig as start
 from tests.clouds.eks.rig import NO_CA
+from tests.clouds.pool import CloudPool
 
 
 class Kube:
@@ -38,7 +38,7 @@ class Pools:
     def _as(self, env, name, changes):
         """A provider keeps the credentials of its first call."""
         self._monkeypatch.setenv("AWS_ACCESS_KEY_ID", env["AWS_ACCESS_KEY_ID"])
-        return open_node_groups(name, self.rig.spec(**changes), self.kube)
+        return CloudPool(name, self.rig.spec(**changes), self.kube)
 
     def user(self, name="gpus", **changes):
         return self._as(self.rig.env, name, changes)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from gpuyard.clouds.eks import nodegroups, protection, sizing, tags
-from gpuyard.clouds.eks.fleet import EksNodeGroups
 from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
+from gpuyard.clouds.eks.pool import EksPool
 from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.errors import GpuyardError
 from gpuyard.runtime.text import join_truncated
 
 
 def plan_adoption(
-    fleet: EksNodeGroups, existing: Sequence[ManagedNodeGroup], views: Sequence[NodeGroup]
+    fleet: EksPool, existing: Sequence[ManagedNodeGroup], views: Sequence[NodeGroup]
 ) -> CreatePlan:
     shape = fleet.machine.shape
     if absent := sorted(set(fleet.spec.adopt) - {each.name for each in existing}):
@@ -42,7 +42,7 @@ def plan_adoption(
     )
 
 
-def _check(fleet: EksNodeGroups, group: ManagedNodeGroup, view: NodeGroup) -> None:
+def _check(fleet: EksPool, group: ManagedNodeGroup, view: NodeGroup) -> None:
     it, types = f"The node group {group.name}", group.eks.get("instanceTypes") or []
     if (pool := nodegroups.pool_of(group.eks)) not in ("", fleet.pool):
         raise GpuyardError(f"{it} belongs to the pool {pool}.", "Choose another group.")
@@ -65,7 +65,7 @@ def _check(fleet: EksNodeGroups, group: ManagedNodeGroup, view: NodeGroup) -> No
         )
 
 
-def plan_release(fleet: EksNodeGroups, groups: Sequence[ManagedNodeGroup]) -> list[Step]:
+def plan_release(fleet: EksPool, groups: Sequence[ManagedNodeGroup]) -> list[Step]:
     def release(name: str) -> None:
         if not (group := fleet.find(name)):
             return

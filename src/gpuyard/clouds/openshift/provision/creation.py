@@ -9,10 +9,11 @@ import msgspec
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.limits import spread
-from gpuyard.clouds.openshift import api, autoscaler, clone, rbac, sizing
+from gpuyard.clouds.openshift import api, autoscaler, sizing
 from gpuyard.clouds.openshift.groups import group_of
 from gpuyard.clouds.openshift.instances import shape_of
 from gpuyard.clouds.openshift.objects import NAMESPACE, MachineAutoscaler, MachineSet
+from gpuyard.clouds.openshift.provision import clone, rbac
 from gpuyard.clouds.provider import CreatePlan, Step
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds

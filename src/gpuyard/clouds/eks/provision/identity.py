@@ -10,9 +10,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gpuyard.api import names
-from gpuyard.clouds.eks import roles, tags
+from gpuyard.clouds.eks import tags
 from gpuyard.clouds.eks.aws import Aws, found
-from gpuyard.clouds.eks.cluster import Address
+from gpuyard.clouds.eks.provision import roles
+from gpuyard.clouds.eks.provision.cluster import Address
 from gpuyard.clouds.provider import Cause, CloudError, Step
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuyard.api import names
 from gpuyard.clouds.eks.aws import Aws, Refused, found, translated
-from gpuyard.clouds.eks.cluster import Address
+from gpuyard.clouds.eks.provision.cluster import Address
 from gpuyard.clouds.provider import Step
 from gpuyard.errors import GpuyardError
 

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.eks import instances, nodegroups, roles, template
-from gpuyard.clouds.eks.cluster import Address
-from gpuyard.clouds.eks.fleet import STARTUP, EksNodeGroups
+from gpuyard.clouds.eks import instances, nodegroups
 from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
+from gpuyard.clouds.eks.pool import STARTUP, EksPool
+from gpuyard.clouds.eks.provision import group_lifecycle, roles, template
+from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.provision.quota import check_quota
 from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.model.pods import Taint
@@ -28,7 +30,7 @@ def node_role(cluster: Address, pool: str) -> roles.Role:
 
 
 def plan_groups(
-    fleet: EksNodeGroups,
+    fleet: EksPool,
     existing: Sequence[ManagedNodeGroup],
     views: Sequence[NodeGroup],
     described: "ClusterTypeDef",
@@ -37,7 +39,7 @@ def plan_groups(
     _check_labels(spec)
     subnets, notes = _subnets(fleet, described)
     running = {instance for group in existing for instance in group.live}
-    notes += instances.check_quota(fleet.aws, spec, machine.cpus, running)
+    notes += check_quota(fleet.aws, spec, machine.cpus, running)
     node = NodeGroup(
         name="",
         labels={**spec.labels, names.POOL_LABEL: fleet.pool},
@@ -95,9 +97,7 @@ def _check_fits(spec: PoolSpec, group: ManagedNodeGroup, view: NodeGroup, node: 
             )
 
 
-def _subnets(
-    fleet: EksNodeGroups, described: "ClusterTypeDef"
-) -> tuple[dict[str, list[str]], list[str]]:
+def _subnets(fleet: EksPool, described: "ClusterTypeDef") -> tuple[dict[str, list[str]], list[str]]:
     """By zone, in the order in which to try them, and notes on the zones that are left out."""
     vpc, kind = described["resourcesVpcConfig"], fleet.spec.instance_type
     ids = fleet.eks.subnets or vpc["subnetIds"]
@@ -132,7 +132,7 @@ def _subnets(
 
 
 def _steps(
-    fleet: EksNodeGroups,
+    fleet: EksPool,
     described: "ClusterTypeDef",
     node: NodeGroup,
     missing: dict[str, list[str]],
@@ -162,8 +162,8 @@ def _steps(
         request["amiType"] = "AL2023_ARM_64_NVIDIA" if fleet.machine.arm else "AL2023_x86_64_NVIDIA"
 
     async def create() -> None:
-        await nodegroups.together(
-            nodegroups.create(aws, request | {"nodegroupName": name, "subnets": subnets})
+        await group_lifecycle.together(
+            group_lifecycle.create(aws, request | {"nodegroupName": name, "subnets": subnets})
             for name, subnets in missing.items()
         )
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from gpuyard.api import names
-from gpuyard.clouds.eks import autoscaler, cluster, identity, nodegroups, tags
-from gpuyard.clouds.eks.adoption import plan_adoption
+from gpuyard.clouds.eks import autoscaler, nodegroups, tags
 from gpuyard.clouds.eks.autoscaler import Autoscaler
-from gpuyard.clouds.eks.cluster import Address
-from gpuyard.clouds.eks.fleet import EksNodeGroups
-from gpuyard.clouds.eks.new_groups import plan_groups
 from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
+from gpuyard.clouds.eks.pool import EksPool
+from gpuyard.clouds.eks.provision import autoscaler_advice, cluster, identity
+from gpuyard.clouds.eks.provision.adoption import plan_adoption
+from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.provision.new_groups import plan_groups
 from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.kube.client import Client
 
@@ -22,12 +23,12 @@ if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef
 
 
-async def plan(fleet: EksNodeGroups, client: Client) -> CreatePlan:
+async def plan(fleet: EksPool, client: Client) -> CreatePlan:
     described = await cluster.behind(client, fleet.aws, fleet.cluster)
     address = Address.of(described)
     made = await fleet.aws.call(_groups, fleet, described, await autoscaler.running(client))
     steps, notes = made.steps, made.notes
-    advice = autoscaler.advice(address) if fleet.spec.scaler == "cluster-autoscaler" else ()
+    advice = autoscaler_advice.advice(address) if fleet.spec.scaler == "cluster-autoscaler" else ()
 
     controller = identity.Identity(fleet.aws, address, client)
     if role := await controller.foreign_role():
@@ -45,7 +46,7 @@ async def plan(fleet: EksNodeGroups, client: Client) -> CreatePlan:
 
 
 def _groups(
-    fleet: EksNodeGroups, described: "ClusterTypeDef", autoscalers: Sequence[Autoscaler]
+    fleet: EksPool, described: "ClusterTypeDef", autoscalers: Sequence[Autoscaler]
 ) -> CreatePlan:
     existing = fleet.read()
     plan_them = plan_adoption if fleet.spec.adopt else partial(plan_groups, described=described)
@@ -68,9 +69,7 @@ def _groups(
     return replace(made, steps=tuple(steps))
 
 
-def _view(
-    fleet: EksNodeGroups, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]
-) -> NodeGroup:
+def _view(fleet: EksPool, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]) -> NodeGroup:
     """As it will be without its discovery tags, if they are ours to take off."""
     lent = group.scaling_tags.get(tags.SCALER) == "cluster-autoscaler"
     if group.scaling and fleet.is_exposed(group) and (lent or not fleet.spec.adopt):
@@ -81,14 +80,14 @@ def _view(
     return fleet.view(group, autoscalers)
 
 
-def _marks(fleet: EksNodeGroups) -> tags.Changes:
+def _marks(fleet: EksPool) -> tags.Changes:
     marks: tags.Changes = {names.POOL_LABEL: fleet.pool, tags.SCALER: fleet.spec.scaler}
     if fleet.spec.scaler == "gpuyard":
         marks |= dict.fromkeys(tags.discovery(fleet.cluster))
     return marks
 
 
-def _hand_over(fleet: EksNodeGroups) -> None:
+def _hand_over(fleet: EksPool) -> None:
     fleet.sync_autoscaler_tags({})
     for group in fleet.read():
         nodegroups.retag(fleet.aws, group, _marks(fleet))

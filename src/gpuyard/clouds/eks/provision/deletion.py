@@ -1,21 +1,22 @@
 """What `pool delete` has left to do."""
 
-from gpuyard.clouds.eks import cluster, nodegroups, protection, template
-from gpuyard.clouds.eks.adoption import plan_release
-from gpuyard.clouds.eks.cluster import Address
-from gpuyard.clouds.eks.fleet import EksNodeGroups
-from gpuyard.clouds.eks.identity import Identity
-from gpuyard.clouds.eks.new_groups import node_role
+from gpuyard.clouds.eks import nodegroups, protection
+from gpuyard.clouds.eks.pool import EksPool
+from gpuyard.clouds.eks.provision import cluster, group_lifecycle, template
+from gpuyard.clouds.eks.provision.adoption import plan_release
+from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.provision.identity import Identity
+from gpuyard.clouds.eks.provision.new_groups import node_role
 from gpuyard.clouds.provider import Step
 from gpuyard.kube.client import Client
 
 
-async def plan(fleet: EksNodeGroups, client: Client) -> list[Step]:
+async def plan(fleet: EksPool, client: Client) -> list[Step]:
     address = Address.of(await cluster.behind(client, fleet.aws, fleet.cluster))
     return await fleet.aws.call(_steps, fleet, address, Identity(fleet.aws, address, client))
 
 
-def _steps(fleet: EksNodeGroups, address: Address, controller: Identity) -> list[Step]:
+def _steps(fleet: EksPool, address: Address, controller: Identity) -> list[Step]:
     aws, groups = fleet.aws, fleet.read()
     steps = plan_release(fleet, groups)
     doomed = [] if fleet.spec.adopt else [each.name for each in groups]
@@ -27,7 +28,9 @@ def _steps(fleet: EksNodeGroups, address: Address, controller: Identity) -> list
 
     async def delete() -> None:
         await aws.retry_while_busy(unprotect)
-        await nodegroups.together(nodegroups.delete(aws, fleet.cluster, name) for name in doomed)
+        await group_lifecycle.together(
+            group_lifecycle.delete(aws, fleet.cluster, name) for name in doomed
+        )
 
     if doomed:
         steps.append(Step(f"Delete the node groups {', '.join(doomed)}", delete))

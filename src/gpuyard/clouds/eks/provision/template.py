@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from gpuyard.api import names
 from gpuyard.api.providers.eks import Eks
-from gpuyard.clouds.eks import user_data
 from gpuyard.clouds.eks.aws import Aws, found
-from gpuyard.clouds.eks.cluster import Address
 from gpuyard.clouds.eks.instances import InstanceType
-from gpuyard.clouds.eks.roles import CLUSTER_TAG
+from gpuyard.clouds.eks.provision import user_data
+from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.provision.roles import CLUSTER_TAG
 from gpuyard.clouds.provider import NodeGroup, Step
 from gpuyard.errors import GpuyardError
 

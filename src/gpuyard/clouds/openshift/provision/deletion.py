@@ -6,8 +6,9 @@ from functools import partial
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.openshift import api, autoscaler, rbac, sizing
+from gpuyard.clouds.openshift import api, autoscaler, sizing
 from gpuyard.clouds.openshift.objects import NAMESPACE, Machine, MachineSet, set_name
+from gpuyard.clouds.openshift.provision import rbac
 from gpuyard.clouds.provider import Cause, CloudError, Step
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client

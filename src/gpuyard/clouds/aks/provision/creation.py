@@ -1,17 +1,18 @@
 """Checks that a pool can be, and lists what is missing."""
 
 import re
-from collections.abc import Mapping
 from functools import partial
 
 from azure.mgmt.containerservice.models import ManagedCluster
 from msgspec.structs import replace
 
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.aks import settings, sizes
+from gpuyard.clouds.aks import autoscaler, settings, sizes
 from gpuyard.clouds.aks.agentpool import AgentPool, Properties, Reading
 from gpuyard.clouds.aks.arm import Arm
-from gpuyard.clouds.aks.identity import Identity
+from gpuyard.clouds.aks.pool import AksPool
+from gpuyard.clouds.aks.provision import properties
+from gpuyard.clouds.aks.provision.identity import Identity
 from gpuyard.clouds.provider import Cause, CloudError, CreatePlan, Step
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
@@ -19,10 +20,9 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.objects import MetadataOnly
 
 
-async def plan(
-    name: str, spec: PoolSpec, arm: Arm, client: Client, pools: Mapping[str, AgentPool]
-) -> CreatePlan:
-    settings.check(spec, arm.place)
+async def plan(gpu_pool: AksPool, client: Client) -> CreatePlan:
+    name, spec, arm, pools = gpu_pool.name, gpu_pool.spec, gpu_pool.arm, gpu_pool.agent_pools
+    properties.check(spec, arm.place)
     cluster = await arm.read_cluster()
     await _check_context(client, cluster)
     size = await sizes.describe(arm, cluster.location, spec.instance_type)
@@ -40,28 +40,16 @@ async def plan(
     spot = any(each.get("scaleSetPriority") == "Spot" for each in everything)
     present = sum(m.state == "up" for seen in found.values() for m in seen.machines)
     notes = await _check_quota(arm, spec, size, present, spot=spot) + _notes(size, everything)
-    subnets = [each[key] for each in everything for key in settings.SUBNETS if key in each]
+    subnets = [each[key] for each in everything for key in properties.SUBNETS if key in each]
     access, more = await Identity(arm, client).plan_create(cluster, subnets)
     return CreatePlan(
         spec=spec,
-        shape=size.shape(min(max_pods(each, cluster) for each in everything)),
+        shape=size.shape(min(settings.max_pods(each, cluster) for each in everything)),
         groups=tuple(settings.group(each, seen, size.region, spec) for each, seen in found.items()),
         # Whoever may not give out roles finds out before a machine is paid for.
         steps=(*access, *steps),
         notes=(*notes, *more),
     )
-
-
-def max_pods(pool: Properties, cluster: ManagedCluster) -> int:
-    """The pool's, or what AKS will choose for it."""
-    network = cluster.as_dict()["properties"].get("networkProfile", {})
-    if network.get("networkPluginMode") == "overlay":
-        default = 250
-    else:
-        default = (
-            30 if network.get("networkPlugin") == "azure" and "podSubnetID" not in pool else 110
-        )
-    return int(pool.get("maxPods", default))
 
 
 async def _check_context(client: Client, cluster: ManagedCluster) -> None:
@@ -87,7 +75,7 @@ async def _plan_agent_pool(
         raise GpuyardError(f"Azure has no spot machines of {size.name}.", "Leave out --spot.")
     zones = sizes.choose_zones(size, spec.zones)
     exact = replace(spec, instance_type=size.name, zones=zones if spec.zones else ())
-    asked = settings.wanted(name, exact, arm.place)
+    asked = properties.wanted(name, exact, arm.place)
     if seen := await pool.read():
         _check_same(name, pool.name, asked, seen)
         finish = Step(f"Finish the agent pool {pool.name}", partial(_finish, arm, pool, spec.min))
@@ -95,10 +83,10 @@ async def _plan_agent_pool(
 
     profiles = cluster.as_dict()["properties"].get("agentPoolProfiles", ())
     system: Properties = next((each for each in profiles if each.get("mode") == "System"), {})
-    defaults = {key: system[key] for key in settings.SUBNETS if key in system}
+    defaults = {key: system[key] for key in properties.SUBNETS if key in system}
     if zones:
         defaults["availabilityZones"] = list(zones)
-    properties = settings.new(name, spec, defaults | asked)
+    wanted_properties = properties.new(name, spec, defaults | asked)
 
     async def create() -> None:
         await arm.retry_while_busy(attempt)
@@ -109,11 +97,11 @@ async def _plan_agent_pool(
         if seen := await pool.read():
             _check_same(name, pool.name, asked, seen)
         else:
-            await pool.create(properties)
+            await pool.create(wanted_properties)
 
     where = f"zone{'s' * (len(zones) > 1)} {', '.join(zones)} of " if zones else ""
     title = f"Create the agent pool {pool.name} with {spec.min} x {size.name} in {where}"
-    return Reading(properties, ()), [Step(title + size.region, create)]
+    return Reading(wanted_properties, ()), [Step(title + size.region, create)]
 
 
 async def _finish(arm: Arm, pool: AgentPool, count: int) -> None:
@@ -180,7 +168,7 @@ def _check_adoptable(name: str, spec: PoolSpec, agent_pool: str, now: Properties
             f"The agent pool {agent_pool} cannot be adopted: {', and '.join(reasons)}.",
             "Leave out --adopt to get a new one.",
         )
-    if settings.is_taken(now, spec):
+    if autoscaler.is_taken(now, spec):
         raise GpuyardError(
             f"AKS's cluster-autoscaler scales the agent pool {agent_pool}.",
             "Keep it with --scaler cluster-autoscaler, or turn it off with "

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from gpuyard.clouds.eks import cluster, identity, instances, login, nodegroups, roles
+from gpuyard.clouds.eks import instances, nodegroups
 from gpuyard.clouds.eks.aws import Aws, found
-from gpuyard.clouds.eks.cluster import Address
+from gpuyard.clouds.eks.provision import cluster, group_lifecycle, identity, login, roles
+from gpuyard.clouds.eks.provision.cluster import Address
 from gpuyard.clouds.provider import Step
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.kube import contexts
@@ -168,7 +169,7 @@ class _Bootstrap:
         }
         return Step(
             f"Create the node group {_SYSTEM_GROUP} with {size} of {machine.name}",
-            partial(nodegroups.create, self._aws, request),
+            partial(group_lifecycle.create, self._aws, request),
         )
 
     @property

@@ -1,0 +1,48 @@
+"""The properties and tags of an agent pool that concern AKS's hosted cluster-autoscaler."""
+
+from collections.abc import Mapping
+
+from gpuyard.api import names
+from gpuyard.api.pool import PoolSpec, seconds
+from gpuyard.clouds.aks.agentpool import Properties
+
+# Where we look after AKS's autoscaler: `enabled` if we turned it on, and `found` if it was on.
+_AUTOSCALER_TAG = f"{names.GROUP}_autoscaler"
+_TEMPLATE = "k8s.io_cluster-autoscaler_node-template_"
+_IDLE_TAG = f"{_TEMPLATE}autoscaling-options_scaledownunneededtime"
+_OUR_TAGS = (_AUTOSCALER_TAG, _IDLE_TAG, f"{_TEMPLATE}resources_nvidia.com_")
+
+
+def autoscaled(
+    now: Properties, low: int, high: int, idle_timeout: str, offer: Mapping[str, int] | None
+) -> Properties:
+    """The changes that hand it to AKS's cluster-autoscaler. With no `offer`, that part stays."""
+    old = now.get("tags", {})
+    tags = _foreign(old) if offer is not None else dict(old)
+    tags[_IDLE_TAG] = f"{seconds(idle_timeout)}s"
+    tags[_AUTOSCALER_TAG] = old.get(_AUTOSCALER_TAG) or (
+        "found" if now.get("enableAutoScaling") else "enabled"
+    )
+    if offer is not None:
+        # Without the zero, it would expect the whole GPUs as well as their slices.
+        for resource, count in {names.GPU_RESOURCE: 0, **offer}.items():
+            tags[f"{_TEMPLATE}resources_{resource.replace('/', '_')}"] = str(count)
+    return {"enableAutoScaling": True, "minCount": low, "maxCount": high, "tags": tags}
+
+
+def released(now: Properties) -> Properties:
+    """The changes that undo `autoscaled`. There are none for what somebody else set up."""
+    tags = now.get("tags", {})
+    if _AUTOSCALER_TAG not in tags:
+        return {}
+    off = {"enableAutoScaling": False, "minCount": None, "maxCount": None}
+    return {"tags": _foreign(tags), **(off if tags[_AUTOSCALER_TAG] == "enabled" else {})}
+
+
+def is_taken(now: Properties, spec: PoolSpec) -> bool:
+    """Whether gpuyard is to scale it, while somebody else has turned AKS's autoscaler on."""
+    return spec.scaler == "gpuyard" and bool((now | released(now)).get("enableAutoScaling"))
+
+
+def _foreign(tags: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in tags.items() if not name.startswith(_OUR_TAGS)}

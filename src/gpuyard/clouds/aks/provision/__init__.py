@@ -1,0 +1,1 @@
+"""Creates and deletes pools on Azure AKS, with the credentials of an administrator."""

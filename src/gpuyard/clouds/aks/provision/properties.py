@@ -1,0 +1,75 @@
+"""Turns a pool's spec into the properties of a new agent pool."""
+
+import re
+
+from gpuyard.api import names
+from gpuyard.api.pool import PoolSpec
+from gpuyard.api.providers.aks import Aks
+from gpuyard.clouds.aks.agentpool import Properties
+from gpuyard.clouds.aks.settings import AKS, POOL_TAG
+from gpuyard.errors import UsageError
+
+SUBNETS = ("vnetSubnetID", "podSubnetID")
+_SUBNET = (
+    r"/subscriptions/[\w-]+/resourceGroups/[\w.()-]+/providers/Microsoft\.Network"
+    r"/virtualNetworks/[\w.-]+/subnets/[\w.-]+"
+)
+_OS_SKUS = ("Ubuntu", "AzureLinux", "AzureContainerLinux")
+
+
+def check(spec: PoolSpec, aks: Aks) -> None:
+    """Refuses what AKS would, before anything is made."""
+    subnet = "a subnet's full ID, as `az network vnet subnet show --query id` prints it"
+    for flag, value, pattern, expected in (
+        ("subscription", aks.subscription, r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "its ID"),
+        ("resource-group", aks.resource_group, r"[\w.()-]{0,89}[\w()-]", "the group's name"),
+        ("cluster", aks.cluster, r"[\w-]{1,63}", "the cluster's name"),
+        ("node-subnet", aks.node_subnet, f"|{_SUBNET}", subnet),
+        ("pod-subnet", aks.pod_subnet, f"|{_SUBNET}", subnet),
+        ("kubernetes-version", aks.kubernetes_version, r"|1(\.[0-9]+){1,2}", "one such as 1.34"),
+        ("os-sku", aks.os_sku, f"|({'|'.join(_OS_SKUS)})[0-9]*", f"one of {', '.join(_OS_SKUS)}"),
+    ):
+        if not re.fullmatch(pattern, value, re.I):
+            raise UsageError(f"AKS cannot use --{flag} {value!r}.", f"Give {expected}.")
+    if aks.max_pods and not 10 <= aks.max_pods <= 250:
+        raise UsageError(f"AKS cannot use --max-pods {aks.max_pods}.", "Give 10 to 250.")
+    for key in spec.labels:
+        if key.startswith(f"{AKS}/"):
+            raise UsageError(f"AKS keeps the label {key} to itself.", "Choose another key.")
+
+
+def wanted(pool: str, spec: PoolSpec, aks: Aks) -> Properties:
+    """What was asked for. AKS puts back a taint that is lifted, so there is none for start-up."""
+    properties = {
+        "vmSize": spec.instance_type,
+        "nodeLabels": spec.labels | {names.POOL_LABEL: pool},
+        "nodeTaints": [f"{each.key}={each.value}:{each.effect}" for each in spec.taints],
+        "availabilityZones": list(spec.zones),
+        "vnetSubnetID": aks.node_subnet,
+        "podSubnetID": aks.pod_subnet,
+        "maxPods": aks.max_pods,
+        "orchestratorVersion": aks.kubernetes_version,
+        "osSKU": aks.os_sku,
+        "osDiskSizeGB": spec.disk_gib,
+        "scaleSetPriority": "Spot" if spec.spot else "Regular",
+        # Managed would add a second device plugin, which holds the GPUs while we slice them.
+        "gpuProfile": {"driver": "Install", "nvidia": {"managementMode": "Unmanaged"}}
+        if aks.driver == "aks"
+        else {"driver": "None"},
+    }
+    return {name: value for name, value in properties.items() if value}
+
+
+def new(pool: str, spec: PoolSpec, asked: Properties) -> Properties:
+    properties = asked | {
+        "type": "VirtualMachineScaleSets",
+        "mode": "User",
+        "osType": "Linux",
+        "count": spec.min,
+        "enableAutoScaling": False,
+        "scaleDownMode": "Delete",
+        "tags": {POOL_TAG: pool},
+    }
+    if spec.spot:
+        properties |= {"scaleSetEvictionPolicy": "Delete", "spotMaxPrice": -1}
+    return properties

@@ -1,0 +1,68 @@
+"""Implements PoolProvisioner for AKS."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds.aks import autoscaler, settings
+from gpuyard.clouds.aks.agentpool import AgentPool
+from gpuyard.clouds.aks.arm import Missing
+from gpuyard.clouds.aks.pool import AksPool
+from gpuyard.clouds.aks.provision import creation
+from gpuyard.clouds.aks.provision.identity import Identity
+from gpuyard.clouds.provider import CreatePlan, PoolProvisioner, Step
+from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
+from gpuyard.kube.errors import NotFound
+from gpuyard.kube.objects import GpuPool
+
+
+class AksProvisioner(PoolProvisioner):
+    def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
+        self._pool = AksPool(name, spec)
+        self._client = client
+
+    async def plan_create(self) -> CreatePlan:
+        return await creation.plan(self._pool, self._client)
+
+    async def plan_delete(self) -> Sequence[Step]:
+        steps = []
+        for name, seen in (await self._pool.read()).items():
+            pool = self._pool.agent_pools[name]
+            if not self._pool.spec.adopt:
+                title = f"Delete the agent pool {name} and its {len(seen.machines)} machines"
+                steps.append(Step(title, pool.delete))
+            elif autoscaler.released(seen.properties):
+                title = f"Take gpuyard's autoscaler settings off the agent pool {name}"
+                steps.append(Step(title, partial(self._release, pool)))
+        if await self._is_last():
+            steps += await Identity(self._pool.arm, self._client).plan_delete()
+        return steps
+
+    async def _release(self, pool: AgentPool) -> None:
+        async def attempt() -> None:
+            if (seen := await pool.settle()) and (changes := autoscaler.released(seen.properties)):
+                await pool.update(seen, "update", changes)
+
+        await self._pool.arm.retry_while_busy(attempt)
+        await pool.finish("update")
+
+    async def _is_last(self) -> bool:
+        """Whether no other pool needs the controller's identity."""
+        with suppress(NotFound):
+            for each in await self._client.list(kinds.GPU_POOL, GpuPool):
+                if each.spec.aks and each.metadata.name != self._pool.name:
+                    return False
+        with suppress(Missing):
+            tags = await self._pool.arm.call(
+                "list the agent pools",
+                lambda: [
+                    e.tags or {}
+                    for e in self._pool.arm.aks.agent_pools.list(*self._pool.arm.cluster)
+                ],
+            )
+            return all(
+                each.get(settings.POOL_TAG, self._pool.name) == self._pool.name for each in tags
+            )
+        return True

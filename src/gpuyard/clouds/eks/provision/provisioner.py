@@ -1,0 +1,21 @@
+"""Implements PoolProvisioner for EKS."""
+
+from collections.abc import Sequence
+
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds.eks.pool import EksPool
+from gpuyard.clouds.eks.provision import creation, deletion
+from gpuyard.clouds.provider import CreatePlan, PoolProvisioner, Step
+from gpuyard.kube.client import Client
+
+
+class EksProvisioner(PoolProvisioner):
+    def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
+        self._fleet = EksPool(name, spec)
+        self._client = client
+
+    async def plan_create(self) -> CreatePlan:
+        return await creation.plan(self._fleet, self._client)
+
+    async def plan_delete(self) -> Sequence[Step]:
+        return await deletion.plan(self._fleet, self._client)

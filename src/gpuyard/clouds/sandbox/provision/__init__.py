@@ -1,0 +1,1 @@
+"""Creates and deletes pools in a sandbox's simulated cloud."""

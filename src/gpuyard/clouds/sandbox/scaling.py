@@ -1,0 +1,71 @@
+"""Implements NodeGroups for a sandbox's simulated cloud."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from gpuyard.api.pool import PoolSpec, Shape
+from gpuyard.api.providers.sandbox import InstanceGroup
+from gpuyard.clouds.limits import spread
+from gpuyard.clouds.provider import (
+    Cause,
+    CloudError,
+    NodeGroup,
+    NodeGroups,
+)
+from gpuyard.clouds.sandbox.pool import SandboxPool, node_group
+from gpuyard.kube.client import Client
+
+
+class SandboxNodeGroups(NodeGroups):
+    poll_seconds = 1.0
+
+    def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
+        self._pool = SandboxPool(name, spec, client)
+
+    async def shape(self) -> Shape:
+        return await self._pool.shape()
+
+    async def groups(self) -> Sequence[NodeGroup]:
+        return [node_group(name, group) for name, group in (await self._pool.own_groups()).items()]
+
+    async def grow(self, group: str, size: int) -> None:
+        def grown(old: InstanceGroup) -> InstanceGroup:
+            if size > max(old.max, old.size):
+                raise CloudError(
+                    Cause.OTHER, f"The group {group} is limited to {old.max} machines."
+                )
+            return replace(old, size=max(old.size, size))
+
+        await self._pool.update_group(group, grown)
+
+    async def remove(self, group: str, machine: str) -> None:
+        await self._pool.update_group(group, lambda old: _without(old, {machine}))
+
+    async def cancel(self, group: str) -> None:
+        def cancelled(old: InstanceGroup) -> InstanceGroup:
+            new = _without(old, {it.name for it in old.instances if it.state == "failed"})
+            return replace(new, size=sum(it.state == "up" for it in new.instances), shortage="")
+
+        await self._pool.update_group(group, cancelled)
+
+    async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+        groups = await self._pool.own_groups()
+        for index, name in enumerate(groups):
+            offer = dict(offers.get(name, groups[name].offer))
+            await self._pool.update_group(
+                name, partial(replace, offer=offer, **self._limits(index, len(groups)))
+            )
+
+    def _limits(self, index: int, groups: int) -> dict[str, int]:
+        spec = self._pool.spec
+        if spec.scaler == "gpuyard":
+            return {"min": 0, "max": spec.max}
+        return {"min": spread(spec.min, groups)[index], "max": spread(spec.max, groups)[index]}
+
+
+def _without(group: InstanceGroup, machines: set[str]) -> InstanceGroup:
+    doomed = [it for it in group.instances if it.name in machines and it.state != "deleting"]
+    instances = (replace(it, state="deleting") if it in doomed else it for it in group.instances)
+    return replace(group, size=max(0, group.size - len(doomed)), instances=tuple(instances))
