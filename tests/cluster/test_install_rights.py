@@ -8,11 +8,12 @@ import msgspec
 import pytest
 
 from gpuyard.api import names
-from gpuyard.kube import errors, events, kinds
+from gpuyard.kube import errors, kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.connection import Credentials, tls_context
+from gpuyard.kube.events import Recorder
 from gpuyard.kube.informer import Informer
-from gpuyard.kube.objects import MetadataOnly, Node, Pod, Reference
+from gpuyard.kube.objects import Meta, MetadataOnly, Node, Pod, Reference
 from gpuyard.model import catalog
 from tests.cluster.test_install import eventually, thing
 from tests.cluster.test_kube import running
@@ -102,7 +103,8 @@ async def test_an_agent_can_do_its_job(sandbox, agent, caplog):
     assert not caplog.text
 
     assert len(await agent.list(kinds.POD, Pod, fields="spec.nodeName=own")) == 1
-    await events.record(agent, owner, "Working", "Said the agent.", warning=False, source="agent")
+    own = Meta(owner.name, uid=owner.uid)
+    await Recorder(agent, "agent").record(kinds.NODE, own, "Working", "Said the agent.")
     assert "Said the agent." in sandbox.kubectl("describe", "node", "own").stdout
 
 

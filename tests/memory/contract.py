@@ -10,10 +10,11 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.kube import client as client_module
-from gpuyard.kube import errors, events, kinds
+from gpuyard.kube import errors, kinds
 from gpuyard.kube.client import Selection
+from gpuyard.kube.events import Recorder
 from gpuyard.kube.informer import Informer
-from gpuyard.kube.objects import MetadataOnly, Node, Pod, Reference
+from gpuyard.kube.objects import Meta, MetadataOnly, Node, Pod, Reference
 from gpuyard.runtime.polling import poll_until
 from tests.memory.builders import disruption_budget
 from tests.memory.tasks import running, until
@@ -174,9 +175,9 @@ class ClientContract:
             await client.list(kinds.POD, Pod, fields="spec.priority=1")
 
     async def test_events_get_generated_names_and_are_found_by_source(self, client, namespace):
-        about = Reference("v1", "Pod", "p", "uid", namespace)
+        about = Meta("p", namespace, "uid")
         for source in ("one", "one", "other"):
-            await events.record(client, about, "Reason", "Text.", warning=False, source=source)
+            await Recorder(client, source).record(kinds.POD, about, "Reason", "Text.")
         where = {"namespace": namespace, "fields": "source=one,involvedObject.uid=uid"}
         assert len(await client.list(kinds.EVENT, MetadataOnly, **where)) == 2
 
