@@ -3,6 +3,7 @@
 import pytest
 
 from gpuyard.api import names
+from gpuyard.api.schema import without_empty
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import Invalid
 from gpuyard.model.policy import read_policy
@@ -64,7 +65,7 @@ def test_the_server_refuses_slices_on_a_card_without_mig(cluster):
 )
 def test_the_server_accepts_what_nodes_would(cluster, spec):
     assert not read_policy("rules", 1, spec).mistake
-    assert cluster.api("apply", manifest(spec), dry_run=True)["spec"] == spec
+    assert without_empty(cluster.api("apply", manifest(spec), dry_run=True)["spec"]) == spec
 
 
 def test_kubectl_shows_numbers_in_the_columns(cluster):

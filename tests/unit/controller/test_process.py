@@ -1,19 +1,22 @@
-"""The controller's process: how it exits, and what it logs."""
+"""The controller's process: how it exits, what it logs, and its liveness probe."""
 
 import asyncio
 import json
 import signal
 import sys
 
+import aiohttp
 import pytest
 from aiohttp import web
+from aiohttp.test_utils import unused_port
 
+from gpuyard.runtime.polling import poll_until
 from tests.unit.kube.scripted import Server, status
 
 pytestmark = pytest.mark.integration
 
 # The real entry point, with work that is stuck in a thread, as a hung cloud call would be.
-PROGRAM = """
+HUNG_THREAD = """
 import asyncio, logging, time
 from gpuyard.controller import __main__ as process
 
@@ -25,6 +28,25 @@ async def run_controllers(informers):
 process.run_controllers = run_controllers
 process.main()
 """
+# The same as in a pod, with its probes. SIGUSR1 starts a reconcile that never ends.
+STUCK_RECONCILE = """
+import asyncio, os, signal
+from gpuyard.api import names
+from gpuyard.controller import __main__ as process
+from gpuyard.kube import connection, kubeconfig
+from gpuyard.runtime.workqueue import WorkQueue
+
+async def run_controllers(informers):
+    queue = WorkQueue("test", lambda key: asyncio.Event().wait(), deadline=0.01)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, queue.add, "key")
+    print("working", flush=True)
+    await queue.run()
+
+names.CONTROLLER_PORT = int(os.environ["PORT"])
+connection.Connection.in_cluster = kubeconfig.load
+process.run_controllers = run_controllers
+process.main()
+"""
 
 
 def lease(holder):
@@ -32,9 +54,9 @@ def lease(holder):
 
 
 @pytest.fixture
-async def leader(tmp_path):
-    """A scripted API server, and a process that has created the Lease there and begun to work."""
-    server = Server()
+async def start(tmp_path):
+    """Starts a program against a scripted API server, and waits until it leads and is at work."""
+    server, processes = Server(), []
     await server.start()
     config = {
         "current-context": "a",
@@ -43,20 +65,44 @@ async def leader(tmp_path):
     }
     (path := tmp_path / "config").write_text(json.dumps(config))
     server.answer(status(404), lease("a"))
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-c", PROGRAM, f"--kubeconfig={path}", "--log-level=debug"),
-        env={"POD_NAME": "a", "GPUYARD_IMAGE": "image"},
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
-    )
-    try:
+
+    async def start(program, *arguments, **environment):
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-c", program, *arguments),
+            env={"POD_NAME": "a", "GPUYARD_IMAGE": "image", "KUBECONFIG": path, **environment},
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        processes.append(process)
         assert await process.stdout.readline() == b"working\n"
-        yield server, process
-    finally:
+        return server, process
+
+    yield start
+    for process in processes:
         if process.returncode is None:
             process.kill()
         await process.communicate()
-        await server.stop()
+    await server.stop()
+
+
+@pytest.fixture
+async def leader(start, tmp_path):
+    return await start(HUNG_THREAD, f"--kubeconfig={tmp_path / 'config'}", "--log-level=debug")
+
+
+async def test_healthz_fails_once_a_reconcile_is_stuck(start):
+    port = unused_port()
+    server, process = await start(STUCK_RECONCILE, PORT=str(port))
+    server.answer(*(lease("a") for _ in range(100)))
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
+
+        async def failing():
+            async with session.get("/healthz") as response:
+                return response.status == 503
+
+        assert not await failing()
+        process.send_signal(signal.SIGUSR1)
+        assert await poll_until(failing, timeout=60)
 
 
 async def test_losing_the_lease_ends_the_process_with_its_threads(leader):
