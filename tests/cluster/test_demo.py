@@ -2,10 +2,14 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.cluster.helpers import BINARIES
 
+pytestmark = pytest.mark.slow
 
-def test_the_demo_shows_a_pod_with_its_gpu_a_card_being_recut_and_a_pool_scaling():
+
+def test_the_demo_shows_a_pod_with_its_gpu_a_card_being_repartitioned_and_a_pool_scaling():
     command = [sys.executable, "-c", "from gpuyard.cli.main import main; main()", "demo"]
     offline = ["--binaries", BINARIES] if BINARIES else []
     shown = subprocess.run([*command, "--simulate", *offline], capture_output=True, text=True)

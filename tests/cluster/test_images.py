@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from gpuyard.sandbox.cluster import NodeSpec
+
+pytestmark = pytest.mark.slow
 
 PROBE = """
 import ctypes, os, ssl

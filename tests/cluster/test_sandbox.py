@@ -21,6 +21,8 @@ from gpuyard.sandbox.cluster.state import State
 from gpuyard.sandbox.cluster.waiting import wait
 from gpuyard.sandbox.programs import Programs
 
+pytestmark = pytest.mark.slow
+
 GPUYARD = Path(sys.executable).with_name("gpuyard")
 SERVE = "mkdir /www; hostname > /www/index.html; echo serving; exec httpd -f -p 8080 -h /www"
 ASK_THE_API = """

@@ -22,6 +22,8 @@ from tests.cluster.pools import (
 )
 from tests.commands import gpuyard
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(start_sandbox):

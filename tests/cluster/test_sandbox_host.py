@@ -114,12 +114,14 @@ def test_up_gives_gpus_and_down_takes_everything_away(name, control_plane):
     assert control_plane.kubectl("get", "--raw", "/readyz").stdout == "ok"
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_up_cleans_up(name):
     starting = start_up_until(name, "kubelet")
     os.killpg(starting.pid, signal.SIGINT)
     assert starting.wait() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["etcd", "containerd"])
 def test_down_cleans_up_after_up_was_killed(name, program):
     starting = start_up_until(name, program)
@@ -129,6 +131,7 @@ def test_down_cleans_up_after_up_was_killed(name, program):
     run(command("down", name))
 
 
+@pytest.mark.slow
 def test_down_cleans_up_after_the_first_process_was_killed(name):
     run(up(name, "--no-install"))
     sandbox = Sandbox.open(name)
@@ -143,6 +146,7 @@ def test_down_cleans_up_after_the_first_process_was_killed(name):
     run(command("down", name))
 
 
+@pytest.mark.slow
 def test_pods_run_on_cgroup_v2_with_state_on_a_nodev_overlay(name, tmp_path):
     unified = [each.point for each in linux.mount_table() if each.type == "cgroup2"]
     if not unified:
@@ -165,6 +169,7 @@ def test_pods_run_on_cgroup_v2_with_state_on_a_nodev_overlay(name, tmp_path):
     assert output == f"domain\nRebooted node gpu-1.\nSandbox {name} is gone.\n"
 
 
+@pytest.mark.slow
 def test_nothing_is_deleted_through_a_mount(tmp_path):
     kept, mounted = tmp_path / "kept", tmp_path / "state/old/nodes/data"
     for directory in (kept, mounted):

@@ -12,6 +12,8 @@ from gpuyard.host.nvml.client import Nvml, NvmlTimeout
 from gpuyard.sandbox.simulator.loader import scratch_machine
 from gpuyard.sandbox.simulator.machine import Driver, Machine
 
+pytestmark = pytest.mark.integration
+
 
 def run(*arguments):
     return CliRunner().invoke(main, ["inspect", *arguments])
@@ -62,7 +64,7 @@ def test_a_driver_elsewhere_is_found_when_it_is_named():
         assert inspect(root, driver_root="/opt/driver", environment=environment).ok
 
 
-def test_a_lost_card_is_named_and_the_others_are_offered():
+def test_a_lost_card_is_named_and_the_others_are_advertised():
     with scratch_machine(["l4"] * 3) as (root, environment):
         Machine(root).fault(1, "lost")
         found = inspect(root, environment=environment)

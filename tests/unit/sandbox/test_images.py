@@ -14,6 +14,8 @@ from gpuyard.sandbox.images import python
 from gpuyard.sandbox.programs import Programs
 from gpuyard.sandbox.simulator.loader import HOOK_DIRECTORY
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def workshop(tmp_path_factory):

@@ -19,6 +19,8 @@ from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.sandbox import programs
 from gpuyard.sandbox.programs import apt, catalog, conda, distribution
 
+pytestmark = pytest.mark.integration
+
 DEBIAN = {"ID": "debian", "VERSION_CODENAME": "bookworm"}
 UBUNTU = {"ID": "ubuntu", "VERSION_CODENAME": "noble"}
 

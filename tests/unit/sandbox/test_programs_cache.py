@@ -8,6 +8,8 @@ import pytest
 from gpuyard.errors import GpuyardError
 from gpuyard.sandbox import cache
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(autouse=True)
 def shelf(tmp_path, monkeypatch):

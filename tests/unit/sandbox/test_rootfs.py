@@ -8,6 +8,8 @@ import pytest
 from gpuyard.sandbox import rootfs
 from gpuyard.sandbox.programs import Programs, catalog
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -15,6 +14,7 @@ from gpuyard.host.root import Root
 from gpuyard.model import problems
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.readings import Reading
+from gpuyard.runtime.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Metrics:
         root: Root,
         node_name: str,
         view: Callable[[], View],
-        clock: Callable[[], float] = time.monotonic,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self._nvml, self._root, self._node_name = nvml, root, node_name
         self._view, self._clock = view, clock
@@ -71,7 +71,7 @@ class Metrics:
 
     def render(self, authorized: bool) -> bytes:
         """Returns the page in Prometheus' text format. Pods are named only if `authorized`."""
-        view, now = self._view(), self._clock()
+        view, now = self._view(), self._clock.monotonic()
         self._scrapes = self._scrapes[1], now
         self._note_xids(view)
         fresh = {uuid for uuid, (_, at) in self._xids.items() if now - at < _FRESH_XID_SECONDS}
@@ -80,7 +80,7 @@ class Metrics:
         return Series(self._node_name, view, samples, idle, fresh, authorized).render()
 
     def _is_due(self, uuid: str) -> bool:
-        now = self._clock()
+        now = self._clock.monotonic()
         if now - self._failed_at.get(uuid, -math.inf) < _RETRY_SECONDS:
             return False
         sample = self._samples.get(uuid)
@@ -101,15 +101,17 @@ class Metrics:
         except NvmlError as error:
             log.debug("No metrics from GPU %s: %s", address, error)
             self._samples.pop(gpu.uuid, None)
-            self._failed_at[gpu.uuid] = self._clock()
+            self._failed_at[gpu.uuid] = self._clock.monotonic()
             return
         owners = {each.pid: pod_uid(self._root, each.pid) for each in reading.processes or ()}
         first = gpu.uuid not in self._samples
-        self._samples[gpu.uuid] = Sample(gpu, reading, owners, time.time(), self._clock(), first)
+        self._samples[gpu.uuid] = Sample(
+            gpu, reading, owners, self._clock.time(), self._clock.monotonic(), first
+        )
 
     def _current(self, view: View) -> dict[str, Sample]:
         """Returns the samples that are recent, and whose GPU has not been repartitioned since."""
-        oldest = self._clock() - _STALE_SECONDS
+        oldest = self._clock.monotonic() - _STALE_SECONDS
         return {
             gpu.uuid: sample
             for gpu in _readable(view).values()
@@ -136,7 +138,7 @@ class Metrics:
             totals[uuid] += count
         for uuid, total in totals.items():
             if uuid not in self._xids or self._xids[uuid][0] != total:
-                self._xids[uuid] = total, self._clock()
+                self._xids[uuid] = total, self._clock.monotonic()
 
 
 def _readable(view: View) -> dict[str, Gpu]:

@@ -37,7 +37,8 @@ _LIBRARIES = {
     None: "nvidia-eglcore nvidia-glcore nvidia-glsi nvidia-glvkspirv nvidia-gpucomp nvidia-pkcs11"
     " nvidia-pkcs11-openssl3 nvidia-rtcore nvidia-tls",
 }
-_PROGRAMS = ("cuda-mps-control", "cuda-mps-server", "debugdump", "persistenced", "xconfig")
+_PROGRAMS = ("cuda-mps-control", "cuda-mps-server", "debugdump", "persistenced")
+_NOT_SIMULATED = b'#!/bin/sh\necho "$0 is not simulated." >&2\nexit 1\n'
 # The EGL platforms' libraries have versions of their own. By the priority of their loader's file.
 _EGL_PLATFORMS = {"10": ("wayland", "1.1.20"), "15": ("gbm", "1.1.2"), "20": ("xcb", "1.0.3")}
 # Packages for running programs have none of these links, which come with those for developers.
@@ -46,13 +47,6 @@ _LOADER_FILES = {
     "glvnd/egl_vendor.d/10_nvidia.json": ("ICD", "libEGL_nvidia.so.0"),
     "vulkan/icd.d/nvidia_icd.json": ("ICD", "libGLX_nvidia.so.0"),
     "vulkan/implicit_layer.d/nvidia_layers.json": ("layer", "libGLX_nvidia.so.0"),
-    **{
-        f"egl/egl_external_platform.d/{priority}_nvidia_{name}.json": (
-            "ICD",
-            f"libnvidia-egl-{name}.so.1",
-        )
-        for priority, (name, _) in _EGL_PLATFORMS.items()
-    },
 }
 
 
@@ -65,6 +59,8 @@ class Driver:
     flavour: Literal["open", "proprietary"] | None = None  # None: what suits the cards
     root: str = "/"
     loaded: bool = True
+    # As on the recorded cloud host: no files for X11 or Wayland, and every bare `.so` link.
+    headless: bool = False
 
     def __post_init__(self) -> None:
         for version in (self.version, self.module_version or self.version):
@@ -101,18 +97,17 @@ def install(root: Path, installed: Installation, cards: Sequence[Card]) -> None:
     """Write the files, and list them in `installed`."""
     version = installed["version"]
     libraries, programs, firmware, shared = _directories(installed["root"])
-    files: _Files = {libraries / name: content for name, content in _libraries(version).items()}
+    contents = _libraries(version, () if installed["headless"] else _WITHOUT_BARE_LINK)
+    files: _Files = {libraries / name: content for name, content in contents.items()}
     files[programs / "nvidia-smi"] = _nvidia_smi(cards, installed["flavour"])
     for name in _PROGRAMS:
-        files[programs / f"nvidia-{name}"] = b'#!/bin/sh\necho "$0 is not simulated." >&2\nexit 1\n'
+        files[programs / f"nvidia-{name}"] = _NOT_SIMULATED
     for name in ("gsp_ga10x.bin", "gsp_tu10x.bin"):
         files[firmware / "nvidia" / version / name] = b""
     for name, (kind, library) in _LOADER_FILES.items():
-        manifest = {"file_format_version": "1.0.0", kind: {"library_path": library}}
-        files[shared / name] = json.dumps(manifest).encode()
-    files[shared / "X11/xorg.conf.d/10-nvidia.conf"] = b'Section "OutputClass"\nEndSection\n'
-    for name in ("nvidia_drv.so", f"libglxserver_nvidia.so.{version}"):
-        files[libraries / "nvidia/xorg" / name] = elf.shared_object(name, version, _MACHINE)
+        files[shared / name] = _manifest(kind, library)
+    if not installed["headless"]:
+        files |= _display_files(installed)
     if installed["root"] == CONTAINER_ROOT:
         files |= _container_tools(root)
     for path, content in files.items():
@@ -158,7 +153,7 @@ def inside(root: Path, path: PurePosixPath) -> Path:
     return parent / path.name
 
 
-def _libraries(version: str) -> dict[str, bytes | str]:
+def _libraries(version: str, without_bare_link: Sequence[str]) -> dict[str, bytes | str]:
     """Returns each library's content or link target, by name. A link follows its target."""
     files: dict[str, bytes | str] = {"nvoptix.bin": b""}
     for number, names in _LIBRARIES.items():
@@ -166,12 +161,32 @@ def _libraries(version: str) -> dict[str, bytes | str]:
             real, soname = f"lib{name}.so.{version}", f"lib{name}.so.{number or version}"
             files[real] = elf.shared_object(soname, version, _MACHINE)
             files.setdefault(soname, real)
-            if name not in _WITHOUT_BARE_LINK:
+            if name not in without_bare_link:
                 files[f"lib{name}.so"] = soname
-    for name, own_version in _EGL_PLATFORMS.values():
-        real, soname = (f"libnvidia-egl-{name}.so.{each}" for each in (own_version, 1))
-        files |= {real: elf.shared_object(soname, own_version, _MACHINE), soname: real}
     return files
+
+
+def _display_files(installed: Installation) -> _Files:
+    """Returns the EGL platform libraries and the X server's files."""
+    version = installed["version"]
+    libraries, programs, _, shared = _directories(installed["root"])
+    files: _Files = {
+        programs / "nvidia-xconfig": _NOT_SIMULATED,
+        shared / "X11/xorg.conf.d/10-nvidia.conf": b'Section "OutputClass"\nEndSection\n',
+    }
+    for name in ("nvidia_drv.so", f"libglxserver_nvidia.so.{version}"):
+        files[libraries / "nvidia/xorg" / name] = elf.shared_object(name, version, _MACHINE)
+    for priority, (name, own_version) in _EGL_PLATFORMS.items():
+        real, soname = (f"libnvidia-egl-{name}.so.{each}" for each in (own_version, 1))
+        files[libraries / real] = elf.shared_object(soname, own_version, _MACHINE)
+        files[libraries / soname] = real
+        manifest = f"egl/egl_external_platform.d/{priority}_nvidia_{name}.json"
+        files[shared / manifest] = _manifest("ICD", soname)
+    return files
+
+
+def _manifest(kind: str, library: str) -> bytes:
+    return json.dumps({"file_format_version": "1.0.0", kind: {"library_path": library}}).encode()
 
 
 def _container_tools(root: Path) -> _Files:

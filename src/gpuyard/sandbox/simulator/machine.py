@@ -118,7 +118,13 @@ class Machine:
             flavour = driver.flavour or driver_files.suitable_flavour(state["cards"])
             self._set_files(
                 state,
-                {"version": driver.version, "flavour": flavour, "root": driver.root, "files": []},
+                {
+                    "version": driver.version,
+                    "flavour": flavour,
+                    "root": driver.root,
+                    "headless": driver.headless,
+                    "files": [],
+                },
             )
             version = driver.module_version or driver.version
             module: Module = {"version": version, "flavour": flavour}

@@ -124,6 +124,7 @@ class Installation(TypedDict):
     version: str
     flavour: str
     root: str
+    headless: bool
     files: list[str]
 
 

@@ -1,5 +1,6 @@
 import csv
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -8,6 +9,8 @@ from gpuyard.agent.metrics.families import FAMILIES, Page, labels
 from gpuyard.model.hardware import Card
 from gpuyard.sandbox.simulator.store import Store
 from tests.exposition import Scrape
+
+pytestmark = pytest.mark.integration
 
 ENGINE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
 
@@ -67,7 +70,7 @@ async def test_what_a_card_cannot_give_is_left_out(start):
     assert [name for name in names if any(part in name for part in absent)] == []
 
 
-async def test_a_virtual_gpu_tells_whether_it_is_licensed(start):
+async def test_a_virtual_gpu_reports_whether_it_is_licensed(start):
     node = await start("t4:1")
     licence = {"licensableFeaturesCount": 1, "gridLicensableFeatures": [{"featureState": 1}]}
     with Store(str(node.machine.root)).edit() as state:

@@ -8,6 +8,8 @@ from gpuyard.sandbox.simulator import models
 from gpuyard.sandbox.simulator.machine import Driver
 from gpuyard.sandbox.simulator.nvml.library import symbols
 
+pytestmark = pytest.mark.integration
+
 
 def handles(nvml):
     return [nvml.nvmlDeviceGetHandleByIndex(i) for i in range(nvml.nvmlDeviceGetCount())]
@@ -63,7 +65,7 @@ def test_a30s_are_bridged_in_pairs(build):
         nvml.nvmlDeviceGetNvLinkState(odd, 0)
 
 
-def test_the_fabric_tells_when_it_is_ready(build):
+def test_the_fabric_reports_when_it_is_ready(build):
     rig = build("b200:8")
     nvml = rig.nvml()
     info = nvml.c_nvmlGpuFabricInfoV_t()

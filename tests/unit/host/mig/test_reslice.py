@@ -13,6 +13,8 @@ from gpuyard.model.layouts import built_ins
 from gpuyard.model.profiles import slice_counts
 from gpuyard.planner.mig.changes import plan
 
+pytestmark = pytest.mark.integration
+
 OFF = MigConfig(mig=False)
 # From MIG off and back, this takes every kind of write, and one that is not safe to repeat blindly.
 SPLIT = MigConfig(mig=True, slices={"1c.4g.24gb": 2})

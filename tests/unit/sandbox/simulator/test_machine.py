@@ -8,6 +8,8 @@ from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.sandbox.simulator import driver
 from gpuyard.sandbox.simulator.machine import Driver, Machine
 
+pytestmark = pytest.mark.integration
+
 
 def node(directory, cards=("t4",), **options):
     machine = Machine.create(directory, cards, seed="node", driver=Driver(**options))

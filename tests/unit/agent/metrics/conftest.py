@@ -1,6 +1,6 @@
 import pytest
 
-from tests.unit.metrics.node import Node
+from tests.unit.agent.metrics.node import Node
 from tests.unit.rigs import build  # noqa: F401
 
 

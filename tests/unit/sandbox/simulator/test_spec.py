@@ -49,6 +49,6 @@ def test_case_and_spaces_do_not_matter():
         ("t4:1+" * 1000, "longer than"),
     ],
 )
-def test_a_mistake_is_explained(text, said):
+def test_an_error_is_explained(text, said):
     with pytest.raises(UsageError, match=said):
         parse_gpus(text)

@@ -41,7 +41,7 @@ def test_an_unknown_xid_withdraws_the_card_until_it_is_tested():
     assert xid_fault(987).recovery == "retest"
 
 
-def test_a_card_that_can_tell_nothing_has_no_faults():
+def test_a_card_that_reports_no_signals_has_no_faults():
     assert (
         reasons(HealthSample(), HealthSample())
         == reasons(HealthSample())

@@ -11,17 +11,21 @@ from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
 from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.hardware import Card, Driver, Hardware
+from gpuyard.runtime.clock import Clock
 from tests.exposition import Scrape
 
 _pids = itertools.count(1000)
 
 
-class Node:
+class Node(Clock):
     def __init__(self, rig, directory):
-        self.rig, self.machine, self.now = rig, rig.machine, 0.0
+        self.rig, self.machine, self.seconds_passed = rig, rig.machine, 0.0
         self.root = Root(directory)
         self.view = View(holders=[])
-        self.metrics = Metrics(rig.nvml, self.root, "node-1", lambda: self.view, lambda: self.now)
+        self.metrics = Metrics(rig.nvml, self.root, "node-1", lambda: self.view, self)
+
+    def monotonic(self):
+        return self.seconds_passed
 
     def change(self, **fields):
         self.view = replace(self.view, **fields)
@@ -49,7 +53,7 @@ class Node:
         return Scrape(self.metrics.render(authorized).decode())
 
     async def after(self, seconds=60):
-        self.now += seconds
+        self.seconds_passed += seconds
         await self.metrics.refresh()
         return self.scrape()
 

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.integration
+
 
 def plain(value):
     if isinstance(value, ctypes.Structure):
@@ -45,7 +47,7 @@ def test_every_recorded_call_gets_the_recorded_answer(build, shared, listed, mod
 
 
 def test_the_kernel_and_the_driver_root_look_as_on_the_recorded_host(build, shared):
-    rig = build("h200-141gb:1", root="/usr/local/nvidia")
+    rig = build("h200-141gb:1", root="/usr/local/nvidia", headless=True)
     host = (shared / "hardware/h200-141gb/host.txt").read_text()
     host = host.replace("GPU-00000000-1111-2222-3333-444444444444", rig.machine.uuids[0])
     top = rig.root / "usr/local/nvidia"

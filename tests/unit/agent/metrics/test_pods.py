@@ -4,6 +4,8 @@ from gpuyard.agent.metrics.devices import pod_uid
 from gpuyard.host.root import Root
 from gpuyard.model.allocations import DeviceAllocation
 
+pytestmark = pytest.mark.integration
+
 MEMORY, IDLE = "gpuyard_pod_memory_bytes", "gpuyard_pod_idle_since_timestamp_seconds"
 PROCESS = 256 << 20
 UID = "0f3c5a52-7d1e-4b8a-9c60-2e4f6a8b0c1d"
@@ -90,7 +92,7 @@ async def test_without_pod_names_the_devices_are_still_served(sliced):
     assert scrape.values("DCGM_FI_DEV_GPU_UTIL") == [70]
 
 
-async def test_a_holder_is_idle_from_its_first_quiet_reading_until_it_works(start):
+async def test_a_pod_is_idle_from_its_first_quiet_reading_until_it_works(start):
     node = await start("t4:2")
     node.hold("team/notebook", node.machine.uuids[0])
     node.machine.set_processes(0, [node.process("team/notebook")])
@@ -103,7 +105,7 @@ async def test_a_holder_is_idle_from_its_first_quiet_reading_until_it_works(star
     assert not (await node.after()).find(IDLE)
 
 
-async def test_a_slice_that_cannot_tell_its_use_is_idle_only_with_no_process(start):
+async def test_a_slice_that_reports_no_utilisation_is_idle_only_with_no_process(start):
     node = await start("a100-40gb:1")
     used, unused = node.machine.partition(0, ["3g.20gb", "3g.20gb"])
     await node.scan()

@@ -16,6 +16,8 @@ import pytest
 from gpuyard.sandbox.simulator import driver, fake_library
 from gpuyard.sandbox.simulator.machine import Machine
 
+pytestmark = pytest.mark.integration
+
 PTX = b".version 6.0\n.target sm_50\n.visible .entry vector_add(.param .u64 a) { ret; }"
 
 

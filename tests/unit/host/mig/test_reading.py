@@ -10,6 +10,8 @@ from gpuyard.model.profiles import UNPLACED, derived_name, slice_counts
 from gpuyard.planner.mig.changes import plan
 from gpuyard.planner.mig.steps import SetMode
 
+pytestmark = pytest.mark.integration
+
 NOT_SUPPORTED, NO_PERMISSION, FUNCTION_NOT_FOUND, UNKNOWN = 3, 4, 13, 999
 
 
@@ -60,12 +62,12 @@ async def test_a_driver_that_names_no_profiles_gives_the_same_names(host):
         assert (await machine.gpu(index)).profiles == catalog.card(model).gpu.profiles
 
 
-def test_a_name_is_derived_even_if_the_cards_memory_is_not_told():
+def test_a_name_is_derived_even_if_the_cards_memory_is_not_reported():
     assert derived_name(3, 19968, 0) == "3g.20gb"
 
 
 @pytest.mark.parametrize("refusal", [NOT_SUPPORTED, UNKNOWN])
-async def test_a_card_that_tells_no_profiles_with_mig_off_is_planned_in_two_passes(host, refusal):
+async def test_a_card_that_reports_no_profiles_with_mig_off_is_planned_in_two_passes(host, refusal):
     machine = host("a100-40gb")
     machine.machine.fail_call("nvmlDeviceGetGpuInstanceProfileInfo", refusal)
     card = await machine.card()
@@ -93,7 +95,7 @@ async def test_a_user_other_than_root_sees_the_slices_but_not_their_places(host)
         plan(gpu, MigConfig(mig=True, slices={"1g.6gb": 1}))
 
 
-async def test_processes_are_told_by_slice_or_by_card(host):
+async def test_processes_are_listed_by_slice_or_by_card(host):
     machine = host("a30", "a30")
     first, second, _ = machine.machine.partition(0, ["1g.6gb"] * 3)
     machine.machine.set_processes(0, [11, 12], device=first)

@@ -10,6 +10,8 @@ from gpuyard.errors import GpuyardError
 from gpuyard.sandbox.simulator import mig, models, partition, topology
 from gpuyard.sandbox.simulator.store import Failure
 
+pytestmark = pytest.mark.integration
+
 MIG_MODELS = [name for name in models.NAMES if models.load(name)["mig"]]
 ONE_G, THREE_G, ONE_G_ME = 19, 9, 20  # profile IDs
 CLIENT = "import pynvml; pynvml.nvmlInit(); print(flush=True); input()"

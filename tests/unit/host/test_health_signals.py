@@ -4,7 +4,12 @@ from gpuyard.host import telemetry
 from gpuyard.host.nvml.client import NvmlError
 from gpuyard.model.health import Event, HealthSample, faults
 from gpuyard.sandbox.simulator import models
+from tests.unit import rigs
 from tests.unit.rigs import until
+
+pytestmark = pytest.mark.integration
+
+build = rigs.build
 
 SIGNALS = {
     "ecc": "UncorrectableEcc",

@@ -57,7 +57,7 @@ def test_under_single_the_slices_take_the_place_of_the_gpus():
     }
 
 
-def test_under_none_the_parents_are_offered_and_there_is_no_strategy_label():
+def test_under_none_the_parents_are_advertised_and_there_is_no_strategy_label():
     offered = advertised_devices(machine(BALANCED, "h100-80gb"), spec(mig={"strategy": "none"}))
     assert offered.allocatable == {GPU: 2}
     assert "nvidia.com/mig.strategy" not in offered.labels
@@ -120,7 +120,7 @@ def test_any_text_becomes_a_valid_label_value(text):
     assert re.fullmatch(r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?", label_value(text), re.ASCII)
 
 
-def test_a_report_gives_back_hardware_with_the_same_offer():
+def test_a_report_gives_back_hardware_with_the_same_devices():
     hardware = machine(BALANCED, "h100-80gb", "t4")
     cards = (*hardware.cards[:2], replace(hardware.cards[2], problem=Problem("GpuLost", "")))
     status = GpuNodeStatus(

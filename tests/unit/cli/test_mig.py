@@ -91,6 +91,7 @@ def test_plan_refuses_with_the_reason(arguments, status, message):
     assert message in mig("plan", "--simulate", *arguments.split(), status=status, input=CONFIG)
 
 
+@pytest.mark.integration
 def test_planning_for_simulated_cards_needs_nothing_of_linux():
     code = (
         "import sys; sys.modules.update(fcntl=None, pynvml=None, ctypes=None, pwd=None)\n"
@@ -100,6 +101,7 @@ def test_planning_for_simulated_cards_needs_nothing_of_linux():
     assert b"3g.90gb" in subprocess.check_output([sys.executable, "-c", code, *arguments])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("model", ["h100-80gb", "h200-141gb"])
 def test_plan_and_export_list_what_a_real_cards_nvidia_smi_did(shared, node, model):
     recorded = from_smi((shared / f"hardware/{model}/mig-profiles.txt").read_text())
@@ -109,6 +111,7 @@ def test_plan_and_export_list_what_a_real_cards_nvidia_smi_did(shared, node, mod
     assert from_gpuyard(run("export")) == recorded
 
 
+@pytest.mark.integration
 def test_apply_assert_and_export_agree(node, tmp_path):
     _, run = node("a30", "a30", "t4")
     (config := tmp_path / "config.yaml").write_text(CONFIG)
@@ -136,6 +139,7 @@ def test_a_config_can_be_checked_with_no_gpu():
     assert "No layout is given" in mig("assert", status=1)
 
 
+@pytest.mark.integration
 def test_a_busy_or_lost_gpu_fails_apply_but_stops_no_other(node):
     machine, run = node("a30", "a30", "a30")
     [busy] = machine.partition(0, ["4g.24gb"])
@@ -150,6 +154,7 @@ def test_a_busy_or_lost_gpu_fails_apply_but_stops_no_other(node):
     assert f"Waits for {busy}, in use by process 41" in run("plan", "--layout", "all-2g.12gb")
 
 
+@pytest.mark.integration
 def test_hooks_run_in_order_and_the_last_even_after_a_failure(node, tmp_path):
     machine, run = node("a30")
     line = 'echo "$STAGE $MIG_PARTED_SELECTED_CONFIG $MIG_PARTED_MODE_CHANGE_ONLY" >> log'
@@ -169,6 +174,7 @@ def test_hooks_run_in_order_and_the_last_even_after_a_failure(node, tmp_path):
     assert "MIG-" in (machine.root / "usr/bin/nvidia-smi").read_text()
 
 
+@pytest.mark.integration
 def test_a_pending_mode_is_success_only_when_the_reset_is_to_be_skipped(node):
     machine, run = node("a30")
     machine.set_resettable(False)

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from gpuyard.api.gpunode import LayoutStatus
 from gpuyard.model import problems
 
+pytestmark = pytest.mark.integration
+
 TEMPERATURE = "DCGM_FI_DEV_GPU_TEMP"
 
 
@@ -26,10 +28,10 @@ def count_calls(node):
 async def test_cards_are_read_as_often_as_anyone_looks(start, scrape_every, readings):
     node = await start("t4:1")
     calls = count_calls(node)
-    for node.now in range(0, 240, 2):
-        if node.now == 120:
+    for node.seconds_passed in range(0, 240, 2):
+        if node.seconds_passed == 120:
             calls.clear()
-        if scrape_every and node.now % scrape_every == 0:
+        if scrape_every and node.seconds_passed % scrape_every == 0:
             node.metrics.render(True)
         await node.metrics.refresh()
     assert len(calls) == readings
@@ -85,7 +87,7 @@ async def test_pods_that_come_and_go_leave_nothing_behind(start):
         for number in pods:
             node.change(holders=[])
             node.hold(f"team/job-{number}", node.machine.uuids[0])
-            node.now += 2
+            node.seconds_passed += 2
             await node.metrics.refresh()
             node.metrics.render(True)
         gc.collect()
@@ -99,7 +101,7 @@ async def test_pods_that_come_and_go_leave_nothing_behind(start):
     assert after - before < 10_000
 
 
-async def test_a_card_with_mig_on_tells_its_slices_and_the_node_its_layout(start):
+async def test_a_card_with_mig_on_reports_its_slices_and_the_node_its_layout(start):
     node = await start("h100-80gb:3")
     node.machine.partition(0, [])
     node.machine.partition(1, ["3g.40gb", "1g.10gb"])

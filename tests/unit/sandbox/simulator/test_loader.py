@@ -7,6 +7,8 @@ import pytest
 
 from gpuyard.sandbox.simulator import driver, elf
 
+pytestmark = pytest.mark.integration
+
 NAME = (
     "import pynvml as n; n.nvmlInit(); print(n.nvmlDeviceGetName(n.nvmlDeviceGetHandleByIndex(0)))"
 )

@@ -1,1 +1,0 @@
-from tests.unit.rigs import build  # noqa: F401
