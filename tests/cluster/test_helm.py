@@ -25,6 +25,7 @@ EVERY_OPTION = {
     "tolerate": ("example.com/gpu", "1"),
     "runtime_class": False,
     "service_monitor": True,
+    "log_level": "debug",
 }
 
 

@@ -41,6 +41,14 @@ def test_options_reach_the_agent_as_they_were_typed(install):
     assert pod["imagePullSecrets"] == [{"name": "one"}, {"name": "two"}]
 
 
+def test_the_log_level_reaches_the_agent_and_the_controller(install):
+    printed = install("--image=a", "--log-level=debug", "--dry-run").stdout
+    *_, deployment, daemon_set = yaml.safe_load_all(printed)
+    for workload in (deployment, daemon_set):
+        (container,) = workload["spec"]["template"]["spec"]["containers"]
+        assert container["args"][-2:] == ["--log-level", "debug"]
+
+
 @pytest.mark.parametrize(
     ("argument", "said"),
     [
@@ -52,6 +60,7 @@ def test_options_reach_the_agent_as_they_were_typed(install):
         ("--image-pull-secret=No_Good", "name of a Secret"),
         ("--injection=hooks", "not one of"),
         ("--platform=gke", "not one of"),
+        ("--log-level=trace", "not one of"),
         ("--tolerate=sku=gpu:NoSchedule", "not a taint's key"),
         ("--controller-replicas=0", "not in the range"),
         ("--timeout=0", "not in the range"),

@@ -76,7 +76,7 @@ def test_a_migration_spares_the_driver_and_can_be_repeated_and_undone(labels):
     for step in (migration.handover, migration.stale):
         moved = patched(moved, node_metadata.recorded(moved, step(moved)))
     now = moved.metadata.labels
-    assert now[migration.PLUGIN_LABEL] == "false"
+    assert now[names.OPERATOR_PLUGIN_LABEL] == "false"
     assert now.get(names.LAYOUT_LABEL) in (None, "all-1g.10gb")
     for key in (f"{DEPLOY}driver", f"{DEPLOY}container-toolkit", "nvidia.com/gpu.workload.config"):
         assert now.get(key) == labels.get(key)

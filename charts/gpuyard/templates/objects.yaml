@@ -1,6 +1,7 @@
 {{- /* Puts the values into the objects of `gpuyard install`, which are generated in objects/. */}}
 {{- $image := required "Set image: build it from gpuyard's Dockerfile, and push it." .Values.image }}
 {{- $secrets := uniq .Values.imagePullSecrets }}
+{{- $logArgs := ternary list (list "--log-level" .Values.logLevel) (eq .Values.logLevel "info") }}
 {{- $platform := .Values.platform }}
 {{- if eq $platform "auto" }}
   {{- $platform = "plain" }}
@@ -52,13 +53,16 @@
       {{- with $.Values.kubeletRoot }}
         {{- $args = concat $args (list "--kubelet-root" (replace "$" "$$" .)) }}
       {{- end }}
-      {{- $_ := set $container "args" $args }}
+      {{- $_ := set $container "args" (concat $args $logArgs) }}
       {{- $found := lookup .apiVersion .kind .metadata.namespace .metadata.name }}
       {{- if gt (dig "status" "desiredNumberScheduled" 0 $found | int) 10 }}
         {{- $_ := set .spec.updateStrategy.rollingUpdate "maxSurge" "10%" }}
       {{- end }}
     {{- else }}
       {{- $_ := set .spec "replicas" (int $.Values.controllerReplicas) }}
+      {{- with $logArgs }}
+        {{- $_ := set $container "args" . }}
+      {{- end }}
       {{- $env := dict "GPUYARD_IMAGE" $image "GPUYARD_IMAGE_PULL_SECRETS" (join "," $secrets) }}
       {{- range $container.env }}
         {{- if hasKey $env .name }}

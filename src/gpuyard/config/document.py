@@ -4,8 +4,6 @@ Values are what kubectl and Helm would make of them, so `off` is false and `580.
 Keys are always text.
 """
 
-import codecs
-import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -35,12 +33,6 @@ _INTEGERS = {
     16: re.compile(r"[-+]?0[xX][0-9a-fA-F]{1,16}"),
 }
 _FLOAT = re.compile(r"[-+]?(\.[0-9]{1,99}|[0-9]{1,99}(\.[0-9]{0,99})?)([eE][-+]?[0-9]{1,2})?")
-_JSON_ESCAPE = re.compile(r"\\\\|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})")
-_PASTED = {
-    "```": "Remove Markdown's ``` lines.",
-    "\xa0": "Replace the no-break spaces, which come from web pages, with plain ones.",
-    "\t": "Indent with spaces, not tabs.",
-}
 _HARMLESS_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq")} | {None, "!"}
 # Programs that quote every value write these before what is not text.
 _TYPE_TAGS = {
@@ -71,35 +63,12 @@ class Document(msgspec.Struct, frozen=True):
         return f"{self.file}:{self.line}"
 
 
-def decode(data: bytes, name: str) -> str:
-    # Windows PowerShell's `>` writes UTF-16.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise GpuyardError(f"{name}:{line}: this is not UTF-8.", "Save it as UTF-8.") from error
-    # `cat` leaves the marks of the files that it joins.
-    return text.replace("\n\ufeff", "\n")
+def parse(source: bytes | str, file: str, outer: Document | None = None) -> list[Document]:
+    """Returns the documents that are not empty. PyYAML decodes bytes as UTF-8 or UTF-16.
 
-
-def parse(text: str, file: str, outer: Document | None = None) -> list[Document]:
-    """The documents that are not empty. `outer` is the string that holds `text`, if one does."""
-    return _Parser(file, outer).parse(text)
-
-
-def _yaml_escape(match: re.Match[str]) -> str:
-    """JSON spells some characters as two surrogates, which YAML refuses."""
-    character = json.loads(f'"{match[0]}"')
-    return f"\\U{ord(character):08x}"
-
-
-def _advice(text: str, index: int) -> str:
-    """The parser often stops some lines after the cause, and comments do not count."""
-    lines = text.split("\n", index + 1)[: index + 1]
-    near = "\n".join([each for each in lines if each.partition("#")[0].strip()][-2:])
-    found = (advice for sign, advice in _PASTED.items() if sign in near)
-    return next(found, "Check quotes, brackets and indentation.")
+    If the source is a string within another document, `outer` is that string.
+    """
+    return _Parser(file, outer).parse(source.encode() if isinstance(source, str) else source)
 
 
 def _plain(text: str) -> Any:
@@ -122,21 +91,21 @@ class _Parser:
         self._anchors: dict[str, Document] = {}
         self._values = 0
 
-    def parse(self, text: str) -> list[Document]:
-        if text.lstrip().startswith("{"):
-            text = _JSON_ESCAPE.sub(_yaml_escape, text)
+    def parse(self, data: bytes) -> list[Document]:
         try:
-            self._events = yaml.parse(text, _LOADER)
+            self._events = yaml.parse(data, _LOADER)
             found = [
                 self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent)
             ]
         except yaml.MarkedYAMLError as error:
-            index = error.problem_mark.line if error.problem_mark else 0
+            line = self._line(error.problem_mark.line if error.problem_mark else 0)
             message = f"this is not YAML: {' '.join(filter(None, [error.problem, error.context]))}."
-            raise self._error(self._line(index), message, _advice(text, index)) from error
+            next_step = "Check quotes, brackets and indentation, which must be plain spaces."
+            raise self._error(line, message, next_step) from error
         except yaml.reader.ReaderError as error:
-            line = self._line(text.encode().count(b"\n", 0, error.position))
-            raise self._error(line, "this holds a control character.", "Remove it.") from error
+            line = self._line(data.count(b"\n", 0, error.position))
+            message = f"this is not UTF-8 text: {error.reason}."
+            raise self._error(line, message, "Save it as plain text in UTF-8.") from error
         return [each for each in found if each.value is not None]
 
     def _line(self, index: int) -> int:

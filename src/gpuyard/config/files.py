@@ -1,10 +1,11 @@
 """Reads the files that people hand us."""
 
+import json
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpuyard.config.document import Document, Steps, decode, parse
+from gpuyard.config.document import Document, Steps, parse
 from gpuyard.errors import GpuyardError
 
 __all__ = ["Document", "Steps", "embedded", "name_of", "read", "read_all", "text_of"]
@@ -18,7 +19,18 @@ def name_of(path: Path | str) -> str:
 
 
 def text_of(path: Path | str, most_bytes: int, form: str) -> str:
-    """Of a file, or of standard input for `-`. `form` says what is expected in it."""
+    """Returns the text of a file in UTF-8 or UTF-16. The arguments are those of `_bytes_of`."""
+    data = _bytes_of(path, most_bytes, form)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        message = f"{name_of(path)}:{line}: this is not UTF-8."
+        raise GpuyardError(message, "Save it as UTF-8.") from error
+
+
+def _bytes_of(path: Path | str, most_bytes: int, form: str) -> bytes:
+    """Returns a file's content, or standard input for `-`. `form` names the format in errors."""
     name = name_of(path)
     try:
         if str(path) == "-":
@@ -31,13 +43,13 @@ def text_of(path: Path | str, most_bytes: int, form: str) -> str:
         raise GpuyardError(message, f"Give the path of a {form} file.") from error
     if len(data) > most_bytes:
         raise GpuyardError(f"{name} is larger than {most_bytes >> 20} MiB.", "Split it up.")
-    return decode(data, name)
+    return data
 
 
 def read(path: Path | str) -> list[Document]:
     """The documents of a file, or of standard input for `-`, with Lists taken apart."""
     name = name_of(path)
-    found = list(_unlisted(parse(text_of(path, MOST_BYTES, "YAML or JSON"), name)))
+    found = list(_unlisted(parse(_bytes_of(path, MOST_BYTES, "YAML or JSON"), name)))
     if not found:
         raise GpuyardError(f"{name} is empty.", "Give a file with YAML or JSON in it.")
     return found

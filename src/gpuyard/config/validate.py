@@ -1,6 +1,5 @@
 """Documents as typed values, or every reason why they are not."""
 
-import difflib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -12,6 +11,7 @@ from msgspec import inspect as types
 from gpuyard.api.pool import DURATION
 from gpuyard.config.files import Document, Steps
 from gpuyard.errors import GpuyardError
+from gpuyard.runtime.suggestions import closest
 
 T = TypeVar("T")
 
@@ -116,7 +116,7 @@ class _Checker:
             near = nearest(key, fields)
             homes = [dotted(each[:-1]) for each in _keys(self.root, ()) if each[-1] == key]
             places = [f"under {each}" if each else "at the top" for each in homes]
-            if places and not (near and _folded(near) == _folded(key)):
+            if places and not closest(key, fields, cutoff=1):
                 advice = f"It belongs {' or '.join(places)}."
             elif near:
                 advice = f"Did you mean {near}?"
@@ -233,10 +233,5 @@ def _mismatch(node: Document, choices: list[types.Type]) -> str:
 
 
 def nearest(word: str, words: Iterable[str]) -> str:
-    folded = {_folded(each): each for each in words}
-    close = difflib.get_close_matches(_folded(word[:100]), folded, n=1, cutoff=0.7)
-    return folded[close[0]] if close else ""
-
-
-def _folded(word: str) -> str:
-    return re.sub("[-_]", "", word.lower())
+    """Returns the known key or value that `word` is probably a misspelling of, or ""."""
+    return "".join(closest(word, words, cutoff=0.7))

@@ -1,7 +1,6 @@
 """Every GPU node as its agent reports it, and whether that report can be believed."""
 
 import asyncio
-import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -18,6 +17,7 @@ from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.report_checks import vetted
+from gpuyard.runtime.suggestions import did_you_mean
 from gpuyard.snapshot.own_pods import ROLL_BACK, absence, failure, serving
 
 SEE_AGENTS = f"See `kubectl -n {names.NAMESPACE} get pods -o wide`, and the agent's log."
@@ -152,5 +152,4 @@ async def _gpu_nodes(client: Client, cached: bool) -> dict[str, GpuNode]:
 
 
 def _suggest(name: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(name, list(known), n=1)
-    return f"Did you mean {near[0]}?" if near else "`gpuyard status` lists the GPU nodes."
+    return did_you_mean(name, known) or "`gpuyard status` lists the GPU nodes."

@@ -4,7 +4,6 @@ The API server's proxy carries no token, so the metrics give each pod's UID and 
 """
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -20,6 +19,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
 from gpuyard.kube.objects import MetadataOnly
+from gpuyard.runtime.polling import poll_until
 
 _ANSWER_SECONDS = 3
 # Fewer than the client has connections, or a deadline would run while its request is queued.
@@ -126,10 +126,16 @@ class Reader:
     async def read_fresh(self, node: NodeReport) -> NodeUse:
         """Like `read`, but asks again for a moment, until the agent has read its cards anew."""
         use = await self.read(node)
-        before, deadline = _oldest(use), time.monotonic() + _FRESH_SECONDS
-        while before and _oldest(use) == before and time.monotonic() < deadline:
-            await asyncio.sleep(1)
+        before = _oldest(use)
+
+        async def sampled_again() -> bool:
+            nonlocal use
             use = await self.read(node)
+            return _oldest(use) != before
+
+        if before:
+            await asyncio.sleep(1)
+            await poll_until(sampled_again, timeout=_FRESH_SECONDS - 1, interval=1)
         return use
 
 

@@ -1,6 +1,5 @@
 """Puts the objects on a cluster. Installing and upgrading are the same thing."""
 
-import asyncio
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from gpuyard.install.labels import Manifest, Progress, quiet
 from gpuyard.install.options import InstallOptions
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
+from gpuyard.runtime.polling import poll_until
 
 _ESTABLISH_SECONDS = 30
 
@@ -55,7 +55,9 @@ async def _apply(client: Client, revision: history.Revision, progress: Progress)
         # A handler cannot be edited.
         await inventory.Item(kinds.RUNTIME_CLASS, found.runtime_class.metadata).delete(client)
 
-    agents = await inventory.find(client, kinds.DAEMON_SET, names.AGENT, rollout.Workload)
+    agents = await client.get_or_none(
+        kinds.DAEMON_SET, names.AGENT, rollout.Workload, namespace=names.NAMESPACE
+    )
     wanted = manifests.objects(
         options, nodes=agents.status.desired_number_scheduled if agents else 0
     )
@@ -67,7 +69,7 @@ async def _apply(client: Client, revision: history.Revision, progress: Progress)
             history.annotate(manifest, revision.record, before)
         await client.apply(manifest)
         if kinds.of(manifest) == kinds.CRD:
-            await _established(client, name)
+            await _wait_established(client, name)
         progress(f"Applied {manifest['kind']} {name}")
     await _prune(client, wanted, progress)
 
@@ -81,20 +83,20 @@ async def _prune(client: Client, wanted: list[Manifest], progress: Progress) -> 
             progress(f"Removed {item}, which this installation does not have")
 
 
-async def _established(client: Client, name: str) -> None:
+async def _wait_established(client: Client, name: str) -> None:
+    """Waits until the API server serves a CRD."""
     conditions: list[dict[str, str]] = []
-    try:
-        async with asyncio.timeout(_ESTABLISH_SECONDS):
-            while True:
-                found = await client.get(kinds.CRD, name, dict[str, Any])
-                conditions = found.get("status", {}).get("conditions") or []
-                holding = {each["type"] for each in conditions if each["status"] == "True"}
-                if "Established" in holding and "Terminating" not in holding:
-                    return
-                await asyncio.sleep(0.05)
-    except TimeoutError:
+
+    async def established() -> bool:
+        nonlocal conditions
+        found = await client.get(kinds.CRD, name, dict[str, Any])
+        conditions = found.get("status", {}).get("conditions") or []
+        holding = {each["type"] for each in conditions if each["status"] == "True"}
+        return "Established" in holding and "Terminating" not in holding
+
+    if not await poll_until(established, timeout=_ESTABLISH_SECONDS):
         cause = "; ".join(each.get("message", "") for each in conditions) or "no reason given"
         raise GpuyardError(
             f"The API server does not serve {name} after {_ESTABLISH_SECONDS} s: {cause}.",
             f"Look at `kubectl describe crd {name}`, then install again.",
-        ) from None
+        )

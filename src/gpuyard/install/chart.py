@@ -65,6 +65,7 @@ def _schema() -> dict[str, Any]:
         "tolerate": {"type": "array", "items": text(options.TAINT_KEY)},
         "runtimeClass": {"type": "boolean"},
         "serviceMonitor": {"type": "boolean"},
+        "logLevel": {"enum": get_args(options.LogLevel)},
         "global": {"type": "object"},  # Helm adds it to a chart that another one depends on.
     }
     return {"type": "object", "additionalProperties": False, "properties": properties}

@@ -12,7 +12,7 @@ import msgspec
 from gpuyard import __version__
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
-from gpuyard.install import inventory, workloads
+from gpuyard.install import workloads
 from gpuyard.install.labels import Manifest
 from gpuyard.install.manifests import RUNTIME_CLASS
 from gpuyard.install.options import InstallOptions
@@ -86,10 +86,17 @@ def annotate(daemon_set: Manifest, record: Record, before: History | None) -> No
 
 async def read(client: Client) -> History | None:
     """None if gpuyard is not installed."""
-    agents = await inventory.find(client, kinds.DAEMON_SET, names.AGENT, Manifest)
+    agents = await client.get_or_none(
+        kinds.DAEMON_SET, names.AGENT, Manifest, namespace=names.NAMESPACE
+    )
     if not agents:
         return None
-    controller = await inventory.find(client, kinds.DEPLOYMENT, names.CONTROLLER, Manifest) or {}
+    controller = (
+        await client.get_or_none(
+            kinds.DEPLOYMENT, names.CONTROLLER, Manifest, namespace=names.NAMESPACE
+        )
+        or {}
+    )
     annotations = agents["metadata"].get("annotations", {})
     record = _decode(annotations, _CURRENT, Record)
     record = record or Record(await _deduce_options(client, agents, controller))
@@ -124,7 +131,10 @@ async def _deduce_options(client: Client, agents: Manifest, controller: Manifest
         ("runtime_class", kinds.RUNTIME_CLASS, RUNTIME_CLASS),
         ("service_monitor", kinds.SERVICE_MONITOR, names.AGENT),
     ):
-        found[option] = await inventory.find(client, kind, name, MetadataOnly) is not None
+        found[option] = (
+            await client.get_or_none(kind, name, MetadataOnly, namespace=names.NAMESPACE)
+            is not None
+        )
     return _without_defaults(found)
 
 

@@ -1,6 +1,6 @@
 """Finds what installations have left on a cluster."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gpuyard.api import names
 from gpuyard.install.labels import INSTALLED_LABEL, is_ours
@@ -8,8 +8,6 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden, NotFound
 from gpuyard.kube.objects import Meta, MetadataOnly
-
-T = TypeVar("T")
 
 # Every kind that any release has installed, but for the namespace, in the order to remove them:
 # rights go before the limits that narrow them.
@@ -57,18 +55,8 @@ async def installed(client: Client) -> list[Item]:
 
 async def items(client: Client, kind: kinds.Kind, labels: str | None = None) -> list[Item]:
     """In gpuyard's namespace, if the kind has one. None of a kind that is not served."""
-    try:
-        found = await client.list(kind, MetadataOnly, namespace=names.NAMESPACE, labels=labels)
-    except NotFound:
-        return []
+    found = await client.list_or_empty(kind, MetadataOnly, namespace=names.NAMESPACE, labels=labels)
     return [Item(kind, each.metadata) for each in found]
-
-
-async def find(client: Client, kind: kinds.Kind, name: str, into: type[T]) -> T | None:
-    try:
-        return await client.get(kind, name, into, namespace=names.NAMESPACE)
-    except NotFound:
-        return None
 
 
 async def serves(client: Client, kind: kinds.Kind) -> bool:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection
 
 from gpuyard.api import names
-from gpuyard.install import inventory, labels, manifests, nodes
+from gpuyard.install import inventory, labels, manifests
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly, Pod
+from gpuyard.runtime.polling import poll_until
 from gpuyard.runtime.text import join_truncated
 
 # What people put beside an installation. A workload of any other kind shows through its pods.
@@ -34,7 +35,7 @@ _OUR_OWNERS = (names.AGENT, names.CONTROLLER)
 
 
 async def is_ours(client: Client) -> bool:
-    found = await inventory.find(client, kinds.NAMESPACE, names.NAMESPACE, MetadataOnly)
+    found = await client.get_or_none(kinds.NAMESPACE, names.NAMESPACE, MetadataOnly)
     return found is not None and labels.is_ours(found.metadata)
 
 
@@ -66,7 +67,7 @@ async def remove(client: Client, up: Collection[str], timeout: float) -> list[st
     async def gone() -> bool:
         return not await is_ours(client)
 
-    if await nodes.until(gone, timeout):
+    if await poll_until(gone, timeout=timeout):
         return []
     return [f"The namespace is still going: see `kubectl describe namespace {names.NAMESPACE}`."]
 

@@ -1,7 +1,6 @@
 """Removes what a node keeps after the agent has gone: its files, and kubelet's resources."""
 
 import asyncio
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,14 +8,15 @@ from typing import Any
 from gpuyard.api import names
 from gpuyard.errors import GpuyardError
 from gpuyard.host.node_paths import NODE_PATHS
-from gpuyard.install import inventory, nodes
+from gpuyard.install import inventory
 from gpuyard.install.labels import NAME_LABEL, Manifest
 from gpuyard.install.node_metadata import Node
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
-from gpuyard.kube.objects import Pod
+from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.resources import is_known_gpu
+from gpuyard.runtime.polling import poll_until
 from gpuyard.runtime.text import join_truncated
 
 _CLEANUP = "gpuyard-cleanup"
@@ -58,31 +58,30 @@ async def _run(
     """The nodes on which it did not succeed, each with the cause."""
     selector = f"{NAME_LABEL}={_CLEANUP}"
     made = {(await client.create(_pod(node, agent_pod)))["metadata"]["name"] for node in targets}
-    pods: list[Pod] = []
+    pods: list[PodDetail] = []
 
     async def finished() -> bool:
-        found = await client.list(kinds.POD, Pod, namespace=names.NAMESPACE, labels=selector)
+        found = await client.list(kinds.POD, PodDetail, namespace=names.NAMESPACE, labels=selector)
         pods[:] = [pod for pod in found if pod.metadata.name in made]
         return all(pod.finished for pod in pods)
 
-    await nodes.until(finished, timeout)
+    await poll_until(finished, timeout=timeout)
     failed = dict.fromkeys(targets, "its pod was deleted")
     for pod in pods:
         if pod.status.phase == "Succeeded":
             del failed[pod.spec.node_name]
         else:
-            failed[pod.spec.node_name] = await _cause(client, pod)
+            failed[pod.spec.node_name] = _cause(pod)
     for item in await inventory.items(client, kinds.POD, selector):
         await item.delete(client)
     return failed
 
 
-async def _cause(client: Client, pod: Pod) -> str:
-    whole = await inventory.find(client, kinds.POD, pod.metadata.name, dict[str, Any]) or {}
-    for container in whole.get("status", {}).get("containerStatuses", ()):
-        for state in container["state"].values():
-            if told := state.get("message") or state.get("reason"):
-                return str(told).strip().rpartition("\n")[2]
+def _cause(pod: PodDetail) -> str:
+    """Returns why a cleanup pod did not succeed."""
+    for state in (pod.container.waiting, pod.container.last_exit):
+        if text := state.message or state.reason:
+            return text.strip().rpartition("\n")[2]
     return pod.status.message or "its pod did not finish"
 
 
@@ -126,18 +125,22 @@ async def resources(client: Client) -> list[str]:
     Until then kubelet puts back what is removed. Afterwards it sets the capacity to 0, but never
     drops the name.
     """
-    start = last_seen = time.monotonic()
-    while True:
+    now = asyncio.get_running_loop().time
+    last_seen = now()
+    found: list[Node] = []
+
+    async def stay_removed() -> bool:
+        nonlocal found, last_seen
         found = [it for it in await client.list(kinds.NODE, Node) if it.up and lingering(it)]
-        now = time.monotonic()
         if found:
-            last_seen = now
-        if now - last_seen > _REPORT_SECONDS or now - start > _FORGET_SECONDS:
-            return [node.name for node in found]
+            last_seen = now()
         for node in found:
             zeros = {name: None for name in lingering(node) if node.status.capacity[name] == "0"}
             if zeros:
                 patch = {"status": {"capacity": zeros, "allocatable": zeros}}
                 with suppress(NotFound):
                     await client.patch(kinds.NODE, node.name, patch, subresource="status")
-        await asyncio.sleep(_REPORT_SECONDS / 3)
+        return now() - last_seen > _REPORT_SECONDS
+
+    await poll_until(stay_removed, timeout=_FORGET_SECONDS, interval=_REPORT_SECONDS / 3)
+    return [node.name for node in found]

@@ -1,20 +1,13 @@
 """Reading and changing Nodes, for `uninstall` and `migrate`."""
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 from gpuyard.install.node_metadata import Node
 from gpuyard.kube import kinds
-from gpuyard.kube.client import Client
-from gpuyard.kube.errors import Conflict, NotFound
+from gpuyard.kube.client import Client, retry_on_conflict
 from gpuyard.kube.objects import GpuNode, Pod
 from gpuyard.model.resources import is_known_gpu
-
-_ATTEMPTS = 10
-_POLL_SECONDS = 0.25
 
 
 async def change(
@@ -26,29 +19,13 @@ async def change(
         if patch := decide(await client.get(kinds.NODE, name, Node)):
             await client.patch(kinds.NODE, name, patch)
 
-    for _ in range(_ATTEMPTS - 1):
-        with suppress(Conflict):
-            return await attempt()
-    return await attempt()
-
-
-async def until(done: Callable[[], Awaitable[bool]], seconds: float) -> bool:
-    """Whether `done` came true in time."""
-    start = time.monotonic()
-    while not await done():
-        if (waited := time.monotonic() - start) > seconds:
-            return False
-        await asyncio.sleep(min(2, _POLL_SECONDS + waited / 20))
-    return True
+    await retry_on_conflict(attempt)
 
 
 async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
     """The users' pods that hold GPUs, on one node or on any."""
     fields = f"spec.nodeName={node}" if node else "spec.nodeName!="
-    try:
-        reports = [each.status for each in await client.list(kinds.GPU_NODE, GpuNode)]
-    except NotFound:
-        reports = []
+    reports = [each.status for each in await client.list_or_empty(kinds.GPU_NODE, GpuNode)]
     # Sharing can give a resource any name, and a pod can outlast that name.
     renamed = {name for report in reports for name in report.resources}
     holders = {pod for report in reports for pods in report.holders.values() for pod in pods}

@@ -8,6 +8,7 @@ from gpuyard.api import names
 from gpuyard.errors import UsageError
 
 Injection = Literal["auto", "cdi", "mounts"]
+LogLevel = Literal["debug", "info", "warning", "error"]
 Platform = Literal["plain", "eks", "aks", "openshift", "microk8s", "k3s", "rke2"]
 
 MOST_CONTROLLERS = 9
@@ -33,6 +34,7 @@ class InstallOptions:
     tolerate: tuple[str, ...] = ()
     runtime_class: bool = True
     service_monitor: bool = False
+    log_level: LogLevel = "info"
 
     def __post_init__(self) -> None:
         if not re.fullmatch(IMAGE, self.image, re.ASCII) or "//" in self.image:
@@ -51,6 +53,7 @@ class InstallOptions:
                     f"{key!r} is not a taint's key.", "Give the key alone, with no value or effect."
                 )
         _check_choice("an injection mode", self.injection, get_args(Injection))
+        _check_choice("a log level", self.log_level, get_args(LogLevel))
         _check_choice("a platform", self.platform, get_args(Platform))
         if not 1 <= self.controller_replicas <= MOST_CONTROLLERS:
             raise UsageError(

@@ -43,13 +43,15 @@ async def survey(client: Client) -> PreflightResult:
     """Raises if gpuyard cannot be installed here, whatever the options."""
     version = await client.version()
     check_version(version)
-    namespace = await inventory.find(client, kinds.NAMESPACE, names.NAMESPACE, MetadataOnly)
+    namespace = await client.get_or_none(kinds.NAMESPACE, names.NAMESPACE, MetadataOnly)
     if namespace and namespace.metadata.deletion_timestamp:
         raise GpuyardError(
             f"The namespace {names.NAMESPACE} is still being deleted.",
             f"Wait for that. `kubectl -n {names.NAMESPACE} get pods -o wide` shows what holds it.",
         )
-    agents = await inventory.find(client, kinds.DAEMON_SET, names.AGENT, MetadataOnly)
+    agents = await client.get_or_none(
+        kinds.DAEMON_SET, names.AGENT, MetadataOnly, namespace=names.NAMESPACE
+    )
     if agents and (release := agents.metadata.annotations.get(_HELM_RELEASE)):
         raise GpuyardError(
             f"gpuyard was installed here by Helm, as the release {release}.",
@@ -59,7 +61,7 @@ async def survey(client: Client) -> PreflightResult:
     return PreflightResult(
         await platform(client),
         nodes,
-        await inventory.find(client, kinds.RUNTIME_CLASS, RUNTIME_CLASS, _RuntimeClass),
+        await client.get_or_none(kinds.RUNTIME_CLASS, RUNTIME_CLASS, _RuntimeClass),
         has_agents=agents is not None,
     )
 

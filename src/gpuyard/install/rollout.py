@@ -1,18 +1,19 @@
 """Waits for the agents and the controller and, while they do not come, says why."""
 
 import asyncio
-import time
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from gpuyard.api import gpunode, names
-from gpuyard.api.meta import find
+from gpuyard.api.meta import Condition, find
 from gpuyard.errors import GpuyardError
 from gpuyard.install.labels import NAME_LABEL, Progress, quiet
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import Condition, KubeStruct, Meta, MetadataOnly
+from gpuyard.kube.objects import GpuNode, KubeStruct, Meta, MetadataOnly
+from gpuyard.kube.pod_detail import PodDetail
+from gpuyard.model.pods import NODE_NAME
+from gpuyard.runtime.polling import poll_until
+from gpuyard.snapshot.pods import pod_info
 
 _MOST_NODES_NAMED = 20
 _POLL_SECONDS = 0.25
@@ -46,30 +47,8 @@ class Workload(KubeStruct, frozen=True):
         return self.status.observed_generation >= self.metadata.generation
 
 
-class _State(KubeStruct, frozen=True):
-    reason: str = ""
+class _Event(KubeStruct, frozen=True):
     message: str = ""
-
-
-class _Container(KubeStruct, frozen=True):
-    state: dict[str, _State] = msgspec.field(default_factory=dict)
-    last_state: dict[str, _State] = msgspec.field(default_factory=dict)
-
-
-class _Status(KubeStruct, frozen=True):
-    conditions: tuple[Condition, ...] = ()
-    container_statuses: tuple[_Container, ...] = ()
-
-    def condition(self, type: str) -> Condition:
-        return find(self.conditions, type) or Condition()
-
-
-class _Object(KubeStruct, frozen=True):
-    """A Pod, or a GpuNode."""
-
-    metadata: Meta = Meta()
-    spec: dict[str, Any] = msgspec.field(default_factory=dict)
-    status: _Status = _Status()
 
 
 class Outcome(NamedTuple):
@@ -80,24 +59,28 @@ class Outcome(NamedTuple):
 
 async def wait(client: Client, timeout: float, *, progress: Progress = quiet) -> Outcome:
     """Returns once all pods are of the newest version, and ready or standing back."""
-    start = explained = time.monotonic()
+    now = asyncio.get_running_loop().time
     has_nodes = bool(await client.list(kinds.NODE, MetadataOnly))
-    said: set[str] = set()
-    while True:
+    explained_at, state = now(), ""
+    printed: set[str] = set()
+
+    async def outcome() -> Outcome | None:
+        nonlocal explained_at, state
         state, agents = await _state(client, has_nodes)
-        lines, now = [state], time.monotonic()
-        if agents is None and now - explained > _EXPLAIN_SECONDS:
-            explained = now
+        lines = [state]
+        if agents is None and now() - explained_at > _EXPLAIN_SECONDS:
+            explained_at = now()
             lines += [f"  {line}" for line in _shortened(await obstacles(client))]
-        for line in (each for each in lines if each not in said):
-            said.add(line)
+        for line in (each for each in lines if each not in printed):
+            printed.add(line)
             progress(line)
-        if agents is not None:
-            reports = await _reports(client)
-            return Outcome(agents, [node for node, it in reports.items() if _stands_back(it)])
-        if now - start > timeout:
-            break
-        await asyncio.sleep(_POLL_SECONDS)
+        if agents is None:
+            return None
+        ready = await _ready_conditions(client)
+        return Outcome(agents, [n for n in ready if ready[n].reason == gpunode.OTHER_PLUGIN])
+
+    if complete := await poll_until(outcome, timeout=timeout, interval=_POLL_SECONDS):
+        return complete
     causes = _shortened(await obstacles(client))
     raise GpuyardError(
         "\n  ".join([f"The rollout is not complete after {timeout:g} s: {state}.", *causes]),
@@ -126,37 +109,34 @@ async def _state(client: Client, has_nodes: bool) -> tuple[str, int | None]:
 
 async def obstacles(client: Client) -> list[str]:
     """One line for each pod that is not ready, or else for pods that cannot be made."""
-    reports = await _reports(client)
+    ready = await _ready_conditions(client)
     causes = [
-        f"the controller: {_cause(pod, _Status())}"
-        for pod in await _unready(client, names.CONTROLLER)
+        f"the controller: {_cause(pod, None)}" for pod in await _unready(client, names.CONTROLLER)
     ]
     causes += sorted(
-        f"{_node(pod)}: {_cause(pod, reports.get(_node(pod), _Status()))}"
+        f"{_node(pod)}: {_cause(pod, ready.get(_node(pod)))}"
         for pod in await _unready(client, names.AGENT)
     )
     if not causes:
         fields = "reason=FailedCreate"
-        refusals = await client.list(kinds.EVENT, _State, namespace=names.NAMESPACE, fields=fields)
+        refusals = await client.list(kinds.EVENT, _Event, namespace=names.NAMESPACE, fields=fields)
         causes = [each.message for each in refusals[-1:]]
     return [" ".join(each.split()) for each in causes]
 
 
-async def _unready(client: Client, name: str) -> list[_Object]:
+async def _unready(client: Client, name: str) -> list[PodDetail]:
     labels = f"{NAME_LABEL}={name}"
-    return [
-        pod
-        for pod in await client.list(kinds.POD, _Object, namespace=names.NAMESPACE, labels=labels)
-        if pod.status.condition("Ready").status != "True" or pod.metadata.deletion_timestamp
-    ]
+    pods = await client.list(kinds.POD, PodDetail, namespace=names.NAMESPACE, labels=labels)
+    return [pod for pod in pods if not pod.ready or pod.metadata.deletion_timestamp]
 
 
-async def _reports(client: Client) -> dict[str, _Status]:
-    return {it.metadata.name: it.status for it in await client.list(kinds.GPU_NODE, _Object)}
-
-
-def _stands_back(report: _Status) -> bool:
-    return report.condition(gpunode.READY).reason == gpunode.OTHER_PLUGIN
+async def _ready_conditions(client: Client) -> dict[str, Condition]:
+    """Returns the Ready condition of each GpuNode that has one, by node name."""
+    return {
+        each.metadata.name: ready
+        for each in await client.list(kinds.GPU_NODE, GpuNode)
+        if (ready := find(each.status.conditions, gpunode.READY))
+    }
 
 
 def _shortened(lines: list[str]) -> list[str]:
@@ -164,35 +144,29 @@ def _shortened(lines: list[str]) -> list[str]:
     return [*lines[:_MOST_NODES_NAMED], f"and {more} more"] if more > 0 else lines
 
 
-def _node(pod: _Object) -> str:
-    """Until it is scheduled, a DaemonSet's pod names its node only in its affinity."""
-    match pod.spec:
-        case {"nodeName": str(name)}:
-            return name
-        case {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {
-            "nodeSelectorTerms": [{"matchFields": [{"values": [str(name)]}]}]
-        }}}}:  # fmt: skip
-            return name
-    return pod.metadata.name
+def _node(pod: PodDetail) -> str:
+    """Returns an agent pod's node. Until it is scheduled, only its affinity names the node."""
+    requirements = (each for term in pod_info(pod).node_affinity or () for each in term)
+    named = (name for each in requirements if each.key == NODE_NAME for name in each.values)
+    return pod.spec.node_name or next(named, pod.metadata.name)
 
 
-def _cause(pod: _Object, report: _Status) -> str:
+def _cause(pod: PodDetail, node_ready: Condition | None) -> str:
+    """Returns why a pod is not ready. `node_ready` is the Ready condition of its GpuNode."""
     if pod.metadata.deletion_timestamp:
         return "the old pod has not stopped yet; check that the node is up"
-    if (scheduled := pod.status.condition("PodScheduled")).status == "False":
-        return _told(scheduled)
-    # While the agent is not running, its GpuNode holds only what an earlier one said.
-    for container in pod.status.container_statuses:
-        if stopped := container.state.get("waiting") or container.state.get("terminated"):
-            last = container.last_state.get("terminated", stopped)
-            last_words = last.message.strip().rpartition("\n")[2] or stopped.message
-            return _told(_State(stopped.reason, last_words))
+    if (scheduled := find(pod.status.conditions, "PodScheduled")) and scheduled.status == "False":
+        return _joined(scheduled.reason, scheduled.message)
     if not pod.status.container_statuses:
         return "kubelet has not started the pod; check that the node is up"
-    if (ready := report.condition(gpunode.READY)).status in ("False", "Unknown"):
-        return _told(ready)
+    # This comes first: while the agent is not running, its GpuNode has an earlier agent's report.
+    if stopped := pod.container.state.waiting or pod.container.state.terminated:
+        last = pod.container.last_state.terminated or stopped
+        return _joined(stopped.reason, last.message.strip().rpartition("\n")[2] or stopped.message)
+    if node_ready and node_ready.status != "True":
+        return _joined(node_ready.reason, node_ready.message)
     return f"the pod is not ready; see `kubectl -n {names.NAMESPACE} logs {pod.metadata.name}`"
 
 
-def _told(state: _State | Condition) -> str:
-    return ": ".join(filter(None, [state.reason, state.message]))
+def _joined(reason: str, message: str) -> str:
+    return ": ".join(filter(None, [reason, message]))

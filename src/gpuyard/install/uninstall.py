@@ -15,6 +15,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, MetadataOnly, Pod
+from gpuyard.runtime.polling import poll_until
 from gpuyard.runtime.text import join_truncated
 
 
@@ -98,7 +99,7 @@ async def run(
         async def done() -> bool:
             return not await running()
 
-        if not await nodes.until(done, timeout) and not force:
+        if not await poll_until(done, timeout=timeout) and not force:
             raise GpuyardError(
                 f"Still running after {timeout:g} s: {join_truncated(await running())}.",
                 "Run `gpuyard uninstall` again, or with --force to go on regardless.",
@@ -153,9 +154,7 @@ async def _park(client: Client) -> dict[str, Any] | None:
 
 async def _machines(client: Client) -> dict[str, int]:
     """A pool's status counts machines that have not joined, but lags while no controller runs."""
-    try:
-        pools = await client.list(kinds.GPU_POOL, GpuPool)
-    except NotFound:
+    if not (pools := await client.list_or_empty(kinds.GPU_POOL, GpuPool)):
         return {}
     labelled = await client.list(kinds.NODE, MetadataOnly, labels=names.POOL_LABEL)
     joined = Counter(node.metadata.labels[names.POOL_LABEL] for node in labelled)

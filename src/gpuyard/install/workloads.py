@@ -49,7 +49,7 @@ def _agent_pod(options: InstallOptions) -> dict[str, Any]:
         security["seLinuxOptions"] = {"type": "spc_t", "level": "s0"}
     container = _container("agent", options, names.AGENT_PORT) | {
         "command": ["python3", "-m", "gpuyard.agent.supervisor"],
-        "args": args,
+        "args": args + _log_arguments(options),
         "env": [
             _field("NODE_NAME", "spec.nodeName"),
             # Importing aiohttp parses the system's CA bundle twice. The agent trusts none of it.
@@ -105,6 +105,8 @@ def controller(options: InstallOptions) -> Manifest:
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }
+    if args := _log_arguments(options):
+        container["args"] = args
     preferred = "preferredDuringSchedulingIgnoredDuringExecution"
     no_gpu = {"weight": 100, "preference": _without("nvidia.com/gpu.present")}
     peers = {
@@ -128,6 +130,11 @@ def controller(options: InstallOptions) -> Manifest:
         replicas=options.controller_replicas,
         strategy=_surging(1),
     )
+
+
+def _log_arguments(options: InstallOptions) -> list[str]:
+    """Returns the `--log-level` flag, unless the level is the programs' own default."""
+    return [] if options.log_level == "info" else ["--log-level", options.log_level]
 
 
 def _workload(kind: kinds.Kind, name: str, pod: dict[str, Any], **spec: Any) -> Manifest:

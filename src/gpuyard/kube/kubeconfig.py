@@ -107,7 +107,7 @@ def read(path: Path) -> dict[str, Any]:
     if len(data) > _LARGEST_FILE:
         raise KubeError(f"The kubeconfig {path} is larger than {_LARGEST_FILE >> 20} MiB.", _REPAIR)
     try:
-        found = document.parse(document.decode(data, str(path)), str(path))
+        found = document.parse(data, str(path))
         content: dict[str, Any] = found[0].value if found else {}
         msgspec.convert(content, _File)
         return content

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 
 from gpuyard.api import gpunode, names
 from gpuyard.api.gpunode import OTHER_PLUGIN
-from gpuyard.api.meta import find
+from gpuyard.api.meta import Condition, find
 from gpuyard.api.names import OPERATOR_PLUGIN_LABEL
 from gpuyard.errors import GpuyardError
-from gpuyard.install import inventory, node_metadata, nodes
+from gpuyard.install import node_metadata, nodes
 from gpuyard.install.labels import NAME_LABEL
 from gpuyard.install.node_metadata import Changes, Node
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuNode, MetadataOnly
+from gpuyard.runtime.polling import poll_until
 
 _DEPLOY = "nvidia.com/gpu.deploy."
 # Not the driver, which running pods use. Nor the container toolkit: as it leaves, it restarts
@@ -84,12 +85,12 @@ def cautions(node: Node, report: GpuNode) -> Iterator[str]:
 
 async def look(client: Client, name: str) -> tuple[Node, GpuNode]:
     """Raises unless the node has an agent that could take over."""
-    node = await inventory.find(client, kinds.NODE, name, Node)
+    node = await client.get_or_none(kinds.NODE, name, Node)
     if not node:
         raise GpuyardError(f"There is no node {name}.", "`kubectl get nodes` lists them.")
     if not node.up:
         raise GpuyardError(f"{name} is not ready.", "Migrate it when it is.")
-    report = await inventory.find(client, kinds.GPU_NODE, name, GpuNode)
+    report = await client.get_or_none(kinds.GPU_NODE, name, GpuNode)
     if not report or not report.status.conditions:
         raise GpuyardError(
             f"No agent has reported GPUs on {name}, so nothing would take over.",
@@ -101,29 +102,32 @@ async def look(client: Client, name: str) -> tuple[Node, GpuNode]:
 async def migrate(client: Client, name: str, timeout: float) -> dict[str, int]:
     """Returns what the node offers, once the agent serves it."""
     await nodes.change(client, name, lambda it: node_metadata.recorded(it, handover(it)))
-    cause = "the agent has not reported"
+    ready: Condition | None = None
 
     async def served() -> bool:
-        nonlocal cause
+        nonlocal ready
         node, report = await look(client, name)
         ready = find(report.status.conditions, gpunode.READY)
-        if ready and ready.status != "True":
-            cause = f"{ready.reason}: {ready.message}"
         labelled = "nvidia.com/gpu.product" in node.written("labels", by_us=True)
         return bool(ready and ready.status == "True" and labelled and nodes.offered(node))
 
-    if not await nodes.until(served, timeout):
-        standalone = (
-            f"A standalone plugin must be told to avoid nodes with {OPERATOR_PLUGIN_LABEL}=false. "
-        )
-        raise GpuyardError(
-            f"gpuyard does not serve {name} after {timeout:g} s. {cause}",
-            f"{standalone * cause.startswith(OTHER_PLUGIN)}Run the command again to go on, "
-            f"or `gpuyard migrate --undo {name}` to go back.",
-        )
+    if not await poll_until(served, timeout=timeout):
+        raise _timed_out(name, timeout, ready)
     # Only now, so that no label on which a DaemonSet selects is missing even for a moment.
     await nodes.change(client, name, lambda it: node_metadata.recorded(it, stale(it)))
     return nodes.offered(await client.get(kinds.NODE, name, Node))
+
+
+def _timed_out(name: str, timeout: float, ready: Condition | None) -> GpuyardError:
+    """Returns the error for a node that gpuyard did not take over, from its Ready condition."""
+    cause = "The agent has not advertised its GPUs."
+    next_step = f"Run the command again to go on, or `gpuyard migrate --undo {name}` to go back."
+    if ready and ready.status != "True":
+        cause = f"{ready.reason}: {ready.message}"
+        if ready.reason == OTHER_PLUGIN:
+            label = f"{OPERATOR_PLUGIN_LABEL}=false"
+            next_step = f"A standalone plugin must be told to avoid nodes with {label}. {next_step}"
+    return GpuyardError(f"gpuyard does not serve {name} after {timeout:g} s. {cause}", next_step)
 
 
 async def undo(client: Client, name: str, timeout: float) -> None:
@@ -150,7 +154,7 @@ async def undo(client: Client, name: str, timeout: float) -> None:
 
     for pod in (old := await agents()):
         await client.delete(kinds.POD, pod, namespace=names.NAMESPACE)
-    if not await nodes.until(gone, timeout):
+    if not await poll_until(gone, timeout=timeout):
         raise GpuyardError(
             f"The agent on {name} has not stopped after {timeout:g} s.",
             "Check that the node is up, and run the command again.",

@@ -10,10 +10,11 @@ from gpuyard.api.gpunode import QUARANTINED, GpuStatus, ManualAction
 from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.errors import GpuyardError, UsageError
-from gpuyard.install.nodes import until
-from gpuyard.kube import events, kinds
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import GpuNode, Reference
+from gpuyard.kube.events import Recorder
+from gpuyard.kube.objects import GpuNode, Meta
+from gpuyard.runtime.polling import poll_until
 
 LONGEST_REASON = 500
 WAIT_SECONDS = 15
@@ -102,13 +103,11 @@ async def _write(
 ) -> None:
     await client.patch(kinds.GPU_NODE, node, {"spec": spec})
     name = card.uuid if card.index is None else f"GPU {card.index} ({card.uuid})"
-    await events.record(
-        client,
-        Reference(api_version=kinds.NODE.api_version, kind=kinds.NODE.kind, name=node),
+    await Recorder(client, "gpuyard").record(
+        kinds.NODE,
+        Meta(name=node),
         f"Gpu{did.title()}",
         f"{order.by} {did} {name}{': ' if order.reason else '.'}{order.reason}",
-        warning=False,
-        source="gpuyard",
     )
 
 
@@ -129,7 +128,7 @@ async def _await(
         holders = NodeReport(node=report.node, status=status).holders(card)
         return reached(card)
 
-    done = await until(look, seconds)
+    done = bool(await poll_until(look, timeout=seconds))
     return Outcome(
         node=report.name, gpu=card, order=order, done=done, holders=holders, stale=report.stale
     )

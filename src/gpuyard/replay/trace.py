@@ -5,12 +5,12 @@ import io
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 from itertools import islice
 
 from msgspec import Struct
 
 from gpuyard.errors import GpuyardError
+from gpuyard.replay import dates
 
 MOST_LINES = 200_000
 MOST_BYTES = 50 * 2**20
@@ -26,7 +26,6 @@ _MOST_COLUMNS = 1000
 _FIRST_DAY, _LAST_DAY = 40_000, 60_000
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _NUMBER = re.compile(r"[+-]?([0-9]{1,20}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?0?[0-9])?")
-_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}.*")
 _PROFILE = re.compile(r"(?:nvidia\.com/)?(?:mig-)?([0-9]g\.[0-9]+gb)")
 
 Row = Mapping[str, str]
@@ -63,8 +62,9 @@ def read(text: str, source: str) -> Trace:
     for line, delimiter, row in _rows(text, source):
         parse: Callable[[int, Row], Job | None] = _own if row.keys() >= set(_OWN) else _openb
         try:
-            found.append(parse(line, _with_points(row) if delimiter == ";" else row))
-            dated.add(parse is _own and bool(_DATE.fullmatch(row["submit"])))
+            cells = _with_points(row) if delimiter == ";" else row
+            found.append(parse(line, cells))
+            dated.add(parse is _own and not _NUMBER.fullmatch(cells["submit"]))
             if len(dated) > 1:
                 raise _BadCell("submit", "Give seconds in every row, or times in every row.")
         except _BadCell as error:
@@ -88,6 +88,11 @@ def _look_like_days(times: set[float]) -> bool:
 
 
 def _rows(text: str, source: str) -> Iterator[tuple[int, str, Row]]:
+    """Yields each row below the header, with its line number and the delimiter.
+
+    The delimiter is the one that splits a line into the required columns. csv.Sniffer would take
+    the comma in a header such as `cost, total;submit;duration;gpu`.
+    """
     lacking = list(_OWN)
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
@@ -170,14 +175,13 @@ def _gpu(row: Row) -> str | float:
 
 
 def _moment(row: Row, column: str) -> float:
-    advice = "Give seconds, such as 90.5, or a time such as 2026-03-01T09:30:00Z."
-    if not _DATE.fullmatch(row[column]):
+    advice = "Give seconds, such as 90.5, or an unambiguous time such as 2026-03-01T09:30:00Z."
+    if _NUMBER.fullmatch(row[column]):
         return _seconds(row, column, advice)
     try:
-        moment = datetime.fromisoformat(row[column])
+        return dates.timestamp(row[column])
     except ValueError:
         raise _BadCell(column, advice) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _seconds(row: Row, column: str, advice: str = "Give seconds, such as 3600 or 90.5.") -> float:

@@ -1,6 +1,5 @@
 """What a MIG layout would do to some cards."""
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from gpuyard.model.hardware import Card, Gpu
 from gpuyard.model.layouts import LayoutError, resolve
 from gpuyard.nvidia import mig_parted
 from gpuyard.planner.mig import changes
+from gpuyard.runtime.suggestions import closest
 from gpuyard.sandbox.simulator.spec import parse_gpus
 
 # A layout's name, and the layouts that there are besides the built-in ones.
@@ -81,7 +81,7 @@ def layout_in(file: Path | str, name: str | None) -> Layout:
     layouts = mig_parted.read(file)
     if name in layouts or (not name and len(layouts) == 1):
         return name or next(iter(layouts)), layouts
-    known = difflib.get_close_matches((name or "")[:100], layouts, n=5) or list(layouts)[:20]
+    known = closest(name or "", layouts, limit=5) or list(layouts)[:20]
     cause = f"has no layout {name[:100]!r}" if name else f"has {len(layouts)} layouts"
     source = "The config" if file == "-" else file
     raise LayoutError(f"{source} {cause}.", f"Choose one with -c, such as {', '.join(known)}.")

@@ -80,11 +80,12 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
 CHAIN = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99))
 REFUSED = {
     "a.yaml:3: the key 'a' is already on line 1": b"a: 1\nb: 2\n'a': 3",
-    "a.yaml:2: this is not YAML.*not tabs": b"a:\n\tb: 1",
-    "no-break spaces": "a:\xa01\nb: 2".encode(),
-    "Markdown": b"```yaml\na: 1\n```",
+    "a.yaml:2: this is not YAML": b"a:\n\tb: 1",
+    "a.yaml:2: .*plain spaces": "a:\xa01\nb: 2".encode(),
+    "a.yaml:1: this is not YAML": b"```yaml\na: 1\n```",
+    "a.yaml:1: .*Unicode": b'{"a": "\\ud83d\\ude00"}',
     "a.yaml:2: this is not UTF-8": b"a: 1\nb: \xe9",
-    "a.yaml:2: this holds a control character": b"a: 1\nb: \x00",
+    "a.yaml:2: .*control character": b"a: 1\nb: \x00",
     "Helm template": b"a: {{ .Values.a }}",
     "refers to no anchor": b"a: &loop [*loop]",
     "tag .* is not supported": b"a: !!set {}",
@@ -109,16 +110,22 @@ def test_a_folder_is_refused(tmp_path):
         files.read(tmp_path)
 
 
+# YAML takes the controls beyond ASCII, and Unicode's own line breaks, only as escapes.
+TEXT = st.text(st.characters(max_codepoint=0x7E) | st.characters(categories=["L", "N", "P", "S"]))
+
+
 @given(
     st.recursive(
-        st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.text(),
-        lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+        st.none() | st.booleans() | st.integers(-(2**63), 2**63) | TEXT,
+        lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner),
         max_leaves=10,
     ),
     st.sampled_from([None, 2, "\t"]),
 )
 def test_json_reads_as_it_was_written(value, indent):
-    assert parse(json.dumps({"key": value}, indent=indent)).value == {"key": value}
+    assert parse(json.dumps({"key": value}, indent=indent, ensure_ascii=False)).value == {
+        "key": value
+    }
 
 
 @given(st.lists(st.sampled_from([*"[]{},?|>'\"!%#\n", ": ", "- ", "&a ", "*a", "<<", "a", "1"])))

@@ -57,9 +57,9 @@ def bomb(entry):
 
 BROKEN_YAML = {
     "not UTF-8": lambda text: f"# Größe\n{text}".encode("cp1252"),
-    "Markdown": lambda text: f"```yaml\n{text}```\n",
-    "not tabs": lambda text: text.replace("\n  ", "\n\t"),
-    "no-break spaces": lambda text: f"a:\n  b:\xa01\n  # A comment.\n  c: 2\n{text}",
+    ":1: this is not YAML": lambda text: f"```yaml\n{text}```\n",
+    "indentation": lambda text: text.replace("\n  ", "\n\t"),
+    "plain spaces": lambda text: f"a:\n  b:\xa01\n  # A comment.\n  c: 2\n{text}",
     "already on line 1": lambda text: text + text,
     "empty": lambda _: "",
     "over 100,000 values": lambda text: text + bomb("[@]"),

@@ -52,6 +52,48 @@ def test_files_as_people_save_them_read_alike(text):
     assert jobs(text) == [(60, 5.5, "3g.40gb", 0), (0, 1, 0.25, -2)]
 
 
+def test_a_comma_in_a_columns_name_is_not_taken_for_the_delimiter():
+    assert jobs("cost, total;submit;duration;gpu\n1,5;0;60;1\n") == [(0, 60, 1, 0)]
+
+
+@pytest.mark.parametrize(
+    "date",
+    [
+        "2026-03-14T09:30:00Z",
+        "2026-03-14T04:30:00-05:00",
+        "2026-03-14 09:30 UTC",
+        "2026/03/14 09:30",
+        "14.03.2026 09:30",
+        "3/14/2026 9:30 AM",
+        "14-Mar-2026 09:30",
+        "Sat, 14 Mar 2026 10:30:00 +0100",
+    ],
+)
+def test_a_date_with_one_reading_is_read(date):
+    assert jobs(f'{HEADER}"{date}",1,1')[0][0] == 1773480600
+
+
+@pytest.mark.parametrize(
+    "date",
+    [
+        "01/02/2026 09:30",
+        "26-03-14 09:30",
+        "09:30",
+        "March 2026",
+        "14 March",
+        "2026-03-14 09:30 CST",
+        "2026-03-14 09:30 GMT+1",
+        "2026-13-01",
+        "2026-03-14 09:30 +99:00",
+        "5m",
+        "",
+    ],
+)
+def test_a_date_that_is_ambiguous_or_incomplete_is_refused(date):
+    with pytest.raises(GpuyardError, match="line 2: submit cannot be"):
+        jobs(f"{HEADER}{date},1,1")
+
+
 def test_openb_pods_run_for_as_long_as_they_did_and_the_others_are_counted():
     text = OPENB + "a,1,460,10,100,30\nb,8,1000,20,50,20\nc,0,0,1,2,1\nd,1,1000,5,9,\n"
     assert jobs(text) == [(10, 70, 0.46, 0), (20, 30, 8, 0)]

@@ -18,7 +18,7 @@ from gpuyard.cli import cluster
 from gpuyard.cli.render.output import console, print_json
 from gpuyard.errors import UsageError
 from gpuyard.install import apply, history, manifests, preflight, rollout
-from gpuyard.install.options import MOST_CONTROLLERS, Injection, InstallOptions, Platform
+from gpuyard.install.options import MOST_CONTROLLERS, Injection, InstallOptions, LogLevel, Platform
 from gpuyard.kube.client import Client
 from gpuyard.runtime.text import join_truncated
 
@@ -87,6 +87,13 @@ _RESETTABLE = {
 @click.option(
     "--service-monitor/--no-service-monitor",
     help="Have the Prometheus Operator scrape gpuyard, or do not.",
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(get_args(LogLevel)),
+    default="info",
+    show_default=True,
+    help="The lowest severity that the agents and the controller log.",
 )
 @click.option(
     "--reset",

@@ -11,7 +11,6 @@ from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.clouds.registry import open_node_groups, open_provisioner
 from gpuyard.errors import GpuyardError
-from gpuyard.install import inventory
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy, GpuPool, Node
@@ -126,7 +125,9 @@ async def _homeless(
 ) -> AsyncIterator[str]:
     """A controller that runs only on nodes that come and go could never buy the first of them."""
     # A Deployment has its pod's template in the same place.
-    controller = await inventory.find(client, kinds.DEPLOYMENT, names.CONTROLLER, DaemonSet)
+    controller = await client.get_or_none(
+        kinds.DEPLOYMENT, names.CONTROLLER, DaemonSet, namespace=names.NAMESPACE
+    )
     if not controller:
         yield "gpuyard's controller is not installed, so nothing will look after the pool."
         return

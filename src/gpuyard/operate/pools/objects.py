@@ -8,15 +8,15 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.api.pool import CAN_GROW, READY, GroupStatus, ProviderName, seconds
 from gpuyard.errors import GpuyardError, UsageError
-from gpuyard.install import inventory, preflight
+from gpuyard.install import preflight
 from gpuyard.install.labels import Progress, quiet
-from gpuyard.install.nodes import until
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPool
 from gpuyard.model.pool import changes
 from gpuyard.operate.pools import settings
 from gpuyard.planner.scaleup import NoScaleUpReason
+from gpuyard.runtime.polling import poll_until
 from gpuyard.snapshot.pools import BACKED_OFF, STOPPED, read_pools, why_blocked
 
 # New rights take a while to reach a cloud's every part, and may need a new controller pod.
@@ -29,7 +29,7 @@ async def read(client: Client) -> list[GpuPool]:
 
 
 async def find(client: Client, name: str) -> GpuPool | None:
-    return await inventory.find(client, kinds.GPU_POOL, name, GpuPool)
+    return await client.get_or_none(kinds.GPU_POOL, name, GpuPool)
 
 
 async def get(client: Client, name: str, otherwise: str = "") -> GpuPool:
@@ -106,7 +106,7 @@ async def wait(
         (lambda: passed(False), READY_SECONDS),
         (lambda: passed(True), seconds(pool.spec.boot_timeout)),
     ):
-        if not await until(done, timeout or default):
+        if not await poll_until(done, timeout=timeout or default):
             raise GpuyardError(
                 f"Pool {name} is made, but is not up after {timeout or default:g} s. {said}",
                 f"See `gpuyard doctor`, and `kubectl -n {names.NAMESPACE} logs "
