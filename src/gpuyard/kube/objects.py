@@ -1,7 +1,7 @@
 """The few fields of Kubernetes' own objects that gpuyard reads.
 
-Decoding drops the rest, which keeps caches small and quiet. Never write one of these back,
-but for a Taint, which is complete.
+Decoding drops the rest, so caches stay small and rarely change. Never write a decoded object
+back to the API server. The exception is a Taint, which is complete.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ _POD_ANNOTATIONS_KEPT = (f"{names.GROUP}/", "cluster-autoscaler.kubernetes.io/",
 
 
 class KubeStruct(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
-    """Base of decoded objects. They hold no cycles, so the garbage collector can skip them."""
+    """The base class of decoded objects, which hold no cycles and so need no garbage collector."""
 
 
 class Reference(KubeStruct, frozen=True):
@@ -39,6 +39,8 @@ class Reference(KubeStruct, frozen=True):
 
 
 class Meta(KubeStruct, frozen=True):
+    """An object's metadata."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -58,7 +60,7 @@ class MetadataOnly(KubeStruct, frozen=True):
 
 
 class Condition(KubeStruct, frozen=True):
-    """Without the heartbeat time, which would make every report from kubelet a change."""
+    """A status condition, without the heartbeat time that changes with each kubelet report."""
 
     type: str = ""
     status: str = ""
@@ -68,6 +70,8 @@ class Condition(KubeStruct, frozen=True):
 
 
 class Taint(KubeStruct, frozen=True):
+    """A taint of a Node."""
+
     key: str = ""
     value: str = ""
     effect: str = ""
@@ -75,12 +79,16 @@ class Taint(KubeStruct, frozen=True):
 
 
 class NodeSpec(KubeStruct, frozen=True):
+    """A Node's spec."""
+
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
     provider_id: str = msgspec.field(default="", name="providerID")
 
 
 class NodeSystemInfo(KubeStruct, frozen=True):
+    """The versions and the boot ID that kubelet reports."""
+
     boot_id: str = msgspec.field(default="", name="bootID")
     container_runtime_version: str = ""
     kubelet_version: str = ""
@@ -89,6 +97,8 @@ class NodeSystemInfo(KubeStruct, frozen=True):
 
 
 class NodeStatus(KubeStruct, frozen=True):
+    """A Node's status."""
+
     capacity: dict[str, str] = {}
     allocatable: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
@@ -96,25 +106,33 @@ class NodeStatus(KubeStruct, frozen=True):
 
     @property
     def ready(self) -> bool:
-        return any(each.type == "Ready" and each.status == "True" for each in self.conditions)
+        return is_ready(self.conditions)
 
 
 class Node(KubeStruct, frozen=True):
+    """A Kubernetes Node."""
+
     metadata: Meta = Meta()
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 
 
 class Resources(KubeStruct, frozen=True):
+    """A container's resource limits and requests."""
+
     limits: dict[str, str] = {}
     requests: dict[str, str] = {}
 
 
 class SecurityContext(KubeStruct, frozen=True):
+    """A container's security context."""
+
     privileged: bool = False
 
 
 class Container(KubeStruct, frozen=True):
+    """A container in a pod's spec."""
+
     name: str = ""
     image: str = ""
     resources: Resources = Resources()
@@ -230,7 +248,7 @@ class Pod(KubeStruct, frozen=True):
 
     @property
     def finished(self) -> bool:
-        """Whether the scheduler has stopped counting its requests."""
+        """Whether the pod has ended, so that the scheduler no longer counts its requests."""
         return self.status.phase in ("Succeeded", "Failed")
 
     @property
@@ -247,12 +265,12 @@ class Pod(KubeStruct, frozen=True):
 
     @property
     def is_ours(self) -> bool:
-        """Whether it is in gpuyard's namespace. Any user can copy a label, a name or an owner."""
+        """Whether the pod is in gpuyard's namespace. Any user can copy a label, name or owner."""
         return self.metadata.namespace == names.NAMESPACE
 
     @property
     def is_placeholder(self) -> bool:
-        """Whether the controller made it, to take free devices or to probe the scheduler."""
+        """Whether gpuyard made the pod, to reserve free devices or to probe the scheduler."""
         return self.is_ours and names.PLACEHOLDER_LABEL in self.metadata.labels
 
     @property
@@ -261,6 +279,8 @@ class Pod(KubeStruct, frozen=True):
 
 
 class LeaseSpec(KubeStruct, frozen=True):
+    """A Lease's holder and timing."""
+
     holder_identity: str = ""
     lease_duration_seconds: int = 0
     lease_transitions: int = 0
@@ -268,17 +288,23 @@ class LeaseSpec(KubeStruct, frozen=True):
 
 
 class Lease(KubeStruct, frozen=True):
+    """The Lease on which controller replicas elect their leader."""
+
     metadata: Meta = Meta()
     spec: LeaseSpec = LeaseSpec()
 
 
 class GpuNode(KubeStruct, frozen=True):
+    """A GpuNode: the state of one node's GPUs."""
+
     metadata: Meta = Meta()
     spec: GpuNodeSpec = GpuNodeSpec()
     status: GpuNodeStatus = GpuNodeStatus()
 
 
 class GpuPool(KubeStruct, frozen=True, kw_only=True):
+    """A GpuPool: cloud machines of one instance type."""
+
     metadata: Meta = Meta()
     spec: PoolSpec
     status: PoolStatus = PoolStatus()
@@ -292,7 +318,7 @@ class GpuPool(KubeStruct, frozen=True, kw_only=True):
 
 
 class GpuPolicy(KubeStruct, frozen=True):
-    """`spec` stays undecoded, so that a policy that does not fit can be named and refused."""
+    """A GpuPolicy. `spec` stays undecoded, so that an invalid policy can still be reported."""
 
     metadata: Meta = Meta()
     spec: dict[str, Any] = {}
