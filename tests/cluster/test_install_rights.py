@@ -96,7 +96,7 @@ async def test_an_agent_can_do_its_job(sandbox, agent, caplog):
     found = await agent.get(kinds.GPU_NODE, "own", MetadataOnly)
     assert found.metadata.owner_references == (owner,)
     cache = Informer(agent, kinds.GPU_NODE, MetadataOnly, fields="metadata.name=own")
-    async with running(cache):
+    async with running(cache.run()):
         await until(cache.values)
         await agent.delete(kinds.GPU_NODE, "own")
         await until(lambda: not cache.values())
