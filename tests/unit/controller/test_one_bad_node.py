@@ -20,8 +20,8 @@ from gpuyard.model.report import gpu_status
 from gpuyard.model.report_checks import INVALID_REPORT, vetted
 from gpuyard.planner.mig import snapshot
 from gpuyard.planner.scheduling import nodes as planned_nodes
+from tests.unit.diagnose import test_causes as causes
 from tests.unit.model.machines import machine
-from tests.unit.operate import test_causes as causes
 
 SLICE = "nvidia.com/mig-3g.40gb"
 (CARD,) = machine(("h100-80gb", {"1g.10gb": 2})).cards

@@ -11,7 +11,7 @@ from gpuyard.errors import GpuyardError
 from gpuyard.install import chart, manifests, platforms, preflight
 from gpuyard.install.options import InstallOptions
 
-REPOSITORY = Path(__file__).parents[2]
+REPOSITORY = Path(__file__).parents[3]
 
 
 @pytest.fixture

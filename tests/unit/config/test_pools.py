@@ -1,7 +1,7 @@
 import pytest
 
 from gpuyard.config import policies
-from tests.unit.compat.test_policies import refused
+from tests.unit.config.test_policies import refused
 
 HEAD = "apiVersion: gpuyard.io/v1alpha1\nkind: GpuPool\nmetadata: {name: a}\n"
 SPEC = "spec:\n  provider: openshift\n  instanceType: g6.xlarge\n  max: 2\n"

@@ -81,6 +81,7 @@ def test_cuda_images_are_told_from_others(image, meant_for_gpu):
     assert bool(sign_of_unrequested_gpu(pod)) == meant_for_gpu
 
 
+@pytest.mark.integration
 def test_cluster_commands_import_nothing_that_needs_a_linux_node():
     modules = ", ".join(
         f"gpuyard.cli.commands.{name}" for name in ("status", "top", "why", "doctor", "gpu")

@@ -7,7 +7,7 @@ from gpuyard.api.gpunode import HostStatus
 from gpuyard.api.runtime import RuntimeStatus
 from gpuyard.diagnose.doctor import runtime_class
 from gpuyard.kube.pod_detail import PodDetail
-from tests.unit.operate.test_causes import node, scene
+from tests.unit.diagnose.test_causes import node, scene
 
 ELSEWHERE = {"nodeSelector": {"pool": "other"}}
 

@@ -10,7 +10,7 @@ from gpuyard.diagnose.doctor import admission
 from gpuyard.diagnose.why import pending
 from gpuyard.kube.objects import GpuPolicy
 from gpuyard.kube.pod_detail import PodDetail
-from tests.unit.operate.test_causes import node, pod, scene
+from tests.unit.diagnose.test_causes import node, pod, scene
 
 UNEXPECTED = "UnexpectedAdmissionError"
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from gpuyard.errors import GpuyardError
-from tests.unit.inputs.formats import ALL, CSV, OPENB, TRACE, YAML
+from tests.unit.config.inputs.formats import ALL, CSV, OPENB, TRACE, YAML
 
 BYTES = {
     "byte order mark": lambda text: text.encode("utf-8-sig"),

@@ -14,7 +14,7 @@ from gpuyard.diagnose.why import pending as waiting
 from gpuyard.kube.objects import GpuPool, Meta
 from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.snapshot.pools import scale_up_options
-from tests.unit.operate.test_causes import node
+from tests.unit.diagnose.test_causes import node
 
 GPU = names.GPU_RESOURCE
 SHAPE = Shape(gpus=1, product="L4", allocatable={"cpu": 4000, "memory": 2**34, "pods": 20})

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.unit.inputs import formats
+from tests.unit.config.inputs import formats
 
 
 @pytest.fixture(scope="module")

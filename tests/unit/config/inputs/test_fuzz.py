@@ -20,7 +20,7 @@ from gpuyard.model.quantity import amount
 from gpuyard.sandbox.cluster import archives
 from gpuyard.sandbox.cluster.spec import parse_node
 from tests.unit.agent.test_state import VERSION_1
-from tests.unit.inputs.formats import ALL, YAML
+from tests.unit.config.inputs.formats import ALL, YAML
 from tests.unit.sandbox.test_cluster import DOCKER
 
 HUGE = "9" * 5000

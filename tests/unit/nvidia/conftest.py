@@ -1,0 +1,1 @@
+from tests.unit.config.conftest import read  # noqa: F401
