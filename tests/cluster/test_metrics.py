@@ -26,7 +26,9 @@ from tests.exposition import connect, in_network_of, metrics_token
 MONITORING = Path(__file__).parents[2] / "monitoring"
 MANUAL = Path(__file__).parents[2] / "docs/metrics.md"
 SLICE = "nvidia.com/mig-1g.10gb"
-WHOLE, CUT, SHARED = 0, 1, 2
+# One test breaks the spare GPU, so the others leave that GPU out of their queries.
+WHOLE, PARTITIONED, SHARED, SPARE = 0, 1, 2, 3
+NOT_SPARE = f'{{gpu!="{SPARE}"}}'
 POLICY = {
     "apiVersion": f"{names.GROUP}/v1alpha1",
     "kind": "GpuPolicy",
@@ -38,7 +40,13 @@ POLICY = {
                 "replicas": 4,
                 "gpus": [SHARED],
                 "rename": "nvidia.com/gpu.shared",
-            }
+            },
+            {
+                "resource": "nvidia.com/gpu",
+                "replicas": 2,
+                "gpus": [SPARE],
+                "rename": "nvidia.com/gpu.spare",
+            },
         ],
     },
 }
@@ -61,12 +69,12 @@ def promtool():
 
 @pytest.fixture(scope="module")
 def cluster(start_sandbox):
-    node = NodeSpec("gpu", "h100-80gb:2+t4:1")
+    node = NodeSpec("gpu", "h100-80gb:2+t4:2")
     with (
         start_sandbox(node, install=False, limit_critical_pods=True) as sandbox,
         Cluster(sandbox) as cluster,
     ):
-        sandbox.node("gpu").machine.partition(CUT, ["1g.10gb"] * 7)
+        sandbox.node("gpu").machine.partition(PARTITIONED, ["1g.10gb"] * 7)
         sandbox.install()
         cluster.create(POLICY)
         cluster.wait_allocatable("gpu", 7, SLICE)
@@ -195,7 +203,7 @@ def test_our_dashboard_has_data(query):
 
 
 def test_a_device_carries_the_name_of_the_one_pod_that_has_it(query, pods):
-    expect(query, "DCGM_FI_DEV_GPU_UTIL", "pod", {pods["whole"]: 90, None: 40})
+    expect(query, f"DCGM_FI_DEV_GPU_UTIL{NOT_SPARE}", "pod", {pods["whole"]: 90, None: 40})
     slices = 'count by (pod) (DCGM_FI_DEV_FB_FREE{GPU_I_PROFILE="1g.10gb"})'
     expect(query, slices, "pod", {pods["slice"]: 1, None: 6})
 
@@ -206,14 +214,14 @@ def test_a_shared_gpus_memory_is_charged_to_the_pods_that_use_it(query, pods):
     expect(query, f'sum(DCGM_FI_DEV_FB_USED{{gpu="{SHARED}"}})', "pod", {None: 1024})
 
 
-def test_only_the_idle_holder_is_marked(query, pods):
+def test_only_the_idle_pod_is_marked(query, pods):
     idle = "count by (pod) (gpuyard_pod_idle_since_timestamp_seconds)"
     expect(query, idle, "pod", {pods["slice"]: 1})
 
 
 def test_an_applications_xid_is_counted_and_the_gpu_stays_healthy(query):
     expect(query, 'gpuyard_xid_errors_total{kind="application"}', "xid", {"31": 1})
-    expect(query, "gpuyard_gpu_healthy", "gpu", {"0": 1, "1": 1, "2": 1})
+    expect(query, f"gpuyard_gpu_healthy{NOT_SPARE}", "gpu", {"0": 1, "1": 1, "2": 1})
 
 
 def test_a_tenants_pod_reads_the_devices_and_no_pods_name(cluster, pods, tenant, query):
@@ -266,7 +274,8 @@ def test_top_names_the_pods_of_a_shared_gpu_or_gives_uids_to_who_may_not_list_po
         done = CliRunner().invoke(main, ["top", "-o", "json", f"--kubeconfig={kubeconfig}"])
         assert done.exit_code == 0, done.output
         (node,) = json.loads(done.stdout)["nodes"]
-        return {each["pod"]: each["memoryMib"] for each in node["devices"][-1]["pods"]}
+        (shared,) = (device for device in node["devices"] if device["gpu"] == SHARED)
+        return {each["pod"]: each["memoryMib"] for each in shared["pods"]}
 
     used, kubectl = {pods["large"]: 768, pods["small"]: 256}, cluster.sandbox.kubectl
     named = {f"default/{name}": mib for name, mib in used.items()}
@@ -297,8 +306,8 @@ def test_promtool_objects_only_to_the_names_that_dcgm_exporter_chose(
     checked = promtool("check", "metrics", stdin=ours)
     assert (checked.returncode, checked.stderr) == (0, "")
 
-    remarks = promtool("check", "metrics", stdin="".join(lines)).stderr.splitlines()
-    assert {remark.partition(" ")[2] for remark in remarks} == {
+    objections = promtool("check", "metrics", stdin="".join(lines)).stderr.splitlines()
+    assert {objection.partition(" ")[2] for objection in objections} == {
         "label names should be written in 'snake_case' not 'camelCase'",
         'counter metrics should have "_total" suffix',
         "metric name should not include type 'counter'",
@@ -311,7 +320,7 @@ def test_the_alert_rules_pass_their_tests(promtool):
 
 
 def test_a_lost_gpu_shows_as_unhealthy_while_the_others_report(cluster, query):
-    cluster.sandbox.node("gpu").machine.fault(SHARED, "lost")
-    expect(query, "gpuyard_gpu_healthy", "gpu", {"0": 1, "1": 1, "2": 0})
-    expect(query, "DCGM_FI_DEV_XID_ERRORS", "gpu", {"0": 31, "1": 0, "2": 79})
-    expect(query, "count by (gpu) (DCGM_FI_DEV_POWER_USAGE)", "gpu", {"0": 1, "1": 1})
+    cluster.sandbox.node("gpu").machine.fault(SPARE, "lost")
+    expect(query, "gpuyard_gpu_healthy", "gpu", {"0": 1, "1": 1, "2": 1, "3": 0})
+    expect(query, "DCGM_FI_DEV_XID_ERRORS", "gpu", {"0": 31, "1": 0, "2": 0, "3": 79})
+    expect(query, "count by (gpu) (DCGM_FI_DEV_POWER_USAGE)", "gpu", {"0": 1, "1": 1, "2": 1})
