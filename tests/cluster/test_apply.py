@@ -13,6 +13,7 @@ import yaml
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
+from gpuyard.api.schema import without_empty
 from gpuyard.config.policies import HEAD
 from gpuyard.kube import kinds
 from gpuyard.model import catalog
@@ -59,7 +60,8 @@ def cluster(fleet):
 
 
 def stored(cluster):
-    return {p["metadata"]["name"]: p["spec"] for p in cluster.api("list", kinds.GPU_POLICY, dict)}
+    policies = cluster.api("list", kinds.GPU_POLICY, dict)
+    return {each["metadata"]["name"]: without_empty(each["spec"]) for each in policies}
 
 
 def policy(name, pool=None, **spec):
