@@ -12,7 +12,12 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.api.disruption import ADDED_ANNOTATIONS, UPGRADE_TAINT
-from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, RECORD, UNPULLED
+from gpuyard.api.driver import (
+    DRIVER,
+    DRIVER_ROLLOUT,
+    UNPULLED_IMAGES_ANNOTATION,
+    UPGRADE_STATE_ANNOTATION,
+)
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from gpuyard.sandbox.simulator.machine import Driver
@@ -94,7 +99,8 @@ def steps(cluster):
         for node in cluster.api("list", kinds.NODE, dict)
     }
     found = {
-        name: json.loads(held.get(RECORD, "{}")).get("step") for name, held in annotations.items()
+        name: json.loads(held.get(UPGRADE_STATE_ANNOTATION, "{}")).get("step")
+        for name, held in annotations.items()
     }
     return {name: step for name, step in found.items() if step}
 
@@ -172,7 +178,7 @@ def test_what_keeps_a_driver_from_starting_is_named_and_mending_it_is_enough(clu
         path.write_text("registered")
 
     wait_for_version(cluster, OLD)
-    unpulled = cluster.node("c")["metadata"]["annotations"][UNPULLED]
+    unpulled = cluster.node("c")["metadata"]["annotations"][UNPULLED_IMAGES_ANNOTATION]
     assert unpulled == f"{driver_image.IMAGE}:{OLD}-rhel9"
 
 
@@ -305,7 +311,7 @@ def test_after_a_reboot_the_driver_returns_unless_the_host_has_got_its_own(clust
     cluster.sandbox.node("b").reboot()
 
     eventually(lambda: journal(cluster, "a") == [*before["a"], f"loaded {NEW}"])
-    eventually(lambda: RECORD not in cluster.node("b")["metadata"]["annotations"])
+    eventually(lambda: UPGRADE_STATE_ANNOTATION not in cluster.node("b")["metadata"]["annotations"])
     eventually(lambda: {p["spec"]["nodeName"] for p in our_pods(cluster, DRIVER)} == {"a", "c"})
     eventually(lambda: cluster.report("b").get("driver", {}).get("root") == "/")
     eventually(lambda: not cluster.condition("b", DRIVER_ROLLOUT))

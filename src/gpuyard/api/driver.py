@@ -2,23 +2,25 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from gpuyard.api.meta import Model
 from gpuyard.api.names import GROUP
 
 # The service account of driver pods, and the value of their name label.
 DRIVER = "gpuyard-driver"
 # Where the image mounts its files on the node.
-ROOT = "/run/nvidia/driver"
+DRIVER_ROOT = "/run/nvidia/driver"
 
 # Conditions of a GpuNode.
 DRIVER_ROLLOUT = "DriverRollout"
 NEXT_KERNEL = "NextKernel"
 
 # Annotations of a Node. The first holds a Record, and the last is for users to set.
-RECORD = f"{GROUP}/driver"
+UPGRADE_STATE_ANNOTATION = f"{GROUP}/driver"
 # Driver images that the node could not pull, and for which it uses another tag.
-UNPULLED = f"{GROUP}/unpulled-images"
-ASK_KERNEL = f"{GROUP}/next-kernel"
+UNPULLED_IMAGES_ANNOTATION = f"{GROUP}/unpulled-images"
+NEXT_KERNEL_ANNOTATION = f"{GROUP}/next-kernel"
 
 Step = Literal["Idle", "Draining", "Releasing", "Swapping", "Failed"]
 
@@ -46,7 +48,7 @@ class UpgradeState(Model, frozen=True, kw_only=True):
     """
 
     driver: DriverSpec | None = None
-    good: DriverSpec | None = None
+    last_validated: DriverSpec | None = field(default=None, name="good")
     step: Step = "Idle"
     since: int = 0
     gpus: int = 0

@@ -20,7 +20,7 @@ from gpuyard.api.disruption import (
     Hold,
     Reason,
 )
-from gpuyard.api.driver import RECORD, UpgradeState
+from gpuyard.api.driver import UPGRADE_STATE_ANNOTATION, UpgradeState
 from gpuyard.kube.objects import Node, Taint
 from gpuyard.kube.taints import taint_of
 from gpuyard.planner.disruption import Holds
@@ -54,7 +54,7 @@ def holds_of(node: Node) -> dict[Reason, Hold]:
 def upgrade_state_of(node: Node) -> UpgradeState | None:
     """The state of the node's driver, or None if its annotation is missing or damaged."""
     with suppress(ValueError, RecursionError):
-        if stored := node.metadata.annotations.get(RECORD):
+        if stored := node.metadata.annotations.get(UPGRADE_STATE_ANNOTATION):
             return msgspec.json.decode(stored, type=UpgradeState)
     return None
 

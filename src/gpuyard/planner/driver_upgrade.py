@@ -12,7 +12,7 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.driver import DRIVER_ROLLOUT, ROOT, DriverSpec, UpgradeState, is_pinned
+from gpuyard.api.driver import DRIVER_ROLLOUT, DRIVER_ROOT, DriverSpec, UpgradeState, is_pinned
 from gpuyard.api.gpunode import DRIVER_READY, READY, GpuNodeStatus
 from gpuyard.api.meta import Condition, condition, find
 from gpuyard.api.policy import DriverSettings
@@ -31,15 +31,17 @@ NO_SUBSCRIPTION = "SubscriptionMissing"
 NOUVEAU = "NouveauLoaded"
 POD_FAILURES = (CRASHED, NO_IMAGE, NO_SUBSCRIPTION, NOUVEAU)
 
-_UNHEARD = Condition(type="", status="Unknown", reason="", message="The agent has not reported.")
+_NOT_REPORTED = Condition(
+    type="", status="Unknown", reason="", message="The agent has not reported."
+)
 
 
-class Progress(Struct, frozen=True, kw_only=True):
+class PodProgress(Struct, frozen=True, kw_only=True):
     """How a pod is doing. With `trouble`, `reason` is one word for it."""
 
     ready: bool = False
     reason: str = ""
-    trouble: str = ""
+    problem: str = ""
 
 
 class NodeUpgradeInput(Struct, frozen=True, kw_only=True):
@@ -56,11 +58,11 @@ class NodeUpgradeInput(Struct, frozen=True, kw_only=True):
     status: GpuNodeStatus
     generation: int = 1
     node_ready: bool = True
-    record: UpgradeState | None = None
-    pod: Progress | None = None
-    check: Progress = Progress()
+    state: UpgradeState | None = None
+    pod: PodProgress | None = None
+    check: PodProgress = PodProgress()
     gpu_pods: tuple[str, ...] = ()
-    daemons: tuple[str, ...] = ()
+    daemon_set_pods: tuple[str, ...] = ()
     other_installer: str = ""
     failed: Mapping[str, UpgradeState] = {}
     queued: str = ""
@@ -76,43 +78,49 @@ class NodeUpgradeInput(Struct, frozen=True, kw_only=True):
     @property
     def needs_budget(self) -> bool:
         """Whether starting an upgrade now would take working GPUs out of service."""
-        record = self.record or UpgradeState()
+        state = self.state or UpgradeState()
         # A driver that was never validated may be carrying jobs all the same.
-        return record.step == "Idle" and bool(record.good or self.gpu_pods or self.ready_gpus)
+        return state.step == "Idle" and bool(
+            state.last_validated or self.gpu_pods or self.ready_gpus
+        )
 
-    def said(self, type: str) -> Condition:
-        return find(self.status.conditions, type) or _UNHEARD
+    def agent_condition(self, type: str) -> Condition:
+        return find(self.status.conditions, type) or _NOT_REPORTED
 
-    def answers(self, *reasons: str) -> bool:
+    def agent_reports(self, *reasons: str) -> bool:
         """Whether the agent says one of these of its driver, having seen what we last asked."""
-        said = self.said(DRIVER_READY)
-        return said.reason in reasons and said.observed_generation >= self.generation
+        reported = self.agent_condition(DRIVER_READY)
+        return reported.reason in reasons and reported.observed_generation >= self.generation
 
 
 class UpgradePlan(Struct, frozen=True):
     """`delay` is when to look again if nothing changes."""
 
-    record: UpgradeState | None = None
+    state: UpgradeState | None = None
     condition: Condition | None = None
     release: bool = False
     evict: tuple[str, ...] = ()
     delay: float | None = None
 
 
-def wanted(node: NodeUpgradeInput) -> DriverSpec | None:
+def desired_driver(node: NodeUpgradeInput) -> DriverSpec | None:
     """The driver that the node should have if it is to have one from us."""
-    record, settings = node.record or UpgradeState(), node.settings
-    if node.policy.mistake or node.said(READY).reason == "OtherPlugin":
-        return record.driver
+    state, settings = node.state or UpgradeState(), node.settings
+    if node.policy.mistake or node.agent_condition(READY).reason == "OtherPlugin":
+        return state.driver
     if settings.source == "host":
         return None
-    if not node.policy.name and (kept := record.good or record.driver):
+    if not node.policy.name and (kept := state.last_validated or state.driver):
         return kept
     version = settings.version
     if not version and not is_pinned(settings.image):
         # A node stays on its version when gpuyard's default moves on.
-        same_kind = record.good and record.good.precompiled == settings.precompiled
-        version = (record.good.version if record.good and same_kind else "") or DEFAULT_VERSION
+        same_kind = (
+            state.last_validated and state.last_validated.precompiled == settings.precompiled
+        )
+        version = (
+            state.last_validated.version if state.last_validated and same_kind else ""
+        ) or DEFAULT_VERSION
     return DriverSpec(
         version=version.partition(".")[0] if settings.precompiled else version,
         image=settings.image,
@@ -122,85 +130,93 @@ def wanted(node: NodeUpgradeInput) -> DriverSpec | None:
 
 
 def plan(node: NodeUpgradeInput) -> UpgradePlan:
-    record, build = node.record, wanted(node)
-    if record is None:
-        return _first(node, build) if build else UpgradePlan()
-    if _host_took_over(node, record):
+    state, spec = node.state, desired_driver(node)
+    if state is None:
+        return _plan_first_install(node, spec) if spec else UpgradePlan()
+    if _host_took_over(node, state):
         message = "The host has got a driver of its own, so gpuyard withdraws its driver pod."
-        return UpgradePlan(None, _not_yet(HOST_DRIVER, message))
-    if build == record.driver:
-        return _settle(node, record)
-    if obstacle := _obstacle(node, build):
-        return replace(_settle(node, record), condition=obstacle)
-    return _advance(node, record, build)
+        return UpgradePlan(None, _pending(HOST_DRIVER, message))
+    if spec == state.driver:
+        return _plan_validation(node, state)
+    if blocked := _why_blocked(node, spec):
+        return replace(_plan_validation(node, state), condition=blocked)
+    return _plan_next_step(node, state, spec)
 
 
-def _first(node: NodeUpgradeInput, build: DriverSpec) -> UpgradePlan:
-    said, insists = node.said(DRIVER_READY), node.settings.source == "container"
-    if said.reason in ("", "DriverReleased"):
+def _plan_first_install(node: NodeUpgradeInput, spec: DriverSpec) -> UpgradePlan:
+    reported, requires_container = (
+        node.agent_condition(DRIVER_READY),
+        node.settings.source == "container",
+    )
+    if reported.reason in ("", "DriverReleased"):
         return UpgradePlan()
-    if said.reason == NOUVEAU:  # With no driver on the host the agent says DriverMissing.
+    if reported.reason == NOUVEAU:  # With no driver on the host the agent says DriverMissing.
         message = "nouveau keeps the host's driver out. Run `gpuyard host prepare`, and reboot."
-        return UpgradePlan(None, _not_yet(said.reason, message))
-    if said.reason != "DriverMissing":
+        return UpgradePlan(None, _pending(reported.reason, message))
+    if reported.reason != "DriverMissing":
         message = (
             "The node has a driver that gpuyard did not put there, and will not unload. "
             "Remove it and reboot, or set driver.source to auto."
         )
-        return UpgradePlan(None, _not_yet(HOST_DRIVER, message) if insists else None)
+        return UpgradePlan(None, _pending(HOST_DRIVER, message) if requires_container else None)
     if node.other_installer:
-        message = f"Pod {node.other_installer} installs a driver here. Remove it to get {build}."
-        return UpgradePlan(None, _not_yet("OtherInstaller", message))
-    grace = 0 if insists else node.settings.grace_seconds
-    missing_since = datetime.fromisoformat(said.last_transition_time).timestamp()
+        message = f"Pod {node.other_installer} installs a driver here. Remove it to get {spec}."
+        return UpgradePlan(None, _pending("OtherInstaller", message))
+    grace = 0 if requires_container else node.settings.grace_seconds
+    missing_since = datetime.fromisoformat(reported.last_transition_time).timestamp()
     if grace and (left := missing_since + grace - node.now) > 0:
-        message = f"Giving the host's own driver {grace} s to appear before installing {build}."
-        return UpgradePlan(None, _not_yet("WaitingForHost", message), delay=left)
-    return _settle(node, UpgradeState(driver=build))
+        message = f"Giving the host's own driver {grace} s to appear before installing {spec}."
+        return UpgradePlan(None, _pending("WaitingForHost", message), delay=left)
+    return _plan_validation(node, UpgradeState(driver=spec))
 
 
-def _host_took_over(node: NodeUpgradeInput, record: UpgradeState) -> bool:
+def _host_took_over(node: NodeUpgradeInput, state: UpgradeState) -> bool:
     """As when someone answers a failing pod by installing a driver, which a retry would unload."""
     reason, driver = node.pod.reason if node.pod else "", node.status.driver
     if reason not in POD_FAILURES:
         return reason == HOST_DRIVER
     if driver:
-        return driver.root != ROOT
-    return record.good is None and node.said(DRIVER_READY).reason in ("DriverNotLoaded", NOUVEAU)
+        return driver.root != DRIVER_ROOT
+    return state.last_validated is None and node.agent_condition(DRIVER_READY).reason in (
+        "DriverNotLoaded",
+        NOUVEAU,
+    )
 
 
-def _obstacle(node: NodeUpgradeInput, build: DriverSpec | None) -> Condition | None:
+def _why_blocked(node: NodeUpgradeInput, spec: DriverSpec | None) -> Condition | None:
     """Why the node may not move on to `build`."""
-    if build and not node.check.ready:
-        checking = f"Pulling the image of {build}, before anything is disturbed."
-        return _not_yet(node.check.reason or "Checking", node.check.trouble or checking)
+    if spec and not node.check.ready:
+        checking = f"Pulling the image of {spec}, before anything is disturbed."
+        return _pending(node.check.reason or "Checking", node.check.problem or checking)
     for name, other in sorted(node.failed.items()):
-        if _same_change(node, other, build):
+        if _same_change(node, other, spec):
             message = f"The change failed on node {name}. Repair that, or revert the policy."
-            return _not_yet("Halted", message)
+            return _pending("Halted", message)
     if not node.needs_budget:
         return None  # It has its place in the budget, or needs none.
     if not node.node_ready:
-        return _not_yet("NodeNotReady", "The change of driver waits for the node to be Ready.")
-    return _not_yet("Queued", node.queued) if node.queued else None
+        return _pending("NodeNotReady", "The change of driver waits for the node to be Ready.")
+    return _pending("Queued", node.queued) if node.queued else None
 
 
-def _same_change(node: NodeUpgradeInput, other: UpgradeState, build: DriverSpec | None) -> bool:
+def _same_change(node: NodeUpgradeInput, other: UpgradeState, spec: DriverSpec | None) -> bool:
     """Under a policy that names no version, each node takes the change at its own."""
-    if build and other.good and not node.settings.version:
-        return other.driver in (build, replace(build, version=other.good.version))
-    return other.driver == build
+    if spec and other.last_validated and not node.settings.version:
+        return other.driver in (spec, replace(spec, version=other.last_validated.version))
+    return other.driver == spec
 
 
-def _advance(node: NodeUpgradeInput, record: UpgradeState, build: DriverSpec | None) -> UpgradePlan:
+def _plan_next_step(
+    node: NodeUpgradeInput, state: UpgradeState, spec: DriverSpec | None
+) -> UpgradePlan:
     """One step at a time, so that each is stored before the next is judged."""
     evicts = node.settings.upgrade.evict
-    aim = f"{build} can replace it" if build else "it can be removed"
-    if record.step not in ("Draining", "Releasing"):
-        message = f"Tainted, so that the driver falls idle and {aim}."
-        return UpgradePlan(replace(record, step="Draining"), _not_yet("Draining", message))
+    goal = f"{spec} can replace it" if spec else "it can be removed"
+    if state.step not in ("Draining", "Releasing"):
+        message = f"Tainted, so that the driver falls idle and {goal}."
+        return UpgradePlan(replace(state, step="Draining"), _pending("Draining", message))
     # A DaemonSet's pod may tolerate the taint, and then comes back for as long as GPUs are offered.
-    later = node.daemons if evicts and record.step == "Draining" else ()
+    later = node.daemon_set_pods if evicts and state.step == "Draining" else ()
     if pods := tuple(pod for pod in node.gpu_pods if pod not in later):
         message = (
             f"Evicting {join_truncated(pods)}, as far as disruption budgets allow."
@@ -211,55 +227,57 @@ def _advance(node: NodeUpgradeInput, record: UpgradeState, build: DriverSpec | N
             )
         )
         return UpgradePlan(
-            record,
-            _not_yet("WaitingForPods", message),
-            release=record.step == "Releasing",
+            state,
+            _pending("WaitingForPods", message),
+            release=state.step == "Releasing",
             evict=pods if evicts else (),
         )
-    if record.step == "Releasing" and node.answers("DriverReleased"):
-        record = replace(record, driver=build, step="Swapping", since=int(node.now))
-        message = f"Starting {build}." if build else "Removing the driver."
-        return UpgradePlan(record, _not_yet("Swapping", message), release=True)
-    record = replace(record, step="Releasing", gpus=max(record.gpus, node.ready_gpus))
+    if state.step == "Releasing" and node.agent_reports("DriverReleased"):
+        state = replace(state, driver=spec, step="Swapping", since=int(node.now))
+        message = f"Starting {spec}." if spec else "Removing the driver."
+        return UpgradePlan(state, _pending("Swapping", message), release=True)
+    state = replace(state, step="Releasing", gpus=max(state.gpus, node.ready_gpus))
     message = "Waiting for the node's agent to let go of the driver."
-    return UpgradePlan(record, _not_yet("Releasing", message), release=True)
+    return UpgradePlan(state, _pending("Releasing", message), release=True)
 
 
-def _settle(node: NodeUpgradeInput, record: UpgradeState) -> UpgradePlan:
+def _plan_validation(node: NodeUpgradeInput, state: UpgradeState) -> UpgradePlan:
     """Sees the recorded driver through to validation. This is also how a change is called off."""
-    build, pod = record.driver, node.pod or Progress()
-    if record.step in ("Draining", "Releasing"):
-        record = replace(record, step="Swapping", since=int(node.now))
-    if build is None:
-        removing = UpgradePlan(record, _not_yet("Swapping", "Removing the driver."), release=True)
+    spec, pod = state.driver, node.pod or PodProgress()
+    if state.step in ("Draining", "Releasing"):
+        state = replace(state, step="Swapping", since=int(node.now))
+    if spec is None:
+        removing = UpgradePlan(state, _pending("Swapping", "Removing the driver."), release=True)
         return removing if node.pod else UpgradePlan()
-    doubt = (
-        _why_not_validated(node, build, record.gpus)
+    lacking = (
+        _why_not_validated(node, spec, state.gpus)
         if pod.ready
-        else pod.trouble or "Its pod is starting."
+        else pod.problem or "Its pod is starting."
     )
-    if not doubt or (pod.ready and record.step == "Idle" and record.good == build):
-        settled = condition(DRIVER_ROLLOUT, True, "UpToDate", f"The node runs {build}.")
-        return UpgradePlan(UpgradeState(driver=build, good=build), settled)
+    if not lacking or (pod.ready and state.step == "Idle" and state.last_validated == spec):
+        settled = condition(DRIVER_ROLLOUT, True, "UpToDate", f"The node runs {spec}.")
+        return UpgradePlan(UpgradeState(driver=spec, last_validated=spec), settled)
     if pod.reason == CRASHED and node.status.host.secure_boot:
-        doubt += " Secure Boot is on, so only a signed module loads: turn it off, or use one."
-    waiting = _not_yet(pod.reason or "Starting", f"Waiting for {build}. {doubt}")
-    if record.step == "Idle":
-        return UpgradePlan(record, waiting)
+        lacking += " Secure Boot is on, so only a signed module loads: turn it off, or use one."
+    waiting = _pending(pod.reason or "Starting", f"Waiting for {spec}. {lacking}")
+    if state.step == "Idle":
+        return UpgradePlan(state, waiting)
     release = not pod.ready and not node.gpu_pods
-    left = record.since + node.settings.upgrade.timeout_seconds - node.now
-    if record.step == "Swapping" and pod.reason not in (CRASHED, NO_SUBSCRIPTION) and left > 0:
-        return UpgradePlan(record, waiting, release, delay=left)
-    message = f"The rollout has stopped at {build}. {doubt} Repair that, or revert the policy."
-    return UpgradePlan(replace(record, step="Failed"), _not_yet("Failed", message), release)
+    left = state.since + node.settings.upgrade.timeout_seconds - node.now
+    if state.step == "Swapping" and pod.reason not in (CRASHED, NO_SUBSCRIPTION) and left > 0:
+        return UpgradePlan(state, waiting, release, delay=left)
+    message = f"The rollout has stopped at {spec}. {lacking} Repair that, or revert the policy."
+    return UpgradePlan(replace(state, step="Failed"), _pending("Failed", message), release)
 
 
-def _why_not_validated(node: NodeUpgradeInput, build: DriverSpec, gpus: int) -> str:
+def _why_not_validated(node: NodeUpgradeInput, spec: DriverSpec, gpus: int) -> str:
     """What is still missing for `build` to count as validated."""
     driver = node.status.driver
-    if not (driver and node.answers("Loaded", NOT_IN_DRIVER)):
-        return f"The agent has not taken it up. {node.said(DRIVER_READY).message}".strip()
-    if build.version and not f"{driver.version}.".startswith(f"{build.version}."):
+    if not (driver and node.agent_reports("Loaded", NOT_IN_DRIVER)):
+        return (
+            f"The agent has not taken it up. {node.agent_condition(DRIVER_READY).message}".strip()
+        )
+    if spec.version and not f"{driver.version}.".startswith(f"{spec.version}."):
         return f"The agent finds version {driver.version}."
     if node.ready_gpus < gpus:
         why = next((gpu.message for gpu in node.status.gpus if gpu.state != "Ready"), "")
@@ -267,5 +285,5 @@ def _why_not_validated(node: NodeUpgradeInput, build: DriverSpec, gpus: int) -> 
     return ""
 
 
-def _not_yet(reason: str, message: str) -> Condition:
+def _pending(reason: str, message: str) -> Condition:
     return condition(DRIVER_ROLLOUT, False, reason, message)

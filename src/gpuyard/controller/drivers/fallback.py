@@ -6,7 +6,7 @@ The Node's annotation lists the references that the node has failed to pull.
 
 from collections.abc import Iterable, Sequence
 
-from gpuyard.api.driver import UNPULLED
+from gpuyard.api.driver import UNPULLED_IMAGES_ANNOTATION
 from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.kube.objects import Node
 from gpuyard.snapshot.pods import seconds_of
@@ -19,15 +19,15 @@ def unpulled(
     node: Node, choices: Iterable[Sequence[str]], pods: Sequence[DriverPod], now: float
 ) -> frozenset[str]:
     """The references to pass over. `choices` has, for each driver in play, its references."""
-    known = node.metadata.annotations.get(UNPULLED, "").split(",")
+    known = node.metadata.annotations.get(UNPULLED_IMAGES_ANNOTATION, "").split(",")
     failing = {pod.unpulled_image: pod for pod in pods}
     found = set()
     for preferred, fallback in (each for each in choices if len(each) == 2):
         if pod := failing.get(fallback):
-            passed_over = now - seconds_of(pod.metadata.creation_timestamp) < RETRY_SECONDS
-            passed_over = passed_over and preferred in known
+            skipped = now - seconds_of(pod.metadata.creation_timestamp) < RETRY_SECONDS
+            skipped = skipped and preferred in known
         else:
-            passed_over = preferred in known or preferred in failing
-        if passed_over:
+            skipped = preferred in known or preferred in failing
+        if skipped:
             found.add(preferred)
     return frozenset(found)

@@ -35,7 +35,7 @@ def needs_toolkit(host: HostStatus) -> bool:
 
 
 def images_for(
-    build: DriverSpec,
+    spec: DriverSpec,
     status: GpuNodeStatus,
     toolkits: Mapping[str, str],
     secrets: tuple[str, ...] = (),
@@ -46,12 +46,12 @@ def images_for(
     A reference in `unpulled` is passed over if the driver has another.
     """
     host = status.host
-    if not (choices := references(build, host)):
+    if not (choices := references(spec, host)):
         raise NoDriverImage(
             "The node's /etc/os-release lacks ID or VERSION_ID, which name the driver's image.",
             "Give driver.image with a tag or a digest, or install a driver on the host.",
         )
-    rhcos = host.ostree_version if needs_toolkit(host) and not build.precompiled else ""
+    rhcos = host.ostree_version if needs_toolkit(host) and not spec.precompiled else ""
     if rhcos and rhcos not in toolkits:
         raise NoDriverImage(
             f"The ImageStream openshift/driver-toolkit has no tag for RHCOS {rhcos}.",
@@ -59,16 +59,16 @@ def images_for(
         )
     return Images(
         driver=choices[-1] if choices[0] in unpulled else choices[0],
-        flavour=_flavour(build, status.gpus),
+        flavour=_flavour(spec, status.gpus),
         toolkit=toolkits[rhcos] if rhcos else "",
         rhcos=rhcos,
         pull_secrets=secrets,
     )
 
 
-def references(build: DriverSpec, host: HostStatus) -> tuple[str, ...]:
+def references(spec: DriverSpec, host: HostStatus) -> tuple[str, ...]:
     """The driver image's reference and any fallback. Empty if the system has no name."""
-    image = build.image or NVIDIA_IMAGE
+    image = spec.image or NVIDIA_IMAGE
     if is_pinned(image):
         return (image,)
     if not (host.os_id and host.os_version):
@@ -76,16 +76,16 @@ def references(build: DriverSpec, host: HostStatus) -> tuple[str, ...]:
     versions = [host.os_version]
     if host.os_id in _TAGGED_BY_MAJOR_VERSION and "." in host.os_version:
         versions.insert(0, host.os_version.partition(".")[0])
-    kernel = f"{host.kernel}-" if build.precompiled else ""
-    return tuple(f"{image}:{build.version}-{kernel}{host.os_id}{each}" for each in versions)
+    kernel = f"{host.kernel}-" if spec.precompiled else ""
+    return tuple(f"{image}:{spec.version}-{kernel}{host.os_id}{each}" for each in versions)
 
 
-def _flavour(build: DriverSpec, gpus: tuple[GpuStatus, ...]) -> str:
+def _flavour(spec: DriverSpec, gpus: tuple[GpuStatus, ...]) -> str:
     needs = {flavour for gpu in gpus if gpu.pci_id and (flavour := needed_flavour(_card(gpu)))}
     if len(needs) != 1:
-        return build.kernel_module
+        return spec.kernel_module
     (needed,) = needs
-    if build.kernel_module not in ("auto", needed):
+    if spec.kernel_module not in ("auto", needed):
         raise NoDriverImage(
             f"This node has cards that only the {needed} kernel module can drive.",
             f"Set driver.kernelModule to auto or {needed}.",

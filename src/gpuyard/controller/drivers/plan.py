@@ -8,11 +8,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.api.driver import (
-    ASK_KERNEL,
     DRIVER,
     NEXT_KERNEL,
-    RECORD,
-    UNPULLED,
+    NEXT_KERNEL_ANNOTATION,
+    UNPULLED_IMAGES_ANNOTATION,
+    UPGRADE_STATE_ANNOTATION,
     DriverSpec,
     UpgradeState,
 )
@@ -39,7 +39,7 @@ from gpuyard.planner.driver_upgrade import (
     NO_IMAGE,
     NO_SUBSCRIPTION,
     NodeUpgradeInput,
-    Progress,
+    PodProgress,
     UpgradePlan,
 )
 
@@ -72,7 +72,7 @@ class RolloutContext(Struct, frozen=True, kw_only=True):
     toolkits: Mapping[str, str] = {}
 
 
-class Changes(Struct, frozen=True, kw_only=True):
+class NodeChanges(Struct, frozen=True, kw_only=True):
     """`release` is None if the GpuNode's spec is right as it is.
 
     `in_use` is whether the node has GPU pods that a drain would evict.
@@ -89,10 +89,10 @@ class Changes(Struct, frozen=True, kw_only=True):
 
     @property
     def upgrading(self) -> bool:
-        return self.plan.record is not None and self.plan.record.step != "Idle"
+        return self.plan.state is not None and self.plan.state.step != "Idle"
 
     @property
-    def disturb(self) -> bool:
+    def needs_writes(self) -> bool:
         writes = self.delete or self.create or self.plan.evict
         return bool(writes) or self.release is not None
 
@@ -101,62 +101,72 @@ class _DesiredPod(Struct, frozen=True):
     """A pod that should exist. With no manifest, `progress` says why it cannot."""
 
     manifest: Manifest | None
-    progress: Progress
+    progress: PodProgress
 
 
-def changes(view: NodeObjects, around: RolloutContext) -> Changes:
-    status = view.gpu_node.status
-    view = replace(view, unpulled=_unpulled(view, around))
-    node = _situation(view, around)
-    record, build = node.record, driver_upgrade.wanted(node)
+def plan_changes(objects: NodeObjects, context: RolloutContext) -> NodeChanges:
+    status = objects.gpu_node.status
+    objects = replace(objects, unpulled=_unpulled(objects, context))
+    node = _upgrade_input(objects, context)
+    state, spec = node.state, driver_upgrade.desired_driver(node)
     check = kernel = None
-    if record and build and build != record.driver:
-        check = _check(view, around, build, status)
+    if state and spec and spec != state.driver:
+        check = _desired_check_pod(objects, context, spec, status)
         node = replace(node, check=check.progress)
-    elif record and build and ASK_KERNEL in view.node.metadata.annotations:
-        check, kernel = _next_kernel(view, around, build)
+    elif state and spec and NEXT_KERNEL_ANNOTATION in objects.node.metadata.annotations:
+        check, kernel = _next_kernel(objects, context, spec)
     plan = driver_upgrade.plan(node)
 
     delete, create = [], []
-    runs = plan.record.driver if plan.record else None
-    driver = _driver(view, around, runs) if runs else None
-    for pod, wish in ((view.driver, driver), (view.check, check)):
-        if pod is None and wish and wish.manifest:
-            create.append(wish.manifest)
-        elif pod and not pod.metadata.deletion_timestamp and _must_go(pod, wish, runs):
+    to_run = plan.state.driver if plan.state else None
+    driver = _desired_driver_pod(objects, context, to_run) if to_run else None
+    for pod, desired in ((objects.driver, driver), (objects.check, check)):
+        if pod is None and desired and desired.manifest:
+            create.append(desired.manifest)
+        elif pod and not pod.metadata.deletion_timestamp and _must_delete(pod, desired, to_run):
             delete.append(pod)
-    return Changes(
+    return NodeChanges(
         plan=plan,
         annotations={
-            RECORD: msgspec.json.encode(plan.record).decode() if plan.record else None,
-            UNPULLED: ",".join(sorted(view.unpulled)) or None,
+            UPGRADE_STATE_ANNOTATION: msgspec.json.encode(plan.state).decode()
+            if plan.state
+            else None,
+            UNPULLED_IMAGES_ANNOTATION: ",".join(sorted(objects.unpulled)) or None,
         },
         needs_budget=node.needs_budget,
-        release=None if plan.release == view.gpu_node.spec.release_driver else plan.release,
+        release=None if plan.release == objects.gpu_node.spec.release_driver else plan.release,
         delete=delete,
         create=create,
         conditions=[each for each in (plan.condition, kernel) if each],
-        in_use=any(_drain_evicts(pod) for pod in _gpu_pods(view, around)),
+        in_use=any(_drain_evicts(pod) for pod in _gpu_pods(objects, context)),
     )
 
 
-def _unpulled(view: NodeObjects, around: RolloutContext) -> frozenset[str]:
-    host, record = view.gpu_node.status.host, _record(view)
-    if record is None:
+def _unpulled(objects: NodeObjects, context: RolloutContext) -> frozenset[str]:
+    host, state = objects.gpu_node.status.host, _upgrade_state(objects)
+    if state is None:
         return frozenset()
-    ours = [pod for pod in (view.driver, view.check) if pod]
-    node = NodeUpgradeInput(now=0, policy=around.policy, status=view.gpu_node.status, record=record)
-    builds = [each for each in (record.driver, record.good, driver_upgrade.wanted(node)) if each]
-    next_kernel = view.node.metadata.annotations.get(ASK_KERNEL, host.kernel)
+    ours = [pod for pod in (objects.driver, objects.check) if pod]
+    node = NodeUpgradeInput(
+        now=0, policy=context.policy, status=objects.gpu_node.status, state=state
+    )
+    specs = [
+        each
+        for each in (state.driver, state.last_validated, driver_upgrade.desired_driver(node))
+        if each
+    ]
+    next_kernel = objects.node.metadata.annotations.get(NEXT_KERNEL_ANNOTATION, host.kernel)
     hosts = (host, replace(host, kernel=next_kernel))
-    choices = {references(build, each) for build in builds for each in hosts}
-    return fallback.unpulled(view.node, choices, ours, around.now)
+    choices = {references(spec, each) for spec in specs for each in hosts}
+    return fallback.unpulled(objects.node, choices, ours, context.now)
 
 
-def _gpu_pods(view: NodeObjects, around: RolloutContext) -> list[Pod]:
-    allocatable = amounts(view.node.status.allocatable)
-    foreign = foreign_resources(allocatable, view.gpu_node.status.resources, around.policy.spec)
-    return [pod for pod in view.pods if not pod.finished and gpu_requests(pod.requests(), foreign)]
+def _gpu_pods(objects: NodeObjects, context: RolloutContext) -> list[Pod]:
+    allocatable = amounts(objects.node.status.allocatable)
+    foreign = foreign_resources(allocatable, objects.gpu_node.status.resources, context.policy.spec)
+    return [
+        pod for pod in objects.pods if not pod.finished and gpu_requests(pod.requests(), foreign)
+    ]
 
 
 def _drain_evicts(pod: Pod) -> bool:
@@ -165,37 +175,41 @@ def _drain_evicts(pod: Pod) -> bool:
     return not (pod.is_placeholder or owners & {"DaemonSet", "Node"})
 
 
-def _situation(view: NodeObjects, around: RolloutContext) -> NodeUpgradeInput:
-    record = _record(view)
-    progress = Progress() if view.driver else None
-    if record and record.driver:
-        progress = _driver(view, around, record.driver).progress
-    alive = [pod for pod in view.pods if not pod.finished]
-    users = _gpu_pods(view, around)
+def _upgrade_input(objects: NodeObjects, context: RolloutContext) -> NodeUpgradeInput:
+    state = _upgrade_state(objects)
+    progress = PodProgress() if objects.driver else None
+    if state and state.driver:
+        progress = _desired_driver_pod(objects, context, state.driver).progress
+    alive = [pod for pod in objects.pods if not pod.finished]
+    gpu_pods = _gpu_pods(objects, context)
     return NodeUpgradeInput(
-        now=around.now,
-        policy=around.policy,
-        status=view.gpu_node.status,
-        generation=view.gpu_node.metadata.generation,
-        node_ready=view.node.status.ready,
-        record=record,
+        now=context.now,
+        policy=context.policy,
+        status=objects.gpu_node.status,
+        generation=objects.gpu_node.metadata.generation,
+        node_ready=objects.node.status.ready,
+        state=state,
         pod=progress,
-        gpu_pods=tuple(sorted(pod.key for pod in users)),
-        daemons=tuple(pod.key for pod in users if pod.of_daemon_set),
+        gpu_pods=tuple(sorted(pod.key for pod in gpu_pods)),
+        daemon_set_pods=tuple(pod.key for pod in gpu_pods if pod.of_daemon_set),
         other_installer=min((pod.key for pod in alive if _installs_driver(pod)), default=""),
-        failed=around.failed,
-        queued=around.queued,
+        failed=context.failed,
+        queued=context.queued,
     )
 
 
-def _record(view: NodeObjects) -> UpgradeState | None:
+def _upgrade_state(objects: NodeObjects) -> UpgradeState | None:
     """Outside a rollout the pod is the truth: a lost or edited annotation must not unload it."""
-    record, pod = cordon.upgrade_state_of(view.node), view.driver
-    if not pod or pod.metadata.deletion_timestamp or pod.progress().trouble:
-        return record
-    if pod.build and (record is None or (record.step == "Idle" and record.driver != pod.build)):
-        return UpgradeState(driver=pod.build, good=pod.build if pod.serves else None)
-    return record
+    state, pod = cordon.upgrade_state_of(objects.node), objects.driver
+    if not pod or pod.metadata.deletion_timestamp or pod.progress().problem:
+        return state
+    if pod.driver_spec and (
+        state is None or (state.step == "Idle" and state.driver != pod.driver_spec)
+    ):
+        return UpgradeState(
+            driver=pod.driver_spec, last_validated=pod.driver_spec if pod.is_serving else None
+        )
+    return state
 
 
 def _installs_driver(pod: Pod) -> bool:
@@ -207,85 +221,92 @@ def _installs_driver(pod: Pod) -> bool:
     )
 
 
-def _driver(view: NodeObjects, around: RolloutContext, build: DriverSpec) -> _DesiredPod:
-    pod, host = view.driver, view.gpu_node.status.host
-    progress = pod.progress() if pod and pod.build == build else Progress()
+def _desired_driver_pod(
+    objects: NodeObjects, context: RolloutContext, spec: DriverSpec
+) -> _DesiredPod:
+    pod, host = objects.driver, objects.gpu_node.status.host
+    progress = pod.progress() if pod and pod.driver_spec == spec else PodProgress()
     try:
-        images = _images(view, around, build, view.gpu_node.status)
+        images = _images(objects, context, spec, objects.gpu_node.status)
     except NoDriverImage as error:
-        return _DesiredPod(None, progress if progress.ready else _unfit(error))
-    mounts = subscription.mounts(build, host, view.node)
-    manifest = pods.driver_pod(view.node.metadata, build, images, mounts)
-    if progress.reason == NO_IMAGE and pod and not pod.stands_for(manifest):
-        progress = Progress()  # Its successor tries another image.
-    elif progress.reason == CRASHED and (missing := subscription.missing(build, host)):
-        progress = Progress(reason=NO_SUBSCRIPTION, trouble=f"{missing} {progress.trouble}")
-    return _DesiredPod(manifest, _naming_both_tags(progress, view, build, host))
+        return _DesiredPod(None, progress if progress.ready else _no_image(error))
+    mounts = subscription.mounts(spec, host, objects.node)
+    manifest = pods.driver_pod(objects.node.metadata, spec, images, mounts)
+    if progress.reason == NO_IMAGE and pod and not pod.matches(manifest):
+        progress = PodProgress()  # Its successor tries another image.
+    elif progress.reason == CRASHED and (missing := subscription.missing(spec, host)):
+        progress = PodProgress(reason=NO_SUBSCRIPTION, problem=f"{missing} {progress.problem}")
+    return _DesiredPod(manifest, _naming_both_tags(progress, objects, spec, host))
 
 
-def _check(
-    view: NodeObjects, around: RolloutContext, build: DriverSpec, status: GpuNodeStatus
+def _desired_check_pod(
+    objects: NodeObjects, context: RolloutContext, spec: DriverSpec, status: GpuNodeStatus
 ) -> _DesiredPod:
     # NVIDIA's image would fail after the old driver has gone. Another may bring its own packages.
-    if not build.image and (missing := subscription.missing(build, status.host)):
-        return _DesiredPod(None, Progress(reason=NO_SUBSCRIPTION, trouble=missing))
+    if not spec.image and (missing := subscription.missing(spec, status.host)):
+        return _DesiredPod(None, PodProgress(reason=NO_SUBSCRIPTION, problem=missing))
     try:
-        manifest = pods.check_pod(view.node.metadata, build, _images(view, around, build, status))
+        manifest = pods.check_pod(
+            objects.node.metadata, spec, _images(objects, context, spec, status)
+        )
     except NoDriverImage as error:
-        return _DesiredPod(None, _unfit(error))
-    pod = view.check
-    progress = pod.progress() if pod and pod.stands_for(manifest) else Progress()
-    return _DesiredPod(manifest, _naming_both_tags(progress, view, build, status.host))
+        return _DesiredPod(None, _no_image(error))
+    pod = objects.check
+    progress = pod.progress() if pod and pod.matches(manifest) else PodProgress()
+    return _DesiredPod(manifest, _naming_both_tags(progress, objects, spec, status.host))
 
 
 def _naming_both_tags(
-    progress: Progress, view: NodeObjects, build: DriverSpec, host: HostStatus
-) -> Progress:
-    tried = view.unpulled.intersection(references(build, host))
+    progress: PodProgress, objects: NodeObjects, spec: DriverSpec, host: HostStatus
+) -> PodProgress:
+    tried = objects.unpulled.intersection(references(spec, host))
     if progress.reason == NO_IMAGE and tried:
-        return replace(progress, trouble=f"{progress.trouble} Nor can it pull {min(tried)}.")
+        return replace(progress, problem=f"{progress.problem} Nor can it pull {min(tried)}.")
     return progress
 
 
 def _images(
-    view: NodeObjects, around: RolloutContext, build: DriverSpec, status: GpuNodeStatus
+    objects: NodeObjects, context: RolloutContext, spec: DriverSpec, status: GpuNodeStatus
 ) -> Images:
-    secrets = around.policy.spec.driver.image_pull_secrets
-    return images_for(build, status, around.toolkits, secrets, view.unpulled)
+    secrets = context.policy.spec.driver.image_pull_secrets
+    return images_for(spec, status, context.toolkits, secrets, objects.unpulled)
 
 
-def _unfit(error: NoDriverImage) -> Progress:
-    return Progress(reason=NO_IMAGE, trouble=str(error))
+def _no_image(error: NoDriverImage) -> PodProgress:
+    return PodProgress(reason=NO_IMAGE, problem=str(error))
 
 
-def _must_go(pod: DriverPod, wish: _DesiredPod | None, runs: DriverSpec | None) -> bool:
-    if wish is None or pod.status.phase == "Failed":
+def _must_delete(pod: DriverPod, desired: _DesiredPod | None, to_run: DriverSpec | None) -> bool:
+    if desired is None or pod.status.phase == "Failed":
         return True
-    if pod.drives and (pod.build != runs or pod.status.phase == "Succeeded"):
+    if pod.is_driver and (pod.driver_spec != to_run or pod.status.phase == "Succeeded"):
         return True
     # A pod that serves stays, whatever a new one would look like. One that does not may be for
     # the kernel from before a reboot, or lack a pull secret.
-    return not pod.serves and wish.manifest is not None and not pod.stands_for(wish.manifest)
+    return not pod.is_serving and desired.manifest is not None and not pod.matches(desired.manifest)
 
 
 def _next_kernel(
-    view: NodeObjects, around: RolloutContext, build: DriverSpec
+    objects: NodeObjects, context: RolloutContext, spec: DriverSpec
 ) -> tuple[_DesiredPod | None, Condition]:
-    asked, status = view.node.metadata.annotations[ASK_KERNEL], view.gpu_node.status
+    asked, status = (
+        objects.node.metadata.annotations[NEXT_KERNEL_ANNOTATION],
+        objects.gpu_node.status,
+    )
     if not _KERNEL.fullmatch(asked):
-        message = f"Set {ASK_KERNEL} to a kernel release, or on OpenShift to an RHCOS version."
+        message = f"Set {NEXT_KERNEL_ANNOTATION} to a kernel release, or on OpenShift to an RHCOS version."
         return None, condition(NEXT_KERNEL, False, "NotAKernel", message)
-    if not (build.precompiled or needs_toolkit(status.host)):
-        message = f"The node compiles {build} at boot, so only a trial shows if {asked} suits it."
+    if not (spec.precompiled or needs_toolkit(status.host)):
+        message = f"The node compiles {spec} at boot, so only a trial shows if {asked} suits it."
         return None, _unknown("CompiledAtBoot", message)
     host = replace(status.host, kernel=asked, ostree_version=asked)
-    wish = _check(view, around, build, replace(status, host=host))
-    if wish.progress.ready:
-        message = f"The node holds the images of {build} for {asked}."
-        return wish, condition(NEXT_KERNEL, True, "ImageAvailable", message)
-    if wish.progress.trouble:
-        return wish, condition(NEXT_KERNEL, False, NO_IMAGE, wish.progress.trouble)
-    return wish, _unknown("Checking", f"Pulling the images of {build} for {asked}.")
+    desired = _desired_check_pod(objects, context, spec, replace(status, host=host))
+    if desired.progress.ready:
+        message = f"The node holds the images of {spec} for {asked}."
+        return desired, condition(NEXT_KERNEL, True, "ImageAvailable", message)
+    if desired.progress.problem:
+        return desired, condition(NEXT_KERNEL, False, NO_IMAGE, desired.progress.problem)
+    return desired, _unknown("Checking", f"Pulling the images of {spec} for {asked}.")
 
 
 def _unknown(reason: str, message: str) -> Condition:

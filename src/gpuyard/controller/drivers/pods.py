@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from gpuyard.api import names
-from gpuyard.api.driver import DRIVER, ROOT, DriverSpec
+from gpuyard.api.driver import DRIVER, DRIVER_ROOT, DriverSpec
 from gpuyard.controller.drivers.images import Images
 from gpuyard.kube.objects import Meta
 from gpuyard.model.subscription import SubscriptionFile
@@ -19,9 +19,9 @@ CONTAINER = "nvidia-driver-ctr"
 GUARD = "guard"
 # Annotations of the pods: the Build, a digest of the Images and subscription mounts, and the
 # driver image as it was before any admission webhook rewrote it.
-BUILD = f"{names.GROUP}/build"
-IMAGES = f"{names.GROUP}/images"
-DRIVER_IMAGE = f"{names.GROUP}/driver-image"
+DRIVER_SPEC_ANNOTATION = f"{names.GROUP}/build"
+IMAGES_ANNOTATION = f"{names.GROUP}/images"
+DRIVER_IMAGE_ANNOTATION = f"{names.GROUP}/driver-image"
 # Exit statuses of the guard.
 HOST_DRIVER_STATUS = 86
 NOUVEAU_STATUS = 87
@@ -55,7 +55,7 @@ elif [ "$(cat /run/nvidia/nvidia-driver.state)" != "$DRIVER_CONFIG_DIGEST" ]; th
     done
 fi
 rm -f {_READY} {_DAEMONS}
-while umount -l {ROOT} 2>/dev/null; do :; done
+while umount -l {DRIVER_ROOT} 2>/dev/null; do :; done
 """
 _PROBE = f"""
 set -e
@@ -70,14 +70,22 @@ until [ -f {_SHARED}/dir_prepared ]; do sleep 2; done
 exec {_SHARED}/ocp_dtk_entrypoint dtk-build-driver
 """
 
-_MADE = "DirectoryOrCreate"
+_DIRECTORY_OR_CREATE = "DirectoryOrCreate"
 # By name: the path on the node, its type, and how the mount differs from a plain one at that path.
 _HOST_PATHS: dict[str, tuple[str, str, Manifest]] = {
-    "run-nvidia": ("/run/nvidia", _MADE, {"mountPropagation": "Bidirectional"}),
-    "fabric-manager": ("/run/nvidia-fabricmanager", _MADE, {}),
-    "topology": ("/run/nvidia-topologyd", _MADE, {}),
-    "mellanox": ("/run/mellanox/drivers", _MADE, {"mountPropagation": "HostToContainer"}),
-    "firmware": (f"{ROOT}/lib/firmware", _MADE, {"mountPath": "/lib/firmware"}),
+    "run-nvidia": ("/run/nvidia", _DIRECTORY_OR_CREATE, {"mountPropagation": "Bidirectional"}),
+    "fabric-manager": ("/run/nvidia-fabricmanager", _DIRECTORY_OR_CREATE, {}),
+    "topology": ("/run/nvidia-topologyd", _DIRECTORY_OR_CREATE, {}),
+    "mellanox": (
+        "/run/mellanox/drivers",
+        _DIRECTORY_OR_CREATE,
+        {"mountPropagation": "HostToContainer"},
+    ),
+    "firmware": (
+        f"{DRIVER_ROOT}/lib/firmware",
+        _DIRECTORY_OR_CREATE,
+        {"mountPath": "/lib/firmware"},
+    ),
     "os-release": ("/etc/os-release", "", {"mountPath": "/host-etc/os-release", "readOnly": True}),
     "var-log": ("/var/log", "", {}),
     "dev-log": ("/dev/log", "", {}),
@@ -101,13 +109,16 @@ def pod_name(role: str, node: str) -> str:
 
 
 def driver_pod(
-    node: Meta, build: DriverSpec, images: Images, subscription: Sequence[SubscriptionFile] = ()
+    node: Meta,
+    driver_spec: DriverSpec,
+    images: Images,
+    subscription: Sequence[SubscriptionFile] = (),
 ) -> Manifest:
     variables = {
         "NODE_NAME": node.name,
         "KERNEL_MODULE_TYPE": images.flavour,
         # With the digest of the loaded module, the image leaves that module alone.
-        "DRIVER_CONFIG_DIGEST": digest(build),
+        "DRIVER_CONFIG_DIGEST": digest(driver_spec),
     }
     main = _privileged(CONTAINER, images.driver, ["nvidia-driver", "init"], *_HOST_PATHS)
     main["env"] = [
@@ -147,13 +158,13 @@ def driver_pod(
         spec["volumes"].append({"name": "shared", "emptyDir": {}})
         for container in spec["containers"]:
             container["volumeMounts"].append({"name": "shared", "mountPath": _SHARED})
-    pod = _pod(DRIVER, node, build, images, spec)
+    pod = _pod(DRIVER, node, driver_spec, images, spec)
     if subscription:
-        pod["metadata"]["annotations"][IMAGES] = digest((images, subscription))
+        pod["metadata"]["annotations"][IMAGES_ANNOTATION] = digest((images, subscription))
     return pod
 
 
-def check_pod(node: Meta, build: DriverSpec, images: Images) -> Manifest:
+def check_pod(node: Meta, driver_spec: DriverSpec, images: Images) -> Manifest:
     """It succeeds once the node holds the images and can run them."""
     containers = [
         _container(name, image, ["sh", "-c", "true"])
@@ -165,10 +176,12 @@ def check_pod(node: Meta, build: DriverSpec, images: Images) -> Manifest:
         "restartPolicy": "OnFailure",
         "terminationGracePeriodSeconds": 1,
     }
-    return _pod(CHECK, node, build, images, spec)
+    return _pod(CHECK, node, driver_spec, images, spec)
 
 
-def _pod(role: str, node: Meta, build: DriverSpec, images: Images, spec: Manifest) -> Manifest:
+def _pod(
+    role: str, node: Meta, driver_spec: DriverSpec, images: Images, spec: Manifest
+) -> Manifest:
     owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
     return {
         "apiVersion": "v1",
@@ -178,9 +191,9 @@ def _pod(role: str, node: Meta, build: DriverSpec, images: Images, spec: Manifes
             "namespace": names.NAMESPACE,
             "labels": {"app.kubernetes.io/name": role, "app.kubernetes.io/part-of": "gpuyard"},
             "annotations": {
-                BUILD: msgspec.json.encode(build).decode(),
-                IMAGES: digest(images),
-                DRIVER_IMAGE: images.driver,
+                DRIVER_SPEC_ANNOTATION: msgspec.json.encode(driver_spec).decode(),
+                IMAGES_ANNOTATION: digest(images),
+                DRIVER_IMAGE_ANNOTATION: images.driver,
                 "cluster-autoscaler.kubernetes.io/daemonset-pod": "true",
             },
             # Nothing of gpuyard's may take the pod along when it goes. Karpenter also takes this

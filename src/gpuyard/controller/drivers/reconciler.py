@@ -8,12 +8,12 @@ from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, NEXT_KERNEL, UpgradeState
 from gpuyard.api.meta import Condition, condition, stamped, timestamp
 from gpuyard.controller.disruption.controller import Disruptions
 from gpuyard.controller.disruption.request import Scope
-from gpuyard.controller.drivers.budgets import Budgets
 from gpuyard.controller.drivers.images import needs_toolkit
-from gpuyard.controller.drivers.plan import Changes, NodeObjects, RolloutContext, changes
+from gpuyard.controller.drivers.plan import NodeChanges, NodeObjects, RolloutContext, plan_changes
+from gpuyard.controller.drivers.pod_budgets import DriverPodBudgets
 from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.controller.drivers.pods import CHECK, Manifest, pod_name
-from gpuyard.controller.drivers.toolkit import FRESH_SECONDS, Toolkit
+from gpuyard.controller.drivers.toolkit import REFRESH_SECONDS, DriverToolkit
 from gpuyard.controller.state.informers import Informers
 from gpuyard.drain.cordon import upgrade_state_of
 from gpuyard.kube import kinds
@@ -33,7 +33,7 @@ class DriverController:
         self._disruptions = disruptions
         self._cluster = cluster
         self._client = cluster.client
-        self._loop = WorkQueue("drivers", self._reconcile)
+        self._queue = WorkQueue("drivers", self._reconcile)
         self._pods = Informer(
             cluster.client,
             kinds.POD,
@@ -43,70 +43,70 @@ class DriverController:
             on_change=self._pod_changed,
         )
         self._pod_nodes: dict[str, str] = {}
-        self._budgets = Budgets(cluster, self._pods)
-        self._toolkit = Toolkit(cluster.client, cluster.clock)
+        self._budgets = DriverPodBudgets(cluster, self._pods)
+        self._toolkit = DriverToolkit(cluster.client, cluster.clock)
         # The nodes whose upgrade has failed. This follows our own reads and writes, never the
         # cache, which may lag and would then let another node begin the same change.
         self._failed: dict[str, UpgradeState] = {}
         for node in cluster.nodes.values():
-            self._note(node.metadata.name, upgrade_state_of(node))
-        disruptions.subscribe(Reason.DRIVER_UPGRADE, self._loop.add)
+            self._track_failure(node.metadata.name, upgrade_state_of(node))
+        disruptions.subscribe(Reason.DRIVER_UPGRADE, self._queue.add)
         about = (kinds.NODE, kinds.GPU_NODE, kinds.GPU_POLICY, kinds.POD)
-        cluster.subscribe_by_node(self._loop.add, *about)
+        cluster.subscribe_by_node(self._queue.add, *about)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._pods.run())
             tasks.create_task(self._budgets.run())
             await self._pods.synced.wait()
-            await self._loop.run()
+            await self._queue.run()
 
     async def _reconcile(self, name: str) -> float | None:
         node, gpu_node = self._cluster.nodes.get(name), self._cluster.gpu_nodes.get(name)
         if node is None:
-            self._note(name, None)
+            self._track_failure(name, None)
         if node is None or gpu_node is None:
-            self._budgets.note(_key(DRIVER, name), in_use=False)
+            self._budgets.set_in_use(_key(DRIVER, name), in_use=False)
             return None
         openshift = needs_toolkit(gpu_node.status.host)
         if openshift:
             await self._toolkit.refresh()
         driver, check = (self._pods.get(_key(role, name)) for role in (DRIVER, CHECK))
         pods = self._cluster.pods_on(name)
-        view = NodeObjects(node=node, gpu_node=gpu_node, pods=pods, driver=driver, check=check)
-        todo = changes(view, self._around(name))
-        self._budgets.note(_key(DRIVER, name), in_use=todo.in_use)
+        objects = NodeObjects(node=node, gpu_node=gpu_node, pods=pods, driver=driver, check=check)
+        changes = plan_changes(objects, self._context(name))
+        self._budgets.set_in_use(_key(DRIVER, name), in_use=changes.in_use)
         node_is_right = self._disruptions.is_up_to_date(
-            node, Reason.DRIVER_UPGRADE, held=todo.upgrading, annotations=todo.annotations
+            node, Reason.DRIVER_UPGRADE, held=changes.upgrading, annotations=changes.annotations
         )
         failure_is_known = _if_failed(upgrade_state_of(node)) == self._failed.get(name)
-        if todo.disturb or not (node_is_right and failure_is_known):
+        if changes.needs_writes or not (node_is_right and failure_is_known):
             # Caches are good enough to see that all is well, but not to touch a driver.
-            view = await self._read(name)
-            self._note(name, upgrade_state_of(view.node))
-            todo = changes(view, self._around(name))
-            await self._write(view, todo)
-        await self._report(view, todo.conditions)
-        if todo.plan.evict:
+            objects = await self._read_live(name)
+            self._track_failure(name, upgrade_state_of(objects.node))
+            changes = plan_changes(objects, self._context(name))
+            await self._write(objects, changes)
+        await self._report(objects, changes.conditions)
+        if changes.plan.evict:
             return _EVICT_AGAIN_SECONDS
-        return todo.plan.delay or (FRESH_SECONDS if openshift else None)
+        return changes.plan.delay or (REFRESH_SECONDS if openshift else None)
 
-    def _around(self, name: str) -> RolloutContext:
+    def _context(self, name: str) -> RolloutContext:
         cluster = self._cluster
         policy = cluster.policy_of(name).policy
         return RolloutContext(
             now=cluster.clock.time(),
             policy=policy,
             failed={
-                other: record
-                for other, record in self._failed.items()
+                other: state
+                for other, state in self._failed.items()
                 if other != name and cluster.policy_of(other).policy.name == policy.name
             },
             queued=self._disruptions.why_queued(name, Reason.DRIVER_UPGRADE),
             toolkits=self._toolkit.images,
         )
 
-    async def _read(self, name: str) -> NodeObjects:
+    async def _read_live(self, name: str) -> NodeObjects:
         client, here = self._client, f"spec.nodeName={name}"
         node = await client.get(kinds.NODE, name, Node)
         found = await client.list(kinds.GPU_NODE, GpuNode, fields=f"metadata.name={name}")
@@ -120,39 +120,43 @@ class DriverController:
         driver, check = (by_name.get(pod_name(role, name)) for role in (DRIVER, CHECK))
         return NodeObjects(node=node, gpu_node=found[0], pods=pods, driver=driver, check=check)
 
-    async def _write(self, view: NodeObjects, todo: Changes) -> None:
+    async def _write(self, objects: NodeObjects, changes: NodeChanges) -> None:
         """The Node comes first, so that a successor knows of whatever else was begun."""
-        name, record, disruptions = view.node.metadata.name, todo.plan.record, self._disruptions
-        if _if_failed(record):
-            self._note(name, record)  # Halts the other nodes before anything is awaited.
-        if todo.upgrading:
+        name, state, disruptions = objects.node.metadata.name, changes.plan.state, self._disruptions
+        if _if_failed(state):
+            self._track_failure(name, state)  # Halts the other nodes before anything is awaited.
+        if changes.upgrading:
             # Nothing was awaited since the plan asked the budget, so this request is not queued.
             scope = Scope(
-                loses_capacity=todo.needs_budget,
+                loses_capacity=changes.needs_budget,
                 explanation=f"The GPU driver of node {name} is being changed.",
-                evict=lambda _: [pod for pod in view.pods if pod.key in todo.plan.evict],
+                evict=lambda _: [pod for pod in objects.pods if pod.key in changes.plan.evict],
             )
-            await disruptions.request(view.node, Reason.DRIVER_UPGRADE, scope, todo.annotations)
+            await disruptions.request(
+                objects.node, Reason.DRIVER_UPGRADE, scope, changes.annotations
+            )
         else:
-            await disruptions.release(view.node, Reason.DRIVER_UPGRADE, todo.annotations)
-        self._note(name, record)
-        if todo.release is not None:
-            spec = {"releaseDriver": todo.release or None}
+            await disruptions.release(objects.node, Reason.DRIVER_UPGRADE, changes.annotations)
+        self._track_failure(name, state)
+        if changes.release is not None:
+            spec = {"releaseDriver": changes.release or None}
             await self._client.patch(kinds.GPU_NODE, name, {"spec": spec})
-        for meta in (old.metadata for old in todo.delete):
+        for meta in (old.metadata for old in changes.delete):
             await self._client.delete(kinds.POD, meta.name, namespace=meta.namespace, uid=meta.uid)
-        for manifest in todo.create:
-            await self._create(view, manifest)
+        for manifest in changes.create:
+            await self._create(objects, manifest)
 
-    async def _create(self, view: NodeObjects, manifest: Manifest) -> None:
+    async def _create(self, objects: NodeObjects, manifest: Manifest) -> None:
         try:
             await self._client.create(manifest)
         except (Forbidden, Invalid) as error:
-            await self._report(view, [condition(DRIVER_ROLLOUT, False, "PodRefused", str(error))])
+            await self._report(
+                objects, [condition(DRIVER_ROLLOUT, False, "PodRefused", str(error))]
+            )
             raise
 
-    async def _report(self, view: NodeObjects, conditions: list[Condition]) -> None:
-        meta, status = view.gpu_node.metadata, view.gpu_node.status
+    async def _report(self, objects: NodeObjects, conditions: list[Condition]) -> None:
+        meta, status = objects.gpu_node.metadata, objects.gpu_node.status
         old = [each for each in status.conditions if each.type in (DRIVER_ROLLOUT, NEXT_KERNEL)]
         now = timestamp(self._cluster.clock.time())
         new = stamped(conditions, old, now, meta.generation)
@@ -169,25 +173,25 @@ class DriverController:
         for each in new:
             if (each.type, each.reason) not in known:
                 warning = each.reason in _WARNINGS
-                await self._cluster.record(view.node, each.type, each.message, warning=warning)
+                await self._cluster.record(objects.node, each.type, each.message, warning=warning)
 
-    def _note(self, name: str, record: UpgradeState | None) -> None:
+    def _track_failure(self, name: str, state: UpgradeState | None) -> None:
         old = self._failed.pop(name, None)
-        if new := _if_failed(record):
+        if new := _if_failed(state):
             self._failed[name] = new
         if new != old:  # The other nodes halt, or go on.
             for each in self._cluster.gpu_nodes.values():
-                self._loop.add(each.metadata.name)
+                self._queue.add(each.metadata.name)
 
     def _pod_changed(self, key: str) -> None:
         # The cluster's cache lacks containers' states, and may tell of a deletion before this one.
         if pod := self._pods.get(key):
             self._pod_nodes[key] = pod.spec.node_name
-        self._loop.add(self._pod_nodes[key] if pod else self._pod_nodes.pop(key))
+        self._queue.add(self._pod_nodes[key] if pod else self._pod_nodes.pop(key))
 
 
-def _if_failed(record: UpgradeState | None) -> UpgradeState | None:
-    return record if record and record.step == "Failed" else None
+def _if_failed(state: UpgradeState | None) -> UpgradeState | None:
+    return state if state and state.step == "Failed" else None
 
 
 def _key(role: str, node: str) -> str:

@@ -10,7 +10,7 @@ from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import KubeStruct, Reference
 from gpuyard.runtime.clock import Clock
 
-FRESH_SECONDS = 60
+REFRESH_SECONDS = 60
 
 
 class _Tag(KubeStruct, frozen=True):
@@ -26,7 +26,7 @@ class _ImageStream(KubeStruct, frozen=True):
     spec: _Spec = _Spec()
 
 
-class Toolkit:
+class DriverToolkit:
     """`images` is by RHCOS version, as of the last `refresh`."""
 
     def __init__(self, client: Client, clock: Clock) -> None:
@@ -36,7 +36,7 @@ class Toolkit:
         self._read_at = -math.inf
 
     async def refresh(self) -> None:
-        if self._clock.monotonic() - self._read_at < FRESH_SECONDS:
+        if self._clock.monotonic() - self._read_at < REFRESH_SECONDS:
             return
         try:
             stream = await self._client.get(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuyard.api.disruption import Hold, Reason
-from gpuyard.api.driver import ROOT, DriverSpec, UpgradeState
+from gpuyard.api.driver import DRIVER_ROOT, DriverSpec, UpgradeState
 from gpuyard.api.gpunode import DriverStatus, GpuNodeStatus, GpuStatus, HostStatus
 from gpuyard.api.meta import Condition
 from gpuyard.api.policy import DriverSettings, PolicySpec, Upgrade
@@ -18,16 +18,16 @@ from gpuyard.planner.disruption import why_queued
 from gpuyard.planner.driver_upgrade import (
     CRASHED,
     NodeUpgradeInput,
-    Progress,
+    PodProgress,
     UpgradePlan,
+    desired_driver,
     plan,
-    wanted,
 )
 
 OLD, NEW, BROKEN = (DriverSpec(version=each) for each in ("570.1.1", "580.1.1", "590.1.1"))
-SETTLED = UpgradeState(driver=OLD, good=OLD)
-READY = Progress(ready=True)
-CRASH = Progress(reason=CRASHED, trouble="It crashed.")
+SETTLED = UpgradeState(driver=OLD, last_validated=OLD)
+READY = PodProgress(ready=True)
+CRASH = PodProgress(reason=CRASHED, problem="It crashed.")
 
 
 def policy(**driver):
@@ -42,7 +42,7 @@ def report(reason="Loaded", version=OLD.version, *, gpus=2, ready="Offered", gen
             Condition(type="DriverReady", status=str(loaded), reason=reason, **common),
             Condition(type="Ready", status=str(loaded), reason=ready, **common),
         ),
-        driver=DriverStatus(version=version, cuda_version="", root=ROOT) if loaded else None,
+        driver=DriverStatus(version=version, cuda_version="", root=DRIVER_ROOT) if loaded else None,
         gpus=(GpuStatus(address="", state="Ready", reason=""),) * (gpus if loaded else 0),
     )
 
@@ -53,17 +53,17 @@ def bare(reason="DriverMissing", **changes):
 
 def serving(**changes):
     """A node on OLD whose policy asks for NEW, with nothing in the way."""
-    usual = {"policy": policy(version=NEW.version), "record": SETTLED, "pod": READY, "check": READY}
+    usual = {"policy": policy(version=NEW.version), "state": SETTLED, "pod": READY, "check": READY}
     return bare("Loaded", **usual | changes)
 
 
 def test_auto_waits_out_the_grace_period_and_then_installs_without_a_cordon():
     early = plan(bare(now=20))
-    assert (early.record, early.condition.reason, early.delay) == (None, "WaitingForHost", 100)
-    assert plan(bare(now=120)).record == UpgradeState(
+    assert (early.state, early.condition.reason, early.delay) == (None, "WaitingForHost", 100)
+    assert plan(bare(now=120)).state == UpgradeState(
         driver=DriverSpec(version=driver_upgrade.DEFAULT_VERSION)
     )
-    assert plan(bare(now=0, policy=policy(source="container"))).record
+    assert plan(bare(now=0, policy=policy(source="container"))).state
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_auto_waits_out_the_grace_period_and_then_installs_without_a_cordon():
 def test_a_hosts_driver_is_left_alone_however_broken(reason):
     assert plan(bare(reason)) == UpgradePlan()
     insisting = plan(bare(reason, policy=policy(source="container")))
-    assert (insisting.record, insisting.condition.reason) == (None, "HostDriver")
+    assert (insisting.state, insisting.condition.reason) == (None, "HostDriver")
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_hosts_driver_is_left_alone_however_broken(reason):
     ],
 )
 def test_what_keeps_a_first_driver_away_is_named(node, advice):
-    assert plan(node).record is None
+    assert plan(node).state is None
     assert advice in plan(node).condition.message
 
 
@@ -96,29 +96,29 @@ def test_what_keeps_a_first_driver_away_is_named(node, advice):
 )
 def test_a_bad_policy_or_another_plugin_starts_nothing_and_stops_nothing(changes):
     assert plan(bare(**changes)) == UpgradePlan()
-    assert plan(serving(**changes)).record == SETTLED
+    assert plan(serving(**changes)).state == SETTLED
 
 
 def test_only_the_drivers_own_settings_ask_for_a_swap(monkeypatch):
     monkeypatch.setattr(driver_upgrade, "DEFAULT_VERSION", "999.1.1")
     others = policy(image_pull_secrets=("new",), grace_seconds=1, upgrade=Upgrade(evict=True))
     for unchanged in (Policy(), policy(), policy(source="container"), others):
-        assert plan(serving(policy=unchanged)).record == SETTLED
+        assert plan(serving(policy=unchanged)).state == SETTLED
     for own in ({"image": "mirror/driver"}, {"kernel_module": "open"}, {"precompiled": True}):
-        assert plan(serving(policy=policy(**own))).record.step == "Draining"
+        assert plan(serving(policy=policy(**own))).state.step == "Draining"
 
 
 def test_taking_the_version_out_of_a_policy_goes_back_to_the_last_good_one():
-    failed = UpgradeState(driver=BROKEN, good=OLD, step="Failed")
-    assert wanted(serving(record=failed, policy=policy())) == OLD
-    assert wanted(serving(record=failed, policy=Policy())) == OLD
+    failed = UpgradeState(driver=BROKEN, last_validated=OLD, step="Failed")
+    assert desired_driver(serving(state=failed, policy=policy())) == OLD
+    assert desired_driver(serving(state=failed, policy=Policy())) == OLD
 
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"check": Progress()}, "Checking"),
-        ({"check": Progress(reason="ImageUnavailable", trouble="No.")}, "ImageUnavailable"),
+        ({"check": PodProgress()}, "Checking"),
+        ({"check": PodProgress(reason="ImageUnavailable", problem="No.")}, "ImageUnavailable"),
         ({"node_ready": False}, "NodeNotReady"),
         ({"queued": "No room."}, "Queued"),
         ({"failed": {"b": UpgradeState(driver=NEW, step="Failed")}}, "Halted"),
@@ -126,87 +126,91 @@ def test_taking_the_version_out_of_a_policy_goes_back_to_the_last_good_one():
 )
 def test_nothing_is_cordoned_while_something_is_in_the_way(changes, reason):
     made = plan(serving(**changes))
-    assert (made.record, made.release, made.condition.reason) == (SETTLED, False, reason)
+    assert (made.state, made.release, made.condition.reason) == (SETTLED, False, reason)
 
 
 @pytest.mark.parametrize("use", [{}, {"status": report(gpus=0), "gpu_pods": ("n/job",)}])
 def test_a_driver_in_service_needs_a_place_in_the_budget_though_never_validated(use):
-    node = serving(record=UpgradeState(driver=OLD), queued="No room.")
+    node = serving(state=UpgradeState(driver=OLD), queued="No room.")
     assert plan(replace(node, **use)).condition.reason == "Queued"
-    assert plan(replace(node, status=report("DriverMissing"))).record.step == "Draining"
+    assert plan(replace(node, status=report("DriverMissing"))).state.step == "Draining"
 
 
 @pytest.mark.parametrize("image", ["own/driver@sha256:ab", "own:5000/driver:575.1-rhel9.4"])
 def test_an_image_with_a_tag_or_a_digest_needs_no_version(image):
     pinned = policy(image=image)
-    build = wanted(serving(policy=pinned))
-    node = serving(policy=pinned, record=UpgradeState(driver=build), status=report(version="575.1"))
-    assert plan(node).record.good == build
+    driver_spec = desired_driver(serving(policy=pinned))
+    node = serving(
+        policy=pinned, state=UpgradeState(driver=driver_spec), status=report(version="575.1")
+    )
+    assert plan(node).state.last_validated == driver_spec
     assert plan(node).condition.message == f"The node runs driver {image}."
-    assert wanted(serving(policy=policy(), record=plan(node).record)).version
+    assert desired_driver(serving(policy=policy(), state=plan(node).state)).version
 
 
 def test_a_failure_halts_nodes_that_would_take_the_same_change_at_another_version():
-    failed = UpgradeState(driver=replace(NEW, kernel_module="open"), good=NEW, step="Failed")
+    failed = UpgradeState(
+        driver=replace(NEW, kernel_module="open"), last_validated=NEW, step="Failed"
+    )
     asked = policy(kernel_module="open", upgrade=Upgrade(max_unavailable=3))
     assert plan(serving(policy=asked, failed={"b": failed})).condition.reason == "Halted"
 
 
 def test_nodes_that_failed_together_do_not_halt_each_others_way_back():
-    failed = UpgradeState(driver=BROKEN, good=OLD, step="Failed")
-    node = serving(policy=policy(), record=failed, failed={"b": failed})
-    assert plan(node).record.step == "Draining"
+    failed = UpgradeState(driver=BROKEN, last_validated=OLD, step="Failed")
+    node = serving(policy=policy(), state=failed, failed={"b": failed})
+    assert plan(node).state.step == "Draining"
 
 
 def test_pods_are_waited_for_unless_the_policy_evicts_and_daemons_go_last():
-    node = serving(record=replace(SETTLED, step="Draining"), gpu_pods=("n/d", "n/job"))
-    node = replace(node, daemons=("n/d",))
+    node = serving(state=replace(SETTLED, step="Draining"), gpu_pods=("n/d", "n/job"))
+    node = replace(node, daemon_set_pods=("n/d",))
     assert (plan(node).evict, plan(node).release) == ((), False)
     assert "n/d, n/job" in plan(node).condition.message
     node = replace(node, policy=policy(version=NEW.version, upgrade=Upgrade(evict=True)))
     assert plan(node).evict == ("n/job",)
     node = replace(node, gpu_pods=("n/d",))
-    released = plan(replace(node, record=plan(node).record, status=report("DriverReleased")))
-    assert (released.evict, released.release, released.record.driver) == (("n/d",), True, OLD)
+    released = plan(replace(node, state=plan(node).state, status=report("DriverReleased")))
+    assert (released.evict, released.release, released.state.driver) == (("n/d",), True, OLD)
 
 
 def test_an_answer_to_an_earlier_request_does_not_start_the_swap():
-    node = serving(record=replace(SETTLED, step="Releasing"), status=report("DriverReleased"))
-    assert plan(node).record.driver == NEW
-    assert plan(replace(node, generation=3)).record.driver == OLD
+    node = serving(state=replace(SETTLED, step="Releasing"), status=report("DriverReleased"))
+    assert plan(node).state.driver == NEW
+    assert plan(replace(node, generation=3)).state.driver == OLD
 
 
 @pytest.mark.parametrize(
-    ("status", "doubt"),
+    ("status", "lacking"),
     [
         (report("DriverMismatch"), "has not taken it up"),
         (report(version="580.1.10"), "finds version 580.1.10"),
         (report(version=NEW.version, gpus=1), "1 GPUs are Ready, of 2 before"),
     ],
 )
-def test_a_driver_that_starts_but_is_not_validated_fails_at_the_deadline(status, doubt):
-    swapping = UpgradeState(driver=NEW, good=OLD, step="Swapping", since=900, gpus=2)
-    node = serving(record=swapping, status=status)
-    assert (plan(node).record, plan(node).delay) == (swapping, 1100)
+def test_a_driver_that_starts_but_is_not_validated_fails_at_the_deadline(status, lacking):
+    swapping = UpgradeState(driver=NEW, last_validated=OLD, step="Swapping", since=900, gpus=2)
+    node = serving(state=swapping, status=status)
+    assert (plan(node).state, plan(node).delay) == (swapping, 1100)
     late = plan(replace(node, now=2100))
-    assert late.record.step == "Failed"
-    assert doubt in late.condition.message
-    healed = replace(node, record=late.record, status=report(version=NEW.version))
-    assert plan(healed).record == UpgradeState(driver=NEW, good=NEW)
+    assert late.state.step == "Failed"
+    assert lacking in late.condition.message
+    healed = replace(node, state=late.state, status=report(version=NEW.version))
+    assert plan(healed).state == UpgradeState(driver=NEW, last_validated=NEW)
 
 
 def test_a_failing_pod_gives_way_to_a_driver_that_the_host_gets():
     first = UpgradeState(driver=NEW)
     hosts = replace(report(), driver=DriverStatus(version="550.1", cuda_version="", root="/"))
-    assert plan(serving(record=first, pod=CRASH, status=hosts)).record is None
-    assert plan(serving(record=first, pod=CRASH, status=report("DriverNotLoaded"))).record is None
-    assert plan(serving(record=first, pod=CRASH)).record == first
-    assert plan(serving(policy=policy(), status=hosts)).record == SETTLED
+    assert plan(serving(state=first, pod=CRASH, status=hosts)).state is None
+    assert plan(serving(state=first, pod=CRASH, status=report("DriverNotLoaded"))).state is None
+    assert plan(serving(state=first, pod=CRASH)).state == first
+    assert plan(serving(policy=policy(), status=hosts)).state == SETTLED
 
 
 def test_a_crash_under_secure_boot_says_so():
     status = replace(report("DriverMissing"), host=HostStatus(secure_boot=True))
-    node = serving(status=status, record=UpgradeState(driver=NEW), pod=CRASH)
+    node = serving(status=status, state=UpgradeState(driver=NEW), pod=CRASH)
     assert "Secure Boot" in plan(node).condition.message
 
 
@@ -223,16 +227,16 @@ class Machine:
 
     @property
     def rolling(self):
-        return bool(self.plan.record) and self.plan.record.step != "Idle"
+        return bool(self.plan.state) and self.plan.state.step != "Idle"
 
     @property
     def failed(self):
-        return self.rolling and self.plan.record.step == "Failed"
+        return self.rolling and self.plan.state.step == "Failed"
 
     def control(self, fleet, asked):
         pod = CRASH if self.pod == BROKEN else READY
-        if self.pod != (self.plan.record or UpgradeState()).driver:
-            pod = Progress()
+        if self.pod != (self.plan.state or UpgradeState()).driver:
+            pod = PodProgress()
         holds = {
             str(id(m)): {Reason.DRIVER_UPGRADE: Hold(budgeted=m.budgeted)}
             for m in fleet
@@ -243,23 +247,23 @@ class Machine:
             policy=asked,
             status=self.status,
             generation=self.generation,
-            record=self.plan.record,
+            state=self.plan.state,
             pod=pod if self.pod else None,
             check=READY,
             gpu_pods=("n/job",) * self.job,
-            failed={str(id(m)): m.plan.record for m in fleet if m.failed and m is not self},
+            failed={str(id(m)): m.plan.state for m in fleet if m.failed and m is not self},
             queued=why_queued(str(id(self)), holds, asked.spec.driver.upgrade.max_unavailable, 0),
         )
         old, self.plan = self.plan, plan(node)
         self.budgeted = self.rolling and (self.budgeted or node.needs_budget)
         self.generation += old.release != self.plan.release
-        if node.record and self.plan.record and node.record.driver != self.plan.record.driver:
+        if node.state and self.plan.state and node.state.driver != self.plan.state.driver:
             assert not self.job
             assert old.release
             assert self.status.driver is None
 
     def run_pod(self, *_):
-        self.pod = (self.plan.record or UpgradeState()).driver
+        self.pod = (self.plan.state or UpgradeState()).driver
 
     def run_agent(self, *_):
         if self.plan.release or self.pod in (None, BROKEN):
@@ -285,6 +289,6 @@ def test_in_any_order_of_events_no_busy_driver_is_swapped_and_the_fleet_arrives(
         asked = policy(**edit, upgrade=Upgrade(max_unavailable=most))
         for number, turn in ROUND * rounds + extra:
             turn(fleet[number], fleet, asked)
-            assert sum(bool(m.rolling and m.plan.record.good) for m in fleet) <= most
-    assert {m.plan.record for m in fleet} == {UpgradeState(driver=NEW, good=NEW)}
+            assert sum(bool(m.rolling and m.plan.state.last_validated) for m in fleet) <= most
+    assert {m.plan.state for m in fleet} == {UpgradeState(driver=NEW, last_validated=NEW)}
     assert not any(m.plan.release for m in fleet)

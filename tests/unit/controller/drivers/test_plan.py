@@ -5,9 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpuyard.api.driver import (
-    ASK_KERNEL,
-    RECORD,
-    UNPULLED,
+    NEXT_KERNEL_ANNOTATION,
+    UNPULLED_IMAGES_ANNOTATION,
+    UPGRADE_STATE_ANNOTATION,
     DriverSpec,
     UpgradeState,
 )
@@ -16,7 +16,7 @@ from gpuyard.api.meta import Condition
 from gpuyard.api.policy import DriverSettings, PolicySpec, Sharing
 from gpuyard.controller.drivers import fallback, pods
 from gpuyard.controller.drivers.images import NoDriverImage, images_for
-from gpuyard.controller.drivers.plan import NodeObjects, RolloutContext, changes
+from gpuyard.controller.drivers.plan import NodeObjects, RolloutContext, plan_changes
 from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.host.root import Root
 from gpuyard.host.subscription import with_subscription
@@ -30,7 +30,7 @@ from gpuyard.kube.objects import (
 )
 from gpuyard.model.policy import Policy
 
-BUILD = DriverSpec(version="580.178.04")
+SPEC = DriverSpec(version="580.178.04")
 PRECOMPILED = DriverSpec(version="580", precompiled=True)
 UBUNTU = HostStatus(os_id="ubuntu", os_version="24.04", kernel="6.8.0-50-generic")
 ROCKY = HostStatus(os_id="rocky", os_version="9.4")
@@ -54,19 +54,19 @@ def status(host=UBUNTU, *cards):
 
 
 @pytest.mark.parametrize(
-    ("build", "host", "reference"),
+    ("driver_spec", "host", "reference"),
     [
-        (BUILD, UBUNTU, "nvcr.io/nvidia/driver:580.178.04-ubuntu24.04"),
-        (BUILD, RHCOS, "nvcr.io/nvidia/driver:580.178.04-rhcos4.18"),
-        (BUILD, ROCKY, "nvcr.io/nvidia/driver:580.178.04-rocky9"),
+        (SPEC, UBUNTU, "nvcr.io/nvidia/driver:580.178.04-ubuntu24.04"),
+        (SPEC, RHCOS, "nvcr.io/nvidia/driver:580.178.04-rhcos4.18"),
+        (SPEC, ROCKY, "nvcr.io/nvidia/driver:580.178.04-rocky9"),
         (PRECOMPILED, UBUNTU, "nvcr.io/nvidia/driver:580-6.8.0-50-generic-ubuntu24.04"),
-        (replace(BUILD, image="own:5000/d"), UBUNTU, "own:5000/d:580.178.04-ubuntu24.04"),
-        (replace(BUILD, image="own:5000/d:mine"), HostStatus(), "own:5000/d:mine"),
-        (replace(BUILD, image="own/d@sha256:ab"), HostStatus(), "own/d@sha256:ab"),
+        (replace(SPEC, image="own:5000/d"), UBUNTU, "own:5000/d:580.178.04-ubuntu24.04"),
+        (replace(SPEC, image="own:5000/d:mine"), HostStatus(), "own:5000/d:mine"),
+        (replace(SPEC, image="own/d@sha256:ab"), HostStatus(), "own/d@sha256:ab"),
     ],
 )
-def test_the_image_is_named_after_the_nodes_system(build, host, reference):
-    assert images_for(build, status(host), TOOLKITS).driver == reference
+def test_the_image_is_named_after_the_nodes_system(driver_spec, host, reference):
+    assert images_for(driver_spec, status(host), TOOLKITS).driver == reference
 
 
 @pytest.mark.parametrize(
@@ -74,29 +74,29 @@ def test_the_image_is_named_after_the_nodes_system(build, host, reference):
     [((AMPERE,), "auto"), ((AMPERE, PASCAL), "proprietary"), ((BLACKWELL, AMPERE), "open")],
 )
 def test_the_module_is_the_one_that_the_cards_need(cards, flavour):
-    assert images_for(BUILD, status(UBUNTU, *cards), {}).flavour == flavour
+    assert images_for(SPEC, status(UBUNTU, *cards), {}).flavour == flavour
 
 
 @pytest.mark.parametrize(
-    ("build", "node", "cause"),
+    ("driver_spec", "node", "cause"),
     [
-        (replace(BUILD, kernel_module="open"), status(UBUNTU, PASCAL), "only the proprietary"),
-        (BUILD, status(HostStatus(os_id="arch")), "VERSION_ID"),
-        (BUILD, status(RHCOS), "no tag for RHCOS 418.94.1-0"),
+        (replace(SPEC, kernel_module="open"), status(UBUNTU, PASCAL), "only the proprietary"),
+        (SPEC, status(HostStatus(os_id="arch")), "VERSION_ID"),
+        (SPEC, status(RHCOS), "no tag for RHCOS 418.94.1-0"),
     ],
 )
-def test_a_driver_that_cannot_suit_the_node_is_refused_with_the_cause(build, node, cause):
+def test_a_driver_that_cannot_suit_the_node_is_refused_with_the_cause(driver_spec, node, cause):
     with pytest.raises(NoDriverImage, match=cause):
-        images_for(build, node, {})
+        images_for(driver_spec, node, {})
 
 
 def test_the_digest_that_spares_a_loaded_module_is_the_same_in_every_release():
-    assert pods.digest(BUILD) == "6b22c4990e8224fd"
+    assert pods.digest(SPEC) == "6b22c4990e8224fd"
 
 
 def test_a_pod_that_is_still_compiling_is_recognised_by_every_release():
-    made = pods.driver_pod(Meta(name="a"), BUILD, images_for(BUILD, status(), {}))
-    assert made["metadata"]["annotations"][pods.IMAGES] == "a9e0aa0239acf2ef"
+    made = pods.driver_pod(Meta(name="a"), SPEC, images_for(SPEC, status(), {}))
+    assert made["metadata"]["annotations"][pods.IMAGES_ANNOTATION] == "a9e0aa0239acf2ef"
 
 
 def test_the_longest_node_names_give_distinct_valid_pod_names():
@@ -109,26 +109,34 @@ def our_pod(manifest, state):
     return msgspec.convert(manifest | {"status": state}, DriverPod)
 
 
-def decide(build=BUILD, *, made_for=UBUNTU, host=UBUNTU, state=SERVES, notes=(), check=None):
-    record = msgspec.json.encode(UpgradeState(driver=build, good=build)).decode()
-    node = Node(Meta(name="a", annotations={RECORD: record} | dict(notes)))
-    manifest = pods.driver_pod(node.metadata, build, images_for(build, status(made_for), TOOLKITS))
-    view = NodeObjects(
+def decide(
+    driver_spec=SPEC, *, made_for=UBUNTU, host=UBUNTU, state=SERVES, annotations=(), check=None
+):
+    stored = msgspec.json.encode(
+        UpgradeState(driver=driver_spec, last_validated=driver_spec)
+    ).decode()
+    node = Node(Meta(name="a", annotations={UPGRADE_STATE_ANNOTATION: stored} | dict(annotations)))
+    manifest = pods.driver_pod(
+        node.metadata, driver_spec, images_for(driver_spec, status(made_for), TOOLKITS)
+    )
+    objects = NodeObjects(
         node=node,
         gpu_node=GpuNode(status=status(host)),
         pods=[],
         driver=our_pod(manifest, state),
         check=check,
     )
-    spec = PolicySpec(driver=DriverSettings(precompiled=build.precompiled))
-    return changes(view, RolloutContext(now=0, policy=Policy("all", 1, spec), toolkits=TOOLKITS))
+    spec = PolicySpec(driver=DriverSettings(precompiled=driver_spec.precompiled))
+    return plan_changes(
+        objects, RolloutContext(now=0, policy=Policy("all", 1, spec), toolkits=TOOLKITS)
+    )
 
 
 def test_a_pod_for_another_kernel_is_replaced_only_once_it_has_stopped_serving():
     rebooted = replace(UBUNTU, kernel="6.8.0-51-generic")
-    assert not decide(PRECOMPILED, host=rebooted).disturb
+    assert not decide(PRECOMPILED, host=rebooted).needs_writes
     assert decide(PRECOMPILED, host=rebooted, state={}).delete
-    assert not decide(PRECOMPILED, state={}).disturb
+    assert not decide(PRECOMPILED, state={}).needs_writes
 
 
 def test_a_pod_that_a_shutdown_has_failed_is_replaced():
@@ -137,23 +145,26 @@ def test_a_pod_that_a_shutdown_has_failed_is_replaced():
 
 @pytest.mark.parametrize("damaged", ["", "{", "[]", '{"driver": {"version": "570.1"}}'])
 def test_a_damaged_record_is_rebuilt_from_the_pod(damaged):
-    todo = decide(notes={RECORD: damaged})
-    assert (todo.plan.record, todo.delete) == (UpgradeState(driver=BUILD, good=BUILD), [])
+    changes = decide(annotations={UPGRADE_STATE_ANNOTATION: damaged})
+    assert (changes.plan.state, changes.delete) == (
+        UpgradeState(driver=SPEC, last_validated=SPEC),
+        [],
+    )
 
 
 def test_the_next_kernel_is_tried_by_pulling_its_image():
-    notes = {ASK_KERNEL: "6.8.0-60-generic"}
-    (manifest,) = decide(PRECOMPILED, notes=notes).create
+    annotations = {NEXT_KERNEL_ANNOTATION: "6.8.0-60-generic"}
+    (manifest,) = decide(PRECOMPILED, annotations=annotations).create
     (container,) = manifest["spec"]["containers"]
     assert container["image"].endswith(":580-6.8.0-60-generic-ubuntu24.04")
     refused = container | {"state": {"waiting": {"reason": "ErrImagePull"}}}
-    for state, verdict in [
+    for state, expected in [
         ({}, "Unknown"),
         ({"phase": "Succeeded"}, "True"),
         ({"containerStatuses": [refused]}, "False"),
     ]:
-        todo = decide(PRECOMPILED, notes=notes, check=our_pod(manifest, state))
-        assert (todo.conditions[1].status, todo.disturb) == (verdict, False)
+        changes = decide(PRECOMPILED, annotations=annotations, check=our_pod(manifest, state))
+        assert (changes.conditions[1].status, changes.needs_writes) == (expected, False)
 
 
 @pytest.mark.parametrize(
@@ -166,8 +177,8 @@ def test_the_next_kernel_is_tried_by_pulling_its_image():
     ],
 )
 def test_the_next_kernel_of_a_compiled_driver_can_be_told_only_on_openshift(host, asked, reason):
-    todo = decide(made_for=host, host=host, notes={ASK_KERNEL: asked})
-    assert todo.conditions[1].reason == reason
+    changes = decide(made_for=host, host=host, annotations={NEXT_KERNEL_ANNOTATION: asked})
+    assert changes.conditions[1].reason == reason
 
 
 @pytest.mark.parametrize(
@@ -175,30 +186,43 @@ def test_the_next_kernel_of_a_compiled_driver_can_be_told_only_on_openshift(host
     [("gpu", True), ("mig-1g.10gb", True), ("small", True), ("former", True), ("hostdev", False)],
 )
 def test_a_drain_concerns_gpus_by_any_name_and_not_nvidias_network_cards(resource, waits):
-    record = msgspec.json.encode(UpgradeState(driver=BUILD, good=BUILD, step="Draining")).decode()
+    stored = msgspec.json.encode(
+        UpgradeState(driver=SPEC, last_validated=SPEC, step="Draining")
+    ).decode()
     offered = {f"nvidia.com/{each}": "1" for each in ("gpu", "mig-1g.10gb", "small", "hostdev")}
     container = {"name": "main", "resources": {"limits": {f"nvidia.com/{resource}": "1"}}}
-    view = NodeObjects(
-        node=Node(Meta(annotations={RECORD: record}), status=NodeStatus(allocatable=offered)),
+    objects = NodeObjects(
+        node=Node(
+            Meta(annotations={UPGRADE_STATE_ANNOTATION: stored}),
+            status=NodeStatus(allocatable=offered),
+        ),
         gpu_node=GpuNode(status=status()),
         pods=[msgspec.convert({"spec": {"containers": [container]}}, Pod)],
     )
     rule = Sharing(resource="nvidia.com/gpu", replicas=2, rename="nvidia.com/small")
     spec = PolicySpec(driver=DriverSettings(source="host"), sharing=(rule,))
-    todo = changes(view, RolloutContext(now=0, policy=Policy("all", 1, spec)))
-    assert todo.plan.condition.reason == ("WaitingForPods" if waits else "Releasing")
+    changes = plan_changes(objects, RolloutContext(now=0, policy=Policy("all", 1, spec)))
+    assert changes.plan.condition.reason == ("WaitingForPods" if waits else "Releasing")
 
 
-def on_node(host, driver=None, *, build=BUILD, now=0, notes=(), others=(), runtime="", **settings):
-    record = msgspec.json.encode(UpgradeState(driver=build, good=build)).decode()
+def on_node(
+    host, driver=None, *, driver_spec=SPEC, now=0, annotations=(), others=(), runtime="", **settings
+):
+    stored = msgspec.json.encode(
+        UpgradeState(driver=driver_spec, last_validated=driver_spec)
+    ).decode()
     node = Node(
-        Meta(name="a", annotations={RECORD: record} | dict(notes)),
+        Meta(name="a", annotations={UPGRADE_STATE_ANNOTATION: stored} | dict(annotations)),
         status=NodeStatus(node_info=NodeSystemInfo(container_runtime_version=runtime)),
     )
     others = [msgspec.convert(each, Pod) for each in others]
-    view = NodeObjects(node=node, gpu_node=GpuNode(status=status(host)), pods=others, driver=driver)
-    spec = PolicySpec(driver=DriverSettings(precompiled=build.precompiled, **settings))
-    return changes(view, RolloutContext(now=now, policy=Policy("all", 1, spec), toolkits=TOOLKITS))
+    objects = NodeObjects(
+        node=node, gpu_node=GpuNode(status=status(host)), pods=others, driver=driver
+    )
+    spec = PolicySpec(driver=DriverSettings(precompiled=driver_spec.precompiled, **settings))
+    return plan_changes(
+        objects, RolloutContext(now=now, policy=Policy("all", 1, spec), toolkits=TOOLKITS)
+    )
 
 
 def image_of(manifest):
@@ -207,22 +231,22 @@ def image_of(manifest):
 
 def test_the_tags_with_the_major_and_the_minor_version_take_turns_until_one_is_pulled():
     (major,) = on_node(RHEL).create
-    todo = on_node(RHEL, our_pod(major, CANNOT_PULL))
-    assert todo.delete
-    assert todo.plan.condition.reason == "Starting"
-    notes = {UNPULLED: todo.annotations[UNPULLED]}
-    (minor,) = on_node(RHEL, notes=notes).create
+    changes = on_node(RHEL, our_pod(major, CANNOT_PULL))
+    assert changes.delete
+    assert changes.plan.condition.reason == "Starting"
+    annotations = {UNPULLED_IMAGES_ANNOTATION: changes.annotations[UNPULLED_IMAGES_ANNOTATION]}
+    (minor,) = on_node(RHEL, annotations=annotations).create
     assert [image_of(each).rpartition("-")[2] for each in (major, minor)] == ["rhel9", "rhel9.4"]
 
-    waiting = on_node(RHEL, our_pod(minor, CANNOT_PULL), notes=notes)
-    assert (waiting.disturb, waiting.plan.condition.reason) == (False, "ImageUnavailable")
+    waiting = on_node(RHEL, our_pod(minor, CANNOT_PULL), annotations=annotations)
+    assert (waiting.needs_writes, waiting.plan.condition.reason) == (False, "ImageUnavailable")
     assert image_of(major) in waiting.plan.condition.message
-    later = {"notes": notes, "now": fallback.RETRY_SECONDS}
+    later = {"notes": annotations, "now": fallback.RETRY_SECONDS}
     again = on_node(RHEL, our_pod(minor, CANNOT_PULL), **later)
     assert again.delete
-    assert again.annotations[UNPULLED] is None
-    assert not on_node(RHEL, our_pod(minor, SERVES), **later).disturb
-    assert not on_node(RHEL, our_pod(minor, SERVES)).disturb
+    assert again.annotations[UNPULLED_IMAGES_ANNOTATION] is None
+    assert not on_node(RHEL, our_pod(minor, SERVES), **later).needs_writes
+    assert not on_node(RHEL, our_pod(minor, SERVES)).needs_writes
 
 
 @pytest.mark.parametrize(
@@ -232,7 +256,7 @@ def test_the_tags_with_the_major_and_the_minor_version_take_turns_until_one_is_p
         (UNREGISTERED, {}, {"/run/secrets/rhsm"}),
         (SLES, {"runtime": "cri-o://1.33.0"}, {"/etc/zypp/credentials.d"}),
         (RHEL, {"runtime": "cri-o://1.33.0"}, set()),
-        (RHEL, {"build": PRECOMPILED}, set()),
+        (RHEL, {"driver_spec": PRECOMPILED}, set()),
         (replace(RHEL, ostree_version="418.94.1-0"), {}, set()),
         (replace(UBUNTU, subscription_files=("/etc/shadow", "/etc/rhsm")), {}, set()),
     ],
@@ -246,7 +270,7 @@ def test_the_subscription_is_mounted_where_the_image_needs_it(host, how, targets
 
 def test_only_a_pod_that_does_not_serve_is_replaced_to_get_the_subscription():
     (without,) = on_node(replace(RHEL, subscription_files=None)).create
-    assert not on_node(RHEL, our_pod(without, SERVES)).disturb
+    assert not on_node(RHEL, our_pod(without, SERVES)).needs_writes
     assert on_node(RHEL, our_pod(without, CRASHES)).delete
 
 
@@ -257,7 +281,7 @@ def test_a_missing_subscription_explains_a_crash_and_holds_back_an_upgrade_to_nv
     assert "/etc/pki/entitlement" in crashed.message
     serving = our_pod(manifest, SERVES)
     held = on_node(UNREGISTERED, serving, version="595.1")
-    assert (held.disturb, held.plan.condition.reason) == (False, "SubscriptionMissing")
+    assert (held.needs_writes, held.plan.condition.reason) == (False, "SubscriptionMissing")
     assert on_node(UNREGISTERED, serving, image="own/driver").plan.condition.reason == "Checking"
 
 
@@ -294,5 +318,8 @@ def test_another_installer_is_known_by_its_privileges_whatever_its_labels(privil
         last_transition_time="1970-01-01T00:00:00Z",
     )
     gpu_node = GpuNode(status=replace(status(), conditions=(missing,)))
-    view = NodeObjects(node=Node(), gpu_node=gpu_node, pods=[other])
-    assert changes(view, RolloutContext(now=1000, policy=Policy())).plan.condition.reason == reason
+    objects = NodeObjects(node=Node(), gpu_node=gpu_node, pods=[other])
+    assert (
+        plan_changes(objects, RolloutContext(now=1000, policy=Policy())).plan.condition.reason
+        == reason
+    )

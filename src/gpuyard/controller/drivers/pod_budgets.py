@@ -22,7 +22,7 @@ _POD_UID = f"{names.GROUP}/pod-uid"
 _NAME_LABEL = "app.kubernetes.io/name"
 
 
-class Budgets:
+class DriverPodBudgets:
     """The driver pods' budgets. Each has its pod's name, and is deleted with that pod.
 
     They have a loop of their own, so that a refused budget holds up no driver, and a failing
@@ -32,7 +32,7 @@ class Budgets:
     def __init__(self, cluster: Informers, pods: Informer[DriverPod]) -> None:
         self._cluster = cluster
         self._pods = pods
-        self._loop = WorkQueue("driver-budgets", self._reconcile)
+        self._queue = WorkQueue("driver-budgets", self._reconcile)
         self._in_use: dict[str, bool] = {}
         self._budgets = Informer(
             cluster.client,
@@ -40,20 +40,20 @@ class Budgets:
             MetadataOnly,
             namespace=names.NAMESPACE,
             labels=f"{_NAME_LABEL}={DRIVER}",
-            on_change=self._loop.add,
+            on_change=self._queue.add,
         )
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._budgets.run())
             await self._budgets.synced.wait()
-            await self._loop.run()
+            await self._queue.run()
 
-    def note(self, key: str, *, in_use: bool) -> None:
+    def set_in_use(self, key: str, *, in_use: bool) -> None:
         """Says whether the node of the driver pod with that key has GPU jobs."""
         if self._pods.get(key):
             self._in_use[key] = in_use
-            self._loop.add(key)
+            self._queue.add(key)
         else:
             self._in_use.pop(key, None)
 
