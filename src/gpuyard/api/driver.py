@@ -1,4 +1,4 @@
-"""What the controller keeps on a Node about the driver that it runs there."""
+"""The state that the controller stores on a Node about the driver that it runs there."""
 
 from typing import Literal
 
@@ -9,24 +9,25 @@ from gpuyard.api.names import GROUP
 
 # The service account of driver pods, and the value of their name label.
 DRIVER = "gpuyard-driver"
-# Where the image mounts its files on the node.
+# Where the driver image mounts its files on the node.
 DRIVER_ROOT = "/run/nvidia/driver"
 
 # Conditions of a GpuNode.
 DRIVER_ROLLOUT = "DriverRollout"
 NEXT_KERNEL = "NextKernel"
 
-# Annotations of a Node. The first holds a Record, and the last is for users to set.
+# Annotations of a Node. This one holds an UpgradeState as JSON.
 UPGRADE_STATE_ANNOTATION = f"{GROUP}/driver"
 # Driver images that the node could not pull, and for which it uses another tag.
 UNPULLED_IMAGES_ANNOTATION = f"{GROUP}/unpulled-images"
+# Set by users, to learn whether the driver has an image for that kernel.
 NEXT_KERNEL_ANNOTATION = f"{GROUP}/next-kernel"
 
 Step = Literal["Idle", "Draining", "Releasing", "Swapping", "Failed"]
 
 
 class DriverSpec(Model, frozen=True, kw_only=True):
-    """All that makes one driver differ from another. Nothing else ever causes a swap.
+    """The settings that identify a driver. Only a change in one of these causes an upgrade.
 
     `version` is empty where an image's tag or digest alone names the driver.
     """
@@ -41,10 +42,10 @@ class DriverSpec(Model, frozen=True, kw_only=True):
 
 
 class UpgradeState(Model, frozen=True, kw_only=True):
-    """`driver` is what the pod must run, or None while it is being removed.
+    """Which driver a node runs, and how far an upgrade has come.
 
-    `good` is the last one that was validated. `since` is when the swap began, in seconds since
-    1970, and `gpus` how many were Ready before it.
+    `driver` is what the driver pod must run, or None while the driver is being removed. `since` is
+    when the swap began, in Unix seconds, and `gpus` is how many GPUs were Ready before the swap.
     """
 
     driver: DriverSpec | None = None
@@ -55,5 +56,5 @@ class UpgradeState(Model, frozen=True, kw_only=True):
 
 
 def is_pinned(image: str) -> bool:
-    """Whether the reference has a tag or a digest. Otherwise a tag is made for each node."""
+    """Whether an image reference has a tag or a digest. If not, each node gets its own tag."""
     return "@" in image or ":" in image.rpartition("/")[2]

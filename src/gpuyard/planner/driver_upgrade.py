@@ -1,9 +1,9 @@
-"""Whether a node gets a driver from us, and the next step of a change from one to another.
+"""Decides whether gpuyard runs a driver on a node, and the next step of a driver upgrade.
 
     Idle -> Draining -> Releasing -> Swapping -> Idle
                                      Failed   -> Idle, or Draining if the policy changes
 
-A plan says how things should be, not what to do, so it can be made and applied again at any time.
+A plan describes the desired state, not an action, so it can be made and applied again at any time.
 """
 
 from collections.abc import Mapping
@@ -20,10 +20,10 @@ from gpuyard.model.policy import Policy
 from gpuyard.model.problems import NOT_IN_DRIVER
 from gpuyard.runtime.text import join_truncated
 
-# For nodes that have no driver yet. 580 is the last branch that drives Maxwell, Pascal and Volta.
+# For nodes that have no driver yet. 580 is the last branch that supports Maxwell, Pascal and Volta.
 DEFAULT_VERSION = "580.178.04"
 
-# Reasons of a Progress.
+# The reasons of a PodProgress.
 CRASHED = "DriverCrashed"
 HOST_DRIVER = "HostDriver"
 NO_IMAGE = "ImageUnavailable"
@@ -37,7 +37,7 @@ _NOT_REPORTED = Condition(
 
 
 class PodProgress(Struct, frozen=True, kw_only=True):
-    """How a pod is doing. With `trouble`, `reason` is one word for it."""
+    """The progress of a driver pod or a check pod. `reason` names any `problem` in one word."""
 
     ready: bool = False
     reason: str = ""
@@ -45,10 +45,11 @@ class PodProgress(Struct, frozen=True, kw_only=True):
 
 
 class NodeUpgradeInput(Struct, frozen=True, kw_only=True):
-    """One node. `pod` is about the recorded driver, and None once no driver pod of ours is there.
+    """Everything that the plan for one node depends on.
 
-    `check` is about the wanted driver's images. `generation` is the GpuNode's. `gpu_pods` and
-    `daemons`, which is those of them that a DaemonSet would put back, are as namespace/name.
+    `pod` is the progress of the driver in `state`, or None if the node has no driver pod.
+    `check` is the progress of pulling the desired driver's images. `generation` is the GpuNode's.
+    `gpu_pods` are given as namespace/name, and `daemon_set_pods` is a subset of them.
     `failed` has the other nodes of the same policy whose upgrade has failed. `queued` says why the
     disruption budget has no room for this node, and is empty if it has.
     """
@@ -79,7 +80,7 @@ class NodeUpgradeInput(Struct, frozen=True, kw_only=True):
     def needs_budget(self) -> bool:
         """Whether starting an upgrade now would take working GPUs out of service."""
         state = self.state or UpgradeState()
-        # A driver that was never validated may be carrying jobs all the same.
+        # A driver that was never validated may be running jobs all the same.
         return state.step == "Idle" and bool(
             state.last_validated or self.gpu_pods or self.ready_gpus
         )
@@ -88,13 +89,17 @@ class NodeUpgradeInput(Struct, frozen=True, kw_only=True):
         return find(self.status.conditions, type) or _NOT_REPORTED
 
     def agent_reports(self, *reasons: str) -> bool:
-        """Whether the agent says one of these of its driver, having seen what we last asked."""
+        """Whether DriverReady has one of these reasons, and reflects the GpuNode's latest spec."""
         reported = self.agent_condition(DRIVER_READY)
         return reported.reason in reasons and reported.observed_generation >= self.generation
 
 
 class UpgradePlan(Struct, frozen=True):
-    """`delay` is when to look again if nothing changes."""
+    """The desired state of one node's driver.
+
+    `release` asks the agent to stop using the driver. `evict` names pods as namespace/name.
+    `delay` is the seconds after which to plan again if nothing changes.
+    """
 
     state: UpgradeState | None = None
     condition: Condition | None = None
@@ -104,7 +109,7 @@ class UpgradePlan(Struct, frozen=True):
 
 
 def desired_driver(node: NodeUpgradeInput) -> DriverSpec | None:
-    """The driver that the node should have if it is to have one from us."""
+    """The driver that gpuyard should run on the node if the host has none, or None."""
     state, settings = node.state or UpgradeState(), node.settings
     if node.policy.mistake or node.agent_condition(READY).reason == "OtherPlugin":
         return state.driver
@@ -130,11 +135,12 @@ def desired_driver(node: NodeUpgradeInput) -> DriverSpec | None:
 
 
 def plan(node: NodeUpgradeInput) -> UpgradePlan:
+    """The next state of the node's driver, with the condition that explains it."""
     state, spec = node.state, desired_driver(node)
     if state is None:
         return _plan_first_install(node, spec) if spec else UpgradePlan()
     if _host_took_over(node, state):
-        message = "The host has got a driver of its own, so gpuyard withdraws its driver pod."
+        message = "The host now has a driver of its own, so gpuyard removes its driver pod."
         return UpgradePlan(None, _pending(HOST_DRIVER, message))
     if spec == state.driver:
         return _plan_validation(node, state)
@@ -151,11 +157,11 @@ def _plan_first_install(node: NodeUpgradeInput, spec: DriverSpec) -> UpgradePlan
     if reported.reason in ("", "DriverReleased"):
         return UpgradePlan()
     if reported.reason == NOUVEAU:  # With no driver on the host the agent says DriverMissing.
-        message = "nouveau keeps the host's driver out. Run `gpuyard host prepare`, and reboot."
+        message = "nouveau blocks the host's driver. Run `gpuyard host prepare`, and reboot."
         return UpgradePlan(None, _pending(reported.reason, message))
     if reported.reason != "DriverMissing":
         message = (
-            "The node has a driver that gpuyard did not put there, and will not unload. "
+            "The node has a driver that gpuyard did not install, and will not unload. "
             "Remove it and reboot, or set driver.source to auto."
         )
         return UpgradePlan(None, _pending(HOST_DRIVER, message) if requires_container else None)
@@ -171,7 +177,10 @@ def _plan_first_install(node: NodeUpgradeInput, spec: DriverSpec) -> UpgradePlan
 
 
 def _host_took_over(node: NodeUpgradeInput, state: UpgradeState) -> bool:
-    """As when someone answers a failing pod by installing a driver, which a retry would unload."""
+    """Whether the host now has a driver of its own, which a restarted driver pod would unload.
+
+    This happens when someone responds to a failing driver pod by installing a driver by hand.
+    """
     reason, driver = node.pod.reason if node.pod else "", node.status.driver
     if reason not in POD_FAILURES:
         return reason == HOST_DRIVER
@@ -184,23 +193,26 @@ def _host_took_over(node: NodeUpgradeInput, state: UpgradeState) -> bool:
 
 
 def _why_blocked(node: NodeUpgradeInput, spec: DriverSpec | None) -> Condition | None:
-    """Why the node may not move on to `build`."""
+    """The condition that says why the node may not move on to `spec`, or None if it may."""
     if spec and not node.check.ready:
-        checking = f"Pulling the image of {spec}, before anything is disturbed."
+        checking = f"Pulling the image of {spec}, before the node is drained."
         return _pending(node.check.reason or "Checking", node.check.problem or checking)
     for name, other in sorted(node.failed.items()):
         if _same_change(node, other, spec):
-            message = f"The change failed on node {name}. Repair that, or revert the policy."
+            message = f"The upgrade failed on node {name}. Repair that node, or revert the policy."
             return _pending("Halted", message)
     if not node.needs_budget:
-        return None  # It has its place in the budget, or needs none.
+        return None  # The upgrade is under way already, or takes nothing out of service.
     if not node.node_ready:
-        return _pending("NodeNotReady", "The change of driver waits for the node to be Ready.")
+        return _pending("NodeNotReady", "The driver upgrade waits for the node to be Ready.")
     return _pending("Queued", node.queued) if node.queued else None
 
 
 def _same_change(node: NodeUpgradeInput, other: UpgradeState, spec: DriverSpec | None) -> bool:
-    """Under a policy that names no version, each node takes the change at its own."""
+    """Whether the other node's upgrade is the one that this node would make.
+
+    Under a policy that names no version, each node applies the change to its own version.
+    """
     if spec and other.last_validated and not node.settings.version:
         return other.driver in (spec, replace(spec, version=other.last_validated.version))
     return other.driver == spec
@@ -209,13 +221,14 @@ def _same_change(node: NodeUpgradeInput, other: UpgradeState, spec: DriverSpec |
 def _plan_next_step(
     node: NodeUpgradeInput, state: UpgradeState, spec: DriverSpec | None
 ) -> UpgradePlan:
-    """One step at a time, so that each is stored before the next is judged."""
+    """Advances an upgrade by one step, so that each step is stored before the next begins."""
     evicts = node.settings.upgrade.evict
     goal = f"{spec} can replace it" if spec else "it can be removed"
     if state.step not in ("Draining", "Releasing"):
-        message = f"Tainted, so that the driver falls idle and {goal}."
+        message = f"The node is tainted, so that the driver becomes unused and {goal}."
         return UpgradePlan(replace(state, step="Draining"), _pending("Draining", message))
-    # A DaemonSet's pod may tolerate the taint, and then comes back for as long as GPUs are offered.
+    # A DaemonSet's pod may tolerate the taint, and then comes back for as long as GPUs are
+    # advertised. So it is evicted only after the agent has released the driver.
     later = node.daemon_set_pods if evicts and state.step == "Draining" else ()
     if pods := tuple(pod for pod in node.gpu_pods if pod not in later):
         message = (
@@ -237,12 +250,12 @@ def _plan_next_step(
         message = f"Starting {spec}." if spec else "Removing the driver."
         return UpgradePlan(state, _pending("Swapping", message), release=True)
     state = replace(state, step="Releasing", gpus=max(state.gpus, node.ready_gpus))
-    message = "Waiting for the node's agent to let go of the driver."
+    message = "Waiting for the node's agent to stop using the driver."
     return UpgradePlan(state, _pending("Releasing", message), release=True)
 
 
 def _plan_validation(node: NodeUpgradeInput, state: UpgradeState) -> UpgradePlan:
-    """Sees the recorded driver through to validation. This is also how a change is called off."""
+    """Waits until the stored driver is validated. This is also how an upgrade is cancelled."""
     spec, pod = state.driver, node.pod or PodProgress()
     if state.step in ("Draining", "Releasing"):
         state = replace(state, step="Swapping", since=int(node.now))
@@ -252,7 +265,7 @@ def _plan_validation(node: NodeUpgradeInput, state: UpgradeState) -> UpgradePlan
     lacking = (
         _why_not_validated(node, spec, state.gpus)
         if pod.ready
-        else pod.problem or "Its pod is starting."
+        else pod.problem or "The driver pod is starting."
     )
     if not lacking or (pod.ready and state.step == "Idle" and state.last_validated == spec):
         settled = condition(DRIVER_ROLLOUT, True, "UpToDate", f"The node runs {spec}.")
@@ -271,11 +284,11 @@ def _plan_validation(node: NodeUpgradeInput, state: UpgradeState) -> UpgradePlan
 
 
 def _why_not_validated(node: NodeUpgradeInput, spec: DriverSpec, gpus: int) -> str:
-    """What is still missing for `build` to count as validated."""
+    """What is still missing for `spec` to count as validated, or "" if nothing is."""
     driver = node.status.driver
     if not (driver and node.agent_reports("Loaded", NOT_IN_DRIVER)):
         return (
-            f"The agent has not taken it up. {node.agent_condition(DRIVER_READY).message}".strip()
+            f"The agent is not using it yet. {node.agent_condition(DRIVER_READY).message}".strip()
         )
     if spec.version and not f"{driver.version}.".startswith(f"{spec.version}."):
         return f"The agent finds version {driver.version}."

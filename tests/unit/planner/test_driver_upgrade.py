@@ -183,7 +183,7 @@ def test_an_answer_to_an_earlier_request_does_not_start_the_swap():
 @pytest.mark.parametrize(
     ("status", "lacking"),
     [
-        (report("DriverMismatch"), "has not taken it up"),
+        (report("DriverMismatch"), "is not using it yet"),
         (report(version="580.1.10"), "finds version 580.1.10"),
         (report(version=NEW.version, gpus=1), "1 GPUs are Ready, of 2 before"),
     ],

@@ -1,14 +1,15 @@
-"""Asking a pod to leave, within its disruption budget."""
+"""Evicts one pod through the Eviction API, which respects its PodDisruptionBudget."""
 
 from gpuyard.controller.state.informers import Informers
 from gpuyard.kube.errors import ApiError, Conflict
 from gpuyard.kube.objects import Pod
 
 
-async def evict(cluster: Informers, pod: Pod, reason: str) -> bool:
-    """Whether the pod is on its way out. If not, ask again later; a refusal is an Event on it.
+async def evict(cluster: Informers, pod: Pod, explanation: str) -> bool:
+    """Returns whether the pod is terminating. If not, call again later.
 
-    `reason` is a sentence for the pod's owner. A newer pod of the same name is never touched.
+    `explanation` is a sentence for the pod's owner, in an Event. A refusal is an Event too. A newer
+    pod of the same name is never touched.
     """
     meta = pod.metadata
     if meta.deletion_timestamp:
@@ -19,9 +20,9 @@ async def evict(cluster: Informers, pod: Pod, reason: str) -> bool:
         # Another pod has its name by now, or its budget was being changed.
         return False
     except ApiError as error:
-        # A budget answers 429, but two budgets on one pod answer 500, and a webhook what it likes.
-        message = f"{reason} {error.message} gpuyard keeps asking."
+        # A budget answers 429, two budgets on one pod answer 500, and a webhook any status.
+        message = f"{explanation} {error.message} gpuyard keeps trying."
         await cluster.record(pod, "EvictionRefused", message, warning=True)
         return False
-    await cluster.record(pod, "Evicted", reason)
+    await cluster.record(pod, "Evicted", explanation)
     return True

@@ -11,14 +11,14 @@ from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.kube.objects import Node
 from gpuyard.snapshot.pods import seconds_of
 
-# The first pull may have failed only because the registry was away, so the tags take turns.
+# The first pull may have failed only because the registry was down, so the tags alternate.
 RETRY_SECONDS = 300
 
 
 def unpulled(
     node: Node, choices: Iterable[Sequence[str]], pods: Sequence[DriverPod], now: float
 ) -> frozenset[str]:
-    """The references to pass over. `choices` has, for each driver in play, its references."""
+    """The image references to skip. `choices` has the references of each relevant driver."""
     known = node.metadata.annotations.get(UNPULLED_IMAGES_ANNOTATION, "").split(",")
     failing = {pod.unpulled_image: pod for pod in pods}
     found = set()

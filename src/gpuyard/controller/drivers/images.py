@@ -1,4 +1,4 @@
-"""Which images bring a driver to a node."""
+"""Chooses the container images that install a driver on a node."""
 
 from collections.abc import Collection, Mapping
 
@@ -16,11 +16,15 @@ _TAGGED_BY_MAJOR_VERSION = ("rhel", "rocky", "ol")
 
 
 class NoDriverImage(GpuyardError):
-    """No image can bring that driver to that node."""
+    """No image can install the desired driver on this node."""
 
 
 class Images(Struct, frozen=True, kw_only=True):
-    """`toolkit` builds the module on OpenShift, for the RHCOS version `rhcos`."""
+    """The images of one driver pod. `flavour` is the kind of kernel module: open or proprietary.
+
+    On OpenShift, `toolkit` builds the module for the RHCOS version `rhcos`. The field names are
+    part of a digest on running pods, so they must not change.
+    """
 
     driver: str
     flavour: str
@@ -30,6 +34,7 @@ class Images(Struct, frozen=True, kw_only=True):
 
 
 def needs_toolkit(host: HostStatus) -> bool:
+    """Whether the host is an OpenShift node, where the Driver Toolkit builds the module."""
     # From OpenShift 4.19, RHCOS calls itself rhel.
     return host.os_id in ("rhcos", "rhel") and bool(host.ostree_version)
 
@@ -41,9 +46,10 @@ def images_for(
     secrets: tuple[str, ...] = (),
     unpulled: Collection[str] = (),
 ) -> Images:
-    """`toolkits` has the Driver Toolkit's images by RHCOS version.
+    """The images for this driver on this node. Raises NoDriverImage if there are none.
 
-    A reference in `unpulled` is passed over if the driver has another.
+    `toolkits` has the Driver Toolkit's images by RHCOS version. A reference in `unpulled` is
+    skipped if the driver has a fallback.
     """
     host = status.host
     if not (choices := references(spec, host)):
@@ -67,7 +73,7 @@ def images_for(
 
 
 def references(spec: DriverSpec, host: HostStatus) -> tuple[str, ...]:
-    """The driver image's reference and any fallback. Empty if the system has no name."""
+    """The driver image's reference, then any fallback. Empty if the host's OS is unknown."""
     image = spec.image or NVIDIA_IMAGE
     if is_pinned(image):
         return (image,)
@@ -87,7 +93,7 @@ def _flavour(spec: DriverSpec, gpus: tuple[GpuStatus, ...]) -> str:
     (needed,) = needs
     if spec.kernel_module not in ("auto", needed):
         raise NoDriverImage(
-            f"This node has cards that only the {needed} kernel module can drive.",
+            f"This node has GPUs that only the {needed} kernel module supports.",
             f"Set driver.kernelModule to auto or {needed}.",
         )
     return needed

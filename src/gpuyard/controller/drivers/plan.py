@@ -1,4 +1,4 @@
-"""From one node's objects to the writes that bring it in line with the rollout's plan."""
+"""Turns one node's API objects into the writes that its driver needs. All of it is pure."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -49,9 +49,9 @@ _KERNEL = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 class NodeObjects(Struct, frozen=True, kw_only=True):
-    """`pods` is all those on the node, and `driver` and `check` are ours among them.
+    """The API objects of one node. `driver` and `check` are gpuyard's own among `pods`.
 
-    `unpulled` has the image references to pass over for their fallbacks. `changes` works it out.
+    `unpulled` has the image references to skip in favour of a fallback. `plan_changes` fills it in.
     """
 
     node: Node
@@ -63,7 +63,10 @@ class NodeObjects(Struct, frozen=True, kw_only=True):
 
 
 class RolloutContext(Struct, frozen=True, kw_only=True):
-    """What bears on a node from outside it. `failed` and `queued` are as in a Situation."""
+    """What a node's plan depends on besides the node's own objects.
+
+    `failed` and `queued` are as in NodeUpgradeInput. `toolkits` is as in `images_for`.
+    """
 
     now: float
     policy: Policy
@@ -73,9 +76,11 @@ class RolloutContext(Struct, frozen=True, kw_only=True):
 
 
 class NodeChanges(Struct, frozen=True, kw_only=True):
-    """`release` is None if the GpuNode's spec is right as it is.
+    """The writes that one node needs.
 
-    `in_use` is whether the node has GPU pods that a drain would evict.
+    `annotations` are the desired ones for the Node, with None for absent. `release` is the new
+    value of the GpuNode's `spec.releaseDriver`, or None if that is right already. `in_use` is
+    whether the node has GPU pods that `kubectl drain` would evict.
     """
 
     plan: UpgradePlan
@@ -93,18 +98,20 @@ class NodeChanges(Struct, frozen=True, kw_only=True):
 
     @property
     def needs_writes(self) -> bool:
+        """Whether a pod or the GpuNode's spec has to change."""
         writes = self.delete or self.create or self.plan.evict
         return bool(writes) or self.release is not None
 
 
 class _DesiredPod(Struct, frozen=True):
-    """A pod that should exist. With no manifest, `progress` says why it cannot."""
+    """A pod that should exist. If it has no manifest, `progress` says why it cannot be made."""
 
     manifest: Manifest | None
     progress: PodProgress
 
 
 def plan_changes(objects: NodeObjects, context: RolloutContext) -> NodeChanges:
+    """Plans the node's driver, and compares the plan with the objects that exist."""
     status = objects.gpu_node.status
     objects = replace(objects, unpulled=_unpulled(objects, context))
     node = _upgrade_input(objects, context)
@@ -170,7 +177,7 @@ def _gpu_pods(objects: NodeObjects, context: RolloutContext) -> list[Pod]:
 
 
 def _drain_evicts(pod: Pod) -> bool:
-    """A drain leaves DaemonSets' pods and static pods, so it would wait for those without end."""
+    """Whether `kubectl drain` would evict the pod. It leaves DaemonSets' pods and static pods."""
     owners = {owner.kind for owner in pod.metadata.owner_references}
     return not (pod.is_placeholder or owners & {"DaemonSet", "Node"})
 
@@ -199,7 +206,10 @@ def _upgrade_input(objects: NodeObjects, context: RolloutContext) -> NodeUpgrade
 
 
 def _upgrade_state(objects: NodeObjects) -> UpgradeState | None:
-    """Outside a rollout the pod is the truth: a lost or edited annotation must not unload it."""
+    """The stored state, corrected by the driver pod if no upgrade is under way.
+
+    A lost or edited annotation must not cause a working driver to be unloaded.
+    """
     state, pod = cordon.upgrade_state_of(objects.node), objects.driver
     if not pod or pod.metadata.deletion_timestamp or pod.progress().problem:
         return state
@@ -213,7 +223,10 @@ def _upgrade_state(objects: NodeObjects) -> UpgradeState | None:
 
 
 def _installs_driver(pod: Pod) -> bool:
-    """Any user can copy a container's name, but only a privileged one can load a module."""
+    """Whether the pod belongs to another driver installer.
+
+    Any user can copy a container's name, but only a privileged container can load a module.
+    """
     ours = pod.is_ours and pod.metadata.labels.get("app.kubernetes.io/name") == DRIVER
     return not ours and any(
         container.name in _INSTALLERS and container.security_context.privileged
@@ -233,7 +246,7 @@ def _desired_driver_pod(
     mounts = subscription.mounts(spec, host, objects.node)
     manifest = pods.driver_pod(objects.node.metadata, spec, images, mounts)
     if progress.reason == NO_IMAGE and pod and not pod.matches(manifest):
-        progress = PodProgress()  # Its successor tries another image.
+        progress = PodProgress()  # Its replacement tries another image.
     elif progress.reason == CRASHED and (missing := subscription.missing(spec, host)):
         progress = PodProgress(reason=NO_SUBSCRIPTION, problem=f"{missing} {progress.problem}")
     return _DesiredPod(manifest, _naming_both_tags(progress, objects, spec, host))
@@ -242,7 +255,8 @@ def _desired_driver_pod(
 def _desired_check_pod(
     objects: NodeObjects, context: RolloutContext, spec: DriverSpec, status: GpuNodeStatus
 ) -> _DesiredPod:
-    # NVIDIA's image would fail after the old driver has gone. Another may bring its own packages.
+    # Without a subscription, NVIDIA's image would fail only after the old driver has gone.
+    # A custom image may bring its own packages.
     if not spec.image and (missing := subscription.missing(spec, status.host)):
         return _DesiredPod(None, PodProgress(reason=NO_SUBSCRIPTION, problem=missing))
     try:
@@ -281,20 +295,24 @@ def _must_delete(pod: DriverPod, desired: _DesiredPod | None, to_run: DriverSpec
         return True
     if pod.is_driver and (pod.driver_spec != to_run or pod.status.phase == "Succeeded"):
         return True
-    # A pod that serves stays, whatever a new one would look like. One that does not may be for
-    # the kernel from before a reboot, or lack a pull secret.
+    # A working driver pod is kept even if a new one would differ. A pod that is not working may
+    # have been made for the kernel from before a reboot, or may lack a pull secret.
     return not pod.is_serving and desired.manifest is not None and not pod.matches(desired.manifest)
 
 
 def _next_kernel(
     objects: NodeObjects, context: RolloutContext, spec: DriverSpec
 ) -> tuple[_DesiredPod | None, Condition]:
+    """The check pod for the kernel that the user asked about, and the condition NextKernel."""
     asked, status = (
         objects.node.metadata.annotations[NEXT_KERNEL_ANNOTATION],
         objects.gpu_node.status,
     )
     if not _KERNEL.fullmatch(asked):
-        message = f"Set {NEXT_KERNEL_ANNOTATION} to a kernel release, or on OpenShift to an RHCOS version."
+        message = (
+            f"Set {NEXT_KERNEL_ANNOTATION} to a kernel release, or on OpenShift to an RHCOS "
+            "version."
+        )
         return None, condition(NEXT_KERNEL, False, "NotAKernel", message)
     if not (spec.precompiled or needs_toolkit(status.host)):
         message = f"The node compiles {spec} at boot, so only a trial shows if {asked} suits it."
@@ -302,7 +320,7 @@ def _next_kernel(
     host = replace(status.host, kernel=asked, ostree_version=asked)
     desired = _desired_check_pod(objects, context, spec, replace(status, host=host))
     if desired.progress.ready:
-        message = f"The node holds the images of {spec} for {asked}."
+        message = f"The node has pulled the images of {spec} for {asked}."
         return desired, condition(NEXT_KERNEL, True, "ImageAvailable", message)
     if desired.progress.problem:
         return desired, condition(NEXT_KERNEL, False, NO_IMAGE, desired.progress.problem)

@@ -1,7 +1,7 @@
-"""Keeps a PodDisruptionBudget on each driver pod for as long as its node runs GPU jobs.
+"""Keeps a PodDisruptionBudget on each driver pod for as long as its node runs GPU pods.
 
-`kubectl drain` evicts all pods at once, and NVIDIA's image stops its fabric manager when it is told
-to end. With the budget the drain retries the driver pod until the jobs have gone.
+`kubectl drain` evicts all pods at once, and NVIDIA's image stops its fabric manager when it is
+terminated. With the budget, the drain retries the driver pod until the GPU pods have gone.
 """
 
 import asyncio
@@ -23,10 +23,10 @@ _NAME_LABEL = "app.kubernetes.io/name"
 
 
 class DriverPodBudgets:
-    """The driver pods' budgets. Each has its pod's name, and is deleted with that pod.
+    """The driver pods' PodDisruptionBudgets. Each has its pod's name, and is owned by that pod.
 
-    They have a loop of their own, so that a refused budget holds up no driver, and a failing
-    rollout no drain.
+    They have their own work queue, so that a refused budget does not delay a driver, and a failing
+    upgrade does not delay a drain.
     """
 
     def __init__(self, cluster: Informers, pods: Informer[DriverPod]) -> None:
@@ -50,7 +50,7 @@ class DriverPodBudgets:
             await self._queue.run()
 
     def set_in_use(self, key: str, *, in_use: bool) -> None:
-        """Says whether the node of the driver pod with that key has GPU jobs."""
+        """Records whether the node of the driver pod with this key has GPU pods."""
         if self._pods.get(key):
             self._in_use[key] = in_use
             self._queue.add(key)

@@ -1,4 +1,4 @@
-"""What the state of our pods says about a driver."""
+"""Reads a driver's progress, and any problem, from the status of its pod."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _LONGEST_QUOTE = 300
 
 
 class DriverPod(PodDetail, frozen=True):
-    """A driver pod or a check pod."""
+    """A pod that runs the driver image, or a check pod that only pulls it."""
 
     @property
     def driver_spec(self) -> DriverSpec | None:
@@ -45,7 +45,7 @@ class DriverPod(PodDetail, frozen=True):
         return self.metadata.annotations.get(pods.DRIVER_IMAGE_ANNOTATION, "") if failing else ""
 
     def matches(self, manifest: dict[str, Any]) -> bool:
-        """Whether it has that pod's driver and images. The rest of a template is no matter."""
+        """Whether the pod has the manifest's driver and images. Other differences are ignored."""
         ours, theirs = self.metadata.annotations, manifest["metadata"]["annotations"]
         return all(
             ours.get(key) == theirs[key]
@@ -77,10 +77,10 @@ class DriverPod(PodDetail, frozen=True):
                 problem=f'nouveau could not be unloaded: "{log_tail}". '
                 "Run `gpuyard host prepare` on the node, and reboot.",
             )
-        if ended.exit_code and "Unknown" not in ended.reason:  # That is a reboot.
+        if ended.exit_code and "Unknown" not in ended.reason:  # Unknown means a reboot.
             return PodProgress(
                 reason=CRASHED,
-                problem=f'Its image ended with status {ended.exit_code}: "{log_tail}". '
+                problem=f'The driver image exited with status {ended.exit_code}: "{log_tail}". '
                 f"See `{self._kubectl('logs')} -c {container.name}`.",
             )
         return None

@@ -1,4 +1,4 @@
-"""The pod that runs NVIDIA's driver image by its contract, and the pod that only pulls it."""
+"""Manifests of the pod that runs NVIDIA's driver image, and of the check pod that only pulls it."""
 
 import hashlib
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ Manifest = dict[str, Any]
 CHECK = f"{DRIVER}-check"
 CONTAINER = "nvidia-driver-ctr"
 GUARD = "guard"
-# Annotations of the pods: the Build, a digest of the Images and subscription mounts, and the
+# Annotations of the pods: the DriverSpec, a digest of the Images and subscription mounts, and the
 # driver image as it was before any admission webhook rewrote it.
 DRIVER_SPEC_ANNOTATION = f"{names.GROUP}/build"
 IMAGES_ANNOTATION = f"{names.GROUP}/images"
 DRIVER_IMAGE_ANNOTATION = f"{names.GROUP}/driver-image"
-# Exit statuses of the guard.
+# Exit statuses of the init container GUARD.
 HOST_DRIVER_STATUS = 86
 NOUVEAU_STATUS = 87
 
@@ -32,9 +32,10 @@ _READY = "/run/nvidia/validations/.driver-ctr-ready"
 _DAEMONS = "/run/nvidia/validations/.driver-daemons-status"
 _PRIVILEGED = {"privileged": True, "seLinuxOptions": {"level": "s0"}}
 
-# The image unloads whatever it finds, and a host may have got a driver since we last looked. The
-# state file, where the image keeps its digest, shows that this boot's module is a container's.
-# The root of a pod that was killed stays mounted, and would take the new one's firmware.
+# The script of the init container. The driver image unloads any module that it finds, and the host
+# may have loaded its own since the controller last looked. The state file, where the image keeps
+# its digest, shows that a container loaded this boot's module. A killed pod's driver root stays
+# mounted and would receive the new pod's firmware, so the script unmounts it.
 #
 # The image unloads neither nouveau nor the modules of GPUDirect Storage and GDRCopy. Those two
 # stay if the image will keep the loaded module. rmmod refuses a module that is in use, and is
@@ -96,12 +97,12 @@ _HOST_PATHS: dict[str, tuple[str, str, Manifest]] = {
 
 
 def digest(value: object) -> str:
-    """A Build's fields at their defaults are left out, so adding one changes no digest."""
+    """A short hash. Fields at their defaults are left out, so a new field changes no digest."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
 def pod_name(role: str, node: str) -> str:
-    """There is one name for a role on a node, so there can never be two such pods."""
+    """The only name for this role on this node, so that two such pods can never exist."""
     name = f"{role}.{node}"
     if len(name) <= _NAME_LENGTH:
         return name
@@ -114,6 +115,7 @@ def driver_pod(
     images: Images,
     subscription: Sequence[SubscriptionFile] = (),
 ) -> Manifest:
+    """The manifest of the pod that loads the driver, as NVIDIA's image expects to be run."""
     variables = {
         "NODE_NAME": node.name,
         "KERNEL_MODULE_TYPE": images.flavour,
@@ -165,7 +167,7 @@ def driver_pod(
 
 
 def check_pod(node: Meta, driver_spec: DriverSpec, images: Images) -> Manifest:
-    """It succeeds once the node holds the images and can run them."""
+    """The manifest of a pod that succeeds once the node has pulled the images and run them."""
     containers = [
         _container(name, image, ["sh", "-c", "true"])
         for name, image in (("driver", images.driver), ("toolkit", images.toolkit))
@@ -196,8 +198,8 @@ def _pod(
                 DRIVER_IMAGE_ANNOTATION: images.driver,
                 "cluster-autoscaler.kubernetes.io/daemonset-pod": "true",
             },
-            # Nothing of gpuyard's may take the pod along when it goes. Karpenter also takes this
-            # owner to mean that the pod does not keep a node from being empty.
+            # The Node owns the pod, so that deleting any of gpuyard's objects leaves the driver
+            # running. Karpenter also counts a node that has only such pods as empty.
             "ownerReferences": [owner | {"controller": True}],
         },
         "spec": {

@@ -1,4 +1,4 @@
-"""Reads a node's objects, and makes the writes that `changes` asks for."""
+"""The driver controller, which reads a node's objects and makes the writes that `plan` decides."""
 
 import asyncio
 
@@ -29,6 +29,8 @@ _WARNINGS = (*POD_FAILURES, HOST_DRIVER, "Failed", "Halted", "PodRefused")
 
 
 class DriverController:
+    """Installs, upgrades and removes the driver pod of each GPU node."""
+
     def __init__(self, cluster: Informers, disruptions: Disruptions) -> None:
         self._disruptions = disruptions
         self._cluster = cluster
@@ -76,12 +78,12 @@ class DriverController:
         objects = NodeObjects(node=node, gpu_node=gpu_node, pods=pods, driver=driver, check=check)
         changes = plan_changes(objects, self._context(name))
         self._budgets.set_in_use(_key(DRIVER, name), in_use=changes.in_use)
-        node_is_right = self._disruptions.is_up_to_date(
+        node_is_current = self._disruptions.is_up_to_date(
             node, Reason.DRIVER_UPGRADE, held=changes.upgrading, annotations=changes.annotations
         )
         failure_is_known = _if_failed(upgrade_state_of(node)) == self._failed.get(name)
-        if changes.needs_writes or not (node_is_right and failure_is_known):
-            # Caches are good enough to see that all is well, but not to touch a driver.
+        if changes.needs_writes or not (node_is_current and failure_is_known):
+            # Caches can show that nothing needs doing, but a driver is changed only on a live read.
             objects = await self._read_live(name)
             self._track_failure(name, upgrade_state_of(objects.node))
             changes = plan_changes(objects, self._context(name))
@@ -111,7 +113,7 @@ class DriverController:
         node = await client.get(kinds.NODE, name, Node)
         found = await client.list(kinds.GPU_NODE, GpuNode, fields=f"metadata.name={name}")
         if not found:
-            raise NotFound(f"GpuNode {name} has just gone.", status=404)
+            raise NotFound(f"GpuNode {name} was just deleted.", status=404)
         pods = await client.list(kinds.POD, Pod, fields=here)
         ours = await client.list(
             kinds.POD, DriverPod, namespace=names.NAMESPACE, labels=_OUR_PODS, fields=here
@@ -121,7 +123,7 @@ class DriverController:
         return NodeObjects(node=node, gpu_node=found[0], pods=pods, driver=driver, check=check)
 
     async def _write(self, objects: NodeObjects, changes: NodeChanges) -> None:
-        """The Node comes first, so that a successor knows of whatever else was begun."""
+        """Applies the changes. The Node comes first, so that a new leader knows what was begun."""
         name, state, disruptions = objects.node.metadata.name, changes.plan.state, self._disruptions
         if _if_failed(state):
             self._track_failure(name, state)  # Halts the other nodes before anything is awaited.
@@ -184,7 +186,7 @@ class DriverController:
                 self._queue.add(each.metadata.name)
 
     def _pod_changed(self, key: str) -> None:
-        # The cluster's cache lacks containers' states, and may tell of a deletion before this one.
+        # The shared pod cache lacks container states, and may report a deletion before this one.
         if pod := self._pods.get(key):
             self._pod_nodes[key] = pod.spec.node_name
         self._queue.add(self._pod_nodes[key] if pod else self._pod_nodes.pop(key))

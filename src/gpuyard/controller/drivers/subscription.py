@@ -1,4 +1,4 @@
-"""Whether a node's driver pod needs the host's subscription, and which of its files it gets."""
+"""Decides whether a driver pod needs the host's RHEL or SUSE subscription, and mounts its files."""
 
 from gpuyard.api.driver import DriverSpec
 from gpuyard.api.gpunode import HostStatus
@@ -9,7 +9,10 @@ from gpuyard.model.subscription import SubscriptionFile
 
 
 def mounts(spec: DriverSpec, host: HostStatus, node: Node) -> tuple[SubscriptionFile, ...]:
-    """Only files that exist: a missing one would also stop an image that has no need of it."""
+    """The subscription files to mount into the driver pod.
+
+    Only files that exist: a missing host path would stop even an image that does not need it.
+    """
     # CRI-O mounts RHEL's subscription into every container by itself.
     crio = node.status.node_info.container_runtime_version.startswith("cri-o")
     if not _installs_headers(spec, host) or (crio and host.os_id == "rhel"):
@@ -19,7 +22,7 @@ def mounts(spec: DriverSpec, host: HostStatus, node: Node) -> tuple[Subscription
 
 
 def missing(spec: DriverSpec, host: HostStatus) -> str:
-    """Says what the node lacks. Empty if it lacks nothing, or if its agent has not looked."""
+    """Which subscription files the node lacks, as a sentence. "" if none, or if not known yet."""
     if host.subscription_files is None or not _installs_headers(spec, host):
         return ""
     return subscription.missing(host.os_id, host.subscription_files)

@@ -27,7 +27,7 @@ class _ImageStream(KubeStruct, frozen=True):
 
 
 class DriverToolkit:
-    """`images` is by RHCOS version, as of the last `refresh`."""
+    """A cached view of the toolkit's ImageStream. `images` is by RHCOS version."""
 
     def __init__(self, client: Client, clock: Clock) -> None:
         self._clock = clock
@@ -36,6 +36,7 @@ class DriverToolkit:
         self._read_at = -math.inf
 
     async def refresh(self) -> None:
+        """Reads the ImageStream again if the last read is older than REFRESH_SECONDS."""
         if self._clock.monotonic() - self._read_at < REFRESH_SECONDS:
             return
         try:

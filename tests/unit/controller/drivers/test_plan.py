@@ -241,7 +241,7 @@ def test_the_tags_with_the_major_and_the_minor_version_take_turns_until_one_is_p
     waiting = on_node(RHEL, our_pod(minor, CANNOT_PULL), annotations=annotations)
     assert (waiting.needs_writes, waiting.plan.condition.reason) == (False, "ImageUnavailable")
     assert image_of(major) in waiting.plan.condition.message
-    later = {"notes": annotations, "now": fallback.RETRY_SECONDS}
+    later = {"annotations": annotations, "now": fallback.RETRY_SECONDS}
     again = on_node(RHEL, our_pod(minor, CANNOT_PULL), **later)
     assert again.delete
     assert again.annotations[UNPULLED_IMAGES_ANNOTATION] is None
