@@ -1214,8 +1214,12 @@
               type: object
             spec:
               type: object
-              description: '`gpuyard pool create` makes the cloud''s groups to match.
-                Editing this changes no group.'
+              description: 'The pool''s machines and limits. `gpuyard pool create`
+                creates node groups to match.
+
+
+                Only min, max, scaler, priority, retry and the timeouts take effect
+                when edited later.'
               properties:
                 provider:
                   type: string
@@ -1224,10 +1228,11 @@
                   - eks
                   - openshift
                   - sandbox
+                  description: The cloud that runs the machines.
                 instanceType:
                   type: string
                   minLength: 1
-                  description: The cloud's name for it. In a sandbox, such as l4:1.
+                  description: The cloud's instance type. In a sandbox, such as l4:1.
                 max:
                   type: integer
                   format: int64
@@ -1249,25 +1254,27 @@
                 priority:
                   type: integer
                   format: int64
-                  description: Pools with a higher one are bought from first.
+                  description: Pools with a higher priority are scaled up first.
                 idleTimeout:
                   type: string
                   pattern: ^([0-9]{1,5}[hms]){1,3}$
-                  description: 'How long a node may be idle. Default: 2m.'
+                  description: 'How long a node may be idle before it is removed.
+                    Default: 2m.'
                 bootTimeout:
                   type: string
                   pattern: ^([0-9]{1,5}[hms]){1,3}$
-                  description: 'How long a new machine may take to offer its GPUs.
+                  description: 'How long a new machine may take to advertise its GPUs.
                     Default: 15m.'
                 retry:
                   type: integer
                   format: int64
-                  description: Change it to end every back-off of the pool at once.
+                  description: Change this number to end all the pool's backoffs,
+                    and restart a stopped pool.
                 labels:
                   type: object
                   additionalProperties:
                     type: string
-                  description: Labels of its nodes.
+                  description: Labels of the pool's nodes.
                   default: {}
                 taints:
                   type: array
@@ -1291,10 +1298,11 @@
                   type: array
                   items:
                     type: string
-                  description: 'Default: every zone that offers the type.'
+                  description: 'The zones to use, in order. Default: all that have
+                    the instance type.'
                 spot:
                   type: boolean
-                  description: Use spare capacity, which the cloud may take back.
+                  description: Use spot machines, which the cloud may reclaim.
                 diskGib:
                   type: integer
                   format: int64
@@ -1304,8 +1312,8 @@
                   type: array
                   items:
                     type: string
-                  description: Existing groups to use. gpuyard then makes and deletes
-                    none.
+                  description: Existing node groups to scale. gpuyard then creates
+                    and deletes no group.
                 eks:
                   type: object
                   description: A managed node group in each zone.
@@ -1390,7 +1398,8 @@
                 message: provider and instanceType are fixed; make another pool
             status:
               type: object
-              description: Written by the controller.
+              description: The pool's nodes and backoffs, as the controller last saw
+                them.
               properties:
                 conditions:
                   type: array
@@ -1434,15 +1443,15 @@
                 size:
                   type: integer
                   format: int64
-                  description: The machines that the cloud has been asked for.
+                  description: The number of machines requested from the cloud.
                 ready:
                   type: integer
                   format: int64
-                  description: Nodes whose GPUs have come.
+                  description: Nodes whose GPUs have become allocatable.
                 arriving:
                   type: integer
                   format: int64
-                  description: Machines that are ordered and offer no GPUs yet.
+                  description: Machines that are requested and advertise no GPUs yet.
                 groups:
                   type: array
                   items:
@@ -1457,12 +1466,12 @@
                       size:
                         type: integer
                         format: int64
-                        description: The machines that the cloud has been asked for.
+                        description: The number of machines requested from the cloud.
                       labels:
                         type: object
                         additionalProperties:
                           type: string
-                        description: Those that a new node will have.
+                        description: The labels that a new node will have.
                       taints:
                         type: array
                         items:
@@ -1484,57 +1493,66 @@
                       arriving:
                         type: integer
                         format: int64
-                        description: Machines that are ordered and offer no GPUs yet.
+                        description: Machines that are requested and advertise no
+                          GPUs yet.
                       orderedAt:
                         type: integer
                         format: int64
-                        description: Since when it has had fewer machines than that.
+                        description: Since when the group has had fewer machines than
+                          its size.
                       failures:
                         type: integer
                         format: int64
-                        description: Orders that failed in a row.
+                        description: Scale-ups that failed in a row.
                       failedAt:
                         type: integer
                         format: int64
+                        description: When the last scale-up failed.
                       retryAt:
                         type: integer
                         format: int64
-                        description: Nothing is ordered here before then.
+                        description: The group is not scaled up before this time.
                       reason:
                         type: string
-                        description: Why the last order failed, as one CamelCase word.
+                        description: Why the last scale-up failed, as one CamelCase
+                          word.
                       message:
                         type: string
+                        description: The cloud's own words for that failure.
                     required:
                     - name
                 shape:
                   type: object
-                  description: What a node of the pool has.
+                  description: The GPUs and allocatable resources of one node of the
+                    pool.
                   properties:
                     gpus:
                       type: integer
                       format: int64
-                      description: NVIDIA GPUs.
+                      description: The number of NVIDIA GPUs.
                     product:
                       type: string
-                      description: Their model, such as A10G or NVIDIA H100 80GB HBM3.
+                      description: The GPU model, such as A10G or NVIDIA H100 80GB
+                        HBM3.
                     gpuMemoryMib:
                       type: integer
                       format: int64
-                      description: Of each. 0 if the cloud does not say.
+                      description: The memory of each GPU, or 0 if the cloud does
+                        not say.
                     allocatable:
                       type: object
                       additionalProperties:
                         type: integer
                         format: int64
-                      description: 'What kubelet leaves to pods: cpu in millicores,
-                        memory, pods.'
+                      description: 'Allocatable resources: cpu in millicores, memory
+                        in bytes, pods.'
                     pciId:
                       type: string
-                      description: This and what follows are known once a node has
-                        run.
+                      description: The GPU's PCI ID. Known once a node has run.
                     computeCapability:
                       type: string
+                      description: The CUDA compute capability. Known once a node
+                        has run.
                     profiles:
                       type: array
                       items:
@@ -1624,6 +1642,7 @@
                         - maxCount
                         - memoryMib
                         - multiprocessors
+                      description: The MIG profiles. Known once a node has run.
                   required:
                   - gpus
                   - product
@@ -1634,21 +1653,25 @@
                   additionalProperties:
                     type: integer
                     format: int64
-                  description: A new node's devices after slicing and sharing, by
-                    resource.
+                  description: A new node's devices after MIG partitioning and sharing,
+                    by resource.
                 kept:
                   type: object
                   additionalProperties:
                     type: string
-                  description: By node, why one that does no GPU work is not removed.
+                  description: For each node that runs no GPU pod and is not removed,
+                    the reason.
                 failedBoots:
                   type: integer
                   format: int64
-                  description: Machines in a row whose GPUs never came.
+                  description: New machines in a row that got no usable GPU. Three
+                    stop the pool.
                 bootFailure:
                   type: string
-                  description: What was wrong with the last of them.
+                  description: What was wrong with the last machine that failed to
+                    boot.
                 retry:
                   type: integer
                   format: int64
-                  description: The spec's retry that the back-offs date from.
+                  description: The value of spec.retry that the controller last acted
+                    on.

@@ -1,4 +1,4 @@
-"""GpuPool: machines of one type that a cloud adds and removes, and who decides when."""
+"""The GpuPool resource: a set of cloud machines of one instance type, and how it is scaled."""
 
 import re
 from typing import Annotated, Literal, get_args, get_type_hints
@@ -12,9 +12,9 @@ from gpuyard.api.providers.eks import Eks
 from gpuyard.api.schema import checked
 from gpuyard.errors import UsageError
 
-# Whether the controller can read the pool and does what `scaler` says.
+# Condition: whether the controller can read the pool's node groups and act as `scaler` says.
 READY = "Ready"
-# False while no group would take an order: after a stock-out, or boots that brought no GPU.
+# Condition: false while no group can be scaled up, such as after a stock-out or failed boots.
 CAN_GROW = "CanGrow"
 
 MAX_NODES = 1000
@@ -29,9 +29,9 @@ Count = Annotated[int, Meta(ge=0, le=MAX_NODES)]
 
 
 def seconds(duration: str) -> int:
-    """Of a duration such as `1m30s`."""
+    """Converts a duration such as `1m30s` to seconds."""
     if not re.fullmatch(DURATION, duration):
-        raise UsageError(f"{duration[:40]!r} is no duration.", "Write it like 90s, 2m or 1h30m.")
+        raise UsageError(f"{duration[:40]!r} is not a duration.", "Write it like 90s, 2m or 1h30m.")
     return sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"([0-9]+)([hms])", duration))
 
 
@@ -44,28 +44,41 @@ class PoolTaint(Model, frozen=True, kw_only=True):
 
 
 class PoolSpec(Model, frozen=True, kw_only=True):
-    """`gpuyard pool create` makes the cloud's groups to match. Editing this changes no group."""
+    """The pool's machines and limits. `gpuyard pool create` creates node groups to match.
 
-    provider: ProviderName
+    Only min, max, scaler, priority, retry and the timeouts take effect when edited later.
+    """
+
+    provider: Annotated[ProviderName, doc("The cloud that runs the machines.")]
     instance_type: Annotated[
-        str, Meta(min_length=1), doc("The cloud's name for it. In a sandbox, such as l4:1.")
+        str, Meta(min_length=1), doc("The cloud's instance type. In a sandbox, such as l4:1.")
     ]
     max: Annotated[int, Meta(ge=1, le=MAX_NODES), doc("The most nodes, over all zones.")]
     min: Annotated[Count, doc("The fewest nodes. Default: 0.")] = 0
     scaler: Annotated[Scaler, doc("Who adds and removes nodes. Default: gpuyard.")] = "gpuyard"
-    priority: Annotated[int, doc("Pools with a higher one are bought from first.")] = 0
-    idle_timeout: Annotated[Duration, doc("How long a node may be idle. Default: 2m.")] = "2m"
+    priority: Annotated[int, doc("Pools with a higher priority are scaled up first.")] = 0
+    idle_timeout: Annotated[
+        Duration, doc("How long a node may be idle before it is removed. Default: 2m.")
+    ] = "2m"
     boot_timeout: Annotated[
-        Duration, doc("How long a new machine may take to offer its GPUs. Default: 15m.")
+        Duration, doc("How long a new machine may take to advertise its GPUs. Default: 15m.")
     ] = "15m"
-    retry: Annotated[int, doc("Change it to end every back-off of the pool at once.")] = 0
-    labels: Annotated[dict[str, str], doc("Labels of its nodes.")] = field(default_factory=dict)
+    retry: Annotated[
+        int, doc("Change this number to end all the pool's backoffs, and restart a stopped pool.")
+    ] = 0
+    labels: Annotated[dict[str, str], doc("Labels of the pool's nodes.")] = field(
+        default_factory=dict
+    )
     taints: tuple[PoolTaint, ...] = ()
-    zones: Annotated[tuple[str, ...], doc("Default: every zone that offers the type.")] = ()
-    spot: Annotated[bool, doc("Use spare capacity, which the cloud may take back.")] = False
+    zones: Annotated[
+        tuple[str, ...],
+        doc("The zones to use, in order. Default: all that have the instance type."),
+    ] = ()
+    spot: Annotated[bool, doc("Use spot machines, which the cloud may reclaim.")] = False
     disk_gib: Annotated[int, Meta(ge=0), doc("The boot disk's size. Default: by provider.")] = 0
     adopt: Annotated[
-        tuple[str, ...], doc("Existing groups to use. gpuyard then makes and deletes none.")
+        tuple[str, ...],
+        doc("Existing node groups to scale. gpuyard then creates and deletes no group."),
     ] = ()
     eks: Eks | None = None
     aks: Aks | None = None
@@ -94,17 +107,23 @@ CheckedSpec = Annotated[
 
 
 class Shape(Model, frozen=True, kw_only=True):
-    """What a node of the pool has."""
+    """The GPUs and allocatable resources of one node of the pool."""
 
-    gpus: Annotated[int, doc("NVIDIA GPUs.")]
-    product: Annotated[str, doc("Their model, such as A10G or NVIDIA H100 80GB HBM3.")]
-    gpu_memory_mib: Annotated[int, doc("Of each. 0 if the cloud does not say.")] = 0
+    gpus: Annotated[int, doc("The number of NVIDIA GPUs.")]
+    product: Annotated[str, doc("The GPU model, such as A10G or NVIDIA H100 80GB HBM3.")]
+    gpu_memory_mib: Annotated[
+        int, doc("The memory of each GPU, or 0 if the cloud does not say.")
+    ] = 0
     allocatable: Annotated[
-        dict[str, int], doc("What kubelet leaves to pods: cpu in millicores, memory, pods.")
+        dict[str, int], doc("Allocatable resources: cpu in millicores, memory in bytes, pods.")
     ]
-    pci_id: Annotated[str, doc("This and what follows are known once a node has run.")] = ""
-    compute_capability: str = ""
-    profiles: tuple[Profile, ...] = ()
+    pci_id: Annotated[str, doc("The GPU's PCI ID. Known once a node has run.")] = ""
+    compute_capability: Annotated[
+        str, doc("The CUDA compute capability. Known once a node has run.")
+    ] = ""
+    profiles: Annotated[
+        tuple[Profile, ...], doc("The MIG profiles. Known once a node has run.")
+    ] = ()
 
 
 class GroupStatus(Model, frozen=True, kw_only=True):
@@ -112,35 +131,41 @@ class GroupStatus(Model, frozen=True, kw_only=True):
 
     name: str
     zone: str = ""
-    size: Annotated[int, doc("The machines that the cloud has been asked for.")] = 0
-    labels: Annotated[dict[str, str], doc("Those that a new node will have.")] = field(
+    size: Annotated[int, doc("The number of machines requested from the cloud.")] = 0
+    labels: Annotated[dict[str, str], doc("The labels that a new node will have.")] = field(
         default_factory=dict
     )
     taints: tuple[PoolTaint, ...] = ()
-    arriving: Annotated[int, doc("Machines that are ordered and offer no GPUs yet.")] = 0
-    ordered_at: Annotated[int, doc("Since when it has had fewer machines than that.")] = 0
-    failures: Annotated[int, doc("Orders that failed in a row.")] = 0
-    failed_at: int = 0
-    retry_at: Annotated[int, doc("Nothing is ordered here before then.")] = 0
-    reason: Annotated[str, doc("Why the last order failed, as one CamelCase word.")] = ""
-    message: str = ""
+    arriving: Annotated[int, doc("Machines that are requested and advertise no GPUs yet.")] = 0
+    ordered_at: Annotated[
+        int, doc("Since when the group has had fewer machines than its size.")
+    ] = 0
+    failures: Annotated[int, doc("Scale-ups that failed in a row.")] = 0
+    failed_at: Annotated[int, doc("When the last scale-up failed.")] = 0
+    retry_at: Annotated[int, doc("The group is not scaled up before this time.")] = 0
+    reason: Annotated[str, doc("Why the last scale-up failed, as one CamelCase word.")] = ""
+    message: Annotated[str, doc("The cloud's own words for that failure.")] = ""
 
 
 class PoolStatus(Model, frozen=True, kw_only=True):
-    """Written by the controller."""
+    """The pool's nodes and backoffs, as the controller last saw them."""
 
     conditions: Conditions = ()
-    size: Annotated[int, doc("The machines that the cloud has been asked for.")] = 0
-    ready: Annotated[int, doc("Nodes whose GPUs have come.")] = 0
-    arriving: Annotated[int, doc("Machines that are ordered and offer no GPUs yet.")] = 0
+    size: Annotated[int, doc("The number of machines requested from the cloud.")] = 0
+    ready: Annotated[int, doc("Nodes whose GPUs have become allocatable.")] = 0
+    arriving: Annotated[int, doc("Machines that are requested and advertise no GPUs yet.")] = 0
     groups: tuple[GroupStatus, ...] = ()
     shape: Shape | None = None
     offer: Annotated[
-        dict[str, int], doc("A new node's devices after slicing and sharing, by resource.")
+        dict[str, int], doc("A new node's devices after MIG partitioning and sharing, by resource.")
     ] = field(default_factory=dict)
     kept: Annotated[
-        dict[str, str], doc("By node, why one that does no GPU work is not removed.")
+        dict[str, str], doc("For each node that runs no GPU pod and is not removed, the reason.")
     ] = field(default_factory=dict)
-    failed_boots: Annotated[int, doc("Machines in a row whose GPUs never came.")] = 0
-    boot_failure: Annotated[str, doc("What was wrong with the last of them.")] = ""
-    retry: Annotated[int, doc("The spec's retry that the back-offs date from.")] = 0
+    failed_boots: Annotated[
+        int, doc("New machines in a row that got no usable GPU. Three stop the pool.")
+    ] = 0
+    boot_failure: Annotated[
+        str, doc("What was wrong with the last machine that failed to boot.")
+    ] = ""
+    retry: Annotated[int, doc("The value of spec.retry that the controller last acted on.")] = 0

@@ -1,4 +1,4 @@
-"""What can be wrong with a pool in any cloud, and how two of its specs differ."""
+"""Validates a GpuPool's name and spec for any cloud, and compares two specs."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,8 +14,9 @@ from gpuyard.model.policy import FieldError
 # The keys that lead to a setting from `spec`.
 Path = tuple[str, ...]
 
+# The settings that can change without recreating the cloud's node groups.
 _ADJUSTABLE = {"min", "max", "scaler", "priority", "idleTimeout", "bootTimeout", "retry"}
-# The clouds' names for groups and roles are made of it and a zone, in 63 characters.
+# A pool's name and a zone together name the cloud's groups and roles, within 63 characters.
 _NAME = re.compile(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?")
 _WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _PART = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
@@ -24,13 +25,14 @@ _WORD_RULE = "up to 63 letters, digits, -, _ and dots, with a letter or digit at
 
 
 def name_error(name: str) -> str:
+    """How to correct an invalid pool name, or "" if the name is valid."""
     if _NAME.fullmatch(name):
         return ""
     return "use up to 40 lower-case letters and digits, joined by -, with a letter first."
 
 
 def spec_errors(spec: PoolSpec) -> Iterator[FieldError]:
-    """What the types let through. Paths have the keys of a manifest."""
+    """Yields the errors that the spec's types do not catch. Paths use the keys of a manifest."""
     if spec.min > spec.max:
         yield FieldError(("min",), f"{spec.min} is above the max of {spec.max}.")
     for key, duration in (("idleTimeout", spec.idle_timeout), ("bootTimeout", spec.boot_timeout)):
@@ -39,7 +41,7 @@ def spec_errors(spec: PoolSpec) -> Iterator[FieldError]:
                 (key,), f"give a duration such as 90s, 10m or 1h30m, not {duration!r}."
             )
         elif key == "bootTimeout" and not seconds(duration):
-            yield FieldError((key,), "no machine boots in no time. Give a duration such as 15m.")
+            yield FieldError((key,), "this must be above zero. Give a duration such as 15m.")
     for part in PROVIDER_PARTS:
         if part != spec.provider and getattr(spec, part):
             yield FieldError((part,), f"this is not for the provider {spec.provider}.")
@@ -56,11 +58,11 @@ def _label_and_taint_errors(spec: PoolSpec) -> Iterator[FieldError]:
             yield FieldError(("labels", key), message)
         elif re.fullmatch(OUTPUT_LABEL, key):
             yield FieldError(("labels", key), f"the agent writes {key}. Use a key of your own.")
-    marks = [(taint.key, taint.effect) for taint in spec.taints]
+    seen = [(taint.key, taint.effect) for taint in spec.taints]
     for position, taint in enumerate(spec.taints):
         if message := _key_value_error(taint.key, taint.value):
             yield FieldError(("taints", position), message)
-        elif marks[position] in marks[:position]:
+        elif seen[position] in seen[:position]:
             yield FieldError(("taints", position), f"{taint.key} has that effect already.")
 
 
@@ -70,12 +72,12 @@ def _key_value_error(key: str, value: str) -> str:
     if value and not re.fullmatch(_WORD, value):
         return f"{value!r} cannot be a value. Use {_WORD_RULE}."
     if key.startswith(f"{names.GROUP}/") or key == names.STARTUP_TAINT:
-        return f"{key} is kept for gpuyard. Use a key of your own."
+        return f"{key} is reserved for gpuyard. Use a key of your own."
     return ""
 
 
 def _settings(spec: PoolSpec) -> dict[Path, Any]:
-    """Defaults included."""
+    """Every setting of a spec by its path, including the defaults."""
     found = _fields(spec, ())
     for part in PROVIDER_PARTS:
         if found.pop((part,)) is not None:
@@ -99,12 +101,12 @@ def _unordered(value: object) -> object:
 
 
 def immutable_paths(paths: Iterable[Path]) -> list[Path]:
-    """Those that the cloud's groups are made from."""
+    """Those of `paths` that cannot change once the cloud's node groups exist."""
     return sorted(path for path in paths if path[0] not in _ADJUSTABLE)
 
 
 def format_settings(spec: PoolSpec, paths: Iterable[Path]) -> str:
-    """Such as `max 3, spot true`."""
+    """Formats the settings at `paths` for a message, such as `max 3, spot true`."""
     values = _settings(spec)
     return ", ".join(
         f"{'.'.join(path)} {msgspec.json.encode(values.get(path)).decode()}" for path in paths

@@ -111,8 +111,8 @@ def test_the_command_shows_the_pool_in_every_form(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "value", "said"),
     [
-        ("--boot-time", "1.5h", "'1.5h' is no duration"),
-        ("--idle-timeout", "90", "'90' is no duration"),
+        ("--boot-time", "1.5h", "'1.5h' is not a duration"),
+        ("--idle-timeout", "90", "'90' is not a duration"),
         ("--min-nodes", "2", "up to 1 nodes cannot keep 2"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Which nodes to buy for the pods that wait."""
+"""Plans scale-up: what a pool's new node would be like, and how many to add for pending pods."""
 
 from gpuyard.planner.scaleup.plan import (
     NodeGroupOption,

@@ -1,8 +1,12 @@
-"""Use what is free, else reslice, else wait for a node on its way, else buy one."""
+"""Plans a scale-up: how many nodes to add to which node groups for the pending pods.
+
+A pod uses a free device if it can, then a GPU that can be partitioned for it, then a node that is
+already on its way, and only then a new node.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -18,174 +22,201 @@ from gpuyard.planner.scheduling import NodeInfo, check, plan
 NO_POOL = "NoPool"
 POOL_FULL = "PoolFull"
 
-_SLICE = re.compile(r"nvidia\.com/mig-(?:[0-9]c\.)?([0-9])g\.")
+_MIG_RESOURCE = re.compile(r"nvidia\.com/mig-(?:[0-9]c\.)?([0-9])g\.")
+_MAX_POOLS_IN_MESSAGE = 3
 
 
 class NoScaleUpReason(NamedTuple):
-    """A CamelCase word, and the cause and the next step for people."""
+    """Why no node is added: a CamelCase reason, and a message with the cause and the next step."""
 
     reason: str
     message: str
 
 
 class NodeGroupOption(Struct, frozen=True, kw_only=True):
-    """One group of a pool, and how many of its nodes are `arriving`.
+    """A node group that a scale-up can choose.
 
-    `room` is how many more the pool may have, over all its groups. A `closed` group sells none.
-    A pod is not planned onto it if the name of the template's host is among its `refused`.
+    A pod is not planned onto the group if its `rejected_nodes` has the template node's name.
     """
 
     pool: str
     template: TemplateNode
     group: str = ""
     priority: int = 0
+    # How many more nodes the pool may have, over all its groups.
     headroom: int = 0
+    # The group's nodes that have been requested and are not initialized yet.
     arriving: int = 0
+    # Why the group gets no new node. Its arriving nodes still count.
     blocked: NoScaleUpReason | None = None
 
 
 class ScaleUpPlan(Struct, frozen=True):
-    """Each pod that may buy is in one of `expected`, `awaited` and `unhelped`.
+    """The nodes to add, and what becomes of each pod.
 
-    `orders` has the nodes to add by (pool, group). `expected` gives a pod's node among those that
-    exist, and `awaited` the (pool, group) whose new node it will get. `skipped` says of such
-    a pod why the first group that would have done for it is closed, if it is.
+    Each eligible pod's key is in one of `expected`, `upcoming` and `unschedulable`.
     """
 
+    # How many nodes to add, by (pool, group).
     orders: dict[tuple[str, str], int]
+    # The existing node that a pod will get.
     expected: dict[str, str]
+    # The (pool, group) whose new node a pod will get.
     upcoming: dict[str, tuple[str, str]]
     unschedulable: dict[str, NoScaleUpReason]
+    # For a pod in `upcoming`: why the first group that fits the pod is blocked, if it is.
     skipped: dict[str, NoScaleUpReason]
 
 
 def plan_scale_up(
     pods: Iterable[PodInfo],
-    hosts: Sequence[NodeInfo],
-    sources: Sequence[NodeGroupOption],
+    nodes: Sequence[NodeInfo],
+    options: Sequence[NodeGroupOption],
     now: float,
     eligible: Container[str] | None = None,
 ) -> ScaleUpPlan:
-    """`eligible` has the keys of the pods that are worth a node. The others only take up room.
+    """Chooses new nodes for the pods that fit on none of the existing `nodes`.
 
-    Of the pools of the highest priority that help, each node comes from the one that leaves the
-    least of its GPUs unused, then from the one that serves most, then from the smallest.
+    `eligible` has the keys of the pods that may cause a scale-up. Other pods only take up room.
+    Among the pools of the highest priority that fit, each node comes from the pool that leaves the
+    least of its GPUs unused, then from the pool that takes the most, then from the smallest.
     """
     pods = list(pods)
-    there = plan(pods, hosts, now)
-    wanting = (pod for pod in pods if eligible is None or pod.key in eligible)
-    queue = _Queue(
-        pod for pod in wanting if pod.key in there.unschedulable and not pod.scheduling_gates
-    )
-    purchase = ScaleUpPlan(Counter(), there.expected, {}, {}, {})
-    ranked = sorted(sources, key=lambda each: (-each.priority, _size(each.template), each.pool))
-    skipped = {
+    on_existing = plan(pods, nodes, now)
+    unplaced = (p for p in pods if p.key in on_existing.unschedulable and not p.scheduling_gates)
+    queue = _PodQueue(pod for pod in unplaced if eligible is None or pod.key in eligible)
+    ranked = sorted(options, key=lambda each: (-each.priority, _size(each.template), each.pool))
+    first_choices = {
         key: first.blocked
-        for alike in queue.kinds
-        if (first := _first_that_fits(next(iter(alike.values())), ranked)) and first.blocked
-        for key in alike
+        for example, keys in queue.examples()
+        if (first := _first_that_fits(example, ranked)) and first.blocked
+        for key in keys
     }
-    # Nodes on their way are filled just as they were when chosen, so that none is bought twice.
-    for ordering in (False, True):
-        left = {_stock(s, ordering): s.headroom if ordering else s.arriving for s in ranked}
-        for _, same in groupby(ranked, key=lambda each: each.priority):
-            tier = [source for source in same if not (ordering and source.blocked)]
-            while best := queue.best(s for s in tier if left[_stock(s, ordering)] > 0):
-                source, served = best
-                left[_stock(source, ordering)] -= 1
-                queue.remove(served)
-                purchase.upcoming.update(dict.fromkeys(served, (source.pool, source.group)))
-                if ordering:
-                    purchase.orders[source.pool, source.group] += 1
-    for alike in queue.kinds:
-        hindrance = _hindrance(next(iter(alike.values())), ranked)
-        purchase.unschedulable.update(dict.fromkeys(alike, hindrance))
-    purchase.skipped.update({k: v for k, v in skipped.items() if k in purchase.upcoming})
-    return purchase
+    orders, upcoming = Counter[tuple[str, str]](), dict[str, tuple[str, str]]()
+    # Arriving nodes are filled by the same steps that chose them, so no pod gets a second node.
+    for new in (False, True):
+        for option, placed in _fill_nodes(queue, ranked, new=new):
+            upcoming.update(dict.fromkeys(placed, (option.pool, option.group)))
+            if new:
+                orders[option.pool, option.group] += 1
+    unschedulable: dict[str, NoScaleUpReason] = {}
+    for example, keys in queue.examples():
+        unschedulable.update(dict.fromkeys(keys, _why_no_scale_up(example, ranked)))
+    skipped = {key: why for key, why in first_choices.items() if key in upcoming}
+    return ScaleUpPlan(orders, on_existing.expected, upcoming, unschedulable, skipped)
 
 
-def _first_that_fits(pod: PodInfo, sources: Iterable[NodeGroupOption]) -> NodeGroupOption | None:
-    return next((each for each in sources if not check(pod, each.template.node)), None)
+def plan_min_sizes(
+    missing: Mapping[str, int], options: Iterable[NodeGroupOption]
+) -> dict[tuple[str, str], int]:
+    """Assigns the nodes that each pool lacks of its `min` to its first unblocked group."""
+    first_group: dict[str, str] = {}
+    for option in options:
+        if option.pool in missing and not option.blocked:
+            first_group.setdefault(option.pool, option.group)
+    return {(pool, group): missing[pool] for pool, group in first_group.items()}
 
 
-def _stock(source: NodeGroupOption, ordering: bool) -> tuple[str, str]:
-    return source.pool, "" if ordering else source.group
+class _PodQueue:
+    """The pods that still need a node, grouped so that identical pods are simulated only once."""
+
+    def __init__(self, pods: Iterable[PodInfo]) -> None:
+        groups: dict[str, dict[str, PodInfo]] = {}
+        for pod in sorted(pods, key=lambda each: (each.created, each.key)):
+            # The simulator places the oldest pod first, and the largest first packs a node best.
+            by_size = replace(pod, created=-_gpu_sevenths(pod))
+            groups.setdefault(repr(replace(by_size, key="")), {})[pod.key] = by_size
+        self._groups = list(groups.values())
+
+    def examples(self) -> Iterator[tuple[PodInfo, Iterable[str]]]:
+        """Yields one pod of each group of identical pods, with the keys of the whole group."""
+        return ((next(iter(group.values())), group.keys()) for group in self._groups)
+
+    def take_best(
+        self, options: Iterable[NodeGroupOption]
+    ) -> tuple[NodeGroupOption, Iterable[str]] | None:
+        """Chooses the first option whose node is filled best, and removes that node's pods."""
+        fills = [(each, placed) for each in options if (placed := self._fill(each.template))]
+
+        def score(fill: tuple[NodeGroupOption, dict[str, int]]) -> tuple[float, int]:
+            sevenths = sum(fill[1].values())
+            return sevenths / fill[0].template.gpus, sevenths
+
+        if best := max(fills, key=score, default=None):
+            for group in self._groups:
+                for key in best[1]:
+                    group.pop(key, None)
+            self._groups = [group for group in self._groups if group]
+        return best
+
+    def _fill(self, template: TemplateNode) -> dict[str, int]:
+        """The keys and GPU sizes of the pods that one new node would take."""
+        node = template.node
+        limit = node.free.get(PODS, 0) if node.on_demand_gpus else sum(template.devices.values())
+        pods = [pod for group in self._groups for pod in islice(group.values(), max(limit, 0))]
+        # At this time no pod has waited long enough to have a GPU reserved for it.
+        placed = plan(pods, [node], min((pod.created for pod in pods), default=0)).expected
+        return {pod.key: _gpu_sevenths(pod) for pod in pods if pod.key in placed}
+
+
+def _fill_nodes(
+    queue: _PodQueue, ranked: Sequence[NodeGroupOption], *, new: bool
+) -> Iterator[tuple[NodeGroupOption, Iterable[str]]]:
+    """Fills arriving nodes, or with `new` added ones. Yields each node's group and pod keys."""
+
+    def limited_by(option: NodeGroupOption) -> tuple[str, str]:
+        # The groups of a pool share its headroom.
+        return option.pool, "" if new else option.group
+
+    left = {limited_by(each): each.headroom if new else each.arriving for each in ranked}
+    for _, same_priority in groupby(ranked, key=lambda each: each.priority):
+        usable = [each for each in same_priority if not (new and each.blocked)]
+        while best := queue.take_best(each for each in usable if left[limited_by(each)] > 0):
+            left[limited_by(best[0])] -= 1
+            yield best
+
+
+def _first_that_fits(pod: PodInfo, options: Iterable[NodeGroupOption]) -> NodeGroupOption | None:
+    return next((each for each in options if not check(pod, each.template.node)), None)
 
 
 def _size(template: TemplateNode) -> tuple[int, int, int]:
     return template.gpus, template.gpu_memory_mib, template.node.free.get(CPU, 0)
 
 
-def _sevenths(pod: PodInfo) -> int:
-    """About how much of a GPU it asks for. Only the order of the results matters."""
+def _gpu_sevenths(pod: PodInfo) -> int:
+    """Roughly how much GPU a pod requests, in sevenths of a card. Used only to compare pods."""
     return sum(
-        count * (int(part[1]) if (part := _SLICE.match(resource)) else 7)
+        count * (int(profile[1]) if (profile := _MIG_RESOURCE.match(resource)) else 7)
         for resource, count in pod.requests.items()
         if is_gpu(resource)
     )
 
 
-class _Queue:
-    """The pods with no node, by kind, so that a thousand alike cost no more than a node's worth."""
-
-    def __init__(self, pods: Iterable[PodInfo]) -> None:
-        kinds: dict[str, dict[str, PodInfo]] = {}
-        for pod in sorted(pods, key=lambda each: (each.created, each.key)):
-            # The planner serves the oldest first, and the largest first packs a new node best.
-            timeless = replace(pod, created=-_sevenths(pod))
-            kinds.setdefault(repr(replace(timeless, key="")), {})[pod.key] = timeless
-        self.kinds = list(kinds.values())
-
-    def best(
-        self, sources: Iterable[NodeGroupOption]
-    ) -> tuple[NodeGroupOption, dict[str, int]] | None:
-        """The first of the best, and the pods that one node of it serves."""
-        offers = [(each, served) for each in sources if (served := self._fill(each.template))]
-
-        def worth(offer: tuple[NodeGroupOption, dict[str, int]]) -> tuple[float, int]:
-            total = sum(offer[1].values())
-            return total / offer[0].template.gpus, total
-
-        return max(offers, key=worth, default=None)
-
-    def remove(self, keys: Iterable[str]) -> None:
-        for alike in self.kinds:
-            for key in keys:
-                alike.pop(key, None)
-        self.kinds = [alike for alike in self.kinds if alike]
-
-    def _fill(self, template: TemplateNode) -> dict[str, int]:
-        host = template.node
-        most = max(
-            host.free.get(PODS, 0) if host.on_demand_gpus else sum(template.devices.values()), 0
-        )
-        pods = [pod for alike in self.kinds for pod in islice(alike.values(), most)]
-        # At that time no pod is overdue, and none has a card set aside for it.
-        served = plan(pods, [host], min((pod.created for pod in pods), default=0)).expected
-        return {pod.key: _sevenths(pod) for pod in pods if pod.key in served}
-
-
-def _hindrance(pod: PodInfo, sources: Sequence[NodeGroupOption]) -> NoScaleUpReason:
-    """Speaks of the pools whose nodes would do, or else of why no pool's would."""
-    found: dict[NoScaleUpReason, None] = {}
-    faults: dict[str, str] = {}
-    for source in sources:
-        host, pool = source.template.node, source.pool
-        if source.blocked and not source.template.devices:
-            faults.setdefault(pool, source.blocked.message)
-        elif host.name in pod.rejected_nodes and not check(
-            replace(pod, rejected_nodes=frozenset()), host
-        ):
-            cause = "The pod's FailedScheduling Event says why."
-            faults.setdefault(pool, f"An empty node of pool {pool} did not get the pod. {cause}")
-        elif obstacle := check(pod, host):
-            said = obstacle.message.replace(f"Node {host.name}", f"A new node of pool {pool}", 1)
-            faults.setdefault(pool, said)
+def _why_no_scale_up(pod: PodInfo, options: Sequence[NodeGroupOption]) -> NoScaleUpReason:
+    """Says what blocks the pools that fit the pod or, if none fits, why each does not."""
+    blocks: dict[NoScaleUpReason, None] = {}
+    misfits: dict[str, str] = {}
+    for option in options:
+        if misfit := _why_pod_does_not_fit(pod, option):
+            misfits.setdefault(option.pool, misfit)
         else:
-            full = f"Pool {pool} is at its max. Raise it with `gpuyard pool scale {pool} --max N`."
-            found[source.blocked or NoScaleUpReason(POOL_FULL, full)] = None
-    if found:
-        return NoScaleUpReason(
-            next(iter(found)).reason, " ".join(h.message for h in islice(found, 3))
-        )
-    return NoScaleUpReason(NO_POOL, " ".join(islice(faults.values(), 3)) or "There is no pool.")
+            fix = f"Raise it with `gpuyard pool scale {option.pool} --max N`."
+            full = NoScaleUpReason(POOL_FULL, f"Pool {option.pool} is at its max. {fix}")
+            blocks[option.blocked or full] = None
+    if shown := list(blocks)[:_MAX_POOLS_IN_MESSAGE]:
+        return NoScaleUpReason(shown[0].reason, " ".join(each.message for each in shown))
+    message = " ".join(islice(misfits.values(), _MAX_POOLS_IN_MESSAGE))
+    return NoScaleUpReason(NO_POOL, message or "There is no pool.")
+
+
+def _why_pod_does_not_fit(pod: PodInfo, option: NodeGroupOption) -> str:
+    if option.blocked and not option.template.devices:
+        return option.blocked.message
+    if not (error := check(pod, option.template.node)):
+        return ""
+    if not check(replace(pod, rejected_nodes=frozenset()), option.template.node):
+        cause = "The pod's FailedScheduling Event says why."
+        return f"An empty node of pool {option.pool} did not get the pod. {cause}"
+    name = option.template.node.name
+    return error.message.replace(f"Node {name}", f"A new node of pool {option.pool}", 1)

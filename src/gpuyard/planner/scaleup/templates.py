@@ -1,4 +1,4 @@
-"""What a pool's next node will offer, by the same model that its agent will use."""
+"""Template nodes: what a pool's next node will be like, by the model that its agent will use."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -24,13 +24,16 @@ from gpuyard.planner.scheduling import NodeInfo, admits, partitions_of_node
 
 # Clouds round a card's memory in their own ways. The 94 GB H100 must not pass for the 80 GB one.
 _MEMORY_TOLERANCE = 0.1
+# Until a node has been measured: a small disk, less what the image and kubelet keep.
+_DEFAULT_DISK_GIB, _ALLOCATABLE_DISK_SHARE = 100, 0.75
 _CAPABILITY_LABELS = ("nvidia.com/gpu.compute.", "nvidia.com/gpu.family")
 
 
 class TemplateNode(Struct, frozen=True, kw_only=True):
-    """`offer` has its devices by resource. Under the layout on-demand, those before any cut."""
+    """A node that a node group would add, less the requests of its DaemonSet pods."""
 
     node: NodeInfo
+    # Counts by resource. Under the on-demand layout, those before any GPU is partitioned.
     devices: dict[str, int]
     policy: str = ""
     gpus: int = 1
@@ -45,50 +48,53 @@ def template_node(
     policies: Iterable[Policy],
     daemons: Iterable[PodInfo] = (),
 ) -> TemplateNode:
-    """`daemons` are the pods of all DaemonSets. Raises GpuyardError if the node would refuse."""
+    """Predicts a new node. `daemons` has one pod for each DaemonSet of the cluster.
+
+    Raises GpuyardError if the node's agent would refuse the policy that selects it.
+    """
     hardware = hardware_of_shape(shape)
     labels = {"kubernetes.io/os": "linux", **labels}
     policy = choose(policies, labels | advertised_devices(hardware).labels).policy
     if policy.mistake:
         raise GpuyardError(f"GpuPolicy {policy.name} would be refused: {policy.mistake}")
-    offered = predict_devices(hardware, policy.spec, labels)
-    labels |= offered.labels
+    predicted = predict_devices(hardware, policy.spec, labels)
+    labels |= predicted.labels
     gpu = hardware.cards[0].gpu
     if not (gpu and any(gpu.compute_capability)):
         labels = {k: v for k, v in labels.items() if not k.startswith(_CAPABILITY_LABELS)}
-    host = NodeInfo(
+    node = NodeInfo(
         name=name,
-        free=shape.allocatable | offered.allocatable,
+        free=shape.allocatable | predicted.allocatable,
         labels=labels,
         taints=tuple(taint for taint in taints if taint.key != names.STARTUP_TAINT),
         limit_one=limited_to_one(hardware, policy.spec),
     )
     if cuts_on_demand(policy.spec, layout_name(policy.spec, labels)):
-        host = replace(host, on_demand_gpus=partitions_of_node(hardware, policy.spec))
+        node = replace(node, on_demand_gpus=partitions_of_node(hardware, policy.spec))
     return TemplateNode(
-        node=_less(host, daemons),
-        devices=offered.allocatable,
+        node=_with_daemon_pods(node, daemons),
+        devices=predicted.allocatable,
         policy=policy.name,
         gpus=shape.gpus,
         gpu_memory_mib=gpu.memory_mib if gpu else 0,
     )
 
 
-def _less(host: NodeInfo, daemons: Iterable[PodInfo]) -> NodeInfo:
-    free, arriving = dict(host.free), dict[str, int]()
+def _with_daemon_pods(node: NodeInfo, daemons: Iterable[PodInfo]) -> NodeInfo:
+    free, unallocated = dict(node.free), dict[str, int]()
     for pod in daemons:
-        if admits(pod, [host]):
+        if admits(pod, [node]):
             for resource, amount in pod.requests.items():
                 free[resource] = free.get(resource, 0) - amount
                 if is_gpu(resource):
-                    arriving[resource] = arriving.get(resource, 0) + amount
-    return replace(host, free=free, unallocated=arriving)
+                    unallocated[resource] = unallocated.get(resource, 0) + amount
+    return replace(node, free=free, unallocated=unallocated)
 
 
 def estimate_allocatable(cpus: int, memory_mib: int, pods: int) -> dict[str, int]:
-    """What kubelet will leave to pods, erring a little low. A pool's first node corrects it.
+    """Estimates an instance type's allocatable resources, a little low, until a node has run.
 
-    The kernel keeps some memory. EKS and AKS reserve by the core and by the pod.
+    The kernel keeps some memory, and EKS and AKS reserve more for each core and each pod.
     """
     reserved_mib = min(255 + 20 * pods, memory_mib // 4) + 100
     return {
@@ -98,10 +104,16 @@ def estimate_allocatable(cpus: int, memory_mib: int, pods: int) -> dict[str, int
     }
 
 
+def with_estimated_disk(shape: Shape, disk_gib: int) -> Shape:
+    """Adds ephemeral storage to a shape that has none. `disk_gib` is 0 for the cloud's default."""
+    disk = int((disk_gib or _DEFAULT_DISK_GIB) * _ALLOCATABLE_DISK_SHARE) * 2**30
+    return replace(shape, allocatable={"ephemeral-storage": disk} | shape.allocatable)
+
+
 def hardware_of_shape(shape: Shape) -> Hardware:
-    """With MIG off. A card that is neither known nor measured is taken to have no MIG."""
+    """A new node's GPUs, with MIG off. A model that is neither known nor measured has no MIG."""
     if not shape.pci_id:
-        shape = _guessed(shape)
+        shape = _from_catalog(shape)
     gpus = tuple(
         GpuStatus(
             address=f"0000:{index:02x}:00.0",
@@ -121,7 +133,7 @@ def hardware_of_shape(shape: Shape) -> Hardware:
 
 
 def measured_shape(report: GpuNodeStatus, allocatable: dict[str, int]) -> Shape:
-    """From a node with at least one GPU."""
+    """The shape of a real node, whose report must have at least one GPU."""
     gpu = report.gpus[0]
     return Shape(
         gpus=len(report.gpus),
@@ -134,7 +146,8 @@ def measured_shape(report: GpuNodeStatus, allocatable: dict[str, int]) -> Shape:
     )
 
 
-def _guessed(shape: Shape) -> Shape:
+def _from_catalog(shape: Shape) -> Shape:
+    """Completes a cloud's description of a GPU from the catalog, if the model is in it."""
     words = re.split(r"[^a-z0-9]+", shape.product.lower())
     for model in catalog.MODELS:
         card = catalog.card(model)
