@@ -109,7 +109,7 @@ class Scene:
 async def scene(sandbox, rig, token, monkeypatch):
     # The stand-in reads sets before Machines, so it needs no head start.
     monkeypatch.setattr(sizing, "_PAUSE_SECONDS", 0.05)
-    monkeypatch.setattr(sizing, "_LOOKS", 1000)
+    monkeypatch.setattr(sizing, "_MAX_ATTEMPTS", 1000)
     async with Client(sandbox.connection()) as admin, holder(sandbox, token) as controller:
         yield (scene := Scene(rig, admin, controller))
         rig.fail_orders(None)
@@ -167,7 +167,10 @@ async def test_a_removal_that_is_cut_short_never_costs_another_machine(scene, ri
         states = {each.name: each.state for each in (await pool.groups())[0].machines}
         assert states == {first: "up", second: "up", third: "deleting"}
         # As after a lost answer, while OpenShift has not acted yet.
-        with mock.patch.object(sizing, "_LOOKS", 3), pytest.raises(CloudError, match="not settled"):
+        with (
+            mock.patch.object(sizing, "_MAX_ATTEMPTS", 3),
+            pytest.raises(CloudError, match="not settled"),
+        ):
             await pool.remove(A, third)
     await pool.remove(A, third)
     await scene.left(pool, first, second)

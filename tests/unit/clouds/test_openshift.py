@@ -8,10 +8,10 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.openshift import instances
-from gpuyard.clouds.openshift.groups import counted, failure_of
-from gpuyard.clouds.openshift.objects import DELETE_ANNOTATION, OUR_MARK, Machine, MachineSet
+from gpuyard.clouds.openshift.groups import counted_as_replicas, failure_of
+from gpuyard.clouds.openshift.objects import DELETE_ANNOTATION, OUR_DELETE_MARK, Machine, MachineSet
 from gpuyard.clouds.openshift.provision import clone
-from gpuyard.clouds.openshift.sizing import next_move
+from gpuyard.clouds.openshift.sizing import next_shrink_step
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.planner.scaleup.templates import estimate_allocatable
@@ -94,19 +94,22 @@ def test_a_launch_that_openshift_retries_is_a_failure_only_if_waiting_is_useless
 
 @given(
     st.lists(
-        st.tuples(st.sampled_from(["", "", OUR_MARK, "yes"]), *[st.booleans()] * 3), max_size=5
+        st.tuples(st.sampled_from(["", "", OUR_DELETE_MARK, "yes"]), *[st.booleans()] * 3),
+        max_size=5,
     ),
     st.integers(-1, 1),
     st.booleans(),
 )
-def test_replicas_go_down_only_when_openshift_has_no_choice(states, surplus, unmade):
+def test_replicas_go_down_only_when_openshift_has_no_choice(states, surplus, drop_missing):
     machines = [machine(str(n), *state[:3]) for n, state in enumerate(states)]
     chosen = {str(n) for n, state in enumerate(states) if state[3]}
-    present = counted(machines)
+    present = counted_as_replicas(machines)
     replicas = max(len(present) - surplus, 0)
     owner = typed({"spec": {"replicas": replicas}})
     try:
-        move = next_move(owner, machines, lambda it: it.name in chosen, unmade=unmade)
+        move = next_shrink_step(
+            owner, machines, lambda it: it.name in chosen, drop_missing=drop_missing
+        )
     except CloudError:
         assert any(it.mark == "yes" or failure_of(it) for it in present if it.name not in chosen)
         return
@@ -115,8 +118,12 @@ def test_replicas_go_down_only_when_openshift_has_no_choice(states, surplus, unm
         assert not going
         return
     for each, mark in move.marks:
-        assert (each.name in going) if mark else (each.mark == OUR_MARK and each.name not in going)
+        assert (
+            (each.name in going)
+            if mark
+            else (each.mark == OUR_DELETE_MARK and each.name not in going)
+        )
     if move.replicas is not None:
         assert move.replicas == len(present) - len(going) < replicas
-        assert unmade or replicas == len(present)
+        assert drop_missing or replicas == len(present)
         assert not going or going == {it.name for it in present if it.mark or failure_of(it)}

@@ -20,7 +20,7 @@ _INSTANCE = re.compile(r"/resourceGroups/([^/]+)/.*/virtualMachineScaleSets/([^/
 _EXCLUSIVE_CONDITIONS = (MatchConditions.IfNotModified, MatchConditions.IfMissing)
 
 
-class Reading(NamedTuple):
+class AgentPoolState(NamedTuple):
     properties: Properties
     machines: tuple[Machine, ...]
     # Whether the operation in progress is our deletion of machines.
@@ -65,29 +65,31 @@ class AgentPool:
         self._arm = arm
         self._path = (*arm.cluster, name)
         # Compute shows a deletion only some time after AKS has accepted it.
-        self._leaving: frozenset[str] = frozenset()
+        self._deleting: frozenset[str] = frozenset()
 
-    async def read(self) -> Reading | None:
-        leaving = self._leaving
+    async def read(self) -> AgentPoolState | None:
+        deleting = self._deleting
         found = await self._arm.find(
-            f"read the agent pool {self.name}", lambda: self._read(leaving)
+            f"read the agent pool {self.name}", lambda: self._read(deleting)
         )
         if found and found.settled:
-            self._leaving -= leaving
+            self._deleting -= deleting
         return found
 
-    async def require(self) -> Reading:
+    async def require(self) -> AgentPoolState:
         if found := await self.read():
             return found
         raise CloudError(
             Cause.OTHER,
-            f"The cluster {self._arm.place.cluster} has no agent pool {self.name}.",
+            f"The cluster {self._arm.config.cluster} has no agent pool {self.name}.",
             "`az aks nodepool list` shows those that it has.",
         )
 
-    def _read(self, leaving: frozenset[str]) -> Reading:
+    def _read(self, deleting: frozenset[str]) -> AgentPoolState:
         # In this order, the etag is no newer than the machines.
-        pool = Reading(self._arm.aks.agent_pools.get(*self._path).as_dict()["properties"], ())
+        pool = AgentPoolState(
+            self._arm.aks.agent_pools.get(*self._path).as_dict()["properties"], ()
+        )
         listed = {
             str(each.name): each.get("properties", {}).get("resourceId", "")
             for each in self._arm.aks.machines.list(*self._path)
@@ -100,34 +102,34 @@ class AgentPool:
                 group, name, expand="instanceView"
             )
         }
-        leaving = frozenset() if pool.settled else leaving
+        deleting = frozenset() if pool.settled else deleting
         machines = tuple(
-            _machine(name, id, instances.get(id.lower(), {}), name in leaving)
+            _machine(name, id, instances.get(id.lower(), {}), name in deleting)
             for name, id in listed.items()
         )
-        return Reading(pool.properties, machines, bool(leaving))
+        return AgentPoolState(pool.properties, machines, bool(deleting))
 
     async def create(self, properties: Properties) -> None:
         await self._put("create", properties, match_condition=MatchConditions.IfMissing)
 
-    async def update(self, seen: Reading, action: str, changes: Properties) -> None:
+    async def update(self, observed: AgentPoolState, action: str, changes: Properties) -> None:
         """Returns once it is accepted. A change to None removes the property.
 
         Every write scales the pool to `count`. Above the machines that exist, a stale one would
         buy more, and below them Azure would delete some of its own choice, busy or not.
         """
-        self._check_settled(seen, action)
-        properties = seen.properties | changes
-        properties["count"] = max(changes.get("count", 0), len(seen.machines))
+        self._check_settled(observed, action)
+        properties = observed.properties | changes
+        properties["count"] = max(changes.get("count", 0), len(observed.machines))
         etag = properties.get("eTag")
         match = MatchConditions.IfNotModified if etag else MatchConditions.IfPresent
         await self._put(action, properties, etag=etag, match_condition=match)
 
-    async def delete_machines(self, seen: Reading, names: list[str]) -> None:
-        self._check_settled(seen, "delete machines of")
+    async def delete_machines(self, observed: AgentPoolState, names: list[str]) -> None:
+        self._check_settled(observed, "delete machines of")
         machines = models.AgentPoolDeleteMachinesParameter(machine_names=names)
         await self._write("delete machines of", lambda pools: pools.begin_delete_machines, machines)
-        self._leaving |= set(names)
+        self._deleting |= set(names)
 
     async def abort(self) -> None:
         await self._write("stop scaling", lambda pools: pools.begin_abort_latest_operation)
@@ -136,33 +138,35 @@ class AgentPool:
         """Returns when it is gone."""
 
         async def begin() -> None:
-            if (seen := await self.read()) and seen.state != "Deleting":
+            if (observed := await self.read()) and observed.state != "Deleting":
                 await self._write("delete", lambda pools: pools.begin_delete)
 
         await self._arm.retry_while_busy(begin)
-        await self.finish("delete")
+        await self.wait_for_success("delete")
 
-    async def settle(self) -> Reading | None:
+    async def wait_until_settled(self) -> AgentPoolState | None:
         """Waits until no operation is in progress.
 
         The pool's own state tells that, also of an operation that another process began.
         """
 
-        async def look() -> Reading | None:
-            if seen := await self.read():
-                self._check_settled(seen, "wait any longer for")
-            return seen
+        async def look() -> AgentPoolState | None:
+            if observed := await self.read():
+                self._check_settled(observed, "wait any longer for")
+            return observed
 
         return await self._arm.retry_while_busy(look)
 
-    async def finish(self, action: str) -> None:
+    async def wait_for_success(self, action: str) -> None:
         """Waits for the operation in progress, and raises its failure."""
-        if (seen := await self.settle()) and seen.failure:
-            raise failures.error_from_failure(f"{action} the agent pool {self.name}", seen.failure)
+        if (observed := await self.wait_until_settled()) and observed.failure:
+            raise failures.error_from_failure(
+                f"{action} the agent pool {self.name}", observed.failure
+            )
 
-    def _check_settled(self, seen: Reading, action: str) -> None:
-        if not seen.settled:
-            raise busy(f"{action} the agent pool {self.name}", f"its state is {seen.state}")
+    def _check_settled(self, observed: AgentPoolState, action: str) -> None:
+        if not observed.settled:
+            raise busy(f"{action} the agent pool {self.name}", f"its state is {observed.state}")
 
     async def _put(self, action: str, properties: Properties, **conditions: Any) -> None:
         kept = {name: value for name, value in properties.items() if value is not None}
@@ -181,11 +185,11 @@ class AgentPool:
         )
 
 
-def _machine(name: str, id: str, instance: dict[str, Any], leaving: bool) -> Machine:
+def _machine(name: str, id: str, instance: dict[str, Any], deleting: bool) -> Machine:
     provisioning = instance.get("provisioningState")
     statuses = {each.get("code") for each in instance.get("instanceView", {}).get("statuses", ())}
     state: Literal["up", "failed", "deleting"] = "up"
-    if leaving or provisioning == "Deleting":
+    if deleting or provisioning == "Deleting":
         state = "deleting"
     # A failed update or extension also leaves an instance Failed, while its pods run on.
     elif provisioning == "Failed" and "PowerState/running" not in statuses:

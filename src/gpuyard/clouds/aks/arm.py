@@ -37,27 +37,27 @@ LOCAL_POLL_SECONDS = 0.2
 _READ_SECONDS = 30
 _CALL_SECONDS = 120
 _OPERATION_MINUTES = 45
-_LONGEST_PAUSE = 10
+_MAX_RETRY_AFTER_SECONDS = 10
 
 # The SDK logs every request, and what each way of signing in answered.
 logging.getLogger("azure").setLevel(logging.ERROR)
 
 
-class Missing(CloudError):
+class NotFoundError(CloudError):
     """Azure has no such resource."""
 
 
-class _Retries(RetryPolicy[Any, Any]):
+class _RetryPolicy(RetryPolicy[Any, Any]):
     """Sits out a short Retry-After. The SDK would hold a thread for a long one too."""
 
-    quiet_until = 0.0
+    throttled_until = 0.0
 
     def is_retry(self, settings: dict[str, Any], response: Any) -> bool:
         status = response.http_response.status_code
         pause = self.get_retry_after(response) or 0
-        if status >= 400 and pause > _LONGEST_PAUSE:
+        if status >= 400 and pause > _MAX_RETRY_AFTER_SECONDS:
             if status == 429:
-                self.quiet_until = time.monotonic() + pause
+                self.throttled_until = time.monotonic() + pause
             return False
         return super().is_retry(settings, response)
 
@@ -65,10 +65,10 @@ class _Retries(RetryPolicy[Any, Any]):
 class Arm:
     """The SDK's clients for one cluster. Use them only inside `call` and `find`."""
 
-    def __init__(self, place: Aks) -> None:
-        self.place = place
-        self.cluster = (place.resource_group, place.cluster)
-        self._retries = _Retries(retry_total=3)
+    def __init__(self, config: Aks) -> None:
+        self.config = config
+        self.cluster = (config.resource_group, config.cluster)
+        self._retries = _RetryPolicy(retry_total=3)
         self._thread = calls.SdkThread()
         self._local = _local_options()
         # A poll takes three reads, which count against the subscription's limits.
@@ -81,7 +81,7 @@ class Arm:
             "credential": DefaultAzureCredential(exclude_managed_identity_credential=True)
         }
         return access | {
-            "subscription_id": self.place.subscription,
+            "subscription_id": self.config.subscription,
             "retry_policy": self._retries,
             "connection_timeout": 10,
             "read_timeout": _READ_SECONDS,
@@ -100,12 +100,12 @@ class Arm:
         return ManagedServiceIdentityClient(**self._options)
 
     @cached_property
-    def rights(self) -> AuthorizationManagementClient:
+    def authorization(self) -> AuthorizationManagementClient:
         return AuthorizationManagementClient(**self._options)
 
     async def call(self, action: str, request: Callable[[], T]) -> T:
         """`action` completes the sentence "Cannot ...". `request` must read all pages itself."""
-        if (pause := self._retries.quiet_until - time.monotonic()) > 0:
+        if (pause := self._retries.throttled_until - time.monotonic()) > 0:
             raise busy(action, f"Azure asked for no calls in the next {pause:.0f} s")
         # The SDK's exceptions hold the request, with its token, so none is chained.
         try:
@@ -113,24 +113,24 @@ class Arm:
         except TimeoutError:
             raise busy(action, f"Azure did not answer in {_CALL_SECONDS} s") from None
         except AzureError as error:
-            raise _translated(action, error) from None
+            raise _translate(action, error) from None
 
     async def find(self, action: str, request: Callable[[], T]) -> T | None:
         """Like `call`, with None for what does not exist."""
-        with suppress(Missing):
+        with suppress(NotFoundError):
             return await self.call(action, request)
         return None
 
     async def read_cluster(self) -> ManagedCluster:
         found = await self.find(
-            f"read the cluster {self.place.cluster}",
+            f"read the cluster {self.config.cluster}",
             lambda: self.aks.managed_clusters.get(*self.cluster),
         )
         if found is None:
-            raise Missing(
+            raise NotFoundError(
                 Cause.OTHER,
-                f"The subscription {self.place.subscription} has no AKS cluster "
-                f"{self.place.cluster} in the resource group {self.place.resource_group}.",
+                f"The subscription {self.config.subscription} has no AKS cluster "
+                f"{self.config.cluster} in the resource group {self.config.resource_group}.",
                 "Compare them with `az aks list --output table`.",
             )
         return found
@@ -167,7 +167,7 @@ def busy(action: str, reason: str) -> CloudError:
     return failures.error_from_failure(action, Failure(Cause.BUSY, reason))
 
 
-def _translated(action: str, error: AzureError) -> CloudError:
+def _translate(action: str, error: AzureError) -> CloudError:
     response: Any = error.response if isinstance(error, HttpResponseError) else None
     # A credential's own errors can quote what it sent, so they are not passed on.
     if isinstance(error, ClientAuthenticationError):
@@ -182,7 +182,7 @@ def _translated(action: str, error: AzureError) -> CloudError:
     with suppress(ValueError, RecursionError, AzureError):
         body = json.loads(response.text())
     found = failures.error_from_response(action, response.status_code, body)
-    return Missing(found.cause, found.message) if response.status_code == 404 else found
+    return NotFoundError(found.cause, found.message) if response.status_code == 404 else found
 
 
 def _local_options() -> dict[str, Any]:

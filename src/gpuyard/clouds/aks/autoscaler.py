@@ -13,36 +13,42 @@ _IDLE_TAG = f"{_TEMPLATE}autoscaling-options_scaledownunneededtime"
 _OUR_TAGS = (_AUTOSCALER_TAG, _IDLE_TAG, f"{_TEMPLATE}resources_nvidia.com_")
 
 
-def autoscaled(
-    now: Properties, low: int, high: int, idle_timeout: str, offer: Mapping[str, int] | None
+def enabling_changes(
+    current: Properties,
+    low: int,
+    high: int,
+    idle_timeout: str,
+    node_devices: Mapping[str, int] | None,
 ) -> Properties:
-    """The changes that hand it to AKS's cluster-autoscaler. With no `offer`, that part stays."""
-    old = now.get("tags", {})
-    tags = _foreign(old) if offer is not None else dict(old)
+    """The changes that hand it to AKS's cluster-autoscaler. With no `node_devices`, that part stays."""
+    old = current.get("tags", {})
+    tags = _without_our_tags(old) if node_devices is not None else dict(old)
     tags[_IDLE_TAG] = f"{seconds(idle_timeout)}s"
     tags[_AUTOSCALER_TAG] = old.get(_AUTOSCALER_TAG) or (
-        "found" if now.get("enableAutoScaling") else "enabled"
+        "found" if current.get("enableAutoScaling") else "enabled"
     )
-    if offer is not None:
+    if node_devices is not None:
         # Without the zero, it would expect the whole GPUs as well as their slices.
-        for resource, count in {names.GPU_RESOURCE: 0, **offer}.items():
+        for resource, count in {names.GPU_RESOURCE: 0, **node_devices}.items():
             tags[f"{_TEMPLATE}resources_{resource.replace('/', '_')}"] = str(count)
     return {"enableAutoScaling": True, "minCount": low, "maxCount": high, "tags": tags}
 
 
-def released(now: Properties) -> Properties:
+def undoing_changes(current: Properties) -> Properties:
     """The changes that undo `autoscaled`. There are none for what somebody else set up."""
-    tags = now.get("tags", {})
+    tags = current.get("tags", {})
     if _AUTOSCALER_TAG not in tags:
         return {}
     off = {"enableAutoScaling": False, "minCount": None, "maxCount": None}
-    return {"tags": _foreign(tags), **(off if tags[_AUTOSCALER_TAG] == "enabled" else {})}
+    return {"tags": _without_our_tags(tags), **(off if tags[_AUTOSCALER_TAG] == "enabled" else {})}
 
 
-def is_taken(now: Properties, spec: PoolSpec) -> bool:
+def has_foreign_autoscaler(current: Properties, spec: PoolSpec) -> bool:
     """Whether gpuyard is to scale it, while somebody else has turned AKS's autoscaler on."""
-    return spec.scaler == "gpuyard" and bool((now | released(now)).get("enableAutoScaling"))
+    return spec.scaler == "gpuyard" and bool(
+        (current | undoing_changes(current)).get("enableAutoScaling")
+    )
 
 
-def _foreign(tags: Mapping[str, str]) -> dict[str, str]:
+def _without_our_tags(tags: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in tags.items() if not name.startswith(_OUR_TAGS)}

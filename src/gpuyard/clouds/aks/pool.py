@@ -2,7 +2,7 @@
 
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.aks import settings
-from gpuyard.clouds.aks.agentpool import AgentPool, Reading
+from gpuyard.clouds.aks.agentpool import AgentPool, AgentPoolState
 from gpuyard.clouds.aks.arm import Arm
 from gpuyard.errors import UsageError
 
@@ -19,11 +19,13 @@ class AksPool:
         own = (settings.agent_pool_name(name),)
         self.agent_pools = {each: AgentPool(self.arm, each) for each in spec.adopt or own}
 
-    async def read(self) -> dict[str, Reading]:
+    async def read(self) -> dict[str, AgentPoolState]:
         """Leaves out an agent pool that somebody else made under the name that ours would have."""
         found = {name: await pool.read() for name, pool in self.agent_pools.items()}
-        return {name: seen for name, seen in found.items() if seen and self.owns(seen)}
+        return {
+            name: observed for name, observed in found.items() if observed and self.owns(observed)
+        }
 
-    def owns(self, seen: Reading) -> bool:
-        tag = seen.properties.get("tags", {}).get(settings.POOL_TAG)
+    def owns(self, observed: AgentPoolState) -> bool:
+        tag = observed.properties.get("tags", {}).get(settings.POOL_TAG)
         return bool(self.spec.adopt) or tag == self.name

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.clouds.aks import autoscaler, settings, sizes
-from gpuyard.clouds.aks.agentpool import AgentPool, Reading
+from gpuyard.clouds.aks.agentpool import AgentPool, AgentPoolState
 from gpuyard.clouds.aks.arm import busy
 from gpuyard.clouds.aks.pool import AksPool
 from gpuyard.clouds.limits import spread
@@ -29,7 +29,7 @@ class AksNodeGroups(NodeGroups):
     async def shape(self) -> Shape:
         cluster = await self._pool.arm.read_cluster()
         size = await sizes.describe(self._pool.arm, cluster.location, self._pool.spec.instance_type)
-        pools = [seen.properties for seen in (await self._pool.read()).values()]
+        pools = [observed.properties for observed in (await self._pool.read()).values()]
         return size.shape(min(settings.max_pods(each, cluster) for each in pools or [{}]))
 
     async def groups(self) -> Sequence[NodeGroup]:
@@ -38,81 +38,91 @@ class AksNodeGroups(NodeGroups):
             self._region = (await self._pool.arm.read_cluster()).location
         for name in self._shrunk & found.keys():
             await self._lower_count(name, found[name])
-        return [settings.group(*each, self._region, self._pool.spec) for each in found.items()]
+        return [
+            settings.to_node_group(*each, self._region, self._pool.spec) for each in found.items()
+        ]
 
     async def grow(self, group: str, size: int) -> None:
-        pool, seen = await self._scalable(group)
-        if seen.size < size:
+        agent_pool, observed = await self._scalable(group)
+        if observed.size < size:
             self._shrunk.discard(group)
-            await pool.update(seen, "grow", autoscaler.released(seen.properties) | {"count": size})
+            await agent_pool.update(
+                observed, "grow", autoscaler.undoing_changes(observed.properties) | {"count": size}
+            )
 
     async def remove(self, group: str, machine: str) -> None:
-        pool, seen = await self._scalable(group)
-        if any(each.name == machine and each.state != "deleting" for each in seen.machines):
+        agent_pool, observed = await self._scalable(group)
+        if any(each.name == machine and each.state != "deleting" for each in observed.machines):
             # Noted first, since a deletion whose answer is lost may still have been accepted.
             self._shrunk.add(group)
-            await pool.delete_machines(seen, [machine])
+            await agent_pool.delete_machines(observed, [machine])
 
     async def cancel(self, group: str) -> None:
-        pool, seen = await self._scalable(group)
-        if not seen.failed and seen.size <= len(seen.machines):
+        agent_pool, observed = await self._scalable(group)
+        if not observed.failed and observed.size <= len(observed.machines):
             return
-        if seen.state == "Scaling":
+        if observed.state == "Scaling":
             # Short of machines, AKS can stay in this state for hours and take no other order.
-            await pool.abort()
-            seen = await pool.require()
-        if seen.failed:
+            await agent_pool.abort()
+            observed = await agent_pool.require()
+        if observed.failed:
             self._shrunk.add(group)
-            await pool.delete_machines(seen, seen.failed)
+            await agent_pool.delete_machines(observed, observed.failed)
         else:
-            await pool.update(seen, "cancel the order of", autoscaler.released(seen.properties))
+            await agent_pool.update(
+                observed, "cancel the order of", autoscaler.undoing_changes(observed.properties)
+            )
 
-    async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
-        spec, found, crowded = self._pool.spec, await self._pool.read(), ""
-        for index, (name, seen) in enumerate(found.items()):
-            now, present = seen.properties, len(seen.machines)
+    async def sync_autoscaler_tags(self, devices: Mapping[str, Mapping[str, int]]) -> None:
+        spec, found, above_max = self._pool.spec, await self._pool.read(), ""
+        for index, (name, observed) in enumerate(found.items()):
+            current, present = observed.properties, len(observed.machines)
             if spec.scaler == "gpuyard":
-                changes = autoscaler.released(now)
+                changes = autoscaler.undoing_changes(current)
             else:
                 low, high = (spread(n, len(found))[index] for n in (spec.min, spec.max))
-                crowded = name if present > high else crowded
+                above_max = name if present > high else above_max
                 limits = (low, max(high, present))
-                changes = autoscaler.autoscaled(now, *limits, spec.idle_timeout, offers.get(name))
-            if any(now.get(key) != value for key, value in changes.items()):
+                changes = autoscaler.enabling_changes(
+                    current, *limits, spec.idle_timeout, devices.get(name)
+                )
+            if any(current.get(key) != value for key, value in changes.items()):
                 count = changes.get("minCount") or 0
                 await self._pool.agent_pools[name].update(
-                    seen, "update", changes | {"count": count}
+                    observed, "update", changes | {"count": count}
                 )
-        if crowded:
+        if above_max:
             raise busy(
-                f"lower the maximum of the agent pool {crowded} yet",
+                f"lower the maximum of the agent pool {above_max} yet",
                 "it has more machines than that, and AKS would choose which to delete",
             )
 
-    async def _scalable(self, group: str) -> tuple[AgentPool, Reading]:
-        pool = self._pool.agent_pools.get(group)
-        if not pool or not self._pool.owns(seen := await pool.require()):
+    async def _scalable(self, group: str) -> tuple[AgentPool, AgentPoolState]:
+        agent_pool = self._pool.agent_pools.get(group)
+        if not agent_pool or not self._pool.owns(observed := await agent_pool.require()):
             raise CloudError(Cause.OTHER, f"The pool {self._pool.name} has no agent pool {group}.")
-        if autoscaler.is_taken(seen.properties, self._pool.spec):
+        if autoscaler.has_foreign_autoscaler(observed.properties, self._pool.spec):
             raise CloudError(
                 Cause.OTHER,
                 f"AKS's cluster-autoscaler scales the agent pool {group}.",
                 "Turn it off with `az aks nodepool update --disable-cluster-autoscaler`.",
             )
-        if seen.properties.get("powerState", {}).get("code") == "Stopped":
+        if observed.properties.get("powerState", {}).get("code") == "Stopped":
             raise CloudError(
                 Cause.OTHER, f"The agent pool {group} is stopped.", "Run `az aks nodepool start`."
             )
-        return pool, seen
+        return agent_pool, observed
 
-    async def _lower_count(self, name: str, seen: Reading) -> None:
+    async def _lower_count(self, name: str, observed: AgentPoolState) -> None:
         """It may not have dropped with the deletion, and AKS would one day fill it again."""
-        if not seen.settled:
+        if not observed.settled:
             return
-        now = seen.properties
+        current = observed.properties
         # `size` ignores the excess and any other write corrects it, so this may fail.
         with suppress(CloudError):
-            stale = seen.state == "Succeeded" and now.get("count", 0) > len(seen.machines)
-            if stale and not now.get("enableAutoScaling"):
-                await self._pool.agent_pools[name].update(seen, "correct the count of", {})
+            stale = observed.state == "Succeeded" and current.get("count", 0) > len(
+                observed.machines
+            )
+            if stale and not current.get("enableAutoScaling"):
+                await self._pool.agent_pools[name].update(observed, "correct the count of", {})
             self._shrunk.discard(name)

@@ -8,7 +8,7 @@ from azure.mgmt.containerservice.models import ManagedCluster
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.aks import autoscaler
-from gpuyard.clouds.aks.agentpool import Properties, Reading
+from gpuyard.clouds.aks.agentpool import AgentPoolState, Properties
 from gpuyard.clouds.provider import NodeGroup
 from gpuyard.model.pods import Taint
 
@@ -27,37 +27,37 @@ def agent_pool_name(pool: str) -> str:
     return stem[:6] + hashlib.sha256(pool.encode()).hexdigest()[:5]
 
 
-def group(name: str, seen: Reading, region: str, spec: PoolSpec) -> NodeGroup:
-    now = seen.properties
-    zones = now.get("availabilityZones", ())
+def to_node_group(name: str, observed: AgentPoolState, region: str, spec: PoolSpec) -> NodeGroup:
+    current = observed.properties
+    zones = current.get("availabilityZones", ())
     zone = zones[0] if len(zones) == 1 else ""
-    labels = now.get("nodeLabels", {}) | {
+    labels = current.get("nodeLabels", {}) | {
         "agentpool": name,
         f"{AKS}/agentpool": name,
         f"{AKS}/mode": "user",
         f"{AKS}/accelerator": "nvidia",
         "kubernetes.io/os": "linux",
-        "kubernetes.io/arch": "arm64" if re.search(r"_GB\d00_", now["vmSize"]) else "amd64",
-        "node.kubernetes.io/instance-type": now["vmSize"],
+        "kubernetes.io/arch": "arm64" if re.search(r"_GB\d00_", current["vmSize"]) else "amd64",
+        "node.kubernetes.io/instance-type": current["vmSize"],
         "topology.kubernetes.io/region": region,
     }
     if zone:
         labels["topology.kubernetes.io/zone"] = f"{region}-{zone}"
-    taints = [_taint(each) for each in now.get("nodeTaints", ())]
-    if now.get("scaleSetPriority") == "Spot":
+    taints = [_taint(each) for each in current.get("nodeTaints", ())]
+    if current.get("scaleSetPriority") == "Spot":
         labels[SPOT.key] = SPOT.value
         taints.append(SPOT)
-    short = seen.size > sum(machine.state == "up" for machine in seen.machines)
+    short = observed.size > sum(machine.state == "up" for machine in observed.machines)
     return NodeGroup(
         name=name,
         zone=zone,
-        size=seen.size,
-        machines=seen.machines,
+        size=observed.size,
+        machines=observed.machines,
         labels=labels,
         taints=tuple(dict.fromkeys(taints)),
-        failure=seen.failure if short else None,
+        failure=observed.failure if short else None,
         owner="AKS's cluster-autoscaler (enableAutoScaling is on)"
-        if autoscaler.is_taken(now, spec)
+        if autoscaler.has_foreign_autoscaler(current, spec)
         else "",
     )
 

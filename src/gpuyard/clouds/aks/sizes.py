@@ -28,7 +28,7 @@ _MODELS = {
 _NOT_NVIDIA = r"_MI\d+|_V\d{3}_|_NV\d+a(h?s)_v4$|_NP\d"
 
 
-class Size(NamedTuple):
+class VmSize(NamedTuple):
     name: str
     region: str
     family: str
@@ -50,7 +50,7 @@ def model(size: str) -> tuple[str, int] | None:
     return next((each for name, each in _MODELS.items() if re.search(name, size, re.I)), None)
 
 
-async def describe(arm: Arm, region: str, name: str) -> Size:
+async def describe(arm: Arm, region: str, name: str) -> VmSize:
     """Raises GpuyardError unless this subscription can have it there, with NVIDIA GPUs."""
 
     def read() -> dict[str, Any]:
@@ -63,10 +63,10 @@ async def describe(arm: Arm, region: str, name: str) -> Size:
         near = difflib.get_close_matches(name.lower(), skus, 1, 0.8)
         hint = f"Did you mean {skus[near[0]].name}? " if near else ""
         raise GpuyardError(f"Azure has no VM size {name} in {region}.", hint + listing)
-    has = {each.name: each.value for each in sku.capabilities or ()}
-    if not int(has.get("GPUs", 0)) or re.search(_NOT_NVIDIA, sku.name, re.I):
+    capabilities = {each.name: each.value for each in sku.capabilities or ()}
+    if not int(capabilities.get("GPUs", 0)) or re.search(_NOT_NVIDIA, sku.name, re.I):
         raise GpuyardError(f"The VM size {sku.name} has no NVIDIA GPU.", listing)
-    zones = {zone for place in sku.location_info or () for zone in place.zones or ()}
+    zones = {zone for scope_name in sku.location_info or () for zone in scope_name.zones or ()}
     for restriction in sku.restrictions or ():
         if restriction.type == "Location":
             raise GpuyardError(
@@ -75,19 +75,19 @@ async def describe(arm: Arm, region: str, name: str) -> Size:
                 "Ask Azure's support for access, or choose another size.",
             )
         zones -= set(restriction.restriction_info.zones or ())
-    return Size(
+    return VmSize(
         name=sku.name,
         region=region,
         family=sku.family,
-        cpus=int(has["vCPUs"]),
-        memory_mib=int(float(has["MemoryGB"]) * 1024),
-        gpus=int(has["GPUs"]),
+        cpus=int(capabilities["vCPUs"]),
+        memory_mib=int(float(capabilities["MemoryGB"]) * 1024),
+        gpus=int(capabilities["GPUs"]),
         zones=tuple(sorted(zones)),
-        spot=has.get("LowPriorityCapable") == "True",
+        spot=capabilities.get("LowPriorityCapable") == "True",
     )
 
 
-def choose_zones(size: Size, asked: tuple[str, ...]) -> tuple[str, ...]:
+def choose_zones(size: VmSize, asked: tuple[str, ...]) -> tuple[str, ...]:
     """Those `asked` for, as `1` or as a node's label has it, `eastus-1`. By default, all."""
     zones = tuple(sorted({zone.removeprefix(f"{size.region}-") for zone in asked}))
     if wrong := [zone for zone in zones if zone not in size.zones]:
@@ -100,7 +100,7 @@ def choose_zones(size: Size, asked: tuple[str, ...]) -> tuple[str, ...]:
     return zones or size.zones
 
 
-async def headroom(arm: Arm, size: Size, *, spot: bool) -> tuple[int, str] | None:
+async def headroom(arm: Arm, size: VmSize, *, spot: bool) -> tuple[int, str] | None:
     """How many more machines the tightest quota allows, and that quota in words."""
     usages = await arm.call(
         f"read the quotas of {size.region}", lambda: list(arm.compute.usage.list(size.region))

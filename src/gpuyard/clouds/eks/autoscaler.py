@@ -41,30 +41,30 @@ class Autoscaler(Struct, frozen=True):
     deployment: str
     command_line: str
 
-    def claim(self, scaling_group: str, its_tags: Mapping[str, str]) -> str:
+    def describe_claim(self, asg_name: str, asg_tags: Mapping[str, str]) -> str:
         """In words, how it comes to scale that Auto Scaling group. Empty if it does not."""
         who = f"cluster-autoscaler (the Deployment {self.deployment})"
-        if scaling_group in self._values("nodes", r"\d+:\d+:"):
-            return f"{who}, whose --nodes names {scaling_group}"
-        for wanted in self._values("node-group-auto-discovery", "asg:tag="):
+        if asg_name in self._flag_values("nodes", r"\d+:\d+:"):
+            return f"{who}, whose --nodes names {asg_name}"
+        for wanted in self._flag_values("node-group-auto-discovery", "asg:tag="):
             pairs = [each.partition("=") for each in wanted.split(",")]
-            if all(_has(its_tags, key, value) for key, _, value in pairs):
-                return f"{who}, which finds {scaling_group} by the tags {wanted}"
+            if all(_has_tag(asg_tags, key, value) for key, _, value in pairs):
+                return f"{who}, which finds {asg_name} by the tags {wanted}"
         return ""
 
-    def _values(self, flag: str, prefix: str) -> list[str]:
+    def _flag_values(self, flag: str, prefix: str) -> list[str]:
         return re.findall(rf"""--{flag}[= ]["']?{prefix}([^\s"']+)""", self.command_line)
 
 
-def _has(its_tags: Mapping[str, str], key: str, value: str) -> bool:
-    def fits(text: str, wanted: str) -> bool:
+def _has_tag(asg_tags: Mapping[str, str], key: str, value: str) -> bool:
+    def matches(text: str, wanted: str) -> bool:
         # Kubelet fills in $(NAME), and we cannot know with what.
         return bool(re.fullmatch(".*".join(map(re.escape, re.split(r"\$\(\w+\)", wanted))), text))
 
-    return any(fits(k, key) and (not value or fits(v, value)) for k, v in its_tags.items())
+    return any(matches(k, key) and (not value or matches(v, value)) for k, v in asg_tags.items())
 
 
-async def running(client: Client) -> list[Autoscaler]:
+async def list_running(client: Client) -> list[Autoscaler]:
     """One that is restarting counts, and one that is scaled to zero does not."""
     return [
         Autoscaler(f"{each.metadata.namespace}/{each.metadata.name}", line)

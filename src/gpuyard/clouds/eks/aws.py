@@ -43,13 +43,13 @@ _FORBIDDEN = re.compile("AccessDenied|UnauthorizedOperation")
 _BAD_LOGIN = re.compile("Signature|AuthFailure|ExpiredToken|ClientTokenId|UnrecognizedClient")
 _ABSENT = re.compile("NotFound|NoSuchEntity")
 _SECRET = re.compile(r"\b(AKIA|ASIA)\w{12,}|Encoded authorization failure message.*|[\w+/=]{200,}")
-_LOG_IN = (
+_LOGIN_ADVICE = (
     "On your own machine, log in or set AWS_PROFILE. "
     "The controller gets its role from `gpuyard pool create`, which is safe to run again."
 )
 
 
-class Refused(CloudError):
+class AwsError(CloudError):
     """AWS answered with the error `code`."""
 
     def __init__(self, cause: Cause, code: str, message: str, next_step: str = "") -> None:
@@ -116,11 +116,11 @@ class Aws:
         return self._client("service-quotas")  # type: ignore[no-any-return]
 
     @cached_property
-    def scaling(self) -> "AutoScalingClient":
+    def autoscaling(self) -> "AutoScalingClient":
         return self._client("autoscaling")  # type: ignore[no-any-return]
 
     @cached_property
-    def scaling_writer(self) -> "AutoScalingClient":
+    def autoscaling_writer(self) -> "AutoScalingClient":
         """The Auto Scaling client for every write. See `_writer`."""
         return self._writer("autoscaling")  # type: ignore[no-any-return]
 
@@ -140,7 +140,7 @@ class Aws:
         """Run blocking work that uses boto3 in this pool's thread, and translate its errors."""
 
         def run() -> T:
-            with translated():
+            with translate_errors():
                 return work(*args, **kwargs)
 
         return await self._thread.run(run)
@@ -176,7 +176,7 @@ class Aws:
         await self.wait_until(succeeded, "AWS to accept the change", minutes=10)
 
 
-def found(read: Callable[[], T]) -> T | None:
+def none_if_absent(read: Callable[[], T]) -> T | None:
     """None if AWS says that there is no such thing."""
     try:
         return read()
@@ -186,18 +186,18 @@ def found(read: Callable[[], T]) -> T | None:
         raise
 
 
-def scrubbed(text: str) -> str:
+def redacted(text: str) -> str:
     """AWS's words as one sentence, without whatever looks like a key or a token."""
     return " ".join(_SECRET.sub("...", text).split()).rstrip(".")[:500] + "."
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     # Never chained: a traceback would show what the message leaves out.
     try:
         yield
     except exceptions.ClientError as error:
-        raise _refusal(error) from None
+        raise _translate(error) from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError, ResponseParserError) as error:
         message = f"No usable answer came from AWS ({type(error).__name__})."
         raise CloudError(Cause.BUSY, message, "Check the region and the network.") from None
@@ -207,25 +207,27 @@ def translated() -> Iterator[None]:
         exceptions.ProfileNotFound,
         exceptions.ConfigParseError,
     ) as error:
-        raise CloudError(Cause.OTHER, scrubbed(str(error)), "Correct that and try again.") from None
+        raise CloudError(Cause.OTHER, redacted(str(error)), "Correct that and try again.") from None
     except exceptions.BotoCoreError as error:
         # These can quote the output of a credential helper.
         message = f"Found no usable AWS credentials ({type(error).__name__})."
-        raise CloudError(Cause.DENIED, message, _LOG_IN) from None
+        raise CloudError(Cause.DENIED, message, _LOGIN_ADVICE) from None
 
 
-def _refusal(error: exceptions.ClientError) -> Refused:
-    said = error.response.get("Error", {})
-    code, status = said.get("Code", ""), error.response["ResponseMetadata"]["HTTPStatusCode"]
+def _translate(error: exceptions.ClientError) -> AwsError:
+    details = error.response.get("Error", {})
+    code, status = details.get("Code", ""), error.response["ResponseMetadata"]["HTTPStatusCode"]
     head = f"AWS refused {error.operation_name} ({code})"
     if _BAD_LOGIN.search(code):
         # AWS explains a bad signature by quoting the request, with its session token.
-        return Refused(Cause.DENIED, code, f"{head}: the credentials are not valid.", _LOG_IN)
-    message = f"{head}: {scrubbed(said.get('Message') or 'no reason given')}"
+        return AwsError(
+            Cause.DENIED, code, f"{head}: the credentials are not valid.", _LOGIN_ADVICE
+        )
+    message = f"{head}: {redacted(details.get('Message') or 'no reason given')}"
     if _FORBIDDEN.search(code):
-        return Refused(Cause.DENIED, code, message, f"That needs more rights. {_LOG_IN}")
+        return AwsError(Cause.DENIED, code, message, f"That needs more rights. {_LOGIN_ADVICE}")
     if _BUSY.search(code) or status == 429 or status >= 500:
-        return Refused(Cause.BUSY, code, message, "Try again shortly.")
+        return AwsError(Cause.BUSY, code, message, "Try again shortly.")
     if "LimitExceeded" in code:
-        return Refused(Cause.QUOTA, code, message, "Ask for more in the Service Quotas console.")
-    return Refused(Cause.OTHER, code, message)
+        return AwsError(Cause.QUOTA, code, message, "Ask for more in the Service Quotas console.")
+    return AwsError(Cause.OTHER, code, message)

@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 from gpuyard.clouds.ec2_errors import cause_of_launch_failure
-from gpuyard.clouds.eks.aws import Aws, scrubbed
+from gpuyard.clouds.eks.aws import Aws, redacted
 from gpuyard.clouds.provider import Cause, Failure
 
 if TYPE_CHECKING:
@@ -13,34 +13,36 @@ if TYPE_CHECKING:
 
 # Health issues have no time, and one about a launch stays long after the shortage has passed.
 # These last only while the group is broken.
-_BROKEN = re.compile(r".*NotFound|Ec2InstanceTypeDoesNotExist|Ec2SubnetInvalidConfiguration")
+_LASTING_ISSUES = re.compile(
+    r".*NotFound|Ec2InstanceTypeDoesNotExist|Ec2SubnetInvalidConfiguration"
+)
 
 
-def activities(aws: Aws, scaling_group: str) -> "list[ActivityTypeDef]":
-    """The latest, with those under way first."""
-    said = aws.scaling.describe_scaling_activities(
-        AutoScalingGroupName=scaling_group, MaxRecords=50
+def activities(aws: Aws, asg_name: str) -> "list[ActivityTypeDef]":
+    """The launch_failure, with those under way first."""
+    response = aws.autoscaling.describe_scaling_activities(
+        AutoScalingGroupName=asg_name, MaxRecords=50
     )
-    return said["Activities"]
+    return response["Activities"]
 
 
-def latest(
-    aws: Aws, group: "NodegroupTypeDef", scaling: "AutoScalingGroupTypeDef"
+def launch_failure(
+    aws: Aws, group: "NodegroupTypeDef", asg: "AutoScalingGroupTypeDef"
 ) -> Failure | None:
-    name = scaling["AutoScalingGroupName"]
+    name = asg["AutoScalingGroupName"]
     # AWS does this by itself to a group whose launches have failed for a day.
-    if any(each["ProcessName"] == "Launch" for each in scaling.get("SuspendedProcesses", ())):
+    if any(each["ProcessName"] == "Launch" for each in asg.get("SuspendedProcesses", ())):
         return Failure(Cause.OTHER, f"Launches are suspended in the Auto Scaling group {name}.")
     for issue in group.get("health", {}).get("issues", ()):
-        if _BROKEN.fullmatch(issue["code"]):
-            return Failure(Cause.OTHER, scrubbed(f"{issue['code']}: {issue['message']}"))
+        if _LASTING_ISSUES.fullmatch(issue["code"]):
+            return Failure(Cause.OTHER, redacted(f"{issue['code']}: {issue['message']}"))
     launches = [a for a in activities(aws, name) if a.get("Description", "").startswith("Launch")]
     last = max(launches, key=lambda each: each["StartTime"], default=None)
     if not last or last["StatusCode"] not in ("Failed", "Cancelled"):
         return None
-    said = last.get("StatusMessage") or last["Description"]
+    message = last.get("StatusMessage") or last["Description"]
     return Failure(
-        cause_of_launch_failure(said),
-        scrubbed(said),
+        cause_of_launch_failure(message),
+        redacted(message),
         last.get("EndTime", last["StartTime"]).timestamp(),
     )

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpuyard.api.pool import Shape
-from gpuyard.clouds.eks.aws import Aws, Refused, translated
+from gpuyard.clouds.eks.aws import Aws, AwsError, translate_errors
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.planner.scaleup.templates import estimate_allocatable
 
@@ -20,9 +20,9 @@ class InstanceType(Struct, frozen=True):
 def describe(aws: Aws, name: str) -> InstanceType:
     wanted: Any = [name]
     try:
-        with translated():
+        with translate_errors():
             [info] = aws.ec2.describe_instance_types(InstanceTypes=wanted)["InstanceTypes"]
-    except Refused as error:
+    except AwsError as error:
         if error.code != "InvalidInstanceType":
             raise
         message = f"EC2 has no instance type {name} in {aws.region}."

@@ -18,14 +18,14 @@ from gpuyard.model.pods import Taint
 from gpuyard.planner.scaleup.templates import hardware_of_shape
 
 _EFFECTS = {theirs: ours for ours, theirs in nodegroups.EFFECTS.items()}
-STARTUP = Taint(names.STARTUP_TAINT)
+STARTUP_TAINT = Taint(names.STARTUP_TAINT)
 
 
 class EksPool:
-    def __init__(self, pool: str, spec: PoolSpec) -> None:
+    def __init__(self, name: str, spec: PoolSpec) -> None:
         if not spec.eks:
-            raise UsageError(f"The pool {pool} names no EKS cluster.", "Pass --cluster.")
-        self.pool, self.spec, self.eks = pool, spec, spec.eks
+            raise UsageError(f"The pool {name} names no EKS cluster.", "Pass --cluster.")
+        self.name, self.spec, self.eks = name, spec, spec.eks
         self.cluster = spec.eks.cluster
         self.aws = Aws(spec.eks.region)
         self._describe = cache(partial(instances.with_gpus, self.aws))
@@ -36,36 +36,40 @@ class EksPool:
         return other
 
     @property
-    def machine(self) -> instances.InstanceType:
+    def instance_type(self) -> instances.InstanceType:
         return self._describe(self.spec.instance_type)
 
     def read(self) -> list[ManagedNodeGroup]:
         """In the order of `adopt` or of `zones`."""
         if self.spec.adopt:
             return nodegroups.read(self.aws, self.cluster, dict.fromkeys(self.spec.adopt))
-        prefix = nodegroups.prefix(self.pool)
+        prefix = nodegroups.name_prefix(self.name)
         order = {prefix + zone: place for place, zone in enumerate(self.spec.zones)}
-        likely = [n for n in nodegroups.listed(self.aws, self.cluster) if n.startswith(prefix)]
-        likely.sort(key=lambda name: order.get(name, len(order)))
-        return [g for g in nodegroups.read(self.aws, self.cluster, likely) if self._has(g)]
+        candidates = [
+            n for n in nodegroups.list_names(self.aws, self.cluster) if n.startswith(prefix)
+        ]
+        candidates.sort(key=lambda name: order.get(name, len(order)))
+        return [g for g in nodegroups.read(self.aws, self.cluster, candidates) if self._owns(g)]
 
     def find(self, name: str) -> ManagedNodeGroup | None:
         """Only one of this pool's."""
-        return next(filter(self._has, nodegroups.read(self.aws, self.cluster, [name])), None)
+        return next(filter(self._owns, nodegroups.read(self.aws, self.cluster, [name])), None)
 
-    def _has(self, group: ManagedNodeGroup) -> bool:
+    def _owns(self, group: ManagedNodeGroup) -> bool:
         if self.spec.adopt:
             return group.name in self.spec.adopt
-        return group.eks.get("tags", {}).get(names.POOL_LABEL) == self.pool
+        return group.eks.get("tags", {}).get(names.POOL_LABEL) == self.name
 
-    def is_exposed(self, group: ManagedNodeGroup) -> bool:
+    def is_discoverable(self, group: ManagedNodeGroup) -> bool:
         """Whether it is gpuyard's to scale, and has a tag by which cluster-autoscaler finds it."""
-        discovery = tags.discovery(self.cluster).keys() & group.scaling_tags.keys()
+        discovery = tags.discovery(self.cluster).keys() & group.asg_tags.keys()
         return self.spec.scaler == "gpuyard" and bool(discovery)
 
-    def cloud_labels(self, group: str, zone: str, spot: bool, type: str = "") -> dict[str, str]:
+    def cloud_labels(
+        self, group: str, zone: str, spot: bool, type_name: str = ""
+    ) -> dict[str, str]:
         """What EKS and kubelet put on a node of that type, or of the pool's."""
-        machine = self._describe(type or self.spec.instance_type)
+        machine = self._describe(type_name or self.spec.instance_type)
         return {
             "eks.amazonaws.com/nodegroup": group,
             "eks.amazonaws.com/capacityType": "SPOT" if spot else "ON_DEMAND",
@@ -76,29 +80,32 @@ class EksPool:
             **({"topology.kubernetes.io/zone": zone} if zone else {}),
         }
 
-    def view(self, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]) -> NodeGroup:
-        scaling = group.scaling
-        zones = scaling["AvailabilityZones"] if scaling else []
+    def to_node_group(
+        self, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]
+    ) -> NodeGroup:
+        asg = group.asg
+        zones = asg["AvailabilityZones"] if asg else []
         zone = zones[0] if len(zones) == 1 else ""
         spot = group.eks.get("capacityType") == "SPOT"
         taints = [
             Taint(each["key"], each.get("value", ""), _EFFECTS[each["effect"]])
             for each in group.eks.get("taints", ())
         ]
-        if not self.spec.adopt and STARTUP not in taints:
-            taints.append(STARTUP)  # A custom image has it in its user data.
+        if not self.spec.adopt and STARTUP_TAINT not in taints:
+            taints.append(STARTUP_TAINT)  # A custom image has it in its user data.
         # Its own, since whoever deletes a pool need not know the type.
-        type = next(iter(group.eks.get("instanceTypes") or ()), "")
-        short = scaling and len(group.live) < group.size
-        claims = (each.claim(group.scaling_name, group.scaling_tags) for each in autoscalers)
+        type_name = next(iter(group.eks.get("instanceTypes") or ()), "")
+        is_short = asg and len(group.active_instances) < group.size
+        claims = (each.describe_claim(group.asg_name, group.asg_tags) for each in autoscalers)
         return NodeGroup(
             name=group.name,
             zone=zone,
             size=group.size,
             machines=self._machines(group),
-            labels=self.cloud_labels(group.name, zone, spot, type) | group.eks.get("labels", {}),
+            labels=self.cloud_labels(group.name, zone, spot, type_name)
+            | group.eks.get("labels", {}),
             taints=tuple(taints),
-            failure=failures.latest(self.aws, group.eks, scaling) if scaling and short else None,
+            failure=failures.launch_failure(self.aws, group.eks, asg) if asg and is_short else None,
             owner=next(filter(None, claims), ""),
         )
 
@@ -106,7 +113,7 @@ class EksPool:
         if not group.instances:
             return ()
         pages = self.aws.ec2.get_paginator("describe_instances").paginate(
-            Filters=[{"Name": "tag:aws:autoscaling:groupName", "Values": [group.scaling_name]}]
+            Filters=[{"Name": "tag:aws:autoscaling:groupName", "Values": [group.asg_name]}]
         )
         launched = {
             each["InstanceId"]: each["LaunchTime"].timestamp()
@@ -118,18 +125,19 @@ class EksPool:
             Machine(
                 name=each["InstanceId"],
                 provider_id=f"aws:///{each['AvailabilityZone']}/{each['InstanceId']}",
-                state="deleting" if nodegroups.is_leaving(state) else "up",
+                state="deleting" if nodegroups.is_terminating(state) else "up",
                 created=launched.get(each["InstanceId"], 0),
             )
             for each in group.instances
-            if nodegroups.counts(state := each["LifecycleState"]) or nodegroups.is_leaving(state)
+            if nodegroups.counts_towards_size(state := each["LifecycleState"])
+            or nodegroups.is_terminating(state)
         )
 
     def grow(self, name: str, size: int) -> None:
         if not (group := self.find(name)):
             raise CloudError(
                 Cause.OTHER,
-                f"The pool {self.pool} has no node group {name} in {self.cluster}.",
+                f"The pool {self.name} has no node group {name} in {self.cluster}.",
                 "Run `gpuyard pool create` again.",
             )
         sizing.grow(self.aws, group, size, self.spec.max)
@@ -146,50 +154,52 @@ class EksPool:
         for group in self.read():
             protection.lift_if_safe(self.aws, group)
 
-    def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+    def sync_autoscaler_tags(self, devices: Mapping[str, Mapping[str, int]]) -> None:
         # One that is being made keeps its share, or the others would buy that for the time being.
         groups = [g for g in self.read() if g.eks["status"] in ("CREATING", *nodegroups.WORKING)]
         for index, group in enumerate(groups):
             if group.eks["status"] == "CREATING":
                 continue
-            offer = offers.get(group.name)
-            low, high = sizing.share(self.spec, index, len(groups))
-            nodegroups.retag(self.aws, group, self._tags(group, offer, high))
-            limits = sizing.limits(group, low, high)
+            node_devices = devices.get(group.name)
+            low, high = sizing.limits_of_group(self.spec, index, len(groups))
+            nodegroups.update_asg_tags(
+                self.aws, group, self._wanted_tags(group, node_devices, high)
+            )
+            limits = sizing.scaling_config(group, low, high)
             lowers = limits and limits["maxSize"] < group.eks["scalingConfig"]["maxSize"]
             if lowers and self.spec.scaler == "cluster-autoscaler":
                 # It may order a machine meanwhile, and the size would then fall with the max.
                 protection.protect(self.aws, group)
             update: dict[str, Any] = {
                 "scalingConfig": limits,
-                "labels": self._relabelling(group, offer),
+                "labels": self._label_changes(group, node_devices),
             }
             if changes := {key: value for key, value in update.items() if value}:
                 self.aws.eks_writer.update_nodegroup_config(
                     clusterName=self.cluster, nodegroupName=group.name, **changes
                 )
 
-    def _tags(
-        self, group: ManagedNodeGroup, offer: Mapping[str, int] | None, most: int
+    def _wanted_tags(
+        self, group: ManagedNodeGroup, node_devices: Mapping[str, int] | None, max_size: int
     ) -> tags.Changes:
         if self.spec.scaler == "gpuyard":
-            return tags.for_gpuyard(self.cluster, group.scaling_tags)
-        wanted = tags.for_autoscaler(self.cluster, group.scaling_tags, self.spec, offer)
-        if not most and not group.size:
+            return tags.for_gpuyard(self.cluster, group.asg_tags)
+        wanted = tags.for_autoscaler(self.cluster, group.asg_tags, self.spec, node_devices)
+        if not max_size and not group.size:
             # EKS has no max of 0, so a group with no share of the pool's is hidden instead.
             wanted |= dict.fromkeys(tags.discovery(self.cluster))
         return wanted
 
-    def _relabelling(
-        self, group: ManagedNodeGroup, offer: Mapping[str, int] | None
+    def _label_changes(
+        self, group: ManagedNodeGroup, node_devices: Mapping[str, int] | None
     ) -> dict[str, Any]:
         """cluster-autoscaler's GPU label, only for nodes that will always have whole GPUs."""
-        if self.spec.adopt or offer is None or autoscaler.GPU_LABEL in self.spec.labels:
+        if self.spec.adopt or node_devices is None or autoscaler.GPU_LABEL in self.spec.labels:
             return {}
-        shape = self.machine.shape
+        shape = self.instance_type.shape
         wanted = (
             self.spec.scaler == "cluster-autoscaler"
-            and offer.get(names.GPU_RESOURCE, 0) > 0
+            and node_devices.get(names.GPU_RESOURCE, 0) > 0
             and not any(
                 card.gpu and card.gpu.mig_capable for card in hardware_of_shape(shape).cards
             )

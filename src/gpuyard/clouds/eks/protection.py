@@ -22,56 +22,60 @@ _PROTECTABLE = ("InService", "EnteringStandby", "Standby")
 
 def protect(aws: Aws, group: ManagedNodeGroup) -> None:
     """Leaves AWS no victim but an instance that is launched from now on."""
-    if _launching(aws, group):
+    if _is_launching(aws, group):
         raise CloudError(Cause.BUSY, f"{group.name} is launching an instance just now.")
-    bare = {each["InstanceId"] for each in group.instances if not each["ProtectedFromScaleIn"]}
-    ours = _protectable(group, _ours(group) | bare)
+    unprotected = {
+        each["InstanceId"] for each in group.instances if not each["ProtectedFromScaleIn"]
+    }
+    to_record = _protectable(group, _protected_by_gpuyard(group) | unprotected)
     record: tags.Changes = {
         f"{tags.PROTECTED}{index}": " ".join([f"{time.time():.0f}", *batch])
-        for index, batch in enumerate(_batches(ours, _PER_TAG))
+        for index, batch in enumerate(_batches(to_record, _PER_TAG))
     }
-    nodegroups.retag(aws, group, record)
+    nodegroups.update_asg_tags(aws, group, record)
     # Also those that seem to have it, since the read may be from before it was lifted.
-    _set(aws, group, group.live, protected=True)
+    _set_protection(aws, group, group.active_instances, protected=True)
 
 
 def lift_if_safe(aws: Aws, group: ManagedNodeGroup) -> None:
-    times = [int(words[0]) for words in _record(group).values() if words and words[0].isdecimal()]
-    if not is_on(group) or time.time() < max(times, default=0) + HOLD_SECONDS:
+    times = [int(words[0]) for words in _records(group).values() if words and words[0].isdecimal()]
+    if not is_active(group) or time.time() < max(times, default=0) + HOLD_SECONDS:
         return
-    surplus = len(group.live) - group.size
+    surplus = len(group.active_instances) - group.size
     # A group that is short may have been read before a cancel. With a surplus, AWS has yet to take
     # the newcomer, unless there is none and somebody else wants the group smaller.
-    settled = surplus == 0 or (surplus > 0 and _ours(group).issuperset(group.live))
-    if settled and not _launching(aws, group):
+    settled = surplus == 0 or (
+        surplus > 0 and _protected_by_gpuyard(group).issuperset(group.active_instances)
+    )
+    if settled and not _is_launching(aws, group):
         lift(aws, group)
 
 
 def lift(aws: Aws, group: ManagedNodeGroup) -> None:
-    _set(aws, group, _ours(group), protected=False)
-    nodegroups.retag(aws, group, dict.fromkeys(_record(group)))
+    _set_protection(aws, group, _protected_by_gpuyard(group), protected=False)
+    nodegroups.update_asg_tags(aws, group, dict.fromkeys(_records(group)))
 
 
-def is_on(group: ManagedNodeGroup) -> bool:
-    return bool(_record(group))
+def is_active(group: ManagedNodeGroup) -> bool:
+    return bool(_records(group))
 
 
-def _record(group: ManagedNodeGroup) -> dict[str, list[str]]:
+def _records(group: ManagedNodeGroup) -> dict[str, list[str]]:
     """By tag: the time, and then instances."""
-    return {k: v.split() for k, v in group.scaling_tags.items() if k.startswith(tags.PROTECTED)}
+    return {k: v.split() for k, v in group.asg_tags.items() if k.startswith(tags.PROTECTED)}
 
 
-def _ours(group: ManagedNodeGroup) -> set[str]:
-    return {instance for words in _record(group).values() for instance in words[1:]}
+def _protected_by_gpuyard(group: ManagedNodeGroup) -> set[str]:
+    return {instance for words in _records(group).values() for instance in words[1:]}
 
 
-def _launching(aws: Aws, group: ManagedNodeGroup) -> bool:
+def _is_launching(aws: Aws, group: ManagedNodeGroup) -> bool:
     """Whether an instance is too new to be protected, or to show in this read of the group."""
-    if len(_protectable(group, group.live)) < len(group.live):
+    if len(_protectable(group, group.active_instances)) < len(group.active_instances):
         return True
     known = {each["InstanceId"] for each in group.instances}
     launches = []
-    for each in failures.activities(aws, group.scaling_name):
+    for each in failures.activities(aws, group.asg_name):
         words = each.get("Description", "").split()
         if words[:1] != ["Launching"]:
             known.update(word for word in words if word.startswith("i-"))  # It has left since.
@@ -81,14 +85,16 @@ def _launching(aws: Aws, group: ManagedNodeGroup) -> bool:
 
 
 def _protectable(group: ManagedNodeGroup, instances: Iterable[str]) -> list[str]:
-    able = {e["InstanceId"] for e in group.instances if e["LifecycleState"] in _PROTECTABLE}
-    return sorted(able.intersection(instances))
+    eligible = {e["InstanceId"] for e in group.instances if e["LifecycleState"] in _PROTECTABLE}
+    return sorted(eligible.intersection(instances))
 
 
-def _set(aws: Aws, group: ManagedNodeGroup, instances: Iterable[str], *, protected: bool) -> None:
+def _set_protection(
+    aws: Aws, group: ManagedNodeGroup, instances: Iterable[str], *, protected: bool
+) -> None:
     for batch in _batches(_protectable(group, instances), _PER_CALL):
-        aws.scaling_writer.set_instance_protection(
-            AutoScalingGroupName=group.scaling_name,
+        aws.autoscaling_writer.set_instance_protection(
+            AutoScalingGroupName=group.asg_name,
             InstanceIds=batch,
             ProtectedFromScaleIn=protected,
         )

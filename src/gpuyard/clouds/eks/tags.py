@@ -34,25 +34,25 @@ def for_gpuyard(cluster: str, current: Mapping[str, str]) -> Changes:
 
 
 def for_autoscaler(
-    cluster: str, current: Mapping[str, str], spec: PoolSpec, offer: Mapping[str, int] | None
+    cluster: str, current: Mapping[str, str], spec: PoolSpec, node_devices: Mapping[str, int] | None
 ) -> Changes:
     wanted: Changes = {**discovery(cluster), SCALER: spec.scaler, _IDLE: spec.idle_timeout}
     if not spec.adopt:
         wanted |= {f"{_TEMPLATE}label/{key}": value for key, value in spec.labels.items()}
         wanted |= {f"{_TEMPLATE}taint/{t.key}": f"{t.value}:{t.effect}" for t in spec.taints}
-    if offer is not None:
+    if node_devices is not None:
         # Without the 0 it would count on the whole GPUs that the instance type has.
-        counts = {names.GPU_RESOURCE: 0, **offer}
-        wanted |= _no_devices(current)
+        counts = {names.GPU_RESOURCE: 0, **node_devices}
+        wanted |= _device_tag_removals(current)
         wanted |= {f"{_RESOURCE}{name}": str(count) for name, count in counts.items()}
     return wanted
 
 
-def released(cluster: str, current: Mapping[str, str]) -> Changes:
+def for_release(cluster: str, current: Mapping[str, str]) -> Changes:
     """For an adopted group, as it was before."""
     ours: Changes = {SCALER: None, names.POOL_LABEL: None}
     if current.get(SCALER) == "cluster-autoscaler":
-        ours |= {**_no_devices(current), _IDLE: None}
+        ours |= {**_device_tag_removals(current), _IDLE: None}
     return {**discovery(cluster), **ours}
 
 
@@ -60,5 +60,5 @@ def differing(current: Mapping[str, str], wanted: Changes) -> Changes:
     return {key: value for key, value in wanted.items() if current.get(key) != value}
 
 
-def _no_devices(current: Mapping[str, str]) -> Changes:
+def _device_tag_removals(current: Mapping[str, str]) -> Changes:
     return {key: None for key in current if is_device(key.removeprefix(_RESOURCE))}

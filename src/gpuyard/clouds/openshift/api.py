@@ -14,7 +14,7 @@ from gpuyard.kube.objects import Meta
 
 T = TypeVar("T")
 
-_GET_RIGHTS = (
+_FORBIDDEN_ADVICE = (
     "Run `gpuyard pool create` as a cluster administrator: it grants the controller's rights."
 )
 
@@ -25,11 +25,13 @@ def cloud_errors() -> Iterator[None]:
     try:
         yield
     except KubeError as error:
-        next_step = _GET_RIGHTS if isinstance(error, Forbidden) else error.next_step
+        next_step = _FORBIDDEN_ADVICE if isinstance(error, Forbidden) else error.next_step
         raise CloudError(cause_of(error), error.message, next_step) from error
 
 
-async def every(client: Client, kind: kinds.Kind, into: type[T], labels: str = "") -> list[T]:
+async def list_objects(
+    client: Client, kind: kinds.Kind, into: type[T], labels: str = ""
+) -> list[T]:
     """None of a kind that is not served."""
     try:
         return await client.list(kind, into, namespace=NAMESPACE, labels=labels)
@@ -48,18 +50,20 @@ async def machines_of(client: Client, owner: MachineSet) -> list[Machine]:
     labels = ",".join(map("=".join, owner.spec.selector.match_labels.items()))
     return [
         machine
-        for machine in await every(client, kinds.MACHINE, Machine, labels)
+        for machine in await list_objects(client, kinds.MACHINE, Machine, labels)
         if any(each.uid == owner.metadata.uid for each in machine.metadata.owner_references)
     ]
 
 
-async def change(client: Client, kind: kinds.Kind, seen: Meta, patch: dict[str, Any]) -> None:
+async def patch_if_unchanged(
+    client: Client, kind: kinds.Kind, observed: Meta, patch: dict[str, Any]
+) -> None:
     """Raises Conflict unless the object is still as it was seen."""
-    metadata = {**patch.get("metadata", {}), "resourceVersion": seen.resource_version}
+    metadata = {**patch.get("metadata", {}), "resourceVersion": observed.resource_version}
     begin_write()
-    await client.patch(kind, seen.name, {**patch, "metadata": metadata}, namespace=NAMESPACE)
+    await client.patch(kind, observed.name, {**patch, "metadata": metadata}, namespace=NAMESPACE)
 
 
-async def delete(client: Client, kind: kinds.Kind, seen: Meta) -> None:
+async def delete(client: Client, kind: kinds.Kind, observed: Meta) -> None:
     begin_write()
-    await client.delete(kind, seen.name, namespace=NAMESPACE, uid=seen.uid)
+    await client.delete(kind, observed.name, namespace=NAMESPACE, uid=observed.uid)

@@ -26,7 +26,7 @@ spec:
 """
 
 
-def of(
+def find_for(
     machine_set: MachineSet, autoscalers: Iterable[MachineAutoscaler]
 ) -> MachineAutoscaler | None:
     for each in autoscalers:
@@ -40,7 +40,7 @@ def is_ours(autoscaler: MachineAutoscaler, pool: str) -> bool:
     return autoscaler.metadata.labels.get(names.POOL_LABEL) == pool
 
 
-def sign(machine_set: MachineSet, autoscaler: MachineAutoscaler | None) -> str:
+def describe_claim(machine_set: MachineSet, autoscaler: MachineAutoscaler | None) -> str:
     """Empty unless cluster-autoscaler may scale the set."""
     if autoscaler:
         return f"cluster-autoscaler (the MachineAutoscaler {autoscaler.metadata.name})"
@@ -49,15 +49,15 @@ def sign(machine_set: MachineSet, autoscaler: MachineAutoscaler | None) -> str:
     return ""
 
 
-def capacity_patch(machine_set: MachineSet, offer: Mapping[str, int]) -> dict[str, Any]:
+def capacity_patch(machine_set: MachineSet, node_devices: Mapping[str, int]) -> dict[str, Any]:
     """Empty if nothing differs. There is room for one resource: the most plentiful gets it."""
-    resource = max(sorted(offer), key=offer.__getitem__, default=names.GPU_RESOURCE)
-    annotations = {GPU_TYPE: resource, GPU_COUNT: str(offer.get(resource, 0))}
+    resource = max(sorted(node_devices), key=node_devices.__getitem__, default=names.GPU_RESOURCE)
+    annotations = {GPU_TYPE: resource, GPU_COUNT: str(node_devices.get(resource, 0))}
     patch: dict[str, Any] = {}
     if not annotations.items() <= machine_set.metadata.annotations.items():
         patch["metadata"] = {"annotations": annotations}
     label = machine_set.spec.template.spec.metadata.labels.get(ACCELERATOR_LABEL)
-    wanted = machine_set.instance_type if offer.get(names.GPU_RESOURCE) else None
+    wanted = machine_set.instance_type if node_devices.get(names.GPU_RESOURCE) else None
     if machine_set.made_for and label != wanted and label in (None, machine_set.instance_type):
         node = {"metadata": {"labels": {ACCELERATOR_LABEL: wanted}}}
         patch["spec"] = {"template": {"spec": node}}
@@ -69,12 +69,15 @@ async def set_limits(
     pool: str,
     machine_set: MachineSet,
     current: MachineAutoscaler | None,
-    least: int,
-    most: int,
+    min_replicas: int,
+    max_replicas: int,
 ) -> None:
     """A MachineAutoscaler cannot have a maximum of 0, so such a set gets none."""
-    kind, limits = kinds.MACHINE_AUTOSCALER, {"minReplicas": least, "maxReplicas": most}
-    if not most:
+    kind, limits = (
+        kinds.MACHINE_AUTOSCALER,
+        {"minReplicas": min_replicas, "maxReplicas": max_replicas},
+    )
+    if not max_replicas:
         if current and is_ours(current, pool):
             await api.delete(client, kind, current.metadata)
     elif not current:
@@ -87,5 +90,5 @@ async def set_limits(
         spec = limits | {"scaleTargetRef": target}
         begin_write()
         await client.apply(manifest(kind, machine_set.name, pool, spec=spec))
-    elif (current.spec.min_replicas, current.spec.max_replicas) != (least, most):
-        await api.change(client, kind, current.metadata, {"spec": limits})
+    elif (current.spec.min_replicas, current.spec.max_replicas) != (min_replicas, max_replicas):
+        await api.patch_if_unchanged(client, kind, current.metadata, {"spec": limits})

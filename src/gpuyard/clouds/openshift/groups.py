@@ -6,7 +6,7 @@ from datetime import datetime
 from gpuyard.clouds import provider
 from gpuyard.clouds.ec2_errors import cause_of_launch_failure
 from gpuyard.clouds.openshift.autoscaler import ACCELERATOR_LABEL
-from gpuyard.clouds.openshift.objects import OUR_MARK, Machine, MachineSet
+from gpuyard.clouds.openshift.objects import OUR_DELETE_MARK, Machine, MachineSet
 from gpuyard.clouds.provider import Cause, Failure, NodeGroup
 from gpuyard.model.pods import Taint
 
@@ -16,10 +16,10 @@ def failure_of(machine: Machine) -> Failure | None:
     if machine.status.phase == "Failed":
         text = machine.status.error_message or "no reason is given"
         return Failure(cause_of_launch_failure(text), f"Machine {machine.name} failed: {text}")
-    for said in () if machine.spec.provider_id else machine.status.provider_status.conditions:
-        refused = (said.type, said.status) == ("MachineCreation", "False")
-        if refused and (cause := cause_of_launch_failure(said.message)) is not Cause.OTHER:
-            text = said.message.partition("\n")[0]
+    for condition in () if machine.spec.provider_id else machine.status.provider_status.conditions:
+        refused = (condition.type, condition.status) == ("MachineCreation", "False")
+        if refused and (cause := cause_of_launch_failure(condition.message)) is not Cause.OTHER:
+            text = condition.message.partition("\n")[0]
             return Failure(cause, f"Machine {machine.name} has no instance: {text}")
     return None
 
@@ -29,29 +29,29 @@ def is_unfilled(machine: Machine) -> bool:
     return not machine.spec.provider_id or machine.status.phase == "Failed"
 
 
-def counted(machines: Sequence[Machine]) -> list[Machine]:
+def counted_as_replicas(machines: Sequence[Machine]) -> list[Machine]:
     """Those that their set counts as replicas, Failed ones included."""
     return [each for each in machines if not each.metadata.deletion_timestamp]
 
 
-def group_of(
+def to_node_group(
     machine_set: MachineSet, machines: Sequence[Machine] = (), owner: str = ""
 ) -> NodeGroup:
-    shrinking = len(counted(machines)) > machine_set.spec.replicas
+    shrinking = len(counted_as_replicas(machines)) > machine_set.spec.replicas
     found, failure = [], None
     for each in machines:
         meta, failed = each.metadata, failure_of(each)
-        leaving = meta.deletion_timestamp or (shrinking and each.mark == OUR_MARK)
-        failure = failure if leaving else failure or failed
+        deleting = meta.deletion_timestamp or (shrinking and each.mark == OUR_DELETE_MARK)
+        failure = failure if deleting else failure or failed
         if not (each.spec.provider_id or failed):
             continue  # It is only an order so far.
-        born = meta.creation_timestamp
+        created = meta.creation_timestamp
         found.append(
             provider.Machine(
                 name=each.name,
                 provider_id=each.spec.provider_id,
-                state="deleting" if leaving else "failed" if failed else "up",
-                created=datetime.fromisoformat(born).timestamp() if born else 0,
+                state="deleting" if deleting else "failed" if failed else "up",
+                created=datetime.fromisoformat(created).timestamp() if created else 0,
             )
         )
     taints = machine_set.spec.template.spec.taints

@@ -15,7 +15,7 @@ class _Family(NamedTuple):
     sizes: dict[str, tuple[int, int, int]]  # CPUs, GiB of memory and GPUs.
 
 
-def _ladder(gib_per_cpu: int, gpus: dict[int, int]) -> dict[str, tuple[int, int, int]]:
+def _sizes(gib_per_cpu: int, gpus: dict[int, int]) -> dict[str, tuple[int, int, int]]:
     """`gpus` is by the size's number, which is a quarter of its CPUs."""
     return {
         f"{n if n > 1 else ''}xlarge": (4 * n, 4 * n * gib_per_cpu, count)
@@ -25,18 +25,18 @@ def _ladder(gib_per_cpu: int, gpus: dict[int, int]) -> dict[str, tuple[int, int,
 
 _UP_TO_16 = {1: 1, 2: 1, 4: 1, 8: 1, 12: 4, 16: 1}
 _UP_TO_48 = _UP_TO_16 | {24: 4, 48: 8}
-_SEVENTH = {2: 1, 4: 1, 8: 1, 12: 2, 24: 4, 48: 8}
+_G7_SIZES = {2: 1, 4: 1, 8: 1, 12: 2, 24: 4, 48: 8}
 _FAMILIES = {
-    "g4dn": _Family("Tesla T4", 16384, _ladder(4, _UP_TO_16) | {"metal": (96, 384, 8)}),
-    "g5": _Family("A10G", 22888, _ladder(4, _UP_TO_48)),
-    "g6": _Family("L4", 22888, _ladder(4, _UP_TO_48)),
-    "gr6": _Family("L4", 22888, _ladder(8, {4: 1, 8: 1})),
-    "g6e": _Family("L40S", 45776, _ladder(8, _UP_TO_48)),
-    "g7": _Family("RTX PRO 4500", 32768, _ladder(4, _SEVENTH) | {"metal": (192, 768, 8)}),
+    "g4dn": _Family("Tesla T4", 16384, _sizes(4, _UP_TO_16) | {"metal": (96, 384, 8)}),
+    "g5": _Family("A10G", 22888, _sizes(4, _UP_TO_48)),
+    "g6": _Family("L4", 22888, _sizes(4, _UP_TO_48)),
+    "gr6": _Family("L4", 22888, _sizes(8, {4: 1, 8: 1})),
+    "g6e": _Family("L40S", 45776, _sizes(8, _UP_TO_48)),
+    "g7": _Family("RTX PRO 4500", 32768, _sizes(4, _G7_SIZES) | {"metal": (192, 768, 8)}),
     "g7e": _Family(
         "RTX PRO Server 6000",
         98304,
-        _ladder(8, _SEVENTH)
+        _sizes(8, _G7_SIZES)
         | {"12xlarge": (48, 512, 2), "24xlarge": (96, 1024, 4), "48xlarge": (192, 2048, 8)},
     ),
     "p3dn": _Family("Tesla V100", 32768, {"24xlarge": (96, 768, 8)}),

@@ -15,7 +15,7 @@ ROLE_LABEL = "machine.openshift.io/cluster-api-machine-role"
 DELETE_ANNOTATION = "machine.openshift.io/delete-machine"
 _OLD_DELETE_ANNOTATION = "machine.openshift.io/cluster-api-delete-machine"
 # Any value counts. This one tells our marks from other people's.
-OUR_MARK = "gpuyard"
+OUR_DELETE_MARK = "gpuyard"
 
 
 class Condition(KubeStruct, frozen=True):
@@ -57,8 +57,8 @@ class Machine(KubeStruct, frozen=True):
     @property
     def mark(self) -> str:
         """Not empty if it asks to be the first to go when its set shrinks."""
-        said = self.metadata.annotations
-        return said.get(_OLD_DELETE_ANNOTATION) or said.get(DELETE_ANNOTATION, "")
+        annotations = self.metadata.annotations
+        return annotations.get(_OLD_DELETE_ANNOTATION) or annotations.get(DELETE_ANNOTATION, "")
 
 
 class Template(KubeStruct, frozen=True):
@@ -114,7 +114,7 @@ class MachineSet(KubeStruct, frozen=True):
         return self.metadata.annotations.get(names.POOL_LABEL, "")
 
     @property
-    def mirrored(self) -> bool:
+    def is_mirror(self) -> bool:
         """Whether it only shows an object of Cluster API, so that changing it does nothing."""
         return self.status.authoritative_api not in ("", "MachineAPI")
 

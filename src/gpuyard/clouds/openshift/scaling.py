@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from gpuyard.api.pool import PoolSpec, Shape
 from gpuyard.clouds.limits import spread
 from gpuyard.clouds.openshift import api, autoscaler, sizing
-from gpuyard.clouds.openshift.groups import group_of, is_unfilled
+from gpuyard.clouds.openshift.groups import is_unfilled, to_node_group
 from gpuyard.clouds.openshift.instances import shape_of
 from gpuyard.clouds.openshift.objects import MachineAutoscaler, MachineSet
 from gpuyard.clouds.provider import NodeGroup, NodeGroups
@@ -29,7 +29,9 @@ class OpenShiftNodeGroups(NodeGroups):
     async def groups(self) -> Sequence[NodeGroup]:
         with api.cloud_errors():
             return [
-                group_of(each, await api.machines_of(self._client, each), self._owner(each, found))
+                to_node_group(
+                    each, await api.machines_of(self._client, each), self._owner(each, found)
+                )
                 for each, found in await self._sets()
             ]
 
@@ -43,36 +45,48 @@ class OpenShiftNodeGroups(NodeGroups):
 
     async def cancel(self, group: str) -> None:
         with api.cloud_errors():
-            await sizing.shrink(self._client, group, is_unfilled, unmade=True)
+            await sizing.shrink(self._client, group, is_unfilled, drop_missing=True)
 
-    async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+    async def sync_autoscaler_tags(self, devices: Mapping[str, Mapping[str, int]]) -> None:
         client, spec = self._client, self._spec
         with api.cloud_errors():
             sets = await self._sets()
-            theirs = spec.scaler == "cluster-autoscaler"
-            limits = spread(spec.min, len(sets)), spread(spec.max if theirs else 0, len(sets))
-            for (each, found), least, most in zip(sets, *limits, strict=True):
+            is_autoscalers = spec.scaler == "cluster-autoscaler"
+            limits = (
+                spread(spec.min, len(sets)),
+                spread(spec.max if is_autoscalers else 0, len(sets)),
+            )
+            for (each, found), min_replicas, max_replicas in zip(sets, *limits, strict=True):
                 # First, so that cluster-autoscaler never sees the set with EC2's own count.
-                offer = offers.get(each.name) if theirs else None
-                if offer is not None and (patch := autoscaler.capacity_patch(each, offer)):
-                    await api.change(client, kinds.MACHINE_SET, each.metadata, patch)
-                await autoscaler.set_limits(client, self._name, each, found, least, most)
+                node_devices = devices.get(each.name) if is_autoscalers else None
+                if node_devices is not None and (
+                    patch := autoscaler.capacity_patch(each, node_devices)
+                ):
+                    await api.patch_if_unchanged(client, kinds.MACHINE_SET, each.metadata, patch)
+                await autoscaler.set_limits(
+                    client, self._name, each, found, min_replicas, max_replicas
+                )
 
     async def _sets(self) -> list[tuple[MachineSet, MachineAutoscaler | None]]:
         """In the order of --adopt or of --zone, and otherwise by zone."""
-        sets = await api.every(self._client, kinds.MACHINE_SET, MachineSet)
-        autoscalers = await api.every(self._client, kinds.MACHINE_AUTOSCALER, MachineAutoscaler)
+        sets = await api.list_objects(self._client, kinds.MACHINE_SET, MachineSet)
+        autoscalers = await api.list_objects(
+            self._client, kinds.MACHINE_AUTOSCALER, MachineAutoscaler
+        )
         if adopt := self._spec.adopt:
-            mine = sorted(
-                (it for it in sets if it.name in adopt), key=lambda it: adopt.index(it.name)
+            own_sets = sorted(
+                (each for each in sets if each.name in adopt),
+                key=lambda each: adopt.index(each.name),
             )
         else:
             zones = self._spec.zones
-            mine = [each for each in sets if each.made_for == self._name]
-            mine.sort(key=lambda it: ((*zones, it.zone).index(it.zone), it.zone))
-        return [(each, autoscaler.of(each, autoscalers)) for each in mine]
+            own_sets = [each for each in sets if each.made_for == self._name]
+            own_sets.sort(key=lambda each: ((*zones, each.zone).index(each.zone), each.zone))
+        return [(each, autoscaler.find_for(each, autoscalers)) for each in own_sets]
 
     def _owner(self, machine_set: MachineSet, found: MachineAutoscaler | None) -> str:
-        if machine_set.mirrored:
+        if machine_set.is_mirror:
             return "Cluster API (its status.authoritativeAPI)"
-        return autoscaler.sign(machine_set, found) if self._spec.scaler == "gpuyard" else ""
+        return (
+            autoscaler.describe_claim(machine_set, found) if self._spec.scaler == "gpuyard" else ""
+        )

@@ -11,11 +11,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpuyard.clouds.openshift import api
-from gpuyard.clouds.openshift.groups import counted
+from gpuyard.clouds.openshift.groups import counted_as_replicas
 from gpuyard.clouds.openshift.objects import (
     DELETE_ANNOTATION,
     NAMESPACE,
-    OUR_MARK,
+    OUR_DELETE_MARK,
     Machine,
     MachineSet,
 )
@@ -24,63 +24,71 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Conflict, NotFound
 
-_LOOKS = 20
+_MAX_ATTEMPTS = 20
 # Also the head start of a mark: OpenShift learns of Machines and of sets by separate watches.
 _PAUSE_SECONDS = 0.5
 
-Choice = Callable[[Machine], bool]
+MachineFilter = Callable[[Machine], bool]
 
 
-class Move(NamedTuple):
+class ShrinkStep(NamedTuple):
     """Marks to set or take off, or else the new size. With neither, the set has to catch up."""
 
     marks: Sequence[tuple[Machine, str | None]] = ()
     replicas: int | None = None
 
 
-def next_move(
-    machine_set: MachineSet, machines: Sequence[Machine], chosen: Choice, *, unmade: bool
-) -> Move | None:
-    """None when all is done. With `unmade`, replicas that have no Machine are given up too."""
-    replicas, present = machine_set.spec.replicas, counted(machines)
+def next_shrink_step(
+    machine_set: MachineSet,
+    machines: Sequence[Machine],
+    chosen: MachineFilter,
+    *,
+    drop_missing: bool,
+) -> ShrinkStep | None:
+    """None when all is done. With `drop_missing`, replicas that have no Machine are given up too."""
+    replicas, present = machine_set.spec.replicas, counted_as_replicas(machines)
     staying = [each for each in present if not chosen(each)]
-    going = [each for each in present if chosen(each)]
+    to_delete = [each for each in present if chosen(each)]
     if len(present) > replicas:
         # An earlier call may be the reason, and the marks are in use.
-        return Move() if going else None
-    if stale := [each for each in staying if each.mark == OUR_MARK]:
-        return Move([(each, None) for each in stale])
+        return ShrinkStep() if to_delete else None
+    if stale := [each for each in staying if each.mark == OUR_DELETE_MARK]:
+        return ShrinkStep([(each, None) for each in stale])
     lacking = len(present) < replicas
-    if not (going or (lacking and unmade)):
+    if not (to_delete or (lacking and drop_missing)):
         return None
-    if lacking and not unmade:
-        return Move()
-    refuse_policy(machine_set)
-    _refuse_rivals(machine_set.name, staying)
-    if unmarked := [each for each in going if not each.mark]:
-        return Move([(each, OUR_MARK) for each in unmarked])
-    return Move(replicas=len(staying))
+    if lacking and not drop_missing:
+        return ShrinkStep()
+    check_delete_policy(machine_set)
+    _check_no_other_candidate(machine_set.name, staying)
+    if unmarked := [each for each in to_delete if not each.mark]:
+        return ShrinkStep([(each, OUR_DELETE_MARK) for each in unmarked])
+    return ShrinkStep(replicas=len(staying))
 
 
-async def shrink(client: Client, name: str, chosen: Choice, *, unmade: bool = False) -> None:
-    for _ in range(_LOOKS):
+async def shrink(
+    client: Client, name: str, chosen: MachineFilter, *, drop_missing: bool = False
+) -> None:
+    for _ in range(_MAX_ATTEMPTS):
         if not (machine_set := await api.find(client, kinds.MACHINE_SET, name, MachineSet)):
             return None
         machines = await api.machines_of(client, machine_set)
-        if (move := next_move(machine_set, machines, chosen, unmade=unmade)) is None:
+        if (
+            step := next_shrink_step(machine_set, machines, chosen, drop_missing=drop_missing)
+        ) is None:
             return None
         with suppress(Conflict, NotFound):
-            for machine, mark in move.marks:
+            for machine, mark in step.marks:
                 marked = {"metadata": {"annotations": {DELETE_ANNOTATION: mark}}}
-                await api.change(client, kinds.MACHINE, machine.metadata, marked)
-            if move.replicas is not None:
-                return await _resize(client, machine_set, move.replicas)
+                await api.patch_if_unchanged(client, kinds.MACHINE, machine.metadata, marked)
+            if step.replicas is not None:
+                return await _resize(client, machine_set, step.replicas)
         await asyncio.sleep(_PAUSE_SECONDS)
     raise _unsettled(name)
 
 
 async def grow(client: Client, name: str, size: int) -> None:
-    for _ in range(_LOOKS):
+    for _ in range(_MAX_ATTEMPTS):
         if not (machine_set := await api.find(client, kinds.MACHINE_SET, name, MachineSet)):
             raise CloudError(
                 Cause.OTHER, f"The MachineSet {name} is gone.", "Run `gpuyard pool create` again."
@@ -92,7 +100,7 @@ async def grow(client: Client, name: str, size: int) -> None:
     raise _unsettled(name)
 
 
-def refuse_policy(machine_set: MachineSet) -> None:
+def check_delete_policy(machine_set: MachineSet) -> None:
     """If somebody else deletes the marked Machine just then, the policy names one instead.
 
     The other two policies name its replacement, which has no node yet.
@@ -107,7 +115,7 @@ def refuse_policy(machine_set: MachineSet) -> None:
         )
 
 
-def _refuse_rivals(name: str, staying: Sequence[Machine]) -> None:
+def _check_no_other_candidate(name: str, staying: Sequence[Machine]) -> None:
     for each in staying:
         if each.mark:
             raise CloudError(
@@ -121,7 +129,9 @@ def _refuse_rivals(name: str, staying: Sequence[Machine]) -> None:
 
 
 async def _resize(client: Client, machine_set: MachineSet, size: int) -> None:
-    await api.change(client, kinds.MACHINE_SET, machine_set.metadata, {"spec": {"replicas": size}})
+    await api.patch_if_unchanged(
+        client, kinds.MACHINE_SET, machine_set.metadata, {"spec": {"replicas": size}}
+    )
 
 
 def _unsettled(name: str) -> CloudError:

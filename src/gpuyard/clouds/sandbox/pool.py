@@ -28,7 +28,7 @@ from gpuyard.model import catalog
 from gpuyard.model.pods import Taint
 
 _TYPE = re.compile(r"([-a-z0-9]+):([1-9]|1[0-6])")
-_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _SHORTAGES = {"stock-out": Cause.STOCK_OUT, "quota": Cause.QUOTA}
 
 
@@ -56,7 +56,7 @@ class SandboxPool:
         )
 
     async def region(self) -> Region:
-        async with _calling():
+        async with _cloud_errors():
             try:
                 return cloud.region_of(await self._get(cloud.REGION))
             except (NotFound, Forbidden) as error:
@@ -67,7 +67,7 @@ class SandboxPool:
                 ) from error
 
     async def all_groups(self) -> dict[str, InstanceGroup]:
-        async with _calling():
+        async with _cloud_errors():
             found = await self._client.list(
                 CONFIG_MAP, dict, namespace=cloud.NAMESPACE, labels=cloud.GROUP_MARK
             )
@@ -78,18 +78,18 @@ class SandboxPool:
         if self.spec.adopt:
             return {name: groups[name] for name in self.spec.adopt if name in groups}
         ours = [(name, group) for name, group in groups.items() if group.pool == self.name]
-        return dict(sorted(ours, key=lambda it: (*zones, it[1].zone).index(it[1].zone)))
+        return dict(sorted(ours, key=lambda each: (*zones, each[1].zone).index(each[1].zone)))
 
     async def _get(self, name: str) -> Any:
         return await self._client.get(CONFIG_MAP, name, dict, namespace=cloud.NAMESPACE)
 
     async def create_group(self, name: str, group: InstanceGroup) -> None:
-        async with _calling():
+        async with _cloud_errors():
             with suppress(Conflict):
                 await self._client.create(cloud.new_group(name, group))
 
     async def delete_group(self, name: str) -> None:
-        async with _calling():
+        async with _cloud_errors():
             await self._client.delete(CONFIG_MAP, name, namespace=cloud.NAMESPACE)
             with suppress(NotFound):
                 while await self._get(name):
@@ -98,7 +98,7 @@ class SandboxPool:
     async def update_group(
         self, name: str, change: Callable[[InstanceGroup], InstanceGroup]
     ) -> None:
-        async with _calling():
+        async with _cloud_errors():
             while True:
                 stored = await self._get(name)
                 old = cloud.group_of(stored)
@@ -111,14 +111,14 @@ class SandboxPool:
 
 
 @asynccontextmanager
-async def _calling() -> AsyncIterator[None]:
+async def _cloud_errors() -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             yield
     except TimeoutError:
         raise CloudError(
             Cause.BUSY,
-            f"The sandbox's cloud did not finish within {_SECONDS} s.",
+            f"The sandbox's cloud did not finish within {_TIMEOUT_SECONDS} s.",
             "See logs/cloud.log in the sandbox's directory.",
         ) from None
     except (msgspec.DecodeError, KeyError) as error:
@@ -131,9 +131,11 @@ async def _calling() -> AsyncIterator[None]:
         raise CloudError(cause_of(error), error.message, error.next_step) from error
 
 
-def node_group(name: str, group: InstanceGroup) -> NodeGroup:
-    failures = [Failure(Cause.OTHER, it.error) for it in group.instances if it.state == "failed"]
-    if group.shortage and sum(it.state == "up" for it in group.instances) < group.size:
+def to_node_group(name: str, group: InstanceGroup) -> NodeGroup:
+    failures = [
+        Failure(Cause.OTHER, each.error) for each in group.instances if each.state == "failed"
+    ]
+    if group.shortage and sum(each.state == "up" for each in group.instances) < group.size:
         message = f"Zone {group.zone} gives no {group.gpus} machine: simulated {group.shortage}."
         failures.append(Failure(_SHORTAGES[group.shortage], message))
     return NodeGroup(
@@ -141,11 +143,13 @@ def node_group(name: str, group: InstanceGroup) -> NodeGroup:
         zone=group.zone,
         size=group.size,
         machines=tuple(
-            Machine(name=it.name, provider_id=it.provider_id, state=it.state, created=it.created)
-            for it in group.instances
+            Machine(
+                name=each.name, provider_id=each.provider_id, state=each.state, created=each.created
+            )
+            for each in group.instances
         ),
         labels=group.labels,
-        taints=tuple(Taint(it.key, it.value, it.effect) for it in group.taints),
+        taints=tuple(Taint(each.key, each.value, each.effect) for each in group.taints),
         failure=next(iter(failures), None),
         owner=group.owner,
     )

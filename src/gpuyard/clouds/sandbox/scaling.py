@@ -14,7 +14,7 @@ from gpuyard.clouds.provider import (
     NodeGroup,
     NodeGroups,
 )
-from gpuyard.clouds.sandbox.pool import SandboxPool, node_group
+from gpuyard.clouds.sandbox.pool import SandboxPool, to_node_group
 from gpuyard.kube.client import Client
 
 
@@ -28,7 +28,9 @@ class SandboxNodeGroups(NodeGroups):
         return await self._pool.shape()
 
     async def groups(self) -> Sequence[NodeGroup]:
-        return [node_group(name, group) for name, group in (await self._pool.own_groups()).items()]
+        return [
+            to_node_group(name, group) for name, group in (await self._pool.own_groups()).items()
+        ]
 
     async def grow(self, group: str, size: int) -> None:
         def grown(old: InstanceGroup) -> InstanceGroup:
@@ -41,19 +43,21 @@ class SandboxNodeGroups(NodeGroups):
         await self._pool.update_group(group, grown)
 
     async def remove(self, group: str, machine: str) -> None:
-        await self._pool.update_group(group, lambda old: _without(old, {machine}))
+        await self._pool.update_group(group, lambda old: _without_machines(old, {machine}))
 
     async def cancel(self, group: str) -> None:
         def cancelled(old: InstanceGroup) -> InstanceGroup:
-            new = _without(old, {it.name for it in old.instances if it.state == "failed"})
-            return replace(new, size=sum(it.state == "up" for it in new.instances), shortage="")
+            new = _without_machines(
+                old, {each.name for each in old.instances if each.state == "failed"}
+            )
+            return replace(new, size=sum(each.state == "up" for each in new.instances), shortage="")
 
         await self._pool.update_group(group, cancelled)
 
-    async def sync_autoscaler_tags(self, offers: Mapping[str, Mapping[str, int]]) -> None:
+    async def sync_autoscaler_tags(self, devices: Mapping[str, Mapping[str, int]]) -> None:
         groups = await self._pool.own_groups()
         for index, name in enumerate(groups):
-            offer = dict(offers.get(name, groups[name].offer))
+            offer = dict(devices.get(name, groups[name].offer))
             await self._pool.update_group(
                 name, partial(replace, offer=offer, **self._limits(index, len(groups)))
             )
@@ -65,7 +69,11 @@ class SandboxNodeGroups(NodeGroups):
         return {"min": spread(spec.min, groups)[index], "max": spread(spec.max, groups)[index]}
 
 
-def _without(group: InstanceGroup, machines: set[str]) -> InstanceGroup:
-    doomed = [it for it in group.instances if it.name in machines and it.state != "deleting"]
-    instances = (replace(it, state="deleting") if it in doomed else it for it in group.instances)
-    return replace(group, size=max(0, group.size - len(doomed)), instances=tuple(instances))
+def _without_machines(group: InstanceGroup, machines: set[str]) -> InstanceGroup:
+    to_delete = [
+        each for each in group.instances if each.name in machines and each.state != "deleting"
+    ]
+    instances = (
+        replace(each, state="deleting") if each in to_delete else each for each in group.instances
+    )
+    return replace(group, size=max(0, group.size - len(to_delete)), instances=tuple(instances))

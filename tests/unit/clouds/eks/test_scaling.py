@@ -202,7 +202,7 @@ async def test_a_group_is_another_engines_only_if_that_runs_and_finds_it(pools, 
     ],
 )
 def test_an_autoscalers_flags_are_read_as_it_reads_them(line, claims):
-    assert bool(Autoscaler("ca", line).claim("asg", {"a/lab": "owned"})) == claims
+    assert bool(Autoscaler("ca", line).describe_claim("asg", {"a/lab": "owned"})) == claims
 
 
 async def test_throttling_is_retried_and_no_error_shows_a_credential(pools, rig, monkeypatch):
@@ -235,14 +235,14 @@ def test_the_groups_shares_add_up_to_the_pools_limits(low, more, groups):
     spec = PoolSpec(
         provider="eks", instance_type="t", min=low, max=low + more, scaler="cluster-autoscaler"
     )
-    shares = [sizing.share(spec, index, groups) for index in range(groups)]
+    shares = [sizing.limits_of_group(spec, index, groups) for index in range(groups)]
     assert [sum(each) for each in zip(*shares, strict=True)] == [spec.min, spec.max]
     assert all(least <= most for least, most in shares)
 
 
 @given(st.text("ab.-", min_size=1, max_size=63))
 def test_any_pool_gives_a_name_that_eks_takes(pool):
-    name = nodegroups.prefix(pool) + "ap-southeast-2-akl-1a"
+    name = nodegroups.name_prefix(pool) + "ap-southeast-2-akl-1a"
     assert len(name) <= 63
     assert "." not in name
-    assert nodegroups.prefix(pool) != nodegroups.prefix(pool + "a")
+    assert nodegroups.name_prefix(pool) != nodegroups.name_prefix(pool + "a")

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.aks import autoscaler, settings, sizes
-from gpuyard.clouds.aks.agentpool import AgentPool, Properties, Reading
+from gpuyard.clouds.aks.agentpool import AgentPool, AgentPoolState, Properties
 from gpuyard.clouds.aks.arm import Arm
 from gpuyard.clouds.aks.pool import AksPool
 from gpuyard.clouds.aks.provision import properties
-from gpuyard.clouds.aks.provision.identity import Identity
+from gpuyard.clouds.aks.provision.identity import ControllerIdentity
 from gpuyard.clouds.provider import Cause, CloudError, CreatePlan, Step
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
@@ -20,35 +20,40 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.objects import MetadataOnly
 
 
-async def plan(gpu_pool: AksPool, client: Client) -> CreatePlan:
-    name, spec, arm, pools = gpu_pool.name, gpu_pool.spec, gpu_pool.arm, gpu_pool.agent_pools
-    properties.check(spec, arm.place)
+async def plan(pool: AksPool, client: Client) -> CreatePlan:
+    name, spec, arm, agent_pools = pool.name, pool.spec, pool.arm, pool.agent_pools
+    properties.check(spec, arm.config)
     cluster = await arm.read_cluster()
     await _check_context(client, cluster)
     size = await sizes.describe(arm, cluster.location, spec.instance_type)
     if spec.adopt:
-        found = {each: await pool.require() for each, pool in pools.items()}
-        for each, seen in found.items():
-            _check_adoptable(name, spec, each, seen.properties)
+        found = {each: await agent_pool.require() for each, agent_pool in agent_pools.items()}
+        for each, observed in found.items():
+            _check_adoptable(name, spec, each, observed.properties)
         steps: list[Step] = []
     else:
-        [pool] = pools.values()
-        seen, steps = await _plan_agent_pool(name, spec, arm, cluster, size, pool)
-        found = {pool.name: seen}
+        [agent_pool] = agent_pools.values()
+        observed, steps = await _plan_agent_pool(name, spec, arm, cluster, size, agent_pool)
+        found = {agent_pool.name: observed}
 
-    everything = [seen.properties for seen in found.values()]
-    spot = any(each.get("scaleSetPriority") == "Spot" for each in everything)
-    present = sum(m.state == "up" for seen in found.values() for m in seen.machines)
-    notes = await _check_quota(arm, spec, size, present, spot=spot) + _notes(size, everything)
-    subnets = [each[key] for each in everything for key in properties.SUBNETS if key in each]
-    access, more = await Identity(arm, client).plan_create(cluster, subnets)
+    all_properties = [observed.properties for observed in found.values()]
+    spot = any(each.get("scaleSetPriority") == "Spot" for each in all_properties)
+    present = sum(m.state == "up" for observed in found.values() for m in observed.machines)
+    notes = await _check_quota(arm, spec, size, present, spot=spot) + _notes(size, all_properties)
+    subnets = [each[key] for each in all_properties for key in properties.SUBNETS if key in each]
+    identity_steps, identity_notes = await ControllerIdentity(arm, client).plan_create(
+        cluster, subnets
+    )
     return CreatePlan(
         spec=spec,
-        shape=size.shape(min(settings.max_pods(each, cluster) for each in everything)),
-        groups=tuple(settings.group(each, seen, size.region, spec) for each, seen in found.items()),
+        shape=size.shape(min(settings.max_pods(each, cluster) for each in all_properties)),
+        groups=tuple(
+            settings.to_node_group(each, observed, size.region, spec)
+            for each, observed in found.items()
+        ),
         # Whoever may not give out roles finds out before a machine is paid for.
-        steps=(*access, *steps),
-        notes=(*notes, *more),
+        steps=(*identity_steps, *steps),
+        notes=(*notes, *identity_notes),
     )
 
 
@@ -69,97 +74,107 @@ async def _check_context(client: Client, cluster: ManagedCluster) -> None:
 
 
 async def _plan_agent_pool(
-    name: str, spec: PoolSpec, arm: Arm, cluster: ManagedCluster, size: sizes.Size, pool: AgentPool
-) -> tuple[Reading, list[Step]]:
+    name: str,
+    spec: PoolSpec,
+    arm: Arm,
+    cluster: ManagedCluster,
+    size: sizes.VmSize,
+    agent_pool: AgentPool,
+) -> tuple[AgentPoolState, list[Step]]:
     if spec.spot and not size.spot:
         raise GpuyardError(f"Azure has no spot machines of {size.name}.", "Leave out --spot.")
     zones = sizes.choose_zones(size, spec.zones)
     exact = replace(spec, instance_type=size.name, zones=zones if spec.zones else ())
-    asked = properties.wanted(name, exact, arm.place)
-    if seen := await pool.read():
-        _check_same(name, pool.name, asked, seen)
-        finish = Step(f"Finish the agent pool {pool.name}", partial(_finish, arm, pool, spec.min))
-        return seen, [finish] if seen.state in ("Creating", "Failed", "Canceled") else []
+    asked = properties.requested(name, exact, arm.config)
+    if observed := await agent_pool.read():
+        _check_same(name, agent_pool.name, asked, observed)
+        step = Step(
+            f"Finish the agent pool {agent_pool.name}", partial(_repair, arm, agent_pool, spec.min)
+        )
+        return observed, [step] if observed.state in ("Creating", "Failed", "Canceled") else []
 
     profiles = cluster.as_dict()["properties"].get("agentPoolProfiles", ())
     system: Properties = next((each for each in profiles if each.get("mode") == "System"), {})
     defaults = {key: system[key] for key in properties.SUBNETS if key in system}
     if zones:
         defaults["availabilityZones"] = list(zones)
-    wanted_properties = properties.new(name, spec, defaults | asked)
+    wanted_properties = properties.for_new_agent_pool(name, spec, defaults | asked)
 
     async def create() -> None:
         await arm.retry_while_busy(attempt)
-        await pool.finish("create")
+        await agent_pool.wait_for_success("create")
 
     async def attempt() -> None:
         # An earlier attempt may have arrived without its answer coming back.
-        if seen := await pool.read():
-            _check_same(name, pool.name, asked, seen)
+        if observed := await agent_pool.read():
+            _check_same(name, agent_pool.name, asked, observed)
         else:
-            await pool.create(wanted_properties)
+            await agent_pool.create(wanted_properties)
 
     where = f"zone{'s' * (len(zones) > 1)} {', '.join(zones)} of " if zones else ""
-    title = f"Create the agent pool {pool.name} with {spec.min} x {size.name} in {where}"
-    return Reading(wanted_properties, ()), [Step(title + size.region, create)]
+    title = f"Create the agent pool {agent_pool.name} with {spec.min} x {size.name} in {where}"
+    return AgentPoolState(wanted_properties, ()), [Step(title + size.region, create)]
 
 
-async def _finish(arm: Arm, pool: AgentPool, count: int) -> None:
+async def _repair(arm: Arm, agent_pool: AgentPool, count: int) -> None:
     async def repair() -> None:
-        seen = await pool.settle()
-        if seen and seen.failed:
-            await pool.delete_machines(seen, seen.failed)
-            seen = await pool.settle()
-        if seen and (seen.failure or seen.size < count):
-            await pool.update(seen, "repair", {"count": count})
+        observed = await agent_pool.wait_until_settled()
+        if observed and observed.failed:
+            await agent_pool.delete_machines(observed, observed.failed)
+            observed = await agent_pool.wait_until_settled()
+        if observed and (observed.failure or observed.size < count):
+            await agent_pool.update(observed, "repair", {"count": count})
 
     await arm.retry_while_busy(repair)
-    await pool.finish("create")
+    await agent_pool.wait_for_success("create")
 
 
-def _check_same(name: str, agent_pool: str, asked: Properties, seen: Reading) -> None:
-    now: Properties = {"scaleSetPriority": "Regular"} | seen.properties
-    if now.get("tags", {}).get(settings.POOL_TAG) != name:
+def _check_same(name: str, agent_pool: str, asked: Properties, observed: AgentPoolState) -> None:
+    current: Properties = {"scaleSetPriority": "Regular"} | observed.properties
+    if current.get("tags", {}).get(settings.POOL_TAG) != name:
         raise GpuyardError(
             f"The cluster has an agent pool {agent_pool} that was not made for the pool {name}.",
             f"Choose another name, or use it with --adopt {agent_pool}.",
         )
-    if seen.state == "Deleting":
+    if observed.state == "Deleting":
         raise GpuyardError(
             f"The agent pool {agent_pool} is being deleted.", "Repeat this when it is gone."
         )
     for key, value in asked.items():
         # Upgrades move the version on.
-        if key != "orchestratorVersion" and not _holds(now.get(key), value):
+        if key != "orchestratorVersion" and not _matches(current.get(key), value):
             raise GpuyardError(
-                f"The agent pool {agent_pool} exists with {key} {now.get(key)}, not {value}.",
+                f"The agent pool {agent_pool} exists with {key} {current.get(key)}, not {value}.",
                 f"Choose another name, or run `gpuyard pool delete {name}` first.",
             )
 
 
-def _holds(now: object, asked: object) -> bool:
+def _matches(current: object, asked: object) -> bool:
     """AKS adds entries of its own, and changes the case of IDs."""
     if isinstance(asked, dict):
         # It may leave out a nested part that has only defaults.
         flat = {key: value for key, value in asked.items() if not isinstance(value, dict)}
-        return isinstance(now, dict) and flat.items() <= now.items()
+        return isinstance(current, dict) and flat.items() <= current.items()
     if isinstance(asked, list):
-        return isinstance(now, list) and set(asked) <= set(now)
-    return str(now).lower() == str(asked).lower()
+        return isinstance(current, list) and set(asked) <= set(current)
+    return str(current).lower() == str(asked).lower()
 
 
-def _check_adoptable(name: str, spec: PoolSpec, agent_pool: str, now: Properties) -> None:
-    maker = now.get("tags", {}).get(settings.POOL_TAG, name)
-    managed = now.get("gpuProfile", {}).get("nvidia", {}).get("managementMode") == "Managed"
-    deallocates = "Deallocate" in (now.get("scaleDownMode"), now.get("scaleSetEvictionPolicy"))
+def _check_adoptable(name: str, spec: PoolSpec, agent_pool: str, current: Properties) -> None:
+    owner = current.get("tags", {}).get(settings.POOL_TAG, name)
+    managed = current.get("gpuProfile", {}).get("nvidia", {}).get("managementMode") == "Managed"
+    deallocates = "Deallocate" in (
+        current.get("scaleDownMode"),
+        current.get("scaleSetEvictionPolicy"),
+    )
     objections = {
-        f"its machines are {now.get('vmSize')}, not {spec.instance_type}": not _holds(
-            now.get("vmSize"), spec.instance_type
+        f"its machines are {current.get('vmSize')}, not {spec.instance_type}": not _matches(
+            current.get("vmSize"), spec.instance_type
         ),
-        f"it belongs to the pool {maker}": maker != name,
-        "it is a system pool, which cannot be empty": now.get("mode") == "System",
-        "it runs Windows": now.get("osType") == "Windows",
-        "it is not a scale set": now.get("type") == "VirtualMachines",
+        f"it belongs to the pool {owner}": owner != name,
+        "it is a system pool, which cannot be empty": current.get("mode") == "System",
+        "it runs Windows": current.get("osType") == "Windows",
+        "it is not a scale set": current.get("type") == "VirtualMachines",
         "AKS runs its own device plugin there (managementMode Managed)": managed,
         "it keeps deallocated machines, which would look like running ones": deallocates,
     }
@@ -168,7 +183,7 @@ def _check_adoptable(name: str, spec: PoolSpec, agent_pool: str, now: Properties
             f"The agent pool {agent_pool} cannot be adopted: {', and '.join(reasons)}.",
             "Leave out --adopt to get a new one.",
         )
-    if autoscaler.is_taken(now, spec):
+    if autoscaler.has_foreign_autoscaler(current, spec):
         raise GpuyardError(
             f"AKS's cluster-autoscaler scales the agent pool {agent_pool}.",
             "Keep it with --scaler cluster-autoscaler, or turn it off with "
@@ -177,7 +192,7 @@ def _check_adoptable(name: str, spec: PoolSpec, agent_pool: str, now: Properties
 
 
 async def _check_quota(
-    arm: Arm, spec: PoolSpec, size: sizes.Size, present: int, *, spot: bool
+    arm: Arm, spec: PoolSpec, size: sizes.VmSize, present: int, *, spot: bool
 ) -> list[str]:
     if not (found := await sizes.headroom(arm, size, spot=spot)):
         return [f"Azure lists no quota for {size.family} in {size.region}."]
@@ -191,7 +206,7 @@ async def _check_quota(
     return [f"The quota allows {room} of {spec.max} machines: {quota}."] if room < spec.max else []
 
 
-def _notes(size: sizes.Size, pools: list[Properties]) -> list[str]:
+def _notes(size: sizes.VmSize, pools: list[Properties]) -> list[str]:
     notes = []
     if not sizes.model(size.name):
         notes.append(f"The GPU model of {size.name} is not known until its first node has come.")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from azure.mgmt.authorization.v2022_04_01 import models as rights
+from azure.mgmt.authorization.v2022_04_01 import models as authorization_models
 from azure.mgmt.containerservice.models import ManagedCluster
 from azure.mgmt.msi.v2024_11_30 import models as msi
 
@@ -21,7 +21,7 @@ from gpuyard.kube.errors import NotFound
 CLIENT_ID = "azure.workload.identity/client-id"
 USE_LABEL = "azure.workload.identity/use"
 # Beside a client ID that we set. On the pod, a new value restarts it.
-_OURS = f"{names.GROUP}/azure-client-id"
+_OWN_CLIENT_ID = f"{names.GROUP}/azure-client-id"
 _CLUSTER_TAG = f"{names.GROUP}_cluster"
 _SUBJECT = f"system:serviceaccount:{names.NAMESPACE}:{names.CONTROLLER}"
 
@@ -52,13 +52,13 @@ class _Binding(NamedTuple):
         return bool(self.account) and not self.ours
 
 
-class Identity:
+class ControllerIdentity:
     def __init__(self, arm: Arm, client: Client) -> None:
         self._arm = arm
         self._client = client
-        self._name = f"gpuyard-{arm.place.cluster}"
-        self._path = (arm.place.resource_group, self._name)
-        self._subscription = f"/subscriptions/{arm.place.subscription}"
+        self._name = f"gpuyard-{arm.config.cluster}"
+        self._path = (arm.config.resource_group, self._name)
+        self._subscription = f"/subscriptions/{arm.config.subscription}"
 
     async def plan_create(
         self, cluster: ManagedCluster, subnets: Iterable[str]
@@ -66,8 +66,8 @@ class Identity:
         """What is missing, and notes."""
         binding = await self._binding()
         if binding and binding.foreign:
-            rights_needed = "docs/aks.md lists the rights that it needs."
-            return [], [f"The controller keeps its identity {binding.account}. {rights_needed}"]
+            advice = "docs/aks.md lists the rights that it needs."
+            return [], [f"The controller keeps its identity {binding.account}. {advice}"]
         issuer = self._issuer(cluster)
         found = await self._find()
         if found and not self._is_ours(found):
@@ -78,7 +78,7 @@ class Identity:
         steps = []
         if not found:
             body = msi.Identity(
-                location=cluster.location, tags={_CLUSTER_TAG: self._arm.place.cluster}
+                location=cluster.location, tags={_CLUSTER_TAG: self._arm.config.cluster}
             )
             steps.append(
                 self._step(
@@ -103,7 +103,9 @@ class Identity:
         if binding and binding.foreign:
             return []
         if binding and binding.ours:
-            steps.append(Step("Take the identity off the controller", partial(self._mark, None)))
+            steps.append(
+                Step("Take the identity off the controller", partial(self._set_client_id, None))
+            )
         if not (found := await self._find()) or not self._is_ours(found):
             return steps
         for role in _ROLES:
@@ -149,13 +151,17 @@ class Identity:
         actions = {action for each in found.permissions for action in each.actions} if found else {}
         if actions != set(_ROLES[role]):
             steps.append(self._step(f"Define the role {name}", partial(self._define, role)))
-        given = await self._arm.call(f"list who is {name}", partial(self._assignments, role))
-        held = {
-            e.scope.lower() for e in given if identity and e.principal_id == identity.principal_id
+        assignments = await self._arm.call(f"list who is {name}", partial(self._assignments, role))
+        assigned_scopes = {
+            e.scope.lower()
+            for e in assignments
+            if identity and e.principal_id == identity.principal_id
         }
-        for scope in {each.lower(): each for each in scopes if each.lower() not in held}.values():
-            kind, place = scope.split("/")[-2:]
-            title = f"Give {self._name} the {role} role on {kind}/{place}"
+        for scope in {
+            each.lower(): each for each in scopes if each.lower() not in assigned_scopes
+        }.values():
+            kind, scope_name = scope.split("/")[-2:]
+            title = f"Give {self._name} the {role} role on {kind}/{scope_name}"
             steps.append(self._step(title, partial(self._assign, role, scope)))
         return steps
 
@@ -188,39 +194,41 @@ class Identity:
     async def _find_role(self, role: str) -> Any:
         return await self._arm.find(
             f"read the role {self._role_name(role)}",
-            lambda: self._arm.rights.role_definitions.get(self._subscription, self._role_id(role)),
+            lambda: self._arm.authorization.role_definitions.get(
+                self._subscription, self._role_id(role)
+            ),
         )
 
     def _define(self, role: str) -> None:
-        body = rights.RoleDefinition(
+        body = authorization_models.RoleDefinition(
             role_name=self._role_name(role),
             description=f"For gpuyard's controller in the cluster {'/'.join(self._arm.cluster)}.",
             role_type="CustomRole",
-            permissions=[rights.Permission(actions=list(_ROLES[role]))],
+            permissions=[authorization_models.Permission(actions=list(_ROLES[role]))],
             assignable_scopes=[self._subscription],
         )
-        definitions = self._arm.rights.role_definitions
+        definitions = self._arm.authorization.role_definitions
         definitions.create_or_update(self._subscription, self._role_id(role), body)
 
     def _assignments(self, role: str) -> list[Any]:
-        found = self._arm.rights.role_assignments.list_for_subscription()
+        found = self._arm.authorization.role_assignments.list_for_subscription()
         return [e for e in found if str(e.role_definition_id).endswith(self._role_id(role))]
 
     def _assign(self, role: str, scope: str) -> None:
         principal = self._identities.get(*self._path).principal_id
         definitions = f"{self._subscription}/providers/Microsoft.Authorization/roleDefinitions"
         # With the type given, ARM does not look the principal up, which fails while it is new.
-        body = rights.RoleAssignmentCreateParameters(
+        body = authorization_models.RoleAssignmentCreateParameters(
             role_definition_id=f"{definitions}/{self._role_id(role)}",
             principal_id=principal,
             principal_type="ServicePrincipal",
         )
-        self._arm.rights.role_assignments.create(scope, _uuid(scope, role, principal), body)
+        self._arm.authorization.role_assignments.create(scope, _uuid(scope, role, principal), body)
 
     def _delete_role(self, role: str) -> None:
         for each in self._assignments(role):
-            self._arm.rights.role_assignments.delete(each.scope, each.name)
-        self._arm.rights.role_definitions.delete(self._subscription, self._role_id(role))
+            self._arm.authorization.role_assignments.delete(each.scope, each.name)
+        self._arm.authorization.role_definitions.delete(self._subscription, self._role_id(role))
 
     async def _binding(self) -> _Binding | None:
         """None if the controller is not installed."""
@@ -228,21 +236,26 @@ class Identity:
         with suppress(NotFound):
             account = (await get(kinds.SERVICE_ACCOUNT, names.CONTROLLER))["metadata"]
             pod = (await get(kinds.DEPLOYMENT, names.CONTROLLER))["spec"]["template"]["metadata"]
-            marks = account.get("annotations", {})
-            client_id = marks.get(CLIENT_ID, "")
-            used = USE_LABEL in pod.get("labels", {}) and pod.get("annotations", {}).get(_OURS)
-            return _Binding(client_id, client_id == marks.get(_OURS), used or "")
+            annotations = account.get("annotations", {})
+            client_id = annotations.get(CLIENT_ID, "")
+            used = USE_LABEL in pod.get("labels", {}) and pod.get("annotations", {}).get(
+                _OWN_CLIENT_ID
+            )
+            return _Binding(client_id, client_id == annotations.get(_OWN_CLIENT_ID), used or "")
         return None
 
     async def _bind(self) -> None:
         action = f"read the managed identity {self._name}"
         found = await self._arm.call(action, lambda: self._identities.get(*self._path))
-        await self._mark(found.client_id)
+        await self._set_client_id(found.client_id)
 
-    async def _mark(self, client_id: str | None) -> None:
+    async def _set_client_id(self, client_id: str | None) -> None:
         """Patched fields belong to no apply, so `gpuyard install` and Helm leave them alone."""
-        account = {"metadata": {"annotations": {CLIENT_ID: client_id, _OURS: client_id}}}
-        pod = {"labels": {USE_LABEL: client_id and "true"}, "annotations": {_OURS: client_id}}
+        account = {"metadata": {"annotations": {CLIENT_ID: client_id, _OWN_CLIENT_ID: client_id}}}
+        pod = {
+            "labels": {USE_LABEL: client_id and "true"},
+            "annotations": {_OWN_CLIENT_ID: client_id},
+        }
         patches: list[tuple[kinds.Kind, dict[str, Any]]] = [
             (kinds.SERVICE_ACCOUNT, account),
             (kinds.DEPLOYMENT, {"spec": {"template": {"metadata": pod}}}),

@@ -38,7 +38,7 @@ def check(spec: PoolSpec, aks: Aks) -> None:
             raise UsageError(f"AKS keeps the label {key} to itself.", "Choose another key.")
 
 
-def wanted(pool: str, spec: PoolSpec, aks: Aks) -> Properties:
+def requested(pool: str, spec: PoolSpec, aks: Aks) -> Properties:
     """What was asked for. AKS puts back a taint that is lifted, so there is none for start-up."""
     properties = {
         "vmSize": spec.instance_type,
@@ -60,7 +60,7 @@ def wanted(pool: str, spec: PoolSpec, aks: Aks) -> Properties:
     return {name: value for name, value in properties.items() if value}
 
 
-def new(pool: str, spec: PoolSpec, asked: Properties) -> Properties:
+def for_new_agent_pool(pool: str, spec: PoolSpec, asked: Properties) -> Properties:
     properties = asked | {
         "type": "VirtualMachineScaleSets",
         "mode": "User",

@@ -7,10 +7,10 @@ from functools import partial
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.aks import autoscaler, settings
 from gpuyard.clouds.aks.agentpool import AgentPool
-from gpuyard.clouds.aks.arm import Missing
+from gpuyard.clouds.aks.arm import NotFoundError
 from gpuyard.clouds.aks.pool import AksPool
 from gpuyard.clouds.aks.provision import creation
-from gpuyard.clouds.aks.provision.identity import Identity
+from gpuyard.clouds.aks.provision.identity import ControllerIdentity
 from gpuyard.clouds.provider import CreatePlan, PoolProvisioner, Step
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -28,33 +28,35 @@ class AksProvisioner(PoolProvisioner):
 
     async def plan_delete(self) -> Sequence[Step]:
         steps = []
-        for name, seen in (await self._pool.read()).items():
-            pool = self._pool.agent_pools[name]
+        for name, observed in (await self._pool.read()).items():
+            agent_pool = self._pool.agent_pools[name]
             if not self._pool.spec.adopt:
-                title = f"Delete the agent pool {name} and its {len(seen.machines)} machines"
-                steps.append(Step(title, pool.delete))
-            elif autoscaler.released(seen.properties):
+                title = f"Delete the agent pool {name} and its {len(observed.machines)} machines"
+                steps.append(Step(title, agent_pool.delete))
+            elif autoscaler.undoing_changes(observed.properties):
                 title = f"Take gpuyard's autoscaler settings off the agent pool {name}"
-                steps.append(Step(title, partial(self._release, pool)))
-        if await self._is_last():
-            steps += await Identity(self._pool.arm, self._client).plan_delete()
+                steps.append(Step(title, partial(self._release, agent_pool)))
+        if await self._is_last_pool():
+            steps += await ControllerIdentity(self._pool.arm, self._client).plan_delete()
         return steps
 
-    async def _release(self, pool: AgentPool) -> None:
+    async def _release(self, agent_pool: AgentPool) -> None:
         async def attempt() -> None:
-            if (seen := await pool.settle()) and (changes := autoscaler.released(seen.properties)):
-                await pool.update(seen, "update", changes)
+            if (observed := await agent_pool.wait_until_settled()) and (
+                changes := autoscaler.undoing_changes(observed.properties)
+            ):
+                await agent_pool.update(observed, "update", changes)
 
         await self._pool.arm.retry_while_busy(attempt)
-        await pool.finish("update")
+        await agent_pool.wait_for_success("update")
 
-    async def _is_last(self) -> bool:
+    async def _is_last_pool(self) -> bool:
         """Whether no other pool needs the controller's identity."""
         with suppress(NotFound):
             for each in await self._client.list(kinds.GPU_POOL, GpuPool):
                 if each.spec.aks and each.metadata.name != self._pool.name:
                     return False
-        with suppress(Missing):
+        with suppress(NotFoundError):
             tags = await self._pool.arm.call(
                 "list the agent pools",
                 lambda: [

@@ -12,24 +12,24 @@ from gpuyard.runtime.text import join_truncated
 
 
 def plan_adoption(
-    fleet: EksPool, existing: Sequence[ManagedNodeGroup], views: Sequence[NodeGroup]
+    pool: EksPool, existing: Sequence[ManagedNodeGroup], views: Sequence[NodeGroup]
 ) -> CreatePlan:
-    shape = fleet.machine.shape
-    if absent := sorted(set(fleet.spec.adopt) - {each.name for each in existing}):
+    shape = pool.instance_type.shape
+    if absent := sorted(set(pool.spec.adopt) - {each.name for each in existing}):
         raise GpuyardError(
-            f"The cluster {fleet.cluster} has no managed node group {join_truncated(absent)}.",
-            f"It has: {join_truncated(nodegroups.listed(fleet.aws, fleet.cluster)) or 'none'}.",
+            f"The cluster {pool.cluster} has no managed node group {join_truncated(absent)}.",
+            f"It has: {join_truncated(nodegroups.list_names(pool.aws, pool.cluster)) or 'none'}.",
         )
 
     def mark(arn: str) -> None:
-        fleet.aws.eks.tag_resource(resourceArn=arn, tags={tags.ADOPTED: fleet.pool})
+        pool.aws.eks.tag_resource(resourceArn=arn, tags={tags.ADOPTED: pool.name})
 
     steps, notes = [], []
     for group, view in zip(existing, views, strict=True):
-        _check(fleet, group, view)
+        _check(pool, group, view)
         if not nodegroups.pool_of(group.eks):
             title = f"Mark the node group {group.name} as adopted"
-            steps.append(Step(title, partial(fleet.aws.call, mark, group.eks["nodegroupArn"])))
+            steps.append(Step(title, partial(pool.aws.call, mark, group.eks["nodegroupArn"])))
         if not view.zone:
             notes.append(
                 f"{group.name} spans several zones, between which AWS moves machines even when "
@@ -38,48 +38,48 @@ def plan_adoption(
         if group.eks.get("amiType", "").startswith("BOTTLEROCKET"):
             notes.append(f"{group.name} runs Bottlerocket's device plugin. Turn that off.")
     return CreatePlan(
-        spec=fleet.spec, shape=shape, groups=tuple(views), steps=tuple(steps), notes=tuple(notes)
+        spec=pool.spec, shape=shape, groups=tuple(views), steps=tuple(steps), notes=tuple(notes)
     )
 
 
-def _check(fleet: EksPool, group: ManagedNodeGroup, view: NodeGroup) -> None:
-    it, types = f"The node group {group.name}", group.eks.get("instanceTypes") or []
-    if (pool := nodegroups.pool_of(group.eks)) not in ("", fleet.pool):
-        raise GpuyardError(f"{it} belongs to the pool {pool}.", "Choose another group.")
+def _check(pool: EksPool, group: ManagedNodeGroup, view: NodeGroup) -> None:
+    subject, types = f"The node group {group.name}", group.eks.get("instanceTypes") or []
+    if (owner := nodegroups.pool_of(group.eks)) not in ("", pool.name):
+        raise GpuyardError(f"{subject} belongs to the pool {owner}.", "Choose another group.")
     if group.eks["status"] not in nodegroups.WORKING:
-        raise GpuyardError(f"{it} is {group.eks['status']}.", "Adopt it when it is ACTIVE.")
+        raise GpuyardError(f"{subject} is {group.eks['status']}.", "Adopt it when it is ACTIVE.")
     if not types and (used := group.eks.get("launchTemplate")):
-        [version] = fleet.aws.ec2.describe_launch_template_versions(
+        [version] = pool.aws.ec2.describe_launch_template_versions(
             LaunchTemplateId=used["id"], Versions=[used["version"]]
         )["LaunchTemplateVersions"]
         types = [version["LaunchTemplateData"].get("InstanceType", "t3.medium")]
-    if fleet.spec.instance_type not in types[:1]:
+    if pool.spec.instance_type not in types[:1]:
         raise GpuyardError(
-            f"{it} has {join_truncated(types)}, and not {fleet.spec.instance_type} first.",
+            f"{subject} has {join_truncated(types)}, and not {pool.spec.instance_type} first.",
             "Give --type the group's own.",
         )
-    if view.owner and fleet.spec.scaler == "gpuyard":
+    if view.owner and pool.spec.scaler == "gpuyard":
         raise GpuyardError(
-            f"{it} is scaled by {view.owner}.",
+            f"{subject} is scaled by {view.owner}.",
             "Take the group away from it, or pass --scaler cluster-autoscaler.",
         )
 
 
-def plan_release(fleet: EksPool, groups: Sequence[ManagedNodeGroup]) -> list[Step]:
+def plan_release(pool: EksPool, groups: Sequence[ManagedNodeGroup]) -> list[Step]:
     def release(name: str) -> None:
-        if not (group := fleet.find(name)):
+        if not (group := pool.find(name)):
             return
-        if protection.is_on(group):
-            sizing.make_room(fleet.aws, group)
-            protection.lift(fleet.aws, group)
-        nodegroups.retag(fleet.aws, group, tags.released(fleet.cluster, group.scaling_tags))
-        fleet.aws.eks.untag_resource(resourceArn=group.eks["nodegroupArn"], tagKeys=[tags.ADOPTED])
+        if protection.is_active(group):
+            sizing.keep_surplus_instances(pool.aws, group)
+            protection.lift(pool.aws, group)
+        nodegroups.update_asg_tags(pool.aws, group, tags.for_release(pool.cluster, group.asg_tags))
+        pool.aws.eks.untag_resource(resourceArn=group.eks["nodegroupArn"], tagKeys=[tags.ADOPTED])
 
     return [
         Step(
             f"Take gpuyard's tags off {each.name}, which stays",
-            partial(fleet.aws.retry_while_busy, partial(release, each.name)),
+            partial(pool.aws.retry_while_busy, partial(release, each.name)),
         )
         for each in groups
-        if each.eks.get("tags", {}).get(tags.ADOPTED) == fleet.pool
+        if each.eks.get("tags", {}).get(tags.ADOPTED) == pool.name
     ]

@@ -4,10 +4,10 @@ import json
 
 from gpuyard.clouds.eks import tags
 from gpuyard.clouds.eks.provision import roles
-from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.provision.cluster import ClusterAddress
 
 
-def advice(cluster: Address) -> tuple[tuple[str, str], ...]:
+def advice(cluster: ClusterAddress) -> tuple[tuple[str, str], ...]:
     flags = (
         "--cloud-provider=aws",
         f"--node-group-auto-discovery=asg:tag={','.join(tags.discovery(cluster.name))}",
@@ -26,10 +26,10 @@ def advice(cluster: Address) -> tuple[tuple[str, str], ...]:
         "eks:DescribeNodegroup",
     ]
     writes = ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"]
-    its_own = {f"aws:ResourceTag/{k}": v for k, v in tags.discovery(cluster.name).items()}
+    discovered = {f"aws:ResourceTag/{k}": v for k, v in tags.discovery(cluster.name).items()}
     policy = roles.policy(
         {"Action": reads, "Resource": "*"},
-        {"Action": writes, "Resource": "*", "Condition": {"StringEquals": its_own}},
+        {"Action": writes, "Resource": "*", "Condition": {"StringEquals": discovered}},
     )
     return (
         ("Flags for cluster-autoscaler", "\n".join(flags)),

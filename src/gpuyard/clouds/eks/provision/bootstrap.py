@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from gpuyard.clouds.eks import instances, nodegroups
-from gpuyard.clouds.eks.aws import Aws, found
+from gpuyard.clouds.eks.aws import Aws, none_if_absent
 from gpuyard.clouds.eks.provision import cluster, group_lifecycle, identity, login, roles
-from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.provision.cluster import ClusterAddress
 from gpuyard.clouds.provider import Step
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.kube import contexts
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _SYSTEM_GROUP = "system"
 # EKS puts no control plane in these.
-_REFUSED_ZONES = ("use1-az3", "usw1-az2", "cac1-az3")
+_UNSUPPORTED_ZONE_IDS = ("use1-az3", "usw1-az2", "cac1-az3")
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -59,7 +59,7 @@ class _Bootstrap:
         self._request, self._name = request, request.name
         self._aws = aws
         _, partition, _, _, account, _ = aws.sts.get_caller_identity()["Arn"].split(":", 5)
-        self._address = Address(partition, aws.region, account, request.name)
+        self._address = ClusterAddress(partition, aws.region, account, request.name)
         self._tag = (roles.CLUSTER_TAG, request.name)
 
     def steps(self) -> list[Step]:
@@ -72,16 +72,18 @@ class _Bootstrap:
         ready = existing if existing and existing["status"] in ("ACTIVE", "UPDATING") else None
         steps = []
         if not existing or self._tag in existing.get("tags", {}).items():
-            steps = self._own_parts(existing, bool(ready))
+            steps = self._plan_cluster(existing, bool(ready))
         elif not ready:
-            cluster.usable(self._aws, self._name)
+            cluster.require_usable(self._aws, self._name)
         for admin in self._request.admins:
             if not (ready and self._is_admin(admin)):
-                grant = partial(roles.once_known, self._aws, partial(self._make_admin, admin))
+                grant = partial(
+                    roles.retry_while_role_propagates, self._aws, partial(self._make_admin, admin)
+                )
                 steps.append(Step(f"Make {admin} an admin of the cluster", grant))
-        return steps + self._context(ready)
+        return steps + self._plan_context(ready)
 
-    def _own_parts(self, existing: "ClusterTypeDef | None", ready: bool) -> list[Step]:
+    def _plan_cluster(self, existing: "ClusterTypeDef | None", ready: bool) -> list[Step]:
         aws, name = self._aws, self._name
         subnets = self._subnets(existing)
         policies = ("AmazonEKSClusterPolicy",)
@@ -100,7 +102,11 @@ class _Bootstrap:
                 f"The node group {_SYSTEM_GROUP} is {system['status']}, and is not gpuyard's.",
                 "Repair or delete it, and run this again.",
             )
-        return [*steps, self._system_group(node_role.arn, subnets), *identity.plan_agent(aws, name)]
+        return [
+            *steps,
+            self._plan_system_group(node_role.arn, subnets),
+            *identity.plan_agent(aws, name),
+        ]
 
     def _subnets(self, existing: "ClusterTypeDef | None") -> "list[SubnetTypeDef]":
         ids = existing["resourcesVpcConfig"]["subnetIds"] if existing else self._request.subnets
@@ -111,7 +117,7 @@ class _Bootstrap:
             each
             for page in pages
             for each in page["Subnets"]
-            if ids or each["AvailabilityZoneId"] not in _REFUSED_ZONES
+            if ids or each["AvailabilityZoneId"] not in _UNSUPPORTED_ZONE_IDS
         ]
         if len({each["AvailabilityZone"] for each in subnets}) < 2:
             source = "The subnets given are" if ids else f"{self._aws.region}'s default VPC is"
@@ -122,11 +128,11 @@ class _Bootstrap:
         return subnets
 
     async def _create(self, role: str, subnets: list[str]) -> None:
-        look = partial(cluster.find, self._aws, self._name)
+        describe = partial(cluster.find, self._aws, self._name)
         version: Any = {"version": self._request.version} if self._request.version else {}
 
         def request() -> object:
-            return look() or self._aws.eks.create_cluster(
+            return describe() or self._aws.eks.create_cluster(
                 name=self._name,
                 roleArn=role,
                 # The private endpoint lets nodes with no way out join.
@@ -141,13 +147,15 @@ class _Bootstrap:
             )
 
         def ended() -> bool:
-            return bool((now := look()) and now["status"] not in ("PENDING", "CREATING"))
+            return bool(
+                (current := describe()) and current["status"] not in ("PENDING", "CREATING")
+            )
 
-        await roles.once_known(self._aws, request)
+        await roles.retry_while_role_propagates(self._aws, request)
         await self._aws.wait_until(ended, f"the cluster {self._name}", minutes=30)
-        await self._aws.call(cluster.usable, self._aws, self._name)
+        await self._aws.call(cluster.require_usable, self._aws, self._name)
 
-    def _system_group(self, role: str, subnets: "list[SubnetTypeDef]") -> Step:
+    def _plan_system_group(self, role: str, subnets: "list[SubnetTypeDef]") -> Step:
         machine = instances.describe(self._aws, self._request.system_type)
         offered = instances.zones(self._aws, machine.name)
         if not (
@@ -179,7 +187,9 @@ class _Bootstrap:
 
     def _is_admin(self, principal: str) -> bool:
         paginator = self._aws.eks.get_paginator("list_associated_access_policies")
-        pages = found(lambda: [*paginator.paginate(clusterName=self._name, principalArn=principal)])
+        pages = none_if_absent(
+            lambda: [*paginator.paginate(clusterName=self._name, principalArn=principal)]
+        )
         return any(
             (each["policyArn"], each["accessScope"]["type"]) == (self._admin_policy, "cluster")
             for page in pages or ()
@@ -189,30 +199,32 @@ class _Bootstrap:
     def _make_admin(self, principal: str) -> None:
         eks = self._aws.eks
         entry: Any = {"clusterName": self._name, "principalArn": principal}
-        if not found(lambda: eks.describe_access_entry(**entry)):
+        if not none_if_absent(lambda: eks.describe_access_entry(**entry)):
             eks.create_access_entry(**entry)
         scope: Any = {"type": "cluster"}
         eks.associate_access_policy(**entry, policyArn=self._admin_policy, accessScope=scope)
 
-    def _context(self, ready: "ClusterTypeDef | None") -> list[Step]:
+    def _plan_context(self, ready: "ClusterTypeDef | None") -> list[Step]:
         address = self._address
         name = f"{address.name}.{address.region}.{address.account}"
         # Read now, so that a faulty file stops us before the ten minutes and not after.
         file = contexts.File(self._request.kubeconfig)
-        if ready and file.has(name, *self._entries(ready)):
+        if ready and file.has(name, *self._kubeconfig_entries(ready)):
             return []
 
         def write() -> None:
-            entries = self._entries(cluster.usable(self._aws, self._name))
+            entries = self._kubeconfig_entries(cluster.require_usable(self._aws, self._name))
             contexts.File(file.path).use(name, *entries)
 
         title = f"Add the context {name} to {file.path}, and make it the current one"
         return [Step(title, partial(self._aws.call, write))]
 
-    def _entries(self, described: "ClusterTypeDef") -> tuple[dict[str, Any], dict[str, Any]]:
+    def _kubeconfig_entries(
+        self, cluster_info: "ClusterTypeDef"
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         server = {
-            "server": described["endpoint"],
-            "certificate-authority-data": described["certificateAuthority"]["data"],
+            "server": cluster_info["endpoint"],
+            "certificate-authority-data": cluster_info["certificateAuthority"]["data"],
         }
         # kubectl may be run with another PATH, as outside this virtual environment.
         program = shutil.which("gpuyard", path=os.path.dirname(sys.executable)) or "gpuyard"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from gpuyard.clouds.eks.aws import Aws, found
+from gpuyard.clouds.eks.aws import Aws, none_if_absent
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef
 
 
-class Address(Struct, frozen=True):
+class ClusterAddress(Struct, frozen=True):
     """Known before the cluster exists."""
 
     partition: str
@@ -28,7 +28,7 @@ class Address(Struct, frozen=True):
     name: str
 
     @classmethod
-    def of(cls, cluster: "ClusterTypeDef") -> "Address":
+    def of(cls, cluster: "ClusterTypeDef") -> "ClusterAddress":
         _, partition, _, region, account, _ = cluster["arn"].split(":", 5)
         return cls(partition, region, account, cluster["name"])
 
@@ -36,17 +36,17 @@ class Address(Struct, frozen=True):
         region = "" if service == "iam" else self.region
         return f"arn:{self.partition}:{service}:{region}:{self.account}:{resource}"
 
-    def unique(self, purpose: str, *more: str) -> str:
+    def unique_name(self, purpose: str, *more: str) -> str:
         """A name for a role or a template. IAM's names ignore case and span all regions."""
         digest = hashlib.sha256(repr((self.region, self.name, purpose, more)).encode()).hexdigest()
         return f"gpuyard-{self.name[:18]}-{purpose[:28]}-{digest[:8]}"
 
 
 def find(aws: Aws, name: str) -> "ClusterTypeDef | None":
-    return found(lambda: aws.eks.describe_cluster(name=name)["cluster"])
+    return none_if_absent(lambda: aws.eks.describe_cluster(name=name)["cluster"])
 
 
-def usable(aws: Aws, name: str) -> "ClusterTypeDef":
+def require_usable(aws: Aws, name: str) -> "ClusterTypeDef":
     if not (cluster := find(aws, name)):
         raise CloudError(
             Cause.OTHER,
@@ -62,22 +62,22 @@ def usable(aws: Aws, name: str) -> "ClusterTypeDef":
     return cluster
 
 
-async def behind(client: Client, aws: Aws, name: str) -> "ClusterTypeDef":
+async def require_same_cluster(client: Client, aws: Aws, name: str) -> "ClusterTypeDef":
     """The usable cluster, if `client` talks to it. From any other, its busy nodes look idle."""
 
     def certificates(pem: str) -> set[str]:
         return set(re.findall(r"BEGINCERTIFICATE-+([^-]+)", "".join(pem.split())))
 
-    described = await aws.call(usable, aws, name)
+    cluster_info = await aws.call(require_usable, aws, name)
     with suppress(NotFound):
         root = await client.get(
             kinds.CONFIG_MAP, "kube-root-ca.crt", dict[str, Any], namespace="kube-system"
         )
-        theirs = base64.b64decode(described["certificateAuthority"]["data"]).decode()
+        theirs = base64.b64decode(cluster_info["certificateAuthority"]["data"]).decode()
         if not certificates(theirs) & certificates(root["data"]["ca.crt"]):
             raise GpuyardError(
                 f"The kubeconfig's cluster is not the EKS cluster {name}: "
                 "their certificate authorities differ.",
                 "Check --context, --cluster and --region.",
             )
-    return described
+    return cluster_info

@@ -14,7 +14,7 @@ from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
 from gpuyard.clouds.eks.pool import EksPool
 from gpuyard.clouds.eks.provision import autoscaler_advice, cluster, identity
 from gpuyard.clouds.eks.provision.adoption import plan_adoption
-from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.provision.cluster import ClusterAddress
 from gpuyard.clouds.eks.provision.new_groups import plan_groups
 from gpuyard.clouds.provider import CreatePlan, NodeGroup, Step
 from gpuyard.kube.client import Client
@@ -23,71 +23,83 @@ if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef
 
 
-async def plan(fleet: EksPool, client: Client) -> CreatePlan:
-    described = await cluster.behind(client, fleet.aws, fleet.cluster)
-    address = Address.of(described)
-    made = await fleet.aws.call(_groups, fleet, described, await autoscaler.running(client))
-    steps, notes = made.steps, made.notes
-    advice = autoscaler_advice.advice(address) if fleet.spec.scaler == "cluster-autoscaler" else ()
+async def plan(pool: EksPool, client: Client) -> CreatePlan:
+    cluster_info = await cluster.require_same_cluster(client, pool.aws, pool.cluster)
+    address = ClusterAddress.of(cluster_info)
+    groups_plan = await pool.aws.call(
+        _plan_groups, pool, cluster_info, await autoscaler.list_running(client)
+    )
+    steps, notes = groups_plan.steps, groups_plan.notes
+    advice = autoscaler_advice.advice(address) if pool.spec.scaler == "cluster-autoscaler" else ()
 
-    controller = identity.Identity(fleet.aws, address, client)
+    controller = identity.ControllerIdentity(pool.aws, address, client)
     if role := await controller.foreign_role():
         notes += (f"The controller already has the role {role}, which stays as it is.",)
         policy = json.dumps(identity.controller_policy(address), indent=2)
         advice += ((f"IAM policy that {role} needs", policy),)
     else:
         steps = (
-            *await fleet.aws.call(controller.plan_create),
+            *await pool.aws.call(controller.plan_create),
             *steps,
             *await controller.plan_restart(),
         )
-    spec = replace(made.spec, eks=replace(fleet.eks, region=address.region))
-    return replace(made, spec=spec, steps=steps, notes=notes, advice=advice)
+    spec = replace(groups_plan.spec, eks=replace(pool.eks, region=address.region))
+    return replace(groups_plan, spec=spec, steps=steps, notes=notes, advice=advice)
 
 
-def _groups(
-    fleet: EksPool, described: "ClusterTypeDef", autoscalers: Sequence[Autoscaler]
+def _plan_groups(
+    pool: EksPool, cluster_info: "ClusterTypeDef", autoscalers: Sequence[Autoscaler]
 ) -> CreatePlan:
-    existing = fleet.read()
-    plan_them = plan_adoption if fleet.spec.adopt else partial(plan_groups, described=described)
-    made = plan_them(fleet, existing, [_view(fleet, each, autoscalers) for each in existing])
+    existing = pool.read()
+    plan_pool_groups = (
+        plan_adoption if pool.spec.adopt else partial(plan_groups, cluster_info=cluster_info)
+    )
+    groups_plan = plan_pool_groups(
+        pool, existing, [_planned_group(pool, each, autoscalers) for each in existing]
+    )
     # With the zones filled in, which put the groups in their order.
-    fleet = fleet.with_spec(made.spec)
-    steps = list(made.steps)
-    if steps or any(tags.differing(g.scaling_tags, _marks(fleet)) for g in existing):
-        title = f"Set the groups' tags and limits, for scaling by {fleet.spec.scaler}"
-        steps.append(Step(title, partial(fleet.aws.retry_while_busy, partial(_hand_over, fleet))))
+    pool = pool.with_spec(groups_plan.spec)
+    steps = list(groups_plan.steps)
+    if steps or any(tags.differing(g.asg_tags, _ownership_tags(pool)) for g in existing):
+        title = f"Set the groups' tags and limits, for scaling by {pool.spec.scaler}"
+        steps.append(
+            Step(title, partial(pool.aws.retry_while_busy, partial(_set_tags_and_limits, pool)))
+        )
     # Groups are made empty, since a stock-out would fail their creation. cluster-autoscaler's get
     # their machines with their limits.
-    missing = fleet.spec.min - sum(each.size for each in made.groups)
-    if missing > 0 and fleet.spec.scaler == "gpuyard" and not fleet.spec.adopt:
-        first = made.groups[0]
-        order = partial(
-            fleet.aws.retry_while_busy, partial(fleet.grow, first.name, first.size + missing)
+    missing = pool.spec.min - sum(each.size for each in groups_plan.groups)
+    if missing > 0 and pool.spec.scaler == "gpuyard" and not pool.spec.adopt:
+        first = groups_plan.groups[0]
+        scale_up = partial(
+            pool.aws.retry_while_busy, partial(pool.grow, first.name, first.size + missing)
         )
-        steps.append(Step(f"Order {missing} of {fleet.spec.instance_type} in {first.zone}", order))
-    return replace(made, steps=tuple(steps))
+        steps.append(
+            Step(f"Order {missing} of {pool.spec.instance_type} in {first.zone}", scale_up)
+        )
+    return replace(groups_plan, steps=tuple(steps))
 
 
-def _view(fleet: EksPool, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]) -> NodeGroup:
+def _planned_group(
+    pool: EksPool, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]
+) -> NodeGroup:
     """As it will be without its discovery tags, if they are ours to take off."""
-    lent = group.scaling_tags.get(tags.SCALER) == "cluster-autoscaler"
-    if group.scaling and fleet.is_exposed(group) and (lent or not fleet.spec.adopt):
-        going = tags.discovery(fleet.cluster)
-        scaling = group.scaling.copy()
-        scaling["Tags"] = [each for each in scaling["Tags"] if each["Key"] not in going]
-        group = replace(group, scaling=scaling)
-    return fleet.view(group, autoscalers)
+    was_autoscalers = group.asg_tags.get(tags.SCALER) == "cluster-autoscaler"
+    if group.asg and pool.is_discoverable(group) and (was_autoscalers or not pool.spec.adopt):
+        discovery_tags = tags.discovery(pool.cluster)
+        asg = group.asg.copy()
+        asg["Tags"] = [each for each in asg["Tags"] if each["Key"] not in discovery_tags]
+        group = replace(group, asg=asg)
+    return pool.to_node_group(group, autoscalers)
 
 
-def _marks(fleet: EksPool) -> tags.Changes:
-    marks: tags.Changes = {names.POOL_LABEL: fleet.pool, tags.SCALER: fleet.spec.scaler}
-    if fleet.spec.scaler == "gpuyard":
-        marks |= dict.fromkeys(tags.discovery(fleet.cluster))
-    return marks
+def _ownership_tags(pool: EksPool) -> tags.Changes:
+    resource_tags: tags.Changes = {names.POOL_LABEL: pool.name, tags.SCALER: pool.spec.scaler}
+    if pool.spec.scaler == "gpuyard":
+        resource_tags |= dict.fromkeys(tags.discovery(pool.cluster))
+    return resource_tags
 
 
-def _hand_over(fleet: EksPool) -> None:
-    fleet.sync_autoscaler_tags({})
-    for group in fleet.read():
-        nodegroups.retag(fleet.aws, group, _marks(fleet))
+def _set_tags_and_limits(pool: EksPool) -> None:
+    pool.sync_autoscaler_tags({})
+    for group in pool.read():
+        nodegroups.update_asg_tags(pool.aws, group, _ownership_tags(pool))

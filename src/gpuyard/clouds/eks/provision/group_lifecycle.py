@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gpuyard.clouds.ec2_errors import cause_of_launch_failure
-from gpuyard.clouds.eks.aws import Aws, found, scrubbed
+from gpuyard.clouds.eks.aws import Aws, none_if_absent, redacted
 from gpuyard.clouds.eks.nodegroups import WORKING, find
 from gpuyard.clouds.eks.provision import roles
 from gpuyard.clouds.provider import CloudError
@@ -20,29 +20,33 @@ _TIMEOUT_MINUTES = 40
 async def create(aws: Aws, request: dict[str, Any]) -> None:
     """Takes up where an earlier try stopped, and returns when the group works."""
     cluster, name = request["clusterName"], request["nodegroupName"]
-    look = partial(find, aws, cluster, name)
-    if (left := await aws.call(look)) and left["status"] not in ("CREATING", *WORKING):
+    describe = partial(find, aws, cluster, name)
+    if (leftover := await aws.call(describe)) and leftover["status"] not in ("CREATING", *WORKING):
         await delete(aws, cluster, name)
-    await roles.once_known(aws, lambda: look() or aws.eks.create_nodegroup(**request))
+    await roles.retry_while_role_propagates(
+        aws, lambda: describe() or aws.eks.create_nodegroup(**request)
+    )
 
-    def works() -> bool:
-        if (group := look()) and group["status"] == "CREATE_FAILED":
+    def is_working() -> bool:
+        if (group := describe()) and group["status"] == "CREATE_FAILED":
             raise _failed("create", group)
         return bool(group and group["status"] in WORKING)
 
-    await aws.wait_until(works, f"the node group {name}", _TIMEOUT_MINUTES)
+    await aws.wait_until(is_working, f"the node group {name}", _TIMEOUT_MINUTES)
 
 
 async def delete(aws: Aws, cluster: str, name: str) -> None:
-    look = partial(find, aws, cluster, name)
+    describe = partial(find, aws, cluster, name)
 
     def begun() -> bool:
-        if (group := look()) and group["status"] != "DELETING":
-            found(lambda: aws.eks.delete_nodegroup(clusterName=cluster, nodegroupName=name))
+        if (group := describe()) and group["status"] != "DELETING":
+            none_if_absent(
+                lambda: aws.eks.delete_nodegroup(clusterName=cluster, nodegroupName=name)
+            )
         return True
 
     def gone() -> bool:
-        if (group := look()) and group["status"] == "DELETE_FAILED":
+        if (group := describe()) and group["status"] == "DELETE_FAILED":
             raise _failed("delete", group)
         return not group
 
@@ -50,7 +54,7 @@ async def delete(aws: Aws, cluster: str, name: str) -> None:
         await aws.wait_until(done, f"the deletion of the node group {name}", _TIMEOUT_MINUTES)
 
 
-async def together(work: Iterable[Awaitable[None]]) -> None:
+async def run_all(work: Iterable[Awaitable[None]]) -> None:
     """Each group takes minutes. One that fails does not stop the others."""
     for result in await asyncio.gather(*work, return_exceptions=True):
         if result:
@@ -59,10 +63,10 @@ async def together(work: Iterable[Awaitable[None]]) -> None:
 
 def _failed(verb: str, group: "NodegroupTypeDef") -> CloudError:
     issues = group.get("health", {}).get("issues", ())
-    said = "; ".join(f"{each['code']}: {each['message']}" for each in issues)
+    reasons = "; ".join(f"{each['code']}: {each['message']}" for each in issues)
     return CloudError(
-        cause_of_launch_failure(said),
+        cause_of_launch_failure(reasons),
         f"EKS could not {verb} the node group {group['nodegroupName']}: "
-        + scrubbed(said or "it gives no reason"),
+        + redacted(reasons or "it gives no reason"),
         "Put that right, and run the command again.",
     )

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from gpuyard.api import names
 from gpuyard.clouds.eks import tags
-from gpuyard.clouds.eks.aws import Aws, found
+from gpuyard.clouds.eks.aws import Aws, none_if_absent
 from gpuyard.clouds.eks.provision import roles
-from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.provision.cluster import ClusterAddress
 from gpuyard.clouds.provider import Cause, CloudError, Step
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -26,15 +26,15 @@ if TYPE_CHECKING:
 _ADDON = "eks-pod-identity-agent"
 _WEB_IDENTITY = "eks.amazonaws.com/role-arn"
 # On the controller's pods, with the ID of the association that was there when they started.
-_STARTED_WITH = f"{names.GROUP}/aws-identity"
+_ASSOCIATION_ANNOTATION = f"{names.GROUP}/aws-identity"
 # A pod gets its credentials when it is admitted, and admission hears of an association late.
-_SPREAD_SECONDS = 15
+_PROPAGATION_SECONDS = 15
 
 
-def controller_policy(cluster: Address) -> dict[str, Any]:
+def controller_policy(cluster: ClusterAddress) -> dict[str, Any]:
     """Writes reach only this cluster's groups that carry a pool's tag, which it cannot set."""
     groups = cluster.arn("eks", f"nodegroup/{cluster.name}/*")
-    scaling_groups = cluster.arn("autoscaling", "autoScalingGroup:*")
+    asgs = cluster.arn("autoscaling", "autoScalingGroup:*")
     marked = {
         "StringEquals": {"aws:ResourceTag/eks:cluster-name": cluster.name},
         "Null": {f"aws:ResourceTag/{names.POOL_LABEL}": "false"},
@@ -68,12 +68,12 @@ def controller_policy(cluster: Address) -> dict[str, Any]:
                 "autoscaling:SetInstanceProtection",
                 "autoscaling:TerminateInstanceInAutoScalingGroup",
             ],
-            "Resource": scaling_groups,
+            "Resource": asgs,
             "Condition": marked,
         },
         {
             "Action": ["autoscaling:CreateOrUpdateTags", "autoscaling:DeleteTags"],
-            "Resource": scaling_groups,
+            "Resource": asgs,
             "Condition": marked | keys,
         },
     )
@@ -83,19 +83,21 @@ def plan_agent(aws: Aws, cluster: str) -> list[Step]:
     """The add-on that hands pods their credentials. Others may come to use it, so it stays."""
 
     def status() -> str:
-        said = found(lambda: aws.eks.describe_addon(clusterName=cluster, addonName=_ADDON))
-        return said["addon"]["status"] if said else ""
+        response = none_if_absent(
+            lambda: aws.eks.describe_addon(clusterName=cluster, addonName=_ADDON)
+        )
+        return response["addon"]["status"] if response else ""
 
     def installed() -> bool:
-        if not (now := status()):
+        if not (current := status()):
             aws.eks.create_addon(clusterName=cluster, addonName=_ADDON)
-        elif now == "CREATE_FAILED":
+        elif current == "CREATE_FAILED":
             raise CloudError(
                 Cause.OTHER,
                 f"EKS could not install the add-on {_ADDON} in {cluster}.",
                 "The EKS console says why. Delete the add-on there, and run the command again.",
             )
-        return now not in ("", "CREATING", "DELETING")
+        return current not in ("", "CREATING", "DELETING")
 
     if status() not in ("", "CREATING", "CREATE_FAILED", "DELETING"):
         return []
@@ -104,8 +106,8 @@ def plan_agent(aws: Aws, cluster: str) -> list[Step]:
     ]
 
 
-class Identity:
-    def __init__(self, aws: Aws, cluster: Address, client: Client) -> None:
+class ControllerIdentity:
+    def __init__(self, aws: Aws, cluster: ClusterAddress, client: Client) -> None:
         self._aws, self._cluster, self._client = aws, cluster, client
         self._role = roles.Role(
             cluster,
@@ -130,7 +132,9 @@ class Identity:
         steps = self._role.plan_create(self._aws) + plan_agent(self._aws, self._cluster.name)
         if not self._association():
             title = f"Bind the controller's role to the service account {names.CONTROLLER}"
-            steps.append(Step(title, partial(roles.once_known, self._aws, self._associate)))
+            steps.append(
+                Step(title, partial(roles.retry_while_role_propagates, self._aws, self._associate))
+            )
         return steps
 
     async def plan_restart(self) -> list[Step]:
@@ -142,7 +146,7 @@ class Identity:
             return []
         annotations = deployment["spec"]["template"]["metadata"].get("annotations", {})
         bound = await self._aws.call(self._association)
-        if bound and annotations.get(_STARTED_WITH) == bound["associationId"]:
+        if bound and annotations.get(_ASSOCIATION_ANNOTATION) == bound["associationId"]:
             return []
         return [Step("Restart the controller, so that it gets its role", self._restart)]
 
@@ -156,7 +160,7 @@ class Identity:
             )
 
             async def run() -> None:
-                await self._aws.call(found, unbind)
+                await self._aws.call(none_if_absent, unbind)
 
             steps.insert(0, Step("Unbind the controller's role, which no other pool needs", run))
         return steps
@@ -185,8 +189,8 @@ class Identity:
         if not (bound := await self._aws.call(self._association)):
             raise CloudError(Cause.BUSY, "EKS does not list the binding yet.", "Try again.")
         age = time.time() - bound["createdAt"].timestamp()
-        await asyncio.sleep(min(_SPREAD_SECONDS - age, _SPREAD_SECONDS))
-        template = {"metadata": {"annotations": {_STARTED_WITH: bound["associationId"]}}}
+        await asyncio.sleep(min(_PROPAGATION_SECONDS - age, _PROPAGATION_SECONDS))
+        template = {"metadata": {"annotations": {_ASSOCIATION_ANNOTATION: bound["associationId"]}}}
         patch = {"spec": {"template": template}}
         await self._client.patch(
             kinds.DEPLOYMENT, names.CONTROLLER, patch, namespace=names.NAMESPACE

@@ -4,11 +4,11 @@ import base64
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from gpuyard.clouds.eks.aws import Aws, translated
+from gpuyard.clouds.eks.aws import Aws, translate_errors
 
 EXEC_API = "client.authentication.k8s.io/v1beta1"
 # EKS accepts a token for 15 minutes, whatever the URL in it says.
-_LIFE = timedelta(minutes=14)
+_TOKEN_LIFETIME = timedelta(minutes=14)
 
 
 def credential(cluster: str, region: str = "") -> dict[str, Any]:
@@ -17,8 +17,8 @@ def credential(cluster: str, region: str = "") -> dict[str, Any]:
     def name_cluster(request: Any, **_: object) -> None:
         request.headers["x-k8s-aws-id"] = cluster
 
-    expiry = datetime.now(UTC) + _LIFE
-    with translated():
+    expiry = datetime.now(UTC) + _TOKEN_LIFETIME
+    with translate_errors():
         sts = Aws(region).sts
         sts.meta.events.register("before-sign.sts.GetCallerIdentity", name_cluster)
         url = sts.generate_presigned_url("get_caller_identity", ExpiresIn=60, HttpMethod="GET")

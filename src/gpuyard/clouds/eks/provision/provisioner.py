@@ -11,11 +11,11 @@ from gpuyard.kube.client import Client
 
 class EksProvisioner(PoolProvisioner):
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
-        self._fleet = EksPool(name, spec)
+        self._pool = EksPool(name, spec)
         self._client = client
 
     async def plan_create(self) -> CreatePlan:
-        return await creation.plan(self._fleet, self._client)
+        return await creation.plan(self._pool, self._client)
 
     async def plan_delete(self) -> Sequence[Step]:
-        return await deletion.plan(self._fleet, self._client)
+        return await deletion.plan(self._pool, self._client)

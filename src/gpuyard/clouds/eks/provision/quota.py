@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Container
 
 from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.eks.aws import Aws, Refused, translated
+from gpuyard.clouds.eks.aws import Aws, AwsError, translate_errors
 from gpuyard.clouds.eks.instances import describe
 from gpuyard.clouds.provider import Cause, CloudError
 
@@ -12,19 +12,19 @@ from gpuyard.clouds.provider import Cause, CloudError
 _QUOTAS = {"g": ("L-DB2E81BA", "L-3819A6DF"), "p": ("L-417A185B", "L-7212CCBC")}
 
 
-def check_quota(aws: Aws, spec: PoolSpec, cpus: int, own: Container[str]) -> list[str]:
+def check_quota(aws: Aws, spec: PoolSpec, cpus: int, own_instances: Container[str]) -> list[str]:
     """Raises if the pool could never have a node, or cannot have its `min` now. Returns warnings.
 
-    `own` are the instances that it has already.
+    `own_instances` are the instances that it has already.
     """
     if not (codes := _QUOTAS.get(spec.instance_type[0])):
         return [f"gpuyard does not know which quota covers {spec.instance_type}."]
     code = codes[spec.spot]
     try:
-        with translated():
+        with translate_errors():
             quota = aws.quotas.get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]
-            used = _used(aws, spec, own)
-    except Refused as error:
+            used = _vcpus_in_use(aws, spec, own_instances)
+    except AwsError as error:
         return [f"The quota {code} was not checked. {error.message}"]
     limit = int(quota["Value"])
     nodes = max(limit - used, 0) // cpus
@@ -39,7 +39,7 @@ def check_quota(aws: Aws, spec: PoolSpec, cpus: int, own: Container[str]) -> lis
     return [f"{finding} {next_step}"] if nodes < spec.max else []
 
 
-def _used(aws: Aws, spec: PoolSpec, own: Container[str]) -> int:
+def _vcpus_in_use(aws: Aws, spec: PoolSpec, own_instances: Container[str]) -> int:
     """The vCPUs that others hold of the pool's quota."""
     families = ("g", "vt") if spec.instance_type.startswith("g") else ("p",)
     pages = aws.ec2.get_paginator("describe_instances").paginate(
@@ -54,6 +54,6 @@ def _used(aws: Aws, spec: PoolSpec, own: Container[str]) -> int:
         for each in reservation["Instances"]
         if each["InstanceType"].startswith(families)
         and each.get("InstanceLifecycle") == life_cycle
-        and each["InstanceId"] not in own
+        and each["InstanceId"] not in own_instances
     )
     return sum(describe(aws, name).cpus * count for name, count in types.items())

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import Struct
 
 from gpuyard.api import names
-from gpuyard.clouds.eks.aws import Aws, Refused, found, translated
-from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.aws import Aws, AwsError, none_if_absent, translate_errors
+from gpuyard.clouds.eks.provision.cluster import ClusterAddress
 from gpuyard.clouds.provider import Step
 from gpuyard.errors import GpuyardError
 
@@ -26,7 +26,7 @@ def policy(*statements: dict[str, Any]) -> dict[str, Any]:
 class Role(Struct, frozen=True):
     """`tag` proves that it is ours. `service` may assume it. `managed` are policies of AWS's."""
 
-    cluster: Address
+    cluster: ClusterAddress
     purpose: str
     tag: tuple[str, str]
     service: str
@@ -35,7 +35,7 @@ class Role(Struct, frozen=True):
 
     @property
     def name(self) -> str:
-        return self.cluster.unique(self.purpose, *self.tag)
+        return self.cluster.unique_name(self.purpose, *self.tag)
 
     @property
     def arn(self) -> str:
@@ -50,7 +50,9 @@ class Role(Struct, frozen=True):
                 f"The IAM role {self.name} exists, and lacks the tag {'='.join(self.tag)}.",
                 "Add the tag if gpuyard made the role. Otherwise choose another name.",
             )
-        inline: Any = found(lambda: aws.iam.get_role_policy(RoleName=self.name, PolicyName=_INLINE))
+        inline: Any = none_if_absent(
+            lambda: aws.iam.get_role_policy(RoleName=self.name, PolicyName=_INLINE)
+        )
         if self._managed() <= self._attached(aws) and self.inline == (
             inline and inline["PolicyDocument"]
         ):
@@ -63,7 +65,7 @@ class Role(Struct, frozen=True):
 
     def _is_ours(self, aws: Aws) -> bool | None:
         """None if there is no such role."""
-        if not (role := found(lambda: aws.iam.get_role(RoleName=self.name)["Role"])):
+        if not (role := none_if_absent(lambda: aws.iam.get_role(RoleName=self.name)["Role"])):
             return None
         return self.tag in [(each["Key"], each["Value"]) for each in role.get("Tags", ())]
 
@@ -101,11 +103,11 @@ class Role(Struct, frozen=True):
             return
         for arn in self._attached(aws):
             aws.iam.detach_role_policy(RoleName=self.name, PolicyArn=arn)
-        found(lambda: aws.iam.delete_role_policy(RoleName=self.name, PolicyName=_INLINE))
-        found(lambda: aws.iam.delete_role(RoleName=self.name))
+        none_if_absent(lambda: aws.iam.delete_role_policy(RoleName=self.name, PolicyName=_INLINE))
+        none_if_absent(lambda: aws.iam.delete_role(RoleName=self.name))
 
 
-def for_nodes(cluster: Address, purpose: str, tag: tuple[str, str]) -> Role:
+def for_nodes(cluster: ClusterAddress, purpose: str, tag: tuple[str, str]) -> Role:
     managed = (
         "AmazonEKSWorkerNodePolicy",
         "AmazonEC2ContainerRegistryPullOnly",
@@ -114,15 +116,15 @@ def for_nodes(cluster: Address, purpose: str, tag: tuple[str, str]) -> Role:
     return Role(cluster, purpose, tag, "ec2.amazonaws.com", managed)
 
 
-async def once_known(aws: Aws, use: Callable[[], object]) -> None:
+async def retry_while_role_propagates(aws: Aws, use: Callable[[], object]) -> None:
     """Makes a request that names a role. EKS refuses a role for its first few seconds."""
-    refusals: list[Refused] = []
+    refusals: list[AwsError] = []
 
     def accepted() -> bool:
         try:
-            with translated():
+            with translate_errors():
                 use()
-        except Refused as error:
+        except AwsError as error:
             early = error.code.startswith("Invalid") and "role" in error.message.lower()
             if not early or len(refusals) == 10:
                 raise

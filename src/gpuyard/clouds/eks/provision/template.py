@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from gpuyard.api import names
 from gpuyard.api.providers.eks import Eks
-from gpuyard.clouds.eks.aws import Aws, found
+from gpuyard.clouds.eks.aws import Aws, none_if_absent
 from gpuyard.clouds.eks.instances import InstanceType
 from gpuyard.clouds.eks.provision import user_data
-from gpuyard.clouds.eks.provision.cluster import Address
+from gpuyard.clouds.eks.provision.cluster import ClusterAddress
 from gpuyard.clouds.eks.provision.roles import CLUSTER_TAG
 from gpuyard.clouds.provider import NodeGroup, Step
 from gpuyard.errors import GpuyardError
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 DISK_GIB = 200
 
 
-def contents(
+def launch_data(
     aws: Aws,
     cluster: "ClusterTypeDef",
     eks: Eks,
@@ -37,7 +37,7 @@ def contents(
     }
     # In the group's own remoteAccess, a key pair would open port 22 to the internet.
     if eks.ssh_key:
-        if not found(lambda: aws.ec2.describe_key_pairs(KeyNames=[eks.ssh_key])):
+        if not none_if_absent(lambda: aws.ec2.describe_key_pairs(KeyNames=[eks.ssh_key])):
             raise GpuyardError(
                 f"EC2 has no key pair {eks.ssh_key} in {aws.region}.", "Check --ssh-key."
             )
@@ -52,21 +52,23 @@ def contents(
     return data | {"BlockDeviceMappings": [{"DeviceName": device, "Ebs": disk}]}
 
 
-def name_of(cluster: Address, pool: str, data: dict[str, Any]) -> str:
+def name_of(cluster: ClusterAddress, pool: str, data: dict[str, Any]) -> str:
     """Other contents have another name, so a corrected command never finds the faulty template."""
-    return cluster.unique(pool, json.dumps(data, sort_keys=True))
+    return cluster.unique_name(pool, json.dumps(data, sort_keys=True))
 
 
-def plan_create(aws: Aws, cluster: Address, pool: str, data: Any) -> list[Step]:
+def plan_create(aws: Aws, cluster: ClusterAddress, pool: str, data: Any) -> list[Step]:
     name = name_of(cluster, pool, data)
-    marks: Any = [{"Key": key, "Value": value} for key, value in _marks(cluster.name, pool).items()]
+    resource_tags: Any = [
+        {"Key": key, "Value": value} for key, value in _ownership_tags(cluster.name, pool).items()
+    ]
 
     def create() -> None:
         if name not in _existing(aws, cluster.name, pool):
             aws.ec2.create_launch_template(
                 LaunchTemplateName=name,
                 LaunchTemplateData=data,
-                TagSpecifications=[{"ResourceType": "launch-template", "Tags": marks}],
+                TagSpecifications=[{"ResourceType": "launch-template", "Tags": resource_tags}],
             )
 
     if name in _existing(aws, cluster.name, pool):
@@ -76,7 +78,7 @@ def plan_create(aws: Aws, cluster: Address, pool: str, data: Any) -> list[Step]:
 
 def plan_delete(aws: Aws, cluster: str, pool: str) -> list[Step]:
     def delete(name: str) -> None:
-        found(lambda: aws.ec2.delete_launch_template(LaunchTemplateName=name))
+        none_if_absent(lambda: aws.ec2.delete_launch_template(LaunchTemplateName=name))
 
     return [
         Step(f"Delete the launch template {name}", partial(aws.call, delete, name))
@@ -84,18 +86,20 @@ def plan_delete(aws: Aws, cluster: str, pool: str) -> list[Step]:
     ]
 
 
-def _marks(cluster: str, pool: str) -> dict[str, str]:
+def _ownership_tags(cluster: str, pool: str) -> dict[str, str]:
     return {CLUSTER_TAG: cluster, names.POOL_LABEL: pool}
 
 
 def _existing(aws: Aws, cluster: str, pool: str) -> list[str]:
-    filters: Any = [{"Name": f"tag:{k}", "Values": [v]} for k, v in _marks(cluster, pool).items()]
+    filters: Any = [
+        {"Name": f"tag:{k}", "Values": [v]} for k, v in _ownership_tags(cluster, pool).items()
+    ]
     pages = aws.ec2.get_paginator("describe_launch_templates").paginate(Filters=filters)
     return [each["LaunchTemplateName"] for page in pages for each in page["LaunchTemplates"]]
 
 
 def _root_device(aws: Aws, ami: str, machine: InstanceType) -> str:
-    if not (images := found(lambda: aws.ec2.describe_images(ImageIds=[ami])["Images"])):
+    if not (images := none_if_absent(lambda: aws.ec2.describe_images(ImageIds=[ami])["Images"])):
         raise GpuyardError(
             f"This account sees no image {ami} in {aws.region}.",
             "Check --ami. An image has another ID in each region.",

@@ -35,7 +35,7 @@ def sources(sets: Iterable[MachineSet]) -> dict[str, MachineSet]:
             and labels.get(_OS_LABEL) != "Windows"
             and "arch=arm64" not in each.metadata.annotations.get(_NODE_LABELS, "")
             and each.zone
-            and not (each.made_for or each.mirrored)
+            and not (each.made_for or each.is_mirror)
         ):
             found.setdefault(each.zone, each)
     return dict(sorted(found.items()))
@@ -49,17 +49,20 @@ def clone(source: MachineSet, pool: str, spec: PoolSpec, replicas: int) -> dict[
             f"The MachineSet's name {name} would be too long.",
             f"Give the pool a name of at most {len(pool) - excess} characters.",
         )
-    theirs = source.spec.template.metadata.labels
-    selector = {_CLUSTER_LABEL: theirs.get(_CLUSTER_LABEL, ""), SET_LABEL: name}
-    ours = {names.POOL_LABEL: pool}
+    source_labels = source.spec.template.metadata.labels
+    selector = {_CLUSTER_LABEL: source_labels.get(_CLUSTER_LABEL, ""), SET_LABEL: name}
+    pool_label = {names.POOL_LABEL: pool}
     template = {
-        "metadata": {"labels": selector | {ROLE_LABEL: "worker", _TYPE_LABEL: "worker"} | ours},
+        "metadata": {
+            "labels": selector | {ROLE_LABEL: "worker", _TYPE_LABEL: "worker"} | pool_label
+        },
         "spec": {
-            "metadata": {"labels": spec.labels | ours},
+            "metadata": {"labels": spec.labels | pool_label},
             "taints": [
-                {"key": it.key, "value": it.value, "effect": it.effect} for it in spec.taints
+                {"key": each.key, "value": each.value, "effect": each.effect}
+                for each in spec.taints
             ],
-            "providerSpec": {"value": _aws(source, pool, spec)},
+            "providerSpec": {"value": _provider_config(source, pool, spec)},
         },
     }
     wanted = {
@@ -85,7 +88,7 @@ def differences(machine_set: MachineSet, spec: PoolSpec) -> list[str]:
     return [what for what, holds in same.items() if not holds]
 
 
-def _aws(source: MachineSet, pool: str, spec: PoolSpec) -> dict[str, Any]:
+def _provider_config(source: MachineSet, pool: str, spec: PoolSpec) -> dict[str, Any]:
     aws = {key: deepcopy(value) for key, value in source.aws.items() if key not in _NOT_INHERITED}
     aws["instanceType"] = spec.instance_type
     aws["tags"] = [*(aws.get("tags") or ()), {"name": names.POOL_LABEL, "value": pool}]

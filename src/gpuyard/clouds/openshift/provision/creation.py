@@ -10,7 +10,7 @@ from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.limits import spread
 from gpuyard.clouds.openshift import api, autoscaler, sizing
-from gpuyard.clouds.openshift.groups import group_of
+from gpuyard.clouds.openshift.groups import to_node_group
 from gpuyard.clouds.openshift.instances import shape_of
 from gpuyard.clouds.openshift.objects import NAMESPACE, MachineAutoscaler, MachineSet
 from gpuyard.clouds.openshift.provision import clone, rbac
@@ -34,31 +34,36 @@ _ONE_RESOURCE = (
 
 async def plan(client: Client, pool: str, spec: PoolSpec) -> CreatePlan:
     shape = shape_of(spec.instance_type)
-    existing = {it.name: it for it in await api.every(client, kinds.MACHINE_SET, MachineSet)}
-    autoscalers = await api.every(client, kinds.MACHINE_AUTOSCALER, MachineAutoscaler)
-    sets, steps = (_adopt if spec.adopt else _make)(client, pool, spec, existing)
-    theirs = []
+    existing = {
+        each.name: each for each in await api.list_objects(client, kinds.MACHINE_SET, MachineSet)
+    }
+    autoscalers = await api.list_objects(client, kinds.MACHINE_AUTOSCALER, MachineAutoscaler)
+    sets, steps = (_plan_adoption if spec.adopt else _plan_new_sets)(client, pool, spec, existing)
+    foreign_autoscalers = []
     for each in sets:
-        found = autoscaler.of(each, autoscalers)
+        found = autoscaler.find_for(each, autoscalers)
         if found and autoscaler.is_ours(found, pool):
             continue
-        if spec.scaler == "gpuyard" and (owner := autoscaler.sign(each, found)):
+        if spec.scaler == "gpuyard" and (owner := autoscaler.describe_claim(each, found)):
             raise GpuyardError(
                 f"The MachineSet {each.name} is scaled by {owner}.",
                 "Remove that, or pass --scaler cluster-autoscaler.",
             )
-        theirs += [found.metadata.name] if found else []
-    granted = rbac.objects(pool, [each.name for each in sets], theirs)
-    if not await _in_place(client, granted):
+        foreign_autoscalers += [found.metadata.name] if found else []
+    granted = rbac.manifests(pool, [each.name for each in sets], foreign_autoscalers)
+    if not await _rbac_is_current(client, granted):
         title = f"Let the controller scale them, by the Role {rbac.role_name(pool)}"
         steps.append(Step(title, partial(_apply, client, granted)))
     notes, advice = [_UNCHECKED], []
     if spec.scaler == "cluster-autoscaler":
         notes.append(_ONE_RESOURCE)
-        notes += [f"The MachineAutoscaler {it} will follow the pool's limits." for it in theirs]
+        notes += [
+            f"The MachineAutoscaler {each} will follow the pool's limits."
+            for each in foreign_autoscalers
+        ]
         advice.append(("If the cluster has no ClusterAutoscaler", autoscaler.CLUSTER_AUTOSCALER))
     groups = [
-        group_of(each, await api.machines_of(client, each) if each.metadata.uid else ())
+        to_node_group(each, await api.machines_of(client, each) if each.metadata.uid else ())
         for each in sets
     ]
     return CreatePlan(
@@ -71,7 +76,7 @@ async def plan(client: Client, pool: str, spec: PoolSpec) -> CreatePlan:
     )
 
 
-def _make(
+def _plan_new_sets(
     client: Client, pool: str, spec: PoolSpec, existing: dict[str, MachineSet]
 ) -> tuple[list[MachineSet], list[Step]]:
     sources = clone.sources(existing.values())
@@ -97,19 +102,19 @@ def _make(
     missing = [zone for zone in zones if zone not in sets]
     short = max(spec.min - sum(each.spec.replicas for each in sets.values()), 0)
     for zone, replicas in zip(missing, spread(short, len(missing)), strict=True):
-        made = clone.clone(sources[zone], pool, spec, replicas)
-        sets[zone] = msgspec.convert(made, MachineSet)
+        manifest = clone.clone(sources[zone], pool, spec, replicas)
+        sets[zone] = msgspec.convert(manifest, MachineSet)
         if (name := sets[zone].name) in existing:
             raise GpuyardError(
                 f"A MachineSet {name} exists, and gpuyard did not make it for this pool.",
                 "Give the pool another name, or pass --adopt.",
             )
         title = f"Create the MachineSet {name} from {sources[zone].name}, at size {replicas}"
-        steps.append(Step(title, partial(_create, client, made)))
+        steps.append(Step(title, partial(_create, client, manifest)))
     return list(sets.values()), steps
 
 
-def _adopt(
+def _plan_adoption(
     client: Client, pool: str, spec: PoolSpec, existing: dict[str, MachineSet]
 ) -> tuple[list[MachineSet], list[Step]]:
     sets, steps = [], []
@@ -126,20 +131,22 @@ def _adopt(
                 f"The MachineSet {name} belongs to the pool {found.made_for or found.adopted_by}.",
                 "Adopt another one.",
             )
-        if found.mirrored:
+        if found.is_mirror:
             raise GpuyardError(
                 f"The MachineSet {name} is managed through Cluster API, which gpuyard cannot do.",
                 "Set its spec.authoritativeAPI to MachineAPI.",
             )
         if spec.scaler == "gpuyard":
-            sizing.refuse_policy(found)
+            sizing.check_delete_policy(found)
         sets.append(found)
         if not found.adopted_by:
-            steps.append(Step(f"Adopt the MachineSet {name}", partial(_claim, client, name, pool)))
+            steps.append(
+                Step(f"Adopt the MachineSet {name}", partial(_mark_adopted, client, name, pool))
+            )
     return sets, steps
 
 
-async def _in_place(client: Client, manifests: Sequence[dict[str, Any]]) -> bool:
+async def _rbac_is_current(client: Client, manifests: Sequence[dict[str, Any]]) -> bool:
     for wanted in manifests:
         name = wanted["metadata"]["name"]
         found = await api.find(client, kinds.of(wanted), name, dict[str, Any]) or {}
@@ -163,7 +170,7 @@ async def _create(client: Client, manifest: dict[str, Any]) -> None:
             await client.create(manifest)
 
 
-async def _claim(client: Client, name: str, pool: str) -> None:
-    claim = {"metadata": {"annotations": {names.POOL_LABEL: pool}}}
+async def _mark_adopted(client: Client, name: str, pool: str) -> None:
+    patch = {"metadata": {"annotations": {names.POOL_LABEL: pool}}}
     with api.cloud_errors():
-        await client.patch(kinds.MACHINE_SET, name, claim, namespace=NAMESPACE)
+        await client.patch(kinds.MACHINE_SET, name, patch, namespace=NAMESPACE)

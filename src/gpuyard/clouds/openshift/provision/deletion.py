@@ -22,11 +22,11 @@ async def plan(client: Client, pool: str, spec: PoolSpec) -> list[Step]:
     """The rights go first, so that the controller makes nothing anew."""
     ours, steps = f"{names.POOL_LABEL}={pool}", []
     for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.MACHINE_AUTOSCALER):
-        for it in await api.every(client, kind, MetadataOnly, ours):
-            if kind is kinds.MACHINE_AUTOSCALER or it.metadata.name == rbac.role_name(pool):
-                title = f"Delete the {kind.kind} {it.metadata.name}"
-                steps.append(Step(title, partial(_delete, client, kind, it.metadata)))
-    sets = await api.every(client, kinds.MACHINE_SET, MachineSet)
+        for found in await api.list_objects(client, kind, MetadataOnly, ours):
+            if kind is kinds.MACHINE_AUTOSCALER or found.metadata.name == rbac.role_name(pool):
+                title = f"Delete the {kind.kind} {found.metadata.name}"
+                steps.append(Step(title, partial(_delete, client, kind, found.metadata)))
+    sets = await api.list_objects(client, kinds.MACHINE_SET, MachineSet)
     for each in sets:
         if each.adopted_by == pool:
             title = f"Release the MachineSet {each.name}, which keeps its machines"
@@ -34,14 +34,16 @@ async def plan(client: Client, pool: str, spec: PoolSpec) -> list[Step]:
         elif each.made_for == pool:
             title = f"Delete the MachineSet {each.name}, of size {each.spec.replicas}"
             steps.append(Step(title, partial(_delete, client, kinds.MACHINE_SET, each.metadata)))
-    if any(each.made_for == pool for each in sets) or await _left(client, pool):
-        steps.append(Step("Wait until their machines are gone", partial(_wait, client, pool)))
+    if any(each.made_for == pool for each in sets) or await _remaining_machines(client, pool):
+        steps.append(
+            Step("Wait until their machines are gone", partial(_wait_for_machines, client, pool))
+        )
     return steps
 
 
-async def _delete(client: Client, kind: kinds.Kind, seen: Meta) -> None:
+async def _delete(client: Client, kind: kinds.Kind, observed: Meta) -> None:
     with api.cloud_errors():
-        await api.delete(client, kind, seen)
+        await api.delete(client, kind, observed)
 
 
 async def _release(client: Client, name: str, spec: PoolSpec) -> None:
@@ -53,21 +55,21 @@ async def _release(client: Client, name: str, spec: PoolSpec) -> None:
         await client.patch(kinds.MACHINE_SET, name, unmarked, namespace=NAMESPACE)
 
 
-async def _left(client: Client, pool: str) -> list[str]:
-    machines = await api.every(client, kinds.MACHINE, Machine, f"{names.POOL_LABEL}={pool}")
+async def _remaining_machines(client: Client, pool: str) -> list[str]:
+    machines = await api.list_objects(client, kinds.MACHINE, Machine, f"{names.POOL_LABEL}={pool}")
     return [each.name for each in machines if each.name.startswith(set_name(pool, ""))]
 
 
-async def _wait(client: Client, pool: str) -> None:
+async def _wait_for_machines(client: Client, pool: str) -> None:
     deadline = time.monotonic() + _DRAIN_MINUTES * 60
     with api.cloud_errors():
-        while left := await _left(client, pool):
+        while remaining := await _remaining_machines(client, pool):
             if time.monotonic() > deadline:
                 raise CloudError(
                     Cause.BUSY,
                     f"After {_DRAIN_MINUTES} minutes these Machines remain: "
-                    f"{join_truncated(left)}.",
+                    f"{join_truncated(remaining)}.",
                     "A disruption budget may hold up their drain. "
-                    f"See: oc -n {NAMESPACE} describe machines.machine.openshift.io {left[0]}",
+                    f"See: oc -n {NAMESPACE} describe machines.machine.openshift.io {remaining[0]}",
                 )
             await asyncio.sleep(1)

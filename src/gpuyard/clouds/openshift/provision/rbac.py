@@ -12,7 +12,7 @@ def role_name(pool: str) -> str:
     return f"gpuyard-pool-{pool}"
 
 
-def objects(pool: str, sets: Iterable[str], autoscalers: Iterable[str]) -> list[dict[str, Any]]:
+def manifests(pool: str, sets: Iterable[str], autoscalers: Iterable[str]) -> list[dict[str, Any]]:
     """They serve either scaler, since editing the GpuPool can change that."""
     name, own = role_name(pool), sorted(sets)
     rules = [

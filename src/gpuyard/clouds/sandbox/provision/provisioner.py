@@ -15,7 +15,7 @@ from gpuyard.clouds.provider import (
     PoolProvisioner,
     Step,
 )
-from gpuyard.clouds.sandbox.pool import SandboxPool, node_group
+from gpuyard.clouds.sandbox.pool import SandboxPool, to_node_group
 from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.kube.client import Client
 
@@ -32,8 +32,8 @@ class SandboxProvisioner(PoolProvisioner):
         if self._pool.spec.adopt:
             groups = {name: self._adoptable(name, existing) for name in self._pool.spec.adopt}
         else:
-            groups = self._design(await self._pool.region())
-            self._check_against(existing, groups)
+            groups = self._new_groups(await self._pool.region())
+            self._check_existing(existing, groups)
         steps = [
             Step(
                 f"Create the group {name} in zone {group.zone}",
@@ -52,7 +52,9 @@ class SandboxProvisioner(PoolProvisioner):
         return CreatePlan(
             spec=self._pool.spec,
             shape=shape,
-            groups=tuple(node_group(name, existing.get(name, new)) for name, new in groups.items()),
+            groups=tuple(
+                to_node_group(name, existing.get(name, new)) for name, new in groups.items()
+            ),
             steps=tuple(steps),
             notes=tuple(notes),
         )
@@ -68,7 +70,7 @@ class SandboxProvisioner(PoolProvisioner):
                 steps.append(Step(f"Take gpuyard's marks off the group {name}", unmark))
         return steps
 
-    def _design(self, region: Region) -> dict[str, InstanceGroup]:
+    def _new_groups(self, region: Region) -> dict[str, InstanceGroup]:
         spec, groups = self._pool.spec, {}
         zones = dict.fromkeys(spec.zones or [_DEFAULT_ZONE])
         for zone, size in zip(zones, spread(spec.min, len(zones)), strict=True):
@@ -95,7 +97,7 @@ class SandboxProvisioner(PoolProvisioner):
             groups[name.replace(".", "-")] = group
         return groups
 
-    def _check_against(
+    def _check_existing(
         self, existing: Mapping[str, InstanceGroup], wanted: Mapping[str, InstanceGroup]
     ) -> None:
         for name, old in existing.items():
