@@ -1316,7 +1316,8 @@
                     and deletes no group.
                 eks:
                   type: object
-                  description: A managed node group in each zone.
+                  description: Settings for Amazon EKS, where a pool has one managed
+                    node group in each zone.
                   properties:
                     cluster:
                       type: string
@@ -1344,7 +1345,7 @@
                   nullable: true
                 aks:
                   type: object
-                  description: One agent pool.
+                  description: Settings for Azure AKS, where a pool is one agent pool.
                   properties:
                     cluster:
                       type: string

@@ -1,6 +1,9 @@
-"""Divides a pool's limits among its groups."""
+"""Divides a pool's limits among its node groups."""
 
 
 def spread(total: int, parts: int) -> list[int]:
-    """As evenly as can be, with the larger shares first. No share shrinks as `total` grows."""
+    """Split `total` evenly into `parts` shares, larger ones first.
+
+    No share shrinks as `total` grows.
+    """
     return [total // parts + (index < total % parts) for index in range(parts)]

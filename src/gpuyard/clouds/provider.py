@@ -1,4 +1,4 @@
-"""What gpuyard needs of a cloud."""
+"""The protocols that a cloud provider implements, and the values that it returns."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import StrEnum
@@ -14,6 +14,8 @@ from gpuyard.model.pods import Taint
 
 
 class Cause(StrEnum):
+    """Why a cloud refused or failed a request. The value is the reason that users see."""
+
     STOCK_OUT = "OutOfStock"
     QUOTA = "QuotaExceeded"
     DENIED = "AccessDenied"
@@ -23,7 +25,10 @@ class Cause(StrEnum):
 
 
 class CloudError(GpuyardError):
-    """All that a provider lets out of its SDK. The text holds no credential."""
+    """An error from a cloud. No other exception of an SDK may leave a provider.
+
+    The message must contain no credential.
+    """
 
     def __init__(self, cause: Cause, message: str, next_step: str = "") -> None:
         super().__init__(message, next_step)
@@ -31,14 +36,18 @@ class CloudError(GpuyardError):
 
 
 def cause_of(error: KubeError) -> Cause:
-    """For the providers whose cloud is reached through the API server."""
+    """Classify an API server's error, for providers whose cloud is behind the API server."""
     if isinstance(error, Conflict | TooManyRequests | Unreachable):
         return Cause.BUSY
     return Cause.DENIED if isinstance(error, Forbidden) else Cause.OTHER
 
 
 class Failure(Struct, frozen=True):
-    """Why an order was not filled. `time` is in Unix seconds, or 0 if it can only be current."""
+    """Why a node group did not get the machines that were requested.
+
+    `time` is when it happened, in Unix seconds. It is 0 if the cloud reports only failures that
+    still apply.
+    """
 
     cause: Cause
     message: str
@@ -46,9 +55,11 @@ class Failure(Struct, frozen=True):
 
 
 class Machine(Struct, frozen=True, kw_only=True):
-    """`provider_id` is its Node's `spec.providerID` but for letter case, once that is known.
+    """One virtual machine of a node group.
 
-    `created` is in Unix seconds, or 0 if the cloud does not say. A `failed` one will never run.
+    `provider_id` equals its Node's `spec.providerID` except for letter case, and is empty until the
+    cloud knows it. `created` is in Unix seconds, or 0 if the cloud does not say. A machine that is
+    `up` is booting or running, and a `failed` machine will never run.
     """
 
     name: str
@@ -58,11 +69,12 @@ class Machine(Struct, frozen=True, kw_only=True):
 
 
 class NodeGroup(Struct, frozen=True, kw_only=True):
-    """A node group, an agent pool or a MachineSet.
+    """Identical machines that scale together: an EKS node group, AKS agent pool or MachineSet.
 
-    `size` is the number asked for, which leaves out machines that are being deleted. `labels` and
-    `taints` are a new node's, with those that the cloud adds. `failure` is set only while some of
-    `size` is not `up`. `owner` names another engine that scales it, with the sign of that.
+    `size` is the number of machines requested, without those that are being deleted. `zone` is
+    empty if the group spans several. `labels` and `taints` are those of a new node, including any
+    that the cloud adds. `failure` is set only while fewer than `size` machines are `up`. `owner`
+    names another autoscaler that scales the group, and how gpuyard can tell.
     """
 
     name: str
@@ -76,17 +88,21 @@ class NodeGroup(Struct, frozen=True, kw_only=True):
 
 
 class Step(Struct, frozen=True):
-    """One change, in words such as `Create the role X`. `run` returns when it is complete."""
+    """One change in a plan, with a title such as `Create the role X`.
+
+    `run` makes the change, returns when it is complete, and is safe to repeat.
+    """
 
     title: str
     run: Callable[[], Awaitable[None]]
 
 
 class CreatePlan(Struct, frozen=True, kw_only=True):
-    """What is still to do. Making it changes nothing, and after a failure it has fewer steps.
+    """The steps that are left to create a pool, and what the pool will be like.
 
-    `spec` has the defaults filled in that the controller could not find out, and `groups` are as
-    they will be. `notes` are findings and warnings. `advice` is for afterwards, as (title, text).
+    Planning changes nothing. After a step has failed, a new plan leaves out what is done. `spec`
+    has those defaults filled in that the controller could not look up. `notes` are warnings to show
+    before the steps run, and `advice` is a list of (title, text) to show afterwards.
     """
 
     spec: PoolSpec

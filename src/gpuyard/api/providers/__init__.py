@@ -1,1 +1,1 @@
-"""The part of a GpuPool that only one provider understands."""
+"""The settings in a GpuPool's spec that apply to only one cloud provider."""

@@ -1,4 +1,4 @@
-"""What a pool on Azure AKS needs to know."""
+"""The settings of a pool on Azure AKS."""
 
 from typing import Annotated, Literal
 
@@ -6,7 +6,7 @@ from gpuyard.api.meta import Model, doc
 
 
 class Aks(Model, frozen=True, kw_only=True):
-    """One agent pool."""
+    """Settings for Azure AKS, where a pool is one agent pool."""
 
     cluster: Annotated[str, doc("The cluster's name.")]
     resource_group: Annotated[str, doc("The cluster's resource group.")]

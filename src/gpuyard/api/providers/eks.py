@@ -1,4 +1,4 @@
-"""What a pool on Amazon EKS needs to know."""
+"""The settings of a pool on Amazon EKS."""
 
 from typing import Annotated
 
@@ -6,7 +6,7 @@ from gpuyard.api.meta import Model, doc
 
 
 class Eks(Model, frozen=True, kw_only=True):
-    """A managed node group in each zone."""
+    """Settings for Amazon EKS, where a pool has one managed node group in each zone."""
 
     cluster: Annotated[str, doc("The cluster's name.")]
     region: Annotated[str, doc("Default: that of your AWS configuration.")] = ""

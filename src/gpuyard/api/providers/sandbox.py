@@ -18,12 +18,17 @@ FaultKind = Literal["stock-out", "quota", "slow-boot", "never-join", "no-driver"
 
 
 class Fault(Struct, frozen=True):
+    """A simulated failure of new machines."""
+
     kind: FaultKind
     seconds: float = 0  # of a slow boot
 
 
 class Region(Struct, frozen=True, kw_only=True):
-    """What all machines have in common. Unless it `boots` them, they exist only on paper."""
+    """The settings that all simulated machines share.
+
+    If `boots` is false, machines are only recorded, and no node starts for them.
+    """
 
     allocatable: dict[str, int]
     labels: dict[str, str]
@@ -32,7 +37,10 @@ class Region(Struct, frozen=True, kw_only=True):
 
 
 class Instance(Struct, frozen=True, kw_only=True):
-    """A machine, named as its Node. It keeps the fault that its group had when it was made."""
+    """A simulated machine, with the name of its Node.
+
+    It keeps the fault that its group had when it was created.
+    """
 
     name: str
     created: float
@@ -46,7 +54,10 @@ class Instance(Struct, frozen=True, kw_only=True):
 
 
 class InstanceGroup(Struct, frozen=True, kw_only=True):
-    """The cloud makes or deletes instances until `size` of them are not `deleting`."""
+    """A simulated node group.
+
+    The cloud creates or deletes instances until `size` of them are not `deleting`.
+    """
 
     gpus: str
     zone: str
@@ -55,9 +66,9 @@ class InstanceGroup(Struct, frozen=True, kw_only=True):
     size: int = 0
     labels: dict[str, str] = {}
     taints: tuple[PoolTaint, ...] = ()
-    offer: dict[str, int] = {}
-    pool: str = ""  # that it was made for
-    owner: str = ""  # another engine that scales it
+    offer: dict[str, int] = {}  # the devices that a new node advertises, by resource
+    pool: str = ""  # the pool that created it
+    owner: str = ""  # another autoscaler that scales it
     fault: Fault | None = None
     instances: tuple[Instance, ...] = ()
     shortage: Literal["", "stock-out", "quota"] = ""  # why it has fewer than `size`

@@ -1,1 +1,1 @@
-"""Pools on Azure AKS: one agent pool each."""
+"""Pools on Azure AKS. A pool is one agent pool, unless it adopts several."""

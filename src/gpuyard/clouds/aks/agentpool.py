@@ -1,4 +1,4 @@
-"""One agent pool: what it has now, and changes that never leave Azure to choose a victim."""
+"""Reads and changes one agent pool, without ever letting Azure choose a machine to delete."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from gpuyard.clouds.aks import failures
 from gpuyard.clouds.aks.arm import Arm, busy, write_options
 from gpuyard.clouds.provider import Cause, CloudError, Failure, Machine
 
-# An agent pool's `properties` as they are on the wire, so that a write keeps what we don't know.
+# An agent pool's `properties` as raw JSON, so that a write keeps fields unknown to gpuyard.
 Properties = dict[str, Any]
 
 _INSTANCE = re.compile(r"/resourceGroups/([^/]+)/.*/virtualMachineScaleSets/([^/]+)/", re.I)
@@ -21,9 +21,11 @@ _EXCLUSIVE_CONDITIONS = (MatchConditions.IfNotModified, MatchConditions.IfMissin
 
 
 class AgentPoolState(NamedTuple):
+    """An agent pool's properties and machines, as read at one moment."""
+
     properties: Properties
     machines: tuple[Machine, ...]
-    # Whether the operation in progress is our deletion of machines.
+    # Whether the operation in progress is gpuyard's deletion of machines.
     shrinking: bool = False
 
     @property
@@ -32,11 +34,15 @@ class AgentPoolState(NamedTuple):
 
     @property
     def settled(self) -> bool:
+        """Whether no operation is in progress."""
         return self.state in ("Succeeded", "Failed", "Canceled")
 
     @property
     def size(self) -> int:
-        """`count` may still include machines that were deleted or evicted, and are not on order."""
+        """The number of machines that are wanted.
+
+        This can be below `count`, which may still include machines that were deleted or evicted.
+        """
         staying = sum(machine.state != "deleting" for machine in self.machines)
         if self.state == "Succeeded" or self.shrinking or staying < len(self.machines):
             return staying
@@ -44,30 +50,34 @@ class AgentPoolState(NamedTuple):
 
     @property
     def failed(self) -> list[str]:
+        """The names of the machines that failed to start."""
         return [machine.name for machine in self.machines if machine.state == "failed"]
 
     @property
     def failure(self) -> Failure | None:
-        """Of the last operation. AKS keeps it on the pool until the next one."""
+        """Why the last operation failed, if it did. AKS keeps that until the next operation."""
         if self.state not in ("Failed", "Canceled"):
             return None
         error = self.properties.get("status", {}).get("provisioningError")
         found = failures.failure_from_body(
             error, f"the agent pool's last operation ended as {self.state}"
         )
-        # It is over, so waiting will not fill the order.
+        # The operation has ended, so waiting will not bring the machines.
         return Failure(Cause.OTHER, found.message) if found.cause is Cause.BUSY else found
 
 
 class AgentPool:
+    """The operations on one agent pool. A write returns once Azure has accepted it."""
+
     def __init__(self, arm: Arm, name: str) -> None:
         self.name = name
         self._arm = arm
         self._path = (*arm.cluster, name)
-        # Compute shows a deletion only some time after AKS has accepted it.
+        # Machines whose deletion AKS has accepted. Compute shows that only some time later.
         self._deleting: frozenset[str] = frozenset()
 
     async def read(self) -> AgentPoolState | None:
+        """Return the current state, or None if the agent pool does not exist."""
         deleting = self._deleting
         found = await self._arm.find(
             f"read the agent pool {self.name}", lambda: self._read(deleting)
@@ -86,7 +96,7 @@ class AgentPool:
         )
 
     def _read(self, deleting: frozenset[str]) -> AgentPoolState:
-        # In this order, the etag is no newer than the machines.
+        # Read the etag before the machines, so that a write based on stale machines is refused.
         pool = AgentPoolState(
             self._arm.aks.agent_pools.get(*self._path).as_dict()["properties"], ()
         )
@@ -113,10 +123,11 @@ class AgentPool:
         await self._put("create", properties, match_condition=MatchConditions.IfMissing)
 
     async def update(self, observed: AgentPoolState, action: str, changes: Properties) -> None:
-        """Returns once it is accepted. A change to None removes the property.
+        """Write the `observed` properties back with `changes`, in which None removes a property.
 
-        Every write scales the pool to `count`. Above the machines that exist, a stale one would
-        buy more, and below them Azure would delete some of its own choice, busy or not.
+        Every write scales the agent pool to its `count`. A stale count above the number of machines
+        would add machines. With one below it, Azure would delete machines of its own choice, busy
+        or not. So `count` is set to the machines that exist, unless `changes` raises it.
         """
         self._check_settled(observed, action)
         properties = observed.properties | changes
@@ -135,7 +146,7 @@ class AgentPool:
         await self._write("stop scaling", lambda pools: pools.begin_abort_latest_operation)
 
     async def delete(self) -> None:
-        """Returns when it is gone."""
+        """Delete the agent pool, and wait until it is gone."""
 
         async def begin() -> None:
             if (observed := await self.read()) and observed.state != "Deleting":
@@ -145,10 +156,7 @@ class AgentPool:
         await self.wait_for_success("delete")
 
     async def wait_until_settled(self) -> AgentPoolState | None:
-        """Waits until no operation is in progress.
-
-        The pool's own state tells that, also of an operation that another process began.
-        """
+        """Wait until no operation is in progress, including any that another process began."""
 
         async def look() -> AgentPoolState | None:
             if observed := await self.read():
@@ -158,7 +166,7 @@ class AgentPool:
         return await self._arm.retry_while_busy(look)
 
     async def wait_for_success(self, action: str) -> None:
-        """Waits for the operation in progress, and raises its failure."""
+        """Wait for the operation in progress, and raise CloudError if it fails."""
         if (observed := await self.wait_until_settled()) and observed.failure:
             raise failures.error_from_failure(
                 f"{action} the agent pool {self.name}", observed.failure

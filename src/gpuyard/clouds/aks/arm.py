@@ -1,4 +1,4 @@
-"""Calls to Azure Resource Manager: signed in, off the loop, with deadlines and our own errors."""
+"""Authenticated calls to Azure Resource Manager (ARM), run off the event loop with timeouts."""
 
 import asyncio
 import json
@@ -26,6 +26,7 @@ from gpuyard.clouds import calls
 from gpuyard.clouds.aks import failures
 from gpuyard.clouds.provider import Cause, CloudError, Failure
 from gpuyard.errors import UsageError
+from gpuyard.runtime.polling import poll_until
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ _CALL_SECONDS = 120
 _OPERATION_MINUTES = 45
 _MAX_RETRY_AFTER_SECONDS = 10
 
-# The SDK logs every request, and what each way of signing in answered.
+# The SDK logs every request, and the result of each way of signing in.
 logging.getLogger("azure").setLevel(logging.ERROR)
 
 
@@ -48,7 +49,7 @@ class NotFoundError(CloudError):
 
 
 class _RetryPolicy(RetryPolicy[Any, Any]):
-    """Sits out a short Retry-After. The SDK would hold a thread for a long one too."""
+    """Waits out a short Retry-After, and records a long one instead of blocking the thread."""
 
     throttled_until = 0.0
 
@@ -63,7 +64,7 @@ class _RetryPolicy(RetryPolicy[Any, Any]):
 
 
 class Arm:
-    """The SDK's clients for one cluster. Use them only inside `call` and `find`."""
+    """The Azure SDK's clients for one AKS cluster. They block, so use them in `call` or `find`."""
 
     def __init__(self, config: Aks) -> None:
         self.config = config
@@ -76,7 +77,7 @@ class Arm:
 
     @cached_property
     def _options(self) -> dict[str, Any]:
-        # In a pod, the managed identity would be the node's, which is not ours to use.
+        # In a pod, the managed identity would be the node's, which gpuyard must not use.
         access = self._local or {
             "credential": DefaultAzureCredential(exclude_managed_identity_credential=True)
         }
@@ -104,7 +105,11 @@ class Arm:
         return AuthorizationManagementClient(**self._options)
 
     async def call(self, action: str, request: Callable[[], T]) -> T:
-        """`action` completes the sentence "Cannot ...". `request` must read all pages itself."""
+        """Run a blocking request in the pool's thread, and raise its errors as CloudError.
+
+        `action` completes the sentence "Cannot ...". `request` must read all pages of a list
+        itself.
+        """
         if (pause := self._retries.throttled_until - time.monotonic()) > 0:
             raise busy(action, f"Azure asked for no calls in the next {pause:.0f} s")
         # The SDK's exceptions hold the request, with its token, so none is chained.
@@ -116,7 +121,7 @@ class Arm:
             raise _translate(action, error) from None
 
     async def find(self, action: str, request: Callable[[], T]) -> T | None:
-        """Like `call`, with None for what does not exist."""
+        """Like `call`, but return None if the resource does not exist."""
         with suppress(NotFoundError):
             return await self.call(action, request)
         return None
@@ -136,15 +141,20 @@ class Arm:
         return found
 
     async def retry_while_busy(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Repeats it for as long as Azure is busy, within the time that an operation may take."""
-        deadline = time.monotonic() + 60 * _OPERATION_MINUTES
-        while True:
+        """Repeat `attempt` while Azure is busy, for at most the time that an operation may take."""
+
+        async def unless_busy() -> tuple[T] | None:
             try:
-                return await attempt()
+                return (await attempt(),)
             except CloudError as error:
-                if error.cause is not Cause.BUSY or time.monotonic() > deadline:
+                if error.cause is not Cause.BUSY:
                     raise
-            await asyncio.sleep(self.poll_seconds)
+                return None
+
+        timeout = 60 * _OPERATION_MINUTES
+        result = await poll_until(unless_busy, timeout=timeout, interval=self.poll_seconds)
+        # After the timeout, the last attempt raises Azure's own reason.
+        return result[0] if result else await attempt()
 
 
 def write_options(*, conditional: bool) -> dict[str, Any]:
@@ -164,6 +174,7 @@ def write_options(*, conditional: bool) -> dict[str, Any]:
 
 
 def busy(action: str, reason: str) -> CloudError:
+    """Return the error "Cannot ACTION: REASON", for a call that may succeed later."""
     return failures.error_from_failure(action, Failure(Cause.BUSY, reason))
 
 
@@ -186,7 +197,7 @@ def _translate(action: str, error: AzureError) -> CloudError:
 
 
 def _local_options() -> dict[str, Any]:
-    """For a stand-in of Azure on this machine, if the environment names one."""
+    """Return the SDK options for a stand-in of Azure on loopback, if the environment names one."""
     endpoint, token = os.environ.get(ENDPOINT, ""), os.environ.get(TOKEN, "")
     if not endpoint and not token:
         return {}

@@ -6,7 +6,8 @@ from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec, seconds
 from gpuyard.clouds.aks.agentpool import Properties
 
-# Where we look after AKS's autoscaler: `enabled` if we turned it on, and `found` if it was on.
+# On an agent pool whose autoscaler settings gpuyard manages. The value is `enabled` if gpuyard
+# turned the autoscaler on, and `found` if it was on already.
 _AUTOSCALER_TAG = f"{names.GROUP}_autoscaler"
 _TEMPLATE = "k8s.io_cluster-autoscaler_node-template_"
 _IDLE_TAG = f"{_TEMPLATE}autoscaling-options_scaledownunneededtime"
@@ -20,7 +21,10 @@ def enabling_changes(
     idle_timeout: str,
     node_devices: Mapping[str, int] | None,
 ) -> Properties:
-    """The changes that hand it to AKS's cluster-autoscaler. With no `node_devices`, that part stays."""
+    """Return the changes that let AKS's cluster-autoscaler scale between `low` and `high`.
+
+    If `node_devices` is None, the tags that describe devices stay as they are.
+    """
     old = current.get("tags", {})
     tags = _without_our_tags(old) if node_devices is not None else dict(old)
     tags[_IDLE_TAG] = f"{seconds(idle_timeout)}s"
@@ -28,14 +32,14 @@ def enabling_changes(
         "found" if current.get("enableAutoScaling") else "enabled"
     )
     if node_devices is not None:
-        # Without the zero, it would expect the whole GPUs as well as their slices.
+        # Without the 0, cluster-autoscaler would expect the whole GPUs as well as their slices.
         for resource, count in {names.GPU_RESOURCE: 0, **node_devices}.items():
             tags[f"{_TEMPLATE}resources_{resource.replace('/', '_')}"] = str(count)
     return {"enableAutoScaling": True, "minCount": low, "maxCount": high, "tags": tags}
 
 
 def undoing_changes(current: Properties) -> Properties:
-    """The changes that undo `autoscaled`. There are none for what somebody else set up."""
+    """Return the changes that undo `enabling_changes`. What somebody else set up stays."""
     tags = current.get("tags", {})
     if _AUTOSCALER_TAG not in tags:
         return {}
@@ -44,7 +48,7 @@ def undoing_changes(current: Properties) -> Properties:
 
 
 def has_foreign_autoscaler(current: Properties, spec: PoolSpec) -> bool:
-    """Whether gpuyard is to scale it, while somebody else has turned AKS's autoscaler on."""
+    """Whether gpuyard should scale the agent pool, but somebody enabled AKS's autoscaler on it."""
     return spec.scaler == "gpuyard" and bool(
         (current | undoing_changes(current)).get("enableAutoScaling")
     )

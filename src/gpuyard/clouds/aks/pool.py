@@ -1,4 +1,4 @@
-"""The Provider for AKS."""
+"""Finds the agent pools that belong to one pool, for scaling and for provisioning."""
 
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.aks import settings
@@ -8,6 +8,8 @@ from gpuyard.errors import UsageError
 
 
 class AksPool:
+    """One GpuPool's agent pools: those that it adopts, or else the one that is named after it."""
+
     def __init__(self, name: str, spec: PoolSpec) -> None:
         if spec.aks is None:
             raise UsageError(
@@ -20,12 +22,13 @@ class AksPool:
         self.agent_pools = {each: AgentPool(self.arm, each) for each in spec.adopt or own}
 
     async def read(self) -> dict[str, AgentPoolState]:
-        """Leaves out an agent pool that somebody else made under the name that ours would have."""
+        """Return the state of each agent pool that exists and belongs to this pool, by name."""
         found = {name: await pool.read() for name, pool in self.agent_pools.items()}
         return {
             name: observed for name, observed in found.items() if observed and self.owns(observed)
         }
 
     def owns(self, observed: AgentPoolState) -> bool:
+        """Whether the agent pool is adopted or has this pool's tag. Its name proves nothing."""
         tag = observed.properties.get("tags", {}).get(settings.POOL_TAG)
         return bool(self.spec.adopt) or tag == self.name

@@ -19,6 +19,8 @@ from gpuyard.kube.client import Client
 
 
 class AksNodeGroups(NodeGroups):
+    """Scales a pool on AKS. Each node group is an agent pool, with one operation at a time."""
+
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
         self._pool = AksPool(name, spec)
         self._region = ""
@@ -62,7 +64,7 @@ class AksNodeGroups(NodeGroups):
         if not observed.failed and observed.size <= len(observed.machines):
             return
         if observed.state == "Scaling":
-            # Short of machines, AKS can stay in this state for hours and take no other order.
+            # In a stock-out, AKS can stay in this state for hours and refuse all other writes.
             await agent_pool.abort()
             observed = await agent_pool.require()
         if observed.failed:
@@ -70,7 +72,7 @@ class AksNodeGroups(NodeGroups):
             await agent_pool.delete_machines(observed, observed.failed)
         else:
             await agent_pool.update(
-                observed, "cancel the order of", autoscaler.undoing_changes(observed.properties)
+                observed, "cancel the scale-up of", autoscaler.undoing_changes(observed.properties)
             )
 
     async def sync_autoscaler_tags(self, devices: Mapping[str, Mapping[str, int]]) -> None:
@@ -98,6 +100,7 @@ class AksNodeGroups(NodeGroups):
             )
 
     async def _scalable(self, group: str) -> tuple[AgentPool, AgentPoolState]:
+        """Read an agent pool of this pool, or raise CloudError if gpuyard may not scale it."""
         agent_pool = self._pool.agent_pools.get(group)
         if not agent_pool or not self._pool.owns(observed := await agent_pool.require()):
             raise CloudError(Cause.OTHER, f"The pool {self._pool.name} has no agent pool {group}.")
@@ -114,11 +117,11 @@ class AksNodeGroups(NodeGroups):
         return agent_pool, observed
 
     async def _lower_count(self, name: str, observed: AgentPoolState) -> None:
-        """It may not have dropped with the deletion, and AKS would one day fill it again."""
+        """Lower `count` if a deletion has left it too high, or AKS would later refill it."""
         if not observed.settled:
             return
         current = observed.properties
-        # `size` ignores the excess and any other write corrects it, so this may fail.
+        # `size` ignores the excess and any other write corrects it, so a failure is harmless.
         with suppress(CloudError):
             stale = observed.state == "Succeeded" and current.get("count", 0) > len(
                 observed.machines

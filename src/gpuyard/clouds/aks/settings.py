@@ -1,4 +1,4 @@
-"""From a pool's spec to an agent pool's properties, and from those to its nodes. No calls."""
+"""Names an agent pool, and derives from its properties what its nodes will be like."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ SPOT = Taint(f"{AKS}/scalesetpriority", "spot")
 
 
 def agent_pool_name(pool: str) -> str:
-    """The pool's own name if AKS allows it, else its start and a hash that keeps pools apart."""
+    """Return the pool's own name if AKS allows it, and otherwise its start with a hash."""
     if re.fullmatch(r"[a-z][a-z0-9]{0,10}", pool):
         return pool
     stem = re.sub(r"^[^a-z]+|[^a-z0-9]", "", pool.lower()) or "gpu"
@@ -28,6 +28,7 @@ def agent_pool_name(pool: str) -> str:
 
 
 def to_node_group(name: str, observed: AgentPoolState, region: str, spec: PoolSpec) -> NodeGroup:
+    """Convert an agent pool to the provider-neutral NodeGroup."""
     current = observed.properties
     zones = current.get("availabilityZones", ())
     zone = zones[0] if len(zones) == 1 else ""
@@ -69,7 +70,7 @@ def _taint(text: str) -> Taint:
 
 
 def max_pods(pool: Properties, cluster: ManagedCluster) -> int:
-    """The pool's, or what AKS will choose for it."""
+    """Return the agent pool's limit of pods per node, or the default that AKS will choose."""
     network = cluster.as_dict()["properties"].get("networkProfile", {})
     if network.get("networkPluginMode") == "overlay":
         default = 250

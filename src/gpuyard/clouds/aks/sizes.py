@@ -1,6 +1,5 @@
-"""What Compute says of a VM size: its GPUs, its zones and its quota."""
+"""Reads the GPUs, zones and quota of an Azure VM size."""
 
-import difflib
 import re
 from typing import Any, NamedTuple
 
@@ -8,8 +7,9 @@ from gpuyard.api.pool import Shape
 from gpuyard.clouds.aks.arm import Arm
 from gpuyard.errors import GpuyardError
 from gpuyard.planner.scaleup.templates import estimate_allocatable
+from gpuyard.runtime.suggestions import did_you_mean
 
-# Compute counts a size's GPUs and does not name them. Here are the model and its MiB.
+# Compute counts a size's GPUs but does not name them. By size: the product, and its MiB of memory.
 _MODELS = {
     r"_T4_v3$": ("Tesla T4", 15360),
     r"_NC\d+r?s_v3$": ("Tesla V100-PCIE-16GB", 16384),
@@ -29,6 +29,8 @@ _NOT_NVIDIA = r"_MI\d+|_V\d{3}_|_NV\d+a(h?s)_v4$|_NP\d"
 
 
 class VmSize(NamedTuple):
+    """A VM size in one region. `zones` are those open to this subscription."""
+
     name: str
     region: str
     family: str
@@ -47,11 +49,12 @@ class VmSize(NamedTuple):
 
 
 def model(size: str) -> tuple[str, int] | None:
+    """Return the product name and memory in MiB of the size's GPU, or None if it is unknown."""
     return next((each for name, each in _MODELS.items() if re.search(name, size, re.I)), None)
 
 
 async def describe(arm: Arm, region: str, name: str) -> VmSize:
-    """Raises GpuyardError unless this subscription can have it there, with NVIDIA GPUs."""
+    """Look up a VM size. Raises GpuyardError if it is unavailable, or has no NVIDIA GPU."""
 
     def read() -> dict[str, Any]:
         found = arm.compute.resource_skus.list(filter=f"location eq '{region}'")
@@ -60,9 +63,9 @@ async def describe(arm: Arm, region: str, name: str) -> VmSize:
     skus = await arm.call(f"list the VM sizes of {region}", read)
     listing = f"`az vm list-skus --location {region} --size Standard_N` lists the GPU sizes."
     if not (sku := skus.get(name.lower())):
-        near = difflib.get_close_matches(name.lower(), skus, 1, 0.8)
-        hint = f"Did you mean {skus[near[0]].name}? " if near else ""
-        raise GpuyardError(f"Azure has no VM size {name} in {region}.", hint + listing)
+        hint = did_you_mean(name, (each.name for each in skus.values()), cutoff=0.8)
+        message = f"Azure has no VM size {name} in {region}."
+        raise GpuyardError(message, f"{hint} {listing}".lstrip())
     capabilities = {each.name: each.value for each in sku.capabilities or ()}
     if not int(capabilities.get("GPUs", 0)) or re.search(_NOT_NVIDIA, sku.name, re.I):
         raise GpuyardError(f"The VM size {sku.name} has no NVIDIA GPU.", listing)
@@ -88,7 +91,7 @@ async def describe(arm: Arm, region: str, name: str) -> VmSize:
 
 
 def choose_zones(size: VmSize, asked: tuple[str, ...]) -> tuple[str, ...]:
-    """Those `asked` for, as `1` or as a node's label has it, `eastus-1`. By default, all."""
+    """Check and return the zones `asked` for, as `1` or `eastus-1`. The default is all zones."""
     zones = tuple(sorted({zone.removeprefix(f"{size.region}-") for zone in asked}))
     if wrong := [zone for zone in zones if zone not in size.zones]:
         raise GpuyardError(
@@ -101,7 +104,7 @@ def choose_zones(size: VmSize, asked: tuple[str, ...]) -> tuple[str, ...]:
 
 
 async def headroom(arm: Arm, size: VmSize, *, spot: bool) -> tuple[int, str] | None:
-    """How many more machines the tightest quota allows, and that quota in words."""
+    """Return how many more machines the tightest quota allows, and a description of that quota."""
     usages = await arm.call(
         f"read the quotas of {size.region}", lambda: list(arm.compute.usage.list(size.region))
     )

@@ -1,1 +1,1 @@
-"""Pools on Amazon EKS: a managed node group in each zone."""
+"""Pools on Amazon EKS. A pool has one managed node group in each availability zone."""

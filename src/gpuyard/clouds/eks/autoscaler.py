@@ -1,4 +1,4 @@
-"""cluster-autoscaler: whether one scales a group, and how to set one up for a pool."""
+"""Finds cluster-autoscaler in the cluster, and tells which Auto Scaling groups it scales."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import KubeStruct, Meta
 
-# It takes a node with this label for unready until that has a whole nvidia.com/gpu.
+# cluster-autoscaler treats a node with this label as unready until it advertises nvidia.com/gpu.
 GPU_LABEL = "k8s.amazonaws.com/accelerator"
 
 
@@ -38,11 +38,13 @@ class _Deployment(KubeStruct, frozen=True):
 
 
 class Autoscaler(Struct, frozen=True):
+    """A Deployment of cluster-autoscaler, with its container's command line."""
+
     deployment: str
     command_line: str
 
     def describe_claim(self, asg_name: str, asg_tags: Mapping[str, str]) -> str:
-        """In words, how it comes to scale that Auto Scaling group. Empty if it does not."""
+        """Describe which flag makes it scale that Auto Scaling group, or return "" if none does."""
         who = f"cluster-autoscaler (the Deployment {self.deployment})"
         if asg_name in self._flag_values("nodes", r"\d+:\d+:"):
             return f"{who}, whose --nodes names {asg_name}"
@@ -58,14 +60,14 @@ class Autoscaler(Struct, frozen=True):
 
 def _has_tag(asg_tags: Mapping[str, str], key: str, value: str) -> bool:
     def matches(text: str, wanted: str) -> bool:
-        # Kubelet fills in $(NAME), and we cannot know with what.
+        # Kubelet replaces $(NAME) with a variable that is unknown here, so it matches anything.
         return bool(re.fullmatch(".*".join(map(re.escape, re.split(r"\$\(\w+\)", wanted))), text))
 
     return any(matches(k, key) and (not value or matches(v, value)) for k, v in asg_tags.items())
 
 
 async def list_running(client: Client) -> list[Autoscaler]:
-    """One that is restarting counts, and one that is scaled to zero does not."""
+    """Return the cluster-autoscalers that have replicas, even if their pods are not ready."""
     return [
         Autoscaler(f"{each.metadata.namespace}/{each.metadata.name}", line)
         for each in await client.list(kinds.DEPLOYMENT, _Deployment)

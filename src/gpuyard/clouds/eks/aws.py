@@ -1,4 +1,4 @@
-"""boto3 with deadlines, off the event loop, and with errors that are safe to show."""
+"""boto3 clients with timeouts, run off the event loop, and with errors that are safe to show."""
 
 import re
 import threading
@@ -35,6 +35,7 @@ _POLL_INTERVAL = Backoff(0.05, 10)
 _LOADER = create_loader()
 _LOCK = threading.RLock()
 
+# These patterns match parts of AWS's error codes.
 _BUSY = re.compile(
     "Throttl|RequestLimitExceeded|TooManyRequests|ResourceContention|ScalingActivityInProgress"
     "|ResourceInUse|ConcurrentModification"
@@ -50,7 +51,7 @@ _LOGIN_ADVICE = (
 
 
 class AwsError(CloudError):
-    """AWS answered with the error `code`."""
+    """An error response from AWS. `code` is AWS's error code."""
 
     def __init__(self, cause: Cause, code: str, message: str, next_step: str = "") -> None:
         super().__init__(cause, message, next_step)
@@ -58,7 +59,7 @@ class AwsError(CloudError):
 
 
 class Aws:
-    """One region. Making a client reads files, so use the properties only inside `call`."""
+    """The boto3 clients of one region. Creating a client reads files, so use them inside `call`."""
 
     def __init__(self, region: str = "") -> None:
         self._region = region
@@ -81,7 +82,7 @@ class Aws:
         except (OSError, ValueError) as error:
             if isinstance(error, exceptions.BotoCoreError):
                 raise
-            # As from a credential_process that is missing, or prints something other than JSON.
+            # botocore raises these if a credential_process is missing, or does not print JSON.
             message = f"The AWS configuration does not work ({type(error).__name__})."
             next_step = "Check its credential_process and endpoint_url."
             raise CloudError(Cause.DENIED, message, next_step) from None
@@ -177,7 +178,7 @@ class Aws:
 
 
 def none_if_absent(read: Callable[[], T]) -> T | None:
-    """None if AWS says that there is no such thing."""
+    """Return the result of `read`, or None if AWS answers that the resource does not exist."""
     try:
         return read()
     except exceptions.ClientError as error:
@@ -187,13 +188,14 @@ def none_if_absent(read: Callable[[], T]) -> T | None:
 
 
 def redacted(text: str) -> str:
-    """AWS's words as one sentence, without whatever looks like a key or a token."""
+    """Return AWS's message as one short line, without anything that looks like a key or a token."""
     return " ".join(_SECRET.sub("...", text).split()).rstrip(".")[:500] + "."
 
 
 @contextmanager
 def translate_errors() -> Iterator[None]:
-    # Never chained: a traceback would show what the message leaves out.
+    """Raise boto3's exceptions as CloudError."""
+    # The original is never chained, because its traceback could show a credential.
     try:
         yield
     except exceptions.ClientError as error:
@@ -225,7 +227,9 @@ def _translate(error: exceptions.ClientError) -> AwsError:
         )
     message = f"{head}: {redacted(details.get('Message') or 'no reason given')}"
     if _FORBIDDEN.search(code):
-        return AwsError(Cause.DENIED, code, message, f"That needs more rights. {_LOGIN_ADVICE}")
+        return AwsError(
+            Cause.DENIED, code, message, f"That needs more permissions. {_LOGIN_ADVICE}"
+        )
     if _BUSY.search(code) or status == 429 or status >= 500:
         return AwsError(Cause.BUSY, code, message, "Try again shortly.")
     if "LimitExceeded" in code:

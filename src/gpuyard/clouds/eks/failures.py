@@ -1,4 +1,4 @@
-"""Why an Auto Scaling group has fewer instances than it was asked for."""
+"""Finds out why an Auto Scaling group has fewer instances than its desired capacity."""
 
 import re
 from typing import TYPE_CHECKING
@@ -11,15 +11,15 @@ if TYPE_CHECKING:
     from mypy_boto3_autoscaling.type_defs import ActivityTypeDef, AutoScalingGroupTypeDef
     from mypy_boto3_eks.type_defs import NodegroupTypeDef
 
-# Health issues have no time, and one about a launch stays long after the shortage has passed.
-# These last only while the group is broken.
+# A node group's health issues have no timestamp, and an issue about a launch stays long after the
+# shortage has passed. So only these codes count, which last only while the group is broken.
 _LASTING_ISSUES = re.compile(
     r".*NotFound|Ec2InstanceTypeDoesNotExist|Ec2SubnetInvalidConfiguration"
 )
 
 
 def activities(aws: Aws, asg_name: str) -> "list[ActivityTypeDef]":
-    """The launch_failure, with those under way first."""
+    """Return the group's latest scaling activities. Those in progress come first."""
     response = aws.autoscaling.describe_scaling_activities(
         AutoScalingGroupName=asg_name, MaxRecords=50
     )
@@ -29,6 +29,7 @@ def activities(aws: Aws, asg_name: str) -> "list[ActivityTypeDef]":
 def launch_failure(
     aws: Aws, group: "NodegroupTypeDef", asg: "AutoScalingGroupTypeDef"
 ) -> Failure | None:
+    """Return why the group cannot launch instances, or None if its latest launch did not fail."""
     name = asg["AutoScalingGroupName"]
     # AWS does this by itself to a group whose launches have failed for a day.
     if any(each["ProcessName"] == "Launch" for each in asg.get("SuspendedProcesses", ())):

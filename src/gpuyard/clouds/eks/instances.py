@@ -1,4 +1,4 @@
-"""What EC2 says of an instance type: its GPUs, its zones and its quota."""
+"""Reads the GPUs, CPUs, memory and availability zones of an EC2 instance type."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from gpuyard.planner.scaleup.templates import estimate_allocatable
 
 
 class InstanceType(Struct, frozen=True):
+    """An EC2 instance type. `arm` is whether its CPUs are arm64."""
+
     name: str
     arm: bool
     cpus: int
@@ -34,7 +36,7 @@ def describe(aws: Aws, name: str) -> InstanceType:
     interfaces = network["NetworkCards"][0]["MaximumNetworkInterfaces"]
     pods = min(interfaces * (network["Ipv4AddressesPerInterface"] - 1) + 2, 110)
     shape = Shape(
-        # A fraction of a card has a Count of 0.
+        # A type with a fraction of a GPU, such as g6f, has a Count of 0.
         gpus=sum(each.get("LogicalGpuCount") or each["Count"] for each in gpus),
         product=gpus[0]["Name"] if gpus else "",
         gpu_memory_mib=gpus[0]["MemoryInfo"]["SizeInMiB"] if gpus else 0,
@@ -46,6 +48,7 @@ def describe(aws: Aws, name: str) -> InstanceType:
 
 
 def with_gpus(aws: Aws, name: str) -> InstanceType:
+    """Describe the instance type, or raise CloudError if it has no NVIDIA GPU."""
     if not (found := describe(aws, name)).shape.gpus:
         raise CloudError(
             Cause.OTHER,
@@ -56,6 +59,7 @@ def with_gpus(aws: Aws, name: str) -> InstanceType:
 
 
 def zones(aws: Aws, name: str) -> set[str]:
+    """Return the availability zones that offer the instance type."""
     pages = aws.ec2.get_paginator("describe_instance_type_offerings").paginate(
         LocationType="availability-zone", Filters=[{"Name": "instance-type", "Values": [name]}]
     )

@@ -1,4 +1,4 @@
-"""Managed node groups: reading them with their Auto Scaling groups, making and deleting them."""
+"""Reads EKS's managed node groups together with their Auto Scaling groups (ASGs)."""
 
 import hashlib
 import re
@@ -20,11 +20,15 @@ EFFECTS = {
     "PreferNoSchedule": "PREFER_NO_SCHEDULE",
     "NoExecute": "NO_EXECUTE",
 }
+# The statuses in which a node group can be scaled.
 WORKING = ("ACTIVE", "UPDATING", "DEGRADED")
 
 
 class ManagedNodeGroup(Struct, frozen=True):
-    """EKS has the settings. The Auto Scaling group, once there is one, has the size."""
+    """A managed node group as AWS describes it.
+
+    `eks` has its settings. `asg` has its size and instances, and is None until EKS has created it.
+    """
 
     eks: "NodegroupTypeDef"
     asg: "AutoScalingGroupTypeDef | None"
@@ -43,6 +47,7 @@ class ManagedNodeGroup(Struct, frozen=True):
 
     @property
     def active_instances(self) -> list[str]:
+        """The IDs of the instances that count towards the desired capacity."""
         return [
             each["InstanceId"]
             for each in self.instances
@@ -63,21 +68,21 @@ def is_terminating(state: str) -> bool:
 
 
 def counts_towards_size(state: str) -> bool:
-    """Whether an instance in that life-cycle state is one of the desired capacity."""
+    """Whether an instance in this lifecycle state counts towards the desired capacity."""
     return not (
         is_terminating(state) or state.startswith(("Detach", "Warmed")) or "Standby" in state
     )
 
 
 def name_prefix(pool: str) -> str:
-    """Of a pool's groups, whose names end in their zone and may have 63 characters."""
+    """Return how the names of a pool's groups begin. With the zone, they fit in 63 characters."""
     if not re.fullmatch(r"[a-z0-9-]{1,28}", pool):
         pool = f"{pool.replace('.', '-')[:19]}-{hashlib.sha256(pool.encode()).hexdigest()[:8]}"
     return f"gpuyard-{pool}-"
 
 
 def pool_of(group: "NodegroupTypeDef") -> str:
-    """The pool that made or adopted it, if any."""
+    """Return the name of the pool that created or adopted the group, or ""."""
     resource_tags = group.get("tags", {})
     return resource_tags.get(names.POOL_LABEL) or resource_tags.get(tags.ADOPTED, "")
 
@@ -95,7 +100,7 @@ def find(aws: Aws, cluster: str, name: str) -> "NodegroupTypeDef | None":
 
 
 def read(aws: Aws, cluster: str, wanted: Iterable[str]) -> list[ManagedNodeGroup]:
-    """Those that exist."""
+    """Return those of the `wanted` node groups that exist, in the same order."""
     groups = [group for name in wanted if (group := find(aws, cluster, name))]
     asg_names = [
         [each["name"] for each in group.get("resources", {}).get("autoScalingGroups", ())][:1]
@@ -109,7 +114,7 @@ def read(aws: Aws, cluster: str, wanted: Iterable[str]) -> list[ManagedNodeGroup
 
 
 def read_asgs(aws: Aws, wanted: Sequence[str]) -> "dict[str, AutoScalingGroupTypeDef]":
-    if not wanted:  # To AWS that means all of them.
+    if not wanted:  # AWS would take an empty list to mean all groups.
         return {}
     paginator = aws.autoscaling.get_paginator("describe_auto_scaling_groups")
     pages = paginator.paginate(AutoScalingGroupNames=wanted)
@@ -117,7 +122,7 @@ def read_asgs(aws: Aws, wanted: Sequence[str]) -> "dict[str, AutoScalingGroupTyp
 
 
 def update_asg_tags(aws: Aws, group: ManagedNodeGroup, wanted: tags.Changes) -> None:
-    """Of its Auto Scaling group. Writes only what differs."""
+    """Set or remove tags of the group's Auto Scaling group. Writes only those that differ."""
     if not group.asg:
         return
     changes = tags.differing(group.asg_tags, wanted)
@@ -129,7 +134,7 @@ def update_asg_tags(aws: Aws, group: ManagedNodeGroup, wanted: tags.Changes) -> 
         for key, value in changes.items()
         if value is not None
     ]
-    # In this order, since one of the new tags says that the work is done.
+    # Remove first, because the new scaler tag records that the discovery tags are gone.
     if gone:
         aws.autoscaling_writer.delete_tags(Tags=gone)
     if new:

@@ -1,4 +1,4 @@
-"""A pool's groups as they are, and the settings that they should have. All of it blocks."""
+"""Reads and changes the managed node groups of one pool, for scaling and for provisioning."""
 
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -22,6 +22,8 @@ STARTUP_TAINT = Taint(names.STARTUP_TAINT)
 
 
 class EksPool:
+    """One GpuPool's managed node groups. Its methods block, so run them with `aws.call`."""
+
     def __init__(self, name: str, spec: PoolSpec) -> None:
         if not spec.eks:
             raise UsageError(f"The pool {name} names no EKS cluster.", "Pass --cluster.")
@@ -40,7 +42,7 @@ class EksPool:
         return self._describe(self.spec.instance_type)
 
     def read(self) -> list[ManagedNodeGroup]:
-        """In the order of `adopt` or of `zones`."""
+        """Return the pool's existing node groups, in the order of the spec's `adopt` or `zones`."""
         if self.spec.adopt:
             return nodegroups.read(self.aws, self.cluster, dict.fromkeys(self.spec.adopt))
         prefix = nodegroups.name_prefix(self.name)
@@ -52,7 +54,7 @@ class EksPool:
         return [g for g in nodegroups.read(self.aws, self.cluster, candidates) if self._owns(g)]
 
     def find(self, name: str) -> ManagedNodeGroup | None:
-        """Only one of this pool's."""
+        """Return the node group of that name, or None if it is missing or is not this pool's."""
         return next(filter(self._owns, nodegroups.read(self.aws, self.cluster, [name])), None)
 
     def _owns(self, group: ManagedNodeGroup) -> bool:
@@ -61,14 +63,14 @@ class EksPool:
         return group.eks.get("tags", {}).get(names.POOL_LABEL) == self.name
 
     def is_discoverable(self, group: ManagedNodeGroup) -> bool:
-        """Whether it is gpuyard's to scale, and has a tag by which cluster-autoscaler finds it."""
+        """Whether gpuyard should scale the group, but cluster-autoscaler could find it by a tag."""
         discovery = tags.discovery(self.cluster).keys() & group.asg_tags.keys()
         return self.spec.scaler == "gpuyard" and bool(discovery)
 
     def cloud_labels(
         self, group: str, zone: str, spot: bool, type_name: str = ""
     ) -> dict[str, str]:
-        """What EKS and kubelet put on a node of that type, or of the pool's."""
+        """Return the labels that EKS and kubelet put on a node of the given or the pool's type."""
         machine = self._describe(type_name or self.spec.instance_type)
         return {
             "eks.amazonaws.com/nodegroup": group,
@@ -83,6 +85,7 @@ class EksPool:
     def to_node_group(
         self, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]
     ) -> NodeGroup:
+        """Convert to the provider-neutral NodeGroup. Also reads launch times and failures."""
         asg = group.asg
         zones = asg["AvailabilityZones"] if asg else []
         zone = zones[0] if len(zones) == 1 else ""
@@ -92,8 +95,8 @@ class EksPool:
             for each in group.eks.get("taints", ())
         ]
         if not self.spec.adopt and STARTUP_TAINT not in taints:
-            taints.append(STARTUP_TAINT)  # A custom image has it in its user data.
-        # Its own, since whoever deletes a pool need not know the type.
+            taints.append(STARTUP_TAINT)  # A custom image gets it from its user data.
+        # Use the group's own instance type, because `pool delete` may not know the pool's.
         type_name = next(iter(group.eks.get("instanceTypes") or ()), "")
         is_short = asg and len(group.active_instances) < group.size
         claims = (each.describe_claim(group.asg_name, group.asg_tags) for each in autoscalers)
@@ -155,7 +158,8 @@ class EksPool:
             protection.lift_if_safe(self.aws, group)
 
     def sync_autoscaler_tags(self, devices: Mapping[str, Mapping[str, int]]) -> None:
-        # One that is being made keeps its share, or the others would buy that for the time being.
+        # A group that is still being created keeps its share of the limits. Otherwise the other
+        # groups would get that share for a while, and launch machines for it.
         groups = [g for g in self.read() if g.eks["status"] in ("CREATING", *nodegroups.WORKING)]
         for index, group in enumerate(groups):
             if group.eks["status"] == "CREATING":
@@ -168,7 +172,8 @@ class EksPool:
             limits = sizing.scaling_config(group, low, high)
             lowers = limits and limits["maxSize"] < group.eks["scalingConfig"]["maxSize"]
             if lowers and self.spec.scaler == "cluster-autoscaler":
-                # It may order a machine meanwhile, and the size would then fall with the max.
+                # cluster-autoscaler may add a machine meanwhile. The new max would then lower the
+                # size, and AWS would choose an instance to terminate.
                 protection.protect(self.aws, group)
             update: dict[str, Any] = {
                 "scalingConfig": limits,
@@ -193,7 +198,10 @@ class EksPool:
     def _label_changes(
         self, group: ManagedNodeGroup, node_devices: Mapping[str, int] | None
     ) -> dict[str, Any]:
-        """cluster-autoscaler's GPU label, only for nodes that will always have whole GPUs."""
+        """Return the update that adds or removes cluster-autoscaler's GPU label, if one is needed.
+
+        Only nodes that will always advertise whole GPUs may have that label.
+        """
         if self.spec.adopt or node_devices is None or autoscaler.GPU_LABEL in self.spec.labels:
             return {}
         shape = self.instance_type.shape

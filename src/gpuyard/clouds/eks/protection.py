@@ -1,7 +1,8 @@
-"""Scale-in protection, for the moments in which a group may have more instances than its size.
+"""Protects instances from scale-in while their group may have more instances than its size.
 
-It does not say who set it, so tags on the Auto Scaling group name the instances that have ours.
-They are written first and taken off last, so that nothing is forgotten if the controller dies.
+AWS does not record who protected an instance, so tags on the Auto Scaling group list the instances
+that gpuyard protected. The tags are written first and removed last, so that no protection is
+forgotten if the controller dies.
 """
 
 import time
@@ -12,7 +13,7 @@ from gpuyard.clouds.eks.aws import Aws
 from gpuyard.clouds.eks.nodegroups import ManagedNodeGroup
 from gpuyard.clouds.provider import Cause, CloudError
 
-# Far longer than a read lags, or than a launch takes to show.
+# Much longer than AWS's reads lag behind a write or a launch.
 HOLD_SECONDS = 120
 # A tag's value holds 256 characters.
 _PER_TAG = 12
@@ -21,7 +22,10 @@ _PROTECTABLE = ("InService", "EnteringStandby", "Standby")
 
 
 def protect(aws: Aws, group: ManagedNodeGroup) -> None:
-    """Leaves AWS no victim but an instance that is launched from now on."""
+    """Protect all current instances, so that AWS can terminate only one that launches later.
+
+    Raises CloudError while an instance is too new to be protected.
+    """
     if _is_launching(aws, group):
         raise CloudError(Cause.BUSY, f"{group.name} is launching an instance just now.")
     unprotected = {
@@ -33,17 +37,19 @@ def protect(aws: Aws, group: ManagedNodeGroup) -> None:
         for index, batch in enumerate(_batches(to_record, _PER_TAG))
     }
     nodegroups.update_asg_tags(aws, group, record)
-    # Also those that seem to have it, since the read may be from before it was lifted.
+    # Include instances that seem protected already: the read may predate a lifted protection.
     _set_protection(aws, group, group.active_instances, protected=True)
 
 
 def lift_if_safe(aws: Aws, group: ManagedNodeGroup) -> None:
+    """Lift gpuyard's protection once it is `HOLD_SECONDS` old and the group has settled."""
     times = [int(words[0]) for words in _records(group).values() if words and words[0].isdecimal()]
     if not is_active(group) or time.time() < max(times, default=0) + HOLD_SECONDS:
         return
     surplus = len(group.active_instances) - group.size
-    # A group that is short may have been read before a cancel. With a surplus, AWS has yet to take
-    # the newcomer, unless there is none and somebody else wants the group smaller.
+    # A group with too few instances may have been read before a cancel took effect. With too many,
+    # AWS has yet to terminate the unprotected new instance. But if all are protected, somebody else
+    # has lowered the size, and the protection must not block that.
     settled = surplus == 0 or (
         surplus > 0 and _protected_by_gpuyard(group).issuperset(group.active_instances)
     )
@@ -52,16 +58,18 @@ def lift_if_safe(aws: Aws, group: ManagedNodeGroup) -> None:
 
 
 def lift(aws: Aws, group: ManagedNodeGroup) -> None:
+    """Lift the protection that gpuyard set, and leave any that somebody else set."""
     _set_protection(aws, group, _protected_by_gpuyard(group), protected=False)
     nodegroups.update_asg_tags(aws, group, dict.fromkeys(_records(group)))
 
 
 def is_active(group: ManagedNodeGroup) -> bool:
+    """Whether gpuyard has protected instances of the group."""
     return bool(_records(group))
 
 
 def _records(group: ManagedNodeGroup) -> dict[str, list[str]]:
-    """By tag: the time, and then instances."""
+    """Return the words of each protection tag: a Unix time, followed by instance IDs."""
     return {k: v.split() for k, v in group.asg_tags.items() if k.startswith(tags.PROTECTED)}
 
 
@@ -78,7 +86,7 @@ def _is_launching(aws: Aws, group: ManagedNodeGroup) -> bool:
     for each in failures.activities(aws, group.asg_name):
         words = each.get("Description", "").split()
         if words[:1] != ["Launching"]:
-            known.update(word for word in words if word.startswith("i-"))  # It has left since.
+            known.update(word for word in words if word.startswith("i-"))  # Terminated since.
         elif each["StatusCode"] not in ("Failed", "Cancelled"):
             launches.append(words)
     return any(map(known.isdisjoint, launches))

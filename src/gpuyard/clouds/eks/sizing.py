@@ -1,7 +1,7 @@
-"""Changes to a group's size.
+"""Changes the size of a managed node group without letting AWS terminate a busy instance.
 
-AWS picks the victim when a size falls below the number of instances, so instances go only by name,
-and are protected before a size is lowered in any other way.
+AWS chooses an instance to terminate whenever the size falls below the number of instances. So
+instances are removed only by ID, and are protected before the size is lowered in any other way.
 """
 
 from typing import Any
@@ -17,14 +17,14 @@ _FINISHED_STATUSES = ("Successful", "Failed", "Cancelled")
 
 
 def limits_of_group(spec: PoolSpec, index: int, groups: int) -> tuple[int, int]:
-    """The min and max of the group at `index`."""
+    """Return the min and max size of the group at `index` among a pool's `groups` groups."""
     if spec.scaler == "gpuyard":
         return 0, spec.max
     return spread(spec.min, groups)[index], spread(spec.max, groups)[index]
 
 
 def scaling_config(group: ManagedNodeGroup, low: int, high: int) -> dict[str, Any]:
-    """The scalingConfig that brings a group as close to these as is safe. Empty if it is there."""
+    """Return the scalingConfig that is as close to these limits as is safe, or {} if it is set."""
     config = group.eks["scalingConfig"]
     # EKS checks the limits against its own copy of the size, which lags.
     sizes = (group.size, config["desiredSize"])
@@ -35,13 +35,14 @@ def scaling_config(group: ManagedNodeGroup, low: int, high: int) -> dict[str, An
 
 
 def grow(aws: Aws, group: ManagedNodeGroup, size: int, max_size: int) -> None:
+    """Raise the group's size to `size`. `max_size` is the pool's limit, not the group's."""
     status = group.eks["status"]
     if group.size >= size:
         return
     if status not in nodegroups.WORKING or not group.asg:
         raise CloudError(
             Cause.BUSY if status == "CREATING" else Cause.OTHER,
-            f"The node group {group.name} is {status}, and takes no order.",
+            f"The node group {group.name} is {status}, and cannot be scaled up.",
             "`gpuyard pool create` finishes or replaces a group of its own.",
         )
     if group.asg["MaxSize"] < size <= max_size:
@@ -50,8 +51,11 @@ def grow(aws: Aws, group: ManagedNodeGroup, size: int, max_size: int) -> None:
 
 
 def remove(aws: Aws, group: ManagedNodeGroup, instance: str) -> None:
-    """Each request that AWS accepts may lower the size, so it is sent once, and only if no earlier
-    one shows in the group or in its activities."""
+    """Terminate one instance, and lower the size by one.
+
+    AWS lowers the size for each request that it accepts. So the request is sent only if neither the
+    group nor its activities show an earlier one.
+    """
     if instance not in group.active_instances:
         return
     for each in failures.activities(aws, group.asg_name):
@@ -68,10 +72,12 @@ def remove(aws: Aws, group: ManagedNodeGroup, instance: str) -> None:
 
 
 def cancel(aws: Aws, group: ManagedNodeGroup) -> None:
+    """Lower the size to the number of instances that exist."""
     size = max(len(group.active_instances), group.asg["MinSize"] if group.asg else 0)
     if size >= group.size:
         return
-    # There is no conditional write, and AWS keeps trying, so a launch may come in between.
+    # AWS keeps trying to launch and has no conditional write, so an instance may launch between
+    # the read and the write. The group would then have one too many.
     protection.protect(aws, group)
     _resize(aws, group, size)
     for asg in nodegroups.read_asgs(aws, [group.asg_name]).values():
@@ -79,7 +85,7 @@ def cancel(aws: Aws, group: ManagedNodeGroup) -> None:
 
 
 def keep_surplus_instances(aws: Aws, group: ManagedNodeGroup) -> None:
-    """Keeps an instance that came in spite of a cancel, if AWS has not taken it back yet."""
+    """Raise the size to keep an instance that launched during a cancel, if it is still there."""
     if len(group.active_instances) > group.size:
         _resize(aws, group, len(group.active_instances))
 

@@ -1,4 +1,4 @@
-"""Requests to the Machine API."""
+"""Requests to OpenShift's Machine API."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,19 +9,19 @@ from gpuyard.clouds.openshift.objects import NAMESPACE, Machine, MachineSet
 from gpuyard.clouds.provider import CloudError, cause_of
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import Forbidden, KubeError, NotFound
+from gpuyard.kube.errors import Forbidden, KubeError
 from gpuyard.kube.objects import Meta
 
 T = TypeVar("T")
 
 _FORBIDDEN_ADVICE = (
-    "Run `gpuyard pool create` as a cluster administrator: it grants the controller's rights."
+    "Run `gpuyard pool create` as a cluster administrator: it creates the controller's Role."
 )
 
 
 @contextmanager
 def cloud_errors() -> Iterator[None]:
-    """The API server is this provider's cloud."""
+    """Raise the API server's errors as CloudError, since that server is this provider's cloud."""
     try:
         yield
     except KubeError as error:
@@ -32,18 +32,12 @@ def cloud_errors() -> Iterator[None]:
 async def list_objects(
     client: Client, kind: kinds.Kind, into: type[T], labels: str = ""
 ) -> list[T]:
-    """None of a kind that is not served."""
-    try:
-        return await client.list(kind, into, namespace=NAMESPACE, labels=labels)
-    except NotFound:
-        return []
+    """List objects in the Machine API's namespace. A kind that is not served has none."""
+    return await client.list_or_empty(kind, into, namespace=NAMESPACE, labels=labels)
 
 
 async def find(client: Client, kind: kinds.Kind, name: str, into: type[T]) -> T | None:
-    try:
-        return await client.get(kind, name, into, namespace=NAMESPACE)
-    except NotFound:
-        return None
+    return await client.get_or_none(kind, name, into, namespace=NAMESPACE)
 
 
 async def machines_of(client: Client, owner: MachineSet) -> list[Machine]:
@@ -58,7 +52,7 @@ async def machines_of(client: Client, owner: MachineSet) -> list[Machine]:
 async def patch_if_unchanged(
     client: Client, kind: kinds.Kind, observed: Meta, patch: dict[str, Any]
 ) -> None:
-    """Raises Conflict unless the object is still as it was seen."""
+    """Patch an object, or raise Conflict if it has changed since it was `observed`."""
     metadata = {**patch.get("metadata", {}), "resourceVersion": observed.resource_version}
     begin_write()
     await client.patch(kind, observed.name, {**patch, "metadata": metadata}, namespace=NAMESPACE)

@@ -1,4 +1,4 @@
-"""What OpenShift's cluster-autoscaler reads of a MachineSet, and the signs that it has one."""
+"""Sets a MachineSet up for OpenShift's cluster-autoscaler, and tells whether that scales it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from gpuyard.clouds.openshift.objects import MachineAutoscaler, MachineSet, mani
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 
-# cluster-autoscaler takes a node with this label for unready until it offers nvidia.com/gpu.
+# cluster-autoscaler treats a node with this label as unready until it advertises nvidia.com/gpu.
 ACCELERATOR_LABEL = "cluster-api/accelerator"
 # OpenShift fills these in from EC2, like the CPUs and the memory, but only where they are absent.
 GPU_TYPE = "capacity.cluster-autoscaler.kubernetes.io/gpu-type"
@@ -29,6 +29,7 @@ spec:
 def find_for(
     machine_set: MachineSet, autoscalers: Iterable[MachineAutoscaler]
 ) -> MachineAutoscaler | None:
+    """Return the MachineAutoscaler that targets the MachineSet, if any."""
     for each in autoscalers:
         target = each.spec.scale_target_ref
         if (target.kind, target.name) == (kinds.MACHINE_SET.kind, machine_set.name):
@@ -41,7 +42,7 @@ def is_ours(autoscaler: MachineAutoscaler, pool: str) -> bool:
 
 
 def describe_claim(machine_set: MachineSet, autoscaler: MachineAutoscaler | None) -> str:
-    """Empty unless cluster-autoscaler may scale the set."""
+    """Describe what lets cluster-autoscaler scale the MachineSet, or return "" if nothing does."""
     if autoscaler:
         return f"cluster-autoscaler (the MachineAutoscaler {autoscaler.metadata.name})"
     if _MAX_SIZE in machine_set.metadata.annotations:
@@ -50,7 +51,10 @@ def describe_claim(machine_set: MachineSet, autoscaler: MachineAutoscaler | None
 
 
 def capacity_patch(machine_set: MachineSet, node_devices: Mapping[str, int]) -> dict[str, Any]:
-    """Empty if nothing differs. There is room for one resource: the most plentiful gets it."""
+    """Return the patch that tells cluster-autoscaler a new node's GPUs, or {} if it knows.
+
+    The annotations hold only one resource, so they name the one with the most devices.
+    """
     resource = max(sorted(node_devices), key=node_devices.__getitem__, default=names.GPU_RESOURCE)
     annotations = {GPU_TYPE: resource, GPU_COUNT: str(node_devices.get(resource, 0))}
     patch: dict[str, Any] = {}
@@ -72,7 +76,10 @@ async def set_limits(
     min_replicas: int,
     max_replicas: int,
 ) -> None:
-    """A MachineAutoscaler cannot have a maximum of 0, so such a set gets none."""
+    """Create, update or delete the MachineSet's MachineAutoscaler, so that it has these limits.
+
+    A MachineAutoscaler cannot have a maximum of 0, so a MachineSet with that limit gets none.
+    """
     kind, limits = (
         kinds.MACHINE_AUTOSCALER,
         {"minReplicas": min_replicas, "maxReplicas": max_replicas},

@@ -1,4 +1,4 @@
-"""A MachineSet and its Machines, as the scaler sees them."""
+"""Converts a MachineSet and its Machines to the provider-neutral NodeGroup."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -12,7 +12,11 @@ from gpuyard.model.pods import Taint
 
 
 def failure_of(machine: Machine) -> Failure | None:
-    """EC2's 4xx makes a Machine Failed. A stock-out is a 500, which OpenShift retries forever."""
+    """Return why a Machine has no running instance, or None if it has or may soon have one.
+
+    An HTTP 4xx from EC2 makes the Machine Failed. A stock-out is a 500, which OpenShift retries
+    forever, so it shows only in a condition.
+    """
     if machine.status.phase == "Failed":
         text = machine.status.error_message or "no reason is given"
         return Failure(cause_of_launch_failure(text), f"Machine {machine.name} failed: {text}")
@@ -25,12 +29,12 @@ def failure_of(machine: Machine) -> Failure | None:
 
 
 def is_unfilled(machine: Machine) -> bool:
-    """Whether it has no instance, or has lost it."""
+    """Whether the Machine has no instance, or has lost it."""
     return not machine.spec.provider_id or machine.status.phase == "Failed"
 
 
 def counted_as_replicas(machines: Sequence[Machine]) -> list[Machine]:
-    """Those that their set counts as replicas, Failed ones included."""
+    """Return the Machines that their MachineSet counts as replicas, including Failed ones."""
     return [each for each in machines if not each.metadata.deletion_timestamp]
 
 
@@ -44,7 +48,7 @@ def to_node_group(
         deleting = meta.deletion_timestamp or (shrinking and each.mark == OUR_DELETE_MARK)
         failure = failure if deleting else failure or failed
         if not (each.spec.provider_id or failed):
-            continue  # It is only an order so far.
+            continue  # EC2 has not launched its instance yet.
         created = meta.creation_timestamp
         found.append(
             provider.Machine(
@@ -81,6 +85,6 @@ def _node_labels(machine_set: MachineSet) -> dict[str, str]:
     if "spotMarketOptions" in aws or aws.get("marketType") == "Spot":
         labels["machine.openshift.io/interruptible-instance"] = ""
     if machine_set.made_for and labels.get(ACCELERATOR_LABEL) == machine_set.instance_type:
-        # We set it according to the offer, so the offer must not depend on it.
+        # gpuyard sets this label from the predicted devices, so the prediction must not use it.
         del labels[ACCELERATOR_LABEL]
     return labels

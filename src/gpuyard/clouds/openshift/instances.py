@@ -1,4 +1,4 @@
-"""AWS's x86 instance types with whole NVIDIA GPUs. Asking EC2 would take credentials."""
+"""A table of AWS's x86 instance types with whole NVIDIA GPUs. Asking EC2 would need credentials."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class _Family(NamedTuple):
 
 
 def _sizes(gib_per_cpu: int, gpus: dict[int, int]) -> dict[str, tuple[int, int, int]]:
-    """`gpus` is by the size's number, which is a quarter of its CPUs."""
+    """Build a family's sizes from their GPU counts. The key n stands for nxlarge, with 4n CPUs."""
     return {
         f"{n if n > 1 else ''}xlarge": (4 * n, 4 * n * gib_per_cpu, count)
         for n, count in gpus.items()

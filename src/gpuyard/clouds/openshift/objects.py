@@ -14,38 +14,50 @@ SET_LABEL = "machine.openshift.io/cluster-api-machineset"
 ROLE_LABEL = "machine.openshift.io/cluster-api-machine-role"
 DELETE_ANNOTATION = "machine.openshift.io/delete-machine"
 _OLD_DELETE_ANNOTATION = "machine.openshift.io/cluster-api-delete-machine"
-# Any value counts. This one tells our marks from other people's.
+# OpenShift accepts any value in the delete annotation. This value shows that gpuyard set it.
 OUR_DELETE_MARK = "gpuyard"
 
 
 class Condition(KubeStruct, frozen=True):
+    """A condition that the AWS provider reports on a Machine."""
+
     type: str = ""
     status: str = ""
     message: str = ""
 
 
 class ProviderSpec(KubeStruct, frozen=True):
+    """The cloud-specific part of a Machine's spec."""
+
     value: dict[str, Any] = field(default_factory=dict)
 
 
 class MachineSpec(KubeStruct, frozen=True):
-    metadata: Meta = Meta()  # The Node's.
+    """A Machine's spec, which is also that of a MachineSet's template."""
+
+    metadata: Meta = Meta()  # Copied to the Node.
     taints: tuple[Taint, ...] = ()
     provider_spec: ProviderSpec = ProviderSpec()
     provider_id: str = field(default="", name="providerID")
 
 
 class ProviderStatus(KubeStruct, frozen=True):
+    """The cloud-specific part of a Machine's status."""
+
     conditions: tuple[Condition, ...] = ()
 
 
 class MachineStatus(KubeStruct, frozen=True):
+    """A Machine's phase, and the error that ended it."""
+
     phase: str = ""
     error_message: str = ""
     provider_status: ProviderStatus = ProviderStatus()
 
 
 class Machine(KubeStruct, frozen=True):
+    """OpenShift's object for one EC2 instance, which exists before the instance does."""
+
     metadata: Meta = Meta()
     spec: MachineSpec = MachineSpec()
     status: MachineStatus = MachineStatus()
@@ -56,21 +68,27 @@ class Machine(KubeStruct, frozen=True):
 
     @property
     def mark(self) -> str:
-        """Not empty if it asks to be the first to go when its set shrinks."""
+        """Its delete annotation's value, or "". A shrinking set deletes marked Machines first."""
         annotations = self.metadata.annotations
         return annotations.get(_OLD_DELETE_ANNOTATION) or annotations.get(DELETE_ANNOTATION, "")
 
 
 class Template(KubeStruct, frozen=True):
+    """The template from which a MachineSet creates Machines."""
+
     metadata: Meta = Meta()
     spec: MachineSpec = MachineSpec()
 
 
 class Selector(KubeStruct, frozen=True):
+    """The labels by which a MachineSet finds its Machines."""
+
     match_labels: dict[str, str] = field(default_factory=dict)
 
 
 class SetSpec(KubeStruct, frozen=True):
+    """A MachineSet's spec."""
+
     replicas: int = 0
     delete_policy: str = ""
     selector: Selector = Selector()
@@ -78,10 +96,14 @@ class SetSpec(KubeStruct, frozen=True):
 
 
 class SetStatus(KubeStruct, frozen=True):
+    """A MachineSet's status."""
+
     authoritative_api: str = field(default="", name="authoritativeAPI")
 
 
 class MachineSet(KubeStruct, frozen=True):
+    """OpenShift's object for a number of identical Machines in one zone."""
+
     metadata: Meta = Meta()
     spec: SetSpec = SetSpec()
     status: SetStatus = SetStatus()
@@ -92,7 +114,7 @@ class MachineSet(KubeStruct, frozen=True):
 
     @property
     def aws(self) -> dict[str, Any]:
-        """What EC2 is asked for. It has no schema."""
+        """The AWSMachineProviderConfig of its Machines, as raw JSON."""
         return self.spec.template.spec.provider_spec.value
 
     @property
@@ -105,7 +127,7 @@ class MachineSet(KubeStruct, frozen=True):
 
     @property
     def made_for(self) -> str:
-        """The pool for which gpuyard made it. A copy under another name is nobody's."""
+        """The pool for which gpuyard created the set, or "". A copy under another name has none."""
         pool = self.metadata.labels.get(names.POOL_LABEL, "")
         return pool if self.name == set_name(pool, self.zone) else ""
 
@@ -115,17 +137,21 @@ class MachineSet(KubeStruct, frozen=True):
 
     @property
     def is_mirror(self) -> bool:
-        """Whether it only shows an object of Cluster API, so that changing it does nothing."""
+        """Whether it only mirrors an object of Cluster API, so that changing it has no effect."""
         return self.status.authoritative_api not in ("", "MachineAPI")
 
 
 class AutoscalerSpec(KubeStruct, frozen=True):
+    """A MachineAutoscaler's limits and target."""
+
     min_replicas: int = 0
     max_replicas: int = 0
     scale_target_ref: Reference = Reference()
 
 
 class MachineAutoscaler(KubeStruct, frozen=True):
+    """OpenShift's object that lets cluster-autoscaler scale one MachineSet."""
+
     metadata: Meta = Meta()
     spec: AutoscalerSpec = AutoscalerSpec()
 

@@ -1,4 +1,4 @@
-"""Pools on OpenShift on AWS: a MachineSet for each zone, driven through the cluster's own API."""
+"""Implements NodeGroups for OpenShift."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,7 @@ from gpuyard.kube.client import Client
 
 
 class OpenShiftNodeGroups(NodeGroups):
-    """Implements Provider."""
+    """Scales a pool on OpenShift. Each node group is a MachineSet."""
 
     poll_seconds = 2.0
 
@@ -57,7 +57,7 @@ class OpenShiftNodeGroups(NodeGroups):
                 spread(spec.max if is_autoscalers else 0, len(sets)),
             )
             for (each, found), min_replicas, max_replicas in zip(sets, *limits, strict=True):
-                # First, so that cluster-autoscaler never sees the set with EC2's own count.
+                # Annotate first, so that cluster-autoscaler never plans with EC2's count of GPUs.
                 node_devices = devices.get(each.name) if is_autoscalers else None
                 if node_devices is not None and (
                     patch := autoscaler.capacity_patch(each, node_devices)
@@ -68,7 +68,10 @@ class OpenShiftNodeGroups(NodeGroups):
                 )
 
     async def _sets(self) -> list[tuple[MachineSet, MachineAutoscaler | None]]:
-        """In the order of --adopt or of --zone, and otherwise by zone."""
+        """Return the pool's MachineSets, each with its MachineAutoscaler if it has one.
+
+        They are in the order of the spec's `adopt` or `zones`, and otherwise sorted by zone.
+        """
         sets = await api.list_objects(self._client, kinds.MACHINE_SET, MachineSet)
         autoscalers = await api.list_objects(
             self._client, kinds.MACHINE_AUTOSCALER, MachineAutoscaler

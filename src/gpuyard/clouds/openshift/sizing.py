@@ -1,8 +1,9 @@
-"""Changes how many Machines a set has.
+"""Changes a MachineSet's replicas without letting OpenShift delete a busy Machine.
 
-A set that is too large deletes first those Machines that are marked or have failed, and then
-whichever its deletePolicy names. So replicas go down only once the marked ones are exactly those
-that should go. Each write follows from a fresh look, which makes any interruption harmless.
+A set with too many Machines first deletes those that have failed or are marked with the delete
+annotation, and then those that its deletePolicy chooses. So replicas are lowered only once exactly
+the Machines to delete are marked. Each write follows from a fresh read, so that an interruption is
+harmless.
 """
 
 import asyncio
@@ -21,18 +22,22 @@ from gpuyard.clouds.openshift.objects import (
 )
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.kube import kinds
-from gpuyard.kube.client import Client
+from gpuyard.kube.client import Client, retry_on_conflict
 from gpuyard.kube.errors import Conflict, NotFound
 
 _MAX_ATTEMPTS = 20
-# Also the head start of a mark: OpenShift learns of Machines and of sets by separate watches.
+# The pause between reads. It also lets OpenShift see a delete mark before the lower replicas,
+# which reach it through a separate watch.
 _PAUSE_SECONDS = 0.5
 
 MachineFilter = Callable[[Machine], bool]
 
 
 class ShrinkStep(NamedTuple):
-    """Marks to set or take off, or else the new size. With neither, the set has to catch up."""
+    """The next write in shrinking a MachineSet: delete marks to set or remove, or the replicas.
+
+    With neither, the step is to wait until OpenShift has acted on the current replicas.
+    """
 
     marks: Sequence[tuple[Machine, str | None]] = ()
     replicas: int | None = None
@@ -45,12 +50,15 @@ def next_shrink_step(
     *,
     drop_missing: bool,
 ) -> ShrinkStep | None:
-    """None when all is done. With `drop_missing`, replicas that have no Machine are given up too."""
+    """Return the next step towards deleting the `chosen` Machines, or None if it is done.
+
+    With `drop_missing`, replicas that have no Machine yet are given up too.
+    """
     replicas, present = machine_set.spec.replicas, counted_as_replicas(machines)
     staying = [each for each in present if not chosen(each)]
     to_delete = [each for each in present if chosen(each)]
     if len(present) > replicas:
-        # An earlier call may be the reason, and the marks are in use.
+        # An earlier call may have lowered the replicas, and OpenShift still needs its marks.
         return ShrinkStep() if to_delete else None
     if stale := [each for each in staying if each.mark == OUR_DELETE_MARK]:
         return ShrinkStep([(each, None) for each in stale])
@@ -69,6 +77,7 @@ def next_shrink_step(
 async def shrink(
     client: Client, name: str, chosen: MachineFilter, *, drop_missing: bool = False
 ) -> None:
+    """Delete the `chosen` Machines of a MachineSet, and lower its replicas to match."""
     for _ in range(_MAX_ATTEMPTS):
         if not (machine_set := await api.find(client, kinds.MACHINE_SET, name, MachineSet)):
             return None
@@ -88,22 +97,22 @@ async def shrink(
 
 
 async def grow(client: Client, name: str, size: int) -> None:
-    for _ in range(_MAX_ATTEMPTS):
+    async def attempt() -> None:
         if not (machine_set := await api.find(client, kinds.MACHINE_SET, name, MachineSet)):
             raise CloudError(
                 Cause.OTHER, f"The MachineSet {name} is gone.", "Run `gpuyard pool create` again."
             )
-        with suppress(Conflict):
-            if machine_set.spec.replicas < size:
-                await _resize(client, machine_set, size)
-            return
-    raise _unsettled(name)
+        if machine_set.spec.replicas < size:
+            await _resize(client, machine_set, size)
+
+    await retry_on_conflict(attempt)
 
 
 def check_delete_policy(machine_set: MachineSet) -> None:
-    """If somebody else deletes the marked Machine just then, the policy names one instead.
+    """Raise CloudError if the MachineSet's deletePolicy could choose a busy Machine.
 
-    The other two policies name its replacement, which has no node yet.
+    If somebody else deletes the marked Machine just as replicas go down, the policy chooses
+    another. Random and Newest choose the replacement, which has no node yet. Oldest does not.
     """
     if machine_set.spec.delete_policy == "Oldest":
         raise CloudError(

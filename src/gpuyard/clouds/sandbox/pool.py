@@ -1,4 +1,4 @@
-"""Pools in a sandbox's simulated cloud, whose machines are real sandbox nodes."""
+"""Reads and writes one pool's groups in the simulated cloud, for scaling and for provisioning."""
 
 import asyncio
 import re
@@ -21,11 +21,12 @@ from gpuyard.clouds.provider import (
     cause_of,
 )
 from gpuyard.errors import UsageError
-from gpuyard.kube.client import Client
+from gpuyard.kube.client import Client, retry_on_conflict
 from gpuyard.kube.errors import Conflict, Forbidden, KubeError, NotFound
 from gpuyard.kube.kinds import CONFIG_MAP
 from gpuyard.model import catalog
 from gpuyard.model.pods import Taint
+from gpuyard.runtime.polling import poll_until
 
 _TYPE = re.compile(r"([-a-z0-9]+):([1-9]|1[0-6])")
 _TIMEOUT_SECONDS = 120
@@ -33,6 +34,8 @@ _SHORTAGES = {"stock-out": Cause.STOCK_OUT, "quota": Cause.QUOTA}
 
 
 class SandboxPool:
+    """One GpuPool's instance groups, each of which is stored in a ConfigMap."""
+
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
         self.name = name
         self.spec = spec
@@ -44,7 +47,7 @@ class SandboxPool:
         if not found:
             raise UsageError(
                 f"The sandbox's cloud has no type {self.spec.instance_type!r} with NVIDIA GPUs.",
-                "Write MODEL:COUNT with 1 to 16 cards of one model, such as l4:1.",
+                "Write MODEL:COUNT with 1 to 16 GPUs of one model, such as l4:1.",
             )
         gpu = catalog.card(found[1]).gpu
         assert gpu
@@ -74,6 +77,7 @@ class SandboxPool:
             return {each["metadata"]["name"]: cloud.group_of(each) for each in found}
 
     async def own_groups(self) -> dict[str, InstanceGroup]:
+        """Return the pool's groups by name, in the order of the spec's `adopt` or `zones`."""
         groups, zones = await self.all_groups(), self.spec.zones
         if self.spec.adopt:
             return {name: groups[name] for name in self.spec.adopt if name in groups}
@@ -89,25 +93,32 @@ class SandboxPool:
                 await self._client.create(cloud.new_group(name, group))
 
     async def delete_group(self, name: str) -> None:
+        """Delete a group, and wait until its machines are gone."""
+
+        async def gone() -> bool:
+            return not await self._client.get_or_none(
+                CONFIG_MAP, name, dict, namespace=cloud.NAMESPACE
+            )
+
         async with _cloud_errors():
             await self._client.delete(CONFIG_MAP, name, namespace=cloud.NAMESPACE)
-            with suppress(NotFound):
-                while await self._get(name):
-                    await asyncio.sleep(0.2)
+            await poll_until(gone, timeout=None)
 
     async def update_group(
         self, name: str, change: Callable[[InstanceGroup], InstanceGroup]
     ) -> None:
+        """Apply `change` to a group, and repeat that if the cloud has written to it meanwhile."""
+
+        async def attempt() -> None:
+            stored = await self._get(name)
+            old = cloud.group_of(stored)
+            if (new := change(old)) != old:
+                begin_write()
+                patch = cloud.update(stored, new)
+                await self._client.patch(CONFIG_MAP, name, patch, namespace=cloud.NAMESPACE)
+
         async with _cloud_errors():
-            while True:
-                stored = await self._get(name)
-                old = cloud.group_of(stored)
-                with suppress(Conflict):  # The cloud wrote meanwhile.
-                    if (new := change(old)) != old:
-                        begin_write()
-                        patch = cloud.update(stored, new)
-                        await self._client.patch(CONFIG_MAP, name, patch, namespace=cloud.NAMESPACE)
-                    return
+            await retry_on_conflict(attempt)
 
 
 @asynccontextmanager

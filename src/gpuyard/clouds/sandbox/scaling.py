@@ -19,6 +19,8 @@ from gpuyard.kube.client import Client
 
 
 class SandboxNodeGroups(NodeGroups):
+    """Scales a pool in the simulated cloud, by changing its groups' sizes and instances."""
+
     poll_seconds = 1.0
 
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:

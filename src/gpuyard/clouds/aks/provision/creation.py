@@ -1,4 +1,4 @@
-"""Checks that a pool can be, and lists what is missing."""
+"""Plans `gpuyard pool create` on AKS."""
 
 import re
 from functools import partial
@@ -21,6 +21,7 @@ from gpuyard.kube.objects import MetadataOnly
 
 
 async def plan(pool: AksPool, client: Client) -> CreatePlan:
+    """Check the spec against Azure, and plan what is missing of the identity and the agent pool."""
     name, spec, arm, agent_pools = pool.name, pool.spec, pool.arm, pool.agent_pools
     properties.check(spec, arm.config)
     cluster = await arm.read_cluster()
@@ -51,13 +52,15 @@ async def plan(pool: AksPool, client: Client) -> CreatePlan:
             settings.to_node_group(each, observed, size.region, spec)
             for each, observed in found.items()
         ),
-        # Whoever may not give out roles finds out before a machine is paid for.
+        # Roles come first, so that a user who may not assign them fails before machines cost money.
         steps=(*identity_steps, *steps),
         notes=(*notes, *identity_notes),
     )
 
 
 async def _check_context(client: Client, cluster: ManagedCluster) -> None:
+    """Raise if the kubeconfig's cluster has the nodes of another AKS cluster."""
+
     def plain(name: str) -> str:
         # The label has the nodes' resource group, cut and cleaned to fit a label.
         return re.sub(r"[^a-z0-9]", "", name.lower())[:45]
@@ -81,6 +84,7 @@ async def _plan_agent_pool(
     size: sizes.VmSize,
     agent_pool: AgentPool,
 ) -> tuple[AgentPoolState, list[Step]]:
+    """Return the agent pool as it is or will be, and the steps that are left to create it."""
     if spec.spot and not size.spot:
         raise GpuyardError(f"Azure has no spot machines of {size.name}.", "Leave out --spot.")
     zones = sizes.choose_zones(size, spec.zones)
@@ -117,6 +121,8 @@ async def _plan_agent_pool(
 
 
 async def _repair(arm: Arm, agent_pool: AgentPool, count: int) -> None:
+    """Finish an agent pool whose creation was interrupted or has failed."""
+
     async def repair() -> None:
         observed = await agent_pool.wait_until_settled()
         if observed and observed.failed:
@@ -141,7 +147,7 @@ def _check_same(name: str, agent_pool: str, asked: Properties, observed: AgentPo
             f"The agent pool {agent_pool} is being deleted.", "Repeat this when it is gone."
         )
     for key, value in asked.items():
-        # Upgrades move the version on.
+        # An upgrade may have changed the version since.
         if key != "orchestratorVersion" and not _matches(current.get(key), value):
             raise GpuyardError(
                 f"The agent pool {agent_pool} exists with {key} {current.get(key)}, not {value}.",
@@ -150,9 +156,9 @@ def _check_same(name: str, agent_pool: str, asked: Properties, observed: AgentPo
 
 
 def _matches(current: object, asked: object) -> bool:
-    """AKS adds entries of its own, and changes the case of IDs."""
+    """Whether a property has the value asked for. AKS adds entries, and changes the case of IDs."""
     if isinstance(asked, dict):
-        # It may leave out a nested part that has only defaults.
+        # AKS may leave out a nested part that has only defaults.
         flat = {key: value for key, value in asked.items() if not isinstance(value, dict)}
         return isinstance(current, dict) and flat.items() <= current.items()
     if isinstance(asked, list):
@@ -209,7 +215,7 @@ async def _check_quota(
 def _notes(size: sizes.VmSize, pools: list[Properties]) -> list[str]:
     notes = []
     if not sizes.model(size.name):
-        notes.append(f"The GPU model of {size.name} is not known until its first node has come.")
+        notes.append(f"The GPU model of {size.name} is not known until its first node has joined.")
     if not size.zones:
         notes.append(f"{size.name} has no zones in {size.region}.")
     for pool in pools:
@@ -218,5 +224,7 @@ def _notes(size: sizes.VmSize, pools: list[Properties]) -> list[str]:
         if pool.get("gpuProfile", {}).get("driver") == "None":
             notes.append("The nodes come with no driver. A GpuPolicy sets it: see docs/drivers.md.")
         if profile := pool.get("gpuInstanceProfile"):
-            notes.append(f"AKS cuts these GPUs into {profile} at boot. Set a layout to match.")
+            notes.append(
+                f"AKS partitions these GPUs into {profile} at boot. Set a layout to match."
+            )
     return list(dict.fromkeys(notes))

@@ -1,4 +1,4 @@
-"""The controller's workload identity: one for the cluster, which all its pools share."""
+"""The controller's permissions in Azure: one workload identity for all pools of a cluster."""
 
 import uuid
 from collections.abc import Callable, Iterable
@@ -20,13 +20,13 @@ from gpuyard.kube.errors import NotFound
 
 CLIENT_ID = "azure.workload.identity/client-id"
 USE_LABEL = "azure.workload.identity/use"
-# Beside a client ID that we set. On the pod, a new value restarts it.
+# Repeats a client ID that gpuyard has set. On the pod template, a new value restarts the pods.
 _OWN_CLIENT_ID = f"{names.GROUP}/azure-client-id"
 _CLUSTER_TAG = f"{names.GROUP}_cluster"
 _SUBJECT = f"system:serviceaccount:{names.NAMESPACE}:{names.CONTROLLER}"
 
 _POOLS = "Microsoft.ContainerService/managedClusters/agentPools"
-# Two roles, since the sizes can be read only with a right on the whole subscription.
+# Two roles, since the sizes can be read only with a permission on the whole subscription.
 _ROLES = {
     "scaler": (
         "Microsoft.ContainerService/managedClusters/read",
@@ -41,7 +41,10 @@ _ROLES = {
 
 
 class _Binding(NamedTuple):
-    """The client IDs that the controller's service account and pod template have."""
+    """The client IDs on the controller's service account and on its pod template.
+
+    `ours` is whether gpuyard set the service account's.
+    """
 
     account: str = ""
     ours: bool = False
@@ -53,6 +56,8 @@ class _Binding(NamedTuple):
 
 
 class ControllerIdentity:
+    """Plans the controller's managed identity, its roles, and its binding to the controller."""
+
     def __init__(self, arm: Arm, client: Client) -> None:
         self._arm = arm
         self._client = client
@@ -63,10 +68,10 @@ class ControllerIdentity:
     async def plan_create(
         self, cluster: ManagedCluster, subnets: Iterable[str]
     ) -> tuple[list[Step], list[str]]:
-        """What is missing, and notes."""
+        """Return the steps that are still needed, and notes for the user."""
         binding = await self._binding()
         if binding and binding.foreign:
-            advice = "docs/aks.md lists the rights that it needs."
+            advice = "docs/aks.md lists the permissions that it needs."
             return [], [f"The controller keeps its identity {binding.account}. {advice}"]
         issuer = self._issuer(cluster)
         found = await self._find()
@@ -97,7 +102,7 @@ class ControllerIdentity:
         return steps, []
 
     async def plan_delete(self) -> list[Step]:
-        """The identity goes last, since its tag is the proof that the rest is ours."""
+        """Plan the removal. The identity goes last: its tag proves that gpuyard made the rest."""
         steps = []
         binding = await self._binding()
         if binding and binding.foreign:
@@ -129,6 +134,7 @@ class ControllerIdentity:
         return str(issuer)
 
     async def _plan_trust(self, issuer: str) -> list[Step]:
+        """Plan the federated credential with which the controller's service account signs in."""
         path = (*self._path, names.CONTROLLER)
         found = await self._arm.find(
             f"read whom {self._name} trusts",
@@ -231,7 +237,7 @@ class ControllerIdentity:
         self._arm.authorization.role_definitions.delete(self._subscription, self._role_id(role))
 
     async def _binding(self) -> _Binding | None:
-        """None if the controller is not installed."""
+        """Read the controller's client IDs, or return None if the controller is not installed."""
         get = partial(self._client.get, into=dict[str, Any], namespace=names.NAMESPACE)
         with suppress(NotFound):
             account = (await get(kinds.SERVICE_ACCOUNT, names.CONTROLLER))["metadata"]
@@ -250,7 +256,10 @@ class ControllerIdentity:
         await self._set_client_id(found.client_id)
 
     async def _set_client_id(self, client_id: str | None) -> None:
-        """Patched fields belong to no apply, so `gpuyard install` and Helm leave them alone."""
+        """Put a client ID on the controller's service account and pods, or remove it with None.
+
+        The fields are patched and not applied, so `gpuyard install` and Helm leave them alone.
+        """
         account = {"metadata": {"annotations": {CLIENT_ID: client_id, _OWN_CLIENT_ID: client_id}}}
         pod = {
             "labels": {USE_LABEL: client_id and "true"},
@@ -260,7 +269,8 @@ class ControllerIdentity:
             (kinds.SERVICE_ACCOUNT, account),
             (kinds.DEPLOYMENT, {"spec": {"template": {"metadata": pod}}}),
         ]
-        # AKS's webhook reads the account when the pod is made, so that comes first and goes last.
+        # AKS's webhook reads the service account when a pod is created. So the service account is
+        # annotated first, and cleared last.
         for kind, patch in patches if client_id else reversed(patches):
             await self._client.patch(kind, names.CONTROLLER, patch, namespace=names.NAMESPACE)
 

@@ -18,7 +18,7 @@ _OS_SKUS = ("Ubuntu", "AzureLinux", "AzureContainerLinux")
 
 
 def check(spec: PoolSpec, aks: Aks) -> None:
-    """Refuses what AKS would, before anything is made."""
+    """Raise UsageError for settings that AKS would refuse, before anything is created."""
     subnet = "a subnet's full ID, as `az network vnet subnet show --query id` prints it"
     for flag, value, pattern, expected in (
         ("subscription", aks.subscription, r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "its ID"),
@@ -35,11 +35,14 @@ def check(spec: PoolSpec, aks: Aks) -> None:
         raise UsageError(f"AKS cannot use --max-pods {aks.max_pods}.", "Give 10 to 250.")
     for key in spec.labels:
         if key.startswith(f"{AKS}/"):
-            raise UsageError(f"AKS keeps the label {key} to itself.", "Choose another key.")
+            raise UsageError(f"AKS reserves the label {key}.", "Choose another key.")
 
 
 def requested(pool: str, spec: PoolSpec, aks: Aks) -> Properties:
-    """What was asked for. AKS puts back a taint that is lifted, so there is none for start-up."""
+    """Return the properties that the user asked for, which an existing agent pool must match.
+
+    There is no start-up taint, because AKS puts back any taint that is removed from a node.
+    """
     properties = {
         "vmSize": spec.instance_type,
         "nodeLabels": spec.labels | {names.POOL_LABEL: pool},
@@ -52,7 +55,7 @@ def requested(pool: str, spec: PoolSpec, aks: Aks) -> Properties:
         "osSKU": aks.os_sku,
         "osDiskSizeGB": spec.disk_gib,
         "scaleSetPriority": "Spot" if spec.spot else "Regular",
-        # Managed would add a second device plugin, which holds the GPUs while we slice them.
+        # Managed would add a second device plugin, which holds the GPUs during MIG changes.
         "gpuProfile": {"driver": "Install", "nvidia": {"managementMode": "Unmanaged"}}
         if aks.driver == "aks"
         else {"driver": "None"},
@@ -61,6 +64,7 @@ def requested(pool: str, spec: PoolSpec, aks: Aks) -> Properties:
 
 
 def for_new_agent_pool(pool: str, spec: PoolSpec, asked: Properties) -> Properties:
+    """Return all properties of a new agent pool: those `asked` for, and gpuyard's fixed ones."""
     properties = asked | {
         "type": "VirtualMachineScaleSets",
         "mode": "User",

@@ -19,6 +19,8 @@ from gpuyard.kube.objects import GpuPool
 
 
 class AksProvisioner(PoolProvisioner):
+    """Plans the creation and deletion of a pool's agent pool and of the controller's identity."""
+
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
         self._pool = AksPool(name, spec)
         self._client = client
@@ -41,6 +43,8 @@ class AksProvisioner(PoolProvisioner):
         return steps
 
     async def _release(self, agent_pool: AgentPool) -> None:
+        """Undo gpuyard's autoscaler settings on an adopted agent pool."""
+
         async def attempt() -> None:
             if (observed := await agent_pool.wait_until_settled()) and (
                 changes := autoscaler.undoing_changes(observed.properties)

@@ -1,4 +1,4 @@
-"""Taking node groups that somebody else made into a pool, and letting them go."""
+"""Adopts existing node groups into a pool, and releases them again."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +14,7 @@ from gpuyard.runtime.text import join_truncated
 def plan_adoption(
     pool: EksPool, existing: Sequence[ManagedNodeGroup], views: Sequence[NodeGroup]
 ) -> CreatePlan:
+    """Check that the groups can be adopted, and plan to tag them. `views` match `existing`."""
     shape = pool.instance_type.shape
     if absent := sorted(set(pool.spec.adopt) - {each.name for each in existing}):
         raise GpuyardError(
@@ -66,6 +67,8 @@ def _check(pool: EksPool, group: ManagedNodeGroup, view: NodeGroup) -> None:
 
 
 def plan_release(pool: EksPool, groups: Sequence[ManagedNodeGroup]) -> list[Step]:
+    """Plan to remove gpuyard's tags and scale-in protection from the adopted groups."""
+
     def release(name: str) -> None:
         if not (group := pool.find(name)):
             return

@@ -8,6 +8,7 @@ from gpuyard.clouds.eks.provision.cluster import ClusterAddress
 
 
 def advice(cluster: ClusterAddress) -> tuple[tuple[str, str], ...]:
+    """Return the flags and the IAM policy for cluster-autoscaler, each as (title, text)."""
     flags = (
         "--cloud-provider=aws",
         f"--node-group-auto-discovery=asg:tag={','.join(tags.discovery(cluster.name))}",

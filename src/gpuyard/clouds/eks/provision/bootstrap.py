@@ -1,4 +1,4 @@
-"""From an AWS account to a cluster that can take GPU pools."""
+"""Plans `gpuyard eks bootstrap`, which creates an EKS cluster that can take GPU pools."""
 
 import os
 import re
@@ -23,12 +23,15 @@ if TYPE_CHECKING:
     from mypy_boto3_eks.type_defs import ClusterTypeDef
 
 _SYSTEM_GROUP = "system"
-# EKS puts no control plane in these.
+# EKS puts no control plane in these zones.
 _UNSUPPORTED_ZONE_IDS = ("use1-az3", "usw1-az2", "cac1-az3")
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """What is empty is left to the AWS configuration, to EKS, or to the default VPC."""
+    """The options of `gpuyard eks bootstrap`.
+
+    An empty field takes its default from the AWS configuration, from EKS or from the default VPC.
+    """
 
     name: str
     region: str = ""
@@ -41,7 +44,10 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 async def plan(request: Request) -> list[Step]:
-    """What is still to do. A cluster that somebody else made gets only admins and a context."""
+    """Return the steps that are still needed.
+
+    A cluster that gpuyard did not create gets only the admins and the kubeconfig context.
+    """
     if not re.fullmatch(r"[0-9A-Za-z][\w-]{0,99}", request.name, re.ASCII):
         raise UsageError(
             f"{request.name!r} cannot be the name of an EKS cluster.",
@@ -84,6 +90,7 @@ class _Bootstrap:
         return steps + self._plan_context(ready)
 
     def _plan_cluster(self, existing: "ClusterTypeDef | None", ready: bool) -> list[Step]:
+        """Plan what is missing of the roles, the cluster, the system group and the add-on."""
         aws, name = self._aws, self._name
         subnets = self._subnets(existing)
         policies = ("AmazonEKSClusterPolicy",)
@@ -135,7 +142,7 @@ class _Bootstrap:
             return describe() or self._aws.eks.create_cluster(
                 name=self._name,
                 roleArn=role,
-                # The private endpoint lets nodes with no way out join.
+                # The private endpoint lets nodes without internet access join.
                 resourcesVpcConfig={"subnetIds": subnets, "endpointPrivateAccess": True},
                 # The SDK's default is still the aws-auth ConfigMap.
                 accessConfig={
@@ -207,7 +214,7 @@ class _Bootstrap:
     def _plan_context(self, ready: "ClusterTypeDef | None") -> list[Step]:
         address = self._address
         name = f"{address.name}.{address.region}.{address.account}"
-        # Read now, so that a faulty file stops us before the ten minutes and not after.
+        # Read now, so that a faulty file is reported before the ten-minute wait for the cluster.
         file = contexts.File(self._request.kubeconfig)
         if ready and file.has(name, *self._kubeconfig_entries(ready)):
             return []
@@ -222,6 +229,7 @@ class _Bootstrap:
     def _kubeconfig_entries(
         self, cluster_info: "ClusterTypeDef"
     ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the `cluster` and the `user` entry for a kubeconfig."""
         server = {
             "server": cluster_info["endpoint"],
             "certificate-authority-data": cluster_info["certificateAuthority"]["data"],

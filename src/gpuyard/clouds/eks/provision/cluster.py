@@ -1,4 +1,4 @@
-"""The EKS cluster, and the names that follow from it."""
+"""Finds and checks the EKS cluster, and derives the names of its IAM roles and other resources."""
 
 import base64
 import hashlib
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class ClusterAddress(Struct, frozen=True):
-    """Known before the cluster exists."""
+    """The parts of a cluster's ARN, which are known even before the cluster exists."""
 
     partition: str
     region: str
@@ -37,7 +37,10 @@ class ClusterAddress(Struct, frozen=True):
         return f"arn:{self.partition}:{service}:{region}:{self.account}:{resource}"
 
     def unique_name(self, purpose: str, *more: str) -> str:
-        """A name for a role or a template. IAM's names ignore case and span all regions."""
+        """Return a stable name for a role or a launch template of this cluster.
+
+        It ends in a hash, because IAM's names ignore case and are shared by all regions.
+        """
         digest = hashlib.sha256(repr((self.region, self.name, purpose, more)).encode()).hexdigest()
         return f"gpuyard-{self.name[:18]}-{purpose[:28]}-{digest[:8]}"
 
@@ -47,6 +50,7 @@ def find(aws: Aws, name: str) -> "ClusterTypeDef | None":
 
 
 def require_usable(aws: Aws, name: str) -> "ClusterTypeDef":
+    """Describe the cluster, or raise CloudError if it is missing or not active."""
     if not (cluster := find(aws, name)):
         raise CloudError(
             Cause.OTHER,
@@ -63,7 +67,10 @@ def require_usable(aws: Aws, name: str) -> "ClusterTypeDef":
 
 
 async def require_same_cluster(client: Client, aws: Aws, name: str) -> "ClusterTypeDef":
-    """The usable cluster, if `client` talks to it. From any other, its busy nodes look idle."""
+    """Describe the cluster, after checking that `client` is connected to it.
+
+    Through another cluster's API server, the pool's busy nodes would look idle.
+    """
 
     def certificates(pem: str) -> set[str]:
         return set(re.findall(r"BEGINCERTIFICATE-+([^-]+)", "".join(pem.split())))

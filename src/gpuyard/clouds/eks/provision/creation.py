@@ -1,4 +1,4 @@
-"""What `pool create` has left to do."""
+"""Plans `gpuyard pool create` on EKS."""
 
 import json
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 
 async def plan(pool: EksPool, client: Client) -> CreatePlan:
+    """Plan the controller's IAM role, the node groups and then the controller's restart."""
     cluster_info = await cluster.require_same_cluster(client, pool.aws, pool.cluster)
     address = ClusterAddress.of(cluster_info)
     groups_plan = await pool.aws.call(
@@ -57,7 +58,7 @@ def _plan_groups(
     groups_plan = plan_pool_groups(
         pool, existing, [_planned_group(pool, each, autoscalers) for each in existing]
     )
-    # With the zones filled in, which put the groups in their order.
+    # The planned spec has the zones filled in, and they decide the order of the groups.
     pool = pool.with_spec(groups_plan.spec)
     steps = list(groups_plan.steps)
     if steps or any(tags.differing(g.asg_tags, _ownership_tags(pool)) for g in existing):
@@ -65,8 +66,8 @@ def _plan_groups(
         steps.append(
             Step(title, partial(pool.aws.retry_while_busy, partial(_set_tags_and_limits, pool)))
         )
-    # Groups are made empty, since a stock-out would fail their creation. cluster-autoscaler's get
-    # their machines with their limits.
+    # Groups are created empty, because a stock-out would fail their creation. Under
+    # cluster-autoscaler, setting a group's min size then launches its first machines.
     missing = pool.spec.min - sum(each.size for each in groups_plan.groups)
     if missing > 0 and pool.spec.scaler == "gpuyard" and not pool.spec.adopt:
         first = groups_plan.groups[0]
@@ -74,7 +75,7 @@ def _plan_groups(
             pool.aws.retry_while_busy, partial(pool.grow, first.name, first.size + missing)
         )
         steps.append(
-            Step(f"Order {missing} of {pool.spec.instance_type} in {first.zone}", scale_up)
+            Step(f"Launch {missing} of {pool.spec.instance_type} in {first.zone}", scale_up)
         )
     return replace(groups_plan, steps=tuple(steps))
 
@@ -82,7 +83,10 @@ def _plan_groups(
 def _planned_group(
     pool: EksPool, group: ManagedNodeGroup, autoscalers: Sequence[Autoscaler]
 ) -> NodeGroup:
-    """As it will be without its discovery tags, if they are ours to take off."""
+    """Return the group as it will be once the plan has removed its discovery tags.
+
+    An adopted group keeps those tags here, unless gpuyard itself had set them.
+    """
     was_autoscalers = group.asg_tags.get(tags.SCALER) == "cluster-autoscaler"
     if group.asg and pool.is_discoverable(group) and (was_autoscalers or not pool.spec.adopt):
         discovery_tags = tags.discovery(pool.cluster)

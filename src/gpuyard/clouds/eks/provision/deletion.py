@@ -1,4 +1,4 @@
-"""What `pool delete` has left to do."""
+"""Plans `gpuyard pool delete` on EKS."""
 
 from gpuyard.clouds.eks import nodegroups, protection
 from gpuyard.clouds.eks.pool import EksPool
@@ -12,6 +12,7 @@ from gpuyard.kube.client import Client
 
 
 async def plan(pool: EksPool, client: Client) -> list[Step]:
+    """Plan to delete what the pool created, and with the last pool also the controller's role."""
     address = ClusterAddress.of(await cluster.require_same_cluster(client, pool.aws, pool.cluster))
     return await pool.aws.call(_steps, pool, address, ControllerIdentity(pool.aws, address, client))
 
@@ -22,7 +23,7 @@ def _steps(pool: EksPool, address: ClusterAddress, controller: ControllerIdentit
     to_delete = [] if pool.spec.adopt else [each.name for each in groups]
 
     def unprotect() -> None:
-        """EKS empties a group by setting its size to 0, which protected instances outlast."""
+        # EKS empties a group by setting its size to 0, which leaves protected instances running.
         for group in pool.read():
             protection.lift(aws, group)
 
@@ -39,7 +40,7 @@ def _steps(pool: EksPool, address: ClusterAddress, controller: ControllerIdentit
     role = node_role(address, pool.name)
     if not pool.spec.adopt:
         steps += template.plan_delete(aws, pool.cluster, pool.name)
-        # Somebody may have given it to a group of their own.
+        # Somebody may have given this role to a group of their own.
         if all(each["nodeRole"] != role.arn for each in staying):
             steps += role.plan_delete(aws)
     if all(nodegroups.pool_of(each) in ("", pool.name) for each in staying):

@@ -18,7 +18,10 @@ _TIMEOUT_MINUTES = 40
 
 
 async def create(aws: Aws, request: dict[str, Any]) -> None:
-    """Takes up where an earlier try stopped, and returns when the group works."""
+    """Create a node group, and wait until it can be scaled.
+
+    Waits for a group that an earlier run began, and replaces one that failed.
+    """
     cluster, name = request["clusterName"], request["nodegroupName"]
     describe = partial(find, aws, cluster, name)
     if (leftover := await aws.call(describe)) and leftover["status"] not in ("CREATING", *WORKING):
@@ -36,6 +39,7 @@ async def create(aws: Aws, request: dict[str, Any]) -> None:
 
 
 async def delete(aws: Aws, cluster: str, name: str) -> None:
+    """Delete a node group, and wait until it is gone."""
     describe = partial(find, aws, cluster, name)
 
     def begun() -> bool:
@@ -55,7 +59,7 @@ async def delete(aws: Aws, cluster: str, name: str) -> None:
 
 
 async def run_all(work: Iterable[Awaitable[None]]) -> None:
-    """Each group takes minutes. One that fails does not stop the others."""
+    """Run the operations at the same time, and raise the first error once all have ended."""
     for result in await asyncio.gather(*work, return_exceptions=True):
         if result:
             raise result
@@ -68,5 +72,5 @@ def _failed(verb: str, group: "NodegroupTypeDef") -> CloudError:
         cause_of_launch_failure(reasons),
         f"EKS could not {verb} the node group {group['nodegroupName']}: "
         + redacted(reasons or "it gives no reason"),
-        "Put that right, and run the command again.",
+        "Fix that, and run the command again.",
     )

@@ -1,6 +1,6 @@
-"""The controller's rights in AWS: one role for all pools of a cluster, through EKS Pod Identity.
+"""The controller's permissions in AWS: one IAM role for all pools, bound by EKS Pod Identity.
 
-The binding is kept by EKS and not on the service account, so no install or upgrade can undo it.
+EKS stores the binding, not the service account, so no install or upgrade can undo it.
 """
 
 import asyncio
@@ -32,7 +32,10 @@ _PROPAGATION_SECONDS = 15
 
 
 def controller_policy(cluster: ClusterAddress) -> dict[str, Any]:
-    """Writes reach only this cluster's groups that carry a pool's tag, which it cannot set."""
+    """Return the IAM policy of the controller.
+
+    It may change only those groups of this cluster that have a pool's tag, and cannot set that tag.
+    """
     groups = cluster.arn("eks", f"nodegroup/{cluster.name}/*")
     asgs = cluster.arn("autoscaling", "autoScalingGroup:*")
     marked = {
@@ -80,7 +83,10 @@ def controller_policy(cluster: ClusterAddress) -> dict[str, Any]:
 
 
 def plan_agent(aws: Aws, cluster: str) -> list[Step]:
-    """The add-on that hands pods their credentials. Others may come to use it, so it stays."""
+    """Plan to install the Pod Identity add-on, which gives pods their credentials.
+
+    gpuyard never removes it, because other pods may come to use it.
+    """
 
     def status() -> str:
         response = none_if_absent(
@@ -107,6 +113,11 @@ def plan_agent(aws: Aws, cluster: str) -> list[Step]:
 
 
 class ControllerIdentity:
+    """Plans the controller's IAM role, its binding to the service account, and their removal.
+
+    `plan_create` and `plan_delete` block.
+    """
+
     def __init__(self, aws: Aws, cluster: ClusterAddress, client: Client) -> None:
         self._aws, self._cluster, self._client = aws, cluster, client
         self._role = roles.Role(
@@ -118,7 +129,7 @@ class ControllerIdentity:
         )
 
     async def foreign_role(self) -> str:
-        """A role that somebody else has bound to the controller, which we then leave alone."""
+        """Return the ARN of a role that somebody else has bound to the controller, or ""."""
         with suppress(NotFound):
             account = await self._client.get(
                 kinds.SERVICE_ACCOUNT, names.CONTROLLER, MetadataOnly, namespace=names.NAMESPACE
@@ -138,6 +149,7 @@ class ControllerIdentity:
         return steps
 
     async def plan_restart(self) -> list[Step]:
+        """Plan to restart the controller, unless its pods started after the role was bound."""
         try:
             deployment = await self._client.get(
                 kinds.DEPLOYMENT, names.CONTROLLER, dict[str, Any], namespace=names.NAMESPACE

@@ -1,4 +1,4 @@
-"""The bearer token with which EKS's API server learns who we are."""
+"""Creates the bearer token for an EKS cluster's API server, as `aws eks get-token` does."""
 
 import base64
 from datetime import UTC, datetime, timedelta
@@ -12,7 +12,7 @@ _TOKEN_LIFETIME = timedelta(minutes=14)
 
 
 def credential(cluster: str, region: str = "") -> dict[str, Any]:
-    """An ExecCredential. The token is a signed request to STS, which EKS sends in our place."""
+    """Return an ExecCredential. Its token is a signed STS request, which EKS sends to verify it."""
 
     def name_cluster(request: Any, **_: object) -> None:
         request.headers["x-k8s-aws-id"] = cluster

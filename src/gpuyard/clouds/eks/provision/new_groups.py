@@ -1,4 +1,4 @@
-"""The node groups that a pool makes for itself, with their role and launch template."""
+"""Plans the node groups that a pool creates for itself, with their role and launch template."""
 
 import re
 from collections.abc import Sequence
@@ -35,6 +35,10 @@ def plan_groups(
     views: Sequence[NodeGroup],
     cluster_info: "ClusterTypeDef",
 ) -> CreatePlan:
+    """Check the spec, and plan a node group for each zone that lacks a working one.
+
+    `views` are the `existing` groups as NodeGroups, in the same order.
+    """
     spec, machine = pool.spec, pool.instance_type
     _check_labels(spec)
     subnets, notes = _subnets(pool, cluster_info)
@@ -104,7 +108,7 @@ def _check_unchanged(
 def _subnets(
     pool: EksPool, cluster_info: "ClusterTypeDef"
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """By zone, in the order in which to try them, and notes on the zones that are left out."""
+    """Return the subnet IDs by zone in order of preference, and notes on omitted zones."""
     vpc, type_name = cluster_info["resourcesVpcConfig"], pool.spec.instance_type
     ids = pool.eks.subnets or vpc["subnetIds"]
     pages = pool.aws.ec2.get_paginator("describe_subnets").paginate(SubnetIds=ids)

@@ -10,6 +10,8 @@ from gpuyard.kube.client import Client
 
 
 class EksProvisioner(PoolProvisioner):
+    """Plans the creation and deletion of a pool's node groups, launch template and IAM roles."""
+
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
         self._pool = EksPool(name, spec)
         self._client = client

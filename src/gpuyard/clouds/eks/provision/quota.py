@@ -13,9 +13,10 @@ _QUOTAS = {"g": ("L-DB2E81BA", "L-3819A6DF"), "p": ("L-417A185B", "L-7212CCBC")}
 
 
 def check_quota(aws: Aws, spec: PoolSpec, cpus: int, own_instances: Container[str]) -> list[str]:
-    """Raises if the pool could never have a node, or cannot have its `min` now. Returns warnings.
+    """Return warnings if the quota is too small for the pool's `max`.
 
-    `own_instances` are the instances that it has already.
+    Raises CloudError if the pool could never have a node, or cannot have its `min` now. `cpus` are
+    the vCPUs of one node, and `own_instances` the IDs of the instances that the pool already has.
     """
     if not (codes := _QUOTAS.get(spec.instance_type[0])):
         return [f"gpuyard does not know which quota covers {spec.instance_type}."]
@@ -40,7 +41,7 @@ def check_quota(aws: Aws, spec: PoolSpec, cpus: int, own_instances: Container[st
 
 
 def _vcpus_in_use(aws: Aws, spec: PoolSpec, own_instances: Container[str]) -> int:
-    """The vCPUs that others hold of the pool's quota."""
+    """Return how many vCPUs of the pool's quota are used by instances outside the pool."""
     families = ("g", "vt") if spec.instance_type.startswith("g") else ("p",)
     pages = aws.ec2.get_paginator("describe_instances").paginate(
         Filters=[{"Name": "instance-state-name", "Values": ["pending", "running"]}]

@@ -1,4 +1,4 @@
-"""IAM roles that gpuyard makes, completes after a failure, and deletes again."""
+"""Creates and deletes IAM roles, and completes a role whose creation was interrupted."""
 
 import json
 from collections.abc import Callable
@@ -13,18 +13,23 @@ from gpuyard.clouds.eks.provision.cluster import ClusterAddress
 from gpuyard.clouds.provider import Step
 from gpuyard.errors import GpuyardError
 
-# On what serves a whole cluster. The value is the cluster's name.
+# On resources that serve a whole cluster. The value is the cluster's name.
 CLUSTER_TAG = f"{names.GROUP}/cluster"
 _INLINE = "gpuyard"
 
 
 def policy(*statements: dict[str, Any]) -> dict[str, Any]:
+    """Return an IAM policy document that allows these statements."""
     allowed = [{"Effect": "Allow", **each} for each in statements]
     return {"Version": "2012-10-17", "Statement": allowed}
 
 
 class Role(Struct, frozen=True):
-    """`tag` proves that it is ours. `service` may assume it. `managed` are policies of AWS's."""
+    """An IAM role that gpuyard manages.
+
+    `tag` is the (key, value) which proves that gpuyard created it. `service` may assume the role.
+    `managed` names policies that AWS manages, and `inline` is a policy document.
+    """
 
     cluster: ClusterAddress
     purpose: str
@@ -64,7 +69,7 @@ class Role(Struct, frozen=True):
         return [step] if self._is_ours(aws) else []
 
     def _is_ours(self, aws: Aws) -> bool | None:
-        """None if there is no such role."""
+        """Whether the role has gpuyard's tag, or None if there is no such role."""
         if not (role := none_if_absent(lambda: aws.iam.get_role(RoleName=self.name)["Role"])):
             return None
         return self.tag in [(each["Key"], each["Value"]) for each in role.get("Tags", ())]
@@ -108,6 +113,7 @@ class Role(Struct, frozen=True):
 
 
 def for_nodes(cluster: ClusterAddress, purpose: str, tag: tuple[str, str]) -> Role:
+    """Return a role with the policies that a worker node needs."""
     managed = (
         "AmazonEKSWorkerNodePolicy",
         "AmazonEC2ContainerRegistryPullOnly",
@@ -117,7 +123,7 @@ def for_nodes(cluster: ClusterAddress, purpose: str, tag: tuple[str, str]) -> Ro
 
 
 async def retry_while_role_propagates(aws: Aws, use: Callable[[], object]) -> None:
-    """Makes a request that names a role. EKS refuses a role for its first few seconds."""
+    """Make a request that names a new IAM role, which EKS refuses for its first few seconds."""
     refusals: list[AwsError] = []
 
     def accepted() -> bool:
@@ -125,6 +131,7 @@ async def retry_while_role_propagates(aws: Aws, use: Callable[[], object]) -> No
             with translate_errors():
                 use()
         except AwsError as error:
+            # EKS has no code for this case, only the general InvalidParameterException.
             early = error.code.startswith("Invalid") and "role" in error.message.lower()
             if not early or len(refusals) == 10:
                 raise

@@ -30,9 +30,12 @@ def launch_data(
     disk_gib: int,
     node: NodeGroup,
 ) -> dict[str, Any]:
-    """Checks the image and the key pair. `node` has the labels and taints to join with."""
+    """Check the image and the key pair, and return the launch template's data.
+
+    `node` has the labels and taints with which a node joins the cluster.
+    """
     data: dict[str, Any] = {
-        # One hop keeps the node's role from pods.
+        # With a limit of one hop, pods cannot get the credentials of the node's role.
         "MetadataOptions": {"HttpTokens": "required", "HttpPutResponseHopLimit": 1}
     }
     # In the group's own remoteAccess, a key pair would open port 22 to the internet.
@@ -53,7 +56,10 @@ def launch_data(
 
 
 def name_of(cluster: ClusterAddress, pool: str, data: dict[str, Any]) -> str:
-    """Other contents have another name, so a corrected command never finds the faulty template."""
+    """Return the template's name, which ends in a hash of its data.
+
+    So a command that is repeated with corrected options never reuses the faulty template.
+    """
     return cluster.unique_name(pool, json.dumps(data, sort_keys=True))
 
 

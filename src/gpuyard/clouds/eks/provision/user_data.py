@@ -37,12 +37,12 @@ SystemdCgroup = true
 
 
 def for_amazon_image() -> str:
-    """EKS adds a NodeConfig of its own with the cluster, the labels and the taints."""
+    """Return user data with only the containerd settings. EKS adds how to join the cluster."""
     return _multipart({})
 
 
 def for_custom_image(cluster: "ClusterTypeDef", node: NodeGroup) -> str:
-    """EKS adds nothing to a custom image's user data, so this also says how to join."""
+    """Return user data that also says how to join, because EKS adds nothing for a custom image."""
     network = cluster["kubernetesNetworkConfig"]
     labels = ",".join(f"{key}={value}" for key, value in node.labels.items())
     taints = ",".join(map(str, node.taints))

@@ -1,4 +1,4 @@
-"""Makes GPU MachineSets out of the workers', which know the image, the subnet and the rest."""
+"""Clones the workers' MachineSets, with their image, subnet and so on, into GPU MachineSets."""
 
 from collections.abc import Iterable
 from copy import deepcopy
@@ -14,13 +14,13 @@ _CLUSTER_LABEL = "machine.openshift.io/cluster-api-cluster"
 _TYPE_LABEL = "machine.openshift.io/cluster-api-machine-type"
 _OS_LABEL = "machine.openshift.io/os-id"
 _NODE_LABELS = "capacity.cluster-autoscaler.kubernetes.io/labels"
-# They go with the workers' instance type, or with how those are paid for.
+# These fields depend on the workers' instance type, or on how the workers are paid for.
 _NOT_INHERITED = ("capacityReservationId", "cpuOptions", "marketType", "spotMarketOptions")
 _LONGEST_LABEL = 63
 
 
 def sources(sets: Iterable[MachineSet]) -> dict[str, MachineSet]:
-    """By zone, the plainest set of x86 Linux workers on AWS."""
+    """Return, by zone, the set of x86 Linux workers on AWS with the fewest labels and taints."""
 
     def extras(each: MachineSet) -> tuple[int, str]:
         node = each.spec.template.spec
@@ -42,7 +42,10 @@ def sources(sets: Iterable[MachineSet]) -> dict[str, MachineSet]:
 
 
 def clone(source: MachineSet, pool: str, spec: PoolSpec, replicas: int) -> dict[str, Any]:
-    """With no start-up taint: OpenShift puts a Machine's taints back on its Node for good."""
+    """Return the manifest of a pool's MachineSet in the zone of `source`.
+
+    It has no start-up taint, because OpenShift puts a Machine's taints back on its Node forever.
+    """
     name = set_name(pool, source.zone)
     if (excess := len(name) - _LONGEST_LABEL) > 0:
         raise UsageError(
@@ -75,7 +78,7 @@ def clone(source: MachineSet, pool: str, spec: PoolSpec, replicas: int) -> dict[
 
 
 def differences(machine_set: MachineSet, spec: PoolSpec) -> list[str]:
-    """In what a set that was made earlier is not what `spec` asks for."""
+    """Name the settings in which an existing MachineSet differs from what `spec` asks for."""
     node, aws = machine_set.spec.template.spec, machine_set.aws
     taints = {(each.key, each.value, each.effect) for each in node.taints}
     same = {
@@ -100,7 +103,7 @@ def _provider_config(source: MachineSet, pool: str, spec: PoolSpec) -> dict[str,
 
 
 def _root_volume(aws: dict[str, Any]) -> dict[str, Any]:
-    """That of the device with no name, which is added if there is none."""
+    """Return the root volume's settings. It is the device without a name, added if missing."""
     devices = aws["blockDevices"] = aws.get("blockDevices") or []
     root = next((each for each in devices if not each.get("deviceName")), None)
     if root is None:

@@ -1,4 +1,4 @@
-"""What `pool create` checks and does."""
+"""Plans `gpuyard pool create` on OpenShift."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,16 +23,16 @@ from gpuyard.runtime.text import join_truncated
 _LIST_SETS = f"oc -n {NAMESPACE} get machinesets.machine.openshift.io"
 _UNCHECKED = (
     "Zones and quota are not checked, as gpuyard has no AWS credentials on OpenShift. A zone that "
-    "lacks the type or has no capacity shows when a machine is first ordered there, and is then "
-    "passed over."
+    "lacks the type or has no capacity fails its first scale-up, and is then backed off."
 )
 _ONE_RESOURCE = (
-    "cluster-autoscaler can be told of only one GPU resource for each MachineSet. From zero it "
-    "buys a node only for the one of which a node has the most."
+    "cluster-autoscaler can be told of only one GPU resource for each MachineSet. From zero, it "
+    "scales up only for the resource of which a node has the most devices."
 )
 
 
 async def plan(client: Client, pool: str, spec: PoolSpec) -> CreatePlan:
+    """Plan to clone or adopt the pool's MachineSets, and to let the controller scale them."""
     shape = shape_of(spec.instance_type)
     existing = {
         each.name: each for each in await api.list_objects(client, kinds.MACHINE_SET, MachineSet)
@@ -162,7 +162,7 @@ async def _apply(client: Client, manifests: Sequence[dict[str, Any]]) -> None:
 
 
 async def _create(client: Client, manifest: dict[str, Any]) -> None:
-    """Not applied, since that would reset the size of a set that is there already."""
+    """Create the MachineSet if it is missing. Applying it would reset an existing set's size."""
     wanted = msgspec.convert(manifest, MachineSet)
     with api.cloud_errors():
         found = await api.find(client, kinds.MACHINE_SET, wanted.name, MachineSet)

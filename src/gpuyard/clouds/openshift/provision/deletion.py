@@ -1,7 +1,5 @@
-"""What `pool delete` does."""
+"""Plans `gpuyard pool delete` on OpenShift."""
 
-import asyncio
-import time
 from functools import partial
 
 from gpuyard.api import names
@@ -13,13 +11,14 @@ from gpuyard.clouds.provider import Cause, CloudError, Step
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import Meta, MetadataOnly
+from gpuyard.runtime.polling import poll_until
 from gpuyard.runtime.text import join_truncated
 
 _DRAIN_MINUTES = 20
 
 
 async def plan(client: Client, pool: str, spec: PoolSpec) -> list[Step]:
-    """The rights go first, so that the controller makes nothing anew."""
+    """Plan the deletion. The Role goes first, so that the controller cannot recreate anything."""
     ours, steps = f"{names.POOL_LABEL}={pool}", []
     for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.MACHINE_AUTOSCALER):
         for found in await api.list_objects(client, kind, MetadataOnly, ours):
@@ -47,6 +46,7 @@ async def _delete(client: Client, kind: kinds.Kind, observed: Meta) -> None:
 
 
 async def _release(client: Client, name: str, spec: PoolSpec) -> None:
+    """Remove gpuyard's annotations from an adopted MachineSet and from its Machines."""
     advertised = () if spec.scaler == "gpuyard" else (autoscaler.GPU_TYPE, autoscaler.GPU_COUNT)
     ours = dict.fromkeys((names.POOL_LABEL, *advertised))
     with api.cloud_errors():
@@ -61,15 +61,16 @@ async def _remaining_machines(client: Client, pool: str) -> list[str]:
 
 
 async def _wait_for_machines(client: Client, pool: str) -> None:
-    deadline = time.monotonic() + _DRAIN_MINUTES * 60
+    async def gone() -> bool:
+        return not await _remaining_machines(client, pool)
+
     with api.cloud_errors():
-        while remaining := await _remaining_machines(client, pool):
-            if time.monotonic() > deadline:
-                raise CloudError(
-                    Cause.BUSY,
-                    f"After {_DRAIN_MINUTES} minutes these Machines remain: "
-                    f"{join_truncated(remaining)}.",
-                    "A disruption budget may hold up their drain. "
-                    f"See: oc -n {NAMESPACE} describe machines.machine.openshift.io {remaining[0]}",
-                )
-            await asyncio.sleep(1)
+        await poll_until(gone, timeout=_DRAIN_MINUTES * 60)
+        if remaining := await _remaining_machines(client, pool):
+            raise CloudError(
+                Cause.BUSY,
+                f"After {_DRAIN_MINUTES} minutes these Machines remain: "
+                f"{join_truncated(remaining)}.",
+                "A disruption budget may hold up their drain. "
+                f"See: oc -n {NAMESPACE} describe machines.machine.openshift.io {remaining[0]}",
+            )

@@ -10,6 +10,8 @@ from gpuyard.kube.client import Client
 
 
 class OpenShiftProvisioner(PoolProvisioner):
+    """Plans the creation and deletion of a pool's MachineSets and of the controller's RBAC."""
+
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
         self._name = name
         self._spec = spec

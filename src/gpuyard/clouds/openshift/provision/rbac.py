@@ -1,4 +1,4 @@
-"""The controller's rights for one pool, which come and go with that pool."""
+"""The Role that lets the controller scale one pool, which is created and deleted with the pool."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,12 +13,15 @@ def role_name(pool: str) -> str:
 
 
 def manifests(pool: str, sets: Iterable[str], autoscalers: Iterable[str]) -> list[dict[str, Any]]:
-    """They serve either scaler, since editing the GpuPool can change that."""
+    """Return the Role and the RoleBinding for these MachineSets and MachineAutoscalers.
+
+    They cover both scalers, because editing the GpuPool can change its scaler.
+    """
     name, own = role_name(pool), sorted(sets)
     rules = [
         _rule(kinds.MACHINE_SET, "list"),
         _rule(kinds.MACHINE_SET, "get patch", own),
-        # Their names are random, so RBAC cannot tell the pool's from the rest.
+        # Machines have random names, so RBAC cannot tell the pool's from the rest.
         _rule(kinds.MACHINE, "list patch"),
         _rule(kinds.MACHINE_AUTOSCALER, "list"),
         _rule(kinds.MACHINE_AUTOSCALER, "create patch delete", sorted({*own, *autoscalers})),

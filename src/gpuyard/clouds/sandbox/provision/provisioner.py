@@ -24,6 +24,8 @@ _DEFAULT_ZONE = "local"
 
 
 class SandboxProvisioner(PoolProvisioner):
+    """Plans the creation and deletion of a pool's groups in the simulated cloud."""
+
     def __init__(self, name: str, spec: PoolSpec, client: Client) -> None:
         self._pool = SandboxPool(name, spec, client)
 
@@ -67,7 +69,7 @@ class SandboxProvisioner(PoolProvisioner):
                 steps.append(Step(title, partial(self._pool.delete_group, name)))
             elif group.offer:
                 unmark = partial(self._pool.update_group, name, partial(replace, offer={}))
-                steps.append(Step(f"Take gpuyard's marks off the group {name}", unmark))
+                steps.append(Step(f"Take gpuyard's settings off the group {name}", unmark))
         return steps
 
     def _new_groups(self, region: Region) -> dict[str, InstanceGroup]:
