@@ -220,7 +220,7 @@ class TestRollout:
         await self.play_kubelets(sandbox, client, "first", unready)
         await apply.install(client, replace(OPTIONS, image="second"))
         await self.play_kubelets(sandbox, client, "second", unready)
-        assert [line.split(":")[0] for line in await rollout.obstacles(client)] == ["broken"]
+        assert [line.split(":")[0] for line in await rollout.blockers(client)] == ["broken"]
 
     async def test_a_timeout_says_which_nodes_are_not_ready_and_why(self, sandbox, client):
         pulling = {"waiting": {"reason": "ErrImagePull", "message": "no such image"}}
@@ -263,7 +263,7 @@ class TestRollout:
         await client.create(thing(kinds.NODE, "full", metadata=full))
 
         async def named():
-            lines = await rollout.obstacles(client)
+            lines = await rollout.blockers(client)
             return [each for each in lines if each.startswith("full: Unschedulable")]
 
         (line,) = await eventually(named)

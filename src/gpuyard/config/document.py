@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from gpuyard.errors import GpuyardError
 
-MOST_DEPTH = 50
-MOST_VALUES = 100_000
+MAX_DEPTH = 50
+MAX_VALUES = 100_000
 
-Steps = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_WORDS = {
+_KEYWORDS = {
     spelling: value
     for value, words in {True: "true yes on y", False: "false no off n", None: "null ~"}.items()
     for word in words.split()
@@ -48,7 +48,7 @@ class Document(msgspec.Struct, frozen=True):
     line: int
     value: Any = None
     children: dict[str | int, "Document"] = {}
-    written: str = ""  # A scalar as it was spelled.
+    raw: str = ""  # A scalar as it was spelled.
     block_line: int = 0  # Where the text of a `|` block begins.
 
     def at(self, *path: str | int) -> "Document":
@@ -71,9 +71,9 @@ def parse(source: bytes | str, file: str, outer: Document | None = None) -> list
     return _Parser(file, outer).parse(source.encode() if isinstance(source, str) else source)
 
 
-def _plain(text: str) -> Any:
-    if text in _WORDS:
-        return _WORDS[text]
+def _scalar_value(text: str) -> Any:
+    if text in _KEYWORDS:
+        return _KEYWORDS[text]
     digits = text if text.startswith("_") else text.replace("_", "")
     for base, pattern in _INTEGERS.items():
         if pattern.fullmatch(digits):
@@ -118,10 +118,10 @@ class _Parser:
 
     def _count(self, line: int, depth: int, repeated: Iterable[Document] = ()) -> None:
         self._values += 1
-        if depth > MOST_DEPTH:
-            raise self._error(line, f"this is nested over {MOST_DEPTH} deep.", "Flatten it.")
-        if self._values > MOST_VALUES:
-            message = f"the file has over {MOST_VALUES:,} values, counting what aliases repeat."
+        if depth > MAX_DEPTH:
+            raise self._error(line, f"this is nested over {MAX_DEPTH} deep.", "Flatten it.")
+        if self._values > MAX_VALUES:
+            message = f"the file has over {MAX_VALUES:,} values, counting what aliases repeat."
             raise self._error(line, message, "Split it up.")
         for each in repeated:
             self._count(line, depth + 1, each.children.values())
@@ -137,23 +137,27 @@ class _Parser:
             return replace(node, line=line)
         self._count(line, depth)
         scalar, kind = isinstance(event, yaml.ScalarEvent), _TYPE_TAGS.get(event.tag)
-        typed = scalar and kind and type(_plain(event.value)) is kind
+        typed = scalar and kind and type(_scalar_value(event.value)) is kind
         if not typed and event.tag not in _HARMLESS_TAGS:
             raise self._error(line, f"the tag {event.tag} is not supported.", "Remove it.")
         if scalar:
-            value = _plain(event.value) if typed or not (event.style or event.tag) else event.value
+            value = (
+                _scalar_value(event.value)
+                if typed or not (event.style or event.tag)
+                else event.value
+            )
             block_line = self._line(index + 1) if event.style == "|" else 0
-            node = Document(self._file, line, value, written=event.value, block_line=block_line)
+            node = Document(self._file, line, value, raw=event.value, block_line=block_line)
         elif isinstance(event, yaml.SequenceStartEvent):
-            items = list(self._within(depth))
+            items = list(self._children(depth))
             node = Document(self._file, line, [i.value for i in items], dict(enumerate(items)))
         else:
-            node = self._mapping(line, self._within(depth))
+            node = self._mapping(line, self._children(depth))
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _within(self, depth: int) -> Iterator[Document]:
+    def _children(self, depth: int) -> Iterator[Document]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth + 1)
 
@@ -163,10 +167,10 @@ class _Parser:
             if isinstance(key.value, dict | list):
                 next_step = "If this is a Helm template, give what `helm template` makes of it."
                 raise self._error(key.line, "a key must be text.", next_step)
-            if first := children.get(key.written):
-                message = f"the key {key.written!r} is already on line {first.line}."
+            if first := children.get(key.raw):
+                message = f"the key {key.raw!r} is already on line {first.line}."
                 raise self._error(key.line, message, "Keep one, or part two objects with `---`.")
-            children[key.written] = replace(child, line=key.line)
+            children[key.raw] = replace(child, line=key.line)
         if merge := children.pop("<<", None):
             for base in merge.children.values() if isinstance(merge.value, list) else [merge]:
                 if not isinstance(base.value, dict):

@@ -5,12 +5,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpuyard.config.document import Document, Steps, parse
+from gpuyard.config.document import Document, parse
 from gpuyard.errors import GpuyardError
 
-__all__ = ["Document", "Steps", "embedded", "name_of", "read", "read_all", "text_of"]
-
-MOST_BYTES = 4 * 2**20
+MAX_BYTES = 4 * 2**20
 
 
 def name_of(path: Path | str) -> str:
@@ -18,9 +16,9 @@ def name_of(path: Path | str) -> str:
     return "<stdin>" if str(path) == "-" else str(path).encode(errors="replace").decode()
 
 
-def text_of(path: Path | str, most_bytes: int, form: str) -> str:
+def text_of(path: Path | str, max_bytes: int, form: str) -> str:
     """Returns the text of a file in UTF-8 or UTF-16. The arguments are those of `_bytes_of`."""
-    data = _bytes_of(path, most_bytes, form)
+    data = _bytes_of(path, max_bytes, form)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -29,27 +27,27 @@ def text_of(path: Path | str, most_bytes: int, form: str) -> str:
         raise GpuyardError(message, "Save it as UTF-8.") from error
 
 
-def _bytes_of(path: Path | str, most_bytes: int, form: str) -> bytes:
+def _bytes_of(path: Path | str, max_bytes: int, form: str) -> bytes:
     """Returns a file's content, or standard input for `-`. `form` names the format in errors."""
     name = name_of(path)
     try:
         if str(path) == "-":
-            data = sys.stdin.buffer.read(most_bytes + 1)
+            data = sys.stdin.buffer.read(max_bytes + 1)
         else:
             with open(path, "rb") as file:
-                data = file.read(most_bytes + 1)
+                data = file.read(max_bytes + 1)
     except OSError as error:
         message = f"Cannot read {name}: {error.strerror}."
         raise GpuyardError(message, f"Give the path of a {form} file.") from error
-    if len(data) > most_bytes:
-        raise GpuyardError(f"{name} is larger than {most_bytes >> 20} MiB.", "Split it up.")
+    if len(data) > max_bytes:
+        raise GpuyardError(f"{name} is larger than {max_bytes >> 20} MiB.", "Split it up.")
     return data
 
 
 def read(path: Path | str) -> list[Document]:
     """The documents of a file, or of standard input for `-`, with Lists taken apart."""
     name = name_of(path)
-    found = list(_unlisted(parse(_bytes_of(path, MOST_BYTES, "YAML or JSON"), name)))
+    found = list(_expand_lists(parse(_bytes_of(path, MAX_BYTES, "YAML or JSON"), name)))
     if not found:
         raise GpuyardError(f"{name} is empty.", "Give a file with YAML or JSON in it.")
     return found
@@ -70,9 +68,9 @@ def embedded(text: Document) -> Document:
     return first
 
 
-def _unlisted(documents: Iterable[Document]) -> Iterator[Document]:
+def _expand_lists(documents: Iterable[Document]) -> Iterator[Document]:
     for each in documents:
-        if each.at("kind").written.endswith("List") and isinstance(each.at("items").value, list):
-            yield from _unlisted(each.at("items").children.values())
+        if each.at("kind").raw.endswith("List") and isinstance(each.at("items").value, list):
+            yield from _expand_lists(each.at("items").children.values())
         else:
             yield each

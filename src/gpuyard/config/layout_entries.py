@@ -9,7 +9,7 @@ from gpuyard.model import profiles
 _FILTER = re.compile(r"0[xX][0-9A-Fa-f]{1,8}(:0[xX][0-9A-Fa-f]{1,8})?")
 
 
-def entry_mistakes(entry: LayoutEntry) -> Iterator[tuple[str, str]]:
+def entry_errors(entry: LayoutEntry) -> Iterator[tuple[str, str]]:
     """The keys for which mig-parted would refuse an entry, each with its reason."""
     if entry.mig_enabled and entry.mig_devices is None:
         yield "mig-devices", "missing. Give counts by slice name, or {} for no slices."

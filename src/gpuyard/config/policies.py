@@ -10,9 +10,9 @@ from gpuyard.api import names
 from gpuyard.api.meta import Model
 from gpuyard.api.policy import PolicySpec
 from gpuyard.api.pool import PROVIDER_PARTS, PoolSpec
-from gpuyard.config.files import Document, Steps
-from gpuyard.config.layout_entries import entry_mistakes
-from gpuyard.config.validate import FileDiagnostic, InvalidFileError, convert, remark
+from gpuyard.config.document import Document, KeyPath
+from gpuyard.config.layout_entries import entry_errors
+from gpuyard.config.validate import FileDiagnostic, InvalidFileError, convert, diagnostic_at
 from gpuyard.model import pool
 from gpuyard.model.policy import mistakes
 
@@ -54,22 +54,22 @@ def manifests(documents: Iterable[Document]) -> list[dict[str, Any]]:
     """Checked, and ready to apply. Raises InvalidFileError with the mistakes of them all."""
     found = []
     places: dict[tuple[str, str], str] = {}
-    remarks: list[FileDiagnostic] = []
+    diagnostics: list[FileDiagnostic] = []
     for each in documents:
         try:
             typed = _typed(each)
         except InvalidFileError as error:
-            remarks += error.remarks
+            diagnostics += error.diagnostics
             continue
-        said = list(_pool_mistakes(typed) if isinstance(typed, _Pool) else _mistakes(typed))
+        errors = list(_pool_errors(typed) if isinstance(typed, _Pool) else _policy_errors(typed))
         if place := places.get(key := (typed.kind, typed.metadata.name)):
             noun = typed.kind.removeprefix("Gpu").lower()
-            said.append((("metadata", "name"), f"the {noun} at {place} has the same name."))
-        remarks += [remark(each, path, message) for path, message in said]
+            errors.append((("metadata", "name"), f"the {noun} at {place} has the same name."))
+        diagnostics += [diagnostic_at(each, path, message) for path, message in errors]
         places[key] = each.place
         found.append(_manifest(typed.metadata, each.at("spec").value or {}) | {"kind": typed.kind})
-    if remarks:
-        raise InvalidFileError(remarks)
+    if diagnostics:
+        raise InvalidFileError(diagnostics)
     return found
 
 
@@ -82,40 +82,40 @@ def _typed(document: Document) -> _Policy | _Pool:
     message = (
         f"apply takes GpuPolicy and GpuPool, not {kind!r}. `gpuyard import` reads NVIDIA's objects."
     )
-    raise InvalidFileError([remark(document, ("kind",), message)])
+    raise InvalidFileError([diagnostic_at(document, ("kind",), message)])
 
 
-def _pool_mistakes(typed: _Pool) -> Iterator[tuple[Steps, str]]:
+def _pool_errors(typed: _Pool) -> Iterator[tuple[KeyPath, str]]:
     if message := pool.name_error(typed.metadata.name):
         yield ("metadata", "name"), message
-    for mistake in pool.spec_errors(typed.spec):
-        yield ("spec", *mistake.path), mistake.message
+    for error in pool.spec_errors(typed.spec):
+        yield ("spec", *error.path), error.message
     part = PROVIDER_PARTS.get(provider := typed.spec.provider)
     needed = part and any(field.required for field in msgspec.structs.fields(part))
     if needed and not getattr(typed.spec, provider):
         yield ("spec", provider), "missing. It says which cluster the pool is in."
 
 
-def _mistakes(typed: _Policy) -> Iterator[tuple[Steps, str]]:
+def _policy_errors(typed: _Policy) -> Iterator[tuple[KeyPath, str]]:
     name = typed.metadata.name
     if not _NAME.fullmatch(name):
         yield ("metadata", "name"), "use lower-case letters and digits, joined by - or a dot."
-    for mistake in mistakes(typed.spec):
-        yield ("spec", *mistake.path), mistake.message
+    for error in mistakes(typed.spec):
+        yield ("spec", *error.path), error.message
     for layout, entries in typed.spec.mig.layouts.items():
         for position, entry in enumerate(entries):
-            for key, message in entry_mistakes(entry):
+            for key, message in entry_errors(entry):
                 yield ("spec", "mig", "layouts", layout, position, key), message
 
 
 def _manifest(metadata: _Metadata, spec: Mapping[str, Any]) -> dict[str, Any]:
     """The spec stays as written: a default that is spelled out takes the field over from others."""
-    notes = {k: v for k, v in (metadata.annotations or {}).items() if k != _KUBECTL_COPY}
-    kept = {"name": metadata.name, "labels": metadata.labels, "annotations": notes}
-    return {**HEAD, "metadata": {k: v for k, v in kept.items() if v}, "spec": _filled(spec)}
+    annotations = {k: v for k, v in (metadata.annotations or {}).items() if k != _KUBECTL_COPY}
+    kept = {"name": metadata.name, "labels": metadata.labels, "annotations": annotations}
+    return {**HEAD, "metadata": {k: v for k, v in kept.items() if v}, "spec": _without_nulls(spec)}
 
 
-def _filled(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _filled(each) for key, each in value.items() if each is not None}
-    return [_filled(each) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

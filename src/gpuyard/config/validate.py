@@ -9,13 +9,13 @@ import msgspec
 from msgspec import inspect as types
 
 from gpuyard.api.pool import DURATION
-from gpuyard.config.files import Document, Steps
+from gpuyard.config.document import Document, KeyPath
 from gpuyard.errors import GpuyardError
 from gpuyard.runtime.suggestions import closest
 
 T = TypeVar("T")
 
-_MOST_SHOWN = 50
+_MAX_ERRORS_SHOWN = 50
 _PATTERNS = {f"^{DURATION}$": "a duration such as 90s, 10m or 1h30m"}
 _INT64 = 2**63 - 1
 
@@ -41,35 +41,35 @@ class FileDiagnostic(msgspec.Struct, frozen=True, order=True):
 class InvalidFileError(GpuyardError):
     """All the mistakes that were found, one to a line."""
 
-    def __init__(self, remarks: Iterable[FileDiagnostic]) -> None:
-        self.remarks = sorted(set(remarks))
-        lines = [str(each) for each in self.remarks[:_MOST_SHOWN]]
-        if len(self.remarks) > _MOST_SHOWN:
-            lines.append(f"and {len(self.remarks) - _MOST_SHOWN} more")
+    def __init__(self, diagnostics: Iterable[FileDiagnostic]) -> None:
+        self.diagnostics = sorted(set(diagnostics))
+        lines = [str(each) for each in self.diagnostics[:_MAX_ERRORS_SHOWN]]
+        if len(self.diagnostics) > _MAX_ERRORS_SHOWN:
+            lines.append(f"and {len(self.diagnostics) - _MAX_ERRORS_SHOWN} more")
         if len(lines) > 1:
-            lines.insert(0, f"{len(self.remarks)} mistakes:")
+            lines.insert(0, f"{len(self.diagnostics)} mistakes:")
         super().__init__("\n  ".join(lines))
 
 
-def remark(document: Document, path: Steps, message: str) -> FileDiagnostic:
+def diagnostic_at(document: Document, path: KeyPath, message: str) -> FileDiagnostic:
     node = document.at(*path)
     return FileDiagnostic(node.file, node.line, dotted(path), message)
 
 
-def dotted(path: Steps) -> str:
+def dotted(path: KeyPath) -> str:
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
     return "".join(steps).removeprefix(".")
 
 
-def convert(document: Document, model: type[T], path: Steps = ()) -> T:
+def convert(document: Document, model: type[T], path: KeyPath = ()) -> T:
     """What is at `path`. Raises InvalidFileError.
 
     A key with no value counts as absent, as it does for kubectl.
     """
     checker = _Checker(document, _type_info(model))
     value = checker.check(document.at(*path), checker.root, path)
-    if checker.remarks:
-        raise InvalidFileError(checker.remarks)
+    if checker.diagnostics:
+        raise InvalidFileError(checker.diagnostics)
     return msgspec.convert(value, model)
 
 
@@ -80,12 +80,12 @@ class _Checker:
     def __init__(self, document: Document, root: types.Type) -> None:
         self.document = document
         self.root = root
-        self.remarks: list[FileDiagnostic] = []
+        self.diagnostics: list[FileDiagnostic] = []
 
-    def _refuse(self, path: Steps, message: str) -> None:
-        self.remarks.append(remark(self.document, path, message))
+    def _refuse(self, path: KeyPath, message: str) -> None:
+        self.diagnostics.append(diagnostic_at(self.document, path, message))
 
-    def check(self, node: Document, info: types.Type, path: Steps) -> Any:
+    def check(self, node: Document, info: types.Type, path: KeyPath) -> Any:
         """The value without its empty keys."""
         choices = _choices(info)
         match next((each for each in choices if _fits(node.value, each)), None):
@@ -101,21 +101,23 @@ class _Checker:
                 if most is not None and len(node.value) > most:
                     self._refuse(path, f"give at most {most} entries.")
                 return [self.check(v, item, (*path, k)) for k, v in node.children.items()]
-            case types.IntType() if re.match(r"[-+]?0[0-9]", node.written):
-                self._refuse(path, f"YAML may read {node.written} as octal. Drop the leading 0.")
+            case types.IntType() if re.match(r"[-+]?0[0-9]", node.raw):
+                self._refuse(path, f"YAML may read {node.raw} as octal. Drop the leading 0.")
         return node.value
 
-    def _struct(self, node: Document, struct: types.StructType, path: Steps) -> dict[str, Any]:
+    def _struct(self, node: Document, struct: types.StructType, path: KeyPath) -> dict[str, Any]:
         fields = {each.encode_name: each for each in struct.fields}
         absent = [name for name in fields if node.at(name).value is None]
         meant = set()
         for key in (key for key in node.value if key not in fields):
-            if len(self.remarks) > _MOST_SHOWN:  # Advice is slow to find, and the list is cut.
+            if (
+                len(self.diagnostics) > _MAX_ERRORS_SHOWN
+            ):  # Advice is slow to find, and the list is cut.
                 self._refuse((*path, key), "unknown key.")
                 continue
             near = nearest(key, fields)
-            homes = [dotted(each[:-1]) for each in _keys(self.root, ()) if each[-1] == key]
-            places = [f"under {each}" if each else "at the top" for each in homes]
+            parents = [dotted(each[:-1]) for each in _keys(self.root, ()) if each[-1] == key]
+            places = [f"under {each}" if each else "at the top" for each in parents]
             if places and not closest(key, fields, cutoff=1):
                 advice = f"It belongs {' or '.join(places)}."
             elif near:
@@ -145,7 +147,7 @@ def _choices(info: types.Type) -> list[types.Type]:
     return [info]
 
 
-def _keys(info: types.Type, path: Steps) -> Iterator[Steps]:
+def _keys(info: types.Type, path: KeyPath) -> Iterator[KeyPath]:
     for each in _choices(info):
         match each:
             case types.StructType():
@@ -219,16 +221,16 @@ def _mismatch(node: Document, choices: list[types.Type]) -> str:
         and types.IntType not in kinds
     ):
         read = str(node.value).lower() if isinstance(node.value, bool) else "a number"
-        return f'YAML reads {node.written} as {read}. Put it in quotes: "{node.written}".'
+        return f'YAML reads {node.raw} as {read}. Put it in quotes: "{node.raw}".'
     found = {dict: "keys with values", list: "a list", type(None): "nothing"}.get(
-        type(node.value), repr(node.written[:60]) if isinstance(node.value, str) else node.written
+        type(node.value), repr(node.raw[:60]) if isinstance(node.value, str) else node.raw
     )
     if types.IntType in kinds and isinstance(node.value, str) and node.value.isdecimal():
         return f"give {_wanted(choices)}, not {found}. Write it in plain digits, with no quotes."
     allowed = [
         str(v) for each in choices if isinstance(each, types.LiteralType) for v in each.values
     ]
-    near = nearest(node.written, allowed)
+    near = nearest(node.raw, allowed)
     return f"give {_wanted(choices)}, not {found}.{f' Did you mean {near}?' if near else ''}"
 
 

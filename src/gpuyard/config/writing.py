@@ -11,7 +11,7 @@ from gpuyard.api.policy import PolicySpec
 from gpuyard.config.policies import HEAD
 
 # PyYAML leaves `y` and `1e3` bare, which kubectl reads as a boolean and a number.
-_RISKY = re.compile(r"[ynYN]|[-+.0-9][-+._0-9a-fA-FoxX]*")
+_NEEDS_QUOTES = re.compile(r"[ynYN]|[-+.0-9][-+._0-9a-fA-FoxX]*")
 
 
 def to_yaml(policies: Mapping[str, PolicySpec]) -> str:
@@ -37,7 +37,7 @@ def _plain(spec: PolicySpec) -> dict[str, Any]:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        style = '"' if _RISKY.fullmatch(text) or not text.isprintable() else None
+        style = '"' if _NEEDS_QUOTES.fullmatch(text) or not text.isprintable() else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 

@@ -18,7 +18,7 @@ _SWITCHES = {
 _IMEX_CHANNELS = "NVIDIA_IMEX_CHANNELS"
 
 
-async def cautions(client: Client, node: GpuNode) -> list[str]:
+async def warnings(client: Client, node: GpuNode) -> list[str]:
     """What to tell a person who is about to move `node` over from NVIDIA's stack."""
     here = f"spec.nodeName={node.metadata.name},status.phase!=Succeeded,status.phase!=Failed"
     pods = await client.list(kinds.POD, PodDetail, fields=here)

@@ -10,7 +10,7 @@ from gpuyard.api import names
 from gpuyard.api.policy import DriverSettings
 from gpuyard.api.pool import PoolSpec
 from gpuyard.api.schema import without_empty
-from gpuyard.config.files import Steps
+from gpuyard.config.document import KeyPath
 from gpuyard.config.validate import dotted
 from gpuyard.diagnose import workload_losses
 from gpuyard.diagnose.workload_losses import WorkloadLoss
@@ -25,7 +25,7 @@ from gpuyard.model.report import hardware_of
 from gpuyard.planner.node.predict import predict_devices
 
 
-class State(msgspec.Struct, frozen=True):
+class NodeState(msgspec.Struct, frozen=True):
     """`policy` is empty where none matches, and `layout` where cards are left as they are."""
 
     policy: str
@@ -37,8 +37,8 @@ class Effect(msgspec.Struct, frozen=True, rename="camel"):
     """Nodes that fare alike. With a `refusal`, they would keep what they have."""
 
     nodes: tuple[str, ...]
-    before: State
-    after: State
+    before: NodeState
+    after: NodeState
     refusal: str = ""
     notes: tuple[str, ...] = ()
 
@@ -145,13 +145,18 @@ def _effect(node: GpuNode, labels: Mapping[str, str], old: Policy, choice: Polic
             f"The node label {names.LAYOUT_LABEL}={after.layout} overrides the policy's layout. "
             f"`kubectl label node NODE {names.LAYOUT_LABEL}-` removes it."
         )
-    cuts = [
+    layouts = [
         (s.layout, p.spec.mig.layouts.get(s.layout))
         for s, p in ((before, old), (after, choice.policy))
     ]
-    if after.layout and cuts[0] != cuts[1] and any(node.status.holders.values()) and not refusal:
-        fate = "are evicted" if spec.mig.evict else "keep running, and the layout waits for them"
-        notes.append(f"Pods hold GPUs here. Those in the layout's way {fate}.")
+    if (
+        after.layout
+        and layouts[0] != layouts[1]
+        and any(node.status.holders.values())
+        and not refusal
+    ):
+        outcome = "are evicted" if spec.mig.evict else "keep running, and the layout waits for them"
+        notes.append(f"Pods hold GPUs here. Those in the layout's way {outcome}.")
     if not any(card.gpu for card in hardware_of(node.status).cards):
         notes.append("No GPU works here yet, so the policy cannot be checked against them.")
     if choice.policy.name or old.spec.driver.source == "host":
@@ -163,19 +168,21 @@ def _effect(node: GpuNode, labels: Mapping[str, str], old: Policy, choice: Polic
 def _unknown_effect(old: Policy, new: Policy, error: Exception) -> Effect:
     """One node's broken report must not keep a policy from all the other nodes."""
     note = f"The policy cannot be checked against this GpuNode: {error!r:.200}."
-    return Effect((), State(old.name, "", {}), State(new.name, "", {}), notes=(note,))
+    return Effect((), NodeState(old.name, "", {}), NodeState(new.name, "", {}), notes=(note,))
 
 
-def _state(node: GpuNode, labels: Mapping[str, str], policy: Policy) -> tuple[State, str]:
+def _state(node: GpuNode, labels: Mapping[str, str], policy: Policy) -> tuple[NodeState, str]:
     """With the reason, if the node would refuse the policy and stay as it is."""
-    state = State(policy.name, layout_name(policy.spec, labels), node.status.resources)
+    state = NodeState(policy.name, layout_name(policy.spec, labels), node.status.resources)
     if policy.mistake:
         return state, policy.mistake
     try:
-        offer = predict_devices(hardware_of(node.status), policy.spec, labels, node.spec.on_demand)
+        devices = predict_devices(
+            hardware_of(node.status), policy.spec, labels, node.spec.on_demand
+        )
     except GpuyardError as error:
         return state, str(error)
-    return replace(state, resources=dict(offer.allocatable)), ""
+    return replace(state, resources=dict(devices.allocatable)), ""
 
 
 def _driver_notes(old: DriverSettings, new: DriverSettings) -> Iterator[str]:
@@ -189,10 +196,11 @@ def _driver_notes(old: DriverSettings, new: DriverSettings) -> Iterator[str]:
         return
     yield f"The driver changes: {', '.join(changes)}."
     if old.source != "host":
-        fate = "removed" if new.source == "host" else "replaced"
+        outcome = "removed" if new.source == "host" else "replaced"
         yield (
-            f"A driver that gpuyard runs is {fate} on {new.upgrade.max_unavailable} of the nodes "
-            f"at a time, after {'evicting' if new.upgrade.evict else 'waiting for'} GPU pods."
+            f"A driver that gpuyard runs is {outcome} on {new.upgrade.max_unavailable} of the "
+            f"nodes at a time, after {'evicting' if new.upgrade.evict else 'waiting for'} GPU "
+            "pods."
         )
 
 
@@ -219,7 +227,7 @@ def _kept_notes(kind: str, name: str, kept: Sequence[str]) -> Iterator[str]:
         )
 
 
-def _extra(stored: Any, sent: Any, path: Steps) -> Iterator[Steps]:
+def _extra(stored: Any, sent: Any, path: KeyPath) -> Iterator[KeyPath]:
     if isinstance(stored, dict):
         for key, value in stored.items():
             if key in sent:

@@ -23,7 +23,7 @@ from gpuyard.runtime.polling import poll_until
 
 _ANSWER_SECONDS = 3
 # Fewer than the client has connections, or a deadline would run while its request is queued.
-_AT_ONCE = 64
+_MAX_CONCURRENT_REQUESTS = 64
 # An agent that nobody watches reads its cards once a minute, and one that is watched every 2 s.
 _FRESH_SECONDS = 4
 
@@ -37,8 +37,8 @@ _HEALTHY = "gpuyard_gpu_healthy"
 _SAMPLED = "gpuyard_sample_timestamp_seconds"
 _POD_MEMORY = "gpuyard_pod_memory_bytes"
 _IDLE_SINCE = "gpuyard_pod_idle_since_timestamp_seconds"
-_OF_DEVICES = (_UTILIZATION, _ACTIVE, _USED, _FREE, _POWER, _TEMPERATURE, _HEALTHY, _SAMPLED)
-_OF_PODS = ("gpuyard_pod_devices", _POD_MEMORY, _IDLE_SINCE)
+_DEVICE_METRICS = (_UTILIZATION, _ACTIVE, _USED, _FREE, _POWER, _TEMPERATURE, _HEALTHY, _SAMPLED)
+_POD_METRICS = ("gpuyard_pod_devices", _POD_MEMORY, _IDLE_SINCE)
 
 
 class PodUse(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -81,7 +81,7 @@ class NodeUse(Struct, frozen=True):
 class Reader:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._request_slots = asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS)
         # By node, from a pod's UID to its `namespace/name`.
         self._pod_names: dict[str, dict[str, str]] = {}
 
@@ -90,7 +90,7 @@ class Reader:
         if node.down or not (node.agent and node.agent.runs):
             return NodeUse(node.name, error=f"No figures: {node.stale or 'its agent has ended'}.")
         try:
-            async with self._turns:
+            async with self._request_slots:
                 page = await self._client.proxy(
                     node.agent.metadata.name,
                     names.AGENT_PORT,
@@ -143,7 +143,7 @@ def _oldest(use: NodeUse) -> float | None:
     return min((each.sampled_at for each in use.devices if each.sampled_at), default=None)
 
 
-class _Place(Struct, frozen=True, order=True):
+class _DeviceKey(Struct, frozen=True, order=True):
     gpu: int
     uuid: str
     instance: int = -1
@@ -152,47 +152,51 @@ class _Place(Struct, frozen=True, order=True):
 
 def parse(page: str) -> list[DeviceUse]:
     """Each card, and then its instances. Raises GpuyardError for a page that is malformed."""
-    figures: defaultdict[_Place, dict[str, float]] = defaultdict(dict)
-    pods: defaultdict[_Place, dict[str, dict[str, float]]] = defaultdict(dict)
+    values: defaultdict[_DeviceKey, dict[str, float]] = defaultdict(dict)
+    pods: defaultdict[_DeviceKey, dict[str, dict[str, float]]] = defaultdict(dict)
     try:
         samples = list(_samples(page))
     except (ValueError, IndexError) as error:
         raise GpuyardError("Its agent's answer is not a page of metrics.") from error
-    for place, name, holder, value in samples:
-        own = figures[place]
-        if name in _OF_PODS:
-            own = pods[place].setdefault(holder, {})
+    for key, name, holder, value in samples:
+        own = values[key]
+        if name in _POD_METRICS:
+            own = pods[key].setdefault(holder, {})
         own[name] = value
     return [
-        _device(place, figures[place], figures[_Place(place.gpu, place.uuid)], pods[place])
-        for place in sorted(figures)
+        _device(key, values[key], values[_DeviceKey(key.gpu, key.uuid)], pods[key])
+        for key in sorted(values)
     ]
 
 
-def _samples(page: str) -> Iterator[tuple[_Place, str, str, float]]:
+def _samples(page: str) -> Iterator[tuple[_DeviceKey, str, str, float]]:
     """Each one's name, holder and value. NaN and the infinities stand for no reading."""
     # The parser is slow, and most lines are of no use here.
-    wanted = (line for line in page.split("\n") if line.partition("{")[0] in _OF_DEVICES + _OF_PODS)
+    wanted = (
+        line
+        for line in page.split("\n")
+        if line.partition("{")[0] in _DEVICE_METRICS + _POD_METRICS
+    )
     for family in text_string_to_metric_families("\n".join(wanted) + "\n"):
         for name, labels, value, *_ in family.samples:
             if {"gpu", "UUID"} <= labels.keys() and 0 <= value < 2**63:
                 instance, profile = int(labels.get("GPU_I_ID", -1)), labels.get("GPU_I_PROFILE", "")
-                place = _Place(int(labels["gpu"]), labels["UUID"], instance, profile)
-                yield place, name, labels.get("holder", ""), value
+                key = _DeviceKey(int(labels["gpu"]), labels["UUID"], instance, profile)
+                yield key, name, labels.get("holder", ""), value
 
 
 def _device(
-    place: _Place,
+    key: _DeviceKey,
     own: Mapping[str, float],
     card: Mapping[str, float],
     pods: Mapping[str, Mapping[str, float]],
 ) -> DeviceUse:
     percent = _scaled(own, _UTILIZATION)
     return DeviceUse(
-        gpu=place.gpu,
-        uuid=place.uuid,
-        profile=place.profile,
-        instance=place.instance if place.profile else None,
+        gpu=key.gpu,
+        uuid=key.uuid,
+        profile=key.profile,
+        instance=key.instance if key.profile else None,
         healthy=card.get(_HEALTHY) != 0,
         percent=_scaled(own, _ACTIVE, 100) if percent is None else percent,
         memory_used_mib=_scaled(own, _USED),
@@ -204,15 +208,15 @@ def _device(
     )
 
 
-def _pod(name: str, figures: Mapping[str, float], now: float) -> PodUse:
+def _pod(name: str, values: Mapping[str, float], now: float) -> PodUse:
     """`now` is by the node's clock, as is the time since which the pod has been idle."""
-    since = figures.get(_IDLE_SINCE)
+    since = values.get(_IDLE_SINCE)
     return PodUse(
         pod=name,
-        memory_mib=_scaled(figures, _POD_MEMORY, 2**-20),
+        memory_mib=_scaled(values, _POD_MEMORY, 2**-20),
         idle_seconds=None if since is None else max(0, round(now - since)),
     )
 
 
-def _scaled(figures: Mapping[str, float], name: str, factor: float = 1) -> int | None:
-    return round(figures[name] * factor) if name in figures else None
+def _scaled(values: Mapping[str, float], name: str, factor: float = 1) -> int | None:
+    return round(values[name] * factor) if name in values else None

@@ -114,17 +114,17 @@ def _node_pairs(
             name=node.metadata.name, free=node.status.resources, labels=dict(labels)
         )
         old, new = choose(before, labels).policy, choose(after, labels).policy
-        was = _under(old, node, reported) or replace(reported, labels={})
-        will_be = None if new.spec == old.spec else _under(new, node, reported)
+        was = _idle_node_under(old, node, reported) or replace(reported, labels={})
+        will_be = None if new.spec == old.spec else _idle_node_under(new, node, reported)
         yield with_node_labels(was, will_be or was, labels)
 
 
-def _under(policy: Policy, node: GpuNode, reported: NodeInfo) -> NodeInfo | None:
+def _idle_node_under(policy: Policy, node: GpuNode, reported: NodeInfo) -> NodeInfo | None:
     """None if the node would refuse the policy, or has a report that the model cannot use."""
     if not policy.mistake:
         with suppress(Exception):
-            hardware, cuts = hardware_of(node.status), node.spec.on_demand
-            return idle_host(reported.name, hardware, policy.spec, reported.labels, cuts)
+            hardware, on_demand = hardware_of(node.status), node.spec.on_demand
+            return idle_host(reported.name, hardware, policy.spec, reported.labels, on_demand)
     return None
 
 

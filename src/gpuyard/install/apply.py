@@ -40,7 +40,7 @@ async def roll_back(client: Client, *, progress: Progress = quiet) -> None:
 
 
 async def _apply(client: Client, revision: history.Revision, progress: Progress) -> None:
-    found, before = await preflight.survey(client), await history.read(client)
+    found, before = await preflight.inspect_cluster(client), await history.read(client)
     options = history.options_from(revision.record.options)
     if "platform" not in revision.record.options:
         options = replace(options, platform=found.platform)
@@ -56,7 +56,7 @@ async def _apply(client: Client, revision: history.Revision, progress: Progress)
         await inventory.Item(kinds.RUNTIME_CLASS, found.runtime_class.metadata).delete(client)
 
     agents = await client.get_or_none(
-        kinds.DAEMON_SET, names.AGENT, rollout.Workload, namespace=names.NAMESPACE
+        kinds.DAEMON_SET, names.AGENT, rollout.RolloutTarget, namespace=names.NAMESPACE
     )
     wanted = manifests.objects(
         options, nodes=agents.status.desired_number_scheduled if agents else 0

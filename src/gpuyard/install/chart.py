@@ -37,7 +37,9 @@ def files() -> dict[str, str]:
             platform: platforms.runtime_handler(platform) for platform in get_args(options.Platform)
         },
     }
-    texts = {path: _NOTICE + yaml.safe_dump(it, sort_keys=False) for path, it in documents.items()}
+    texts = {
+        path: _NOTICE + yaml.safe_dump(each, sort_keys=False) for path, each in documents.items()
+    }
     return texts | {"values.schema.json": json.dumps(_schema(), indent=2) + "\n"}
 
 
@@ -60,7 +62,7 @@ def _schema() -> dict[str, Any]:
         "controllerReplicas": {
             "type": "integer",
             "minimum": 1,
-            "maximum": options.MOST_CONTROLLERS,
+            "maximum": options.MAX_CONTROLLERS,
         },
         "tolerate": {"type": "array", "items": text(options.TAINT_KEY)},
         "runtimeClass": {"type": "boolean"},

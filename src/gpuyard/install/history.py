@@ -69,7 +69,7 @@ def options_from(chosen: Mapping[str, Any]) -> InstallOptions:
     try:
         return msgspec.convert(chosen, InstallOptions)
     except msgspec.ValidationError as error:
-        raise _damaged(_CURRENT, error) from None
+        raise _unreadable_annotation(_CURRENT, error) from None
 
 
 def annotate(daemon_set: Manifest, record: Record, before: History | None) -> None:
@@ -151,10 +151,10 @@ def _decode(annotations: Mapping[str, str], key: str, into: type[T]) -> T | None
     try:
         return msgspec.json.decode(annotations[key], type=into) if key in annotations else None
     except msgspec.DecodeError as error:
-        raise _damaged(key, error) from None
+        raise _unreadable_annotation(key, error) from None
 
 
-def _damaged(key: str, error: Exception) -> GpuyardError:
+def _unreadable_annotation(key: str, error: Exception) -> GpuyardError:
     return GpuyardError(
         f"The annotation {key} of the DaemonSet {names.AGENT} is damaged: {error}.",
         f"Remove it with `kubectl -n {names.NAMESPACE} annotate daemonset {names.AGENT} {key}-`.",

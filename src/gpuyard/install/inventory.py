@@ -40,8 +40,8 @@ class Item(NamedTuple):
         return f"{self.kind.kind} {self.metadata.name}"
 
     async def delete(self, client: Client) -> None:
-        it = self.metadata
-        await client.delete(self.kind, it.name, namespace=it.namespace or None, uid=it.uid)
+        meta = self.metadata
+        await client.delete(self.kind, meta.name, namespace=meta.namespace or None, uid=meta.uid)
 
 
 async def installed(client: Client) -> list[Item]:

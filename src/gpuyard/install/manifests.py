@@ -18,7 +18,10 @@ def objects(options: InstallOptions, *, nodes: int = 0) -> list[Manifest]:
     runtime_class = manifest(kinds.RUNTIME_CLASS, RUNTIME_CLASS, handler=handler)
     return [
         namespace(options.platform),
-        *(manifest(kinds.CRD, it["metadata"]["name"], spec=it["spec"]) for it in crd.definitions()),
+        *(
+            manifest(kinds.CRD, each["metadata"]["name"], spec=each["spec"])
+            for each in crd.definitions()
+        ),
         _critical_pods_quota(),
         *metrics.token(),
         *rbac.objects(options.platform),

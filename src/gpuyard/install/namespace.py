@@ -39,7 +39,7 @@ async def is_ours(client: Client) -> bool:
     return found is not None and labels.is_ours(found.metadata)
 
 
-async def remove(client: Client, up: Collection[str], timeout: float) -> list[str]:
+async def remove(client: Client, ready_nodes: Collection[str], timeout: float) -> list[str]:
     """Returns a sentence if it stays. `up` names the nodes whose pods are worth waiting for."""
     if not await is_ours(client):
         return []
@@ -57,7 +57,7 @@ async def remove(client: Client, up: Collection[str], timeout: float) -> list[st
         return [f"The namespace {names.NAMESPACE} stays, for it holds {join_truncated(foreign)}."]
     await client.delete(kinds.NAMESPACE, names.NAMESPACE)
     pods = await client.list(kinds.POD, Pod, namespace=names.NAMESPACE)
-    if stuck := sorted({pod.spec.node_name for pod in pods} - {"", *up}):
+    if stuck := sorted({pod.spec.node_name for pod in pods} - {"", *ready_nodes}):
         return [
             f"The namespace {names.NAMESPACE} goes when the pods on {join_truncated(stuck)} have: "
             f"once those nodes are back or deleted, or after `kubectl -n {names.NAMESPACE} "

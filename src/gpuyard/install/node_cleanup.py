@@ -20,13 +20,13 @@ from gpuyard.runtime.polling import poll_until
 from gpuyard.runtime.text import join_truncated
 
 _CLEANUP = "gpuyard-cleanup"
-_BY_HAND = f"rm -rf {' '.join(NODE_PATHS)}"
+_CLEANUP_COMMAND = f"rm -rf {' '.join(NODE_PATHS)}"
 # Kubelet remembers a plugin for five minutes, and reports every ten seconds.
 _FORGET_SECONDS = 360
 _REPORT_SECONDS = 12
 
 
-async def files(
+async def remove_files(
     client: Client,
     targets: Sequence[Node],
     agent_pod: Mapping[str, Any] | None,
@@ -35,7 +35,7 @@ async def files(
     force: bool,
 ) -> list[str]:
     """Runs a short pod on each node that is up. Returns a sentence if files had to stay."""
-    reachable = [node.name for node in targets if node.up and agent_pod]
+    reachable = [node.name for node in targets if node.ready and agent_pod]
     failed = await _run(client, reachable, agent_pod, timeout) if agent_pod else {}
     if failed and not force:
         causes = join_truncated([f"{node} ({cause})" for node, cause in failed.items()])
@@ -47,7 +47,7 @@ async def files(
     if left := [node.name for node in targets if node.name not in cleaned]:
         return [
             f"Files stay on {join_truncated(left)}. They do no harm; to remove them, run "
-            f"`{_BY_HAND}`."
+            f"`{_CLEANUP_COMMAND}`."
         ]
     return []
 
@@ -110,7 +110,7 @@ def _pod(node: str, agent: Mapping[str, Any]) -> Manifest:
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def lingering(node: Node) -> list[str]:
+def leftover_resources(node: Node) -> list[str]:
     """The GPU resources that a Node lists although none of them is on offer."""
     return [
         name
@@ -119,7 +119,7 @@ def lingering(node: Node) -> list[str]:
     ]
 
 
-async def resources(client: Client) -> list[str]:
+async def remove_resources(client: Client) -> list[str]:
     """Removes lingering resources as kubelet forgets them. Returns the nodes that keep some.
 
     Until then kubelet puts back what is removed. Afterwards it sets the capacity to 0, but never
@@ -131,11 +131,17 @@ async def resources(client: Client) -> list[str]:
 
     async def stay_removed() -> bool:
         nonlocal found, last_seen
-        found = [it for it in await client.list(kinds.NODE, Node) if it.up and lingering(it)]
+        found = [
+            each
+            for each in await client.list(kinds.NODE, Node)
+            if each.ready and leftover_resources(each)
+        ]
         if found:
             last_seen = now()
         for node in found:
-            zeros = {name: None for name in lingering(node) if node.status.capacity[name] == "0"}
+            zeros = {
+                name: None for name in leftover_resources(node) if node.status.capacity[name] == "0"
+            }
             if zeros:
                 patch = {"status": {"capacity": zeros, "allocatable": zeros}}
                 with suppress(NotFound):

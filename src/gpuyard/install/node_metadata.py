@@ -29,13 +29,13 @@ _NFD_PREFIX = "feature.node.kubernetes.io/"
 Changes = dict[str, str | None]
 
 
-class _Writer(KubeStruct, frozen=True):
+class _ManagedFields(KubeStruct, frozen=True):
     manager: str = ""
     fields: dict[str, Any] = msgspec.field(default_factory=dict, name="fieldsV1")
 
 
 class _Meta(objects.Meta, frozen=True):
-    managed_fields: tuple[_Writer, ...] = ()
+    managed_fields: tuple[_ManagedFields, ...] = ()
 
 
 class Node(objects.Node, frozen=True):
@@ -48,16 +48,16 @@ class Node(objects.Node, frozen=True):
         return self.metadata.name
 
     @property
-    def up(self) -> bool:
+    def ready(self) -> bool:
         """An unready node may still run a pod, but nothing can count on that."""
         return self.status.ready
 
-    def written(self, part: str, *, by_us: bool) -> set[str]:
+    def managed_keys(self, part: str, *, by_gpuyard: bool) -> set[str]:
         """The keys of `labels` or `annotations` that gpuyard's pods wrote, or that others did."""
         return {
             key.removeprefix("f:")
             for writer in self.metadata.managed_fields
-            if (writer.manager in (names.AGENT, names.CONTROLLER)) == by_us
+            if (writer.manager in (names.AGENT, names.CONTROLLER)) == by_gpuyard
             for key in writer.fields.get("f:metadata", {}).get(f"f:{part}", {})
             if key != "."
         }
@@ -68,42 +68,44 @@ class Node(objects.Node, frozen=True):
         return {"metadata": {"resourceVersion": self.metadata.resource_version, **changes}}
 
 
-def removal(node: Node) -> dict[str, Any] | None:
+def removal_patch(node: Node) -> dict[str, Any] | None:
     """Takes off all that is ours alone, and undoes a migration. None if there is nothing."""
     annotations = node.metadata.annotations
     ours = {
-        part: node.written(part, by_us=True) - node.written(part, by_us=False)
+        part: node.managed_keys(part, by_gpuyard=True) - node.managed_keys(part, by_gpuyard=False)
         for part in ("labels", "annotations")
     }
     # NFD does not write a label that it finds in place, so the server does not know of its claim.
-    nfds = {key if "/" in key else _NFD_PREFIX + key for key in _listed(annotations, _NFD_LIST)}
-    labels: Changes = dict.fromkeys(sorted(ours["labels"] - nfds))
+    nfd_labels = {
+        key if "/" in key else _NFD_PREFIX + key for key in _listed(annotations, _NFD_LIST)
+    }
+    labels: Changes = dict.fromkeys(sorted(ours["labels"] - nfd_labels))
     labels |= before_migration(node)
-    shields = set(SCALE_DOWN_DISABLED_ANNOTATIONS).intersection(
+    scale_down_blocks = set(SCALE_DOWN_DISABLED_ANNOTATIONS).intersection(
         _listed(annotations, ADDED_ANNOTATIONS)
     )
-    notes = {
+    removed = {
         *ours["annotations"],
-        *shields,
+        *scale_down_blocks,
         CORDONED_ANNOTATION,
         ADDED_ANNOTATIONS,
         HOLDS_ANNOTATION,
         MIGRATED,
     }
-    notes &= annotations.keys()
-    spec: dict[str, Any] = {"unschedulable": None} if CORDONED_ANNOTATION in notes else {}
+    removed &= annotations.keys()
+    spec: dict[str, Any] = {"unschedulable": None} if CORDONED_ANNOTATION in removed else {}
     taints = [taint for taint in node.spec.taints if taint.key not in _TAINTS]
     if len(taints) < len(node.spec.taints):
         spec["taints"] = taints or None
-    if not (labels or notes or spec):
+    if not (labels or removed or spec):
         return None
-    patch = node.patch(labels, dict.fromkeys(sorted(notes)))
+    patch = node.patch(labels, dict.fromkeys(sorted(removed)))
     return patch | {"spec": spec} if spec else patch
 
 
 def before_migration(node: Node) -> Changes:
     """The labels to put back. One that somebody has set since then stays as it is."""
-    labels, ours = node.metadata.labels, node.written("labels", by_us=True)
+    labels, ours = node.metadata.labels, node.managed_keys("labels", by_gpuyard=True)
     return {
         key: value
         for key, value in migration_record(node).items()
@@ -120,7 +122,7 @@ def migration_record(node: Node) -> Changes:
     return {key: value for key, value in record.items() if key.startswith("nvidia.com/")}
 
 
-def recorded(node: Node, labels: Changes) -> dict[str, Any] | None:
+def migration_patch(node: Node, labels: Changes) -> dict[str, Any] | None:
     """The patch that changes `labels`, if any, and remembers the first value of each."""
     if not labels:
         return None

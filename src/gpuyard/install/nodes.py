@@ -37,6 +37,6 @@ async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
     ]
 
 
-def offered(node: Node) -> dict[str, int]:
+def allocatable_gpus(node: Node) -> dict[str, int]:
     counts = {name: n for name, n in node.status.allocatable.items() if is_known_gpu(name)}
     return {name: int(count) for name, count in counts.items() if count != "0"}

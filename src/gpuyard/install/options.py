@@ -11,7 +11,7 @@ Injection = Literal["auto", "cdi", "mounts"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 Platform = Literal["plain", "eks", "aks", "openshift", "microk8s", "k3s", "rke2"]
 
-MOST_CONTROLLERS = 9
+MAX_CONTROLLERS = 9
 IMAGE = r"[\w\[][\w.:/@+\[\]-]*"
 OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 TAINT_KEY = rf"({OBJECT_NAME}/)?[A-Za-z0-9]([\w.-]{{0,61}}[A-Za-z0-9])?"
@@ -55,10 +55,10 @@ class InstallOptions:
         _check_choice("an injection mode", self.injection, get_args(Injection))
         _check_choice("a log level", self.log_level, get_args(LogLevel))
         _check_choice("a platform", self.platform, get_args(Platform))
-        if not 1 <= self.controller_replicas <= MOST_CONTROLLERS:
+        if not 1 <= self.controller_replicas <= MAX_CONTROLLERS:
             raise UsageError(
                 f"{self.controller_replicas} is not a number of controllers.",
-                f"Ask for 1 to {MOST_CONTROLLERS}.",
+                f"Ask for 1 to {MAX_CONTROLLERS}.",
             )
         _check_directory("driver root", self.driver_root, "/run/nvidia/driver")
         _check_directory("kubelet root", self.kubelet_root, "/data/kubelet")

@@ -7,8 +7,8 @@ from gpuyard.install.options import Platform
 MICROK8S_LABEL = "microk8s.io/cluster"
 
 # In the server's version, which is there even before the first node is.
-_VERSION_MARKS: Mapping[str, Platform] = {"-eks-": "eks", "+k3s": "k3s", "+rke2": "rke2"}
-_LABEL_MARKS: Mapping[str, Platform] = {
+_BY_VERSION: Mapping[str, Platform] = {"-eks-": "eks", "+k3s": "k3s", "+rke2": "rke2"}
+_BY_NODE_LABEL: Mapping[str, Platform] = {
     MICROK8S_LABEL: "microk8s",
     "kubernetes.azure.com/cluster": "aks",
     "kubernetes.azure.com/agentpool": "aks",
@@ -34,8 +34,8 @@ def detect(version: str, node_labels: Collection[str], *, serves_scc: bool) -> P
     """OpenShift comes first, since it also runs on the clouds."""
     if serves_scc:
         return "openshift"
-    found = [platform for mark, platform in _VERSION_MARKS.items() if mark in version]
-    found += [platform for mark, platform in _LABEL_MARKS.items() if mark in node_labels]
+    found = [platform for mark, platform in _BY_VERSION.items() if mark in version]
+    found += [platform for mark, platform in _BY_NODE_LABEL.items() if mark in node_labels]
     return found[0] if found else "plain"
 
 

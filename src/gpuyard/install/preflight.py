@@ -11,7 +11,7 @@ from gpuyard.install import inventory, platforms
 from gpuyard.install.labels import is_ours
 from gpuyard.install.manifests import RUNTIME_CLASS, objects
 from gpuyard.install.node_metadata import Node
-from gpuyard.install.nodes import offered
+from gpuyard.install.nodes import allocatable_gpus
 from gpuyard.install.options import InstallOptions, Platform
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -39,7 +39,7 @@ class PreflightResult(NamedTuple):
         return self.runtime_class is not None and not is_ours(self.runtime_class.metadata)
 
 
-async def survey(client: Client) -> PreflightResult:
+async def inspect_cluster(client: Client) -> PreflightResult:
     """Raises if gpuyard cannot be installed here, whatever the options."""
     version = await client.version()
     check_version(version)
@@ -93,7 +93,7 @@ async def check(client: Client, options: InstallOptions) -> None:
     """Raises if these options would fail half-way."""
     wanted = objects(options)
     used = dict.fromkeys(map(kinds.of, wanted))
-    await check_rights(client, used, ("list", "create", "patch", "delete"))
+    await check_permissions(client, used, ("list", "create", "patch", "delete"))
     for kind, remedy in (
         (kinds.SECURITY_CONSTRAINTS, "It is not OpenShift: leave --platform out."),
         (kinds.SERVICE_MONITOR, "Install the Prometheus Operator, or leave --service-monitor out."),
@@ -107,12 +107,14 @@ async def check(client: Client, options: InstallOptions) -> None:
         await client.apply(role, dry_run=True)
 
 
-async def check_rights(client: Client, used: Iterable[kinds.Kind], verbs: Sequence[str]) -> None:
+async def check_permissions(
+    client: Client, used: Iterable[kinds.Kind], verbs: Sequence[str]
+) -> None:
     lacking = [
         f"{verb} {kind.plural}"
         for kind in used
         for verb in verbs
-        if not await _may(client, verb, kind)
+        if not await _is_allowed(client, verb, kind)
     ]
     if lacking:
         raise GpuyardError(
@@ -121,7 +123,7 @@ async def check_rights(client: Client, used: Iterable[kinds.Kind], verbs: Sequen
         )
 
 
-async def _may(client: Client, verb: str, kind: kinds.Kind) -> bool:
+async def _is_allowed(client: Client, verb: str, kind: kinds.Kind) -> bool:
     asked = {
         "verb": verb,
         "group": kind.api_version.rpartition("/")[0],
@@ -147,7 +149,9 @@ def warnings(found: PreflightResult, options: InstallOptions) -> Iterator[str]:
             "until you "
             "run `gpuyard migrate NODE`."
         )
-    served = [node.name for node in found.nodes if node.name not in operated and offered(node)]
+    served = [
+        node.name for node in found.nodes if node.name not in operated and allocatable_gpus(node)
+    ]
     if served and not found.has_agents:
         yield (
             "A device plugin, perhaps the cloud's own, already offers the GPUs of "

@@ -20,7 +20,7 @@ def objects(platform: Platform) -> list[Manifest]:
         # The limits come before the rights that they narrow.
         manifest(kinds.ADMISSION_POLICY, names.AGENT, spec=admission.policy_spec()),
         manifest(kinds.ADMISSION_POLICY_BINDING, names.AGENT, spec=limits),
-        *_granted(
+        *_role_and_binding(
             kinds.CLUSTER_ROLE,
             names.AGENT,
             _rule("", "nodes", "get list watch patch"),
@@ -31,7 +31,7 @@ def objects(platform: Platform) -> list[Manifest]:
             _rule(names.GROUP, "gpunodes", "get list watch create patch delete"),
             _rule(names.GROUP, "gpunodes/status", "patch"),
         ),
-        *_granted(
+        *_role_and_binding(
             kinds.CLUSTER_ROLE,
             names.CONTROLLER,
             _rule("", "nodes", "get list watch patch"),
@@ -51,7 +51,7 @@ def objects(platform: Platform) -> list[Manifest]:
             _rule("apps", "deployments", "list"),
             _rule("image.openshift.io", "imagestreams", "get", only="driver-toolkit"),
         ),
-        *_granted(
+        *_role_and_binding(
             kinds.ROLE,
             names.CONTROLLER,
             _rule("", "pods", "create patch delete"),
@@ -87,7 +87,10 @@ def _security_constraints() -> list[Manifest]:
         **{key: dict(anything) for key in _STRATEGIES},
     )
     use = _rule("security.openshift.io", "securitycontextconstraints", "use", only=name)
-    return [constraints, *_granted(kinds.ROLE, "gpuyard-privileged", use, to=(names.AGENT, DRIVER))]
+    return [
+        constraints,
+        *_role_and_binding(kinds.ROLE, "gpuyard-privileged", use, to=(names.AGENT, DRIVER)),
+    ]
 
 
 def _rule(group: str, resource: str, verbs: str, only: str | None = None) -> dict[str, Any]:
@@ -95,7 +98,7 @@ def _rule(group: str, resource: str, verbs: str, only: str | None = None) -> dic
     return {"apiGroups": [group], "resources": [resource], **narrowed, "verbs": verbs.split()}
 
 
-def _granted(
+def _role_and_binding(
     kind: kinds.Kind, name: str, *rules: dict[str, Any], to: tuple[str, ...] = ()
 ) -> list[Manifest]:
     """A role and its binding, by default to the service account of the same name."""

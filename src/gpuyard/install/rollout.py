@@ -15,13 +15,13 @@ from gpuyard.model.pods import NODE_NAME
 from gpuyard.runtime.polling import poll_until
 from gpuyard.snapshot.pods import pod_info
 
-_MOST_NODES_NAMED = 20
+_MAX_CAUSES_SHOWN = 20
 _POLL_SECONDS = 0.25
 # Finding causes lists every agent and GpuNode, so it is done less often.
 _EXPLAIN_SECONDS = 5
 
 
-class _Counts(KubeStruct, frozen=True):
+class _ReplicaCounts(KubeStruct, frozen=True):
     observed_generation: int = 0
     # A DaemonSet's.
     desired_number_scheduled: int = 0
@@ -37,10 +37,10 @@ class _Spec(KubeStruct, frozen=True):
     replicas: int = 0
 
 
-class Workload(KubeStruct, frozen=True):
+class RolloutTarget(KubeStruct, frozen=True):
     metadata: Meta = Meta()
     spec: _Spec = _Spec()
-    status: _Counts = _Counts()
+    status: _ReplicaCounts = _ReplicaCounts()
 
     @property
     def observed(self) -> bool:
@@ -53,7 +53,7 @@ class _Event(KubeStruct, frozen=True):
 
 class Outcome(NamedTuple):
     agents: int
-    standing_back: list[str]
+    with_other_plugin: list[str]
     """The nodes that another device plugin serves."""
 
 
@@ -70,7 +70,7 @@ async def wait(client: Client, timeout: float, *, progress: Progress = quiet) ->
         lines = [state]
         if agents is None and now() - explained_at > _EXPLAIN_SECONDS:
             explained_at = now()
-            lines += [f"  {line}" for line in _shortened(await obstacles(client))]
+            lines += [f"  {line}" for line in _shortened(await blockers(client))]
         for line in (each for each in lines if each not in printed):
             printed.add(line)
             progress(line)
@@ -81,7 +81,7 @@ async def wait(client: Client, timeout: float, *, progress: Progress = quiet) ->
 
     if complete := await poll_until(outcome, timeout=timeout, interval=_POLL_SECONDS):
         return complete
-    causes = _shortened(await obstacles(client))
+    causes = _shortened(await blockers(client))
     raise GpuyardError(
         "\n  ".join([f"The rollout is not complete after {timeout:g} s: {state}.", *causes]),
         "It goes on by itself. Follow it with `kubectl get gpunodes` and "
@@ -93,8 +93,8 @@ async def wait(client: Client, timeout: float, *, progress: Progress = quiet) ->
 async def _state(client: Client, has_nodes: bool) -> tuple[str, int | None]:
     """How far the rollout is and, if it is complete, the number of agents."""
     here = names.NAMESPACE
-    agents = await client.get(kinds.DAEMON_SET, names.AGENT, Workload, namespace=here)
-    controller = await client.get(kinds.DEPLOYMENT, names.CONTROLLER, Workload, namespace=here)
+    agents = await client.get(kinds.DAEMON_SET, names.AGENT, RolloutTarget, namespace=here)
+    controller = await client.get(kinds.DEPLOYMENT, names.CONTROLLER, RolloutTarget, namespace=here)
     if not (agents.observed and controller.observed):
         return "Waiting for Kubernetes to act on the change", None
     wanted, updated = agents.status.desired_number_scheduled, agents.status.updated_number_scheduled
@@ -107,7 +107,7 @@ async def _state(client: Client, has_nodes: bool) -> tuple[str, int | None]:
     return state, wanted if min(updated, ready) >= wanted else None
 
 
-async def obstacles(client: Client) -> list[str]:
+async def blockers(client: Client) -> list[str]:
     """One line for each pod that is not ready, or else for pods that cannot be made."""
     ready = await _ready_conditions(client)
     causes = [
@@ -140,8 +140,8 @@ async def _ready_conditions(client: Client) -> dict[str, Condition]:
 
 
 def _shortened(lines: list[str]) -> list[str]:
-    more = len(lines) - _MOST_NODES_NAMED
-    return [*lines[:_MOST_NODES_NAMED], f"and {more} more"] if more > 0 else lines
+    more = len(lines) - _MAX_CAUSES_SHOWN
+    return [*lines[:_MAX_CAUSES_SHOWN], f"and {more} more"] if more > 0 else lines
 
 
 def _node(pod: PodDetail) -> str:

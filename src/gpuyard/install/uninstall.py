@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     pools: list[str]
     machines: dict[str, int]
     """By name, of the pools that have any."""
-    marked: list[node_metadata.Node]
+    touched_nodes: list[node_metadata.Node]
     gpu_pods: list[str]
     """On nodes that gpuyard serves."""
     dependents: list[str]
@@ -36,15 +36,17 @@ class Plan(NamedTuple):
 
     @property
     def empty(self) -> bool:
-        return not (self.objects or self.has_namespace or self.marked)
+        return not (self.objects or self.has_namespace or self.touched_nodes)
 
 
 async def plan(client: Client) -> Plan:
     # An agent that stands back has a GpuNode and files, but writes no labels.
     reported = {item.metadata.name for item in await inventory.items(client, kinds.GPU_NODE)}
-    everyone = await client.list(kinds.NODE, node_metadata.Node)
-    marked = [node for node in everyone if node.name in reported or node_metadata.removal(node)]
-    served = {node.name for node in marked if node.written("labels", by_us=True)}
+    all_nodes = await client.list(kinds.NODE, node_metadata.Node)
+    touched_nodes = [
+        node for node in all_nodes if node.name in reported or node_metadata.removal_patch(node)
+    ]
+    served = {node.name for node in touched_nodes if node.managed_keys("labels", by_gpuyard=True)}
     pods = await nodes.gpu_pods(client)
     return Plan(
         await inventory.installed(client),
@@ -52,13 +54,13 @@ async def plan(client: Client) -> Plan:
         [item.metadata.name for item in await inventory.items(client, kinds.GPU_POLICY)],
         [item.metadata.name for item in await inventory.items(client, kinds.GPU_POOL)],
         await _machines(client),
-        marked,
+        touched_nodes,
         [pod.key for pod in pods if pod.spec.node_name in served],
         await _dependents(client, pods),
     )
 
 
-def refuse_dependents(pods: list[str], next_step: str = "Nothing was changed.") -> None:
+def check_no_dependents(pods: list[str], next_step: str = "Nothing was changed.") -> None:
     if pods:
         raise GpuyardError(
             "These pods use a driver that gpuyard runs, and would lose it: "
@@ -67,7 +69,7 @@ def refuse_dependents(pods: list[str], next_step: str = "Nothing was changed.") 
         )
 
 
-def refuse_machines(machines: Mapping[str, int], next_step: str = "Nothing was changed.") -> None:
+def check_no_machines(machines: Mapping[str, int], next_step: str = "Nothing was changed.") -> None:
     if machines:
         pools = join_truncated([f"{name} ({count})" for name, count in machines.items()])
         raise GpuyardError(
@@ -86,15 +88,19 @@ async def run(
 ) -> list[str]:
     """Returns a sentence on each thing that had to stay. `timeout` is for each wait."""
     found = await plan(client)
-    refuse_dependents([] if force else found.dependents)
-    refuse_machines({} if keep_machines else found.machines)
-    await preflight.check_rights(client, {item.kind for item in found.objects}, ["delete"])
-    await preflight.check_rights(client, [kinds.NODE], ["patch"])
-    up = {node.name for node in await client.list(kinds.NODE, node_metadata.Node) if node.up}
+    check_no_dependents([] if force else found.dependents)
+    check_no_machines({} if keep_machines else found.machines)
+    await preflight.check_permissions(client, {item.kind for item in found.objects}, ["delete"])
+    await preflight.check_permissions(client, [kinds.NODE], ["patch"])
+    ready_nodes = {
+        node.name for node in await client.list(kinds.NODE, node_metadata.Node) if node.ready
+    }
 
     async def gone(labels: str) -> None:
         async def running() -> list[str]:
-            return [pod.key for pod in await _pods(client, labels) if pod.spec.node_name in up]
+            return [
+                pod.key for pod in await _pods(client, labels) if pod.spec.node_name in ready_nodes
+            ]
 
         async def done() -> bool:
             return not await running()
@@ -106,34 +112,34 @@ async def run(
             )
 
     progress("Stopping the controller and the agents")
-    agent_pod = await _park(client)
+    agent_pod = await _stop_workloads(client)
     await gone(f"{NAME_LABEL} in ({names.AGENT},{names.CONTROLLER})")
     stopped = "The controller and the agents have stopped; `gpuyard install` brings them back."
     if not force:
         # No GPU is on offer by now, so this answer holds.
-        refuse_dependents(await _dependents(client, await nodes.gpu_pods(client)), stopped)
+        check_no_dependents(await _dependents(client, await nodes.gpu_pods(client)), stopped)
     if not keep_machines:
         # The controller may have ordered a machine since the first check.
-        refuse_machines(await _machines(client), stopped)
+        check_no_machines(await _machines(client), stopped)
     for labels in (names.PLACEHOLDER_LABEL, f"{NAME_LABEL} in ({DRIVER},{DRIVER}-check)"):
         for item in await inventory.items(client, kinds.POD, labels):
             await item.delete(client)
         await gone(labels)
 
-    marked = (await plan(client)).marked
-    progress(f"Cleaning {len(marked)} node{'s' * (len(marked) != 1)}")
-    left = await node_cleanup.files(client, marked, agent_pod, timeout, force=force)
-    for node in marked:
+    touched_nodes = (await plan(client)).touched_nodes
+    progress(f"Cleaning {len(touched_nodes)} node{'s' * (len(touched_nodes) != 1)}")
+    left = await node_cleanup.remove_files(client, touched_nodes, agent_pod, timeout, force=force)
+    for node in touched_nodes:
         with suppress(NotFound):
-            await nodes.change(client, node.name, node_metadata.removal)
+            await nodes.change(client, node.name, node_metadata.removal_patch)
     for item in await inventory.installed(client):
         await item.delete(client)
         progress(f"Removed {item}")
     await client.delete(kinds.LEASE, names.CONTROLLER, namespace=names.NAMESPACE)
-    return left + await namespace.remove(client, up, timeout)
+    return left + await namespace.remove(client, ready_nodes, timeout)
 
 
-async def _park(client: Client) -> dict[str, Any] | None:
+async def _stop_workloads(client: Client) -> dict[str, Any] | None:
     """Ends the pods, but keeps the agent's template for `sweep`, also that of a second try.
 
     Both patches change values that an install sets, so that one takes them back.
@@ -163,8 +169,10 @@ async def _machines(client: Client) -> dict[str, int]:
 
 
 async def _dependents(client: Client, gpu_pods: list[Pod]) -> list[str]:
-    driven = {pod.spec.node_name for pod in await _pods(client, f"{NAME_LABEL}={DRIVER}")}
-    return [pod.key for pod in gpu_pods if pod.spec.node_name in driven]
+    nodes_with_driver_pod = {
+        pod.spec.node_name for pod in await _pods(client, f"{NAME_LABEL}={DRIVER}")
+    }
+    return [pod.key for pod in gpu_pods if pod.spec.node_name in nodes_with_driver_pod]
 
 
 async def _pods(client: Client, labels: str) -> list[Pod]:

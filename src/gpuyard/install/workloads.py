@@ -26,14 +26,14 @@ def agent(options: InstallOptions, nodes: int) -> Manifest:
     # The old pod serves until the new pod has passed its self-test. A node on which the new
     # pod cannot start holds one place for good, so there must be a second. A percentage
     # alone is one place on up to ten nodes.
-    strategy = _surging("10%" if nodes > 10 else 2)
+    strategy = _surge_strategy("10%" if nodes > 10 else 2)
     # Time for the next batch to notice that the last one crashed on taking over.
     return _workload(
         kinds.DAEMON_SET, names.AGENT, pod, updateStrategy=strategy, minReadySeconds=10
     )
 
 
-def _surging(pods: int | str) -> dict[str, Any]:
+def _surge_strategy(pods: int | str) -> dict[str, Any]:
     return {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": pods, "maxUnavailable": 0}}
 
 
@@ -128,7 +128,7 @@ def controller(options: InstallOptions) -> Manifest:
         names.CONTROLLER,
         pod,
         replicas=options.controller_replicas,
-        strategy=_surging(1),
+        strategy=_surge_strategy(1),
     )
 
 

@@ -58,7 +58,7 @@ def config(settings: Settings, flags: Flags) -> Config:
         infiniband=bool(_flag(settings, ("flags", "mofedEnabled"), bool, flags.mofed)),
         imex_channels=settings.take("imex", "channelIDs", of=ImexChannels, default=()),
     )
-    settings.close(unsupported.CONFIG)
+    settings.report_rest(unsupported.CONFIG)
     return Config(strategy, rules, devices)
 
 
@@ -78,7 +78,7 @@ def _time_slicing(settings: Settings, packed: bool) -> tuple[Sharing, ...]:
         entry = settings.under("resources", position)
         for key in ("name", "replicas"):
             if entry.at(key).value in (None, ""):
-                entry.refuse(key, why="missing. Each entry needs name and replicas.")
+                entry.error(key, why="missing. Each entry needs name and replicas.")
         name = entry.take("name", of=str, default="").removeprefix("nvidia.com/")
         if entry.at("devices").value == "all":
             entry.take("devices", of=str)

@@ -6,7 +6,7 @@ import msgspec
 
 from gpuyard.api import names
 from gpuyard.api.policy import DriverSettings, PolicySpec, Strategy
-from gpuyard.config.files import Document
+from gpuyard.config.document import Document
 from gpuyard.model.policy import mistakes
 from gpuyard.nvidia import nvidia_driver, unsupported
 from gpuyard.nvidia.device_plugin import Allocation, Flags
@@ -16,10 +16,10 @@ Fallback = Literal["named", "single", "empty"]
 
 _HOST = DriverSettings(source="host")
 # The operator makes this ConfigMap itself, with the layouts that gpuyard has built in.
-_STOCK_LAYOUTS = "default-mig-parted-config"
+_DEFAULT_LAYOUTS_CONFIG_MAP = "default-mig-parted-config"
 
 
-class Reference(msgspec.Struct, frozen=True):
+class ConfigMapReference(msgspec.Struct, frozen=True):
     """A ConfigMap that the stack names, or whose `data` its chart holds."""
 
     settings: Settings | None = None
@@ -27,7 +27,7 @@ class Reference(msgspec.Struct, frozen=True):
     data: Document | None = None
 
 
-class Stack(msgspec.Struct, frozen=True):
+class Installation(msgspec.Struct, frozen=True):
     """With no such file, the defaults are those of the plugin's chart."""
 
     flags: Flags = Flags()
@@ -36,17 +36,17 @@ class Stack(msgspec.Struct, frozen=True):
     driver: DriverSettings = DriverSettings()
     reads_nvidia_drivers: bool = True
     reboot: bool = False
-    configs: Reference = Reference()
+    configs: ConfigMapReference = ConfigMapReference()
     default_config: str = ""
     fallbacks: tuple[Fallback, ...] = ("named", "single")
-    layouts: Reference = Reference()
+    layouts: ConfigMapReference = ConfigMapReference()
 
 
-def plugin_chart(settings: Settings) -> Stack:
+def plugin_chart(settings: Settings) -> Installation:
     config = settings.under("config")
     data = config.at("map") if config.take("map", of=dict[str, Any]) else None
     _check_enabled(settings)
-    stack = Stack(
+    installation = Installation(
         flags=Flags(
             settings.take("migStrategy", of=Strategy),
             gdrcopy=settings.take("gdrcopyEnabled", of=bool),
@@ -57,17 +57,17 @@ def plugin_chart(settings: Settings) -> Stack:
         selector=selector(settings),
         driver=_HOST,
         reads_nvidia_drivers=False,
-        configs=Reference(config, config.take("name", of=str, default=""), data),
+        configs=ConfigMapReference(config, config.take("name", of=str, default=""), data),
         default_config=config.take("default", of=str, default=""),
         fallbacks=config.take(
-            "fallbackStrategies", of=tuple[Fallback, ...], default=Stack().fallbacks
+            "fallbackStrategies", of=tuple[Fallback, ...], default=Installation().fallbacks
         ),
     )
-    settings.close(unsupported.PLUGIN_CHART)
-    return stack
+    settings.report_rest(unsupported.PLUGIN_CHART)
+    return installation
 
 
-def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> Stack:
+def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> Installation:
     """From the spec of a ClusterPolicy or, with `chart`, from the values that make one."""
     plugin, manager = settings.under("devicePlugin"), settings.under("migManager")
     strategy = settings.take("mig", "strategy", of=Strategy, default="single" if chart else None)
@@ -76,7 +76,7 @@ def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> St
     _check_layouts(manager)
     # With GPUDirect Storage, the operator has the plugin pass on the InfiniBand nodes too.
     gds = settings.peek("gds", "enabled", of=bool) or None
-    stack = Stack(
+    installation = Installation(
         flags=Flags(
             plugin.take_env("MIG_STRATEGY", of=Strategy) or strategy,
             plugin.take_env("SHARED_DEVICES_ALLOCATION_POLICY", of=Allocation),
@@ -92,24 +92,24 @@ def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> St
         configs=_reference(plugin.under("config")),
         default_config=plugin.take("config", "default", of=str, default=""),
         fallbacks=("empty",),
-        layouts=_reference(manager.under("config"), stock=_STOCK_LAYOUTS),
+        layouts=_reference(manager.under("config"), built_in=_DEFAULT_LAYOUTS_CONFIG_MAP),
     )
-    settings.close(unsupported.OPERATOR)
-    return stack
+    settings.report_rest(unsupported.OPERATOR)
+    return installation
 
 
 def selector(settings: Settings) -> dict[str, str]:
     found: dict[str, str] = settings.take("nodeSelector", of=dict[str, str], default={})
     for mistake in mistakes(PolicySpec(node_selector=found)):
-        settings.refuse(*mistake.path, why=mistake.message)
+        settings.error(*mistake.path, why=mistake.message)
     return found
 
 
-def _reference(config: Settings, stock: str = "") -> Reference:
+def _reference(config: Settings, built_in: str = "") -> ConfigMapReference:
     name = config.take("name", of=str, default="")
     if config.take("create", of=bool) and config.take("data", of=dict[str, Any]):
-        return Reference(config, name, config.at("data"))
-    return Reference(config, "" if name == stock else name)
+        return ConfigMapReference(config, name, config.at("data"))
+    return ConfigMapReference(config, "" if name == built_in else name)
 
 
 def _driver(
@@ -117,7 +117,7 @@ def _driver(
 ) -> tuple[DriverSettings, bool]:
     """The driver of nodes that no NVIDIADriver selects, and whether those objects count."""
     if not settings.take("enabled", of=bool, default=True):
-        settings.dismiss(why="the driver comes from the host.")
+        settings.skip_all(why="the driver comes from the host.")
         return _HOST, False
     switch = ("nvidiaDriverCRD", "enabled") if chart else ("useNvidiaDriverCRD",)
     by_objects = settings.take(*switch, of=bool, default=False)
@@ -127,7 +127,7 @@ def _driver(
     if not has_nvidia_drivers:
         why = "no NVIDIADriver was given. Add what `kubectl get nvidiadrivers -o yaml` prints."
         settings.warn(*switch, why=why)
-    settings.dismiss(why="NVIDIADriver objects decide this.")
+    settings.skip_all(why="NVIDIADriver objects decide this.")
     return _HOST if has_nvidia_drivers else DriverSettings(), True
 
 

@@ -7,7 +7,7 @@ from pathlib import PurePath
 import msgspec
 from msgspec.structs import replace
 
-from gpuyard.config.files import Document
+from gpuyard.config.document import Document
 from gpuyard.errors import GpuyardError
 from gpuyard.nvidia.settings import ImportReport
 
@@ -32,7 +32,7 @@ _POD_KEYS = {"affinity", "image", "nodeSelector", "runtimeClassName", "toleratio
 _CONFIG_TEXT = re.compile(r"""\b(flags|sharing|imex)["']?\s*:|\A\s*version:\s*v1\s*\Z""")
 
 
-class Files(msgspec.Struct, frozen=True):
+class ConfigFiles(msgspec.Struct, frozen=True):
     """A ConfigMap's files by key. Files that stand alone have no `name`."""
 
     source: Document
@@ -45,23 +45,23 @@ class Inputs(msgspec.Struct):
     operator_values: list[Document] = []
     plugin_values: list[Document] = []
     nvidia_drivers: list[Document] = []
-    configs: list[Files] = []
-    layouts: list[Files] = []
+    configs: list[ConfigFiles] = []
+    layouts: list[ConfigFiles] = []
 
 
-def sort(documents: Iterable[Document], ledger: ImportReport) -> Inputs:
+def classify(documents: Iterable[Document], report: ImportReport) -> Inputs:
     found = Inputs()
     bare: dict[str, Document] = {}
     for each in documents:
         match each.at("kind").value, isinstance(each.value, dict) and _bare_kind(each):
-            case "ClusterPolicy", _ if each.at("apiVersion").written.startswith("nvidia.com/"):
+            case "ClusterPolicy", _ if each.at("apiVersion").raw.startswith("nvidia.com/"):
                 found.cluster_policies.append(each)
             case "NVIDIADriver", _:
                 found.nvidia_drivers.append(each)
             case "ConfigMap", _:
-                _sort_config_map(each, found, ledger)
+                _classify_config_map(each, found, report)
             case None, "layouts":
-                found.layouts.append(Files(each, "", {"config.yaml": each}))
+                found.layouts.append(ConfigFiles(each, "", {"config.yaml": each}))
             case None, "config":
                 if bare.setdefault(PurePath(each.file).stem, each) is not each:
                     message = f"{each.place}: another config has the same file name."
@@ -71,17 +71,17 @@ def sort(documents: Iterable[Document], ledger: ImportReport) -> Inputs:
             case None, "plugin":
                 found.plugin_values.append(each)
             case _:
-                ledger.warn(each, f"left out: {WHAT_IS_READ}")
+                report.warn(each, f"left out: {WHAT_IS_READ}")
     if bare:
-        found.configs.append(Files(next(iter(bare.values())), "", bare))
+        found.configs.append(ConfigFiles(next(iter(bare.values())), "", bare))
     return found
 
 
-def layered(lower: Document, upper: Document) -> Document:
+def merge_values(lower: Document, upper: Document) -> Document:
     """Two files of values as one, the way `helm -f lower -f upper` joins them."""
     if not (isinstance(lower.value, dict) and isinstance(upper.value, dict)):
         return upper
-    children = lower.children | {k: layered(lower.at(k), v) for k, v in upper.children.items()}
+    children = lower.children | {k: merge_values(lower.at(k), v) for k, v in upper.children.items()}
     return replace(upper, value={k: each.value for k, each in children.items()}, children=children)
 
 
@@ -104,12 +104,12 @@ def _bare_kind(document: Document) -> str:
     return ""
 
 
-def _sort_config_map(document: Document, found: Inputs, ledger: ImportReport) -> None:
+def _classify_config_map(document: Document, found: Inputs, report: ImportReport) -> None:
     files = {str(key): each for key, each in document.at("data").children.items()}
-    config_map = Files(document, document.at("metadata", "name").written or "unnamed", files)
-    if any("mig-configs" in each.written for each in files.values()):
+    config_map = ConfigFiles(document, document.at("metadata", "name").raw or "unnamed", files)
+    if any("mig-configs" in each.raw for each in files.values()):
         found.layouts.append(config_map)
-    elif any(_CONFIG_TEXT.search(each.written) for each in files.values()):
+    elif any(_CONFIG_TEXT.search(each.raw) for each in files.values()):
         found.configs.append(config_map)
     else:
-        ledger.warn(document, "left out: it holds no device-plugin or mig-parted config.")
+        report.warn(document, "left out: it holds no device-plugin or mig-parted config.")

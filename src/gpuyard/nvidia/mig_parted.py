@@ -7,10 +7,10 @@ from msgspec import Meta
 
 from gpuyard.api.meta import Model
 from gpuyard.api.policy import LayoutEntry
-from gpuyard.config import files as documents
-from gpuyard.config.files import Document
-from gpuyard.config.layout_entries import entry_mistakes
-from gpuyard.config.validate import InvalidFileError, convert, remark
+from gpuyard.config import files
+from gpuyard.config.document import Document
+from gpuyard.config.layout_entries import entry_errors
+from gpuyard.config.validate import InvalidFileError, convert, diagnostic_at
 from gpuyard.errors import GpuyardError
 
 Layouts = dict[str, tuple[LayoutEntry, ...]]
@@ -23,7 +23,7 @@ class _Config(Model, frozen=True, kw_only=True, rename="kebab"):
 
 def read(path: Path | str) -> Layouts:
     """The layouts of a file that holds one config, bare or in a ConfigMap."""
-    found = documents.read(path)
+    found = files.read(path)
     configs = [config for each in found for config in _configs(each)]
     if len(configs) > 1:
         raise GpuyardError(
@@ -40,13 +40,13 @@ def read(path: Path | str) -> Layouts:
 
 def layouts(config: Document) -> Layouts:
     found = convert(config, _Config).mig_configs
-    if remarks := [
-        remark(config, ("mig-configs", name, position, key), message)
+    if diagnostics := [
+        diagnostic_at(config, ("mig-configs", name, position, key), message)
         for name, entries in found.items()
         for position, entry in enumerate(entries)
-        for key, message in entry_mistakes(entry)
+        for key, message in entry_errors(entry)
     ]:
-        raise InvalidFileError(remarks)
+        raise InvalidFileError(diagnostics)
     return found
 
 
@@ -55,6 +55,6 @@ def _configs(document: Document) -> list[Document]:
         case None:
             return [document]
         case "ConfigMap":
-            files = document.at("data").children.values()
-            return [documents.embedded(each) for each in files if "mig-configs" in each.written]
+            entries = document.at("data").children.values()
+            return [files.embedded(each) for each in entries if "mig-configs" in each.raw]
     return []

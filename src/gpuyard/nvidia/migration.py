@@ -38,7 +38,7 @@ _DISCOVERED = re.compile(
 )
 
 
-def handover(node: Node) -> Changes:
+def handover_labels(node: Node) -> Changes:
     """The labels to change first. None removes one."""
     labels = node.metadata.labels
     deployed = {key: value for key, value in labels.items() if key.startswith(_DEPLOY)}
@@ -63,13 +63,13 @@ def handover(node: Node) -> Changes:
     return changes
 
 
-def stale(node: Node) -> Changes:
+def stale_labels(node: Node) -> Changes:
     """Labels about the GPUs that the agent does not keep up to date."""
-    theirs = node.metadata.labels.keys() - node.written("labels", by_us=True)
+    theirs = node.metadata.labels.keys() - node.managed_keys("labels", by_gpuyard=True)
     return dict.fromkeys(sorted(filter(_DISCOVERED.fullmatch, theirs)))
 
 
-def cautions(node: Node, report: GpuNode) -> Iterator[str]:
+def warnings(node: Node, report: GpuNode) -> Iterator[str]:
     labels = node.metadata.labels
     configured = (
         labels.get("nvidia.com/gpu.sharing-strategy") == "time-slicing"
@@ -83,12 +83,12 @@ def cautions(node: Node, report: GpuNode) -> Iterator[str]:
         )
 
 
-async def look(client: Client, name: str) -> tuple[Node, GpuNode]:
+async def check_node(client: Client, name: str) -> tuple[Node, GpuNode]:
     """Raises unless the node has an agent that could take over."""
     node = await client.get_or_none(kinds.NODE, name, Node)
     if not node:
         raise GpuyardError(f"There is no node {name}.", "`kubectl get nodes` lists them.")
-    if not node.up:
+    if not node.ready:
         raise GpuyardError(f"{name} is not ready.", "Migrate it when it is.")
     report = await client.get_or_none(kinds.GPU_NODE, name, GpuNode)
     if not report or not report.status.conditions:
@@ -101,21 +101,25 @@ async def look(client: Client, name: str) -> tuple[Node, GpuNode]:
 
 async def migrate(client: Client, name: str, timeout: float) -> dict[str, int]:
     """Returns what the node offers, once the agent serves it."""
-    await nodes.change(client, name, lambda it: node_metadata.recorded(it, handover(it)))
+    await nodes.change(
+        client, name, lambda node: node_metadata.migration_patch(node, handover_labels(node))
+    )
     ready: Condition | None = None
 
     async def served() -> bool:
         nonlocal ready
-        node, report = await look(client, name)
+        node, report = await check_node(client, name)
         ready = find(report.status.conditions, gpunode.READY)
-        labelled = "nvidia.com/gpu.product" in node.written("labels", by_us=True)
-        return bool(ready and ready.status == "True" and labelled and nodes.offered(node))
+        labelled = "nvidia.com/gpu.product" in node.managed_keys("labels", by_gpuyard=True)
+        return bool(ready and ready.status == "True" and labelled and nodes.allocatable_gpus(node))
 
     if not await poll_until(served, timeout=timeout):
         raise _timed_out(name, timeout, ready)
     # Only now, so that no label on which a DaemonSet selects is missing even for a moment.
-    await nodes.change(client, name, lambda it: node_metadata.recorded(it, stale(it)))
-    return nodes.offered(await client.get(kinds.NODE, name, Node))
+    await nodes.change(
+        client, name, lambda node: node_metadata.migration_patch(node, stale_labels(node))
+    )
+    return nodes.allocatable_gpus(await client.get(kinds.NODE, name, Node))
 
 
 def _timed_out(name: str, timeout: float, ready: Condition | None) -> GpuyardError:
@@ -139,7 +143,9 @@ async def undo(client: Client, name: str, timeout: float) -> None:
     await nodes.change(
         client,
         name,
-        lambda it: node_metadata.recorded(it, {OPERATOR_PLUGIN_LABEL: node_metadata.UNDOING}),
+        lambda node: node_metadata.migration_patch(
+            node, {OPERATOR_PLUGIN_LABEL: node_metadata.UNDOING}
+        ),
     )
 
     async def agents() -> set[str]:
@@ -162,5 +168,7 @@ async def undo(client: Client, name: str, timeout: float) -> None:
     await nodes.change(
         client,
         name,
-        lambda it: it.patch(node_metadata.before_migration(it), {node_metadata.MIGRATED: None}),
+        lambda node: node.patch(
+            node_metadata.before_migration(node), {node_metadata.MIGRATED: None}
+        ),
     )

@@ -4,67 +4,66 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from gpuyard.config.files import Document, Steps
+from gpuyard.config.document import Document, KeyPath
 from gpuyard.config.validate import (
     FileDiagnostic,
     InvalidFileError,
     convert,
+    diagnostic_at,
     dotted,
     nearest,
-    remark,
 )
 from gpuyard.errors import GpuyardError
 
 # A whole installation has a few hundred.
-_MOST_LEFT = 5000
+MAX_SKIPPED_SETTINGS = 5000
 
 
 class Reason(NamedTuple):
     """Why a setting is left behind. One that `matters` may change what workloads get."""
 
     text: str
-    matters: bool = True
+    needs_review: bool = True
 
 
 class ImportReport:
     """All that an import has to say."""
 
     def __init__(self) -> None:
-        self.mistakes: list[FileDiagnostic] = []
+        self.errors: list[FileDiagnostic] = []
         self.warnings: list[FileDiagnostic] = []
-        self.needless: list[FileDiagnostic] = []
-        self._left = 0
+        self.not_needed: list[FileDiagnostic] = []
+        self._skipped = 0
 
-    def leave(self, setting: FileDiagnostic, *, matters: bool = True) -> None:
+    def skip(self, setting: FileDiagnostic, *, needs_review: bool = True) -> None:
         """About one setting that is not carried over as it is."""
-        self._left += 1
-        if self._left > _MOST_LEFT:
+        self._skipped += 1
+        if self._skipped > MAX_SKIPPED_SETTINGS:
             raise GpuyardError(
-                f"{setting.place}: by here, over {_MOST_LEFT:,} settings cannot be carried over.",
+                f"{setting.place}: by here, over {MAX_SKIPPED_SETTINGS:,} settings cannot be "
+                "carried over.",
                 "Check that this is the right file, and take out what is not NVIDIA's.",
             )
-        (self.warnings if matters else self.needless).append(setting)
+        (self.warnings if needs_review else self.not_needed).append(setting)
 
     def warn(self, document: Document, why: str) -> None:
         """About a document as a whole."""
-        name = " ".join(
-            each.written for each in (document.at("kind"), document.at("metadata", "name"))
-        )
+        name = " ".join(each.raw for each in (document.at("kind"), document.at("metadata", "name")))
         self.warnings.append(FileDiagnostic(document.file, document.line, name.strip(), why))
 
 
 class Settings:
     """A part of a document that remembers which of its keys were taken, or spoken of."""
 
-    def __init__(self, document: Document, ledger: ImportReport, *prefix: str | int) -> None:
+    def __init__(self, document: Document, report: ImportReport, *prefix: str | int) -> None:
         self._document = document
-        self._ledger = ledger
+        self._import_report = report
         self._prefix = prefix
-        self._settled: set[Steps] = set()
+        self._handled: set[KeyPath] = set()
 
     def under(self, *path: str | int) -> "Settings":
-        part = Settings(self._document, self._ledger, *self._prefix, *path)
-        part._settled = self._settled
+        part = Settings(self._document, self._import_report, *self._prefix, *path)
+        part._handled = self._handled
         return part
 
     def at(self, *path: str | int) -> Document:
@@ -76,16 +75,16 @@ class Settings:
         if node.value in (None, ""):
             return default
         if of is str and not isinstance(node.value, dict | list):
-            return node.written
+            return node.raw
         try:
             return convert(self._document, of, (*self._prefix, *path))
         except InvalidFileError as error:
-            self._ledger.mistakes += error.remarks
+            self._import_report.errors += error.diagnostics
             return default
 
     def take(self, *path: str | int, of: Any, default: Any = None) -> Any:
         """Like `peek`, for a value that is carried over."""
-        self._settled.add((*self._prefix, *path))
+        self._handled.add((*self._prefix, *path))
         return self.peek(*path, of=of, default=default)
 
     def take_env(self, name: str, *, of: Any = str) -> Any:
@@ -93,53 +92,55 @@ class Settings:
         found = None
         for position, each in self.at("env").children.items():
             if each.at("name").value == name and "value" in each.children:
-                self._settled.add((*self._prefix, "env", position))
+                self._handled.add((*self._prefix, "env", position))
                 found = self.peek("env", position, "value", of=of)
         return found
 
     def warn(self, *path: str | int, why: str) -> None:
         full = (*self._prefix, *path)
-        self._settled.add(full)
-        self._ledger.leave(remark(self._document, full, why))
+        self._handled.add(full)
+        self._import_report.skip(diagnostic_at(self._document, full, why))
 
-    def refuse(self, *path: str | int, why: str) -> None:
-        self._ledger.mistakes.append(remark(self._document, (*self._prefix, *path), why))
+    def error(self, *path: str | int, why: str) -> None:
+        self._import_report.errors.append(
+            diagnostic_at(self._document, (*self._prefix, *path), why)
+        )
 
-    def dismiss(self, *, why: str) -> None:
+    def skip_all(self, *, why: str) -> None:
         """Reports all that was not taken here as needless, for one reason."""
-        self.close({"*": Reason(why, matters=False)})
-        self._settled.add(self._prefix)
+        self.report_rest({"*": Reason(why, needs_review=False)})
+        self._handled.add(self._prefix)
 
-    def close(self, reasons: Mapping[str, Reason]) -> None:
+    def report_rest(self, reasons: Mapping[str, Reason]) -> None:
         """Reports all that was not taken. `reasons` has patterns of keys; the first fit wins."""
         self._report(self.at(), self._prefix, reasons)
 
-    def _report(self, node: Document, path: Steps, reasons: Mapping[str, Reason]) -> None:
-        if path in self._settled or _is_empty(node):
+    def _report(self, node: Document, path: KeyPath, reasons: Mapping[str, Reason]) -> None:
+        if path in self._handled or _is_empty(node):
             return
         key = dotted(path[len(self._prefix) :])
         reason = next((why for like, why in reasons.items() if fnmatchcase(key, like)), None)
-        opened = any(each[: len(path)] == path for each in self._settled)
+        opened = any(each[: len(path)] == path for each in self._handled)
         is_env = path[-1:] == ("env",) and isinstance(node.value, list)
         if node.children and (opened or is_env or (not reason and isinstance(node.value, dict))):
             inherited = {**reasons, "*": reason} if reason else reasons
             for step, child in node.children.items():
                 self._report(child, (*path, step), inherited)
             return
-        if reason and reason.matters and _is_off(node):
-            reason = Reason("it is off.", matters=False)
-        text, matters = reason or Reason(f"gpuyard has no such setting.{self._hint(path)}")
+        if reason and reason.needs_review and _is_off(node):
+            reason = Reason("it is off.", needs_review=False)
+        text, needs_review = reason or Reason(f"gpuyard has no such setting.{self._hint(path)}")
         if path[-2:-1] == ("env",):
-            path = (*path[:-1], node.at("name").written)  # Never its value, which may be a secret.
-        self._ledger.leave(
-            FileDiagnostic(node.file, node.line, dotted(path), text), matters=matters
+            path = (*path[:-1], node.at("name").raw)  # Never its value, which may be a secret.
+        self._import_report.skip(
+            FileDiagnostic(node.file, node.line, dotted(path), text), needs_review=needs_review
         )
 
-    def _hint(self, path: Steps) -> str:
+    def _hint(self, path: KeyPath) -> str:
         """The key that was looked for in place of the first unknown one on `path`."""
         for depth, step in enumerate(path):
             known = {
-                str(e[depth]) for e in self._settled if e[:depth] == path[:depth] and e[depth:]
+                str(e[depth]) for e in self._handled if e[:depth] == path[:depth] and e[depth:]
             }
             if str(step) not in known:
                 near = nearest(str(step), known)

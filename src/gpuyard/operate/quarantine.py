@@ -16,7 +16,7 @@ from gpuyard.kube.events import Recorder
 from gpuyard.kube.objects import GpuNode, Meta
 from gpuyard.runtime.polling import poll_until
 
-LONGEST_REASON = 500
+MAX_REASON_LENGTH = 500
 WAIT_SECONDS = 15
 
 
@@ -38,23 +38,23 @@ async def quarantine(
     client: Client, node: str, gpu: str, reason: str = "", *, seconds: float = WAIT_SECONDS
 ) -> Outcome:
     """`gpu` is an index or a UUID. It gets no new pods until `release`, even across reboots."""
-    order = await _order(client, reason)
+    order = await _manual_action(client, reason)
     (report,) = await gpunodes.read(client, [node])
     card = _find(report, gpu)
     await _write(client, node, card, order, "quarantined", {"quarantine": {card.uuid: order}})
 
-    def out(now: GpuStatus) -> bool:
+    def is_withdrawn(status: GpuStatus) -> bool:
         # A fault that it had already may go on being the reason that is shown.
-        return now.reason == QUARANTINED or now.state == "Unusable"
+        return status.reason == QUARANTINED or status.state == "Unusable"
 
-    return await _await(client, report, card, order, out, seconds)
+    return await _wait_for_agent(client, report, card, order, is_withdrawn, seconds)
 
 
 async def release(
     client: Client, node: str, gpu: str, reason: str = "", *, seconds: float = WAIT_SECONDS
 ) -> Outcome:
     """Ends a quarantine, and clears the agent's verdicts on the card and its slices."""
-    order = await _order(client, reason)
+    order = await _manual_action(client, reason)
     (report,) = await gpunodes.read(client, [node])
     gone = gpu in report.spec.quarantine and all(each.uuid != gpu for each in report.status.gpus)
     # The card may have been replaced while it was out.
@@ -63,18 +63,18 @@ async def release(
     spec = {"quarantine": {card.uuid: None}, "released": {card.uuid: order}}
     await _write(client, node, card, order, "released", spec)
 
-    def back(now: GpuStatus) -> bool:
-        return gone or now.reason == "Excluded" or (now.state == "Ready" and not now.fault)
+    def is_in_service(status: GpuStatus) -> bool:
+        return gone or status.reason == "Excluded" or (status.state == "Ready" and not status.fault)
 
-    return await _await(client, report, card, order, back, seconds)
+    return await _wait_for_agent(client, report, card, order, is_in_service, seconds)
 
 
-async def _order(client: Client, reason: str) -> ManualAction:
+async def _manual_action(client: Client, reason: str) -> ManualAction:
     reason = " ".join(reason.split())
-    if len(reason) > LONGEST_REASON or not reason.isprintable():
+    if len(reason) > MAX_REASON_LENGTH or not reason.isprintable():
         raise UsageError(
             "That reason cannot go on the record.",
-            f"Use up to {LONGEST_REASON} printable characters.",
+            f"Use up to {MAX_REASON_LENGTH} printable characters.",
         )
     # The agent tells one release from the next by its time.
     now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
@@ -99,19 +99,19 @@ def _find(report: NodeReport, gpu: str) -> GpuStatus:
 
 
 async def _write(
-    client: Client, node: str, card: GpuStatus, order: ManualAction, did: str, spec: dict[str, Any]
+    client: Client, node: str, card: GpuStatus, order: ManualAction, verb: str, spec: dict[str, Any]
 ) -> None:
     await client.patch(kinds.GPU_NODE, node, {"spec": spec})
     name = card.uuid if card.index is None else f"GPU {card.index} ({card.uuid})"
     await Recorder(client, "gpuyard").record(
         kinds.NODE,
         Meta(name=node),
-        f"Gpu{did.title()}",
-        f"{order.by} {did} {name}{': ' if order.reason else '.'}{order.reason}",
+        f"Gpu{verb.title()}",
+        f"{order.by} {verb} {name}{': ' if order.reason else '.'}{order.reason}",
     )
 
 
-async def _await(
+async def _wait_for_agent(
     client: Client,
     report: NodeReport,
     card: GpuStatus,
@@ -121,14 +121,14 @@ async def _await(
 ) -> Outcome:
     holders = report.holders(card)
 
-    async def look() -> bool:
+    async def agent_has_acted() -> bool:
         nonlocal card, holders
         status = (await client.get(kinds.GPU_NODE, report.name, GpuNode)).status
         card = next((each for each in status.gpus if each.uuid == card.uuid), card)
         holders = NodeReport(node=report.node, status=status).holders(card)
         return reached(card)
 
-    done = bool(await poll_until(look, timeout=seconds))
+    done = bool(await poll_until(agent_has_acted, timeout=seconds))
     return Outcome(
         node=report.name, gpu=card, order=order, done=done, holders=holders, stale=report.stale
     )

@@ -13,17 +13,17 @@ from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Gpu
 from gpuyard.planner.scheduling import partitions_of_gpu
-from gpuyard.replay.clock import Ask, Run, Task, replay
-from gpuyard.replay.fleets import OnDemand, Static
-from gpuyard.replay.measures import HOUR, Result, measure
-from gpuyard.replay.pool import Lease, Pool, Scaled
+from gpuyard.replay.clusters import OnDemandCluster, StaticCluster
+from gpuyard.replay.pool import AutoscaledCluster, NodeLifetime, Pool
+from gpuyard.replay.results import HOUR, Result, measure
+from gpuyard.replay.scheduler import Request, Run, Task, replay
 from gpuyard.replay.search import Layout, best_layout, resized
-from gpuyard.replay.sizes import WHOLE, Size, sizes_of, smallest_for
-from gpuyard.replay.trace import MOST_SECONDS, Job, Trace
+from gpuyard.replay.sizes import WHOLE, DeviceSize, sizes_of, smallest_for
+from gpuyard.replay.trace import MAX_SECONDS, Job, Trace
 
 LAYOUT_NAME = "best-static"
-MOST_GPUS_PER_NODE = 8
-MOST_NODES = 256
+MAX_GPUS_PER_NODE = 8
+MAX_NODES = 256
 _POLICIES = 3
 
 # Gets what is being worked on, and the part of that which is done.
@@ -57,7 +57,7 @@ class Comparison(Struct, frozen=True, kw_only=True, rename="camel"):
 class _Replayed(NamedTuple):
     policy: str
     runs: list[Run]
-    leases: list[Lease]
+    lifetimes: list[NodeLifetime]
 
 
 def compare(
@@ -77,15 +77,15 @@ def compare(
     tasks = [_task(job, first, sizes, gpus, trace.source) for job in trace.jobs]
     layout = best_layout(tasks, gpu, gpus, nodes, lambda part: progress("static layouts", part))
     replayed = [
-        _replay(policy, asked, fleet, scaling, progress)
+        _replay(policy, asked, cluster, scaling, progress)
         for scaling in ([None, pool] if pool else [None])
-        for policy, (asked, fleet) in _policies(tasks, gpu, gpus, nodes, layout).items()
+        for policy, (asked, cluster) in _policies(tasks, gpu, gpus, nodes, layout).items()
     ]
-    until = max(lease.end for each in replayed for lease in each.leases)
-    requests = {task.line: _named(task.ask) for task in tasks}
+    until = max(lifetime.end for each in replayed for lifetime in each.lifetimes)
+    requests = {task.line: _named(task.request) for task in tasks}
     results = tuple(measure(*each, requests, gpus, until) for each in replayed)
     static = next(each.runs for each in replayed if each.policy == LAYOUT_NAME)
-    static_requests = {requests[run.task.line]: run.task.ask for run in static}
+    static_requests = {requests[run.task.line]: run.task.request for run in static}
     return Comparison(
         trace=trace.source,
         jobs=len(tasks),
@@ -98,7 +98,7 @@ def compare(
         best_static=BestStatic(
             _spec(layout),
             layout.whole_nodes,
-            {name: ask.size.resource for name, ask in sorted(static_requests.items())},
+            {name: request.size.resource for name, request in sorted(static_requests.items())},
         ),
         pool=pool,
         pooled=results[_POLICIES:],
@@ -106,23 +106,25 @@ def compare(
 
 
 def _check_size(gpus: int, nodes: int, pool: Pool) -> None:
-    if gpus > MOST_GPUS_PER_NODE:
-        raise UsageError(f"A node can have up to {MOST_GPUS_PER_NODE} GPUs.", "Use more --nodes.")
-    if not 1 <= nodes <= MOST_NODES:
-        raise UsageError(f"There cannot be {nodes} nodes.", f"Give 1 to {MOST_NODES}.")
+    if gpus > MAX_GPUS_PER_NODE:
+        raise UsageError(f"A node can have up to {MAX_GPUS_PER_NODE} GPUs.", "Use more --nodes.")
+    if not 1 <= nodes <= MAX_NODES:
+        raise UsageError(f"There cannot be {nodes} nodes.", f"Give 1 to {MAX_NODES}.")
     if not 0 <= pool.min_nodes <= nodes:
         message = f"A pool of up to {nodes} nodes cannot keep {pool.min_nodes}."
         raise UsageError(message, "Give --min-nodes from 0 to --nodes.")
     for seconds in (pool.boot_seconds, pool.idle_seconds):
-        if not 0 <= seconds <= MOST_SECONDS:
+        if not 0 <= seconds <= MAX_SECONDS:
             raise UsageError(f"A pool cannot wait {seconds} s.", "Give a time such as 5 minutes.")
 
 
 def _policies(
     tasks: list[Task], gpu: Gpu, gpus: int, nodes: int, layout: Layout
-) -> dict[str, tuple[list[Task], Static]]:
-    uncut = [MigConfig(mig=False)] * gpus
-    mixed = [uncut] * layout.whole_nodes + [list(layout.cards)] * (nodes - layout.whole_nodes)
+) -> dict[str, tuple[list[Task], StaticCluster]]:
+    unpartitioned = [MigConfig(mig=False)] * gpus
+    mixed = [unpartitioned] * layout.whole_nodes + [list(layout.cards)] * (
+        nodes - layout.whole_nodes
+    )
     # Where a card cannot be made whole again, jobs ask for the slice that fills one.
     on_demand = (
         resized(tasks, sizes_of(gpu))
@@ -130,24 +132,30 @@ def _policies(
         else tasks
     )
     return {
-        "whole-gpus": (resized(tasks, [WHOLE]), Static(gpu, [uncut] * nodes)),
-        LAYOUT_NAME: (resized(tasks, layout.offered), Static(gpu, mixed)),
-        ON_DEMAND: (on_demand, OnDemand(gpu, [uncut] * nodes)),
+        "whole-gpus": (resized(tasks, [WHOLE]), StaticCluster(gpu, [unpartitioned] * nodes)),
+        LAYOUT_NAME: (resized(tasks, layout.offered), StaticCluster(gpu, mixed)),
+        ON_DEMAND: (on_demand, OnDemandCluster(gpu, [unpartitioned] * nodes)),
     }
 
 
 def _replay(
-    policy: str, tasks: Sequence[Task], fleet: Static, pool: Pool | None, progress: Progress
+    policy: str,
+    tasks: Sequence[Task],
+    cluster: StaticCluster,
+    pool: Pool | None,
+    progress: Progress,
 ) -> _Replayed:
     started, stage = count(1), f"{policy} in a pool" if pool else policy
-    scaled = Scaled(fleet, pool) if pool else None
-    runs = replay(tasks, scaled or fleet, lambda: progress(stage, next(started) / len(tasks)))
+    autoscaled = AutoscaledCluster(cluster, pool) if pool else None
+    runs = replay(tasks, autoscaled or cluster, lambda: progress(stage, next(started) / len(tasks)))
     end = max(run.end for run in runs)
-    leases = scaled.leases(end) if scaled else [Lease(0, end)] * len(fleet.layouts)
-    return _Replayed(policy, runs, leases)
+    lifetimes = (
+        autoscaled.lifetimes(end) if autoscaled else [NodeLifetime(0, end)] * len(cluster.layouts)
+    )
+    return _Replayed(policy, runs, lifetimes)
 
 
-def _task(job: Job, first: float, sizes: Sequence[Size], most: int, source: str) -> Task:
+def _task(job: Job, first: float, sizes: Sequence[DeviceSize], most: int, source: str) -> Task:
     if isinstance(job.gpu, str):
         if not (need := next((size for size in sizes if size.name == job.gpu), None)):
             raise GpuyardError(
@@ -161,13 +169,13 @@ def _task(job: Job, first: float, sizes: Sequence[Size], most: int, source: str)
             "Give nodes more --gpus, or split the job into a row for each of its pods.",
         )
     else:
-        need, gpus = Size(job.gpu, job.gpu), job.gpu
-    ask = Ask(smallest_for(need, sizes[:-1]) or WHOLE, max(int(gpus), 1))
-    return Task(-job.priority, job.submit - first, job.line, job.duration, gpus, ask)
+        need, gpus = DeviceSize(job.gpu, job.gpu), job.gpu
+    request = Request(smallest_for(need, sizes[:-1]) or WHOLE, max(int(gpus), 1))
+    return Task(-job.priority, job.submit - first, job.line, job.duration, gpus, request)
 
 
-def _named(ask: Ask) -> str:
-    return ask.size.name or ("1 GPU" if ask.devices == 1 else f"{ask.devices} GPUs")
+def _named(request: Request) -> str:
+    return request.size.name or ("1 GPU" if request.devices == 1 else f"{request.devices} GPUs")
 
 
 def _spec(layout: Layout) -> PolicySpec:
@@ -175,7 +183,9 @@ def _spec(layout: Layout) -> PolicySpec:
     for index, wanted in enumerate(layout.cards):
         alike[tuple(wanted.slices.items())].append(index)
     entries = tuple(
-        LayoutEntry(devices=tuple(indices), mig_enabled=bool(cut), mig_devices=dict(cut) or None)
-        for cut, indices in alike.items()
+        LayoutEntry(
+            devices=tuple(indices), mig_enabled=bool(slices), mig_devices=dict(slices) or None
+        )
+        for slices, indices in alike.items()
     )
     return PolicySpec(mig=Mig(layout=LAYOUT_NAME, layouts={LAYOUT_NAME: entries}))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpuyard.planner.scaleup import NodeGroupOption, TemplateNode, plan_scale_up
-from gpuyard.replay.clock import Ask, Fleet, Grant, Queues, Run
-from gpuyard.replay.fleets import Static, workload
+from gpuyard.replay.clusters import StaticCluster, pod_info
+from gpuyard.replay.scheduler import Placement, Queues, Request, Run, SimulatedCluster
 
 
 class Pool(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -20,7 +20,7 @@ class Pool(Struct, frozen=True, kw_only=True, rename="camel"):
     min_nodes: int = 0
 
 
-class Lease(NamedTuple):
+class NodeLifetime(NamedTuple):
     """From a node's order to its removal."""
 
     start: float
@@ -32,86 +32,89 @@ class _Group(NamedTuple):
 
     name: str
     nodes: list[int]
-    least: int
+    min_nodes: int
     template: TemplateNode
 
 
-class Scaled(Fleet):
+class AutoscaledCluster(SimulatedCluster):
     """The nodes of `fleet` are the most that there can be."""
 
-    def __init__(self, fleet: Static, pool: Pool) -> None:
-        self._fleet, self._pool = fleet, pool
-        self._groups = list(_groups(fleet, pool.min_nodes))
+    def __init__(self, cluster: StaticCluster, pool: Pool) -> None:
+        self._cluster, self._pool = cluster, pool
+        self._groups = list(_groups(cluster, pool.min_nodes))
         self._ordered: dict[int, float] = {}
         self._booting: set[int] = set()
         # For a node that still boots, this is when it will be up.
         self._idle_since: dict[int, float] = {}
         self._jobs: Counter[int] = Counter()
-        self._ended: list[Lease] = []
+        self._ended: list[NodeLifetime] = []
         for group in self._groups:
-            for node in group.nodes[: group.least]:
+            for node in group.nodes[: group.min_nodes]:
                 self._ordered[node] = self._idle_since[node] = 0
-            for node in group.nodes[group.least :]:
-                fleet.remove(node)
+            for node in group.nodes[group.min_nodes :]:
+                cluster.remove(node)
 
-    def take(self, ask: Ask, now: float) -> Grant | None:
-        if grant := self._fleet.take(ask, now):
-            self._jobs[grant.node] += 1
-            self._idle_since.pop(grant.node, None)
-        return grant
+    def place(self, request: Request, now: float) -> Placement | None:
+        if placement := self._cluster.place(request, now):
+            self._jobs[placement.node] += 1
+            self._idle_since.pop(placement.node, None)
+        return placement
 
     def release(self, run: Run) -> None:
-        self._fleet.release(run)
-        self._jobs[node := run.grant.node] -= 1
+        self._cluster.release(run)
+        self._jobs[node := run.placement.node] -= 1
         if not self._jobs[node]:
             self._idle_since[node] = run.end
 
-    def reshape(self, waiting: Queues, now: float) -> float:
+    def reconcile(self, waiting: Queues, now: float) -> float:
         """Jobs get their chance at what has just come before anything is removed or bought."""
         if booted := {node for node in self._booting if self._idle_since[node] <= now}:
             self._booting -= booted
             for node in booted:
-                self._fleet.add(node)
+                self._cluster.add(node)
             return now
-        if (wake := self._fleet.reshape(waiting, now)) <= now:
+        if (wake := self._cluster.reconcile(waiting, now)) <= now:
             return now
-        for node, due in list(self._spare()):
+        for node, due in list(self._scale_down_candidates()):
             if due <= now:
-                self._fleet.remove(node)
+                self._cluster.remove(node)
                 del self._idle_since[node]
-                self._ended.append(Lease(self._ordered.pop(node), now))
-        self._buy(waiting, now)
+                self._ended.append(NodeLifetime(self._ordered.pop(node), now))
+        self._scale_up(waiting, now)
         boots = (self._idle_since[node] for node in self._booting)
-        return min([wake, *boots, *(due for _, due in self._spare())])
+        return min([wake, *boots, *(due for _, due in self._scale_down_candidates())])
 
-    def leases(self, end: float) -> list[Lease]:
+    def lifetimes(self, end: float) -> list[NodeLifetime]:
         """After the last job, at `end`, the spare nodes still wait out their timeout."""
-        due = dict(self._spare())
-        return self._ended + [Lease(at, due.get(node, end)) for node, at in self._ordered.items()]
+        due = dict(self._scale_down_candidates())
+        return self._ended + [
+            NodeLifetime(at, due.get(node, end)) for node, at in self._ordered.items()
+        ]
 
-    def _spare(self) -> Iterator[tuple[int, float]]:
+    def _scale_down_candidates(self) -> Iterator[tuple[int, float]]:
         """The idle nodes beyond the minimum, each with the time at which it goes."""
         for group in self._groups:
-            excess = sum(node in self._ordered for node in group.nodes) - group.least
+            excess = sum(node in self._ordered for node in group.nodes) - group.min_nodes
             idle = sorted((self._idle_since[n], n) for n in group.nodes if n in self._idle_since)
             yield from ((node, since + self._pool.idle_seconds) for since, node in idle[:excess])
 
-    def _buy(self, waiting: Queues, now: float) -> None:
+    def _scale_up(self, waiting: Queues, now: float) -> None:
         absent = {g.name: [n for n in g.nodes if n not in self._ordered] for g in self._groups}
         growing = [group.template for group in self._groups if absent[group.name]]
         gpus = sum(len(group.nodes) * group.template.gpus for group in self._groups)
         pods = [
-            workload(task)
-            for ask, queue in waiting.items()
+            pod_info(task)
+            for request, queue in waiting.items()
             if any(
-                each.node.on_demand_gpus or ask.size.resource in each.devices for each in growing
+                each.node.on_demand_gpus or request.size.resource in each.devices
+                for each in growing
             )
             # No more than these could run at once.
-            for task in queue[: math.ceil(gpus / ask.size.memory / ask.devices)]
+            for task in queue[: math.ceil(gpus / request.size.memory / request.devices)]
         ]
         if not pods:
             return
-        sources = [
+        options = [
             NodeGroupOption(
                 pool=group.name,
                 template=group.template,
@@ -121,23 +124,23 @@ class Scaled(Fleet):
             for group in self._groups
         ]
         for (name, _), count in plan_scale_up(
-            pods, self._fleet.hosts(), sources, now
+            pods, self._cluster.node_infos(), options, now
         ).orders.items():
             for node in absent[name][:count]:
                 self._booting.add(node)
                 self._ordered[node], self._idle_since[node] = now, now + self._pool.boot_seconds
 
 
-def _groups(fleet: Static, least: int) -> Iterator[_Group]:
+def _groups(cluster: StaticCluster, min_nodes: int) -> Iterator[_Group]:
     """They share the minimum by their size."""
     alike: dict[str, list[int]] = {}
-    for node, layout in enumerate(fleet.layouts):
+    for node, layout in enumerate(cluster.layouts):
         alike.setdefault(repr(layout), []).append(node)
-    hosts, total = fleet.hosts(), len(fleet.layouts)
+    node_infos, total = cluster.node_infos(), len(cluster.layouts)
     for nodes in alike.values():
         first = nodes[0]
-        share = least * (first + len(nodes)) // total - least * first // total
+        share = min_nodes * (first + len(nodes)) // total - min_nodes * first // total
         template = TemplateNode(
-            node=hosts[first], devices=fleet.free_on(first), gpus=len(fleet.layouts[first])
+            node=node_infos[first], devices=cluster.free_on(first), gpus=len(cluster.layouts[first])
         )
         yield _Group(str(first), nodes, share, template)

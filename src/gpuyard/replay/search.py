@@ -16,15 +16,15 @@ from msgspec import Struct
 from gpuyard.api.mig import MigConfig
 from gpuyard.model.hardware import Gpu
 from gpuyard.model.layouts import LayoutError, checked
-from gpuyard.replay.clock import Ask, Fleet, Grant, Run, Task, replay
-from gpuyard.replay.sizes import WHOLE, Size, smallest_for
+from gpuyard.replay.scheduler import Placement, Request, Run, SimulatedCluster, Task, replay
+from gpuyard.replay.sizes import WHOLE, DeviceSize, smallest_for
 
 # How many devices there are of each size that the trace asks for, with WHOLE last.
 Counts = tuple[int, ...]
 # The seconds that all jobs wait, and the GPU-seconds that they hold.
 Score = tuple[float, float]
 
-_HOPELESS = math.inf, math.inf
+_WORST_SCORE = math.inf, math.inf
 # The nodes that stay uncut are tried in steps of this many parts of the cluster.
 _SPLITS = 8
 
@@ -34,28 +34,30 @@ class Layout(Struct, frozen=True):
 
     whole_nodes: int
     cards: tuple[MigConfig, ...]
-    offered: tuple[Size, ...]
+    offered: tuple[DeviceSize, ...]
 
 
-class _Pool(Fleet):
+class _DeviceCounts(SimulatedCluster):
     def __init__(self, free: Sequence[int]) -> None:
         self._free = list(free)
 
-    def take(self, ask: Ask, now: float) -> Grant | None:
+    def place(self, request: Request, now: float) -> Placement | None:
         for node, free in enumerate(self._free):
-            if free >= ask.devices:
-                self._free[node] -= ask.devices
-                return Grant(node, now)
+            if free >= request.devices:
+                self._free[node] -= request.devices
+                return Placement(node, now)
         return None
 
     def release(self, run: Run) -> None:
-        self._free[run.grant.node] += run.task.ask.devices
+        self._free[run.placement.node] += run.task.request.devices
 
 
-def resized(tasks: Sequence[Task], offered: Sequence[Size]) -> list[Task]:
+def resized(tasks: Sequence[Task], offered: Sequence[DeviceSize]) -> list[Task]:
     """Each asking for the smallest device on offer that holds it."""
     return [
-        task._replace(ask=Ask(smallest_for(task.ask.size, offered) or WHOLE, task.ask.devices))
+        task._replace(
+            request=Request(smallest_for(task.request.size, offered) or WHOLE, task.request.devices)
+        )
         for task in tasks
     ]
 
@@ -64,65 +66,69 @@ def best_layout(
     tasks: Sequence[Task], gpu: Gpu, gpus: int, nodes: int, progress: Callable[[float], None]
 ) -> Layout:
     """Ties go to the one whose jobs hold the least. `progress` gets the part that is done."""
-    judge = _Judge(tasks, gpus, nodes)
-    choices = _node_layouts(gpu, judge.sizes, gpus)
+    scorer = _LayoutScorer(tasks, gpus, nodes)
+    choices = _node_layouts(gpu, scorer.sizes, gpus)
     splits = sorted({nodes * step // _SPLITS for step in range(_SPLITS)})
-    uncut = (0,) * (len(judge.sizes) - 1) + (gpus,)
-    best, chosen = judge.score(uncut, 0, _HOPELESS), (0, uncut)
+    unpartitioned = (0,) * (len(scorer.sizes) - 1) + (gpus,)
+    best, chosen = scorer.score(unpartitioned, 0, _WORST_SCORE), (0, unpartitioned)
     for done, (whole_nodes, counts) in enumerate(product(splits, choices)):
-        if (score := judge.score(counts, whole_nodes, best)) < best:
+        if (score := scorer.score(counts, whole_nodes, best)) < best:
             best, chosen = score, (whole_nodes, counts)
         if not done % 100:
             progress(done / (len(splits) * len(choices)))
     whole_nodes, counts = chosen
-    offered = tuple(compress(judge.sizes, _offered(counts, whole_nodes)))
-    cards = (_wanted(judge.sizes, card) for card in sorted(choices[counts]))
+    offered = tuple(compress(scorer.sizes, _offered(counts, whole_nodes)))
+    cards = (_wanted(scorer.sizes, card) for card in sorted(choices[counts]))
     return Layout(whole_nodes, tuple(cards), offered)
 
 
-class _Judge:
+class _LayoutScorer:
     def __init__(self, tasks: Sequence[Task], gpus: int, nodes: int) -> None:
         self._tasks, self._gpus, self._nodes = tasks, gpus, nodes
-        self._needs = {task.ask.size for task in tasks}
+        self._needs = {task.request.size for task in tasks}
         self.sizes = sorted(self._needs | {WHOLE})
         self._queues = cache(self._assign)
         self._replayed = cache(self._replay)
 
     def score(self, counts: Counts, whole_nodes: int, to_beat: Score) -> Score:
         if not (queues := self._queues(_offered(counts, whole_nodes))):
-            return _HOPELESS
+            return _WORST_SCORE
         waited = held = 0.0
         for position, serves in queues:
             more_waited, more_held = self._replayed(position, serves, counts[position], whole_nodes)
             waited, held = waited + more_waited, held + more_held
             if waited > to_beat[0]:
-                return _HOPELESS
+                return _WORST_SCORE
         return waited, held
 
-    def _assign(self, offered: tuple[bool, ...]) -> list[tuple[int, frozenset[Size]]]:
+    def _assign(self, offered: tuple[bool, ...]) -> list[tuple[int, frozenset[DeviceSize]]]:
         """The sizes of job that each size serves, largest first. Empty if one goes unserved."""
-        served: defaultdict[int, set[Size]] = defaultdict(set)
+        served: defaultdict[int, set[DeviceSize]] = defaultdict(set)
         for need in self._needs:
             if not (size := smallest_for(need, compress(self.sizes, offered))):
                 return []
             served[self.sizes.index(size)].add(need)
         return [(at, frozenset(served[at])) for at in sorted(served, reverse=True)]
 
-    def _replay(self, position: int, serves: frozenset[Size], each: int, whole_nodes: int) -> Score:
+    def _replay(
+        self, position: int, serves: frozenset[DeviceSize], each: int, whole_nodes: int
+    ) -> Score:
         size = self.sizes[position]
         free = [self._gpus * (size == WHOLE)] * whole_nodes + [each] * (self._nodes - whole_nodes)
-        queue = resized([task for task in self._tasks if task.ask.size in serves], [size])
-        if max(task.ask.devices for task in queue) > max(free):
-            return _HOPELESS
-        held = sum(task.duration * task.ask.devices * size.memory for task in queue)
-        return sum(run.wait for run in replay(queue, _Pool(free))), held
+        queue = resized([task for task in self._tasks if task.request.size in serves], [size])
+        if max(task.request.devices for task in queue) > max(free):
+            return _WORST_SCORE
+        held = sum(task.duration * task.request.devices * size.memory for task in queue)
+        return sum(run.wait for run in replay(queue, _DeviceCounts(free))), held
 
 
 def _offered(counts: Counts, whole_nodes: int) -> tuple[bool, ...]:
     return *map(bool, counts[:-1]), bool(counts[-1] or whole_nodes)
 
 
-def _node_layouts(gpu: Gpu, sizes: Sequence[Size], gpus: int) -> dict[Counts, tuple[Counts, ...]]:
+def _node_layouts(
+    gpu: Gpu, sizes: Sequence[DeviceSize], gpus: int
+) -> dict[Counts, tuple[Counts, ...]]:
     """Each total that a node can offer, with one way of dividing it among the cards."""
     cards = [*_card_layouts(gpu, sizes), (0,) * (len(sizes) - 1) + (1,)]
     totals: dict[Counts, tuple[Counts, ...]] = {(0,) * len(sizes): ()}
@@ -135,7 +141,7 @@ def _node_layouts(gpu: Gpu, sizes: Sequence[Size], gpus: int) -> dict[Counts, tu
     return totals
 
 
-def _card_layouts(gpu: Gpu, sizes: Sequence[Size]) -> list[Counts]:
+def _card_layouts(gpu: Gpu, sizes: Sequence[DeviceSize]) -> list[Counts]:
     """Those with no room for another slice of a size that they have."""
 
     def fits(counts: Counts) -> bool:
@@ -156,6 +162,6 @@ def _card_layouts(gpu: Gpu, sizes: Sequence[Size]) -> list[Counts]:
     ]
 
 
-def _wanted(sizes: Sequence[Size], counts: Counts) -> MigConfig:
+def _wanted(sizes: Sequence[DeviceSize], counts: Counts) -> MigConfig:
     slices = {size.name: n for size, n in zip(sizes, counts, strict=True) if n and size != WHOLE}
     return MigConfig(mig=bool(slices), slices=slices)

@@ -10,7 +10,7 @@ from gpuyard.model.hardware import Gpu
 from gpuyard.model.physical_devices import resource_of
 
 
-class Size(Struct, frozen=True, order=True, cache_hash=True):
+class DeviceSize(Struct, frozen=True, order=True, cache_hash=True):
     """`memory` and `compute` are parts of the card. `name` is a profile's, or empty if whole."""
 
     memory: float
@@ -21,22 +21,22 @@ class Size(Struct, frozen=True, order=True, cache_hash=True):
     def resource(self) -> str:
         return resource_of(self.name) if self.name else GPU_RESOURCE
 
-    def holds(self, other: "Size") -> bool:
+    def holds(self, other: "DeviceSize") -> bool:
         return self.memory >= other.memory and self.compute >= other.compute
 
 
-WHOLE = Size(1, 1)
+WHOLE = DeviceSize(1, 1)
 
 
-def sizes_of(gpu: Gpu) -> list[Size]:
+def sizes_of(gpu: Gpu) -> list[DeviceSize]:
     """Its plain profiles, the smallest first. The last is the slice that fills the card."""
     cells, units = width(gpu.profiles), max(each.compute_slices for each in gpu.profiles)
     return sorted(
-        Size(each.size / cells, each.compute_slices / units, each.name)
+        DeviceSize(each.size / cells, each.compute_slices / units, each.name)
         for each in gpu.profiles
         if each.name.endswith("gb")
     )
 
 
-def smallest_for(need: Size, offered: Iterable[Size]) -> Size | None:
+def smallest_for(need: DeviceSize, offered: Iterable[DeviceSize]) -> DeviceSize | None:
     return min((size for size in offered if size.holds(need)), default=None)

@@ -12,16 +12,16 @@ from msgspec import Struct
 from gpuyard.errors import GpuyardError
 from gpuyard.replay import dates
 
-MOST_LINES = 200_000
-MOST_BYTES = 50 * 2**20
+MAX_LINES = 200_000
+MAX_BYTES = 50 * 2**20
 # Over 300 years, so Unix times fit, and a float still counts them to the millisecond.
-MOST_SECONDS = 10**10
+MAX_SECONDS = 10**10
 
-_OWN = ("submit", "duration", "gpu")
-_OPENB = ("num_gpu", "gpu_milli", "creation_time", "deletion_time", "scheduled_time")
-_COLUMNS = (*_OWN, *_OPENB, "priority")
+_NATIVE_COLUMNS = ("submit", "duration", "gpu")
+_OPENB_COLUMNS = ("num_gpu", "gpu_milli", "creation_time", "deletion_time", "scheduled_time")
+_COLUMNS = (*_NATIVE_COLUMNS, *_OPENB_COLUMNS, "priority")
 _HEADER_WITHIN = 20
-_MOST_COLUMNS = 1000
+MAX_COLUMNS = 1000
 # How spreadsheets number the days of the years 2009 to 2064.
 _FIRST_DAY, _LAST_DAY = 40_000, 60_000
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -55,16 +55,18 @@ class _BadCell(Exception):
 
 def read(text: str, source: str) -> Trace:
     """`source` names the text in errors."""
-    if max(text.count("\n"), text.count("\r")) > MOST_LINES:
-        raise GpuyardError(f"{source} has over {MOST_LINES:,} lines.", "Replay a shorter period.")
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise GpuyardError(f"{source} has over {MAX_LINES:,} lines.", "Replay a shorter period.")
     found: list[Job | None] = []
     dated: set[bool] = set()
     for line, delimiter, row in _rows(text, source):
-        parse: Callable[[int, Row], Job | None] = _own if row.keys() >= set(_OWN) else _openb
+        parse: Callable[[int, Row], Job | None] = (
+            _native_job if row.keys() >= set(_NATIVE_COLUMNS) else _openb_job
+        )
         try:
-            cells = _with_points(row) if delimiter == ";" else row
+            cells = _with_decimal_points(row) if delimiter == ";" else row
             found.append(parse(line, cells))
-            dated.add(parse is _own and not _NUMBER.fullmatch(cells["submit"]))
+            dated.add(parse is _native_job and not _NUMBER.fullmatch(cells["submit"]))
             if len(dated) > 1:
                 raise _BadCell("submit", "Give seconds in every row, or times in every row.")
         except _BadCell as error:
@@ -93,15 +95,15 @@ def _rows(text: str, source: str) -> Iterator[tuple[int, str, Row]]:
     The delimiter is the one that splits a line into the required columns. csv.Sniffer would take
     the comma in a header such as `cost, total;submit;duration;gpu`.
     """
-    lacking = list(_OWN)
+    missing = list(_NATIVE_COLUMNS)
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
         header = _header(reader)
-        if not (lacking := min(lacking, _lacking(header), key=len)):
+        if not (missing := min(missing, _missing_columns(header), key=len)):
             break
     else:
         raise GpuyardError(
-            f"{source} has no header with all the columns: it lacks {', '.join(lacking)}.",
+            f"{source} has no header with all the columns: it lacks {', '.join(missing)}.",
             "`gpuyard simulate --help` describes the format.",
         )
     if twice := [name for name in _COLUMNS if header.count(name) > 1]:
@@ -127,17 +129,22 @@ def _header(reader: Iterator[list[str]]) -> list[str]:
     nearest: list[str] = []
     with suppress(csv.Error):  # Quoted cells look broken under the wrong delimiter.
         for cells in islice(reader, _HEADER_WITHIN):
-            names = ["_".join(cell.lower().split()) for cell in cells[:_MOST_COLUMNS]]
-            if not _lacking(nearest := min(nearest, names, key=lambda n: len(_lacking(n)))):
+            names = ["_".join(cell.lower().split()) for cell in cells[:MAX_COLUMNS]]
+            if not _missing_columns(
+                nearest := min(nearest, names, key=lambda n: len(_missing_columns(n)))
+            ):
                 break
     return nearest
 
 
-def _lacking(header: list[str]) -> list[str]:
-    return min(([c for c in columns if c not in header] for columns in (_OWN, _OPENB)), key=len)
+def _missing_columns(header: list[str]) -> list[str]:
+    return min(
+        ([c for c in columns if c not in header] for columns in (_NATIVE_COLUMNS, _OPENB_COLUMNS)),
+        key=len,
+    )
 
 
-def _with_points(row: Row) -> Row:
+def _with_decimal_points(row: Row) -> Row:
     """Semicolons come from places where a comma marks decimals, and a point may mark thousands."""
     for column, cell in row.items():
         if _GROUPED.fullmatch(cell):
@@ -146,16 +153,16 @@ def _with_points(row: Row) -> Row:
     return {column: cell.replace(",", ".") for column, cell in row.items()}
 
 
-def _own(line: int, row: Row) -> Job | None:
+def _native_job(line: int, row: Row) -> Job | None:
     priority = 0.0
     if row.get("priority"):
         priority = _number(row, "priority", "Give a whole number.", float.is_integer)
-    submit, duration, gpu = _moment(row, "submit"), _seconds(row, "duration"), _gpu(row)
+    submit, duration, gpu = _submit_time(row, "submit"), _seconds(row, "duration"), _gpu(row)
     job = Job(line=line, submit=submit, duration=duration, gpu=gpu, priority=int(priority))
     return job if gpu else None
 
 
-def _openb(line: int, row: Row) -> Job | None:
+def _openb_job(line: int, row: Row) -> Job | None:
     count = _number(row, "num_gpu", "Give a whole number.", lambda n: n >= 0 and n.is_integer())
     milli = _number(row, "gpu_milli", "Give 0 to 1000.", lambda n: 0 <= n <= 1000)
     if not (count and milli and row["scheduled_time"]):
@@ -174,7 +181,7 @@ def _gpu(row: Row) -> str | float:
     return _number(row, "gpu", advice, lambda n: n >= 0 and (n < 1 or n.is_integer()))
 
 
-def _moment(row: Row, column: str) -> float:
+def _submit_time(row: Row, column: str) -> float:
     advice = "Give seconds, such as 90.5, or an unambiguous time such as 2026-03-01T09:30:00Z."
     if _NUMBER.fullmatch(row[column]):
         return _seconds(row, column, advice)
@@ -185,7 +192,7 @@ def _moment(row: Row, column: str) -> float:
 
 
 def _seconds(row: Row, column: str, advice: str = "Give seconds, such as 3600 or 90.5.") -> float:
-    if (seconds := _number(row, column, advice, lambda n: n >= 0)) > MOST_SECONDS:
+    if (seconds := _number(row, column, advice, lambda n: n >= 0)) > MAX_SECONDS:
         raise _BadCell(column, "That is over 300 years. Give seconds, not milliseconds.")
     return seconds
 

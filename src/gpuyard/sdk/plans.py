@@ -22,7 +22,7 @@ from gpuyard.sandbox.simulator.spec import parse_gpus
 Layout = tuple[str, Mapping[str, Sequence[LayoutEntry]]]
 
 
-class Cut(Struct, frozen=True):
+class MigState(Struct, frozen=True):
     mig: bool
     instances: tuple[Instance, ...]
 
@@ -34,8 +34,8 @@ class Outlook(Struct, frozen=True, kw_only=True, rename="camel"):
     uuid: str
     product: str
     profiles: tuple[Profile, ...]
-    before: Cut
-    after: Cut
+    before: MigState
+    after: MigState
     steps: list[str]
     blocked_by: dict[str, list[int]]
 
@@ -49,7 +49,7 @@ def plan(gpus: str, layout: str, *, file: Path | str | None = None) -> list[Outl
     cards = new_cards(gpus)
     wanted = resolve(*(layout_in(file, layout) if file else layout_of(layout)), cards)
     if not file:
-        check_cuttable(layout, wanted, cards)
+        check_mig_capable(layout, wanted, cards)
     return [outlook(c.gpu, wanted.get(c.pci.address), {})[0] for c in cards if c.gpu]
 
 
@@ -87,7 +87,7 @@ def layout_in(file: Path | str, name: str | None) -> Layout:
     raise LayoutError(f"{source} {cause}.", f"Choose one with -c, such as {', '.join(known)}.")
 
 
-def check_cuttable(layout: str, wanted: Mapping[str, MigConfig], cards: Sequence[Card]) -> None:
+def check_mig_capable(layout: str, wanted: Mapping[str, MigConfig], cards: Sequence[Card]) -> None:
     if layout != "all-disabled" and not wanted:
         names = ", ".join(dict.fromkeys(card.gpu.name for card in cards if card.gpu))
         raise LayoutError(f"No GPU here can do MIG: {names}.", "It needs an A30, an A100 or later.")
@@ -98,15 +98,15 @@ def outlook(
 ) -> tuple[Outlook, Gpu]:
     """What would be done to a GPU, and the GPU afterwards."""
     planned = changes.plan(gpu, wanted, users.keys()) if wanted else None
-    then = changes.after(gpu, planned) if planned else gpu
+    after = changes.after(gpu, planned) if planned else gpu
     blocked_by = sorted(planned.blocked_by) if planned else []
     return Outlook(
         index=gpu.index,
         uuid=gpu.uuid,
         product=gpu.name,
         profiles=gpu.profiles,
-        before=Cut(gpu.mig_enabled, gpu.instances),
-        after=Cut(then.mig_enabled, then.instances),
+        before=MigState(gpu.mig_enabled, gpu.instances),
+        after=MigState(after.mig_enabled, after.instances),
         steps=[str(step) for step in planned.steps] if planned else [],
         blocked_by={uuid: users.get(uuid) or users[gpu.uuid] for uuid in blocked_by},
-    ), then
+    ), after

@@ -26,6 +26,6 @@ def simulate(
     cards = parse_gpus(gpus).cards
     if len(set(cards)) != 1:
         raise UsageError(f"{gpus!r} is not one model of GPU.", "Write it like h100-80gb:8.")
-    text = files.text_of(file, trace.MOST_BYTES, "CSV")
+    text = files.text_of(file, trace.MAX_BYTES, "CSV")
     jobs = trace.read(text, files.name_of(file))
     return compare(jobs, cards[0], len(cards), nodes, pool, progress)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.config import files
-from gpuyard.config.files import Document
+from gpuyard.config.document import Document
 from gpuyard.errors import GpuyardError
 
 PLAIN = "# a comment\nmig:\n  layouts:\n    - é\n    - {count: 2}\n"
@@ -62,7 +62,7 @@ def test_lists_are_taken_apart(read):
 def test_scalars_are_read_as_kubectl_would(text, value):
     node = parse(f"key: {text}").at("key")
     assert (node.value, type(node.value)) == (value, type(value))
-    assert node.written in text
+    assert node.raw in text
 
 
 def test_keys_stay_text_and_written_keys_win_over_merged_ones():
@@ -95,14 +95,14 @@ REFUSED = {
     "a.yaml:1: .*nest": b"[" * 100_000,
     "a.yaml:51: this is nested over 50 deep": CHAIN.encode(),
     "over 100,000 values": BOMB.encode(),
-    "larger than 4 MiB": b"#" * (files.MOST_BYTES + 1),
+    "larger than 4 MiB": b"#" * (files.MAX_BYTES + 1),
 }
 
 
-@pytest.mark.parametrize("said", REFUSED)
-def test_bad_files_are_refused_with_the_place(read, said):
-    with pytest.raises(GpuyardError, match=said):
-        read(a=REFUSED[said])
+@pytest.mark.parametrize("expected", REFUSED)
+def test_bad_files_are_refused_with_the_place(read, expected):
+    with pytest.raises(GpuyardError, match=expected):
+        read(a=REFUSED[expected])
 
 
 def test_a_folder_is_refused(tmp_path):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpuyard.api.policy import PolicySpec
 from gpuyard.config import files, policies, writing
-from gpuyard.config.files import Document
+from gpuyard.config.document import Document
 from gpuyard.config.validate import InvalidFileError
 
 HEAD = "apiVersion: gpuyard.io/v1alpha1\nkind: GpuPolicy\nmetadata: {name: a}\n"
@@ -18,7 +18,7 @@ LAYOUT = "mig: {layouts: {a: [{devices: all, %s}]}}"
 def refused(found):
     with pytest.raises(InvalidFileError) as caught:
         policies.manifests(found)
-    return [str(each) for each in caught.value.remarks]
+    return [str(each) for each in caught.value.diagnostics]
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,9 @@ def refused(found):
     ],
 )
 def test_a_mistake_comes_with_its_line_and_its_cure(read, line, said):
-    (remark,) = refused(read(a=f"{HEAD}spec:\n  {line}"))
-    assert remark.startswith("a.yaml:5: ")
-    assert said in remark
+    (diagnostic_at,) = refused(read(a=f"{HEAD}spec:\n  {line}"))
+    assert diagnostic_at.startswith("a.yaml:5: ")
+    assert said in diagnostic_at
 
 
 def test_the_mistakes_of_all_files_come_at_once(read):

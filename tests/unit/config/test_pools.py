@@ -22,9 +22,9 @@ SPEC = "spec:\n  provider: openshift\n  instanceType: g6.xlarge\n  max: 2\n"
     ],
 )
 def test_a_mistake_comes_with_its_line_and_its_cure(read, line, said):
-    (remark,) = refused(read(a=f"{HEAD}{SPEC}  {line}"))
-    assert remark.startswith("a.yaml:8: ")
-    assert said in remark
+    (diagnostic_at,) = refused(read(a=f"{HEAD}{SPEC}  {line}"))
+    assert diagnostic_at.startswith("a.yaml:8: ")
+    assert said in diagnostic_at
 
 
 @pytest.mark.parametrize(
@@ -37,12 +37,12 @@ def test_a_mistake_comes_with_its_line_and_its_cure(read, line, said):
     ],
 )
 def test_what_a_pool_cannot_do_without_is_asked_for(read, old, new, said):
-    (remark,) = refused(read(a=(HEAD + SPEC).replace(old, new)))
-    assert said in remark
+    (diagnostic_at,) = refused(read(a=(HEAD + SPEC).replace(old, new)))
+    assert said in diagnostic_at
 
 
 def test_a_pool_may_share_its_name_with_a_policy_but_not_with_a_pool(read):
     found = policies.manifests(read(a=HEAD + SPEC, b=HEAD.replace("Pool", "Policy")))
     assert [each["kind"] for each in found] == ["GpuPool", "GpuPolicy"]
-    (remark,) = refused(read(a=HEAD + SPEC, b=HEAD + SPEC))
-    assert "the pool at a.yaml:1 has the same name" in remark
+    (diagnostic_at,) = refused(read(a=HEAD + SPEC, b=HEAD + SPEC))
+    assert "the pool at a.yaml:1 has the same name" in diagnostic_at

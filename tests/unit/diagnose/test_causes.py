@@ -12,7 +12,7 @@ from gpuyard.api.meta import condition
 from gpuyard.cli.commands import status
 from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.cluster_view import ClusterView
-from gpuyard.diagnose.doctor.cluster import examine_scene
+from gpuyard.diagnose.doctor.cluster import examine_view
 from gpuyard.diagnose.why import bound
 from gpuyard.diagnose.why import pending as waiting
 from gpuyard.kube.objects import Node
@@ -109,7 +109,7 @@ def test_maintenance_is_not_taken_for_a_change_of_driver(layout, resource):
     report = replace(report, spec=GpuNodeSpec(maintenance=True))
 
     assert waiting.explain(pod(resource), scene(report)).reason == "Maintenance"
-    found = [each for check in examine_scene(scene(report)) for each in check.findings]
+    found = [each for check in examine_view(scene(report)) for each in check.findings]
     assert [(each.reason, each.problem) for each in found] == [("Maintenance", False)]
     assert "spec.maintenance" in drawn(report)
     assert RELEASED.message not in drawn(report)
@@ -143,7 +143,7 @@ def in_mode(mode, **reported):
 )
 def test_a_card_with_no_slices_is_a_problem_only_if_somebody_must_act(mode, state, problems):
     report = in_mode(mode, layout=state and LayoutStatus(name="all-enabled", state=state))
-    found = [each for check in examine_scene(scene(report)) for each in check.findings]
+    found = [each for check in examine_view(scene(report)) for each in check.findings]
     assert [each.reason for each in found if each.problem] == problems
 
 

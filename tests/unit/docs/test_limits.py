@@ -13,24 +13,24 @@ from gpuyard.sandbox.simulator import spec
 from tests.unit.docs import pages
 
 STATED = [
-    f"`import` reads | {files.MOST_BYTES >> 20} MiB",
+    f"`import` reads | {files.MAX_BYTES >> 20} MiB",
     f"kubeconfig | {kubeconfig._LARGEST_FILE >> 20} MiB",
-    f"{trace.MOST_BYTES >> 20} MiB | {trace.MOST_LINES:,} lines and {trace._MOST_COLUMNS:,} col",
-    f"up to {trace.MOST_SECONDS:,} s",
+    f"{trace.MAX_BYTES >> 20} MiB | {trace.MAX_LINES:,} lines and {trace.MAX_COLUMNS:,} col",
+    f"up to {trace.MAX_SECONDS:,} s",
     f"image tar | {archives._MAX_INDEX_BYTES >> 20} MiB",
     f"state | {checkpoint._LARGEST_BYTES >> 20} MiB",
-    f" {document.MOST_VALUES:,} values",
-    f" {document.MOST_DEPTH} levels",
+    f" {document.MAX_VALUES:,} values",
+    f" {document.MAX_DEPTH} levels",
     f"shared device | {policy.MOST_REPLICAS:,} |",
     f"rules in a policy | {policy.MOST_RULES} |",
     f"node offers | {predict.MOST_DEVICES:,} |",
-    f"not carry over | {settings._MOST_LEFT:,} |",
+    f"not carry over | {settings.MAX_SKIPPED_SETTINGS:,} |",
     f"of a pool | {pool.MAX_NODES:,} |",
-    f"Controller replicas | {options.MOST_CONTROLLERS} |",
+    f"Controller replicas | {options.MAX_CONTROLLERS} |",
     f"simulated machine | {spec.MAX_CARDS} |",
     f"of a sandbox | {network.MAX_NODES} |",
-    f"Nodes in `simulate` | {comparison.MOST_NODES} |",
-    f"one model | {comparison.MOST_GPUS_PER_NODE} |",
+    f"Nodes in `simulate` | {comparison.MAX_NODES} |",
+    f"one model | {comparison.MAX_GPUS_PER_NODE} |",
 ]
 
 

@@ -39,22 +39,22 @@ def patched(old, patch):
 
 def test_removes_only_the_labels_that_nobody_else_claims():
     ours = ["nvidia.com/gpu.count", "nvidia.com/gpu.present", f"{NFD}a", f"{NFD}b"]
-    marked = node(
+    touched_nodes = node(
         dict.fromkeys([*ours, names.LAYOUT_LABEL], "x"),
         {"nfd.node.kubernetes.io/feature-labels": "a,other"},
         {names.AGENT: ours, "kubectl-label": ["nvidia.com/gpu.present", names.LAYOUT_LABEL]},
     )
-    removed = node_metadata.removal(marked)["metadata"]["labels"]
+    removed = node_metadata.removal_patch(touched_nodes)["metadata"]["labels"]
     assert removed == {"nvidia.com/gpu.count": None, f"{NFD}b": None}
 
 
 def test_lifts_a_cordon_and_a_shield_only_where_they_are_ours():
-    assert node_metadata.removal(node(annotations={SHIELD: "true"})) is None
+    assert node_metadata.removal_patch(node(annotations={SHIELD: "true"})) is None
     shielded = {SHIELD: "true", "gpuyard.io/shielded": SHIELD}
-    patch = node_metadata.removal(node(annotations=shielded))
+    patch = node_metadata.removal_patch(node(annotations=shielded))
     assert patch["metadata"]["annotations"] == dict.fromkeys(shielded)
     assert "spec" not in patch
-    cordoned = node_metadata.removal(node(annotations={"gpuyard.io/cordoned": "true"}))
+    cordoned = node_metadata.removal_patch(node(annotations={"gpuyard.io/cordoned": "true"}))
     assert cordoned["spec"] == {"unschedulable": None}
 
 
@@ -73,15 +73,15 @@ LABELS = st.fixed_dictionaries(
 @given(LABELS)
 def test_a_migration_spares_the_driver_and_can_be_repeated_and_undone(labels):
     moved = node(labels)
-    for step in (migration.handover, migration.stale):
-        moved = patched(moved, node_metadata.recorded(moved, step(moved)))
+    for step in (migration.handover_labels, migration.stale_labels):
+        moved = patched(moved, node_metadata.migration_patch(moved, step(moved)))
     now = moved.metadata.labels
     assert now[names.OPERATOR_PLUGIN_LABEL] == "false"
     assert now.get(names.LAYOUT_LABEL) in (None, "all-1g.10gb")
     for key in (f"{DEPLOY}driver", f"{DEPLOY}container-toolkit", "nvidia.com/gpu.workload.config"):
         assert now.get(key) == labels.get(key)
-    assert not migration.handover(moved) | migration.stale(moved)
-    assert patched(moved, node_metadata.removal(moved)) == node(labels)
+    assert not migration.handover_labels(moved) | migration.stale_labels(moved)
+    assert patched(moved, node_metadata.removal_patch(moved)) == node(labels)
 
 
 def test_undoing_keeps_a_layout_that_was_chosen_since():
@@ -103,7 +103,7 @@ def test_a_damaged_record_changes_no_label(record):
 )
 def test_refuses_a_node_that_cannot_be_moved_safely(labels, said):
     with pytest.raises(GpuyardError, match=said):
-        migration.handover(node(labels))
+        migration.handover_labels(node(labels))
 
 
 def test_cleaning_follows_no_link_and_waits_for_the_agent(tmp_path):
@@ -133,4 +133,6 @@ def test_takes_off_the_taints_that_only_gpuyard_would_lift():
     tainted = msgspec.convert(
         {"spec": {"taints": [{"key": key} for key in keys]}}, node_metadata.Node
     )
-    assert [taint.key for taint in node_metadata.removal(tainted)["spec"]["taints"]] == ["sku"]
+    assert [taint.key for taint in node_metadata.removal_patch(tainted)["spec"]["taints"]] == [
+        "sku"
+    ]

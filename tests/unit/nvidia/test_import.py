@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.api.policy import DriverSettings, Sharing, Upgrade
 from gpuyard.cli.main import main
-from gpuyard.config import files as documents
-from gpuyard.config import policies, writing
-from gpuyard.config.files import Document
+from gpuyard.config import files, policies, writing
+from gpuyard.config.document import Document
 from gpuyard.errors import GpuyardError
 from gpuyard.model.policy import Policy, choose
 from gpuyard.nvidia.importer import CONFIG_LABEL, translate
@@ -268,7 +267,7 @@ def test_policies_go_to_standard_output_and_remarks_to_standard_error():
 
 
 def parse(text):
-    return documents.embedded(Document("text", 1, text, block_line=1))
+    return files.embedded(Document("text", 1, text, block_line=1))
 
 
 def nested(settings):
@@ -323,10 +322,10 @@ def test_any_values_give_good_policies_or_a_clear_error(settings):
 )
 def test_no_setting_is_dropped_silently(parent, value, managed):
     result = translate([nested({"driver.enabled": managed, f"{parent}novel": value})])
-    (remark,) = result.warnings + result.needless
+    (diagnostic_at,) = result.warnings + result.not_needed
     key = f"{parent}novel.deeper"
-    assert remark.key
-    assert key.startswith(remark.key)
+    assert diagnostic_at.key
+    assert key.startswith(diagnostic_at.key)
 
 
 @pytest.mark.parametrize("indent", ["", "  "])

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuyard.replay import trace
+from gpuyard.replay.clusters import PARTITION_SECONDS
 from gpuyard.replay.comparison import compare
-from gpuyard.replay.fleets import RECUT_SECONDS
 from gpuyard.sdk import Pool
 from tests.commands import as_json, gpuyard
 
@@ -54,7 +54,7 @@ def test_slices_share_the_nodes_that_whole_gpus_take_one_each():
     rows = ["0,3600,3g.40gb"] * 4
     assert figures(rows) == (4, 5.2, 360)
     assert figures(rows, "best-static") == (2, 2.6, 360)
-    assert figures(rows, "on-demand") == (2, pytest.approx(2.6, abs=0.01), 360 + RECUT_SECONDS)
+    assert figures(rows, "on-demand") == (2, pytest.approx(2.6, abs=0.01), 360 + PARTITION_SECONDS)
 
 
 def test_a_static_layout_with_whole_nodes_buys_the_kind_that_a_job_needs():
@@ -76,14 +76,16 @@ MODELS = st.sampled_from(["h100-80gb", "a100-80gb"])
 
 @settings(max_examples=25)
 @given(TRACES, TIMES, TIMES, st.integers(0, 3), MODELS)
-def test_a_pool_keeps_to_its_bounds_and_pays_for_all_that_runs(rows, boot, idle, least, model):
-    pool = Pool(boot_seconds=boot, idle_seconds=idle, min_nodes=least)
+def test_a_pool_keeps_to_its_bounds_and_pays_for_all_that_runs(rows, boot, idle, min_nodes, model):
+    pool = Pool(boot_seconds=boot, idle_seconds=idle, min_nodes=min_nodes)
     for result in compared(rows, pool, gpus=2, nodes=3, model=model).pooled:
-        bought = (result.leases - least) * (boot + idle) / 3600
-        assert result.node_hours + 0.01 >= max(result.gpu_hours / 2, least * result.finished_hours)
+        bought = (result.leases - min_nodes) * (boot + idle) / 3600
+        assert result.node_hours + 0.01 >= max(
+            result.gpu_hours / 2, min_nodes * result.finished_hours
+        )
         assert result.node_hours + 0.01 >= bought
         assert all(p.gpus_in_use / 2 - 0.01 <= p.nodes <= 3 for p in result.timeline)
-        assert least or result.wait.longest >= boot
+        assert min_nodes or result.wait.longest >= boot
 
 
 @settings(max_examples=10)

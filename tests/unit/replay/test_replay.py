@@ -15,11 +15,11 @@ from gpuyard.model.layouts import resolve
 from gpuyard.model.policy import read_policy
 from gpuyard.planner.scheduling import STARVATION_SECONDS
 from gpuyard.replay import trace
-from gpuyard.replay.clock import Ask, Task, replay
+from gpuyard.replay.clusters import PARTITION_SECONDS, StaticCluster
 from gpuyard.replay.comparison import compare
-from gpuyard.replay.fleets import RECUT_SECONDS, Static
+from gpuyard.replay.scheduler import Request, Task, replay
 from gpuyard.replay.search import best_layout, resized
-from gpuyard.replay.sizes import WHOLE, Size
+from gpuyard.replay.sizes import WHOLE, DeviceSize
 from tests.unit.placement import builders
 
 HEADER = "submit,duration,gpu\n"
@@ -138,23 +138,26 @@ def test_a_trace_small_enough_to_work_out_by_hand():
     whole, on_demand = found["whole-gpus"], found["on-demand"]
     assert (whole.gpu_hours, whole.stranded_gpu_hours, whole.wait.mean) == (3, 0.5, 1200)
     assert found["best-static"].wait == whole.wait
-    assert (on_demand.gpu_hours, on_demand.wait.longest) == (2, RECUT_SECONDS)
+    assert (on_demand.gpu_hours, on_demand.wait.longest) == (2, PARTITION_SECONDS)
 
 
 def test_a_large_job_does_not_starve_behind_a_stream_of_small_ones():
     stream = [f"{at},100,1g.10gb" for at in range(0, 5000, 20)]
     waits = results([*stream, "500,100,1"])["on-demand"].wait_by_request
     assert (
-        STARVATION_SECONDS <= waits["1 GPU"].longest <= STARVATION_SECONDS + 100 + 2 * RECUT_SECONDS
+        STARVATION_SECONDS
+        <= waits["1 GPU"].longest
+        <= STARVATION_SECONDS + 100 + 2 * PARTITION_SECONDS
     )
 
 
 @settings(max_examples=10)
 @given(st.randoms(use_true_random=True), st.sampled_from(["h100-80gb", "a100-80gb"]))
 def test_every_job_ends_and_holds_at_least_what_it_needs(chance, model):
-    asks = ("1g.10gb", "2g.20gb", "3g.40gb", "7g.80gb", "0.45", "1", "2")
+    requests = ("1g.10gb", "2g.20gb", "3g.40gb", "7g.80gb", "0.45", "1", "2")
     rows = [
-        f"{chance.randrange(900)},{chance.randrange(400)},{chance.choice(asks)}" for _ in range(25)
+        f"{chance.randrange(900)},{chance.randrange(400)},{chance.choice(requests)}"
+        for _ in range(25)
     ]
     comparison = compare(trace.read(HEADER + "\n".join(rows), "t.csv"), model, 2, 2)
     whole, static, _ = comparison.results
@@ -166,15 +169,20 @@ def test_every_job_ends_and_holds_at_least_what_it_needs(chance, model):
 @pytest.mark.parametrize("seed", range(3))
 def test_no_static_layout_beats_the_one_that_is_found(seed):
     gpu, chance = catalog.card("a30").gpu, random.Random(seed)
-    sizes = {"1g.6gb": Size(0.25, 0.25, "1g.6gb"), "2g.12gb": Size(0.5, 0.5, "2g.12gb"), "": WHOLE}
-    asks = [Ask(size, 1) for size in chance.choices(list(sizes.values()), (5, 3, 1), k=40)]
+    sizes = {
+        "1g.6gb": DeviceSize(0.25, 0.25, "1g.6gb"),
+        "2g.12gb": DeviceSize(0.5, 0.5, "2g.12gb"),
+        "": WHOLE,
+    }
+    requests = [Request(size, 1) for size in chance.choices(list(sizes.values()), (5, 3, 1), k=40)]
     tasks = [
-        Task(0, chance.randrange(900), n, chance.randrange(300), 1, a) for n, a in enumerate(asks)
+        Task(0, chance.randrange(900), n, chance.randrange(300), 1, a)
+        for n, a in enumerate(requests)
     ]
 
     def waited(cards):
         offered = [sizes[name] for wanted in cards for name in wanted.slices or [""]]
-        return sum(run.wait for run in replay(resized(tasks, offered), Static(gpu, [cards])))
+        return sum(run.wait for run in replay(resized(tasks, offered), StaticCluster(gpu, [cards])))
 
     counts = ({"1g.6gb": 4}, {"1g.6gb": 2, "2g.12gb": 1}, {"2g.12gb": 2})
     others = combinations_with_replacement([builders.WHOLE, *map(builders.cut, counts)], 2)

@@ -11,8 +11,7 @@ import msgspec
 
 from gpuyard.cli import cluster
 from gpuyard.cli.render.output import confirm, output_option, print_json
-from gpuyard.config import files as documents
-from gpuyard.config import policies
+from gpuyard.config import files, policies
 from gpuyard.diagnose.preview import Effect, Preview, preview
 from gpuyard.diagnose.workload_losses import WorkloadLoss
 from gpuyard.errors import GpuyardError
@@ -26,7 +25,7 @@ _MOST_NAMES = 5
 @click.option(
     "-f",
     "--filename",
-    "files",
+    "paths",
     metavar="FILE",
     multiple=True,
     required=True,
@@ -38,7 +37,7 @@ _MOST_NAMES = 5
 @output_option
 @cluster.options
 def command(
-    files: tuple[str, ...],
+    paths: tuple[str, ...],
     more: tuple[str, ...],
     yes: bool,
     dry_run: bool,
@@ -51,7 +50,7 @@ def command(
     Nothing is applied if a file has a mistake, or the API server or a node would refuse. It
     names the workloads that would lose a resource and, on a terminal, asks before it goes on.
     """
-    manifests = policies.manifests(documents.read_all([*files, *more]))
+    manifests = policies.manifests(files.read_all([*paths, *more]))
     client, as_json = cluster.client(kubeconfig, context), output == "json"
     found = asyncio.run(_preview(client, manifests))
     if not as_json:

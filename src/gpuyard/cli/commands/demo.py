@@ -35,7 +35,7 @@ echo "CUDA vector add: $(python3 -m gpuyard.host.cuda.vector_add)"
 _SHOW_WITHOUT_CUDA = _SHOW_WHAT_ARRIVED.rsplit("echo", 1)[0]
 
 
-class _Stage:
+class _Narrator:
     """A sandbox, and the narration of what happens on it."""
 
     def __init__(self) -> None:
@@ -57,76 +57,78 @@ def command(simulate: bool, binaries: Path | None) -> None:
     """Start a sandbox, give a pod a GPU, recut a simulated one, scale a pool, and clean up."""
     check_machine()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
-    stage = _Stage()
+    narrator = _Narrator()
     real = not simulate and bool(inspect().resources.get(GPU_RESOURCE))
-    stage.say("Using this machine's real GPU" if real else f"Using simulated GPUs ({_SIMULATED})")
+    narrator.say(
+        "Using this machine's real GPU" if real else f"Using simulated GPUs ({_SIMULATED})"
+    )
     node = NodeSpec("gpu-1", "host" if real else _SIMULATED)
     with download_bars() as bars:
         sandbox = Sandbox.up(
-            f"demo-{os.getpid()}", [node], binaries=binaries, progress=bars, report=stage.say
+            f"demo-{os.getpid()}", [node], binaries=binaries, progress=bars, report=narrator.say
         )
     try:
-        _a_pod_gets_a_gpu(stage, sandbox, real=real)
-        _a_gpu_is_recut_beside_a_running_pod(stage, sandbox)
-        _a_pool_grows_from_zero_and_returns(stage, sandbox)
+        _a_pod_gets_a_gpu(narrator, sandbox, real=real)
+        _a_gpu_is_repartitioned_beside_a_running_pod(narrator, sandbox)
+        _a_pool_scales_from_zero_and_back(narrator, sandbox)
     finally:
         sandbox.down()
     kind = "The first pod had a real GPU" if real else "The GPUs were simulated, so no CUDA ran"
-    stage.say(f"Cleaned up. {kind}.")
+    narrator.say(f"Cleaned up. {kind}.")
 
 
-def _a_pod_gets_a_gpu(stage: _Stage, sandbox: Sandbox, *, real: bool) -> None:
-    stage.say(f"Running a pod that asks for {GPU_RESOURCE}: 1")
+def _a_pod_gets_a_gpu(narrator: _Narrator, sandbox: Sandbox, *, real: bool) -> None:
+    narrator.say(f"Running a pod that asks for {GPU_RESOURCE}: 1")
     script = _SHOW_WHAT_ARRIVED if real else _SHOW_WITHOUT_CUDA
     _create_pod(sandbox, "first", GPU_RESOURCE, script)
     _wait_for(sandbox, "first", "Succeeded")
-    stage.say("The pod ran, and received:")
-    stage.show(sandbox.kubectl("logs", "first").stdout)
-    stage.say("kubectl get gpunodes")
-    stage.show(sandbox.kubectl("get", "gpunodes").stdout)
+    narrator.say("The pod ran, and received:")
+    narrator.show(sandbox.kubectl("logs", "first").stdout)
+    narrator.say("kubectl get gpunodes")
+    narrator.show(sandbox.kubectl("get", "gpunodes").stdout)
 
 
-def _a_gpu_is_recut_beside_a_running_pod(stage: _Stage, sandbox: Sandbox) -> None:
-    stage.say("Adding a simulated H100 that one label cuts into seven, and a pod")
+def _a_gpu_is_repartitioned_beside_a_running_pod(narrator: _Narrator, sandbox: Sandbox) -> None:
+    narrator.say("Adding a simulated H100 that one label cuts into seven, and a pod")
     sandbox.add_node(NodeSpec("gpu-2", "h100-80gb:1", labels={LAYOUT_LABEL: "all-1g.10gb"}))
     _create_pod(sandbox, "neighbour", "nvidia.com/mig-1g.10gb", "sleep 3600")
     _wait_for(sandbox, "neighbour", "Running")
-    _draw(stage, sandbox, "gpu-2")
-    stage.say("The layout becomes on-demand, and a pod asks for nvidia.com/mig-3g.40gb")
+    _draw(narrator, sandbox, "gpu-2")
+    narrator.say("The layout becomes on-demand, and a pod asks for nvidia.com/mig-3g.40gb")
     sandbox.kubectl("label", "node", "gpu-2", f"{LAYOUT_LABEL}={ON_DEMAND}", "--overwrite")
     _create_pod(sandbox, "large", "nvidia.com/mig-3g.40gb", "sleep 3600")
     _wait_for(sandbox, "large", "Running")
-    stage.say("Free slices were merged for it, and the neighbour never stopped:")
-    _draw(stage, sandbox, "gpu-2")
-    stage.show(sandbox.kubectl("get", "pods", "neighbour", "large").stdout)
+    narrator.say("Free slices were merged for it, and the neighbour never stopped:")
+    _draw(narrator, sandbox, "gpu-2")
+    narrator.show(sandbox.kubectl("get", "pods", "neighbour", "large").stdout)
 
 
-def _a_pool_grows_from_zero_and_returns(stage: _Stage, sandbox: Sandbox) -> None:
-    stage.say("Creating a pool in the sandbox's simulated cloud")
-    stage.show(_CREATE_POOL)
+def _a_pool_scales_from_zero_and_back(narrator: _Narrator, sandbox: Sandbox) -> None:
+    narrator.say("Creating a pool in the sandbox's simulated cloud")
+    narrator.show(_CREATE_POOL)
     created = subprocess.run(
         _CREATE_POOL.split(), env=sandbox.environment(), capture_output=True, text=True
     )
     if created.returncode:
         raise GpuyardError(f"The demo's pool was not created:\n{created.stderr}")
-    stage.say("The pool has no nodes, and a pod asks for one of its GPUs")
+    narrator.say("The pool has no nodes, and a pod asks for one of its GPUs")
     _create_pod(sandbox, "job", GPU_RESOURCE, "nvidia-smi -L; sleep 3600", {POOL_LABEL: "small"})
     _wait_for(sandbox, "job", "Running")
-    stage.say("One node was bought, and the pod runs there:")
+    narrator.say("One node was bought, and the pod runs there:")
     nodes = ("nodes", "--selector", f"{POOL_LABEL}=small")
-    stage.show(sandbox.kubectl("get", *nodes).stdout)
-    stage.show(sandbox.kubectl("logs", "job").stdout)
+    narrator.show(sandbox.kubectl("get", *nodes).stdout)
+    narrator.show(sandbox.kubectl("logs", "job").stdout)
     sandbox.kubectl("delete", "pod", "job", "--now", "--wait=false")
     sandbox.kubectl("wait", "--for=delete", f"--timeout={_POD_SECONDS}s", *nodes)
-    stage.say("With the pod deleted, the idle node went: the pool is back at zero")
+    narrator.say("With the pod deleted, the idle node went: the pool is back at zero")
 
 
-def _draw(stage: _Stage, sandbox: Sandbox, node: str) -> None:
+def _draw(narrator: _Narrator, sandbox: Sandbox, node: str) -> None:
     report = sandbox.kubectl("get", "gpunode", node, "-o", "json").stdout
     status = msgspec.json.decode(report, type=GpuNode).status
     for card in hardware_of(status).cards:
         if card.gpu:
-            stage.out.print(" " * 8, bar(card.gpu, busy=status.holders.keys(), width=70))
+            narrator.out.print(" " * 8, bar(card.gpu, busy=status.holders.keys(), width=70))
 
 
 def _create_pod(

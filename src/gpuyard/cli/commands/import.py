@@ -2,14 +2,13 @@
 
 import click
 
-from gpuyard.config import files as documents
-from gpuyard.config import writing
+from gpuyard.config import files, writing
 from gpuyard.nvidia import importer
 
 
 @click.command("import")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
-def command(files: tuple[str, ...]) -> None:
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True)
+def command(paths: tuple[str, ...]) -> None:
     """Turn the configuration of NVIDIA's stack into policies.
 
     FILE holds a ClusterPolicy, NVIDIADrivers, the Helm values of the GPU Operator or of the device
@@ -18,12 +17,12 @@ def command(files: tuple[str, ...]) -> None:
 
     The policies go to standard output, and each setting that is not carried over to standard error.
     """
-    result = importer.translate(documents.read_all(files))
+    result = importer.translate(files.read_all(paths))
     # As bytes, or Windows would redirect it into a file in its own code page.
     click.echo(writing.to_yaml(result.policies).encode(), nl=False)
-    for heading, remarks in (
-        ("Not carried over, because gpuyard does not need them:", result.needless),
+    for heading, diagnostics in (
+        ("Not carried over, because gpuyard does not need them:", result.not_needed),
         ("Check these, which may change what workloads get:", result.warnings),
     ):
-        if remarks:
-            click.echo("\n  ".join([heading, *map(str, remarks)]), err=True)
+        if diagnostics:
+            click.echo("\n  ".join([heading, *map(str, diagnostics)]), err=True)

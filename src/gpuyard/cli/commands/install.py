@@ -18,7 +18,7 @@ from gpuyard.cli import cluster
 from gpuyard.cli.render.output import console, print_json
 from gpuyard.errors import UsageError
 from gpuyard.install import apply, history, manifests, preflight, rollout
-from gpuyard.install.options import MOST_CONTROLLERS, Injection, InstallOptions, LogLevel, Platform
+from gpuyard.install.options import MAX_CONTROLLERS, Injection, InstallOptions, LogLevel, Platform
 from gpuyard.kube.client import Client
 from gpuyard.runtime.text import join_truncated
 
@@ -67,7 +67,7 @@ _RESETTABLE = {
 )
 @click.option(
     "--controller-replicas",
-    type=click.IntRange(1, MOST_CONTROLLERS),
+    type=click.IntRange(1, MAX_CONTROLLERS),
     metavar="N",
     default=1,
     show_default=True,
@@ -138,7 +138,9 @@ def command(
     It is safe to repeat. An option that you leave out keeps its value from the last install.
     """
     source = click.get_current_context().get_parameter_source
-    given = {name: it for name, it in options.items() if source(name) != ParameterSource.DEFAULT}
+    given = {
+        name: each for name, each in options.items() if source(name) != ParameterSource.DEFAULT
+    }
     if output and not dry_run:
         raise UsageError("--output goes with --dry-run.", "Add --dry-run, or leave --output out.")
     if rollback and (given or reset or dry_run):
@@ -212,10 +214,10 @@ def _summary(outcome: rollout.Outcome) -> str:
     if not outcome.agents:
         return "No node has a GPU yet; one that joins needs no further step."
     running = f"The agent runs on {outcome.agents} node{'s' * (outcome.agents > 1)}."
-    if not outcome.standing_back:
+    if not outcome.with_other_plugin:
         return running
     return (
-        f"{running} It stands back on {join_truncated(outcome.standing_back)}, where another "
+        f"{running} It stands back on {join_truncated(outcome.with_other_plugin)}, where another "
         "device plugin "
         "serves the GPUs: see `gpuyard migrate --help`."
     )

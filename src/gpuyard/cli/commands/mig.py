@@ -94,12 +94,12 @@ def plan_command(
     wanted = resolve(*chosen, cards) if chosen else {}
     gpus = [(card.gpu, wanted.get(card.pci.address)) for card in cards if card.gpu]
     if layout:
-        plans.check_cuttable(layout, wanted, cards)
+        plans.check_mig_capable(layout, wanted, cards)
     if output == "json":
-        print_json({"gpus": [plans.outlook(gpu, wish, users)[0] for gpu, wish in gpus]})
+        print_json({"gpus": [plans.outlook(gpu, config, users)[0] for gpu, config in gpus]})
     elif chosen:
-        for gpu, wish in gpus:
-            mig_plan.show_change(console(), gpu, wish, users)
+        for gpu, config in gpus:
+            mig_plan.show_change(console(), gpu, config, users)
     else:
         mig_plan.show_choices(console(), [gpu for gpu, _ in gpus], users)
     _fail(problems)
@@ -135,15 +135,15 @@ def apply_command(
     debug = bool(context.parent and context.parent.params["debug"])
     hooks = Hooks(hooks_file, variables, shown=debug)
     found = _survey(root)
-    if _differing(found, layout, mode_only=mode_only):
+    if _differences(found, layout, mode_only=mode_only):
         reslice.check_writable(root)
     with hooks.around_apply():
         found, failures = _change(root, found, layout, hooks, mode_only=mode_only)
-        problems = _differing(found, layout, mode_only=mode_only)
+        problems = _differences(found, layout, mode_only=mode_only)
         for address, error in failures.items():
             problems[address] = str(error)
             if skip_reset and mode_only and isinstance(error, reslice.NeedsReboot):
-                _tell(problems.pop(address))
+                _progress(problems.pop(address))
         _fail([*problems.values(), *found.problems])
     click.echo("MIG configuration applied successfully")
 
@@ -156,11 +156,11 @@ def _change(
 
     failures: dict[str, GpuyardError] = {}
     for stage in ("mode",) if mode_only else ("mode", "config"):
-        if todo := _differing(found, layout, mode_only=stage == "mode").keys() - failures:
+        if todo := _differences(found, layout, mode_only=stage == "mode").keys() - failures:
             hooks.run(f"pre-apply-{stage}")
             wanted = resolve(*layout, found.cards)
             wanted = {address: wanted[address] for address in todo}
-            failures |= change(root, wanted, mode_only=stage == "mode", tell=_tell)
+            failures |= change(root, wanted, mode_only=stage == "mode", tell=_progress)
             found = _survey(root)
     return found, failures
 
@@ -192,7 +192,7 @@ def assert_command(
         click.echo("Selected MIG configuration is valid")
         return
     found = _survey(root)
-    _fail([*_differing(found, layout, mode_only=mode_only).values(), *found.problems])
+    _fail([*_differences(found, layout, mode_only=mode_only).values(), *found.problems])
     what = "mode settings from configuration" if mode_only else "configuration"
     click.echo(f"Selected MIG {what} currently applied")
 
@@ -250,17 +250,17 @@ def _survey(root: Root) -> "Survey":
     return survey(root)
 
 
-def _differing(found: "Survey", layout: Layout, *, mode_only: bool) -> dict[str, str]:
+def _differences(found: "Survey", layout: Layout, *, mode_only: bool) -> dict[str, str]:
     """A sentence on each card that is not as the layout wants it, by address."""
     wanted = resolve(*layout, found.cards)
     sentences = {}
     for card in found.cards:
-        if not ((gpu := card.gpu) and (wish := wanted.get(card.pci.address))):
+        if not ((gpu := card.gpu) and (config := wanted.get(card.pci.address))):
             continue
-        if gpu.mig_enabled != wish.mig or gpu.mig_pending:
+        if gpu.mig_enabled != config.mig or gpu.mig_pending:
             mode = f"{'on' if gpu.mig_enabled else 'off'}{' for now' if gpu.mig_pending else ''}"
             sentences[card.pci.address] = f"GPU {gpu.index} has MIG {mode}, unlike {layout[0]}."
-        elif not mode_only and not plan(gpu, wish).done:
+        elif not mode_only and not plan(gpu, config).done:
             sentences[card.pci.address] = f"GPU {gpu.index} is not cut as {layout[0]} says."
     return sentences
 
@@ -274,7 +274,7 @@ def _variables(context: click.Context) -> dict[str, str]:
     }
 
 
-def _tell(progress: str) -> None:
+def _progress(progress: str) -> None:
     click.echo(progress, err=True)
 
 

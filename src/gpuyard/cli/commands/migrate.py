@@ -48,42 +48,45 @@ def command(
 async def _move(client: Client, names: list[str], dry_run: bool, timeout: int) -> None:
     async with client:
         # Every node is checked before the first is changed.
-        found = [await migration.look(client, name) for name in names]
-        changes = [migration.handover(node) for node, _ in found]
+        found = [await migration.check_node(client, name) for name in names]
+        changes = [migration.handover_labels(node) for node, _ in found]
         for (node, report), labels in zip(found, changes, strict=True):
             _show(node, labels)
-            lacking = await extra_devices.cautions(client, report)
-            for caution in (*migration.cautions(node, report), *lacking):
-                _say(f"{node.name}: {caution}")
+            lacking = await extra_devices.warnings(client, report)
+            for warning in (*migration.warnings(node, report), *lacking):
+                _print(f"{node.name}: {warning}")
             if dry_run:
-                _say(f"{node.name}: the agent would then replace NVIDIA's labels about the GPUs")
+                _print(f"{node.name}: the agent would then replace NVIDIA's labels about the GPUs")
                 continue
-            before, now = nodes.offered(node), await migration.migrate(client, node.name, timeout)
+            before, now = (
+                nodes.allocatable_gpus(node),
+                await migration.migrate(client, node.name, timeout),
+            )
             changed = f"; before, it had {_listed(before)}" if before and before != now else ""
-            _say(f"{node.name}: gpuyard serves {_listed(now)}{changed}")
+            _print(f"{node.name}: gpuyard serves {_listed(now)}{changed}")
 
 
 async def _undo(client: Client, names: list[str], dry_run: bool, timeout: int) -> None:
     async with client:
         for node in [await client.get(kinds.NODE, name, node_metadata.Node) for name in names]:
             if not node_metadata.migration_record(node):
-                _say(f"{node.name}: there is no migration to undo")
+                _print(f"{node.name}: there is no migration to undo")
                 continue
             _show(node, node_metadata.before_migration(node))
             if not dry_run:
                 await migration.undo(client, node.name, timeout)
-                _say(f"{node.name}: its labels are back, and NVIDIA's plugin can return")
+                _print(f"{node.name}: its labels are back, and NVIDIA's plugin can return")
 
 
 def _show(node: node_metadata.Node, labels: node_metadata.Changes) -> None:
     for key, value in labels.items():
         old = node.metadata.labels.get(key, "(none)")
-        _say(f"{node.name}: {key}: {old} -> {'(none)' if value is None else value}")
+        _print(f"{node.name}: {key}: {old} -> {'(none)' if value is None else value}")
 
 
 def _listed(resources: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in resources.items())
 
 
-def _say(line: str) -> None:
+def _print(line: str) -> None:
     console().print(line, soft_wrap=True)

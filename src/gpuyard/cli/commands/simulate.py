@@ -12,7 +12,7 @@ from gpuyard.api.pool import seconds
 from gpuyard.cli.render import simulate_report as report
 from gpuyard.cli.render.output import console, output_option, print_json
 from gpuyard.errors import GpuyardError, UsageError
-from gpuyard.replay.comparison import MOST_NODES
+from gpuyard.replay.comparison import MAX_NODES
 from gpuyard.sdk import Comparison, Pool, simulate
 
 _EXAMPLE = Path(__file__).with_name("simulate_example.csv")
@@ -29,7 +29,7 @@ _EXAMPLE = Path(__file__).with_name("simulate_example.csv")
 @click.option("--gpus", default="h100-80gb:8", show_default=True, help="Each node's MODEL:COUNT.")
 @click.option(
     "--nodes",
-    type=click.IntRange(1, MOST_NODES),
+    type=click.IntRange(1, MAX_NODES),
     default=1,
     show_default=True,
     help="How many nodes, and the most in a pool.",

@@ -79,14 +79,14 @@ def draw(reports: Sequence[NodeReport], found: Sequence[GpuPool] = ()) -> Iterat
 def _node(report: NodeReport, bars: dict[object, Text]) -> Iterator[Text]:
     yield from _heading(report)
     # The agent words maintenance as it does a change of driver.
-    said = {RELEASED.message} if report.spec.maintenance else set()
+    printed = {RELEASED.message} if report.spec.maintenance else set()
     for note, style in _notes(report):
-        if note not in said:
-            said.add(note)
+        if note not in printed:
+            printed.add(note)
             yield from wrapped(note, 2, style)
     for gpu, card in zip(report.status.gpus, hardware_of(report.status).cards, strict=True):
         yield _row(report, gpu, card.gpu, bars)
-        if gpu.state != "Ready" and gpu.message not in said:
+        if gpu.state != "Ready" and gpu.message not in printed:
             yield from wrapped(f"{gpu.reason}: {gpu.message}", _INDENT, _STATES[gpu.state][1])
         yield from _devices(report, gpu)
 
@@ -119,12 +119,12 @@ def _notes(report: NodeReport) -> Iterator[tuple[str, str]]:
     for each in report.status.conditions:
         if each.type == gpunode.READY:
             # Its other reasons repeat those of a card or of the layout.
-            told = each.reason in ("KubeletUnreachable", "Registering") or (
+            worth_showing = each.reason in ("KubeletUnreachable", "Registering") or (
                 each.reason == "Changing" and not layout
             )
         else:
-            told = each.status == "False" and each.type != gpunode.VALIDATED
-        if told or each.reason == "Tied":
+            worth_showing = each.status == "False" and each.type != gpunode.VALIDATED
+        if worth_showing or each.reason == "Tied":
             yield each.message, "yellow"
     if layout and layout.state != "success":
         style = "red" if layout.state == "failed" else "yellow"
@@ -134,9 +134,9 @@ def _notes(report: NodeReport) -> Iterator[tuple[str, str]]:
 def _row(report: NodeReport, status: GpuStatus, gpu: Gpu | None, bars: dict[object, Text]) -> Text:
     if gpu:
         busy = tuple(uuid in report.status.holders for uuid, _ in gpunodes.devices(status))
-        cuts = tuple((i.start, i.profile, *(s.name for s in i.slices)) for i in gpu.instances)
+        instances = tuple((i.start, i.profile, *(s.name for s in i.slices)) for i in gpu.instances)
         # Drawing takes most of the time, and a large cluster has few different pictures.
-        if (key := (gpu.name, gpu.mig_enabled, cuts, busy)) not in bars:
+        if (key := (gpu.name, gpu.mig_enabled, instances, busy)) not in bars:
             bars[key] = bar(gpu, report.status.holders.keys(), _BAR_WIDTH)
         picture = bars[key]
     else:

@@ -56,20 +56,20 @@ async def _frame(client: Client, nodes: Sequence[str]) -> list[NodeUse]:
 async def _watch(client: Client, nodes: Sequence[str]) -> None:
     """Each agent is asked on its own, so a frame waits for none of them."""
     reader, out, reports = Reader(client), console(), await gpunodes.read(client, nodes)
-    asking: dict[str, asyncio.Task[NodeUse]] = {}
+    requests: dict[str, asyncio.Task[NodeUse]] = {}
     uses: dict[str, NodeUse] = {}
     with Live(console=out, screen=True, auto_refresh=False) as live:
         for frame in itertools.count(1):
             # A node takes two lines at least, so the rest would not be seen.
             shown = reports[: out.height // 2]
             for report in shown:
-                if report.name not in asking:
-                    asking[report.name] = asyncio.create_task(reader.read(report))
+                if report.name not in requests:
+                    requests[report.name] = asyncio.create_task(reader.read(report))
             pause = asyncio.create_task(asyncio.sleep(_FRAME_SECONDS))
-            if asking:
-                await asyncio.wait(asking.values(), timeout=_FRAME_SECONDS / 4)
-            for name in [name for name, task in asking.items() if task.done()]:
-                uses[name] = asking.pop(name).result()
+            if requests:
+                await asyncio.wait(requests.values(), timeout=_FRAME_SECONDS / 4)
+            for name in [name for name, task in requests.items() if task.done()]:
+                uses[name] = requests.pop(name).result()
             lines = draw(uses.get(r.name) or NodeUse(r.name, error="Asking...") for r in shown)
             live.update(_fitted(list(lines), out.height, len(shown) < len(reports)), refresh=True)
             await pause
@@ -78,8 +78,8 @@ async def _watch(client: Client, nodes: Sequence[str]) -> None:
                     reports = await gpunodes.read(client, nodes)
 
 
-def _fitted(lines: list[Text], height: int, cut: bool) -> Text:
-    if cut or len(lines) > height:
+def _fitted(lines: list[Text], height: int, truncated: bool) -> Text:
+    if truncated or len(lines) > height:
         lines[height - 1 :] = [Text("There is more: name the nodes, or use --once.", "dim")]
     return Text("\n", no_wrap=True).join(lines)
 

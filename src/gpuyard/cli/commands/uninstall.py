@@ -59,18 +59,18 @@ def command(
     It shows what will go, and asks. It is safe to repeat. MIG layouts stay as they are. It stops
     while pools have machines.
     """
-    say = partial(console().print, soft_wrap=True)
+    echo = partial(console().print, soft_wrap=True)
     client = cluster.client(kubeconfig, context)
     plan = asyncio.run(_plan(client))
-    say("gpuyard is not installed here." if plan.empty else "\n".join(_describe(plan)))
-    uninstall.refuse_dependents([] if force else plan.dependents)
-    uninstall.refuse_machines({} if keep_machines else plan.machines)
+    echo("gpuyard is not installed here." if plan.empty else "\n".join(_describe(plan)))
+    uninstall.check_no_dependents([] if force else plan.dependents)
+    uninstall.check_no_machines({} if keep_machines else plan.machines)
     if dry_run or (plan.empty and not forget_resources):
         return
     if not yes:
         confirm()
     left = asyncio.run(_remove(client, plan, force, keep_machines, forget_resources, timeout))
-    say("\n".join(["gpuyard is removed.", *left]))
+    echo("\n".join(["gpuyard is removed.", *left]))
 
 
 async def _plan(client: Client) -> uninstall.Plan:
@@ -93,13 +93,15 @@ async def _remove(
         )
         if forget:
             progress("Waiting for kubelet to forget the GPU resources")
-            if kept := await node_cleanup.resources(client):
+            if kept := await node_cleanup.remove_resources(client):
                 left.append(f"Kubelet still reports GPU resources on {join_truncated(kept)}.")
             return left
-        ours = {node.name for node in plan.marked}
+        ours = {node.name for node in plan.touched_nodes}
         found = await client.list(kinds.NODE, node_metadata.Node)
         if kept := [
-            node.name for node in found if node.name in ours and node_cleanup.lingering(node)
+            node.name
+            for node in found
+            if node.name in ours and node_cleanup.leftover_resources(node)
         ]:
             left.append(
                 f"Kubelet goes on listing GPU resources on {join_truncated(kept)}, with none "
@@ -122,16 +124,18 @@ def _describe(plan: uninstall.Plan) -> Iterator[str]:
             f"  Your GpuPools: {join_truncated(plan.pools)} (`kubectl get gpupools -o yaml` saves "
             "them)"
         )
-    if plan.marked:
+    if plan.touched_nodes:
         yield (
             "  gpuyard's labels, annotations and files on "
-            f"{join_truncated([n.name for n in plan.marked])}"
+            f"{join_truncated([n.name for n in plan.touched_nodes])}"
         )
-    if migrated := [node.name for node in plan.marked if node_metadata.migration_record(node)]:
+    if migrated := [
+        node.name for node in plan.touched_nodes if node_metadata.migration_record(node)
+    ]:
         yield (
             f"The labels that `gpuyard migrate` changed are put back on {join_truncated(migrated)}."
         )
-    if down := [node.name for node in plan.marked if not node.up]:
+    if down := [node.name for node in plan.touched_nodes if not node.ready]:
         yield f"Files cannot be removed from nodes that are not ready: {join_truncated(down)}."
     if plan.pools:
         yield (

@@ -17,16 +17,16 @@ from gpuyard.sdk.plans import outlook
 def show_change(
     out: Console, gpu: Gpu, wanted: MigConfig | None, users: Mapping[str, list[int]]
 ) -> None:
-    found, then = outlook(gpu, wanted, users)
+    found, after = outlook(gpu, wanted, users)
     _title(out, gpu)
     if not (found.steps or found.blocked_by):
         _draw(out, "stays", gpu, users)
         return
     _draw(out, "before", gpu, users)
-    if then.mig_enabled and not geometry.width(then.profiles):
+    if after.mig_enabled and not geometry.width(after.profiles):
         out.print("after  MIG is on. The card tells its placements only then, or only to root.")
     else:
-        _draw(out, "after", then, users)
+        _draw(out, "after", after, users)
     for uuid, pids in found.blocked_by.items():
         who = ", ".join(map(str, pids))
         out.print(f"Waits for {uuid}, in use by process {who}.", style="yellow", soft_wrap=True)

@@ -10,8 +10,8 @@ import yaml
 
 from gpuyard.api import names
 from gpuyard.replay.comparison import LAYOUT_NAME, Comparison
-from gpuyard.replay.measures import Point, Result
 from gpuyard.replay.pool import Pool
+from gpuyard.replay.results import Point, Result
 
 Rows = list[list[str]]
 
@@ -41,42 +41,47 @@ _POOL_DEFINITIONS = (
 )
 
 
-def summary(of: Comparison) -> str:
-    skipped = f" Rows left out for using no GPU: {of.skipped_rows:,}." if of.skipped_rows else ""
+def summary(comparison: Comparison) -> str:
+    skipped = (
+        f" Rows left out for using no GPU: {comparison.skipped_rows:,}."
+        if comparison.skipped_rows
+        else ""
+    )
     return (
-        f"Jobs in {of.trace}: {of.jobs:,}, which need {_hours(of.needed_gpu_hours)} GPU-hours."
-        f"{skipped} Nodes: {of.nodes}, with {of.gpus_per_node} x {of.model} each."
+        f"Jobs in {comparison.trace}: {comparison.jobs:,}, which need "
+        f"{_hours(comparison.needed_gpu_hours)} GPU-hours.{skipped} Nodes: {comparison.nodes}, "
+        f"with {comparison.gpus_per_node} x {comparison.model} each."
     )
 
 
-def pool_summary(of: Comparison, pool: Pool) -> str:
+def pool_summary(comparison: Comparison, pool: Pool) -> str:
     return (
-        f"As a pool of {pool.min_nodes} to {of.nodes} nodes, which boot in "
+        f"As a pool of {pool.min_nodes} to {comparison.nodes} nodes, which boot in "
         f"{_duration(pool.boot_seconds)} and go after {_duration(pool.idle_seconds)} idle:"
     )
 
 
-def pool_table(of: Comparison) -> Rows:
+def pool_table(comparison: Comparison) -> Rows:
     return [
-        _row(of.pooled, "Policy", lambda r: r.policy),
-        _row(of.pooled, "Node-hours", lambda r: _hours(r.node_hours)),
-        _row(of.results, "Node-hours if always up", lambda r: _hours(r.node_hours)),
-        _row(of.pooled, "Nodes used", lambda r: f"{r.leases:,}"),
-        *_times(of.pooled),
+        _row(comparison.pooled, "Policy", lambda r: r.policy),
+        _row(comparison.pooled, "Node-hours", lambda r: _hours(r.node_hours)),
+        _row(comparison.results, "Node-hours if always up", lambda r: _hours(r.node_hours)),
+        _row(comparison.pooled, "Nodes used", lambda r: f"{r.leases:,}"),
+        *_times(comparison.pooled),
     ]
 
 
-def tables(of: Comparison) -> list[Rows]:
-    row = partial(_row, of.results)
+def tables(comparison: Comparison) -> list[Rows]:
+    row = partial(_row, comparison.results)
     totals = [
         row("Policy", lambda r: r.policy),
         row("GPU-hours", lambda r: _hours(r.gpu_hours)),
         row("Stranded GPU-hours", lambda r: _hours(r.stranded_gpu_hours)),
-        *_times(of.results),
+        *_times(comparison.results),
     ]
     by_request = [
-        [request, *(_duration(r.wait_by_request[request].mean) for r in of.results)]
-        for request in of.results[0].wait_by_request
+        [request, *(_duration(r.wait_by_request[request].mean) for r in comparison.results)]
+        for request in comparison.results[0].wait_by_request
     ]
     return [totals, [row("Mean wait by request", lambda r: r.policy), *by_request]]
 
@@ -96,9 +101,9 @@ def _times(results: Sequence[Result]) -> Rows:
     ]
 
 
-def policy(of: Comparison) -> str:
+def policy(comparison: Comparison) -> str:
     """The best static layout, as YAML for `gpuyard apply`."""
-    best = of.best_static
+    best = comparison.best_static
     notes = ["The best static layout for this trace."]
     if best.whole_nodes:
         label = f"{names.LAYOUT_LABEL}=all-disabled"
@@ -118,34 +123,34 @@ def policy(of: Comparison) -> str:
     return "".join(f"# {note}\n" for note in notes) + text
 
 
-def page(of: Comparison) -> str:
+def page(comparison: Comparison) -> str:
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width">',
-        f"<title>gpuyard simulate: {escape(of.trace)}</title><style>{_STYLE}</style>",
-        f"<h1>Three ways to cut GPUs</h1><p>{escape(summary(of))}</p>",
+        f"<title>gpuyard simulate: {escape(comparison.trace)}</title><style>{_STYLE}</style>",
+        f"<h1>Three ways to cut GPUs</h1><p>{escape(summary(comparison))}</p>",
         '<div class="bars">',
-        *_bars("GPU-hours", of.results, lambda r: r.gpu_hours, _hours),
-        *_bars("Mean wait", of.results, lambda r: r.wait.mean, _duration),
-        *_bars("Stranded GPU-hours", of.results, lambda r: r.stranded_gpu_hours, _hours),
+        *_bars("GPU-hours", comparison.results, lambda r: r.gpu_hours, _hours),
+        *_bars("Mean wait", comparison.results, lambda r: r.wait.mean, _duration),
+        *_bars("Stranded GPU-hours", comparison.results, lambda r: r.stranded_gpu_hours, _hours),
         f"</div><p>{_DEFINITIONS}</p>",
-        *_lines("GPUs in use", of.results, lambda point: point.gpus_in_use),
-        *_lines("Jobs waiting", of.results, lambda point: point.jobs_waiting),
-        *map(_table, tables(of)),
-        *(_pool_section(of, of.pool) if of.pool else ()),
-        f"<h2>The best static layout</h2><pre>{escape(policy(of))}</pre></html>\n",
+        *_lines("GPUs in use", comparison.results, lambda point: point.gpus_in_use),
+        *_lines("Jobs waiting", comparison.results, lambda point: point.jobs_waiting),
+        *map(_table, tables(comparison)),
+        *(_pool_section(comparison, comparison.pool) if comparison.pool else ()),
+        f"<h2>The best static layout</h2><pre>{escape(policy(comparison))}</pre></html>\n",
     ]
     return "\n".join(parts)
 
 
-def _pool_section(of: Comparison, pool: Pool) -> list[str]:
+def _pool_section(comparison: Comparison, pool: Pool) -> list[str]:
     return [
-        f'<h2>In a pool</h2><p>{pool_summary(of, pool)}</p><div class="bars">',
-        *_bars("Node-hours", of.pooled, lambda r: r.node_hours, _hours),
-        *_bars("Mean wait in the pool", of.pooled, lambda r: r.wait.mean, _duration),
+        f'<h2>In a pool</h2><p>{pool_summary(comparison, pool)}</p><div class="bars">',
+        *_bars("Node-hours", comparison.pooled, lambda r: r.node_hours, _hours),
+        *_bars("Mean wait in the pool", comparison.pooled, lambda r: r.wait.mean, _duration),
         f"</div><p>{_POOL_DEFINITIONS}</p>",
-        *_lines("Nodes", of.pooled, lambda point: point.nodes),
-        _table(pool_table(of)),
+        *_lines("Nodes", comparison.pooled, lambda point: point.nodes),
+        _table(pool_table(comparison)),
     ]
 
 

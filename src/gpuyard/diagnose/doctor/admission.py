@@ -15,9 +15,9 @@ _RECENT_SECONDS = 3600
 _AFTERWARDS = "Kubelet never retries a pod: delete these, and replace any that has no controller."
 
 
-def examine(scene: ClusterView) -> Iterator[Finding]:
+def examine(view: ClusterView) -> Iterator[Finding]:
     refused: defaultdict[Refusal, list[PodDetail]] = defaultdict(list)
-    for pod in scene.failed:
+    for pod in view.failed:
         if found := refusal(pod):
             refused[found].append(pod)
     for (reason, cause, next_step), pods in refused.items():
@@ -26,9 +26,9 @@ def examine(scene: ClusterView) -> Iterator[Finding]:
             f"Refused by kubelet. {cause}",
             f"{next_step} {_AFTERWARDS}",
             tuple(pod.key for pod in pods),
-            problem=scene.now - max(map(_last_change, pods)) < _RECENT_SECONDS,
+            problem=view.now - max(map(_last_change, pods)) < _RECENT_SECONDS,
         )
-    bound = (pod for node, pods in scene.pods.items() if node for pod in pods)
+    bound = (pod for node, pods in view.pods.items() if node for pod in pods)
     if at_risk := tuple(pod.key for pod in bound if _init_container_has_gpu(pod)):
         yield Finding(
             "GpuInInitContainer",

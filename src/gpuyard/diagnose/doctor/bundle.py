@@ -25,7 +25,7 @@ from gpuyard.kube.objects import KubeStruct, Reference
 from gpuyard.kube.pod_detail import PodDetail
 
 _LOG_LINES = 1000
-_MOST_LOGS = 50
+_MAX_LOGS = 50
 
 
 class _Meta(KubeStruct, frozen=True):
@@ -44,7 +44,7 @@ class _Node(KubeStruct, frozen=True):
     status: objects.NodeStatus = objects.NodeStatus()
 
 
-class _Ours(KubeStruct, frozen=True):
+class _GpuyardObject(KubeStruct, frozen=True):
     """gpuyard's own resources name Secrets at most, and hold none."""
 
     metadata: _Meta = _Meta()
@@ -99,15 +99,15 @@ async def collect(client: Client) -> dict[str, object]:
     async def logs() -> list[str]:
         own = await gpunodes.own_pods(client, names.CONTROLLER)
         own += sorted(await gpunodes.own_pods(client, names.AGENT), key=lambda pod: pod.ready)
-        await asyncio.gather(*(add(*log) for pod in own[:_MOST_LOGS] for log in _logs(client, pod)))
-        return [pod.metadata.name for pod in own[_MOST_LOGS:]]
+        await asyncio.gather(*(add(*log) for pod in own[:_MAX_LOGS] for log in _logs(client, pod)))
+        return [pod.metadata.name for pod in own[_MAX_LOGS:]]
 
     await asyncio.gather(
         add("kubernetes.json", client.version()),
         add("nodes.json", client.list(kinds.NODE, _Node)),
-        add("gpunodes.json", client.list(kinds.GPU_NODE, _Ours)),
-        add("gpupolicies.json", client.list(kinds.GPU_POLICY, _Ours)),
-        add("gpupools.json", client.list(kinds.GPU_POOL, _Ours)),
+        add("gpunodes.json", client.list(kinds.GPU_NODE, _GpuyardObject)),
+        add("gpupolicies.json", client.list(kinds.GPU_POLICY, _GpuyardObject)),
+        add("gpupools.json", client.list(kinds.GPU_POOL, _GpuyardObject)),
         add("pods.json", pods()),
         add("events.json", events()),
         add("logs/left-out.json", logs()),

@@ -18,9 +18,9 @@ from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.snapshot import own_pods
 
 # Each takes a pass over all the nodes.
-_MOST_EXPLAINED = 20
+_MAX_EXPLAINED = 20
 # Waiting is what these call for.
-_IN_ORDER = (
+_EXPECTED_WAITS = (
     "AllTaken",
     "Slicing",
     "Draining",
@@ -36,26 +36,26 @@ _IN_ORDER = (
 
 async def examine(client: Client) -> list[Check]:
     try:
-        now = await cluster_view.read(client, with_failed=True)
-        return examine_scene(now, await runtime_class.read(client))
+        view = await cluster_view.read(client, with_failed=True)
+        return examine_view(view, await runtime_class.read(client))
     except gpunodes.NotInstalled as error:
         return findings.checks(
             {"Agents": [Finding("NotInstalled", error.message, error.next_step)]}
         )
 
 
-def examine_scene(
-    now: ClusterView, nvidia_class: runtime_class.RuntimeClass | None = None
+def examine_view(
+    view: ClusterView, nvidia_class: runtime_class.RuntimeClass | None = None
 ) -> list[Check]:
-    nodes = [node for node in now.nodes if not node.has_no_gpu]
+    nodes = [node for node in view.nodes if not node.has_no_gpu]
     # What a silent agent last said may no longer be so.
-    heard = [node for node in nodes if not node.stale]
+    reporting = [node for node in nodes if not node.stale]
     return findings.checks(
         {
-            "Agents": _agents(nodes, now.broken_image),
-            "Controller": [] if now.controller_ready else [_NO_CONTROLLER],
-            "Driver": (found for node in heard for found in _driver(node)),
-            "Device plugins": (found for node in heard for found in _plugin(node)),
+            "Agents": _agents(nodes, view.broken_image),
+            "Controller": [] if view.controller_ready else [_NO_CONTROLLER],
+            "Driver": (found for node in reporting for found in _driver(node)),
+            "Device plugins": (found for node in reporting for found in _plugin(node)),
             "Container runtime": (
                 found
                 for node in nodes
@@ -63,14 +63,18 @@ def examine_scene(
                     node.status.host, node.name, requested=node.status.requested_injection
                 )
             ),
-            "RuntimeClass": runtime_class.examine(nvidia_class, now),
-            "GPUs": (found for node in heard for found in _gpus(node)),
+            "RuntimeClass": runtime_class.examine(nvidia_class, view),
+            "GPUs": (found for node in reporting for found in _gpus(node)),
             "Policies and layouts": [
-                *_policies(now),
-                *(found for node in heard for found in _layout(node, now)),
+                *_policies(view),
+                *(found for node in reporting for found in _layout(node, view)),
             ],
-            "Pools": pools.examine(now),
-            "Pods": [*_forgetful_pods(now), *_waiting_pods(now), *admission.examine(now)],
+            "Pools": pools.examine(view),
+            "Pods": [
+                *_pods_without_gpu_request(view),
+                *_waiting_pods(view),
+                *admission.examine(view),
+            ],
         }
     )
 
@@ -137,7 +141,7 @@ def _plugin(node: NodeReport) -> Iterator[Finding]:
 def _gpus(node: NodeReport) -> Iterator[Finding]:
     here, driver = (node.name,), node.failing(gpunode.DRIVER_READY)
     # A layout has a check of its own, and may ask for no slices.
-    unowned = not node.status.layout
+    has_no_layout = not node.status.layout
     for gpu in node.status.gpus:
         name = gpunodes.gpu_name(gpu)
         if gpu.reason == "Excluded":
@@ -149,12 +153,12 @@ def _gpus(node: NodeReport) -> Iterator[Finding]:
         elif gpu.fault:
             message = f"A slice of {name} is withheld after {gpu.fault}."
             yield Finding(gpu.fault, message, "It is tested again once it is idle.", here)
-        elif gpu.mig == "on" and unowned and not any(i.slices for i in gpu.instances):
+        elif gpu.mig == "on" and has_no_layout and not any(i.slices for i in gpu.instances):
             yield findings.no_slices(name, node.name)
 
 
-def _policies(now: ClusterView) -> Iterator[Finding]:
-    for name, policy in now.policies.items():
+def _policies(view: ClusterView) -> Iterator[Finding]:
+    for name, policy in view.policies.items():
         if mistake := policy.read().mistake:
             yield Finding("InvalidPolicy", mistake, "Correct it and apply it again.", (name,))
         elif any(each.reason == "NoNodes" for each in policy.status.conditions):
@@ -162,12 +166,12 @@ def _policies(now: ClusterView) -> Iterator[Finding]:
             yield Finding("NoNodes", message, "Check its selector and priority.", (name,), False)
 
 
-def _layout(node: NodeReport, now: ClusterView) -> Iterator[Finding]:
+def _layout(node: NodeReport, view: ClusterView) -> Iterator[Finding]:
     here, layout = (node.name,), node.status.layout
     applied = node.condition(gpunode.POLICY_APPLIED)
     if applied and (applied.status == "False" or applied.reason == "Tied"):
         yield Finding(f"Policy{applied.reason}", applied.message, where=here)
-    own, label = now.policy(node).mig.layout, node.node.metadata.labels.get(names.LAYOUT_LABEL)
+    own, label = view.policy(node).mig.layout, node.node.metadata.labels.get(names.LAYOUT_LABEL)
     if own and label and label != own:
         yield Finding(
             "LayoutOverridden",
@@ -182,8 +186,8 @@ def _layout(node: NodeReport, now: ClusterView) -> Iterator[Finding]:
         yield Finding(f"Layout{layout.state.title()}", message.rstrip(), "", here, stuck)
 
 
-def _forgetful_pods(now: ClusterView) -> Iterator[Finding]:
-    for pod in (pod for pods in now.pods.values() for pod in pods):
+def _pods_without_gpu_request(view: ClusterView) -> Iterator[Finding]:
+    for pod in (pod for pods in view.pods.values() for pod in pods):
         if sign := sign_of_unrequested_gpu(pod):
             yield Finding(
                 "NoGpuRequested",
@@ -193,19 +197,19 @@ def _forgetful_pods(now: ClusterView) -> Iterator[Finding]:
             )
 
 
-def _waiting_pods(now: ClusterView) -> Iterator[Finding]:
+def _waiting_pods(view: ClusterView) -> Iterator[Finding]:
     """Pods of one owner are alike, so one is explained for all."""
     alike: dict[str, list[str]] = {}
     first: dict[str, PodDetail] = {}
-    for pod in now.pods.get("", ()):
+    for pod in view.pods.get("", ()):
         if pod.asks_for_gpus and not pod.metadata.deletion_timestamp:
             owner = next((each.uid for each in pod.metadata.owner_references), pod.key)
             alike.setdefault(owner, []).append(pod.key)
             first.setdefault(owner, pod)
     owners = list(alike)
-    for owner in owners[:_MOST_EXPLAINED]:
-        answer = pending.explain(first[owner], now)
-        problem = answer.reason not in _IN_ORDER
+    for owner in owners[:_MAX_EXPLAINED]:
+        answer = pending.explain(first[owner], view)
+        problem = answer.reason not in _EXPECTED_WAITS
         yield Finding(answer.reason, answer.cause, answer.fix, tuple(alike[owner]), problem)
-    if rest := tuple(key for owner in owners[_MOST_EXPLAINED:] for key in alike[owner]):
+    if rest := tuple(key for owner in owners[_MAX_EXPLAINED:] for key in alike[owner]):
         yield Finding("Waiting", "These wait for GPUs too.", "Run `gpuyard why POD`.", rest, False)

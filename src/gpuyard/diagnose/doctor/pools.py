@@ -9,11 +9,11 @@ from gpuyard.kube.objects import GpuPool
 from gpuyard.snapshot.pools import LEFT_TO_AUTOSCALER
 
 
-def examine(now: ClusterView) -> Iterator[Finding]:
-    for pool in now.pools:
-        yield from _pool(pool, now)
-    known = {pool.metadata.name for pool in now.pools}
-    for node in now.nodes:
+def examine(view: ClusterView) -> Iterator[Finding]:
+    for pool in view.pools:
+        yield from _pool(pool, view)
+    known = {pool.metadata.name for pool in view.pools}
+    for node in view.nodes:
         if (name := node.node.metadata.labels.get(names.POOL_LABEL)) and name not in known:
             yield Finding(
                 "PoolGone",
@@ -23,12 +23,12 @@ def examine(now: ClusterView) -> Iterator[Finding]:
             )
 
 
-def _pool(pool: GpuPool, now: ClusterView) -> Iterator[Finding]:
+def _pool(pool: GpuPool, view: ClusterView) -> Iterator[Finding]:
     """A group that is closed is no problem while another of the pool is open."""
     here = (pool.metadata.name,)
-    closed = [source.blocked for source in now.sources if source.pool == pool.metadata.name]
-    for each in closed:
+    blocked = [source.blocked for source in view.sources if source.pool == pool.metadata.name]
+    for each in blocked:
         if each and each.reason != LEFT_TO_AUTOSCALER:
-            yield Finding(each.reason, each.message, "", here, all(closed))
+            yield Finding(each.reason, each.message, "", here, all(blocked))
     for node, reason in pool.status.kept.items():
         yield Finding("NodeKept", f"It runs no GPU pod, and is kept: {reason}", "", (node,), False)

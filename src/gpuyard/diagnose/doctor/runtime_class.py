@@ -34,14 +34,14 @@ async def read(client: Client) -> RuntimeClass | None:
     return None
 
 
-def examine(runtime_class: RuntimeClass | None, now: ClusterView) -> Iterator[Finding]:
+def examine(runtime_class: RuntimeClass | None, view: ClusterView) -> Iterator[Finding]:
     """A missing handler is a problem once any pod names the class, and a note until then."""
     if runtime_class is None:
         return
     handler, selector = runtime_class.handler, runtime_class.scheduling.node_selector
-    pods = (pod for pods in now.pods.values() for pod in pods)
+    pods = (pod for pods in view.pods.values() for pod in pods)
     in_use = any(pod.spec.runtime_class_name == RUNTIME_CLASS for pod in pods)
-    for node in now.nodes:
+    for node in view.nodes:
         handlers = node.status.host.runtime.handlers
         selected = selector.items() <= node.node.metadata.labels.items()
         if selected and handlers and handler not in handlers:

@@ -119,7 +119,7 @@ def _connection(path):
 
 
 def _jobs(path):
-    found = trace.read(files.text_of(path, trace.MOST_BYTES, "CSV"), str(path))
+    found = trace.read(files.text_of(path, trace.MAX_BYTES, "CSV"), str(path))
     return [replace(job, line=0) for job in found.jobs]
 
 

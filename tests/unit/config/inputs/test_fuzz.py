@@ -120,7 +120,7 @@ def test_a_duration_is_the_sum_of_its_parts(hours, minutes, rest):
 NUMBERS = st.sampled_from(["0", "1", "50", "1e308", "-1e308"]) | st.sampled_from(ODD)
 LINES = st.builds(
     '{}{{gpu="{}",UUID="GPU-0"{}}} {}\n'.format,
-    st.sampled_from([*usage._OF_DEVICES, *usage._OF_PODS]),
+    st.sampled_from([*usage._DEVICE_METRICS, *usage._POD_METRICS]),
     st.just("0") | NUMBERS,
     st.just("") | text_of(',GPU_I_ID="1"', ',GPU_I_PROFILE="1g"', ',holder="a/b"', *',"=\\{}'),
     NUMBERS,

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from gpuyard.replay.sizes import Size
+from gpuyard.replay.sizes import DeviceSize
 
 
-class Ask(NamedTuple):
-    size: Size
+class Request(NamedTuple):
+    size: DeviceSize
     devices: int
 
 
@@ -21,15 +21,15 @@ class Task(NamedTuple):
     `gpus` is what the trace says that it needs, which is at most what it asks for.
     """
 
-    minus_priority: int
+    negated_priority: int
     submit: float
     line: int
     duration: float
     gpus: float
-    ask: Ask
+    request: Request
 
 
-class Grant(NamedTuple):
+class Placement(NamedTuple):
     """`devices` are the GPU's index and the UUID of each. They can be used from `start`."""
 
     node: int
@@ -39,40 +39,40 @@ class Grant(NamedTuple):
 
 class Run(NamedTuple):
     task: Task
-    grant: Grant
+    placement: Placement
 
     @property
     def wait(self) -> float:
-        return self.grant.start - self.task.submit
+        return self.placement.start - self.task.submit
 
     @property
     def end(self) -> float:
-        return self.grant.start + self.task.duration
+        return self.placement.start + self.task.duration
 
 
-Queues = Mapping[Ask, Sequence[Task]]
+Queues = Mapping[Request, Sequence[Task]]
 
 
-class Fleet:
+class SimulatedCluster:
     """The nodes. One that never reshapes needs only `take` and `release`."""
 
-    def take(self, ask: Ask, now: float) -> Grant | None:
+    def place(self, request: Request, now: float) -> Placement | None:
         raise NotImplementedError
 
     def release(self, run: Run) -> None:
         raise NotImplementedError
 
-    def reshape(self, waiting: Queues, now: float) -> float:
+    def reconcile(self, waiting: Queues, now: float) -> float:
         """Returns when to be called again at the latest, which is `now` if it made devices."""
         return math.inf
 
 
 def replay(
-    tasks: Sequence[Task], fleet: Fleet, started: Callable[[], None] = lambda: None
+    tasks: Sequence[Task], cluster: SimulatedCluster, started: Callable[[], None] = lambda: None
 ) -> list[Run]:
     """Runs every task to its end. Each must fit on a node with nothing else on it."""
     coming = deque(sorted(tasks, key=lambda task: task.submit))
-    waiting: defaultdict[Ask, list[Task]] = defaultdict(list)
+    waiting: defaultdict[Request, list[Task]] = defaultdict(list)
     ending: list[tuple[float, Run]] = []
     runs: list[Run] = []
     wake = math.inf
@@ -80,23 +80,25 @@ def replay(
         now = min(coming[0].submit if coming else wake, ending[0][0] if ending else wake, wake)
         assert now < math.inf, "a task waits on an idle cluster"
         while ending and ending[0][0] <= now:
-            fleet.release(heappop(ending)[1])
+            cluster.release(heappop(ending)[1])
         while coming and coming[0].submit <= now:
-            insort(waiting[coming[0].ask], coming.popleft())
-        for run in _schedule(waiting, fleet, now):
+            insort(waiting[coming[0].request], coming.popleft())
+        for run in _schedule(waiting, cluster, now):
             heappush(ending, (run.end, run))
             runs.append(run)
             started()
-        wake = fleet.reshape(waiting, now)
+        wake = cluster.reconcile(waiting, now)
     return runs
 
 
-def _schedule(waiting: dict[Ask, list[Task]], fleet: Fleet, now: float) -> Iterator[Run]:
+def _schedule(
+    waiting: dict[Request, list[Task]], cluster: SimulatedCluster, now: float
+) -> Iterator[Run]:
     heads = sorted(queue[0] for queue in waiting.values() if queue)
     while heads:
         task = heads.pop(0)
-        if grant := fleet.take(task.ask, now):
-            queue = waiting[task.ask]
-            yield Run(queue.pop(0), grant)
+        if placement := cluster.place(task.request, now):
+            queue = waiting[task.request]
+            yield Run(queue.pop(0), placement)
             if queue:
                 insort(heads, queue[0])

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpuyard.replay.clock import Run
-from gpuyard.replay.pool import Lease
+from gpuyard.replay.pool import NodeLifetime
+from gpuyard.replay.scheduler import Run
 
 HOUR = 3600
 _POINTS = 200
@@ -51,7 +51,7 @@ class Result(Struct, frozen=True, kw_only=True, rename="camel"):
     timeline: tuple[Point, ...]
 
 
-class _Stretch(NamedTuple):
+class _Interval(NamedTuple):
     start: float
     end: float
     cards: int
@@ -63,7 +63,7 @@ class _Stretch(NamedTuple):
 def measure(
     policy: str,
     runs: Sequence[Run],
-    leases: Sequence[Lease],
+    lifetimes: Sequence[NodeLifetime],
     requests: dict[int, str],
     gpus: int,
     until: float,
@@ -72,20 +72,20 @@ def measure(
 
     The timeline runs to `until`.
     """
-    stretches = list(_stretches(runs, leases, gpus))
+    intervals = list(_intervals(runs, lifetimes, gpus))
     by_request = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.task.gpus):
         by_request[requests[run.task.line]].append(run)
     return Result(
         policy=policy,
-        node_hours=round(sum(lease.end - lease.start for lease in leases) / HOUR, 3),
-        leases=len(leases),
-        gpu_hours=round(sum(s.cards * (s.end - s.start) for s in stretches) / HOUR, 3),
-        stranded_gpu_hours=round(sum(s.stranded * (s.end - s.start) for s in stretches) / HOUR, 3),
+        node_hours=round(sum(lifetime.end - lifetime.start for lifetime in lifetimes) / HOUR, 3),
+        leases=len(lifetimes),
+        gpu_hours=round(sum(s.cards * (s.end - s.start) for s in intervals) / HOUR, 3),
+        stranded_gpu_hours=round(sum(s.stranded * (s.end - s.start) for s in intervals) / HOUR, 3),
         wait=_waits(runs),
         wait_by_request={request: _waits(some) for request, some in by_request.items()},
         finished_hours=round(max(run.end for run in runs) / HOUR, 3),
-        timeline=_timeline(stretches, until),
+        timeline=_timeline(intervals, until),
     )
 
 
@@ -96,37 +96,41 @@ def _waits(runs: Sequence[Run]) -> Waits:
     return Waits(*(round(figure, 1) for figure in figures))
 
 
-def _stretches(runs: Sequence[Run], leases: Sequence[Lease], gpus: int) -> Iterator[_Stretch]:
+def _intervals(
+    runs: Sequence[Run], lifetimes: Sequence[NodeLifetime], gpus: int
+) -> Iterator[_Interval]:
     """The times during which nothing changes."""
     events = [
         (at, 0, waits, holds, position)
         for position, run in enumerate(runs)
         for at, waits, holds in (
             (run.task.submit, 1, 0),
-            (run.grant.start, -1, 1),
+            (run.placement.start, -1, 1),
             (run.end, 0, -1),
         )
     ]
-    events += [(at, more, 0, 0, 0) for start, end in leases for at, more in ((start, 1), (end, -1))]
+    events += [
+        (at, more, 0, 0, 0) for start, end in lifetimes for at, more in ((start, 1), (end, -1))
+    ]
     cards: Counter[tuple[int, int]] = Counter()
     before, nodes, in_use, waiting, wanted, needed = 0.0, 0, 0, 0, 0.0, 0.0
     for at, more_nodes, waits, holds, position in sorted(events):
         if at > before:
             stranded = max(min(gpus * nodes - needed, wanted), 0) if waiting else 0
-            yield _Stretch(before, at, in_use, waiting, nodes, stranded)
-        task, grant = runs[position]
+            yield _Interval(before, at, in_use, waiting, nodes, stranded)
+        task, placement = runs[position]
         before, nodes, waiting = at, nodes + more_nodes, waiting + waits
         wanted, needed = wanted + waits * task.gpus, needed + holds * task.gpus
-        for index, _ in grant.devices:
-            in_use -= cards[grant.node, index] > 0
-            cards[grant.node, index] += holds
-            in_use += cards[grant.node, index] > 0
+        for index, _ in placement.devices:
+            in_use -= cards[placement.node, index] > 0
+            cards[placement.node, index] += holds
+            in_use += cards[placement.node, index] > 0
 
 
-def _timeline(stretches: Sequence[_Stretch], until: float) -> tuple[Point, ...]:
+def _timeline(intervals: Sequence[_Interval], until: float) -> tuple[Point, ...]:
     step = max(until, 1) / _POINTS
     means = [[0.0, 0.0, 0.0] for _ in range(_POINTS)]
-    for each in stretches:
+    for each in intervals:
         for point in range(int(each.start / step), min(int(each.end / step) + 1, _POINTS)):
             part = max(min(each.end / step, point + 1) - max(each.start / step, point), 0)
             for column, value in enumerate((each.cards, each.jobs_waiting, each.nodes)):
