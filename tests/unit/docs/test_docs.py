@@ -107,7 +107,7 @@ def test_commands_and_flags_in_running_text_exist(page):
 def test_manifests_pass_the_strict_reader(page):
     for block in pages.blocks(page, "yaml", "json"):
         for each in parse(block, pages.name(page)):
-            if each.at("apiVersion").written.startswith(names.GROUP):
+            if each.at("apiVersion").raw.startswith(names.GROUP):
                 assert policies.manifests([each])
             elif each.at("mig-configs").value:
                 assert mig_parted.layouts(each)
