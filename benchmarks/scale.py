@@ -22,13 +22,12 @@ from benchmarks import fleet
 from benchmarks.agent import TICKS, cluster_of, stat
 from benchmarks.report import Figure, median, show
 from gpuyard.api import names
+from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers as Caches
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy
-from gpuyard.planner.node.predict import cuts_on_demand
 from gpuyard.planner.scheduling import plan
-from gpuyard.snapshot.pods import node_info, pod_info, with_partitions
 from tests.cluster.helpers import eventually
 
 # Long enough for several planning passes, and for the Events of the pods that wait.
@@ -73,17 +72,10 @@ async def _cache_and_plan(size):
     caches = Caches(Listings(range(size)), "unused")
     running = asyncio.create_task(caches.run())
     await caches.synced()
-    now, hosts = time.time(), []
-    for node in caches.nodes.values():
-        name = node.metadata.name
-        there, spec = caches.pods_on(name), caches.policy_of(name).policy.spec
-        hosts.append(node_info(node, there))
-        if cuts_on_demand(spec, spec.mig.layout):
-            status = caches.gpu_nodes.get(name).status
-            hosts[-1] = with_partitions(hosts[-1], status, {}, spec, there, now)
-    cached = caches.pods.values()
-    waiting = [pod_info(pod) for pod in cached if not pod.spec.node_name]
-    result = plan(waiting, hosts, now)
+    snapshot = await ClusterState(caches).snapshot()
+    hosts, cached = snapshot.node_infos(), caches.pods.values()
+    waiting = [pod.info for pod in snapshot.pending.values()]
+    result = plan(waiting, hosts, snapshot.now)
     running.cancel()
     detail = (
         f"{len(cached)} pods; {len(result.expected)} of the {len(waiting)} that wait are placed"

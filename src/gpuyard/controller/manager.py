@@ -15,6 +15,7 @@ from gpuyard.controller.node.missing_agents import MissingAgentController
 from gpuyard.controller.node.no_gpu_label import NoGpuLabelController
 from gpuyard.controller.placeholder.controller import PlaceholderController
 from gpuyard.controller.policy.controller import PolicyStatusController
+from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
 
 
@@ -44,11 +45,11 @@ async def run_controllers(cluster: Informers) -> None:
         agents = MissingAgentController(cluster)
         tasks.create_task(agents.run())
         await agents.synced()
-        slices = OnDemandMigController(cluster)
+        state = ClusterState(cluster)
         disruptions = Disruptions(cluster)
         tasks.create_task(disruptions.run())
         controllers = [make(cluster) for make in CONTROLLERS]
         controllers += [make(cluster, disruptions) for make in DISRUPTING_CONTROLLERS]
-        controllers += [slices, Autoscaler(cluster, slices, agents)]
+        controllers += [state, OnDemandMigController(state), Autoscaler(cluster, state, agents)]
         for controller in controllers:
             tasks.create_task(controller.run())

@@ -1,12 +1,12 @@
-"""The whole cluster at one moment: its nodes, pools and policies, and the pods that need room."""
+"""Reads the whole cluster once for `why` and `doctor`, and builds its `ClusterSnapshot`."""
 
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.policy import PolicySpec
@@ -14,53 +14,78 @@ from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.objects import GpuPolicy, GpuPool
+from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool
 from gpuyard.kube.pod_detail import PodDetail
-from gpuyard.model.physical_devices import limited_to_one
-from gpuyard.model.policy import layout_name
-from gpuyard.model.report import hardware_of
-from gpuyard.planner.node.predict import cuts_on_demand
+from gpuyard.model.policy import Policy, choose
 from gpuyard.planner.scaleup import NodeGroupOption
-from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.snapshot import own_pods
-from gpuyard.snapshot.pods import node_info, with_partitions
-from gpuyard.snapshot.pools import DaemonSet, read_pools, scale_up_options
+from gpuyard.snapshot.cluster import ClusterSnapshot, NodeSnapshot, PendingPod, snapshot_node
+from gpuyard.snapshot.pods import is_pending_gpu_pod, pod_info
+from gpuyard.snapshot.pools import DaemonSet, read_pools
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
-class ClusterView(Struct, frozen=True, kw_only=True):
-    """`pods` are by node, with those that wait for one under the empty name."""
+class ClusterView(Struct, frozen=True, kw_only=True, dict=True):
+    """The cluster's objects at one moment, with the details that only a diagnosis needs.
+
+    Whether a pod fits is decided from `snapshot`, as it is in the controller.
+    """
 
     nodes: Sequence[NodeReport]
     policies: Mapping[str, GpuPolicy]
+    # By node name. The pods that have no node are under the empty name.
     pods: Mapping[str, Sequence[PodDetail]]
     controller_ready: bool
     now: float
     pools: Sequence[GpuPool] = ()
-    sources: Sequence[NodeGroupOption] = ()
+    daemon_sets: Sequence[DaemonSet] = ()
     # Why the installed image would not start on a new node, if that is to be expected.
     broken_image: str = ""
-    # Pods in the phase Failed, where `read` was asked for them.
+    # The pods in the phase Failed, if `read` was asked for them.
     failed: Sequence[PodDetail] = ()
 
+    @cached_property
+    def snapshot(self) -> ClusterSnapshot:
+        return self._snapshot_with(self.nodes)
+
+    @cached_property
+    def scale_up_options(self) -> list[NodeGroupOption]:
+        """The snapshot's options. No node is built for them, so no node's report can raise."""
+        return self._snapshot_with(()).scale_up_options()
+
     def policy(self, node: NodeReport) -> PolicySpec:
-        """That which the node's agent says it runs."""
+        """The policy that the node's agent says it runs."""
         running = self.policies.get(node.status.policy.name) if node.status.policy else None
         return running.read().spec if running else PolicySpec()
 
-    def host(self, node: NodeReport, *, empty: bool = False) -> NodeInfo:
-        """The node as the planner sees it now or, with `empty`, once all its pods have ended."""
-        pods, spec = () if empty else self.pods.get(node.name, ()), self.policy(node)
-        host = node_info(node.node, pods)
-        on_demand = cuts_on_demand(spec, layout_name(spec, node.node.metadata.labels))
-        if not on_demand or node.spec.hands_off or node.stale:
-            return replace(host, limit_one=limited_to_one(hardware_of(node.status), spec))
-        wanted = {} if empty else node.spec.on_demand
-        return with_partitions(host, node.status, wanted, spec, pods, self.now)
+    def snapshot_of(self, node: NodeReport, *, empty: bool = False) -> NodeSnapshot:
+        """The snapshot of a real or an imagined node. With `empty`, once its pods have ended."""
+        gpu_node = GpuNode(spec=node.spec, status=node.status)
+        policy = choose(self._read_policies, node.node.metadata.labels).policy
+        if empty:
+            return snapshot_node(node.node, gpu_node, (), policy, self.now, mig_configs={})
+        return snapshot_node(node.node, gpu_node, self.pods.get(node.name, ()), policy, self.now)
+
+    @cached_property
+    def _read_policies(self) -> list[Policy]:
+        return [each.read() for each in self.policies.values()]
+
+    def _snapshot_with(self, nodes: Iterable[NodeReport]) -> ClusterSnapshot:
+        pending = filter(is_pending_gpu_pod, self.pods.get("", ()))
+        return ClusterSnapshot(
+            now=self.now,
+            nodes={node.name: self.snapshot_of(node) for node in nodes},
+            pending={pod.key: PendingPod(pod, pod_info(pod)) for pod in pending},
+            pools=self.pools,
+            policies=self._read_policies,
+            daemon_sets=self.daemon_sets,
+            broken_image=self.broken_image,
+        )
 
 
 async def read(client: Client, *, with_failed: bool = False) -> ClusterView:
+    """Lists every node, pool, policy and unfinished pod. `with_failed` adds the failed pods."""
     nodes = await gpunodes.read_all(client)
     pools, policies, pods, controllers = await asyncio.gather(
         read_pools(client),
@@ -72,23 +97,21 @@ async def read(client: Client, *, with_failed: bool = False) -> ClusterView:
     for pod in pods:
         if pod.consumes_resources:
             by_node[pod.spec.node_name].append(pod)
-    only_ours = None if pools else names.NAMESPACE
-    daemon_sets = await client.list(kinds.DAEMON_SET, DaemonSet, namespace=only_ours)
-    ours = [pod for pod in pods if pod.metadata.namespace == names.NAMESPACE]
-    broken = own_pods.broken_image(own_pods.agent_image(daemon_sets), ours)
-    failed = (
-        await client.list(kinds.POD, PodDetail, fields="status.phase=Failed") if with_failed else []
-    )
-    now = time.time()
-    for_sale = scale_up_options(pools, (each.read() for each in policies), daemon_sets, now)
+    # Other DaemonSets matter only for what they would take of a pool's new node.
+    namespace = None if pools else names.NAMESPACE
+    daemon_sets = await client.list(kinds.DAEMON_SET, DaemonSet, namespace=namespace)
+    ours = [pod for pod in pods if pod.is_ours]
+    failed = []
+    if with_failed:
+        failed = await client.list(kinds.POD, PodDetail, fields="status.phase=Failed")
     return ClusterView(
         nodes=nodes,
         policies={each.metadata.name: each for each in policies},
         pods=dict(by_node),
         controller_ready=any(pod.ready for pod in controllers),
-        now=now,
+        now=time.time(),
         pools=pools,
-        sources=own_pods.close_pools(for_sale, broken),
-        broken_image=broken,
+        daemon_sets=daemon_sets,
+        broken_image=own_pods.broken_image(own_pods.agent_image(daemon_sets), ours),
         failed=failed,
     )

@@ -1,1 +1,1 @@
-"""Turns API objects into the planner's input."""
+"""Turns API objects into the planner's input. `cluster.ClusterSnapshot` is the whole of it."""

@@ -5,15 +5,8 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from gpuyard.api import names
-from gpuyard.api.gpunode import GpuNodeStatus
-from gpuyard.kube import objects
-from gpuyard.kube.objects import Node
 from gpuyard.kube.pod_detail import PodDetail
-from gpuyard.model.quantity import amounts
-from gpuyard.model.resources import is_gpu
 from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason
-from gpuyard.planner.scheduling import NodeInfo
-from gpuyard.snapshot import pods as workloads
 from gpuyard.snapshot.pools import DaemonSet
 
 NAME_LABEL = "app.kubernetes.io/name"
@@ -101,19 +94,3 @@ def crashing_rollout(peers: Sequence[PodDetail]) -> list[str]:
     ]
     working = sum(pod.ready for pod in peers)
     return sorted(crashing) if len(crashing) >= 2 and 2 * len(crashing) >= working else []
-
-
-def as_if_served(
-    host: NodeInfo, node: Node, report: GpuNodeStatus, pods: Iterable[objects.Pod]
-) -> NodeInfo:
-    """`host` with the devices that its agent last reported, for deciding on a purchase.
-
-    A Node shows none while its agent restarts or is gone, but those GPUs are paid for already.
-    """
-    shown = amounts(node.status.allocatable)
-    hidden = {name: str(n) for name, n in report.resources.items() if n and not shown.get(name)}
-    if not (hidden and node.status.ready):
-        return host
-    served = replace(node, status=replace(node.status, allocatable=hidden))
-    free = workloads.node_info(served, pods).free
-    return replace(host, free={**host.free, **{r: n for r, n in free.items() if is_gpu(r)}})

@@ -1,27 +1,19 @@
-"""Pods and nodes as the scheduler sees them."""
+"""Converts a Pod to the planner's `PodInfo`, and a Node with its pods to a `NodeInfo`."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from datetime import datetime
 
-from msgspec.structs import replace
-
-from gpuyard.api.gpunode import GpuNodeStatus
-from gpuyard.api.mig import MigConfig
-from gpuyard.api.policy import PolicySpec
-from gpuyard.kube import objects
-from gpuyard.kube.objects import NodeSelectorTerm, Pod
-from gpuyard.model.devices import advertised_devices
-from gpuyard.model.hardware import Hardware
-from gpuyard.model.physical_devices import limited_to_one
+from gpuyard.kube.objects import Node, NodeSelectorTerm, Pod
 from gpuyard.model.pods import CORDON, NODE_NAME, PodInfo, Requirement, Taint
 from gpuyard.model.quantity import PODS, amount, amounts
-from gpuyard.model.report import hardware_of
 from gpuyard.model.resources import is_gpu
-from gpuyard.planner.scheduling import DeviceUse, NodeInfo, partitions_of_node
+from gpuyard.planner.scheduling import NodeInfo
 
-# A pod that is restarted whenever it ends is taken for a service once it has run this long.
-_LASTING_SECONDS = 3600
+
+def is_pending_gpu_pod(pod: Pod) -> bool:
+    """Whether the pod requests GPUs and is still to be given a node."""
+    unbound = not (pod.spec.node_name or pod.metadata.deletion_timestamp)
+    return unbound and pod.consumes_resources and pod.asks_for_gpus
 
 
 def pod_info(pod: Pod) -> PodInfo:
@@ -35,22 +27,15 @@ def pod_info(pod: Pod) -> PodInfo:
         node_affinity=tuple(map(_requirements, required.node_selector_terms)),
         tolerations=pod.spec.tolerations,
         scheduling_gates=tuple(gate.name for gate in pod.spec.scheduling_gates),
-        multi_device_resources=_several(pod),
+        multi_device_resources=_multi_device_resources(pod),
     )
 
 
-def _several(pod: Pod) -> tuple[str, ...]:
-    found = {
-        resource
-        for container in pod.spec.init_containers + pod.spec.containers
-        for resource, quantity in container.resources.limits.items()
-        if is_gpu(resource) and amount(resource, quantity) > 1
-    }
-    return tuple(sorted(found))
+def node_info(node: Node, pods: Iterable[Pod]) -> NodeInfo:
+    """The node as the real scheduler sees it, given the pods that consume its resources.
 
-
-def node_info(node: objects.Node, pods: Iterable[Pod]) -> NodeInfo:
-    """With its GPUs as they are offered now. `pods` are those that take up its room."""
+    `snapshot.cluster.snapshot_node` adds what only gpuyard knows, such as the GPUs' partitions.
+    """
     free = {name: count for name, count in amounts(node.status.allocatable).items() if count}
     for pod in pods:
         for resource, count in (pod.requests() | {PODS: 1}).items():
@@ -65,69 +50,19 @@ def node_info(node: objects.Node, pods: Iterable[Pod]) -> NodeInfo:
     )
 
 
-def with_partitions(
-    host: NodeInfo,
-    status: GpuNodeStatus,
-    wanted: Mapping[str, MigConfig],
-    spec: PolicySpec,
-    pods: Sequence[Pod],
-    now: float,
-) -> NodeInfo:
-    """A node under the layout on-demand, from `host_of` it and the same `pods`."""
-    # A report can still name a pod that has ended. The agent will wait until it has let go.
-    by_key = {pod.key: _hold(pod, now) for pod in pods}
-    holds = {
-        uuid: found
-        for uuid, keys in status.holders.items()
-        if (found := [by_key[key] for key in keys if key in by_key])
-    }
-    holding = {key for keys in status.holders.values() for key in keys}
-    asked = sum((Counter(pod.requests()) for pod in pods if pod.key not in holding), Counter[str]())
-    hardware = hardware_of(status)
-    for uuid, key in _further_replicas(hardware, spec, status.holders, pods):
-        holds[uuid].append(by_key[key])
-    return replace(
-        host,
-        on_demand_gpus=partitions_of_node(hardware, spec, holds, wanted),
-        unallocated={resource: count for resource, count in asked.items() if is_gpu(resource)},
-        limit_one=limited_to_one(hardware, spec),
-    )
-
-
-def _further_replicas(
-    hardware: Hardware, spec: PolicySpec, holders: Mapping[str, Sequence[str]], pods: Sequence[Pod]
-) -> Iterator[tuple[str, str]]:
-    """A UUID and a pod for each replica that the pod holds beyond its first on that device.
-
-    A GpuNode names a pod once for each device, so the rest of the pod's request is counted on
-    whichever of its devices has the most replicas left.
-    """
-    if not spec.sharing:
-        return
-    shared = [device for device in advertised_devices(hardware, spec).devices if device.sharing]
-    resources = {device.uuid: device.resource for device in shared}
-    left = Counter(device.uuid for device in shared)
-    left.subtract({uuid: len(keys) for uuid, keys in holders.items()})
-    held = defaultdict(list)
-    for uuid, resource in resources.items():
-        for key in holders.get(uuid, ()):
-            held[key, resource].append(uuid)
-    for pod in pods:
-        for resource, count in pod.requests().items():
-            uuids = held.get((pod.key, resource), [])
-            for _ in range(min(count - len(uuids), sum(left[uuid] for uuid in uuids))):
-                emptiest = max(uuids, key=left.__getitem__)
-                left[emptiest] -= 1
-                yield emptiest, pod.key
-
-
-def _hold(pod: Pod, now: float) -> DeviceUse:
-    since = seconds_of(pod.status.start_time or pod.metadata.creation_timestamp)
-    return DeviceUse(since, pod.spec.restart_policy == "Always" and now - since > _LASTING_SECONDS)
-
-
 def seconds_of(timestamp: str | None) -> float:
+    """An API timestamp as seconds since the Unix epoch, or 0 if there is none."""
     return datetime.fromisoformat(timestamp).timestamp() if timestamp else 0
+
+
+def _multi_device_resources(pod: Pod) -> tuple[str, ...]:
+    found = {
+        resource
+        for container in pod.spec.init_containers + pod.spec.containers
+        for resource, quantity in container.resources.limits.items()
+        if is_gpu(resource) and amount(resource, quantity) > 1
+    }
+    return tuple(sorted(found))
 
 
 def _requirements(term: NodeSelectorTerm) -> tuple[Requirement, ...]:

@@ -1,25 +1,27 @@
 """Whatever one node reports, the other nodes are still planned for, explained and shown."""
 
-import asyncio
-
-import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.cli.commands import status
-from gpuyard.controller.mig.ondemand import OnDemandMigController
 from gpuyard.controller.state.informers import Informers
+from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.why import pending
 from gpuyard.kube import kinds
 from gpuyard.model.isolation import isolate
 from gpuyard.model.report import gpu_status
 from gpuyard.model.report_checks import INVALID_REPORT, vetted
 from gpuyard.planner.mig import snapshot
-from gpuyard.planner.scheduling import nodes as planned_nodes
+from gpuyard.planner.scheduling import plan
+from gpuyard.planner.scheduling.nodes import SimulatedNode
+from gpuyard.snapshot.pods import pod_info
+from tests.memory import builders
+from tests.memory.tasks import running, settle
+from tests.unit.controller.on_demand import on_demand_controller, requested_slices
 from tests.unit.diagnose import test_causes as causes
 from tests.unit.model.machines import machine
 
@@ -37,60 +39,43 @@ def report(uuid="GPU-good", profile=None, instance=None):
     )
 
 
-class Api:
-    """Records what the controller creates."""
-
-    def __init__(self):
-        self.created = []
-
-    async def create(self, manifest):
-        self.created.append(manifest)
-
-
-def arrive(cache, **fields):
-    cache._handle_event("MODIFIED", msgspec.Raw(msgspec.json.encode(fields)))
-
-
-def cluster_of(**reports):
-    cluster = Informers(Api(), "image")
+def add_nodes(api_server, **reports):
+    """Adds an on-demand node for each status, and a pending pod."""
     for name, reported in reports.items():
-        metadata = {"name": name, "labels": {names.LAYOUT_LABEL: "on-demand"}}
-        arrive(cluster.nodes, metadata=metadata, status={"allocatable": {"pods": "9"}})
-        arrive(cluster.gpu_nodes, metadata={"name": name}, status=reported)
-    return cluster
-
-
-async def cut_nodes(cluster):
-    """The nodes on which one pass cuts a GPU for a waiting pod."""
-    slices = OnDemandMigController(cluster)
-    arrive(cluster.pods, **msgspec.to_builtins(causes.pod(SLICE)))
-    await slices._pass("")
-    return set(slices._decided), slices
+        gpu_node = {"apiVersion": names.API_VERSION, "kind": "GpuNode", "metadata": {"name": name}}
+        node = builders.node(name, labels={names.LAYOUT_LABEL: "on-demand"})
+        api_server.add(node, gpu_node | {"status": reported})
+    api_server.add(builders.pod("p", {SLICE: 1}))
 
 
 @pytest.fixture(params=["modelling", "planning"])
 def bug(request, monkeypatch):
-    """An exception that only the card GPU-bad brings out."""
-    pieces, start = snapshot._pieces, planned_nodes.SimulatedNode.__init__
+    """An exception that only the GPU with the UUID GPU-bad brings out."""
+    build, start = snapshot.partitions_of_gpu, SimulatedNode.__init__
 
     def modelling(gpu, *rest):
         assert gpu.uuid != "GPU-bad"
-        return pieces(gpu, *rest)
+        return build(gpu, *rest)
 
-    def planning(self, host, now):
-        assert all(board.uuid != "GPU-bad" for board in host.on_demand_gpus)
-        start(self, host, now)
+    def planning(self, node, *rest):
+        assert all(gpu.uuid != "GPU-bad" for gpu in node.on_demand_gpus)
+        start(self, node, *rest)
 
     if request.param == "modelling":
-        monkeypatch.setattr(snapshot, "_pieces", modelling)
+        monkeypatch.setattr(snapshot, "partitions_of_gpu", modelling)
     else:
-        monkeypatch.setattr(planned_nodes.SimulatedNode, "__init__", planning)
+        monkeypatch.setattr(SimulatedNode, "__init__", planning)
 
 
-async def test_a_stored_report_with_a_negative_start_opens_and_stops_no_other_node():
-    cluster = cluster_of(bad=report("GPU-bad", {"starts": (-1,)}), good=report())
-    assert vetted(cluster.gpu_nodes.get("bad").status).gpus[0].reason == INVALID_REPORT
-    assert (await cut_nodes(cluster))[0] == {"good"}
+async def test_an_impossible_report_is_named_and_stops_no_other_node(api_server, virtual_clock):
+    bad = report("GPU-bad", {"starts": (7, 7, 7), "size": 8})
+    add_nodes(api_server, bad=bad, good=report())
+    async with on_demand_controller(api_server, virtual_clock):
+        assert requested_slices(api_server).keys() == {"good"}
+        assert api_server.events(INVALID_REPORT, about="bad")
+    (shown,) = await gpunodes.read(api_server.client(), ["bad"])
+    assert shown.status.gpus[0].reason == INVALID_REPORT
+    assert INVALID_REPORT in causes.drawn(shown)
 
 
 _NUMBERS = st.integers(-2, 9) | st.sampled_from([63, 64, 10**6, 2**62])
@@ -99,29 +84,33 @@ _PROFILE = dict.fromkeys(["compute_slices", "size", "max_count", "multiprocessor
 _PROFILE |= {"name": _NAMES, "starts": st.lists(_NUMBERS, max_size=9).map(tuple)}
 
 
+@example({"starts": (-1,)}, {})
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(
     st.fixed_dictionaries({}, optional=_PROFILE),
     st.fixed_dictionaries({}, optional={"profile": _NAMES, "start": _NUMBERS, "size": _NUMBERS}),
 )
-def test_no_geometry_keeps_a_pod_from_a_cut_or_status_from_drawing(profile, instance):
+def test_no_geometry_keeps_a_pod_from_a_slice_or_status_from_drawing(profile, instance):
+    """The reports are decoded without the API server's schema, as one stored earlier would be."""
     bad = report("GPU-bad", profile, instance)
-    assert asyncio.run(cut_nodes(cluster_of(bad=bad, good=report())))[0]
+    good = replace(causes.node(layout_label="on-demand"), status=report())
+    view = causes.scene(good)
+    nodes = [view.snapshot_of(each).info for each in (replace(good, status=bad), good)]
+    assert plan([pod_info(causes.pod(SLICE))], nodes, 0).expected
     assert "GPUs: 1" in causes.drawn(replace(causes.node(), status=vetted(bad)))
 
 
 @pytest.mark.usefixtures("bug")
-async def test_an_exception_leaves_one_node_out_of_cuts_and_purchases_and_is_reported():
-    cluster = cluster_of(bad=report("GPU-bad"), good=report())
-    cut, slices = await cut_nodes(cluster)
-    assert cut == {"good"}
-    assert [host.name for host in await slices.hosts()] == ["good"]
-    await slices._warn("bad")
-    (event,) = cluster.client.created
-    assert (event["reason"], event["involvedObject"].name) == ("NotPlanned", "bad")
+async def test_an_exception_leaves_one_node_out_until_it_changes(api_server, virtual_clock):
+    add_nodes(api_server, bad=report("GPU-bad"), good=report())
+    async with on_demand_controller(api_server, virtual_clock) as state:
+        assert requested_slices(api_server).keys() == {"good"}
+        assert list((await state.snapshot()).nodes) == ["good"]
+        assert len(api_server.events("NotPlanned", about="bad")) == 1
 
-    arrive(cluster.gpu_nodes, metadata={"name": "bad"}, status=report("GPU-mended"))
-    assert [host.name for host in await slices.hosts()] == ["bad", "good"]
+        api_server.patch(kinds.GPU_NODE, "bad", {"status": report("GPU-fixed")})
+        await settle()
+        assert list((await state.snapshot()).nodes) == ["bad", "good"]
 
 
 @pytest.mark.usefixtures("bug")
@@ -148,12 +137,15 @@ def test_status_goes_on_after_a_node_that_it_cannot_draw(monkeypatch):
     assert sum("|1g.10gb|" in line for line in drawn) == 1
 
 
-def test_a_subscriber_that_raises_stops_neither_the_watch_nor_other_subscribers():
-    cluster, heard = cluster_of(), []
-    for subscribe in (cluster.subscribe, lambda kind, call: cluster.subscribe_by_node(call, kind)):
-        subscribe(kinds.GPU_NODE, int)
-        subscribe(kinds.GPU_NODE, heard.append)
-    arrive(cluster.gpu_nodes, metadata={"name": "bad"})
+async def test_a_subscriber_that_raises_stops_neither_the_watch_nor_other_subscribers(api_server):
+    informers, heard = Informers(api_server.client(), builders.IMAGE), []
+    for callback in (int, heard.append):
+        informers.subscribe(kinds.GPU_NODE, callback)
+        informers.subscribe_by_node(callback, kinds.GPU_NODE)
+    async with running(informers.run()):
+        await informers.synced()
+        api_server.add(builders.gpu_node("bad"))
+        await settle()
     assert heard == ["bad", "bad"]
 
 

@@ -8,7 +8,7 @@ from gpuyard.api.gpunode import AppliedPolicy
 from gpuyard.api.names import GPU_RESOURCE as GPU
 from gpuyard.diagnose.doctor import admission
 from gpuyard.diagnose.why import pending
-from gpuyard.kube.objects import GpuPolicy
+from gpuyard.kube.objects import GpuPolicy, Meta
 from gpuyard.kube.pod_detail import PodDetail
 from tests.unit.diagnose.test_causes import node, pod, scene
 
@@ -57,6 +57,9 @@ def test_a_waiting_pod_is_told_that_limit_one_rules_it_out():
     report = node(policy=AppliedPolicy(name="p", generation=1))
     offered = replace(report.node.status, allocatable={"pods": "110", GPU: "4"})
     report = replace(report, node=replace(report.node, status=offered))
-    policy = GpuPolicy(spec={"sharing": [{"resource": GPU, "replicas": 4, "limitOne": True}]})
+    policy = GpuPolicy(
+        Meta("p", generation=1),
+        spec={"sharing": [{"resource": GPU, "replicas": 4, "limitOne": True}]},
+    )
     two = convert({"spec": {"containers": [{"resources": {"limits": {GPU: "2"}}}]}}, PodDetail)
     assert pending.explain(two, replace(scene(report), policies={"p": policy})).reason == "LimitOne"

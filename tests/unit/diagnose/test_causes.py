@@ -89,7 +89,7 @@ def test_a_pod_that_failed_for_a_reason_of_its_own_is_quoted():
     state = {"phase": "Failed", "reason": "Evicted", "message": "The disk was full"}
     failed = pod(on="n", state=state | {"containerStatuses": killed})
     answer = asyncio.run(bound.explain(None, failed))
-    assert (answer.reason, answer.cause) == ("Failed", "It has failed. The disk was full.")
+    assert (answer.reason, answer.cause) == ("Failed", "The pod has failed. The disk was full.")
 
 
 def test_a_pod_on_a_node_that_is_down_is_not_said_to_run(monkeypatch):

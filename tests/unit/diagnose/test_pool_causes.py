@@ -13,7 +13,6 @@ from gpuyard.diagnose.doctor import pools
 from gpuyard.diagnose.why import pending as waiting
 from gpuyard.kube.objects import GpuPool, Meta
 from gpuyard.kube.pod_detail import PodDetail
-from gpuyard.snapshot.pools import scale_up_options
 from tests.unit.diagnose.test_causes import node
 
 GPU = names.GPU_RESOURCE
@@ -51,7 +50,6 @@ def scene(pool, *pending, nodes=(), controller_ready=True):
         controller_ready=controller_ready,
         now=0,
         pools=[pool],
-        sources=scale_up_options([pool], (), (), 0),
     )
 
 

@@ -4,11 +4,8 @@ import msgspec
 import pytest
 
 from gpuyard.api import names
-from gpuyard.api.gpunode import GpuNodeStatus
-from gpuyard.kube.objects import Condition, Meta, Node, NodeStatus
 from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.snapshot import own_pods
-from gpuyard.snapshot.pods import node_info
 
 GPU = names.GPU_RESOURCE
 RUNNING = {"running": {}}
@@ -67,15 +64,3 @@ def test_an_image_is_broken_if_it_fails_somewhere_and_starts_no_agent(pods, brok
 def test_a_rollout_stops_for_many_crashes_and_not_for_a_few_bad_nodes(crashing, serving, stops):
     peers = [pod("crashing")] * crashing + [pod("serving")] * serving + [pod("creating")]
     assert bool(own_pods.crashing_rollout(peers)) == stops
-
-
-@pytest.mark.parametrize(("up", "free"), [("True", 1), ("Unknown", 0)])
-def test_the_reported_gpus_count_as_room_unless_the_node_is_down(up, free):
-    status = NodeStatus(allocatable={GPU: "0"}, conditions=(Condition("Ready", up),))
-    node = Node(Meta("n"), status=status)
-    holder = {"spec": {"containers": [{"resources": {"limits": {GPU: "1"}}}]}}
-    pods = [msgspec.convert(holder, PodDetail)]
-    host = own_pods.as_if_served(
-        node_info(node, pods), node, GpuNodeStatus(resources={GPU: 2}), pods
-    )
-    assert host.free.get(GPU, 0) == free

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from gpuyard.api.gpunode import GpuNodeStatus
 from gpuyard.api.policy import PolicySpec
-from gpuyard.controller.state.nominations import MAKING_SECONDS, OFFERED_SECONDS, Nomination
 from gpuyard.kube.objects import Node, Pod
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Card
 from gpuyard.model.quantity import amount
 from gpuyard.model.report import gpu_status
 from gpuyard.planner.scheduling import Reason, check
-from gpuyard.snapshot.pods import node_info, pod_info, with_partitions
+from gpuyard.snapshot.partitions import with_partitions
+from gpuyard.snapshot.pods import node_info, pod_info
 from tests.unit.placement import builders
 
 SLICE = "nvidia.com/mig-1g.10gb"
@@ -132,23 +132,3 @@ def test_a_pod_with_several_replicas_of_one_slice_uses_them_all():
     pods = [pod(name, containers=[container(**{SLICE: n})]) for name, n in asked.items()]
     host = with_partitions(node_info(node(), pods), status, {}, spec, pods, 120)
     assert [piece.used for piece in host.on_demand_gpus[0].partitions] == [4, 0]
-
-
-def test_the_scheduler_gets_its_time_from_when_it_can_see_the_devices():
-    tries = Nomination()
-    assert not tries.overdue("a", False, 0)
-    assert not tries.overdue("a", False, MAKING_SECONDS - 1)
-    assert not tries.overdue("a", True, MAKING_SECONDS)
-    assert tries.overdue("a", True, MAKING_SECONDS + OFFERED_SECONDS)
-
-
-def test_a_pod_that_no_node_suits_is_tried_less_and_less_often():
-    tries, given_up = Nomination(), []
-    for now in range(4 * 3600):
-        node = next(n for n in map(str, range(99)) if n not in tries.refused(now))
-        if not tries.resting(now) and tries.overdue(node, True, now):
-            tries.give_up([], now)
-            given_up.append(now)
-    assert given_up[:4] == [15, 31, 76, 181]
-    assert len(given_up) == len(tries.refused(now)) < 25
-    assert not tries.refused(now + 3600)

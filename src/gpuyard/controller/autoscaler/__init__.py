@@ -6,19 +6,19 @@ from gpuyard.controller.autoscaler.controller import GpuPoolController
 from gpuyard.controller.autoscaler.initialization import NodeInitialization
 from gpuyard.controller.autoscaler.scale_down import ScaleDown
 from gpuyard.controller.autoscaler.scale_up import ScaleUp
-from gpuyard.controller.mig.ondemand import OnDemandMigController
 from gpuyard.controller.node.missing_agents import MissingAgentController
+from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
 
 
 class Autoscaler:
-    """Plans from the same pods and nodes as `slices`, so nothing is both cut and bought."""
+    """Plans from the same pods and nodes as on-demand MIG, through `state`."""
 
     def __init__(
-        self, cluster: Informers, slices: OnDemandMigController, agents: MissingAgentController
+        self, cluster: Informers, state: ClusterState, agents: MissingAgentController
     ) -> None:
         keeper = GpuPoolController(cluster)
-        buyer = ScaleUp(cluster, slices, keeper, agents)
+        buyer = ScaleUp(cluster, state, keeper, agents)
         self._loops = (
             keeper.loop,
             buyer.loop,

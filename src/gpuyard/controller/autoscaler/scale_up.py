@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.api import names
 from gpuyard.api.disruption import UPGRADE_TAINT
 from gpuyard.controller.autoscaler import nodes
 from gpuyard.controller.autoscaler.controller import GpuPoolController
 from gpuyard.controller.autoscaler.state import PoolState
-from gpuyard.controller.mig.ondemand import OnDemandMigController
 from gpuyard.controller.node.missing_agents import MissingAgentController
+from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import GpuPool, Node
@@ -36,13 +35,13 @@ class ScaleUp:
     def __init__(
         self,
         cluster: Informers,
-        slices: OnDemandMigController,
+        state: ClusterState,
         keeper: GpuPoolController,
         agents: MissingAgentController,
     ) -> None:
         self.loop = WorkQueue("purchases", self._pass, workers=1)
         self._cluster = cluster
-        self._slices = slices
+        self._state = state
         self._keeper = keeper
         self._agents = agents
         self._worthy: set[str] = set()
@@ -54,11 +53,11 @@ class ScaleUp:
 
     def is_wanted(self, node: Node, pool: str, group: str) -> bool:
         """Whether a pod that waits could have this node, were it not leaving."""
-        host, kind = self._slices.host(node.metadata.name), pools.host_name(pool, group)
+        host, kind = self._state.node(node.metadata.name), pools.host_name(pool, group)
         waiting = [
             p for p in self._waiting() if p.key in self._worthy and kind not in p.rejected_nodes
         ]
-        return bool(host and waiting and plan(waiting, [self._served(host)], time.time()).expected)
+        return bool(host and waiting and plan(waiting, [host.for_scale_up()], time.time()).expected)
 
     def _pod_changed(self, key: str) -> None:
         pod = self._cluster.pods.get(key)
@@ -111,7 +110,8 @@ class ScaleUp:
         now = time.time()
         views = [ledger.view(now) for ledger in ledgers.values()]
         absent = {name for ledger in ledgers.values() for name in ledger.absent()}
-        hosts = [self._served(h) for h in await self._slices.hosts() if h.name not in absent]
+        existing = (await self._state.snapshot()).nodes.values()
+        hosts = [node.for_scale_up() for node in existing if node.name not in absent]
         waiting, worthy = self._waiting(), set(self._worthy)
         policies, daemons = self._cluster.read_policies(), self._cluster.daemon_sets.values()
 
@@ -121,7 +121,7 @@ class ScaleUp:
             )
             return plan_scale_up(waiting, usable, sources, now, worthy)
 
-        purchase = await self._slices.calculate(decide, hosts)
+        purchase = await self._state.calculate(decide, hosts)
         if _books(views) != _books(ledger.view(now) for ledger in ledgers.values()):
             self.loop.add("")
             return
@@ -129,20 +129,12 @@ class ScaleUp:
             self._order(ledgers[pool], group, count)
         self._announce(purchase)
 
-    def _served(self, host: NodeInfo) -> NodeInfo:
-        """The node as it will be once its agent serves again, if that is restarting or gone."""
-        cluster, name = self._cluster, host.name
-        if (node := cluster.nodes.get(name)) and (gpu_node := cluster.gpu_nodes.get(name)):
-            pods = (pod for pod in cluster.pods_on(name) if pod.consumes_resources)
-            host = own_pods.as_if_served(host, node, gpu_node.status, pods)
-        return _steady(host)
-
     def _order(self, ledger: PoolState, group: str, count: int) -> None:
         ledger.order(group, count, time.time())
         self._keeper.loop.add(ledger.pool.metadata.name)
 
     def _announce(self, purchase: ScaleUpPlan) -> None:
-        tell = self._slices.tell
+        tell = self._state.pending.record
         for key, (pool, _) in purchase.upcoming.items():
             tell(key, "Buying", f"A node of pool {pool} is on its way.", about=pool)
         for key, (reason, message) in purchase.unschedulable.items():
@@ -153,7 +145,7 @@ class ScaleUp:
 
     def _waiting(self) -> list[PodInfo]:
         now, gone, found = time.time(), self._agents.gone(), []
-        for pod in self._slices.waiting(now):
+        for pod in (each.info for each in self._state.pending.all().values()):
             shunned = {kind for kind, end in self._shunned.get(pod.key, {}).items() if end > now}
             # No slice is cut on a node with no agent, and that is no refusal by the scheduler.
             refused = (pod.rejected_nodes - gone) | shunned
@@ -166,10 +158,10 @@ class ScaleUp:
         """A pod that an empty node would not do for gets no more of the same."""
         for kind, empty in self._empty_nodes(ledger).items():
             newest, there = max(empty, key=nodes.arrival_of), {n.metadata.name for n in empty}
-            host, arrived = self._slices.host(newest.metadata.name), nodes.arrival_of(newest)
+            host, arrived = self._state.node(newest.metadata.name), nodes.arrival_of(newest)
             for pod in (each for each in pods if kind not in each.rejected_nodes):
                 # A node that came while the pod waited is what the next one would be.
-                unfit = host and pod.created <= arrived and check(pod, _steady(host))
+                unfit = host and pod.created <= arrived and check(pod, host.for_scale_up())
                 if unfit or pod.rejected_nodes & there:
                     self._shunned.setdefault(pod.key, {})[kind] = time.time() + _SHUN_SECONDS
 
@@ -186,13 +178,6 @@ class ScaleUp:
             if sound and not nodes.blocking_pods(self._cluster.pods_on(name)):
                 found.setdefault(pools.host_name(ledger.pool.metadata.name, group), []).append(node)
         return found
-
-
-def _steady(host: NodeInfo) -> NodeInfo:
-    """Without the taints that go again in a moment, or as soon as a pod wants the node."""
-    passing = ((names.STOPPING_TAINT, ""), (names.LEAVING_TAINT, nodes.IDLE))
-    taints = tuple(taint for taint in host.taints if (taint.key, taint.value) not in passing)
-    return host if taints == host.taints else replace(host, taints=taints)
 
 
 def _books(views: Iterable[GpuPool]) -> list[object]:

@@ -1,51 +1,65 @@
-"""Notices a pod that does not come to the devices made for it, and holds back further cuts.
+"""Tracks where a pending pod is expected, and backs off when the pod does not arrive there.
 
-The scheduler has rules that the planner lacks, such as pod anti-affinity and volumes' zones. What
-is kept here only slows things down, so a restart that loses it costs one more try.
+The scheduler has rules that the planner lacks, such as pod anti-affinity and the zones of volumes.
+This state only prevents repeated attempts, so a restart that loses it costs one more attempt.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-# The scheduler's own back-off for a pod is at most 10 s.
-OFFERED_SECONDS = 15
-# For the agent to make the devices, which may take a reset.
-MAKING_SECONDS = 120
+from gpuyard.runtime.backoff import Backoff
 
-_FIRST_DELAY = 30
-_LONGEST_DELAY = 900
+# How long the scheduler gets to bind a pod whose devices are advertised. The scheduler's own
+# backoff for a pod is at most 10 s.
+BIND_SECONDS = 15
+# How long an agent gets to create the devices, which may take a GPU reset.
+PARTITION_SECONDS = 120
+
+_BACKOFF = Backoff(30, 900)
 
 
 @dataclass
 class Nomination:
-    """Of one pod. Times are in seconds, on any one clock."""
+    """The node where one pod is expected, and the nodes where that expectation has failed.
 
-    count: int = 0
+    Times are in seconds, on any one clock.
+    """
+
+    failures: int = 0
     _node: str = ""
-    _offered: bool = False
+    _advertised: bool = False
     _deadline: float = 0
-    _refused: frozenset[str] = frozenset()
-    _rest_until: float = 0
-    _forget_at: float = 0
+    _rejected: frozenset[str] = frozenset()
+    _backoff_until: float = 0
+    _rejected_until: float = 0
 
-    def resting(self, now: float) -> bool:
-        return now < self._rest_until
+    def backing_off(self, now: float) -> bool:
+        return now < self._backoff_until
 
-    def refused(self, now: float) -> frozenset[str]:
-        """The nodes to stay away from. They get another chance when no others are left to try."""
-        return self._refused if now < self._forget_at else frozenset()
+    def rejected_nodes(self, now: float) -> frozenset[str]:
+        """The nodes to avoid. They are tried again once there has been no new failure for long."""
+        return self._rejected if now < self._rejected_until else frozenset()
 
-    def overdue(self, node: str, offered: bool, now: float) -> bool:
-        """Notes where the pod is expected, if anywhere, and whether the scheduler can see it."""
-        if (node, offered) != (self._node, self._offered):
-            self._node, self._offered = node, offered
-            self._deadline = now + (OFFERED_SECONDS if offered else MAKING_SECONDS)
-        return bool(node) and now >= self._deadline
+    def expect(self, node: str, advertised: bool, now: float) -> None:
+        """Notes the pod's expected node, or "" for none, and whether its devices are advertised.
 
-    def give_up(self, nodes: Iterable[str], now: float) -> None:
-        """The second place is tried at once, and each later one after a longer rest."""
-        delay = min(_FIRST_DELAY * 2 ** min(self.count, 10), _LONGEST_DELAY)
-        self._refused = self.refused(now) | {self._node, *nodes}
-        self._rest_until, self._forget_at = now + delay - _FIRST_DELAY, now + 4 * delay
+        The deadline starts again whenever either changes.
+        """
+        if (node, advertised) != (self._node, self._advertised):
+            self._node, self._advertised = node, advertised
+            self._deadline = now + (BIND_SECONDS if advertised else PARTITION_SECONDS)
+
+    def expired(self, now: float) -> bool:
+        """Whether the pod should have been bound to its expected node by now."""
+        return bool(self._node) and now >= self._deadline
+
+    def reject(self, other_nodes: Iterable[str], now: float) -> None:
+        """Rejects the expected node and `other_nodes`.
+
+        The second attempt follows at once, and each later attempt after a longer backoff.
+        """
+        self.failures += 1
+        delay = _BACKOFF.delay(self.failures)
+        self._rejected = self.rejected_nodes(now) | {self._node, *other_nodes}
+        self._backoff_until, self._rejected_until = now + delay - _BACKOFF.initial, now + 4 * delay
         self._node = ""
-        self.count += 1

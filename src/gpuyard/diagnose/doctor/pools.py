@@ -26,7 +26,9 @@ def examine(view: ClusterView) -> Iterator[Finding]:
 def _pool(pool: GpuPool, view: ClusterView) -> Iterator[Finding]:
     """A group that is closed is no problem while another of the pool is open."""
     here = (pool.metadata.name,)
-    blocked = [source.blocked for source in view.sources if source.pool == pool.metadata.name]
+    blocked = [
+        source.blocked for source in view.scale_up_options if source.pool == pool.metadata.name
+    ]
     for each in blocked:
         if each and each.reason != LEFT_TO_AUTOSCALER:
             yield Finding(each.reason, each.message, "", here, all(blocked))

@@ -1,8 +1,8 @@
-"""Why a pod has no GPU, and what to do about it."""
+"""`gpuyard why`: explains why a pod has no GPU, and what to do about it."""
 
 from gpuyard.diagnose import cluster_view
 from gpuyard.diagnose.why import bound, pending
-from gpuyard.diagnose.why.answer import Answer, schedulers_word
+from gpuyard.diagnose.why.answer import Answer, quote_scheduler
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -13,6 +13,7 @@ __all__ = ["Answer", "why"]
 
 
 async def why(client: Client, namespace: str, name: str) -> Answer:
+    """Reads a pod and explains its state. Raises GpuyardError if there is no such pod."""
     try:
         pod = await client.get(kinds.POD, name, PodDetail, namespace=namespace)
     except NotFound:
@@ -26,4 +27,4 @@ async def why(client: Client, namespace: str, name: str) -> Answer:
         return pending.explain(pod, await cluster_view.read(client))
     except Forbidden as error:
         fix = f"Ask someone who may read the whole cluster to run this. {error.message}"
-        return Answer("Unschedulable", schedulers_word(pod), fix)
+        return Answer("Unschedulable", quote_scheduler(pod), fix)

@@ -1,15 +1,17 @@
-"""What `why` says."""
+"""The result of `gpuyard why`, and helpers that quote Kubernetes in it."""
 
 from msgspec import Struct
 
-from gpuyard.kube.pod_detail import PodDetail
+from gpuyard.kube.objects import Pod
 
 
 class Answer(Struct, frozen=True):
-    """`reason` is one CamelCase word, for programs. With nothing wrong there is no `fix`."""
+    """What is wrong with a pod, and what to do about it."""
 
+    # One CamelCase word, for programs.
     reason: str
     cause: str
+    # Empty if nothing is wrong.
     fix: str = ""
 
     @property
@@ -18,17 +20,19 @@ class Answer(Struct, frozen=True):
 
 
 def sentence(text: str) -> str:
-    """Somebody else's message, on one line and with one full stop."""
+    """Another program's message, on one line and with one full stop."""
     return f"{' '.join(text.split()).rstrip('.')}." if text.strip() else ""
 
 
-def schedulers_word(pod: PodDetail) -> str:
-    said = next((c.message for c in pod.status.conditions if c.type == "PodScheduled"), "")
-    said = said.partition(" preemption:")[0].partition(" no new claims")[0]
-    return (
-        f"The scheduler says: {sentence(said)}" if said else "The scheduler has said nothing yet."
-    )
+def quote_scheduler(pod: Pod) -> str:
+    """A sentence with the scheduler's message about the pod, less its remarks on preemption."""
+    message = next((c.message for c in pod.status.conditions if c.type == "PodScheduled"), "")
+    message = message.partition(" preemption:")[0].partition(" no new claims")[0]
+    if not message:
+        return "The scheduler has said nothing yet."
+    return f"The scheduler says: {sentence(message)}"
 
 
-def describe(pod: PodDetail) -> str:
+def see_describe(pod: Pod) -> str:
+    """A fix that points to `kubectl describe`."""
     return f"See `kubectl describe pod -n {pod.metadata.namespace} {pod.metadata.name}`."

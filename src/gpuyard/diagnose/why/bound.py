@@ -1,4 +1,4 @@
-"""A pod that has a node: refused by kubelet, slow to start, on a bad GPU, or just fine."""
+"""Explains a pod that has a node: refused by kubelet, slow to start, on a bad GPU, or running."""
 
 from contextlib import suppress
 
@@ -6,7 +6,7 @@ from gpuyard.api import names
 from gpuyard.diagnose import admission, gpunodes
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.diagnose.pods import sign_of_unrequested_gpu
-from gpuyard.diagnose.why.answer import Answer, sentence
+from gpuyard.diagnose.why.answer import Answer, see_describe, sentence
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
@@ -21,40 +21,41 @@ class _Event(KubeStruct, frozen=True):
 
 
 async def explain(client: Client, pod: PodDetail) -> Answer:
+    """The state of a pod that is bound to a node, or has finished."""
     if refusal := admission.refusal(pod):
         return await _not_admitted(client, pod, refusal)
     if sign := sign_of_unrequested_gpu(pod):
         return Answer(
             "NoGpuRequested",
-            f"It {sign} but asks for no GPU, so it can land on any node and is given none.",
+            f"The pod {sign} but asks for no GPU, so it can land on any node and is given none.",
             f"Add `{names.GPU_RESOURCE}: 1` to the container's resources.limits.",
         )
     if pod.status.phase == "Succeeded":
-        return Answer("Succeeded", f"It ran to its end on {pod.spec.node_name}.")
+        return Answer("Succeeded", f"The pod ran to its end on {pod.spec.node_name}.")
     held = ""
     if pod.asks_for_gpus and not pod.finished:
-        # An account that is confined to a namespace still learns what the pod itself tells.
+        # An account that is confined to a namespace still gets what the pod's own status says.
         with suppress(Forbidden):
             (node,) = await gpunodes.read(client, [pod.spec.node_name])
-            if trouble := _device_trouble(pod, node):
-                return trouble
+            if problem := _device_problem(pod, node):
+                return problem
             held = _held(pod, node)
-    if trouble := await _own_trouble(client, pod):
-        return trouble
+    if problem := await _pod_problem(client, pod):
+        return problem
     held = f" with {held}" if held else "" if pod.asks_for_gpus else ", and asks for no GPU"
-    return Answer("Running", f"It is running on {pod.spec.node_name}{held}.")
+    return Answer("Running", f"The pod is running on {pod.spec.node_name}{held}.")
 
 
 async def _not_admitted(client: Client, pod: PodDetail, refusal: admission.Refusal) -> Answer:
-    node, said = pod.spec.node_name, pod.status.message
+    node, message = pod.spec.node_name, pod.status.message
     if refusal.reason == admission.TOPOLOGY:
         return Answer(*refusal)
     if refusal.reason == admission.TIME_SLICING:
         # Kubelet wraps the agent's words in its own and in gRPC's.
-        words = said.rpartition("desc = ")[2].removesuffix(", which is unexpected")
+        words = message.rpartition("desc = ")[2].removesuffix(", which is unexpected")
         return Answer(
             refusal.reason,
-            f"The agent on {node} refused it: {sentence(words)}",
+            f"The agent on {node} refused the pod: {sentence(words)}",
             "Lower the limit and create the pod again, or ask for a resource that is not shared.",
         )
     again = "Kubelet never tries a pod twice: "
@@ -68,31 +69,34 @@ async def _not_admitted(client: Client, pod: PodDetail, refusal: admission.Refus
         return Answer("AdmissionAfterReboot", cause, again)
     return Answer(
         "AdmissionFailed",
-        f"Kubelet on {node} had no GPU for it at that moment, as after a reboot, a GPU fault or a "
-        f"killed agent. It said: {sentence(said)}",
+        f"Kubelet on {node} had no GPU for the pod at that moment, as after a reboot, a GPU fault "
+        f"or a killed agent. Kubelet said: {sentence(message)}",
         again,
     )
 
 
-def _device_trouble(pod: PodDetail, node: NodeReport) -> Answer | None:
+def _device_problem(pod: PodDetail, node: NodeReport) -> Answer | None:
     if node.down:
         fix = f"See `kubectl describe node {node.name}`."
-        return Answer("NodeDown", f"Its node {node.name} is not Ready.", fix)
+        return Answer("NodeDown", f"The pod's node {node.name} is not Ready.", fix)
     for gpu in node.status.gpus:
-        mine = [u for u, _ in gpunodes.devices(gpu) if pod.key in node.status.holders.get(u, ())]
-        faulty = gpu.state == "Unusable" or (gpu.fault and any(u in gpu.withheld for u in mine))
-        if mine and faulty:
-            said = gpu.message if gpu.state == "Unusable" else f"Its slice had {gpu.fault}."
+        held = [u for u, _ in gpunodes.devices(gpu) if pod.key in node.status.holders.get(u, ())]
+        faulty = gpu.state == "Unusable" or (gpu.fault and any(u in gpu.withheld for u in held))
+        if held and faulty:
+            message = (
+                gpu.message if gpu.state == "Unusable" else f"The pod's slice had {gpu.fault}."
+            )
             return Answer(
                 "OnWithdrawnGpu",
-                f"It holds {gpunodes.gpu_name(gpu)} of {node.name}, which is out of service. "
-                f"{said}",
+                f"The pod holds {gpunodes.gpu_name(gpu)} of {node.name}, which is out of service. "
+                f"{message}",
                 "Delete the pod when its work allows, so that its successor gets another GPU.",
             )
     return None
 
 
 def _held(pod: PodDetail, node: NodeReport) -> str:
+    """The GPUs and slices that the pod holds, as a list for people."""
     return join_truncated(
         [
             f"{f'slice {name} of ' if name else ''}{gpunodes.gpu_name(gpu)}"
@@ -103,38 +107,38 @@ def _held(pod: PodDetail, node: NodeReport) -> str:
     )
 
 
-async def _own_trouble(client: Client, pod: PodDetail) -> Answer | None:
-    """What has nothing to do with which GPU it got."""
+async def _pod_problem(client: Client, pod: PodDetail) -> Answer | None:
+    """A problem with the pod or its containers that has nothing to do with its GPUs."""
     status, meta = pod.status, pod.metadata
     named = f"-n {meta.namespace} {meta.name}"
-    describe = f"See `kubectl describe pod {named}`."
-    # A reason of the pod's own, such as an eviction, is why its containers ended.
-    for each in () if status.reason else status.init_container_statuses + status.container_statuses:
+    describe = see_describe(pod)
+    # If the pod has a reason of its own, such as an eviction, that is why its containers ended.
+    for each in () if status.reason else pod.all_container_statuses:
         waiting, ended = each.state.waiting, each.state.terminated
         logs = f"See `kubectl logs {named} -c {each.name}`."
         if ended and ended.exit_code:
-            cause = f"Its container {each.name} ended with status {ended.exit_code}"
-            said = sentence(ended.message)
-            return Answer("ContainerFailed", f"{cause} ({ended.reason}). {said}".rstrip(), logs)
+            cause = f"Container {each.name} ended with status {ended.exit_code}"
+            message = sentence(ended.message)
+            return Answer("ContainerFailed", f"{cause} ({ended.reason}). {message}".rstrip(), logs)
         if waiting and waiting.reason not in ("ContainerCreating", "PodInitializing"):
-            cause = f"Its container {each.name} is in {waiting.reason}. {sentence(waiting.message)}"
+            cause = f"Container {each.name} is in {waiting.reason}. {sentence(waiting.message)}"
             return Answer(
                 "ContainerWaiting", cause.rstrip(), logs if each.restart_count else describe
             )
     if status.phase == "Running":
         return None
     if pod.finished:
-        said = sentence(status.message or status.reason)
-        return Answer("Failed", f"It has failed. {said}".rstrip(), describe)
+        message = sentence(status.message or status.reason)
+        return Answer("Failed", f"The pod has failed. {message}".rstrip(), describe)
     warnings = await _events(client, f"involvedObject.uid={meta.uid},type=Warning", meta.namespace)
-    # The scheduler's Events have no such time, and are about what is past.
-    said = next((sentence(e.message) for e in reversed(warnings) if e.last_timestamp), "")
-    cause = f"It has the node {pod.spec.node_name}, where it has not started yet. {said}"
-    return Answer("Starting", cause.rstrip(), describe if said else f"Wait. {describe}")
+    # The scheduler's Events have no lastTimestamp. They are skipped, since the pod is now bound.
+    message = next((sentence(e.message) for e in reversed(warnings) if e.last_timestamp), "")
+    cause = f"The pod is bound to {pod.spec.node_name}, and has not started yet. {message}"
+    return Answer("Starting", cause.rstrip(), describe if message else f"Wait. {describe}")
 
 
 async def _events(client: Client, fields: str, namespace: str | None) -> list[_Event]:
-    """The oldest first, or none if this account may not read them."""
+    """The matching Events, oldest first. Empty if this account may not read Events."""
     with suppress(Forbidden):
         found = await client.list(kinds.EVENT, _Event, namespace=namespace, fields=fields)
         return sorted(found, key=lambda each: each.last_timestamp or "")

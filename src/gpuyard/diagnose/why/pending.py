@@ -1,4 +1,4 @@
-"""A pod that has no node. Every verdict on whether it fits is the placement planner's."""
+"""Explains a pod that has no node. Whether the pod fits is always the planner's decision."""
 
 from collections.abc import Sequence
 
@@ -8,19 +8,20 @@ from gpuyard.api import gpunode, names
 from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.diagnose.why import fixes, node_problems, scale_up
-from gpuyard.diagnose.why.answer import Answer, describe, schedulers_word
-from gpuyard.kube.pod_detail import PodDetail
+from gpuyard.diagnose.why.answer import Answer, quote_scheduler, see_describe
+from gpuyard.kube.objects import Pod
 from gpuyard.model.isolation import isolate
 from gpuyard.model.pods import PodInfo
-from gpuyard.model.resources import is_gpu
+from gpuyard.model.resources import gpu_requests
 from gpuyard.planner.scheduling import FitError, NodeInfo, Reason, ScheduleResult, check, plan
+from gpuyard.planner.scheduling.types import foreign_resources_of
 from gpuyard.runtime.text import join_truncated
-from gpuyard.snapshot.pods import node_info, pod_info
+from gpuyard.snapshot.pods import pod_info
 
 
-def explain(pod: PodDetail, scene: ClusterView) -> Answer:
-    """A node whose report makes the planner raise is left out, as the controller leaves it out."""
-    answer, failed = isolate(lambda nodes: _explain(pod, replace(scene, nodes=nodes)), scene.nodes)
+def explain(pod: Pod, view: ClusterView) -> Answer:
+    """Why the pod is pending. As in the controller, a node whose report raises is left out."""
+    answer, failed = isolate(lambda nodes: _explain(pod, replace(view, nodes=nodes)), view.nodes)
     if not failed:
         return answer
     left_out = join_truncated([node.name for node, _ in failed], 3)
@@ -28,80 +29,91 @@ def explain(pod: PodDetail, scene: ClusterView) -> Answer:
     return replace(answer, cause=f"{answer.cause} {note}")
 
 
-def _explain(pod: PodDetail, scene: ClusterView) -> Answer:
-    work, hosts = pod_info(pod), [scene.host(node) for node in scene.nodes]
-    if work.scheduling_gates:
-        cause = f"It has the scheduling gate {work.scheduling_gates[0]}."
-        return Answer(Reason.GATED, cause, fixes.fix(work, Reason.GATED))
-    actual = _plan(work, hosts, scene)
-    if expected := actual.expected.get(work.key):
-        return _fits(pod, next(node for node in scene.nodes if node.name == expected), scene)
-    obstacle = actual.unschedulable.get(work.key)
-    here = _unplaced(pod, work, obstacle, scene)
-    return scale_up.explain(pod, hosts, here, scene) if scene.pools else here
+def _explain(pod: Pod, view: ClusterView) -> Answer:
+    info = pod_info(pod)
+    if info.scheduling_gates:
+        cause = f"The pod has the scheduling gate {info.scheduling_gates[0]}."
+        return Answer(Reason.GATED, cause, fixes.fix(info, Reason.GATED))
+    result = _plan(info, view.snapshot.node_infos(), view)
+    if expected := result.expected.get(info.key):
+        report = next(node for node in view.nodes if node.name == expected)
+        return _explain_expected(pod, report, view)
+    answer = _explain_unschedulable(pod, info, result.unschedulable.get(info.key), view)
+    return scale_up.explain(pod, answer, view) if view.pools else answer
 
 
-def _unplaced(
-    pod: PodDetail, work: PodInfo, obstacle: FitError | None, scene: ClusterView
-) -> Answer:
-    """If the pod would fit were every node sound, the cause is what ails that node."""
-    if obstacle and obstacle.reason == Reason.DRAINING:
-        return Answer(obstacle.reason, obstacle.message, fixes.fix(work, obstacle.reason))
-    nodes = [node_problems.assume_healthy(node, scene.policy(node), work) for node in scene.nodes]
-    hosts = [scene.host(node) for node in nodes]
-    if missing := fixes.missing(work, hosts):
-        fix = missing.fix + _mig_hint(work, scene)
-        return replace(missing, cause=missing.cause + _hint(scene), fix=fix)
-    if not obstacle:
-        return Answer("NotAboutGpus", f"It asks for no GPU. {schedulers_word(pod)}", describe(pod))
-    for real, host in zip(scene.nodes, hosts, strict=True):
-        trouble = node_problems.worst_problem(real) if real.status.gpus else None
-        if trouble and not check(work, host) and check(work, scene.host(real)):
-            return trouble
-    obstacle = _plan(work, hosts, scene).unschedulable.get(work.key, obstacle)
-    near = [
-        (node, host)
-        for node, host in zip(nodes, hosts, strict=True)
-        if _meets(work, host, obstacle)
-    ]
-    return _blocked(work, obstacle, near, scene)
+def _plan(pod: PodInfo, nodes: Sequence[NodeInfo], view: ClusterView) -> ScheduleResult:
+    """Plans for the pod. Where GPUs are partitioned on demand, the other pending pods compete."""
+    pending = view.snapshot.pending if any(node.on_demand_gpus for node in nodes) else {}
+    others = [each.info for key, each in pending.items() if key != pod.key]
+    return plan([pod, *others], nodes, view.now)
 
 
-def _plan(work: PodInfo, hosts: Sequence[NodeInfo], scene: ClusterView) -> ScheduleResult:
-    """Where GPUs are cut on demand, the other waiting pods count, as they do for the controller."""
-    rivals = scene.pods.get("", ()) if any(host.on_demand_gpus for host in hosts) else ()
-    others = [
-        pod_info(pod)
-        for pod in rivals
-        if pod.key != work.key and not pod.metadata.deletion_timestamp
-    ]
-    return plan([work, *others], hosts, scene.now)
-
-
-def _meets(work: PodInfo, host: NodeInfo, obstacle: FitError) -> bool:
-    found = check(work, host)
-    return found.reason == obstacle.reason if found else obstacle.reason == Reason.NO_ROOM
-
-
-def _fits(pod: PodDetail, report: NodeReport, scene: ClusterView) -> Answer:
+def _explain_expected(pod: Pod, report: NodeReport, view: ClusterView) -> Answer:
+    """Why a pod is still pending although the planner has a node for it."""
     node, layout = report.name, report.status.layout
-    as_offered = node_info(report.node, scene.pods.get(node, ()))
-    if not check(pod_info(pod), as_offered):
-        cause = f"Node {node} has its GPUs free, so something else holds it. {schedulers_word(pod)}"
-        return Answer("NotAboutGpus", cause, describe(pod))
-    if refused := report.failing(gpunode.POLICY_APPLIED):
-        cause = f"No GPU of {node} is cut while its policy is refused. {refused.message}"
-        return Answer("PolicyRefused", cause, "Correct the policy and apply it again.")
+    if not check(pod_info(pod), view.snapshot.nodes[node].as_advertised()):
+        cause = f"Node {node} has the pod's GPUs free, so something else keeps the pod pending."
+        return Answer("NotAboutGpus", f"{cause} {quote_scheduler(pod)}", see_describe(pod))
+    if report.stale and (problem := node_problems.worst_problem(report)):
+        return problem
+    if refusal := node_problems.policy_refusal(report):
+        return refusal
     if layout and layout.state == "failed":
-        return Answer("LayoutFailed", f"Cutting a GPU of {node} for it has failed.", layout.message)
-    if scene.controller_ready:
-        return Answer("Slicing", f"A GPU of {node} is being cut for it.", "Wait a few seconds.")
-    return fixes.no_controller(f"A GPU of {node} could be cut for it")
+        cause = f"Partitioning a GPU of {node} for the pod has failed."
+        return Answer("LayoutFailed", cause, layout.message)
+    if view.controller_ready:
+        cause = f"A GPU of {node} is being partitioned for the pod."
+        return Answer("Slicing", cause, "Wait a few seconds.")
+    return fixes.no_controller(f"A GPU of {node} could be partitioned for the pod")
 
 
-def _hint(scene: ClusterView) -> str:
-    """What may have been meant to provide it."""
-    for node in scene.nodes:
+def _explain_unschedulable(
+    pod: Pod, info: PodInfo, error: FitError | None, view: ClusterView
+) -> Answer:
+    """Why no node takes the pod. `error` is None if the pod requests no GPU.
+
+    If the pod would fit a node were that node healthy, the cause is the node's problem.
+    """
+    if error and error.reason == Reason.DRAINING:
+        return Answer(error.reason, error.cause, fixes.fix(info, error.reason))
+    real = [view.snapshot.nodes[report.name] for report in view.nodes]
+    reports = [
+        node_problems.assume_healthy(report, node, info)
+        for report, node in zip(view.nodes, real, strict=True)
+    ]
+    healthy = [view.snapshot_of(report).info for report in reports]
+    if unknown := fixes.unknown_resource(info, healthy):
+        fix = unknown.fix + _mig_hint(info, view)
+        return replace(unknown, cause=unknown.cause + _provider_hint(view), fix=fix)
+    if not error:
+        cause = f"The pod asks for no GPU. {quote_scheduler(pod)}"
+        return Answer("NotAboutGpus", cause, see_describe(pod))
+    for report, node, if_healthy in zip(view.nodes, real, healthy, strict=True):
+        problem = node_problems.blocking_problem(report, node)
+        if problem and not check(info, if_healthy) and check(info, node.info):
+            return problem
+    error = _plan(info, healthy, view).unschedulable.get(info.key, error)
+    closest = [
+        (report, node)
+        for report, node in zip(reports, healthy, strict=True)
+        if _fails_with(error.reason, info, node)
+    ]
+    return _explain_error(info, error, closest, view)
+
+
+def _fails_with(reason: Reason, pod: PodInfo, node: NodeInfo) -> bool:
+    """Whether this node rejects the pod for `reason`.
+
+    A node that fits the pod alone has no room once the other pending pods are placed.
+    """
+    error = check(pod, node)
+    return (error.reason if error else Reason.NO_ROOM) == reason
+
+
+def _provider_hint(view: ClusterView) -> str:
+    """A sentence about a node that may have been meant to provide a missing resource."""
+    for node in view.nodes:
         if (layout := node.status.layout) and layout.state == "failed":
             return f" The layout {layout.name} has failed on {node.name}: {layout.message}"
         if refused := node.failing(gpunode.POLICY_APPLIED):
@@ -111,65 +123,63 @@ def _hint(scene: ClusterView) -> str:
     return ""
 
 
-def _mig_hint(work: PodInfo, scene: ClusterView) -> str:
-    cut = [node.name for node in scene.nodes if any(gpu.mig == "on" for gpu in node.status.gpus)]
-    if not (cut and names.GPU_RESOURCE in work.requests):
+def _mig_hint(pod: PodInfo, view: ClusterView) -> str:
+    """A sentence for a pod that wants a whole GPU, if some GPUs are in MIG mode."""
+    in_mig = [node.name for node in view.nodes if any(gpu.mig == "on" for gpu in node.status.gpus)]
+    if not (in_mig and names.GPU_RESOURCE in pod.requests):
         return ""
     return (
-        f" MIG is on at {join_truncated(cut, 3)}: the layout all-disabled makes cards whole "
-        "again, and the "
-        f"strategy single offers equal slices as {names.GPU_RESOURCE}."
+        f" MIG is on at {join_truncated(in_mig, 3)}: the layout all-disabled makes the GPUs whole "
+        f"again, and the strategy single advertises equal slices as {names.GPU_RESOURCE}."
     )
 
 
-def _blocked(
-    work: PodInfo,
-    obstacle: FitError,
-    near: Sequence[tuple[NodeReport, NodeInfo]],
-    scene: ClusterView,
+def _explain_error(
+    pod: PodInfo,
+    error: FitError,
+    closest: Sequence[tuple[NodeReport, NodeInfo]],
+    view: ClusterView,
 ) -> Answer:
-    """`near` are the nodes on which the pod meets that obstacle."""
-    reason, cause, hosts = obstacle.reason, obstacle.message, [host for _, host in near]
-    if reason == Reason.NEEDS_RESET:
-        # The planner ends this one with its advice.
-        cause, _, fix = cause.rpartition(". ")
-        return Answer(reason, f"{cause}.", fix)
-    if near and reason == Reason.NO_ROOM:
-        return _no_room(work, [node for node, _ in near], scene)
-    if near and reason == Reason.TAINT:
-        taint = fixes.untolerated(work, hosts[0])
-        cause = f"Node {hosts[0].name} has the taint {taint}, which the pod does not tolerate."
+    """Turns the planner's error into an answer. `closest` are the nodes that fail in that way."""
+    reason, cause, nodes = error.reason, error.cause, [node for _, node in closest]
+    if closest and reason == Reason.NO_ROOM:
+        return _explain_no_room(pod, [report for report, _ in closest], view)
+    if closest and reason == Reason.TAINT:
+        taint = fixes.untolerated_taint(pod, nodes[0])
+        cause = f"Node {nodes[0].name} has the taint {taint}, which the pod does not tolerate."
     if reason == Reason.INSUFFICIENT:
-        cause = f"It is not GPUs that it waits for. {cause}"
-    return Answer(reason, cause, fixes.fix(work, reason, hosts))
+        cause = f"The pod is not waiting for GPUs. {cause}"
+    return Answer(reason, cause, error.advice or fixes.fix(pod, reason, nodes))
 
 
-def _no_room(work: PodInfo, nodes: Sequence[NodeReport], scene: ClusterView) -> Answer:
-    devices = {resource: n for resource, n in work.requests.items() if is_gpu(resource)}
+def _explain_no_room(pod: PodInfo, reports: Sequence[NodeReport], view: ClusterView) -> Answer:
+    """Tells a pod that is too large for every node from one whose GPUs are taken."""
+    empty = [view.snapshot_of(report, empty=True).info for report in reports]
+    foreign = foreign_resources_of(empty)
+    devices = gpu_requests(pod.requests, foreign)
     asked = " and ".join(f"{count} {resource}" for resource, count in devices.items())
-    emptied = {node.name: scene.host(node, empty=True) for node in nodes}
-    large = [name for name, host in emptied.items() if not check(work, host)]
-    if not large:
-        fixed = [host for host in emptied.values() if not host.on_demand_gpus]
-        most = max((host.free.get(r, 0) for host in fixed for r in devices), default=0)
-        limit = f" The most is {most}." if len(devices) == 1 and len(fixed) == len(nodes) else ""
+    large_enough = [node for node in empty if not check(pod, node)]
+    if not large_enough:
+        limit = ""
+        if len(devices) == 1 and not any(node.on_demand_gpus for node in empty):
+            limit = f" The most is {max(node.free.get(r, 0) for node in empty for r in devices)}."
         return Answer(
             "TooMany",
-            f"It asks for {asked}, which is more than any node open to it has.{limit}",
+            f"The pod asks for {asked}, which is more than any node open to it has.{limit}",
             "A pod's GPUs all come from one node: ask for fewer, or add a larger node.",
         )
     holders = [
-        pod.key
-        for name in large
-        for pod in scene.pods.get(name, ())
-        # Where cards are cut on demand, a slice of any shape is in the way.
-        if pod.asks_for_gpus
-        and (emptied[name].on_demand_gpus or devices.keys() & pod.requests().keys())
+        other.key
+        for node in large_enough
+        for other in view.pods.get(node.name, ())
+        if (held := gpu_requests(other.requests(), foreign))
+        # Where GPUs are partitioned on demand, a slice of any size is in the way.
+        and (node.on_demand_gpus or devices.keys() & held.keys())
     ]
+    where = join_truncated([node.name for node in large_enough], 3)
     by = join_truncated(sorted(holders)) or "pods that have waited longer"
     return Answer(
         "AllTaken",
-        f"It asks for {asked}, and too many of those on {join_truncated(large, 3)} are taken, by "
-        f"{by}.",
+        f"The pod asks for {asked}, and too many of those on {where} are taken, by {by}.",
         "Wait, end one of them, or add a node. `gpuyard top` shows which are idle.",
     )

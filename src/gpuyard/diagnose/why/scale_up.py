@@ -1,4 +1,4 @@
-"""A pod that no node will take, in a cluster with pools. Every verdict is the scaler's own."""
+"""Explains a pod that no node takes, in a cluster with pools, from the autoscaler's own plan."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from gpuyard.api import names
 from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.why import fixes
-from gpuyard.diagnose.why.answer import Answer, describe, schedulers_word
-from gpuyard.kube.pod_detail import PodDetail
+from gpuyard.diagnose.why.answer import Answer, quote_scheduler, see_describe
+from gpuyard.kube.objects import Pod
 from gpuyard.model.pods import PodInfo
 from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason, plan_scale_up
 from gpuyard.planner.scaleup.plan import NO_POOL, POOL_FULL
-from gpuyard.planner.scheduling import NodeInfo, Reason, check
+from gpuyard.planner.scheduling import Reason, check
 from gpuyard.snapshot import own_pods, pools
 from gpuyard.snapshot.pods import pod_info
 
@@ -23,104 +23,104 @@ _FIXES = {
     own_pods.IMAGE_BROKEN: own_pods.ROLL_BACK,
     pools.LEFT_TO_AUTOSCALER: "Its Events on the pod, and its log, say whether it adds a node.",
 }
-_SEE_STATUS = "See `gpuyard status`."
-_UNWORTHY = (
-    "A pool's node would do, but none is bought for a pod that the scheduler has not marked "
-    "unschedulable, that waits for a volume claim or a preemption, that belongs to a DaemonSet, or "
-    "that has a very low priority."
+_NOT_ELIGIBLE = (
+    "The pod would fit a pool's node, but no pool is scaled up for a pod that the scheduler has "
+    "not marked unschedulable, that waits for a volume claim or a preemption, that belongs to a "
+    "DaemonSet, or that has a very low priority."
 )
-# These say only that the pod is not meant for the nodes that are there.
-_ELSEWHERE = {fixes.NO_SUCH_RESOURCE, "TooMany", *Reason} - {Reason.CORDONED}
+# These reasons say only that the pod is not meant for the existing nodes.
+_NOT_FOR_EXISTING_NODES = {fixes.NO_SUCH_RESOURCE, "TooMany", *Reason} - {Reason.CORDONED}
 
 
-def explain(pod: PodDetail, hosts: Sequence[NodeInfo], here: Answer, scene: ClusterView) -> Answer:
-    """`here` is why none of `hosts` takes it."""
-    work = pod_info(pod)
-    futures = [source.template.node for source in scene.sources]
-    nowhere = fixes.missing(work, [*hosts, *futures])
+def explain(pod: Pod, existing: Answer, view: ClusterView) -> Answer:
+    """What the pools do for the pod. `existing` says why no existing node takes it."""
+    info, snapshot, options = pod_info(pod), view.snapshot, view.scale_up_options
+    templates = [option.template.node for option in options]
+    unknown = fixes.unknown_resource(info, [*snapshot.node_infos(), *templates])
     if not pod.asks_for_gpus:
-        return nowhere or here
-    rivals = [p for p in scene.pods.get("", ()) if p.key != pod.key and pools.is_worth_a_node(p)]
-    pods = [work, *map(pod_info, rivals)]
-    hosts = [
-        own_pods.as_if_served(host, node.node, node.status, scene.pods.get(node.name, ()))
-        for host, node in zip(hosts, scene.nodes, strict=True)
-    ]
-    purchase = plan_scale_up(pods, hosts, scene.sources, scene.now)
-    if hindrance := purchase.unschedulable.get(work.key):
-        if hindrance.reason == NO_POOL:
-            return _no_pool(work, hindrance, here, nowhere, scene)
-        return _held_back(hindrance, here)
-    if work.key not in purchase.upcoming:
-        return here
+        return unknown or existing
+    others = {key: each for key, each in snapshot.pending.items() if key != info.key}
+    pods = [info, *(each.info for each in others.values())]
+    eligible = {info.key} | {key for key, each in others.items() if pools.is_worth_a_node(each.pod)}
+    nodes = [node.for_scale_up() for node in snapshot.nodes.values()]
+    result = plan_scale_up(pods, nodes, options, view.now, eligible)
+    if why_not := result.unschedulable.get(info.key):
+        if why_not.reason == NO_POOL:
+            return _explain_no_pool(info, why_not, existing, unknown, options)
+        return _explain_blocked(why_not, existing)
+    if info.key not in result.upcoming:
+        return existing
     if not pools.is_worth_a_node(pod):
-        return Answer("BuysNoNode", f"{_UNWORTHY} {schedulers_word(pod)}", describe(pod))
-    ordered = [replace(source, headroom=0) for source in scene.sources]
-    if coming := plan_scale_up(pods, hosts, ordered, scene.now).upcoming.get(work.key):
-        return _arriving(coming[0], scene)
-    pool = purchase.upcoming[work.key][0]
-    if not scene.controller_ready:
-        return fixes.no_controller(f"A node of pool {pool} could be bought for it")
+        return Answer("BuysNoNode", f"{_NOT_ELIGIBLE} {quote_scheduler(pod)}", see_describe(pod))
+    # With no headroom, only the nodes that have already been requested can take the pod.
+    requested = [replace(option, headroom=0) for option in options]
+    if group := plan_scale_up(pods, nodes, requested, view.now, eligible).upcoming.get(info.key):
+        return _explain_arriving(group[0], view)
+    pool = result.upcoming[info.key][0]
+    if not view.controller_ready:
+        return fixes.no_controller(f"Pool {pool} could be scaled up for the pod")
     fix = "Wait a few seconds. If nothing is ordered, the pod's Events say why."
-    return Answer("Buying", f"A node of pool {pool} is about to be ordered for it.", fix)
+    return Answer("Buying", f"A node of pool {pool} is about to be ordered for the pod.", fix)
 
 
-def _arriving(name: str, scene: ClusterView) -> Answer:
-    pool = next(each for each in scene.pools if each.metadata.name == name)
+def _explain_arriving(name: str, view: ClusterView) -> Answer:
+    pool = next(each for each in view.pools if each.metadata.name == name)
     cause = f"A node of pool {name} is on its way."
-    if scene.broken_image:
-        cause += f" It will get no agent. {scene.broken_image}"
+    if view.broken_image:
+        cause += f" The node will get no agent. {view.broken_image}"
         return Answer(own_pods.IMAGE_BROKEN, cause, own_pods.ROLL_BACK)
-    for node in scene.nodes:
+    for node in view.nodes:
         starting = any(taint.key == names.STARTUP_TAINT for taint in node.node.spec.taints)
         if starting and node.node.metadata.labels.get(names.POOL_LABEL) == name:
             cause += f" {node.name} has joined, and waits for its GPUs."
             break
     if pool.status.failed_boots:
-        cause += f" The one before it got no GPUs: {pool.status.boot_failure}"
-    limit = f" It is replaced if its GPUs take over {pool.spec.boot_timeout}."
-    fix = f"Wait, and follow it with `gpuyard status`.{limit * (pool.spec.scaler == 'gpuyard')}"
+        cause += f" The pool's previous node got no GPUs: {pool.status.boot_failure}"
+    fix = "Wait, and follow the node with `gpuyard status`."
+    if pool.spec.scaler == "gpuyard":
+        fix += f" It is replaced if its GPUs take over {pool.spec.boot_timeout}."
     return Answer("NodeArriving", cause, fix)
 
 
-def _held_back(hindrance: NoScaleUpReason, here: Answer) -> Answer:
-    """A pool's node would do. A node that ails comes first, since it is paid for already."""
-    fix = _FIXES.get(hindrance.reason, _SEE_STATUS)
-    if here.reason in _ELSEWHERE:
-        return Answer(hindrance.reason, hindrance.message, fix)
-    cause = f"{here.cause} {hindrance.message}"
-    if here.reason == "AllTaken":
-        return Answer(hindrance.reason, cause, fix)
-    return replace(here, cause=cause)
+def _explain_blocked(why_not: NoScaleUpReason, existing: Answer) -> Answer:
+    """The pod would fit a pool that cannot grow.
+
+    A problem with an existing node is named first, because that node is already paid for.
+    """
+    fix = _FIXES.get(why_not.reason, "See `gpuyard status`.")
+    if existing.reason in _NOT_FOR_EXISTING_NODES:
+        return Answer(why_not.reason, why_not.message, fix)
+    cause = f"{existing.cause} {why_not.message}"
+    if existing.reason == "AllTaken":
+        return Answer(why_not.reason, cause, fix)
+    return replace(existing, cause=cause)
 
 
-def _no_pool(
-    work: PodInfo,
-    hindrance: NoScaleUpReason,
-    here: Answer,
-    nowhere: Answer | None,
-    scene: ClusterView,
+def _explain_no_pool(
+    pod: PodInfo,
+    why_not: NoScaleUpReason,
+    existing: Answer,
+    unknown: Answer | None,
+    options: Sequence[NodeGroupOption],
 ) -> Answer:
-    """`nowhere` is the answer if neither a node nor a pool has a resource that it asks for."""
-    cause = f"No pool's new node would take it. {hindrance.message}"
-    if here.reason != fixes.NO_SUCH_RESOURCE:
-        return replace(here, cause=f"{here.cause} {cause}")
-    if nowhere:
-        # A pool whose offer is not known may well be the one that has it.
-        unknown = next(
-            (s.blocked for s in scene.sources if s.blocked and not s.template.devices), None
-        )
-        if unknown:
-            return _held_back(unknown, here)
-        return replace(nowhere, cause=f"{here.cause} {cause}")
-    return Answer(NO_POOL, cause, _pool_fix(work, scene.sources))
+    """The pod fits no pool. `unknown` is set if it requests a resource that nothing has."""
+    cause = f"No pool's new node would take the pod. {why_not.message}"
+    if existing.reason != fixes.NO_SUCH_RESOURCE:
+        return replace(existing, cause=f"{existing.cause} {cause}")
+    if not unknown:
+        return Answer(NO_POOL, cause, _pool_fix(pod, options))
+    for option in options:
+        # A pool whose devices are not known may well be the one that has the resource.
+        if option.blocked and not option.template.devices:
+            return _explain_blocked(option.blocked, existing)
+    return replace(unknown, cause=f"{existing.cause} {cause}")
 
 
-def _pool_fix(work: PodInfo, sources: Sequence[NodeGroupOption]) -> str:
-    for source in sources:
-        host = source.template.node
-        if (obstacle := check(work, host)) and obstacle.reason != Reason.NOT_OFFERED:
-            if obstacle.reason == Reason.NO_ROOM:
+def _pool_fix(pod: PodInfo, options: Sequence[NodeGroupOption]) -> str:
+    for option in options:
+        node = option.template.node
+        if (error := check(pod, node)) and error.reason != Reason.NOT_OFFERED:
+            if error.reason == Reason.NO_ROOM:
                 return "A pod's GPUs all come from one node: ask for fewer, or add a larger pool."
-            return fixes.fix(work, obstacle.reason, [host])
+            return fixes.fix(pod, error.reason, [node])
     return "Ask only for resources that one pool's nodes have together, or add a pool."

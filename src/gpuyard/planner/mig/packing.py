@@ -1,7 +1,7 @@
-"""One card as a row of memory slices, with partitions laid on it.
+"""A GPU as a row of memory slices with partitions on it, and where a new partition fits best.
 
-Sets of memory slices are bit masks, called cells. A GPU with MIG off is a board with one piece
-that covers it, so a change of mode is a cut like any other.
+A set of memory slices is a bit mask. A GPU with MIG off has one partition that covers all of it, so
+turning MIG on or off is planned like any other change of partitions.
 """
 
 from collections import Counter
@@ -14,185 +14,216 @@ from msgspec.structs import replace
 from gpuyard.api.mig import MigConfig, Profile
 from gpuyard.model.geometry import shortage
 
+# The name of the device type, and the mask, of a GPU with MIG off.
 WHOLE = ""
-ALL_CELLS = -1
+ALL_MEMORY = -1
 
 
 class DeviceType(Struct, frozen=True, kw_only=True, cache_hash=True):
-    """A kind of device. `name` is a slice's, or WHOLE, and `share` its part of the memory."""
+    """A kind of device that a GPU can provide: a MIG slice of one size, or the whole GPU."""
 
+    # A slice's name, such as 1g.10gb, or WHOLE.
     name: str
     resource: str
+    # The fraction of the GPU's memory that the device takes.
     share: float
-    places: tuple[int, ...] = ()
+    # The mask of each position where the device can be created.
+    placements: tuple[int, ...] = ()
     replicas: int = 1
-    # Of the GPU instance that it lies in.
+    # The profile of the GPU instance that holds the slice.
     profile: str = ""
 
 
 class Geometry:
-    """The shapes that a card can be cut into, by resource. Equal cards share one.
+    """The device types of one GPU model under one set of sharing rules.
 
-    It is `disable_needs_reset` if turning MIG off again would need a reset.
+    Equal GPUs share a Geometry, and with it the cached answers of `options`.
     """
 
     def __init__(
-        self, profiles: Sequence[Profile], shapes: Iterable[DeviceType], disable_needs_reset: bool
+        self,
+        profiles: Sequence[Profile],
+        device_types: Iterable[DeviceType],
+        disable_needs_reset: bool,
     ) -> None:
+        # By resource, smallest first.
         self.device_types: dict[str, DeviceType] = {}
-        for shape in sorted(shapes, key=lambda each: each.share):
-            self.device_types.setdefault(shape.resource, shape)
-        self.full_size = next(reversed(self.device_types), "")
+        for device_type in sorted(device_types, key=lambda each: each.share):
+            self.device_types.setdefault(device_type.resource, device_type)
+        # The resource of the largest device type.
+        self.largest = next(reversed(self.device_types), "")
+        # Whether turning MIG off again needs a GPU reset, as it does before Hopper.
         self.disable_needs_reset = disable_needs_reset
-        self.room = cache(self._room)
+        self.options = cache(self._find_options)
         self.has_engines_for = cache(self._has_engines_for)
         self._profiles = {profile.name: profile for profile in profiles}
-        self._promise = cache(self._sum_places)
+        self._potential = cache(self._sum_open_placements)
 
     def _has_engines_for(self, names: tuple[str, ...]) -> bool:
+        """Whether the GPU has the compute and media engines for instances of these profiles."""
         instances = [self._profiles[name] for name in names if name in self._profiles]
         return not shortage(list(self._profiles.values()), instances)
 
-    def _sum_places(self, taken: int) -> float:
-        """What could still be cut. One large place counts for more than many small ones."""
+    def _sum_open_placements(self, taken: int) -> float:
+        """Scores what could still be created. One large placement outweighs many small ones."""
         return sum(
-            shape.share**3
-            for shape in self.device_types.values()
-            for cells in shape.places
-            if not cells & taken
+            device_type.share**3
+            for device_type in self.device_types.values()
+            for mask in device_type.placements
+            if not mask & taken
         )
 
-    def _room(
-        self, taken: int, profiles: tuple[str, ...], spare: int, draining: bool
+    def _find_options(
+        self, taken: int, profiles: tuple[str, ...], idle: int, reserved: bool
     ) -> dict[str, "PartitionOption"]:
-        cuts = {}
-        before, whole = self._promise(taken), spare == ALL_CELLS
-        for resource, shape in self.device_types.items():
-            options = [
-                (before - self._promise(taken | cells), whole + bool(cells & spare), cells)
-                for cells in shape.places
-                if not cells & taken
+        """The cheapest new partition for each resource.
+
+        `taken` and `profiles` describe the partitions in use, and `idle` masks the unused ones.
+        """
+        options = {}
+        before, enables_mig = self._potential(taken), idle == ALL_MEMORY
+        for resource, device_type in self.device_types.items():
+            candidates = [
+                (before - self._potential(taken | mask), enables_mig + bool(mask & idle), mask)
+                for mask in device_type.placements
+                if not mask & taken
             ]
-            if options and self.has_engines_for(tuple(sorted((*profiles, shape.profile)))):
-                lost, upheaval, cells = min(options)
-                cost = Cost(draining, whole and self.disable_needs_reset, lost, upheaval)
-                cuts[resource] = PartitionOption(cost, cells, len(options) * shape.replicas)
-        return cuts
+            if candidates and self.has_engines_for(tuple(sorted((*profiles, device_type.profile)))):
+                lost, extra_steps, mask = min(candidates)
+                cost = Cost(reserved, enables_mig and self.disable_needs_reset, lost, extra_steps)
+                options[resource] = PartitionOption(
+                    cost, mask, len(candidates) * device_type.replicas
+                )
+        return options
 
 
 class Cost(Struct, frozen=True, order=True, cache_hash=True):
-    """Of a cut, with the worst harm first."""
+    """The harm of creating a partition. Costs compare field by field, the worst harm first."""
 
-    spoils_drain: bool
-    disable_needs_reset: bool
-    lost_promise: float
-    upheaval: int
+    # The GPU is reserved for another pod.
+    breaks_reservation: bool
+    # MIG would be turned on, and only a reset could turn it off again.
+    irreversible: bool
+    # How much the GPU's remaining choice of placements shrinks.
+    lost_potential: float
+    # One for turning MIG on, and one for destroying idle devices.
+    extra_steps: int
 
 
 class PartitionOption(Struct, frozen=True, order=True):
-    """The cheapest place for a shape. All its open places would give no more than `most` units."""
+    """The cheapest placement for a new device of one type."""
 
     cost: Cost
-    cells: int
-    most: int
+    mask: int
+    # An upper bound on the units of this resource that all open placements together could give.
+    max_count: int
 
 
 class Partition(Struct, frozen=True, gc=False):
-    """A device. `used` counts its replicas that pods have or are about to get.
-
-    `since` is when its oldest holder began. One that `pinned` is never drained away: it is promised
-    to a pod, or held by one that is not expected to end.
-    """
+    """One device on a GPU: a MIG slice, or the whole GPU."""
 
     device_type: DeviceType
-    cells: int
+    mask: int
+    # The number of its replicas that pods have or are about to get.
     used: int = 0
+    # When the oldest pod on it started.
     since: float = 0
+    # The device is assigned to a pending pod, or held by a long-running pod. Waiting would not
+    # free it, so its GPU is never reserved.
     pinned: bool = False
 
 
 class GpuPartitions(Struct, frozen=True, gc=False):
-    """A card that is `reserved_for` some resources offers nothing until it has room for them.
-
-    The devices in the way are `uncounted`: they have left the node's allocatable while their pods'
-    requests remain, so each hides one free device of its resource from the scheduler.
-    """
+    """A GPU and its partitions."""
 
     uuid: str
     geometry: Geometry
     partitions: tuple[Partition, ...] = ()
+    # The resources that the GPU will provide once the pods in the way have ended. Until then it
+    # takes no new pods.
     reserved_for: tuple[str, ...] = ()
+    # The resource of each busy device in the way of the reservation. Such a device has left the
+    # node's allocatable while its pod's request remains, so it hides one free device of that
+    # resource from the scheduler.
     uncounted: tuple[str, ...] = ()
 
     @property
     def names(self) -> Counter[str]:
-        return Counter(piece.device_type.name for piece in self.partitions)
+        """The number of partitions of each device type, by the type's name."""
+        return Counter(partition.device_type.name for partition in self.partitions)
 
     @property
-    def sliced(self) -> bool:
+    def mig_enabled(self) -> bool:
         return not self.partitions or self.partitions[0].device_type.name != WHOLE
 
     @property
-    def wanted(self) -> MigConfig:
-        return MigConfig(mig=True, slices=dict(self.names)) if self.sliced else MigConfig(mig=False)
+    def config(self) -> MigConfig:
+        """The MIG config that gives these partitions."""
+        if self.mig_enabled:
+            return MigConfig(mig=True, slices=dict(self.names))
+        return MigConfig(mig=False)
 
     @property
     def share_in_use(self) -> float:
-        return sum(piece.device_type.share for piece in self.partitions if piece.used)
+        return sum(each.device_type.share for each in self.partitions if each.used)
 
-    def room(self) -> dict[str, PartitionOption]:
-        """The best cut for each resource that fits beside the partitions in use."""
-        taken, spare, profiles = 0, 0, []
-        for piece in self.partitions:
-            if piece.used:
-                taken |= piece.cells
-                profiles.append(piece.device_type.profile)
+    def options(self) -> dict[str, PartitionOption]:
+        """The cheapest new partition for each resource that fits beside the partitions in use."""
+        taken, idle, profiles = 0, 0, []
+        for partition in self.partitions:
+            if partition.used:
+                taken |= partition.mask
+                profiles.append(partition.device_type.profile)
             else:
-                spare |= piece.cells
-        return self.geometry.room(taken, tuple(profiles), spare, bool(self.reserved_for))
+                idle |= partition.mask
+        return self.geometry.options(taken, tuple(profiles), idle, bool(self.reserved_for))
 
     def assign(self, resource: str) -> "GpuPartitions | None":
-        """With one more unit in use of a device that it has."""
-        for position, piece in enumerate(self.partitions):
-            if piece.device_type.resource == resource and piece.used < piece.device_type.replicas:
+        """A copy with one more unit of an existing device in use, or None if no unit is free."""
+        for position, partition in enumerate(self.partitions):
+            device_type = partition.device_type
+            if device_type.resource == resource and partition.used < device_type.replicas:
                 partitions = list(self.partitions)
-                partitions[position] = replace(piece, used=piece.used + 1, pinned=True)
+                partitions[position] = replace(partition, used=partition.used + 1, pinned=True)
                 return replace(self, partitions=tuple(partitions))
         return None
 
-    def cut(self, resource: str, cells: int) -> "GpuPartitions":
-        """With a new device in use, and without the free ones that were in its way."""
-        partitions = [Partition(self.geometry.device_types[resource], cells, used=1, pinned=True)]
-        partitions += (piece for piece in self.partitions if piece.used)
-        for piece in self.partitions:
-            if not piece.used and not piece.cells & cells:
-                profiles = sorted(each.device_type.profile for each in (*partitions, piece))
+    def create(self, resource: str, mask: int) -> "GpuPartitions":
+        """A copy with a new device in use, and without the idle devices that were in its way."""
+        partitions = [Partition(self.geometry.device_types[resource], mask, used=1, pinned=True)]
+        partitions += (partition for partition in self.partitions if partition.used)
+        for partition in self.partitions:
+            if not partition.used and not partition.mask & mask:
+                profiles = sorted(each.device_type.profile for each in (*partitions, partition))
                 if self.geometry.has_engines_for(tuple(profiles)):
-                    partitions.append(piece)
+                    partitions.append(partition)
         return GpuPartitions(self.uuid, self.geometry, tuple(partitions))
 
 
-def assign_one(boards: list[GpuPartitions], resource: str) -> bool:
-    """Takes a free device, from the fullest card so that the others can be merged."""
-    claimed = {
+def assign_one(gpus: list[GpuPartitions], resource: str) -> bool:
+    """Takes a free device, updating `gpus`. Returns False if there is none.
+
+    The fullest GPU is chosen, which keeps the space on the others in one piece.
+    """
+    assigned = {
         position: after
-        for position, board in enumerate(boards)
-        if not board.reserved_for and (after := board.assign(resource))
+        for position, gpu in enumerate(gpus)
+        if not gpu.reserved_for and (after := gpu.assign(resource))
     }
-    if claimed:
-        fullest = max(claimed, key=lambda at: boards[at].share_in_use)
-        boards[fullest] = claimed[fullest]
-    return bool(claimed)
+    if assigned:
+        fullest = max(assigned, key=lambda position: gpus[position].share_in_use)
+        gpus[fullest] = assigned[fullest]
+    return bool(assigned)
 
 
-def cut_one(boards: list[GpuPartitions], resource: str) -> bool:
-    """Makes a device where that costs least."""
+def create_one(gpus: list[GpuPartitions], resource: str) -> bool:
+    """Creates a device where it costs least, updating `gpus`. Returns False if none fits."""
     options = [
-        (cut, position)
-        for position, board in enumerate(boards)
-        if (cut := board.room().get(resource))
+        (option, position)
+        for position, gpu in enumerate(gpus)
+        if (option := gpu.options().get(resource))
     ]
     if options:
-        cut, position = min(options)
-        boards[position] = boards[position].cut(resource, cut.cells)
+        option, position = min(options)
+        gpus[position] = gpus[position].create(resource, option.mask)
     return bool(options)

@@ -1,4 +1,4 @@
-"""Boards, from what is known of a node's cards."""
+"""Builds `GpuPartitions` from a node's hardware, its policy and the devices that pods use."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -17,7 +17,7 @@ from gpuyard.model.problems import VALIDATING
 from gpuyard.model.profiles import UNPLACED
 from gpuyard.planner.mig import changes
 from gpuyard.planner.mig.packing import (
-    ALL_CELLS,
+    ALL_MEMORY,
     WHOLE,
     DeviceType,
     Geometry,
@@ -25,110 +25,120 @@ from gpuyard.planner.mig.packing import (
     Partition,
 )
 
+# From this compute capability (Hopper) on, MIG is turned off without a GPU reset.
 _NO_RESET_FROM = (9, 0)
 
 
 class DeviceUse(Struct, frozen=True):
-    """A pod's use of a device. A `long_running` one is not expected to end, so no drain
-    waits for it."""
+    """One pod's use of a device, or of one replica of a device."""
 
     since: float
+    # The pod is not expected to end, so its GPU is never reserved for another pod.
     long_running: bool = False
 
 
-Holds = Mapping[str, Sequence[DeviceUse]]
+# By the UUID of a GPU or a MIG slice.
+DeviceUses = Mapping[str, Sequence[DeviceUse]]
 
-_FOR_GOOD = (DeviceUse(0, long_running=True),) * MOST_REPLICAS
+_NEVER_FREE = (DeviceUse(0, long_running=True),) * MOST_REPLICAS
 
 
 def partitions_of_node(
     hardware: Hardware,
     spec: PolicySpec,
-    holds: Holds | None = None,
-    wanted: Mapping[str, MigConfig] | None = None,
+    uses: DeviceUses | None = None,
+    configs: Mapping[str, MigConfig] | None = None,
 ) -> tuple[GpuPartitions, ...]:
-    """The cards that work and that `spec` offers. Both mappings are by UUID."""
-    boards = []
+    """The partitions of each healthy GPU that the policy does not exclude.
+
+    `configs` has the MIG config that has been requested for a GPU, by the GPU's UUID.
+    """
+    found = []
     for card in hardware.cards:
         gpu = card.gpu
-        if not gpu or _is_out(card.problem) or is_named(gpu, spec.exclude):
+        if not gpu or _is_unusable(card.problem) or is_named(gpu, spec.exclude):
             continue
-        # A slice with a fault keeps its place, and is of no use to anyone.
-        out = {uuid: _FOR_GOOD for uuid, why in card.slice_problems.items() if _is_out(why)}
+        # A faulty slice keeps its space on the GPU, and no pod can have it.
+        faulty = {u: _NEVER_FREE for u, why in card.slice_problems.items() if _is_unusable(why)}
         sharing = tuple(rule for rule in spec.sharing if not rule.gpus or is_named(gpu, rule.gpus))
-        boards.append(
-            partitions_of_gpu(gpu, {**(holds or {}), **out}, (wanted or {}).get(gpu.uuid), sharing)
-        )
-    return tuple(boards)
+        config = (configs or {}).get(gpu.uuid)
+        found.append(partitions_of_gpu(gpu, {**(uses or {}), **faulty}, config, sharing))
+    return tuple(found)
 
 
-def _is_out(problem: Problem | None) -> bool:
-    """Each new device is checked first. Overlooking it for that moment would cut a second."""
+def _is_unusable(problem: Problem | None) -> bool:
+    """Whether a problem rules a device out. The validation of each new device does not.
+
+    Leaving a device out while it is validated would make the planner create a second one.
+    """
     return problem is not None and problem.reason != VALIDATING.reason
 
 
 def partitions_of_gpu(
-    gpu: Gpu, holds: Holds, wanted: MigConfig | None = None, sharing: tuple[Sharing, ...] = ()
+    gpu: Gpu, uses: DeviceUses, config: MigConfig | None = None, sharing: tuple[Sharing, ...] = ()
 ) -> GpuPartitions:
-    """The card as it will be once it is cut as `wanted`, or as it is if pods are in the way."""
+    """A GPU's partitions once `config` is applied.
+
+    If pods are in the way of `config`, the result has the present partitions and is reserved.
+    """
     geometry = _geometry(gpu.profiles, sharing, gpu.compute_capability < _NO_RESET_FROM)
-    board = GpuPartitions(gpu.uuid, geometry, _pieces(gpu, holds, sharing))
-    if not wanted or wanted == board.wanted:
-        return board
-    reserved_for = tuple(_shape(name, sharing).resource for name in wanted.slices or [WHOLE])
+    current = GpuPartitions(gpu.uuid, geometry, _partitions(gpu, uses, sharing))
+    if not config or config == current.config:
+        return current
+    reserved_for = tuple(_device_type(name, sharing).resource for name in config.slices or [WHOLE])
     try:
-        change = changes.plan(gpu, wanted, holds.keys())
+        change = changes.plan(gpu, config, uses.keys())
     except LayoutError:
-        return replace(board, reserved_for=reserved_for)
+        return replace(current, reserved_for=reserved_for)
     if not change.blocked_by:
-        return replace(board, partitions=_pieces(changes.after(gpu, change), holds, sharing))
-    in_the_way = _pieces(gpu, {uuid: holds[uuid] for uuid in change.blocked_by}, sharing)
-    uncounted = tuple(piece.device_type.resource for piece in in_the_way for _ in range(piece.used))
-    return replace(board, reserved_for=reserved_for, uncounted=uncounted)
+        return replace(current, partitions=_partitions(changes.after(gpu, change), uses, sharing))
+    in_the_way = _partitions(gpu, {uuid: uses[uuid] for uuid in change.blocked_by}, sharing)
+    uncounted = tuple(each.device_type.resource for each in in_the_way for _ in range(each.used))
+    return replace(current, reserved_for=reserved_for, uncounted=uncounted)
 
 
-def _pieces(gpu: Gpu, holds: Holds, sharing: tuple[Sharing, ...]) -> tuple[Partition, ...]:
+def _partitions(gpu: Gpu, uses: DeviceUses, sharing: tuple[Sharing, ...]) -> tuple[Partition, ...]:
     if not gpu.mig_enabled:
-        return (_piece(_shape(WHOLE, sharing), ALL_CELLS, holds.get(gpu.uuid, ())),)
+        return (_partition(_device_type(WHOLE, sharing), ALL_MEMORY, uses.get(gpu.uuid, ())),)
     total = width(gpu.profiles) or 1
     return tuple(
-        _piece(
-            _shape(each.name, sharing, instance.profile, instance.size / total),
-            ALL_CELLS if instance.start == UNPLACED else span(instance.start, instance.size),
-            holds.get(each.uuid, ()),
+        _partition(
+            _device_type(each.name, sharing, instance.profile, instance.size / total),
+            ALL_MEMORY if instance.start == UNPLACED else span(instance.start, instance.size),
+            uses.get(each.uuid, ()),
         )
         for instance in gpu.instances
         for each in instance.slices
     )
 
 
-def _piece(shape: DeviceType, cells: int, holds: Sequence[DeviceUse]) -> Partition:
-    if not holds:
-        return Partition(shape, cells)
-    since = min(hold.since for hold in holds)
-    used = min(len(holds), shape.replicas)
-    return Partition(shape, cells, used, since, any(hold.long_running for hold in holds))
+def _partition(device_type: DeviceType, mask: int, uses: Sequence[DeviceUse]) -> Partition:
+    if not uses:
+        return Partition(device_type, mask)
+    since = min(use.since for use in uses)
+    used = min(len(uses), device_type.replicas)
+    return Partition(device_type, mask, used, since, any(use.long_running for use in uses))
 
 
 @lru_cache(maxsize=256)
 def _geometry(
     profiles: tuple[Profile, ...], sharing: tuple[Sharing, ...], disable_needs_reset: bool
 ) -> Geometry:
-    shapes = [
+    device_types = [
         replace(
-            _shape(each.name, sharing, each.name, each.size / width(profiles)),
-            places=tuple(span(start, each.size) for start in each.starts),
+            _device_type(each.name, sharing, each.name, each.size / width(profiles)),
+            placements=tuple(span(start, each.size) for start in each.starts),
         )
         for each in profiles
         if each.starts
     ]
-    if shapes and not disable_needs_reset:
-        shapes.append(replace(_shape(WHOLE, sharing), places=(ALL_CELLS,)))
-    return Geometry(profiles, shapes, disable_needs_reset)
+    if device_types and not disable_needs_reset:
+        device_types.append(replace(_device_type(WHOLE, sharing), placements=(ALL_MEMORY,)))
+    return Geometry(profiles, device_types, disable_needs_reset)
 
 
 @lru_cache(maxsize=1024)
-def _shape(
+def _device_type(
     name: str, sharing: tuple[Sharing, ...], profile: str = "", share: float = 1
 ) -> DeviceType:
     resource = GPU_RESOURCE if name == WHOLE else resource_of(name)

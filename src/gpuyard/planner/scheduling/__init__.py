@@ -1,4 +1,7 @@
-"""Which GPUs to recut for the pods that wait, and why the other pods go on waiting."""
+"""Simulates the scheduler: where pending pods will go, and which GPUs to partition for them.
+
+`filters` has the scheduler's rules, `simulator` the placement, and `types` the input and result.
+"""
 
 from gpuyard.planner.mig.packing import GpuPartitions
 from gpuyard.planner.mig.snapshot import DeviceUse, partitions_of_gpu, partitions_of_node

@@ -1,4 +1,4 @@
-"""A node during one pass, and the three ways in which it can serve a pod."""
+"""A node during one simulation, and the three ways in which it can give a pod its devices."""
 
 import math
 from collections import Counter
@@ -11,178 +11,194 @@ from msgspec.structs import replace
 
 from gpuyard.api.mig import MigConfig
 from gpuyard.model.resources import is_gpu
-from gpuyard.planner.mig.packing import Cost, GpuPartitions, PartitionOption, assign_one, cut_one
+from gpuyard.planner.mig.packing import Cost, GpuPartitions, PartitionOption, assign_one, create_one
 from gpuyard.planner.scheduling.types import NodeInfo
 
-# A pod's devices: each resource with its count, the largest shape first.
+# The GPU resources that a pod requests, each with its count. The largest device comes first.
 Demand = tuple[tuple[str, int], ...]
 
 _NO_COST = Cost(False, False, 0, 0)
 
 
-class Wait(Struct, frozen=True, order=True, gc=False):
-    """How long a card may take to empty. A pod that has run for long is likely to go on."""
+class TimeToEmpty(Struct, frozen=True, order=True, gc=False):
+    """Orders GPUs by how soon their pods may end. A pod that has run long is likely to go on."""
 
     pods: int
+    # The base-2 logarithm of the oldest pod's age in seconds.
     log_age: int
 
 
 class SimulatedNode:
-    """`assign`, `cut` and `drain` change nothing unless they can provide every device."""
+    """A mutable copy of a node, on which the simulation places pods.
 
-    def __init__(self, host: NodeInfo, now: float) -> None:
-        self.name = host.name
-        self.free = dict(host.free)
-        self.gpus = list(host.on_demand_gpus)
+    `assign`, `partition` and `reserve_gpus` change nothing and return False unless they can provide
+    every device that is demanded. Each has a `*_rank` method that orders the nodes for it.
+    """
+
+    def __init__(self, node: NodeInfo, now: float, foreign: frozenset[str]) -> None:
+        self.name = node.name
+        self.free = dict(node.free)
+        self.gpus = list(node.on_demand_gpus)
+        # The new MIG config of each GPU that the simulation has partitioned or reserved, by UUID.
         self.changes: dict[str, MigConfig] = {}
-        # Whether this pass drains one of its cards.
-        self.drains = False
+        self.reservation_changes_layout = False
         self._now = now
-        self._promised: set[str] = set()
-        self._on_demand = bool(host.on_demand_gpus)
-        # Free devices that the scheduler will not see. A pod needs that many more.
-        self._owed = Counter(resource for board in self.gpus for resource in board.uncounted)
-        for resource, count in host.unallocated.items():
-            self._owed[resource] += _repeat(assign_one, self.gpus, resource, count)
+        self._foreign = foreign
+        self._on_demand = bool(node.on_demand_gpus)
+        # The resources requested by the pods that the simulation has placed here.
+        self._requested: set[str] = set()
+        # By resource: free devices that the scheduler counts as taken. A pod needs this many more.
+        self._deficit = Counter(resource for gpu in self.gpus for resource in gpu.uncounted)
+        for resource, count in node.unallocated.items():
+            self._deficit[resource] += _repeat(assign_one, self.gpus, resource, count)
         self._recount()
 
-    def short_of(self, requests: Mapping[str, int]) -> str:
-        """A resource other than a device that it has too little of, if there is one."""
+    def insufficient_resource(self, requests: Mapping[str, int]) -> str:
+        """A requested resource, other than a GPU, of which too little is free. Empty if none."""
         for resource, amount in requests.items():
-            if self.free.get(resource, 0) < amount and not is_gpu(resource):
+            if self.free.get(resource, 0) < amount and not is_gpu(resource, self._foreign):
                 return resource
         return ""
 
-    def admit(self, requests: Mapping[str, int]) -> None:
-        self._promised.update(requests)
+    def add_pod(self, requests: Mapping[str, int]) -> None:
+        """Subtracts a pod's requests, once `assign` or `partition` has found its devices."""
+        self._requested.update(requests)
         for resource, amount in requests.items():
-            if not (self._on_demand and is_gpu(resource)):
+            if not (self._on_demand and is_gpu(resource, self._foreign)):
                 self.free[resource] -= amount
 
     def assign_rank(self, resource: str) -> tuple[()] | None:
         return () if self.free.get(resource, 0) > 0 else None
 
     def assign(self, demand: Demand) -> bool:
-        """From devices that are free as they are."""
+        """Takes devices that exist and are free."""
         if any(self.free.get(resource, 0) < count for resource, count in demand):
             return False
         for resource, count in demand:
-            _repeat(assign_one, self.gpus, resource, count + self._owed.pop(resource, 0))
+            _repeat(assign_one, self.gpus, resource, count + self._deficit.pop(resource, 0))
         self._recount()
         return True
 
-    def cut_rank(self, resource: str) -> Cost | None:
+    def partition_rank(self, resource: str) -> Cost | None:
         if self.free.get(resource, 0) > 0:
             return _NO_COST
-        costs = [room[resource].cost for room in self._rooms if resource in room]
+        costs = [options[resource].cost for options in self._options if resource in options]
         return min(costs) if costs else None
 
-    def cut(self, demand: Demand) -> bool:
-        """From free devices and free room."""
-        boards = list(self.gpus)
+    def partition(self, demand: Demand) -> bool:
+        """Takes free devices, and creates the missing ones in space that no pod uses."""
+        gpus = list(self.gpus)
         for resource, count in demand:
-            most = sum(room[resource].most for room in self._rooms if resource in room)
+            most = sum(each[resource].max_count for each in self._options if resource in each)
             if count > most + max(self.free.get(resource, 0), 0):
                 return False
-            if _repeat(_provide, boards, resource, count + self._owed[resource]):
+            if _repeat(_assign_or_create, gpus, resource, count + self._deficit[resource]):
                 return False
-        for before, after in zip(self.gpus, boards, strict=True):
-            if after is not before and (before.reserved_for or after.wanted != before.wanted):
-                self.changes[after.uuid] = after.wanted
-        self.gpus = boards
+        for before, after in zip(self.gpus, gpus, strict=True):
+            if after is not before and (before.reserved_for or after.config != before.config):
+                self.changes[after.uuid] = after.config
+        self.gpus = gpus
         for resource, _ in demand:
-            del self._owed[resource]
+            del self._deficit[resource]
         self._recount()
         return True
 
-    def reserve_rank(self, resource: str) -> Wait | None:
-        return self._waits[0][0] if self._waits else None
+    def reserve_rank(self, resource: str) -> TimeToEmpty | None:
+        return self._reservable[0][0] if self._reservable else None
 
     def reserve_gpus(self, demand: Demand) -> bool:
-        """Sets aside the cards that will be able to provide them soonest."""
-        missing, chosen = Counter(dict(demand)), {}
-        for board in sorted((b for _, b in self._waits), key=lambda b: _rivalry(b, demand)):
-            held = {piece.device_type.resource for piece in board.partitions if piece.used}
-            # A new drain there would hide from the scheduler what another pod is about to get.
-            if held & self._promised and not board.reserved_for:
+        """Reserves the GPUs that are likely to be able to provide the devices soonest."""
+        missing, targets = Counter(dict(demand)), {}
+        soonest_first = (gpu for _, gpu in self._reservable)
+        for gpu in sorted(soonest_first, key=lambda each: _reservation_order(each, demand)):
+            in_use = {each.device_type.resource for each in gpu.partitions if each.used}
+            # Reserving this GPU takes its busy devices out of allocatable. That would hide from
+            # the scheduler a free device of the same resource, which another pod is about to get.
+            if in_use & self._requested and not gpu.reserved_for:
                 continue
-            goal, provided = _emptied_for(board, missing)
+            target, provided = _partitioned_once_empty(gpu, missing)
             if provided:
-                missing, chosen[board] = missing - provided, goal
+                missing, targets[gpu] = missing - provided, target
         if missing:
             return False
-        for board, goal in chosen.items():
-            # Devices that are there already pass to the pod when their holders end.
-            if goal.names - board.names:
-                self.changes[board.uuid], self.drains = goal.wanted, True
-        self.gpus = [board for board in self.gpus if board not in chosen]
+        for gpu, target in targets.items():
+            # Devices that already exist need no change: the pod gets them when their pods end.
+            if target.names - gpu.names:
+                self.changes[gpu.uuid] = target.config
+                self.reservation_changes_layout = True
+        self.gpus = [gpu for gpu in self.gpus if gpu not in targets]
         self._recount()
         return True
 
     @cached_property
-    def _rooms(self) -> list[dict[str, PartitionOption]]:
-        return [room for board in self.gpus if (room := board.room())]
+    def _options(self) -> list[dict[str, PartitionOption]]:
+        return [options for gpu in self.gpus if (options := gpu.options())]
 
     @cached_property
-    def _waits(self) -> list[tuple[Wait, GpuPartitions]]:
-        """The cards that may be drained, the soonest to empty first."""
+    def _reservable(self) -> list[tuple[TimeToEmpty, GpuPartitions]]:
+        """The GPUs with no pinned partition, the soonest to empty first."""
         found = []
-        for board in self.gpus:
+        for gpu in self.gpus:
             pods, since = 0, self._now - 1
-            for piece in board.partitions:
-                if piece.pinned:
+            for partition in gpu.partitions:
+                if partition.pinned:
                     break
-                pods += piece.used
-                if piece.used and piece.since < since:
-                    since = piece.since
+                pods += partition.used
+                if partition.used and partition.since < since:
+                    since = partition.since
             else:
-                found.append((Wait(pods, int(math.log2(self._now - since))), board))
+                found.append((TimeToEmpty(pods, int(math.log2(self._now - since))), gpu))
         return sorted(found, key=itemgetter(0))
 
     def _recount(self) -> None:
+        """Recomputes the free GPU resources of an on-demand node from its partitions."""
         if not self._on_demand:
             return
-        self.free = free = {name: left for name, left in self.free.items() if not is_gpu(name)}
-        for board in self.gpus:
-            for piece in board.partitions:
-                shape = piece.device_type
-                spare = 0 if board.reserved_for else shape.replicas - piece.used
-                free[shape.resource] = free.get(shape.resource, 0) + spare
-        for resource, count in self._owed.items():
+        foreign = self._foreign
+        self.free = free = {name: n for name, n in self.free.items() if not is_gpu(name, foreign)}
+        for gpu in self.gpus:
+            for partition in gpu.partitions:
+                device_type = partition.device_type
+                spare = 0 if gpu.reserved_for else device_type.replicas - partition.used
+                free[device_type.resource] = free.get(device_type.resource, 0) + spare
+        for resource, count in self._deficit.items():
             if resource in free:
                 free[resource] -= count
-        for derived in ("_rooms", "_waits"):
-            vars(self).pop(derived, None)
+        for cached in ("_options", "_reservable"):
+            vars(self).pop(cached, None)
 
 
-def _rivalry(board: GpuPartitions, demand: Demand) -> int:
-    """A pod's own drain comes first, and another's last."""
-    own = any(resource in board.reserved_for for resource, _ in demand)
-    return -1 if own else bool(board.reserved_for)
+def _reservation_order(gpu: GpuPartitions, demand: Demand) -> int:
+    """Sorts a GPU reserved for this demand first, and a GPU reserved for another pod last."""
+    own = any(resource in gpu.reserved_for for resource, _ in demand)
+    return -1 if own else bool(gpu.reserved_for)
 
 
-def _emptied_for(board: GpuPartitions, missing: Counter[str]) -> tuple[GpuPartitions, Counter[str]]:
-    """The card with as much of what is missing as it can hold. A drain keeps to its purpose."""
-    asked = {r: n for r, n in missing.items() if r in board.reserved_for} or missing
-    kept = (
-        replace(piece, used=0) for piece in board.partitions if piece.device_type.resource in asked
-    )
-    boards = [GpuPartitions(board.uuid, board.geometry, tuple(kept))]
-    provided = Counter({r: n - _repeat(_provide, boards, r, n) for r, n in asked.items()})
-    return boards[0], +provided
+def _partitioned_once_empty(
+    gpu: GpuPartitions, missing: Counter[str]
+) -> tuple[GpuPartitions, Counter[str]]:
+    """The GPU with as many of the missing devices as it can hold when empty, and those devices.
+
+    A GPU that is already reserved for some of the missing resources provides only those.
+    """
+    asked = {r: n for r, n in missing.items() if r in gpu.reserved_for} or missing
+    kept = (replace(each, used=0) for each in gpu.partitions if each.device_type.resource in asked)
+    gpus = [GpuPartitions(gpu.uuid, gpu.geometry, tuple(kept))]
+    provided = Counter({r: n - _repeat(_assign_or_create, gpus, r, n) for r, n in asked.items()})
+    return gpus[0], +provided
 
 
-def _provide(boards: list[GpuPartitions], resource: str) -> bool:
-    return assign_one(boards, resource) or cut_one(boards, resource)
+def _assign_or_create(gpus: list[GpuPartitions], resource: str) -> bool:
+    return assign_one(gpus, resource) or create_one(gpus, resource)
 
 
 def _repeat(
     step: Callable[[list[GpuPartitions], str], bool],
-    boards: list[GpuPartitions],
+    gpus: list[GpuPartitions],
     resource: str,
     count: int,
 ) -> int:
-    """Returns how many are still missing."""
-    while count and step(boards, resource):
+    """Calls `step` up to `count` times, until it fails. Returns how many devices are missing."""
+    while count and step(gpus, resource):
         count -= 1
     return count

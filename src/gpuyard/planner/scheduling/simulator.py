@@ -1,49 +1,64 @@
-"""One pass over the waiting pods.
+"""Places the pending GPU pods on nodes, partitioning GPUs where that helps.
 
-First each pod that fits on free devices claims them, because the scheduler is about to give them
-to it. Then, in turn, each of the others has devices cut where that costs the least room. One that
-finds no room and has waited long enough has a card drained for it.
+First each pod that fits on free devices is assigned to them, because the real scheduler is about
+to do the same. Then each remaining pod has a GPU partitioned for it, where that wastes the least
+space. If there is no space and the pod has waited long enough, a GPU is reserved for it: the GPU
+takes no new pods, and is partitioned once its present pods have ended.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import reduce
-from operator import and_
 from typing import Any
 
 from gpuyard.api.names import GPU_RESOURCE
 from gpuyard.model.pods import PodInfo
-from gpuyard.model.resources import is_gpu
-from gpuyard.planner.scheduling.filters import FilterResult, NodeIndex, group, lacks, members, union
+from gpuyard.model.resources import gpu_requests
+from gpuyard.planner.scheduling.filters import Filters
+from gpuyard.planner.scheduling.filters.resources import insufficient
 from gpuyard.planner.scheduling.nodes import Demand, SimulatedNode
-from gpuyard.planner.scheduling.types import FitError, NodeInfo, Reason, ScheduleResult
+from gpuyard.planner.scheduling.nodeset import NodeSet, group, members, union
+from gpuyard.planner.scheduling.types import (
+    FilterResult,
+    FitError,
+    NodeInfo,
+    Reason,
+    ScheduleResult,
+    foreign_resources_of,
+)
 
-# Seconds. Pods of one priority that have waited less are served largest first, which packs best.
-# Those that have waited longer go before them, oldest first, and may have a card drained.
+# Within one priority, pods that have waited less than this are placed largest first, which packs
+# best. Pods that have waited longer go before them, oldest first, and may have a GPU reserved.
 STARVATION_SECONDS = 30
-# A drain leaves room unused, so a pod gets none while this part of its nodes have one.
-_MOST_DRAINING = 1 / 4
+# A reserved GPU leaves space unused. A pod gets no reservation while this fraction of its feasible
+# nodes already has one.
+_MAX_RESERVED_FRACTION = 1 / 4
 
 
-def plan(pods: Iterable[PodInfo], hosts: Sequence[NodeInfo], now: float) -> ScheduleResult:
-    """Pods that ask for no device are left out. Of equally good nodes, the first is chosen."""
-    return _Simulation(hosts, now).run(pods)
+def plan(pods: Iterable[PodInfo], nodes: Sequence[NodeInfo], now: float) -> ScheduleResult:
+    """Simulates scheduling the pods. Pods that request no GPU are left out of the result.
+
+    Of equally good nodes, the first is chosen.
+    """
+    return _Simulation(nodes, now).run(pods)
 
 
-def check(pod: PodInfo, host: NodeInfo) -> FitError | None:
-    """What keeps a pod that asks for a device off this node, even with its free room recut."""
-    return plan([pod], [host], pod.created).unschedulable.get(pod.key)
+def check(pod: PodInfo, node: NodeInfo) -> FitError | None:
+    """Why a GPU pod does not fit a node even after partitioning, or None if it fits."""
+    return plan([pod], [node], pod.created).unschedulable.get(pod.key)
 
 
-def admits(pod: PodInfo, hosts: Sequence[NodeInfo]) -> bool:
-    """Whether one of these nodes would take the pod, its devices aside."""
-    index = NodeIndex(hosts)
-    return bool(reduce(and_, (rule.nodes for rule in index.rules(pod)), index.everyone))
+def admits(pod: PodInfo, nodes: Sequence[NodeInfo]) -> bool:
+    """Whether any of the nodes passes the filters for the pod. GPUs are not counted."""
+    return bool(Filters(nodes).feasible_nodes(pod))
 
 
 class _Strategy:
-    """One way of serving pods, with the nodes ranked for each resource that it has been asked."""
+    """One way to give a pod its devices: assign free ones, partition a GPU, or reserve a GPU.
+
+    `rank` orders the nodes for a resource, lowest first, and gives None for a node that is of no
+    use. `attempt` tries one node. Ranks are cached by resource, and failures by demand.
+    """
 
     def __init__(
         self,
@@ -53,176 +68,184 @@ class _Strategy:
     ) -> None:
         self._nodes, self._rank, self._attempt = nodes, rank, attempt
         self._ranks: dict[str, list[Any]] = {}
-        self._ranked: dict[str, defaultdict[Any, int]] = {}
-        self._failed: defaultdict[Demand, int] = defaultdict(int)
+        self._by_rank: dict[str, defaultdict[Any, NodeSet]] = {}
+        self._failed: defaultdict[Demand, NodeSet] = defaultdict(int)
 
-    def candidates(self, demand: Demand, among: int) -> Iterator[int]:
+    def candidates(self, demand: Demand, among: NodeSet) -> Iterator[int]:
+        """Yields the positions of the nodes to try, best first for the pod's largest device."""
         resource = demand[0][0]
         if resource not in self._ranks:
             ranks = self._ranks[resource] = [self._rank(node, resource) for node in self._nodes]
-            self._ranked[resource] = group((rank,) for rank in ranks)
-        ranked, among = self._ranked[resource], among & ~self._failed[demand]
-        for rank in sorted(r for r, nodes in ranked.items() if r is not None and nodes & among):
-            yield from members(ranked[rank] & among)
+            self._by_rank[resource] = group((rank,) for rank in ranks)
+        by_rank, among = self._by_rank[resource], among & ~self._failed[demand]
+        for rank in sorted(r for r, nodes in by_rank.items() if r is not None and nodes & among):
+            yield from members(by_rank[rank] & among)
 
     def attempt(self, position: int, demand: Demand) -> bool:
-        if not (served := self._attempt(self._nodes[position], demand)):
+        if not (succeeded := self._attempt(self._nodes[position], demand)):
             self._failed[demand] |= 1 << position
-        return served
+        return succeeded
 
     def rerank(self, position: int) -> None:
+        """Updates the cached ranks of a node that has changed."""
         for resource, ranks in self._ranks.items():
             if (rank := self._rank(self._nodes[position], resource)) != ranks[position]:
-                self._ranked[resource][ranks[position]] ^= 1 << position
-                self._ranked[resource][rank] |= 1 << position
+                self._by_rank[resource][ranks[position]] ^= 1 << position
+                self._by_rank[resource][rank] |= 1 << position
                 ranks[position] = rank
 
 
 class _QueuedPod:
-    """A pod, the nodes still open to it, and the last rule that closed some."""
+    """A pod with its feasible nodes, and the last rule that excluded some nodes."""
 
-    def __init__(self, pod: PodInfo, demand: Demand, nodes: int) -> None:
-        self.pod, self.demand, self.nodes = pod, demand, nodes
-        self.last: FilterResult | None = None
+    def __init__(self, pod: PodInfo, demand: Demand, feasible: NodeSet) -> None:
+        self.pod, self.demand, self.feasible = pod, demand, feasible
+        self.last_failed: FilterResult | None = None
+        self.last_excluded: NodeSet = 0
 
-    def obey(self, rule: FilterResult) -> None:
-        if closed := self.nodes & ~rule.nodes:
-            self.nodes, self.last = self.nodes ^ closed, rule._replace(nodes=closed)
+    def restrict(self, result: FilterResult) -> None:
+        if excluded := self.feasible & ~result.nodes:
+            self.feasible ^= excluded
+            self.last_failed, self.last_excluded = result, excluded
 
 
 class _Simulation:
-    def __init__(self, hosts: Sequence[NodeInfo], now: float) -> None:
+    """The state of one call of `plan`."""
+
+    def __init__(self, nodes: Sequence[NodeInfo], now: float) -> None:
         self._now = now
-        self._index = NodeIndex(hosts)
-        self._nodes = nodes = [SimulatedNode(host, now) for host in hosts]
-        self._claim = _Strategy(nodes, SimulatedNode.assign_rank, SimulatedNode.assign)
-        self._cut = _Strategy(nodes, SimulatedNode.cut_rank, SimulatedNode.cut)
-        self._drain = _Strategy(nodes, SimulatedNode.reserve_rank, SimulatedNode.reserve_gpus)
-        self._geometries = group(
-            {board.geometry for board in host.on_demand_gpus} for host in hosts
+        self._filters = Filters(nodes)
+        self._foreign = foreign_resources_of(nodes)
+        self._nodes = simulated = [SimulatedNode(node, now, self._foreign) for node in nodes]
+        self._assign = _Strategy(simulated, SimulatedNode.assign_rank, SimulatedNode.assign)
+        self._partition = _Strategy(
+            simulated, SimulatedNode.partition_rank, SimulatedNode.partition
         )
-        self._offering = group(node.free for node in nodes)
+        self._reserve = _Strategy(simulated, SimulatedNode.reserve_rank, SimulatedNode.reserve_gpus)
+        # By resource: the nodes that have it or can create it, and its share of one GPU's memory.
+        self._providers = group(node.free for node in simulated)
         self._shares: dict[str, float] = {}
-        for geometry, having in self._geometries.items():
-            for resource, shape in geometry.device_types.items():
-                self._offering[resource] |= having
-                self._shares[resource] = shape.share
-        self._one_way = group(
-            {
-                b.geometry.full_size
-                for b in host.on_demand_gpus
-                if b.geometry.disable_needs_reset and b.sliced
-            }
-            for host in hosts
+        gpus_by_node = [node.on_demand_gpus for node in nodes]
+        for geometry, having in group({g.geometry for g in gpus} for gpus in gpus_by_node).items():
+            for resource, device_type in geometry.device_types.items():
+                self._providers[resource] |= having
+                self._shares[resource] = device_type.share
+        # By the resource that fills a GPU: the nodes that cannot turn MIG off without a reset.
+        self._stuck_in_mig = group(
+            {g.geometry.largest for g in gpus if g.geometry.disable_needs_reset and g.mig_enabled}
+            for gpus in gpus_by_node
         )
-        self._draining = group(
-            (r for b in host.on_demand_gpus for r in b.reserved_for) for host in hosts
+        # By resource: the nodes that had a GPU reserved for it before this simulation.
+        self._reserved_before = group(
+            (resource for gpu in gpus for resource in gpu.reserved_for) for gpus in gpus_by_node
         )
-        self._set_aside = 0
-        self._plan = ScheduleResult({}, {}, set(), {})
+        self._reserved_now: NodeSet = 0
+        self._result = ScheduleResult({}, {}, set(), {})
 
     def run(self, pods: Iterable[PodInfo]) -> ScheduleResult:
-        errands = [self._errand(pod, demand) for pod in pods if (demand := self._demand(pod))]
-        errands.sort(key=lambda each: (-each.pod.priority, each.pod.created, each.pod.key))
-        waiting = [errand for errand in errands if not self._place(errand, self._claim)]
-        for errand in sorted(waiting, key=self._turn):
-            # An earlier cut may have made more replicas than it needed.
-            if self._place(errand, self._claim) or self._place(errand, self._cut):
-                self._plan.needs_partitioning.add(errand.pod.key)
+        result = self._result
+        queue = [self._enqueue(pod, demand) for pod in pods if (demand := self._demand(pod))]
+        queue.sort(key=lambda each: (-each.pod.priority, each.pod.created, each.pod.key))
+        unplaced = [queued for queued in queue if not self._place(queued, self._assign)]
+        for queued in sorted(unplaced, key=self._partitioning_order):
+            # Partitioning for an earlier pod may have made more replicas than that pod needed.
+            if self._place(queued, self._assign) or self._place(queued, self._partition):
+                result.needs_partitioning.add(queued.pod.key)
             else:
-                self._plan.unschedulable[errand.pod.key] = self._wait(errand) or self._obstacle(
-                    errand
-                )
-        self._plan.changes.update({n.name: n.changes for n in self._nodes if n.changes})
-        return self._plan
+                error = self._reserve_for(queued) or self._explain(queued)
+                result.unschedulable[queued.pod.key] = error
+        result.changes.update({node.name: node.changes for node in self._nodes if node.changes})
+        return result
 
     def _demand(self, pod: PodInfo) -> Demand:
-        devices = [(name, n) for name, n in pod.requests.items() if is_gpu(name) and n > 0]
+        devices = gpu_requests(pod.requests, self._foreign).items()
         return tuple(sorted(devices, key=lambda each: (-self._shares.get(each[0], 1), each)))
 
-    def _errand(self, pod: PodInfo, demand: Demand) -> _QueuedPod:
-        errand = _QueuedPod(pod, demand, 0 if pod.scheduling_gates else self._index.everyone)
+    def _enqueue(self, pod: PodInfo, demand: Demand) -> _QueuedPod:
+        queued = _QueuedPod(pod, demand, 0 if pod.scheduling_gates else self._filters.all_nodes)
         for resource, _ in demand:
-            nodes = self._offering[resource]
+            nodes = self._providers[resource]
             if resource == GPU_RESOURCE:
-                nodes |= union(self._one_way.values())
-            errand.obey(
-                FilterResult(nodes, Reason.NOT_OFFERED, f"has no {resource}, and cannot cut one")
-            )
-        for rule in self._index.rules(pod):
-            errand.obey(rule)
-        return errand
+                # They stay feasible, so that `_explain` can say that they need a reset.
+                nodes |= union(self._stuck_in_mig.values())
+            detail = f"has no {resource}, and cannot create one"
+            queued.restrict(FilterResult(nodes, Reason.NOT_OFFERED, detail))
+        for result in self._filters.results(pod):
+            queued.restrict(result)
+        return queued
 
-    def _overdue(self, errand: _QueuedPod) -> bool:
-        return self._now - errand.pod.created >= STARVATION_SECONDS
+    def _is_starving(self, queued: _QueuedPod) -> bool:
+        return self._now - queued.pod.created >= STARVATION_SECONDS
 
-    def _turn(self, errand: _QueuedPod) -> tuple[int, float]:
-        size = sum(self._shares.get(resource, 1) * count for resource, count in errand.demand)
-        return -errand.pod.priority, -math.inf if self._overdue(errand) else -size
+    def _partitioning_order(self, queued: _QueuedPod) -> tuple[int, float]:
+        size = sum(self._shares.get(resource, 1) * count for resource, count in queued.demand)
+        return -queued.pod.priority, -math.inf if self._is_starving(queued) else -size
 
-    def _serve(self, errand: _QueuedPod, way: _Strategy, among: int) -> int | None:
-        # Earlier pods of this pass may have taken what a node had when the rules were applied.
-        spent: defaultdict[str, int] = defaultdict(int)
-        for position in way.candidates(errand.demand, among):
-            if short := self._nodes[position].short_of(errand.pod.requests):
-                spent[short] |= 1 << position
-            elif way.attempt(position, errand.demand):
-                for each in (self._claim, self._cut, self._drain):
+    def _apply(self, strategy: _Strategy, queued: _QueuedPod, among: NodeSet) -> int | None:
+        """Applies a strategy to the best node where it works, and returns that node's position."""
+        # Pods placed earlier may have taken resources that were free when the filters ran.
+        exhausted: defaultdict[str, NodeSet] = defaultdict(int)
+        for position in strategy.candidates(queued.demand, among):
+            if resource := self._nodes[position].insufficient_resource(queued.pod.requests):
+                exhausted[resource] |= 1 << position
+            elif strategy.attempt(position, queued.demand):
+                for each in (self._assign, self._partition, self._reserve):
                     each.rerank(position)
                 return position
-        for short, nodes in spent.items():
-            errand.obey(FilterResult(~nodes, Reason.INSUFFICIENT, lacks(short)))
+        for resource, nodes in exhausted.items():
+            queued.restrict(insufficient(resource, nodes))
         return None
 
-    def _place(self, errand: _QueuedPod, way: _Strategy) -> bool:
-        if (position := self._serve(errand, way, errand.nodes)) is None:
+    def _place(self, queued: _QueuedPod, strategy: _Strategy) -> bool:
+        if (position := self._apply(strategy, queued, queued.feasible)) is None:
             return False
         node = self._nodes[position]
-        node.admit(errand.pod.requests)
-        self._plan.expected[errand.pod.key] = node.name
+        node.add_pod(queued.pod.requests)
+        self._result.expected[queued.pod.key] = node.name
         return True
 
-    def _wait(self, errand: _QueuedPod) -> FitError | None:
-        """Sets cards aside for the pod if it may have some, and says so if they must drain."""
-        allowed = errand.nodes.bit_count() * _MOST_DRAINING
-        if not self._overdue(errand) or (errand.nodes & self._set_aside).bit_count() >= allowed:
+    def _reserve_for(self, queued: _QueuedPod) -> FitError | None:
+        """Reserves GPUs for a starving pod. Returns an error if they must then be partitioned."""
+        allowed = queued.feasible.bit_count() * _MAX_RESERVED_FRACTION
+        reserved = (queued.feasible & self._reserved_now).bit_count()
+        if not self._is_starving(queued) or reserved >= allowed:
             return None
-        # A drain ends only if it pinned where it began: go back to one's own, and shun others'.
-        own = union(self._draining[resource] for resource, _ in errand.demand)
-        busy = union(self._draining.values())
-        for nodes in (own, ~busy, busy & ~own):
-            position = self._serve(errand, self._drain, errand.nodes & nodes & ~self._set_aside)
-            if position is not None:
+        # Prefer a node that has a GPU reserved for this resource, then one with no reservation,
+        # then one reserved for another pod. If the choice moved between runs, no GPU would empty.
+        own = union(self._reserved_before[resource] for resource, _ in queued.demand)
+        any_reserved = union(self._reserved_before.values())
+        for nodes in (own, ~any_reserved, any_reserved & ~own):
+            among = queued.feasible & nodes & ~self._reserved_now
+            if (position := self._apply(self._reserve, queued, among)) is not None:
                 break
         else:
             return None
-        self._set_aside |= 1 << position
-        if not self._nodes[position].drains:
+        self._reserved_now |= 1 << position
+        if not self._nodes[position].reservation_changes_layout:
             return None
-        fault = f"is making room for {_listed(errand.demand)} as the pods in the way end"
-        return self._say(FilterResult(1 << position, Reason.DRAINING, fault))
+        detail = f"is making room for {_describe(queued.demand)} as the pods in the way end"
+        return self._error(1 << position, Reason.DRAINING, detail)
 
-    def _obstacle(self, errand: _QueuedPod) -> FitError:
-        if gates := errand.pod.scheduling_gates:
-            return FitError(Reason.GATED, f"The pod has the scheduling gate {gates[0]}.")
-        if not errand.nodes:
-            nowhere = FitError(Reason.NOT_OFFERED, "The cluster has no node.")
-            return self._say(errand.last) if errand.last else nowhere
-        for full_size, nodes in self._one_way.items():
-            if GPU_RESOURCE in errand.pod.requests and nodes & errand.nodes:
-                fault = "has GPUs in MIG mode that only a reset can make whole"
-                advice = f" Ask for {full_size}, a slice that fills one, instead."
-                return self._say(
-                    FilterResult(nodes & errand.nodes, Reason.NEEDS_RESET, fault), advice
-                )
-        fault = f"has no room for {_listed(errand.demand)}"
-        return self._say(FilterResult(errand.nodes, Reason.NO_ROOM, fault))
+    def _explain(self, queued: _QueuedPod) -> FitError:
+        """Why a pod could not be placed."""
+        if gates := queued.pod.scheduling_gates:
+            return FitError(Reason.GATED, f"The pod has the scheduling gate {gates[0]}")
+        if not queued.feasible:
+            if failed := queued.last_failed:
+                return self._error(queued.last_excluded, failed.reason, failed.detail)
+            return FitError(Reason.NOT_OFFERED, "The cluster has no node")
+        for largest, nodes in self._stuck_in_mig.items():
+            if GPU_RESOURCE in queued.pod.requests and nodes & queued.feasible:
+                detail = "has GPUs in MIG mode that only a reset can make whole"
+                advice = f"Ask for {largest}, a slice that fills one, instead."
+                return self._error(nodes & queued.feasible, Reason.NEEDS_RESET, detail, advice)
+        detail = f"has no room for {_describe(queued.demand)}"
+        return self._error(queued.feasible, Reason.NO_ROOM, detail)
 
-    def _say(self, about: FilterResult, advice: str = "") -> FitError:
-        name, others = self._nodes[next(members(about.nodes))].name, about.nodes.bit_count() - 1
-        more = f" The same goes for {others} more." if others else ""
-        return FitError(about.reason, f"Node {name} {about.fault}.{more}{advice}")
+    def _error(self, nodes: NodeSet, reason: Reason, detail: str, advice: str = "") -> FitError:
+        first = self._nodes[next(members(nodes))]
+        return FitError(reason, detail, first.name, nodes.bit_count() - 1, advice)
 
 
-def _listed(demand: Demand) -> str:
+def _describe(demand: Demand) -> str:
     return " and ".join(f"{count} x {resource}" for resource, count in demand)

@@ -1,0 +1,162 @@
+"""`ClusterSnapshot`: the one input of on-demand MIG, the autoscaler, `why` and `doctor`.
+
+Every node in a snapshot comes from `snapshot_node`, so those four cannot disagree about a node. The
+controller keeps its nodes between changes (`controller/state/cluster.py`), and the commands build
+theirs from one listing (`diagnose/cluster_view.py`).
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuyard.api import names
+from gpuyard.api.gpunode import AppliedPolicy
+from gpuyard.api.mig import MigConfig
+from gpuyard.kube.objects import GpuNode, GpuPool, Node, Pod
+from gpuyard.model.physical_devices import limited_to_one
+from gpuyard.model.pods import PodInfo, Taint
+from gpuyard.model.policy import Policy, layout_name
+from gpuyard.model.quantity import amounts
+from gpuyard.model.report import hardware_of
+from gpuyard.model.resources import foreign_resources
+from gpuyard.planner.node.predict import cuts_on_demand
+from gpuyard.planner.scaleup import NodeGroupOption
+from gpuyard.planner.scheduling import NodeInfo
+from gpuyard.snapshot import own_pods, pools
+from gpuyard.snapshot.partitions import with_partitions
+from gpuyard.snapshot.pods import node_info
+from gpuyard.snapshot.pools import DaemonSet
+
+_NO_GPU_NODE = GpuNode()
+
+
+class NodeSnapshot(Struct, frozen=True, kw_only=True):
+    """One node with its pods, and the planner's view of both."""
+
+    node: Node
+    # An empty GpuNode if the node has none.
+    gpu_node: GpuNode
+    # The pods that consume the node's resources.
+    pods: Sequence[Pod]
+    # The policy that selects the node.
+    policy: Policy
+    info: NodeInfo
+
+    @property
+    def name(self) -> str:
+        return self.node.metadata.name
+
+    @property
+    def policy_applied(self) -> bool:
+        """Whether the node's agent reports that it runs the selected policy."""
+        return self.gpu_node.status.policy == applied_policy(self.policy)
+
+    @property
+    def configurable(self) -> bool:
+        """Whether the agent would act on a MIG config now, under the policy that is known here."""
+        return self.policy_applied and not self.gpu_node.spec.hands_off
+
+    @property
+    def has_on_demand_layout(self) -> bool:
+        spec = self.policy.spec
+        return cuts_on_demand(spec, layout_name(spec, self.node.metadata.labels))
+
+    def as_advertised(self) -> NodeInfo:
+        """The node with only the devices that the real scheduler can see now."""
+        return replace(self.info, on_demand_gpus=(), unallocated={})
+
+    def for_scale_up(self) -> NodeInfo:
+        """The node without its passing conditions, for deciding whether another node is needed.
+
+        A Node advertises no GPUs while its agent is restarting or gone, but those GPUs are already
+        paid for. So they count as the agent last reported them.
+        """
+        info, allocatable = self.info, amounts(self.node.status.allocatable)
+        reported = self.gpu_node.status.resources
+        hidden = {name: n for name, n in reported.items() if n and not allocatable.get(name)}
+        if hidden and self.node.status.ready:
+            requests = [pod.requests() for pod in self.pods]
+            free = {r: n - sum(each.get(r, 0) for each in requests) for r, n in hidden.items()}
+            info = replace(info, free=info.free | free)
+        taints = tuple(taint for taint in info.taints if not _is_transient(taint))
+        return info if taints == info.taints else replace(info, taints=taints)
+
+
+class PendingPod(Struct, frozen=True):
+    """A pod that requests GPUs and has no node.
+
+    Only the controller tracks nominations. Elsewhere no node is rejected and no pod backs off.
+    """
+
+    pod: Pod
+    # Its `rejected_nodes` are the nodes where the pod was expected and did not arrive.
+    info: PodInfo
+    # After several such failures, no GPU is partitioned for the pod for a while.
+    backing_off: bool = False
+
+
+class ClusterSnapshot(Struct, frozen=True, kw_only=True):
+    """The nodes, pending GPU pods and pools of a cluster at one moment.
+
+    Nothing in a snapshot changes, so a planner can read it in another thread.
+    """
+
+    now: float
+    # By name, in the order of the names.
+    nodes: Mapping[str, NodeSnapshot]
+    # By `namespace/name`.
+    pending: Mapping[str, PendingPod]
+    pools: Sequence[GpuPool] = ()
+    policies: Sequence[Policy] = ()
+    daemon_sets: Sequence[DaemonSet] = ()
+    # Why gpuyard's image would not start on a new node. Empty unless that is to be expected.
+    broken_image: str = ""
+
+    def node_infos(self) -> list[NodeInfo]:
+        return [node.info for node in self.nodes.values()]
+
+    def scale_up_options(self) -> list[NodeGroupOption]:
+        """One option for each node group of each pool."""
+        options = pools.scale_up_options(self.pools, self.policies, self.daemon_sets, self.now)
+        return own_pods.close_pools(options, self.broken_image)
+
+
+def snapshot_node(
+    node: Node,
+    gpu_node: GpuNode | None,
+    pods: Iterable[Pod],
+    policy: Policy,
+    now: float,
+    mig_configs: Mapping[str, MigConfig] | None = None,
+) -> NodeSnapshot:
+    """Builds the snapshot of a node from the pods bound to it and the policy that selects it.
+
+    `mig_configs` replaces the GpuNode's `spec.onDemand`, for a decision that is not stored yet.
+    """
+    gpu_node, spec = gpu_node or _NO_GPU_NODE, policy.spec
+    status, pods = gpu_node.status, tuple(pod for pod in pods if pod.consumes_resources)
+    foreign = foreign_resources(amounts(node.status.allocatable), status.resources, spec)
+    info = replace(node_info(node, pods), foreign_resources=foreign)
+    plain = NodeSnapshot(node=node, gpu_node=gpu_node, pods=pods, policy=policy, info=info)
+    # Until the agent runs this policy, the policy's exclusions and sharing are not the node's.
+    if not plain.policy_applied:
+        return plain
+    if any(rule.limit_one for rule in spec.sharing):
+        info = replace(info, limit_one=limited_to_one(hardware_of(status), spec))
+    if plain.configurable and plain.has_on_demand_layout:
+        configs = gpu_node.spec.on_demand if mig_configs is None else mig_configs
+        info = with_partitions(info, status, configs, spec, pods, now)
+    return replace(plain, info=info)
+
+
+def applied_policy(policy: Policy) -> AppliedPolicy | None:
+    """What a GpuNode's status says once its agent runs this policy."""
+    return AppliedPolicy(name=policy.name, generation=policy.generation) if policy.name else None
+
+
+def _is_transient(taint: Taint) -> bool:
+    """Whether a taint goes by itself in a moment, or as soon as a pod needs the node."""
+    if taint.key == names.LEAVING_TAINT:
+        return taint.value != names.LEAVING_FOR_GOOD
+    return taint.key == names.STOPPING_TAINT

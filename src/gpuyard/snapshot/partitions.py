@@ -1,0 +1,85 @@
+"""Works out from a GpuNode's status which partitions its GPUs have, and which pods use them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from gpuyard.api.gpunode import GpuNodeStatus
+from gpuyard.api.mig import MigConfig
+from gpuyard.api.policy import PolicySpec
+from gpuyard.kube.objects import Pod
+from gpuyard.model.devices import advertised_devices
+from gpuyard.model.hardware import Hardware
+from gpuyard.model.report import hardware_of
+from gpuyard.model.resources import gpu_requests
+from gpuyard.planner.scheduling import DeviceUse, NodeInfo, partitions_of_node
+from gpuyard.snapshot.pods import seconds_of
+
+# A pod that is restarted whenever it ends counts as long-running once it has run this long.
+_LONG_RUNNING_SECONDS = 3600
+
+
+def with_partitions(
+    node: NodeInfo,
+    status: GpuNodeStatus,
+    configs: Mapping[str, MigConfig],
+    spec: PolicySpec,
+    pods: Sequence[Pod],
+    now: float,
+) -> NodeInfo:
+    """Adds the GPUs' partitions to a node that has the layout on-demand.
+
+    `configs` has the MIG configs requested by GPU UUID, and `pods` are the pods on the node.
+    """
+    # The status can still name a pod that has ended. Its device counts as free here, and the agent
+    # waits until the pod has let go before it changes the device.
+    use_by_pod = {pod.key: _device_use(pod, now) for pod in pods}
+    uses = {
+        uuid: found
+        for uuid, keys in status.holders.items()
+        if (found := [use_by_pod[key] for key in keys if key in use_by_pod])
+    }
+    hardware = hardware_of(status)
+    for uuid, key in _extra_replicas(hardware, spec, status.holders, pods):
+        uses[uuid].append(use_by_pod[key])
+    allocated = {key for keys in status.holders.values() for key in keys}
+    unallocated: Counter[str] = Counter()
+    for pod in pods:
+        if pod.key not in allocated:
+            unallocated.update(gpu_requests(pod.requests(), node.foreign_resources))
+    gpus = partitions_of_node(hardware, spec, uses, configs)
+    return replace(node, on_demand_gpus=gpus, unallocated=dict(unallocated))
+
+
+def _device_use(pod: Pod, now: float) -> DeviceUse:
+    since = seconds_of(pod.status.start_time or pod.metadata.creation_timestamp)
+    restarts = pod.spec.restart_policy == "Always"
+    return DeviceUse(since, long_running=restarts and now - since > _LONG_RUNNING_SECONDS)
+
+
+def _extra_replicas(
+    hardware: Hardware, spec: PolicySpec, holders: Mapping[str, Sequence[str]], pods: Sequence[Pod]
+) -> Iterator[tuple[str, str]]:
+    """Yields a device's UUID and a pod's key for each replica that the pod holds beyond the first.
+
+    A GpuNode names a pod once for each device, so the rest of the pod's request is counted on
+    whichever of the pod's devices has the most replicas left.
+    """
+    if not spec.sharing:
+        return
+    shared = [device for device in advertised_devices(hardware, spec).devices if device.sharing]
+    resources = {device.uuid: device.resource for device in shared}
+    left = Counter(device.uuid for device in shared)
+    left.subtract({uuid: len(keys) for uuid, keys in holders.items()})
+    held = defaultdict(list)
+    for uuid, resource in resources.items():
+        for key in holders.get(uuid, ()):
+            held[key, resource].append(uuid)
+    for pod in pods:
+        for resource, count in pod.requests().items():
+            uuids = held.get((pod.key, resource), [])
+            for _ in range(min(count - len(uuids), sum(left[uuid] for uuid in uuids))):
+                emptiest = max(uuids, key=left.__getitem__)
+                left[emptiest] -= 1
+                yield emptiest, pod.key
