@@ -218,5 +218,4 @@ def _why_pod_does_not_fit(pod: PodInfo, option: NodeGroupOption) -> str:
     if not check(replace(pod, rejected_nodes=frozenset()), option.template.node):
         cause = "The pod's FailedScheduling Event says why."
         return f"An empty node of pool {option.pool} did not get the pod. {cause}"
-    name = option.template.node.name
-    return error.message.replace(f"Node {name}", f"A new node of pool {option.pool}", 1)
+    return f"A new node of pool {option.pool} {error.detail}. {error.advice}".rstrip()

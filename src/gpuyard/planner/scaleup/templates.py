@@ -18,7 +18,7 @@ from gpuyard.model.pods import PodInfo, Taint
 from gpuyard.model.policy import Policy, choose, layout_name
 from gpuyard.model.quantity import CPU, PODS
 from gpuyard.model.report import gpu_status, hardware_of
-from gpuyard.model.resources import is_gpu
+from gpuyard.model.resources import foreign_resources, is_gpu
 from gpuyard.planner.node.predict import cuts_on_demand, predict_devices
 from gpuyard.planner.scheduling import NodeInfo, admits, partitions_of_node
 
@@ -68,6 +68,7 @@ def template_node(
         labels=labels,
         taints=tuple(taint for taint in taints if taint.key != names.STARTUP_TAINT),
         limit_one=limited_to_one(hardware, policy.spec),
+        foreign_resources=foreign_resources(shape.allocatable, predicted.allocatable, policy.spec),
     )
     if cuts_on_demand(policy.spec, layout_name(policy.spec, labels)):
         node = replace(node, on_demand_gpus=partitions_of_node(hardware, policy.spec))
@@ -86,7 +87,7 @@ def _with_daemon_pods(node: NodeInfo, daemons: Iterable[PodInfo]) -> NodeInfo:
         if admits(pod, [node]):
             for resource, amount in pod.requests.items():
                 free[resource] = free.get(resource, 0) - amount
-                if is_gpu(resource):
+                if is_gpu(resource, node.foreign_resources):
                     unallocated[resource] = unallocated.get(resource, 0) + amount
     return replace(node, free=free, unallocated=unallocated)
 
