@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gpuyard.api.pool import PROVIDER_PARTS, PoolSpec, PoolTaint
 from gpuyard.cli.commands import pool
-from gpuyard.cli.commands.pool_flags import Given
+from gpuyard.cli.commands.pool_flags import PoolFlags
 from gpuyard.errors import UsageError
 from gpuyard.model.pool import changes, immutable_paths
 from tests.commands import gpuyard
@@ -20,7 +20,7 @@ EKS = "--type g5.xlarge --max 3 --cluster c"
 def flags(line):
     values = pool.create.make_context("create", ["a", *shlex.split(line)]).params
     own = ("name", "dry_run", "wait", "timeout", "kubeconfig", "context")
-    return Given({key: value for key, value in values.items() if key not in own})
+    return PoolFlags({key: value for key, value in values.items() if key not in own})
 
 
 @pytest.mark.parametrize(
@@ -98,12 +98,12 @@ def test_flags_become_the_spec():
 
 def test_what_is_not_given_stays_as_it_is():
     old = flags(f"{EKS} --min 2 --spot --region r --label a=b --zone x --zone y").new("eks")
-    assert flags("").onto(old) == old
-    new = flags("--min 0 --no-spot --ami i --label a=b --zone y --zone x").onto(old)
+    assert flags("").apply_to(old) == old
+    new = flags("--min 0 --no-spot --ami i --label a=b --zone y --zone x").apply_to(old)
     assert changes(old, new) == {("min",): 0, ("spot",): False, ("eks", "ami"): "i"}
     assert immutable_paths(changes(old, new)) == [("eks", "ami"), ("spot",)]
     with pytest.raises(UsageError, match="--min: 2 is above the max of 1"):
-        flags("--max 1").onto(old)
+        flags("--max 1").apply_to(old)
 
 
 MARKS = st.text("aZ09-_./=: \n", max_size=8)
@@ -117,7 +117,7 @@ def test_any_text_gives_a_valid_spec_or_a_usage_error(label, taint, duration):
         {"idle_timeout": duration},
     ):
         try:
-            spec = Given(values | {"gpus": "l4:1", "max": 1}).new("sandbox")
+            spec = PoolFlags(values | {"gpus": "l4:1", "max": 1}).new("sandbox")
         except UsageError:
             continue
         assert msgspec.convert(msgspec.to_builtins(spec), PoolSpec) == spec

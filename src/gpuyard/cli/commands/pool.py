@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuyard.api.pool import PoolSpec
 from gpuyard.cli import cluster, completion
 from gpuyard.cli.commands import pool_flags
-from gpuyard.cli.commands.pool_flags import Given
+from gpuyard.cli.commands.pool_flags import PoolFlags
 from gpuyard.cli.render import pool_report, steps
 from gpuyard.cli.render.lines import printable, show, wrapped
 from gpuyard.cli.render.output import confirm, output_option, print_json
@@ -20,6 +20,10 @@ from gpuyard.errors import UsageError
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPool
 from gpuyard.operate import pools
+from gpuyard.operate.pools import objects
+from gpuyard.operate.pools.deletion import PoolDeletion
+from gpuyard.operate.pools.members import orphaned_nodes
+from gpuyard.operate.pools.settings import check_name
 
 
 @click.group("pool")
@@ -56,14 +60,14 @@ def create(
 
     It is safe to repeat. A pool that exists keeps the settings that are not given.
     """
-    pools.check_name(name)
-    given = Given(flags)
+    check_name(name)
+    given = PoolFlags(flags)
 
     async def work(client: Client) -> None:
-        if old := await pools.find(client, name):
-            spec = given.onto(old.spec)
+        if old := await objects.find(client, name):
+            spec = given.apply_to(old.spec)
         else:
-            spec = given.new(given.provider or await pools.detect_provider(client))
+            spec = given.new(given.provider or await objects.detect_provider(client))
         plan = await pools.plan_create(client, name, spec)
         show(pool_report.creation(name, plan))
         steps.show(plan.steps)
@@ -77,7 +81,7 @@ def create(
                 click.echo(f"Pool {name} is ready, with {pool_report.nodes(pool.status.ready)}.")
         finally:
             # It may be just what the controller is waiting for.
-            for title, text in plan.blueprint.advice:
+            for title, text in plan.cloud_plan.advice:
                 click.echo(f"\n{title}\n{text.rstrip()}")
 
     cluster.run(cluster.client(kubeconfig, context), work)
@@ -93,16 +97,16 @@ def _progress(text: str) -> None:
 def list_(kubeconfig: Path | None, context: str | None, output: str) -> None:
     """Show the pools, with their nodes and whatever holds them back."""
 
-    async def look(client: Client) -> tuple[Sequence[GpuPool], dict[str, list[str]]]:
+    async def read_all(client: Client) -> tuple[Sequence[GpuPool], dict[str, list[str]]]:
         found = await pools.read(client)
-        return found, await pools.strays(client, found)
+        return found, await orphaned_nodes(client, found)
 
-    found, strays = cluster.run(cluster.client(kubeconfig, context), look)
+    found, orphans = cluster.run(cluster.client(kubeconfig, context), read_all)
     if output == "json":
         print_json({"pools": [pool_report.as_json(each) for each in found]})
     else:
         show(pool_report.table(found, time.time()))
-        show(pool_report.strays(strays))
+        show(pool_report.orphaned_nodes(orphans))
 
 
 @command.command(params=[_name(), *pool_flags.changes("min", "max", "idle_timeout", "priority")])
@@ -112,7 +116,7 @@ def scale(
     name: str, retry: bool, kubeconfig: Path | None, context: str | None, **flags: Any
 ) -> None:
     """Change a pool's limits. What is not given stays as it is."""
-    given = Given(flags)
+    given = PoolFlags(flags)
     if given.empty and not retry:
         raise UsageError(
             "There is nothing to change.",
@@ -120,7 +124,7 @@ def scale(
         )
 
     async def work(client: Client) -> None:
-        given.onto((await pools.get(client, name)).spec)  # For errors that name the flag.
+        given.apply_to((await objects.get(client, name)).spec)  # For errors that name the flag.
         pool = await pools.scale(client, name, retry=retry, **flags)
         text = f"Pool {name}: {pool_report.limits(pool.spec)}."
         if pool.status.size > pool.spec.max:
@@ -149,21 +153,21 @@ def delete(
     It shows what will go, and asks. It is safe to repeat. Adopted groups stay. If the GpuPool is
     gone, give the flags that `create` was given.
     """
-    given = Given(flags)
+    given = PoolFlags(flags)
     client = cluster.client(kubeconfig, context)
 
-    async def look() -> pools.Deletion:
+    async def make_plan() -> PoolDeletion:
         async with client:
-            spec = await _where(client, name, given)
+            spec = await _spec_to_delete(client, name, given)
             return await pools.plan_delete(client, name, spec, force=force or dry_run)
 
-    async def act(plan: pools.Deletion) -> None:
+    async def run_plan(plan: PoolDeletion) -> None:
         async with client:
             await steps.run(plan.steps)
 
     # The question is asked outside the event loop, which would put off Ctrl-C until the answer.
     with asyncio.Runner() as runner:
-        plan = runner.run(look())
+        plan = runner.run(make_plan())
         show(pool_report.deletion(name, plan))
         steps.show(plan.steps)
         if dry_run:
@@ -171,15 +175,15 @@ def delete(
             return
         if not yes:
             confirm()
-        runner.run(act(plan))
+        runner.run(run_plan(plan))
     click.echo(f"Pool {name} is deleted.")
 
 
-async def _where(client: Client, name: str, given: Given) -> PoolSpec:
+async def _spec_to_delete(client: Client, name: str, given: PoolFlags) -> PoolSpec:
     if given.empty:
         otherwise = "If only its GpuPool is gone, give the flags that `pool create` was given."
-        return (await pools.get(client, name, otherwise)).spec
-    if pool := await pools.find(client, name):
-        return given.onto(pool.spec)
-    provider = given.provider or await pools.detect_provider(client)
-    return given.onto(replace(pool_flags.ANY, provider=provider))
+        return (await objects.get(client, name, otherwise)).spec
+    if pool := await objects.find(client, name):
+        return given.apply_to(pool.spec)
+    provider = given.provider or await objects.detect_provider(client)
+    return given.apply_to(replace(pool_flags.PLACEHOLDER_SPEC, provider=provider))

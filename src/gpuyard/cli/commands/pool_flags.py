@@ -34,7 +34,7 @@ _HELP = {
 _SEE_HELP = "See `gpuyard pool create --help`."
 _EFFECTS = get_args(get_type_hints(PoolTaint)["effect"])
 # Stands in for what was not given, and objects to nothing that was.
-ANY = PoolSpec(provider="sandbox", instance_type="unknown", max=MAX_NODES)
+PLACEHOLDER_SPEC = PoolSpec(provider="sandbox", instance_type="unknown", max=MAX_NODES)
 
 
 def _fields(struct: type) -> dict[str, types.Field]:
@@ -43,19 +43,19 @@ def _fields(struct: type) -> dict[str, types.Field]:
     return {field.name: field for field in info.fields}
 
 
-_COMMON = {
+_COMMON_FIELDS = {
     name: field
     for name, field in _fields(PoolSpec).items()
     if name not in PROVIDER_PARTS and name != "retry"
 }
 # By name, then by provider: several may have a field of one name, and then share its flag.
-_OWN: dict[str, dict[str, types.Field]] = defaultdict(dict)
+_PROVIDER_FIELDS: dict[str, dict[str, types.Field]] = defaultdict(dict)
 for _provider, _part in PROVIDER_PARTS.items():
     for _name, _field in _fields(_part).items():
-        _OWN[_name][_provider] = _field
+        _PROVIDER_FIELDS[_name][_provider] = _field
 
 
-def _plain(field: types.Field) -> tuple[types.Type, str]:
+def _type_and_description(field: types.Field) -> tuple[types.Type, str]:
     """Its type and its description."""
     if isinstance(field.type, types.Metadata):
         return field.type.type, (field.type.extra_json_schema or {}).get("description", "")
@@ -63,7 +63,7 @@ def _plain(field: types.Field) -> tuple[types.Type, str]:
 
 
 def _repeats(field: types.Field) -> bool:
-    return isinstance(_plain(field)[0], types.VarTupleType | types.DictType)
+    return isinstance(_type_and_description(field)[0], types.VarTupleType | types.DictType)
 
 
 def _flag(field: types.Field) -> str:
@@ -72,7 +72,7 @@ def _flag(field: types.Field) -> str:
 
 
 def _option(field: types.Field, help: str, *, hidden: bool = False) -> click.Option:
-    flag, info = _flag(field), _plain(field)[0]
+    flag, info = _flag(field), _type_and_description(field)[0]
     metavar: str | None = _METAVARS.get(field.name, flag.rpartition("-")[2].upper())
     kind: Any = str
     match info:
@@ -96,39 +96,39 @@ def _option(field: types.Field, help: str, *, hidden: bool = False) -> click.Opt
 
 
 def _help(name: str) -> str:
-    return _HELP.get(name) or _plain(_COMMON[name])[1]
+    return _HELP.get(name) or _type_and_description(_COMMON_FIELDS[name])[1]
 
 
 def changes(*names: str) -> list[click.Parameter]:
     """For a pool that exists, where a flag that is left out has no default."""
-    return [_option(_COMMON[name], _help(name).partition(" Default:")[0]) for name in names]
+    return [_option(_COMMON_FIELDS[name], _help(name).partition(" Default:")[0]) for name in names]
 
 
 def options(*, only_cloud: bool = False) -> list[click.Parameter]:
     """With `only_cloud`, the help leaves out those that say nothing of where the pool is."""
     found: list[click.Parameter] = []
-    for name, field in _COMMON.items():
+    for name, field in _COMMON_FIELDS.items():
         hidden = only_cloud and name not in ("provider", "adopt")
         found.append(_option(field, _help(name), hidden=hidden))
     gpus = "sandbox: A node's GPUs, such as l4:1. It takes the place of --type."
     found.append(click.Option(["--gpus"], metavar="GPUS", help=gpus, hidden=only_cloud))
-    for fields in _OWN.values():
+    for fields in _PROVIDER_FIELDS.values():
         users = defaultdict(list)
         for provider, field in fields.items():
-            users[_plain(field)[1]].append(provider)
+            users[_type_and_description(field)[1]].append(provider)
         help = " ".join(f"{', '.join(providers)}: {text}" for text, providers in users.items())
         found.append(_option(next(iter(fields.values())), help))
     return found
 
 
-class Given:
+class PoolFlags:
     """The values of those flags. Refuses at once what is wrong whatever the cluster has."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         given = {key: value for key, value in values.items() if value not in (None, ())}
         self.empty = not given
         self._gpus = given.pop("gpus", None)
-        self._own = {key: given.pop(key) for key in _OWN if key in given}
+        self._provider_values = {key: given.pop(key) for key in _PROVIDER_FIELDS if key in given}
         if self._gpus is not None:
             if "instance_type" in given:
                 raise UsageError("--gpus takes the place of --type.", "Give one of them.")
@@ -139,57 +139,70 @@ class Given:
             given["labels"] = _labels(given["labels"])
         if "taints" in given:
             given["taints"] = tuple(map(_taint, given["taints"]))
-        self._common = given
+        self._common_values = given
         self.provider: ProviderName | None = given.get("provider")
         if self.provider:
             self._refuse_foreign(self.provider)
-        _checked(replace(ANY, **given))
+        _checked(replace(PLACEHOLDER_SPEC, **given))
         for value in values.values():
             for word in value if isinstance(value, tuple) else [value]:
                 if not str(word).isprintable():
                     raise UsageError(f"{word!r} has a character that cannot be printed.")
 
-    def onto(self, old: PoolSpec) -> PoolSpec:
+    def apply_to(self, old: PoolSpec) -> PoolSpec:
         """What is not given stays as it is. Labels are added to those that are there."""
         provider = self.provider or old.provider
         self._refuse_foreign(provider)
-        labels = old.labels | self._common.get("labels", {})
+        labels = old.labels | self._common_values.get("labels", {})
         parts: dict[str, Any] = dict.fromkeys(PROVIDER_PARTS)
         if provider in parts:
             parts[provider] = self._part(provider, getattr(old, provider))
-        return _checked(replace(old, **self._common | parts | {"labels": labels}))
+        return _checked(replace(old, **self._common_values | parts | {"labels": labels}))
 
     def new(self, provider: ProviderName) -> PoolSpec:
         self._refuse_foreign(provider)
-        lacking = [_flag(f) for f in _COMMON.values() if f.required and f.name not in self._common]
+        lacking = [
+            _flag(f)
+            for f in _COMMON_FIELDS.values()
+            if f.required and f.name not in self._common_values
+        ]
         names = {"--type": "--gpus"} if provider == "sandbox" else {}
         if flags := [names.get(flag, flag) for flag in lacking if flag != "--provider"]:
-            flags += self._lacking(provider)
+            flags += self._missing_flags(provider)
             raise UsageError(f"A new pool on {provider} needs {', '.join(flags)}.", _SEE_HELP)
-        return self.onto(replace(ANY, provider=provider))
+        return self.apply_to(replace(PLACEHOLDER_SPEC, provider=provider))
 
     def _part(self, provider: str, old: msgspec.Struct | None) -> msgspec.Struct:
         part = PROVIDER_PARTS[provider]
-        if not old and (flags := list(self._lacking(provider))):
+        if not old and (flags := list(self._missing_flags(provider))):
             raise UsageError(f"A pool on {provider} needs {', '.join(flags)}.", _SEE_HELP)
         values = msgspec.to_builtins(old) or {}
-        for name, value in self._own.items():
-            field = _OWN[name][provider]
-            mapping = isinstance(_plain(field)[0], types.DictType)
+        for name, value in self._provider_values.items():
+            field = _PROVIDER_FIELDS[name][provider]
+            mapping = isinstance(_type_and_description(field)[0], types.DictType)
             values[field.encode_name] = _labels(value, _flag(field)) if mapping else value
         try:
             return msgspec.convert(values, part)
         except msgspec.ValidationError as error:
             raise UsageError(f"A flag of {provider} is wrong: {error}.", _SEE_HELP) from None
 
-    def _lacking(self, provider: str) -> Iterator[str]:
-        for name, fields in _OWN.items():
-            if provider in fields and fields[provider].required and not self._own.get(name):
+    def _missing_flags(self, provider: str) -> Iterator[str]:
+        for name, fields in _PROVIDER_FIELDS.items():
+            if (
+                provider in fields
+                and fields[provider].required
+                and not self._provider_values.get(name)
+            ):
                 yield _flag(fields[provider])
 
     def _refuse_foreign(self, provider: str) -> None:
-        homes = {_flag(next(iter(_OWN[name].values()))): list(_OWN[name]) for name in self._own}
-        for flag, providers in (homes | ({"--gpus": ["sandbox"]} if self._gpus else {})).items():
+        providers_by_flag = {
+            _flag(next(iter(_PROVIDER_FIELDS[name].values()))): list(_PROVIDER_FIELDS[name])
+            for name in self._provider_values
+        }
+        for flag, providers in (
+            providers_by_flag | ({"--gpus": ["sandbox"]} if self._gpus else {})
+        ).items():
             if provider not in providers:
                 raise UsageError(
                     f"{flag} is for {' and '.join(providers)}, and this pool is on {provider}.",
@@ -198,7 +211,9 @@ class Given:
 
 
 def _checked(spec: PoolSpec) -> PoolSpec:
-    flags: dict[object, str] = {field.encode_name: _flag(field) for field in _COMMON.values()}
+    flags: dict[object, str] = {
+        field.encode_name: _flag(field) for field in _COMMON_FIELDS.values()
+    }
     if found := [f"{flags[each.path[0]]}: {each.message}" for each in spec_errors(spec)]:
         raise UsageError("\n".join(found))
     return spec

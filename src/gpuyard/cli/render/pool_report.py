@@ -9,7 +9,9 @@ from gpuyard.cli.render.lines import printable, wrapped
 from gpuyard.clouds.provider import NodeGroup
 from gpuyard.kube.objects import GpuPool
 from gpuyard.model.quantity import CPU
-from gpuyard.operate.pools import Creation, Deletion, hindrances
+from gpuyard.operate.pools.creation import PoolCreation
+from gpuyard.operate.pools.deletion import PoolDeletion
+from gpuyard.operate.pools.objects import scale_up_blockers
 from gpuyard.runtime.text import join_truncated
 from gpuyard.snapshot.pools import LEFT_TO_AUTOSCALER
 
@@ -27,24 +29,27 @@ def limits(spec: PoolSpec) -> str:
     return f"{size}, idle timeout {spec.idle_timeout}, priority {spec.priority}"
 
 
-def creation(name: str, plan: Creation) -> Iterator[Text]:
-    spec, shape, groups = plan.blueprint.spec, plan.blueprint.shape, plan.blueprint.groups
+def creation(name: str, plan: PoolCreation) -> Iterator[Text]:
+    spec, shape, groups = plan.cloud_plan.spec, plan.cloud_plan.shape, plan.cloud_plan.groups
     yield from wrapped(f"Pool {name} on {spec.provider}: {limits(spec)}", style="bold")
     memory = f" ({shape.gpu_memory_mib / 1024:.0f} GiB)" if shape.gpu_memory_mib else ""
-    cards = f"{shape.gpus} x {shape.product}{memory}"
-    yield from _row("type", f"{spec.instance_type}{' (spot)' * spec.spot}: {cards}")
+    gpus = f"{shape.gpus} x {shape.product}{memory}"
+    yield from _row("type", f"{spec.instance_type}{' (spot)' * spec.spot}: {gpus}")
     if zones := list(dict.fromkeys(group.zone for group in groups if group.zone)):
         yield from _row("zones", ", ".join(zones))
     yield from _row("adopts" if spec.adopt else "groups", ", ".join(g.name for g in groups))
-    if future := plan.template:
-        free, policy = future.node.free, f"policy {future.policy}" if future.policy else "no policy"
-        cut = ", cut on demand" * bool(future.node.on_demand_gpus)
-        yield from _row("offers", f"{_offer(future.devices)} a node, under {policy}{cut}")
+    if template := plan.template:
+        free, policy = (
+            template.node.free,
+            f"policy {template.policy}" if template.policy else "no policy",
+        )
+        on_demand = ", cut on demand" * bool(template.node.on_demand_gpus)
+        yield from _row("offers", f"{_devices(template.devices)} a node, under {policy}{on_demand}")
         room = f"{free.get(CPU, 0) / 1000:.1f} CPU and {free.get('memory', 0) / 2**30:.1f} GiB"
         yield from _row("", f"about {room} beside the DaemonSets")
-        if future.node.taints:
-            yield from _row("taints", ", ".join(map(str, future.node.taints)))
-    for note in plan.blueprint.notes:
+        if template.node.taints:
+            yield from _row("taints", ", ".join(map(str, template.node.taints)))
+    for note in plan.cloud_plan.notes:
         yield from _row("note", note)
     for warning in plan.warnings:
         yield from _row("warning", warning, "yellow")
@@ -54,11 +59,11 @@ def _row(what: str, text: str, style: str = "") -> Iterator[Text]:
     return wrapped(text, _INDENT, style, lead=f"  {what}")
 
 
-def _offer(offer: Mapping[str, int]) -> str:
+def _devices(offer: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={n}" for name, n in sorted(offer.items()) if n) or "nothing"
 
 
-def deletion(name: str, plan: Deletion) -> Iterator[Text]:
+def deletion(name: str, plan: PoolDeletion) -> Iterator[Text]:
     yield from wrapped(f"Pool {name}", style="bold")
     for group in plan.groups:
         yield from _row("stays" if plan.adopted else "goes", _group(group))
@@ -90,22 +95,22 @@ def table(pools: Sequence[GpuPool], now: float) -> Iterator[Text]:
     for pool in pools:
         spec, status = pool.spec, pool.status
         counts = (status.ready, status.arriving, spec.min, spec.max)
-        state = next((each.reason for each in hindrances(pool, now)), "Ready")
-        kind = printable(spec.instance_type)
-        rows.append([pool.metadata.name, spec.provider, kind, *map(str, counts), state])
+        state = next((each.reason for each in scale_up_blockers(pool, now)), "Ready")
+        instance_type = printable(spec.instance_type)
+        rows.append([pool.metadata.name, spec.provider, instance_type, *map(str, counts), state])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for number, row in enumerate(rows):
         cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
         yield Text("  ".join(cells), "" if number else "bold")
     for pool in pools:
-        for message in _troubles(pool, now):
+        for message in _blocker_messages(pool, now):
             yield from wrapped(message, style="yellow")
         if pool.status.failed_boots:
             for node, reason in sorted(pool.status.kept.items()):
                 yield from wrapped(f"{node} is kept: {reason}", style="yellow")
 
 
-def strays(found: Mapping[str, Sequence[str]]) -> Iterator[Text]:
+def orphaned_nodes(found: Mapping[str, Sequence[str]]) -> Iterator[Text]:
     for pool, left in sorted(found.items()):
         cause = (
             f"The GpuPool {pool} is gone, so nothing will return its nodes: {join_truncated(left)}."
@@ -114,8 +119,10 @@ def strays(found: Mapping[str, Sequence[str]]) -> Iterator[Text]:
         yield from wrapped(f"{cause} {remedy}", style="yellow")
 
 
-def _troubles(pool: GpuPool, now: float) -> list[str]:
-    return [each.message for each in hindrances(pool, now) if each.reason != LEFT_TO_AUTOSCALER]
+def _blocker_messages(pool: GpuPool, now: float) -> list[str]:
+    return [
+        each.message for each in scale_up_blockers(pool, now) if each.reason != LEFT_TO_AUTOSCALER
+    ]
 
 
 def state(pool: GpuPool, now: float) -> Iterator[Text]:
@@ -125,8 +132,8 @@ def state(pool: GpuPool, now: float) -> Iterator[Text]:
     yield from wrapped(f"Pool {pool.metadata.name}: {counts}", style="bold")
     yield from wrapped(f"{spec.instance_type} on {spec.provider}, {limits(spec)}", 2)
     if status.offer:
-        yield from wrapped(f"a new node offers {_offer(status.offer)}", 2)
-    for message in _troubles(pool, now):
+        yield from wrapped(f"a new node offers {_devices(status.offer)}", 2)
+    for message in _blocker_messages(pool, now):
         yield from wrapped(message, 2, "yellow")
     for node, reason in sorted(status.kept.items()):
         yield from wrapped(f"{node} is kept: {reason}", 2)

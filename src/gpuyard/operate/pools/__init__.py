@@ -3,24 +3,8 @@
 Planning changes nothing. To carry a plan out, run its steps in order.
 """
 
-from gpuyard.operate.pools.creation import Creation, plan_create
-from gpuyard.operate.pools.deletion import Deletion, plan_delete
-from gpuyard.operate.pools.members import strays
-from gpuyard.operate.pools.objects import detect_provider, find, get, hindrances, read, scale, wait
-from gpuyard.operate.pools.settings import check_name
+from gpuyard.operate.pools.creation import plan_create
+from gpuyard.operate.pools.deletion import plan_delete
+from gpuyard.operate.pools.objects import read, scale, wait
 
-__all__ = [
-    "Creation",
-    "Deletion",
-    "check_name",
-    "detect_provider",
-    "find",
-    "get",
-    "hindrances",
-    "plan_create",
-    "plan_delete",
-    "read",
-    "scale",
-    "strays",
-    "wait",
-]
+__all__ = ["plan_create", "plan_delete", "read", "scale", "wait"]

@@ -16,26 +16,26 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPolicy, GpuPool, Node
 from gpuyard.model.pool import Path, changes, format_settings, immutable_paths
 from gpuyard.operate.pools import objects, settings
-from gpuyard.operate.pools.members import members, refuse_taken
+from gpuyard.operate.pools.members import pool_node_names, refuse_shared_groups
 from gpuyard.planner.scaleup import TemplateNode, template_node
 from gpuyard.planner.scheduling import admits
 from gpuyard.snapshot.pods import node_info
 from gpuyard.snapshot.pools import DaemonSet, daemons_of
 
 
-class Creation(Struct, frozen=True, kw_only=True):
+class PoolCreation(Struct, frozen=True, kw_only=True):
     """`steps` are the blueprint's, and then the one that writes the GpuPool.
 
     `template` is None if a new node would refuse its policy, and a warning then says why.
     """
 
-    blueprint: CreatePlan
+    cloud_plan: CreatePlan
     template: TemplateNode | None
     warnings: tuple[str, ...]
     steps: tuple[Step, ...]
 
 
-async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
+async def plan_create(client: Client, name: str, spec: PoolSpec) -> PoolCreation:
     settings.check_name(name)
     settings.check(spec)
     pools = {each.metadata.name: each for each in await objects.read(client)}
@@ -43,29 +43,29 @@ async def plan_create(client: Client, name: str, spec: PoolSpec) -> Creation:
     if old:
         fixed = changes(old.spec, spec).keys() & {("provider",), ("instanceType",)}
         _refuse_changes(old, spec, sorted(fixed))
-    refuse_taken(spec, spec.adopt, others)
+    refuse_shared_groups(spec, spec.adopt, others)
     await client.apply(_manifest(name, spec), dry_run=True)
 
-    blueprint = await open_provisioner(name, spec, client).plan_create()
-    refuse_taken(spec, [group.name for group in blueprint.groups], others)
-    _refuse_owned(spec, blueprint.groups)
+    cloud_plan = await open_provisioner(name, spec, client).plan_create()
+    refuse_shared_groups(spec, [group.name for group in cloud_plan.groups], others)
+    _refuse_other_autoscaler(spec, cloud_plan.groups)
     if old:
         # What the provider only fills in, or makes of the same flags as before, is no change.
-        asked = changes(old.spec, spec).keys() & changes(old.spec, blueprint.spec)
-        if immutable_paths(asked) and await open_node_groups(name, old.spec, client).groups():
-            _refuse_changes(old, spec, immutable_paths(asked))
+        requested = changes(old.spec, spec).keys() & changes(old.spec, cloud_plan.spec)
+        if immutable_paths(requested) and await open_node_groups(name, old.spec, client).groups():
+            _refuse_changes(old, spec, immutable_paths(requested))
 
-    warnings = [each async for each in _homeless(client, name, blueprint, others)]
+    warnings = [each async for each in _controller_warnings(client, name, cloud_plan, others)]
     try:
-        future = await _template(client, name, blueprint)
+        template = await _template(client, name, cloud_plan)
     except GpuyardError as error:
-        future = None
+        template = None
         warnings.append(f"What a node will offer is not known. {error}")
-    return Creation(
-        blueprint=blueprint,
-        template=future,
+    return PoolCreation(
+        cloud_plan=cloud_plan,
+        template=template,
         warnings=tuple(warnings),
-        steps=(*blueprint.steps, *_writing(client, name, blueprint.spec, old)),
+        steps=(*cloud_plan.steps, *_plan_gpu_pool(client, name, cloud_plan.spec, old)),
     )
 
 
@@ -74,7 +74,9 @@ def _manifest(name: str, spec: PoolSpec) -> dict[str, Any]:
     return {**head, "metadata": {"name": name}, "spec": msgspec.to_builtins(spec)}
 
 
-def _writing(client: Client, name: str, spec: PoolSpec, old: GpuPool | None) -> Iterator[Step]:
+def _plan_gpu_pool(
+    client: Client, name: str, spec: PoolSpec, old: GpuPool | None
+) -> Iterator[Step]:
     changed = changes(old.spec, spec) if old else {}
 
     async def create() -> None:
@@ -103,7 +105,7 @@ def _refuse_changes(old: GpuPool, spec: PoolSpec, paths: Sequence[Path]) -> None
         )
 
 
-def _refuse_owned(spec: PoolSpec, groups: Sequence[NodeGroup]) -> None:
+def _refuse_other_autoscaler(spec: PoolSpec, groups: Sequence[NodeGroup]) -> None:
     for group in groups:
         if group.owner and spec.scaler == "gpuyard":
             raise GpuyardError(
@@ -113,15 +115,15 @@ def _refuse_owned(spec: PoolSpec, groups: Sequence[NodeGroup]) -> None:
             )
 
 
-async def _template(client: Client, name: str, blueprint: CreatePlan) -> TemplateNode:
+async def _template(client: Client, name: str, cloud_plan: CreatePlan) -> TemplateNode:
     policies = [each.read() for each in await client.list(kinds.GPU_POLICY, GpuPolicy)]
     daemons = daemons_of(await client.list(kinds.DAEMON_SET, DaemonSet))
-    group = blueprint.groups[0]
-    return template_node(name, blueprint.shape, group.labels, group.taints, policies, daemons)
+    group = cloud_plan.groups[0]
+    return template_node(name, cloud_plan.shape, group.labels, group.taints, policies, daemons)
 
 
-async def _homeless(
-    client: Client, name: str, blueprint: CreatePlan, others: Sequence[GpuPool]
+async def _controller_warnings(
+    client: Client, name: str, cloud_plan: CreatePlan, others: Sequence[GpuPool]
 ) -> AsyncIterator[str]:
     """A controller that runs only on nodes that come and go could never buy the first of them."""
     # A Deployment has its pod's template in the same place.
@@ -131,14 +133,14 @@ async def _homeless(
     if not controller:
         yield "gpuyard's controller is not installed, so nothing will look after the pool."
         return
-    if blueprint.spec.min:
+    if cloud_plan.spec.min:
         return
     nodes = await client.list(kinds.NODE, Node)
-    passing = set(members(name, blueprint.groups, nodes))
+    temporary = set(pool_node_names(name, cloud_plan.groups, nodes))
     for other in others:
-        passing.update(() if other.spec.min else members(other.metadata.name, (), nodes))
-    lasting = [node_info(node, ()) for node in nodes if node.metadata.name not in passing]
-    if not admits(daemons_of([controller])[0], lasting):
+        temporary.update(() if other.spec.min else pool_node_names(other.metadata.name, (), nodes))
+    permanent = [node_info(node, ()) for node in nodes if node.metadata.name not in temporary]
+    if not admits(daemons_of([controller])[0], permanent):
         yield (
             "With this pool empty, no node is left for gpuyard's controller, and so nothing to "
             "buy the first one. Keep a small node outside the pools, or pass --min 1."

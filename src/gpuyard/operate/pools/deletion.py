@@ -21,11 +21,11 @@ from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, Node
 from gpuyard.model.pool import changes, format_settings
 from gpuyard.operate.pools import objects
-from gpuyard.operate.pools.members import members, refuse_taken
+from gpuyard.operate.pools.members import pool_node_names, refuse_shared_groups
 from gpuyard.runtime.text import join_truncated
 
 
-class Deletion(Struct, frozen=True, kw_only=True):
+class PoolDeletion(Struct, frozen=True, kw_only=True):
     """The machines of `groups` go with the pool, unless they are `adopted`."""
 
     groups: tuple[NodeGroup, ...]
@@ -37,7 +37,7 @@ class Deletion(Struct, frozen=True, kw_only=True):
 
 async def plan_delete(
     client: Client, name: str, spec: PoolSpec | None = None, *, force: bool = False
-) -> Deletion:
+) -> PoolDeletion:
     """`spec` names the cloud of a pool whose GpuPool is gone. Only `force` ends GPU pods."""
     pool: GpuPool | None
     if spec is None:
@@ -46,8 +46,8 @@ async def plan_delete(
     elif pool := await objects.find(client, name):
         _refuse_other_cloud(pool, spec)
         spec = pool.spec
-    provider = open_node_groups(name, spec, client)
-    groups = await provider.groups()
+    node_groups = open_node_groups(name, spec, client)
+    groups = await node_groups.groups()
     removal = await open_provisioner(name, spec, client).plan_delete()
     if not (pool or removal):
         raise GpuyardError(
@@ -56,26 +56,29 @@ async def plan_delete(
         )
     if not spec.adopt:
         others = (each for each in await objects.read(client) if each.metadata.name != name)
-        refuse_taken(spec, [group.name for group in groups], others)
-    ours = members(name, groups, await client.list(kinds.NODE, Node))
-    gpu_pods = await _gpu_pods(client, ours)
+        refuse_shared_groups(spec, [group.name for group in groups], others)
+    node_names = pool_node_names(name, groups, await client.list(kinds.NODE, Node))
+    gpu_pods = await _gpu_pods(client, node_names)
     _refuse_busy(name, () if force else gpu_pods)
 
     def steps() -> Iterator[Step]:
         if pool:
-            yield Step(f"Stop scaling the pool {name}", partial(_mark, client, name, timestamp()))
+            yield Step(
+                f"Stop scaling the pool {name}",
+                partial(_set_deleting_since, client, name, timestamp()),
+            )
         if groups and not spec.adopt:
-            close = partial(_cordon, client, name, provider, force=force)
-            yield Step("Keep new pods off its nodes", close)
+            cordon = partial(_cordon, client, name, node_groups, force=force)
+            yield Step("Keep new pods off its nodes", cordon)
         yield from removal
         if pool:
-            forget = partial(client.delete, kinds.GPU_POOL, name, uid=pool.metadata.uid)
-            yield Step(f"Delete the GpuPool {name}", forget)
+            delete_gpu_pool = partial(client.delete, kinds.GPU_POOL, name, uid=pool.metadata.uid)
+            yield Step(f"Delete the GpuPool {name}", delete_gpu_pool)
 
-    return Deletion(
+    return PoolDeletion(
         groups=tuple(groups),
         adopted=bool(spec.adopt),
-        nodes=tuple(ours),
+        nodes=tuple(node_names),
         gpu_pods=tuple(gpu_pods),
         steps=tuple(steps()),
     )
@@ -103,29 +106,29 @@ def _refuse_busy(name: str, gpu_pods: Sequence[str]) -> None:
         )
 
 
-async def _mark(client: Client, name: str, since: str | None) -> None:
+async def _set_deleting_since(client: Client, name: str, since: str | None) -> None:
     with suppress(NotFound):
         patch = {"metadata": {"annotations": {names.DELETING_ANNOTATION: since}}}
         await client.patch(kinds.GPU_POOL, name, patch)
 
 
-async def _cordon(client: Client, name: str, provider: NodeGroups, *, force: bool) -> None:
+async def _cordon(client: Client, name: str, node_groups: NodeGroups, *, force: bool) -> None:
     """Taints the pool's nodes, and undoes everything unless they are certain to have no GPU pod.
 
     Nodes and pods are read again, because they may have come while the user read the plan.
     """
     all_nodes = await client.list(kinds.NODE, Node)
-    ours = members(name, await provider.groups(), all_nodes)
-    pool_nodes = [node for node in all_nodes if node.metadata.name in ours]
+    node_names = pool_node_names(name, await node_groups.groups(), all_nodes)
+    pool_nodes = [node for node in all_nodes if node.metadata.name in node_names]
     untainted = [node.metadata.name for node in pool_nodes if not is_marked_deleting(node)]
     await set_deleting(client, untainted, deleting=True)
     if force:
         return
     unconfirmed = await wait_for_scheduler(client, pool_nodes)
-    gpu_pods = await _gpu_pods(client, ours)
+    gpu_pods = await _gpu_pods(client, node_names)
     if gpu_pods or unconfirmed:
         await set_deleting(client, untainted, deleting=False)
-        await _mark(client, name, None)
+        await _set_deleting_since(client, name, None)
         _refuse_busy(name, gpu_pods)
         raise GpuyardError(
             f"The scheduler has not seen the taint of node {join_truncated(unconfirmed)}, so it "

@@ -11,7 +11,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPool, MetadataOnly, Node
 
 
-def members(pool: str, groups: Iterable[NodeGroup], nodes: Iterable[Node]) -> list[str]:
+def pool_node_names(pool: str, groups: Iterable[NodeGroup], nodes: Iterable[Node]) -> list[str]:
     """Those of an adopted group lack the label."""
     ids = {machine.provider_id.lower() for group in groups for machine in group.machines} - {""}
     return [
@@ -22,7 +22,7 @@ def members(pool: str, groups: Iterable[NodeGroup], nodes: Iterable[Node]) -> li
     ]
 
 
-async def strays(client: Client, pools: Iterable[GpuPool]) -> dict[str, list[str]]:
+async def orphaned_nodes(client: Client, pools: Iterable[GpuPool]) -> dict[str, list[str]]:
     """By pool, the nodes whose label names none of these."""
     known = {pool.metadata.name for pool in pools}
     found: dict[str, list[str]] = {}
@@ -32,10 +32,14 @@ async def strays(client: Client, pools: Iterable[GpuPool]) -> dict[str, list[str
     return found
 
 
-def refuse_taken(spec: PoolSpec, groups: Collection[str], others: Iterable[GpuPool]) -> None:
+def refuse_shared_groups(
+    spec: PoolSpec, groups: Collection[str], others: Iterable[GpuPool]
+) -> None:
     for other in others:
-        its = {*other.spec.adopt, *(group.name for group in other.status.groups)}
-        if other.spec.provider == spec.provider and (shared := sorted(its.intersection(groups))):
+        other_groups = {*other.spec.adopt, *(group.name for group in other.status.groups)}
+        if other.spec.provider == spec.provider and (
+            shared := sorted(other_groups.intersection(groups))
+        ):
             raise GpuyardError(
                 f"The group {shared[0]} belongs to the pool {other.metadata.name}.",
                 "Nothing was changed. A group can be in one pool only.",

@@ -40,7 +40,7 @@ async def get(client: Client, name: str, otherwise: str = "") -> GpuPool:
     raise GpuyardError(f"The cluster has no pool {name!r}.", f"{hint} {otherwise}".rstrip())
 
 
-def hindrances(pool: GpuPool, now: float) -> list[NoScaleUpReason]:
+def scale_up_blockers(pool: GpuPool, now: float) -> list[NoScaleUpReason]:
     """What keeps the scaler from buying in any of its groups, by the scaler's own rules."""
     found = (
         why_blocked(pool, group, now) for group in pool.status.groups or [GroupStatus(name="")]
@@ -92,45 +92,45 @@ async def wait(
     client: Client, name: str, timeout: float | None = None, *, progress: Progress = quiet
 ) -> GpuPool:
     """Until the controller has taken the pool up, and then until it has `min` nodes."""
-    pool, said = await get(client, name), ""
+    pool, reported = await get(client, name), ""
 
-    async def passed(with_nodes: bool) -> bool:
-        nonlocal pool, said
+    async def is_up(with_nodes: bool) -> bool:
+        nonlocal pool, reported
         pool = await get(client, name)
-        lack = _unready(pool) or (_short(pool) if with_nodes else "")
-        if lack and lack != said:
-            progress(said := lack)
-        return not lack
+        waiting_for = _why_not_ready(pool) or (_why_below_min(pool) if with_nodes else "")
+        if waiting_for and waiting_for != reported:
+            progress(reported := waiting_for)
+        return not waiting_for
 
     for done, default in (
-        (lambda: passed(False), READY_SECONDS),
-        (lambda: passed(True), seconds(pool.spec.boot_timeout)),
+        (lambda: is_up(False), READY_SECONDS),
+        (lambda: is_up(True), seconds(pool.spec.boot_timeout)),
     ):
         if not await poll_until(done, timeout=timeout or default):
             raise GpuyardError(
-                f"Pool {name} is made, but is not up after {timeout or default:g} s. {said}",
+                f"Pool {name} is made, but is not up after {timeout or default:g} s. {reported}",
                 f"See `gpuyard doctor`, and `kubectl -n {names.NAMESPACE} logs "
                 f"deployment/{names.CONTROLLER}`. Running the same command again is safe.",
             )
     return pool
 
 
-def _unready(pool: GpuPool) -> str:
+def _why_not_ready(pool: GpuPool) -> str:
     ready = pool.condition(READY)
     if not ready or ready.observed_generation < pool.metadata.generation:
         return "Waiting for the controller to read the pool."
     return "" if ready.status == "True" else f"The controller says: {ready.message}"
 
 
-def _short(pool: GpuPool) -> str:
+def _why_below_min(pool: GpuPool) -> str:
     """Raises where waiting would be in vain for many minutes."""
-    name, status, growth = pool.metadata.name, pool.status, pool.condition(CAN_GROW)
+    name, status, can_grow = pool.metadata.name, pool.status, pool.condition(CAN_GROW)
     if status.ready >= pool.spec.min:
         return ""
     count = f"{status.ready} of {pool.spec.min} nodes"
-    if growth and growth.reason in (BACKED_OFF, STOPPED) and not status.arriving:
+    if can_grow and can_grow.reason in (BACKED_OFF, STOPPED) and not status.arriving:
         raise GpuyardError(
-            f"Pool {name} is made, but has only {count} and can get no more now. {growth.message}",
+            f"Pool {name} is made, but has only {count} and can get no more now. {can_grow.message}",
             "`gpuyard status` shows how it goes on.",
         )
     return f"{count} are ready, and {status.arriving} arriving."

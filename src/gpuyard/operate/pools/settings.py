@@ -11,8 +11,8 @@ from gpuyard.model.pool import Path, name_error, spec_errors
 
 
 def check_name(name: str) -> None:
-    if mistake := name_error(name):
-        raise UsageError(f"{name!r} cannot be the name of a pool: {mistake}")
+    if error := name_error(name):
+        raise UsageError(f"{name!r} cannot be the name of a pool: {error}")
 
 
 def check(spec: PoolSpec) -> None:
