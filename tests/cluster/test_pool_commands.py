@@ -176,7 +176,7 @@ def test_a_pool_whose_object_is_gone_is_deleted_by_its_flags(cluster, cloud, run
     assert cloud.inventory() == {"l4"}
     run("pool delete l4 --yes --provider sandbox")
     assert not cloud.inventory()
-    assert "anything of a pool" in run(f"pool delete l4 --yes {L4}", 1)
+    assert "nor the cloud has a pool" in run(f"pool delete l4 --yes {L4}", 1)
 
 
 def test_a_group_has_one_pool_and_one_scaler_and_outlives_its_adoption(cluster, cloud, run):
@@ -187,7 +187,7 @@ def test_a_group_has_one_pool_and_one_scaler_and_outlives_its_adoption(cluster, 
     assert cloud.inventory() == {group}
 
     cloud.hand_to_autoscaler(group)
-    assert "Another engine scales" in run(f"pool create two {L4} --adopt {group}", 1)
+    assert "Another autoscaler scales" in run(f"pool create two {L4} --adopt {group}", 1)
     assert spec_of(cluster, "two") is None
     run(f"pool create two {L4} --adopt {group} --scaler cluster-autoscaler")
 

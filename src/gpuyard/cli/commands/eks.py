@@ -1,4 +1,4 @@
-"""`gpuyard eks`: a cluster on Amazon EKS, and the login to it."""
+"""`gpuyard eks`: creates a cluster on Amazon EKS, and logs in to it."""
 
 import asyncio
 from pathlib import Path

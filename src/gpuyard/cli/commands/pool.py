@@ -1,4 +1,4 @@
-"""gpuyard pool"""
+"""`gpuyard pool`: creates, lists, scales and deletes node pools."""
 
 import asyncio
 import time
@@ -28,7 +28,7 @@ from gpuyard.operate.pools.settings import check_name
 
 @click.group("pool")
 def command() -> None:
-    """Make and delete pools of GPU nodes that grow and shrink with the pods."""
+    """Create and delete pools of GPU nodes that scale up and down with the pods."""
 
 
 def _name() -> click.Argument:
@@ -56,7 +56,7 @@ def create(
     context: str | None,
     **flags: Any,
 ) -> None:
-    """Make a pool's groups in the cloud, with your credentials, and its GpuPool.
+    """Create a pool's node groups in the cloud, with your credentials, and its GpuPool.
 
     It is safe to repeat. A pool that exists keeps the settings that are not given.
     """
@@ -80,7 +80,7 @@ def create(
                 pool = await pools.wait(client, name, timeout, progress=_progress)
                 click.echo(f"Pool {name} is ready, with {pool_report.nodes(pool.status.ready)}.")
         finally:
-            # It may be just what the controller is waiting for.
+            # Also shown after a timeout: the controller may be waiting for just this advice.
             for title, text in plan.cloud_plan.advice:
                 click.echo(f"\n{title}\n{text.rstrip()}")
 
@@ -95,7 +95,7 @@ def _progress(text: str) -> None:
 @cluster.options
 @output_option
 def list_(kubeconfig: Path | None, context: str | None, output: str) -> None:
-    """Show the pools, with their nodes and whatever holds them back."""
+    """Show the pools, with their nodes and whatever keeps them from scaling up."""
 
     async def read_all(client: Client) -> tuple[Sequence[GpuPool], dict[str, list[str]]]:
         found = await pools.read(client)
@@ -110,7 +110,9 @@ def list_(kubeconfig: Path | None, context: str | None, output: str) -> None:
 
 
 @command.command(params=[_name(), *pool_flags.changes("min", "max", "idle_timeout", "priority")])
-@click.option("--retry", is_flag=True, help="End its back-offs, and buy again after failed boots.")
+@click.option(
+    "--retry", is_flag=True, help="End its backoffs, and resume scale-up after failed boots."
+)
 @cluster.options
 def scale(
     name: str, retry: bool, kubeconfig: Path | None, context: str | None, **flags: Any
@@ -128,16 +130,16 @@ def scale(
         pool = await pools.scale(client, name, retry=retry, **flags)
         text = f"Pool {name}: {pool_report.limits(pool.spec)}."
         if pool.status.size > pool.spec.max:
-            text += f" It has {pool.status.size} now, and none goes while a GPU pod runs on it."
-        show(wrapped(text + " Its back-offs end." * retry))
+            text += f" It has {pool.status.size} now. Nodes with GPU pods are kept."
+        show(wrapped(text + " Its backoffs end." * retry))
 
     cluster.run(cluster.client(kubeconfig, context), work)
 
 
 @command.command(params=[_name(), *pool_flags.options(only_cloud=True)])
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-@click.option("--dry-run", is_flag=True, help="Show what would go, and change nothing.")
-@click.option("--force", is_flag=True, help="Go on although GPU pods run on the pool.")
+@click.option("--dry-run", is_flag=True, help="Show what would be deleted, and change nothing.")
+@click.option("--force", is_flag=True, help="Delete even if GPU pods run on the pool.")
 @cluster.options
 def delete(
     name: str,
@@ -148,10 +150,10 @@ def delete(
     context: str | None,
     **flags: Any,
 ) -> None:
-    """Delete a pool's machines, all else that `create` made for it, and its GpuPool.
+    """Delete a pool's machines, everything else that `create` made, and its GpuPool.
 
-    It shows what will go, and asks. It is safe to repeat. Adopted groups stay. If the GpuPool is
-    gone, give the flags that `create` was given.
+    It shows the plan, and asks first. It is safe to repeat. Adopted groups stay. If the GpuPool
+    is gone, give the flags that `create` was given.
     """
     given = PoolFlags(flags)
     client = cluster.client(kubeconfig, context)
@@ -180,6 +182,7 @@ def delete(
 
 
 async def _spec_to_delete(client: Client, name: str, given: PoolFlags) -> PoolSpec:
+    """Return the spec of the pool to delete: the GpuPool's, or else one made from the flags."""
     if given.empty:
         otherwise = "If only its GpuPool is gone, give the flags that `pool create` was given."
         return (await objects.get(client, name, otherwise)).spec

@@ -1,4 +1,4 @@
-"""The flags that describe a pool. Those of a provider are made from its part of the spec."""
+"""The flags that describe a pool, generated from the fields of PoolSpec and of its providers."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -33,7 +33,7 @@ _HELP = {
 }
 _SEE_HELP = "See `gpuyard pool create --help`."
 _EFFECTS = get_args(get_type_hints(PoolTaint)["effect"])
-# Stands in for what was not given, and objects to nothing that was.
+# Fills the required fields that were not given. Its values conflict with no valid flag.
 PLACEHOLDER_SPEC = PoolSpec(provider="sandbox", instance_type="unknown", max=MAX_NODES)
 
 
@@ -56,7 +56,7 @@ for _provider, _part in PROVIDER_PARTS.items():
 
 
 def _type_and_description(field: types.Field) -> tuple[types.Type, str]:
-    """Its type and its description."""
+    """Return a field's type without its annotations, and its description."""
     if isinstance(field.type, types.Metadata):
         return field.type.type, (field.type.extra_json_schema or {}).get("description", "")
     return field.type, ""
@@ -100,12 +100,12 @@ def _help(name: str) -> str:
 
 
 def changes(*names: str) -> list[click.Parameter]:
-    """For a pool that exists, where a flag that is left out has no default."""
+    """Return options for these fields of an existing pool. Their help names no default."""
     return [_option(_COMMON_FIELDS[name], _help(name).partition(" Default:")[0]) for name in names]
 
 
 def options(*, only_cloud: bool = False) -> list[click.Parameter]:
-    """With `only_cloud`, the help leaves out those that say nothing of where the pool is."""
+    """Return options for all fields. `only_cloud` hides those that do not locate the pool."""
     found: list[click.Parameter] = []
     for name, field in _COMMON_FIELDS.items():
         hidden = only_cloud and name not in ("provider", "adopt")
@@ -122,7 +122,7 @@ def options(*, only_cloud: bool = False) -> list[click.Parameter]:
 
 
 class PoolFlags:
-    """The values of those flags. Refuses at once what is wrong whatever the cluster has."""
+    """The pool flags that a user gave. Creating it raises UsageError for an invalid value."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         given = {key: value for key, value in values.items() if value not in (None, ())}
@@ -150,7 +150,7 @@ class PoolFlags:
                     raise UsageError(f"{word!r} has a character that cannot be printed.")
 
     def apply_to(self, old: PoolSpec) -> PoolSpec:
-        """What is not given stays as it is. Labels are added to those that are there."""
+        """Return `old` with the given flags changed. Labels are added to the existing labels."""
         provider = self.provider or old.provider
         self._refuse_foreign(provider)
         labels = old.labels | self._common_values.get("labels", {})
@@ -160,6 +160,7 @@ class PoolFlags:
         return _checked(replace(old, **self._common_values | parts | {"labels": labels}))
 
     def new(self, provider: ProviderName) -> PoolSpec:
+        """Return the spec of a new pool, or raise UsageError if a required flag is missing."""
         self._refuse_foreign(provider)
         lacking = [
             _flag(f)

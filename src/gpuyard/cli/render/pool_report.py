@@ -1,4 +1,4 @@
-"""How pools, and the plans for them, are shown."""
+"""Renders pools, and the plans that create or delete them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -43,7 +43,7 @@ def creation(name: str, plan: PoolCreation) -> Iterator[Text]:
             template.node.free,
             f"policy {template.policy}" if template.policy else "no policy",
         )
-        on_demand = ", cut on demand" * bool(template.node.on_demand_gpus)
+        on_demand = ", partitioned on demand" * bool(template.node.on_demand_gpus)
         yield from _row("offers", f"{_devices(template.devices)} a node, under {policy}{on_demand}")
         room = f"{free.get(CPU, 0) / 1000:.1f} CPU and {free.get('memory', 0) / 2**30:.1f} GiB"
         yield from _row("", f"about {room} beside the DaemonSets")
@@ -66,7 +66,7 @@ def _devices(offer: Mapping[str, int]) -> str:
 def deletion(name: str, plan: PoolDeletion) -> Iterator[Text]:
     yield from wrapped(f"Pool {name}", style="bold")
     for group in plan.groups:
-        yield from _row("stays" if plan.adopted else "goes", _group(group))
+        yield from _row("keeps" if plan.adopted else "deletes", _group(group))
     if plan.nodes:
         yield from _row("nodes", join_truncated(plan.nodes))
     if plan.adopted:
@@ -82,7 +82,7 @@ def _group(group: NodeGroup) -> str:
 
 
 def as_json(pool: GpuPool) -> dict[str, object]:
-    """`spec` and `status` leave defaults out, as the API server does, so the counts are beside."""
+    """Return a pool for JSON output. The counts are repeated because `status` omits zeros."""
     counts = {"nodes": pool.status.ready, "arriving": pool.status.arriving}
     return {"name": pool.metadata.name, **counts, "spec": pool.spec, "status": pool.status}
 
@@ -113,7 +113,8 @@ def table(pools: Sequence[GpuPool], now: float) -> Iterator[Text]:
 def orphaned_nodes(found: Mapping[str, Sequence[str]]) -> Iterator[Text]:
     for pool, left in sorted(found.items()):
         cause = (
-            f"The GpuPool {pool} is gone, so nothing will return its nodes: {join_truncated(left)}."
+            f"The GpuPool {pool} is gone, so nothing will scale down its nodes: "
+            f"{join_truncated(left)}."
         )
         remedy = f"Run `gpuyard pool create {pool}` again, or `gpuyard pool delete {pool}`."
         yield from wrapped(f"{cause} {remedy}", style="yellow")
@@ -126,7 +127,7 @@ def _blocker_messages(pool: GpuPool, now: float) -> list[str]:
 
 
 def state(pool: GpuPool, now: float) -> Iterator[Text]:
-    """For `status`."""
+    """Render one pool for `gpuyard status`."""
     spec, status = pool.spec, pool.status
     counts = f"{nodes(status.ready)}, {status.arriving} arriving"
     yield from wrapped(f"Pool {pool.metadata.name}: {counts}", style="bold")

@@ -1,6 +1,6 @@
-"""Making, changing and deleting node pools, with the credentials of whoever calls.
+"""Creates, changes and deletes node pools, with the caller's own cloud credentials.
 
-Planning changes nothing. To carry a plan out, run its steps in order.
+Planning changes nothing. To carry out a plan, run its steps in order.
 """
 
 from gpuyard.operate.pools.creation import plan_create

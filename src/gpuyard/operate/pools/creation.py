@@ -1,4 +1,4 @@
-"""Plans a new pool, or what an earlier run has left undone."""
+"""Plans the creation of a pool, or what an earlier run has left undone, on any provider."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
@@ -24,9 +24,11 @@ from gpuyard.snapshot.pools import DaemonSet, daemons_of
 
 
 class PoolCreation(Struct, frozen=True, kw_only=True):
-    """`steps` are the blueprint's, and then the one that writes the GpuPool.
+    """The plan for creating a pool.
 
-    `template` is None if a new node would refuse its policy, and a warning then says why.
+    `steps` are those of `cloud_plan`, followed by the step that writes the GpuPool. `template`
+    predicts a new node. It is None if the node's policy could not be applied, and a warning then
+    says why.
     """
 
     cloud_plan: CreatePlan
@@ -36,6 +38,7 @@ class PoolCreation(Struct, frozen=True, kw_only=True):
 
 
 async def plan_create(client: Client, name: str, spec: PoolSpec) -> PoolCreation:
+    """Check that the pool can be created or updated as `spec` says, and return the plan."""
     settings.check_name(name)
     settings.check(spec)
     pools = {each.metadata.name: each for each in await objects.read(client)}
@@ -50,7 +53,7 @@ async def plan_create(client: Client, name: str, spec: PoolSpec) -> PoolCreation
     refuse_shared_groups(spec, [group.name for group in cloud_plan.groups], others)
     _refuse_other_autoscaler(spec, cloud_plan.groups)
     if old:
-        # What the provider only fills in, or makes of the same flags as before, is no change.
+        # A field has changed only if it differs both before and after the provider's defaults.
         requested = changes(old.spec, spec).keys() & changes(old.spec, cloud_plan.spec)
         if immutable_paths(requested) and await open_node_groups(name, old.spec, client).groups():
             _refuse_changes(old, spec, immutable_paths(requested))
@@ -60,7 +63,7 @@ async def plan_create(client: Client, name: str, spec: PoolSpec) -> PoolCreation
         template = await _template(client, name, cloud_plan)
     except GpuyardError as error:
         template = None
-        warnings.append(f"What a node will offer is not known. {error}")
+        warnings.append(f"What a node will advertise is not known. {error}")
     return PoolCreation(
         cloud_plan=cloud_plan,
         template=template,
@@ -77,10 +80,12 @@ def _manifest(name: str, spec: PoolSpec) -> dict[str, Any]:
 def _plan_gpu_pool(
     client: Client, name: str, spec: PoolSpec, old: GpuPool | None
 ) -> Iterator[Step]:
+    """Yield the step that creates or updates the GpuPool, unless it is up to date."""
     changed = changes(old.spec, spec) if old else {}
 
     async def create() -> None:
-        # Not applied, or a later `gpuyard apply` would drop what the provider has filled in.
+        # Created and not applied. Otherwise a later `gpuyard apply` would drop
+        # the defaults that the provider has filled in.
         await client.create(_manifest(name, spec))
 
     async def update() -> None:
@@ -109,9 +114,9 @@ def _refuse_other_autoscaler(spec: PoolSpec, groups: Sequence[NodeGroup]) -> Non
     for group in groups:
         if group.owner and spec.scaler == "gpuyard":
             raise GpuyardError(
-                f"Another engine scales the group {group.name}: {group.owner.rstrip('.')}.",
+                f"Another autoscaler scales the group {group.name}: {group.owner.rstrip('.')}.",
                 "Nothing was changed, since two would undo each other's work. Take the group "
-                "from that engine, or pass --scaler cluster-autoscaler.",
+                "from that autoscaler, or pass --scaler cluster-autoscaler.",
             )
 
 
@@ -125,13 +130,16 @@ async def _template(client: Client, name: str, cloud_plan: CreatePlan) -> Templa
 async def _controller_warnings(
     client: Client, name: str, cloud_plan: CreatePlan, others: Sequence[GpuPool]
 ) -> AsyncIterator[str]:
-    """A controller that runs only on nodes that come and go could never buy the first of them."""
+    """Yield a warning if no controller would be running to add the pool's first node.
+
+    That happens if it is not installed, or fits only on nodes of pools that scale to zero.
+    """
     # A Deployment has its pod's template in the same place.
     controller = await client.get_or_none(
         kinds.DEPLOYMENT, names.CONTROLLER, DaemonSet, namespace=names.NAMESPACE
     )
     if not controller:
-        yield "gpuyard's controller is not installed, so nothing will look after the pool."
+        yield "gpuyard's controller is not installed, so nothing will scale the pool."
         return
     if cloud_plan.spec.min:
         return
@@ -142,6 +150,6 @@ async def _controller_warnings(
     permanent = [node_info(node, ()) for node in nodes if node.metadata.name not in temporary]
     if not admits(daemons_of([controller])[0], permanent):
         yield (
-            "With this pool empty, no node is left for gpuyard's controller, and so nothing to "
-            "buy the first one. Keep a small node outside the pools, or pass --min 1."
+            "With this pool empty, no node is left for gpuyard's controller, so nothing can "
+            "scale the pool up. Keep a small node outside the pools, or pass --min 1."
         )

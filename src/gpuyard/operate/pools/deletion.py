@@ -1,4 +1,7 @@
-"""Plans the end of a pool. Its GpuPool goes last, so that a second run finds the cloud."""
+"""Plans the deletion of a pool, on any provider.
+
+The GpuPool is deleted last, so that a run after a failure can still find the cloud.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -26,7 +29,10 @@ from gpuyard.runtime.text import join_truncated
 
 
 class PoolDeletion(Struct, frozen=True, kw_only=True):
-    """The machines of `groups` go with the pool, unless they are `adopted`."""
+    """The plan for deleting a pool, with the nodes and GPU pods that it affects.
+
+    The machines of `groups` are deleted, unless the groups are `adopted`.
+    """
 
     groups: tuple[NodeGroup, ...]
     adopted: bool
@@ -38,7 +44,10 @@ class PoolDeletion(Struct, frozen=True, kw_only=True):
 async def plan_delete(
     client: Client, name: str, spec: PoolSpec | None = None, *, force: bool = False
 ) -> PoolDeletion:
-    """`spec` names the cloud of a pool whose GpuPool is gone. Only `force` ends GPU pods."""
+    """Return the plan. Raises GpuyardError if GPU pods run on the pool, unless `force` is set.
+
+    Pass `spec` to say where in the cloud a pool is, if its GpuPool is already gone.
+    """
     pool: GpuPool | None
     if spec is None:
         pool = await objects.get(client, name)
@@ -51,7 +60,7 @@ async def plan_delete(
     removal = await open_provisioner(name, spec, client).plan_delete()
     if not (pool or removal):
         raise GpuyardError(
-            f"Neither the cluster nor the cloud has anything of a pool {name!r}.",
+            f"Neither the cluster nor the cloud has a pool {name!r}.",
             "Check the name, the context, and the flags that name the cloud.",
         )
     if not spec.adopt:

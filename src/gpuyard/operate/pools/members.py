@@ -1,4 +1,4 @@
-"""Which nodes and groups are a pool's."""
+"""Tells which nodes and node groups belong to a pool."""
 
 from collections.abc import Collection, Iterable
 
@@ -12,7 +12,10 @@ from gpuyard.kube.objects import GpuPool, MetadataOnly, Node
 
 
 def pool_node_names(pool: str, groups: Iterable[NodeGroup], nodes: Iterable[Node]) -> list[str]:
-    """Those of an adopted group lack the label."""
+    """Return the nodes that have the pool's label, or whose machine is in one of its groups.
+
+    Nodes of an adopted group do not have the label.
+    """
     ids = {machine.provider_id.lower() for group in groups for machine in group.machines} - {""}
     return [
         node.metadata.name
@@ -23,7 +26,7 @@ def pool_node_names(pool: str, groups: Iterable[NodeGroup], nodes: Iterable[Node
 
 
 async def orphaned_nodes(client: Client, pools: Iterable[GpuPool]) -> dict[str, list[str]]:
-    """By pool, the nodes whose label names none of these."""
+    """Return the nodes whose pool label names none of `pools`, by the value of that label."""
     known = {pool.metadata.name for pool in pools}
     found: dict[str, list[str]] = {}
     for node in await client.list(kinds.NODE, MetadataOnly, labels=names.POOL_LABEL):
@@ -35,6 +38,7 @@ async def orphaned_nodes(client: Client, pools: Iterable[GpuPool]) -> dict[str, 
 def refuse_shared_groups(
     spec: PoolSpec, groups: Collection[str], others: Iterable[GpuPool]
 ) -> None:
+    """Raise GpuyardError if one of `groups` belongs to another pool on the same provider."""
     for other in others:
         other_groups = {*other.spec.adopt, *(group.name for group in other.status.groups)}
         if other.spec.provider == spec.provider and (

@@ -1,6 +1,5 @@
-"""GpuPool objects: reading them, changing their limits, and waiting for their controller."""
+"""Reads GpuPool objects, changes their limits, and waits until the controller has acted."""
 
-import difflib
 from typing import get_args
 
 from msgspec.structs import replace
@@ -17,14 +16,15 @@ from gpuyard.model.pool import changes
 from gpuyard.operate.pools import settings
 from gpuyard.planner.scaleup import NoScaleUpReason
 from gpuyard.runtime.polling import poll_until
+from gpuyard.runtime.suggestions import did_you_mean
 from gpuyard.snapshot.pools import BACKED_OFF, STOPPED, read_pools, why_blocked
 
-# New rights take a while to reach a cloud's every part, and may need a new controller pod.
+# New permissions take a while to propagate in a cloud, and may need a new controller pod.
 READY_SECONDS = 300
 
 
 async def read(client: Client) -> list[GpuPool]:
-    """The cluster's GpuPools, sorted by name."""
+    """Return the cluster's GpuPools, sorted by name."""
     return await read_pools(client)
 
 
@@ -33,15 +33,16 @@ async def find(client: Client, name: str) -> GpuPool | None:
 
 
 async def get(client: Client, name: str, otherwise: str = "") -> GpuPool:
+    """Return a GpuPool, or raise an error that suggests a name and ends with `otherwise`."""
     if pool := await find(client, name):
         return pool
-    near = difflib.get_close_matches(name, [each.metadata.name for each in await read(client)], 1)
-    hint = f"Did you mean {near[0]}?" if near else "`gpuyard pool list` shows the pools."
+    known = [each.metadata.name for each in await read(client)]
+    hint = did_you_mean(name, known) or "`gpuyard pool list` shows the pools."
     raise GpuyardError(f"The cluster has no pool {name!r}.", f"{hint} {otherwise}".rstrip())
 
 
 def scale_up_blockers(pool: GpuPool, now: float) -> list[NoScaleUpReason]:
-    """What keeps the scaler from buying in any of its groups, by the scaler's own rules."""
+    """Return the distinct reasons for which the autoscaler cannot scale up the pool's groups."""
     found = (
         why_blocked(pool, group, now) for group in pool.status.groups or [GroupStatus(name="")]
     )
@@ -49,6 +50,7 @@ def scale_up_blockers(pool: GpuPool, now: float) -> list[NoScaleUpReason]:
 
 
 async def detect_provider(client: Client) -> ProviderName:
+    """Return the provider that matches the cluster's platform, or raise UsageError."""
     platform = await preflight.platform(client)
     providers: tuple[ProviderName, ...] = get_args(ProviderName)
     for provider in providers:
@@ -72,7 +74,7 @@ async def scale(
     priority: int | None = None,
     retry: bool = False,
 ) -> GpuPool:
-    """Changes what is given. `retry` ends the pool's back-offs."""
+    """Change the settings that are given. `retry` ends the pool's backoffs."""
     pool = await get(client, name)
     if pool.deleting:
         raise GpuyardError(
@@ -91,7 +93,10 @@ async def scale(
 async def wait(
     client: Client, name: str, timeout: float | None = None, *, progress: Progress = quiet
 ) -> GpuPool:
-    """Until the controller has taken the pool up, and then until it has `min` nodes."""
+    """Wait until the controller reports the pool as ready, and then until it has `min` nodes.
+
+    `timeout` applies to each of the two waits. `progress` is told what is being waited for.
+    """
     pool, reported = await get(client, name), ""
 
     async def is_up(with_nodes: bool) -> bool:
@@ -108,7 +113,8 @@ async def wait(
     ):
         if not await poll_until(done, timeout=timeout or default):
             raise GpuyardError(
-                f"Pool {name} is made, but is not up after {timeout or default:g} s. {reported}",
+                f"Pool {name} was created, but is not ready after {timeout or default:g} s. "
+                f"{reported}",
                 f"See `gpuyard doctor`, and `kubectl -n {names.NAMESPACE} logs "
                 f"deployment/{names.CONTROLLER}`. Running the same command again is safe.",
             )
@@ -123,14 +129,18 @@ def _why_not_ready(pool: GpuPool) -> str:
 
 
 def _why_below_min(pool: GpuPool) -> str:
-    """Raises where waiting would be in vain for many minutes."""
+    """Describe how far the pool is from its `min` nodes, or return "" if it has them.
+
+    Raises GpuyardError if it is backed off or stopped, since waiting would take many minutes.
+    """
     name, status, can_grow = pool.metadata.name, pool.status, pool.condition(CAN_GROW)
     if status.ready >= pool.spec.min:
         return ""
     count = f"{status.ready} of {pool.spec.min} nodes"
     if can_grow and can_grow.reason in (BACKED_OFF, STOPPED) and not status.arriving:
         raise GpuyardError(
-            f"Pool {name} is made, but has only {count} and can get no more now. {can_grow.message}",
-            "`gpuyard status` shows how it goes on.",
+            f"Pool {name} was created, but has only {count} and can get no more now. "
+            f"{can_grow.message}",
+            "`gpuyard status` shows its progress.",
         )
     return f"{count} are ready, and {status.arriving} arriving."

@@ -1,4 +1,4 @@
-"""Checks what a caller asks for, and turns it into a patch."""
+"""Validates a pool's name and spec, and turns changed settings into a patch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +21,7 @@ def check(spec: PoolSpec) -> None:
 
 
 def patch(changed: Mapping[Path, Any]) -> dict[str, Any]:
+    """Return the merge patch of a GpuPool's spec that sets these values, given by their paths."""
     spec: dict[str, Any] = {}
     for (*part, key), value in changed.items():
         (spec.setdefault(part[0], {}) if part else spec)[key] = msgspec.to_builtins(value)
