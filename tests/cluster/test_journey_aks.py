@@ -12,6 +12,8 @@ from tests.cluster.helpers import Cluster, eventually, pod
 from tests.cluster.pools import Machines, outside_controller
 from tests.commands import gpuyard
 
+pytestmark = pytest.mark.slow
+
 SKU = {"key": "sku", "value": "gpu", "effect": "NoSchedule"}
 
 

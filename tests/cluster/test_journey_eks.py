@@ -18,6 +18,8 @@ from tests.cluster.helpers import GPU, Cluster, eventually, pod
 from tests.cluster.pools import Machines, outside_controller
 from tests.commands import gpuyard
 
+pytestmark = pytest.mark.slow
+
 ZONE = "topology.kubernetes.io/zone"
 FIRST, SECOND = "gpuyard-gpus-us-east-1a", "gpuyard-gpus-us-east-1b"
 # EKS adds this toleration by itself, and the sandbox's API server does not.

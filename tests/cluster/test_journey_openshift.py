@@ -11,6 +11,8 @@ from tests.cluster.helpers import Cluster, eventually, pod
 from tests.cluster.pools import Machines
 from tests.commands import gpuyard
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cluster(start_sandbox):

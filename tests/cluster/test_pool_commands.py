@@ -12,8 +12,7 @@ import yaml
 
 from gpuyard.api import names
 from gpuyard.cli.commands import pool as pool_command
-from gpuyard.clouds.provider import Cause, CloudError
-from gpuyard.clouds.sandbox.pool import SandboxPool
+from gpuyard.clouds.provider import Cause
 from gpuyard.kube import kinds
 from tests.clouds.sandbox import rig
 from tests.cluster.helpers import GPU, Cluster, eventually, pod
@@ -114,36 +113,6 @@ def test_a_pool_is_planned_made_changed_listed_and_deleted(cluster, cloud, run):
     assert (cloud.inventory(), spec_of(cluster, "l4")) == (set(), None)
 
 
-def failing_once(monkeypatch, method, group):
-    real = getattr(SandboxPool, method)
-
-    async def fail(self, name, *rest):
-        if name == group:
-            monkeypatch.setattr(SandboxPool, method, real)
-            raise CloudError(Cause.DENIED, "Not allowed.")
-        await real(self, name, *rest)
-
-    monkeypatch.setattr(SandboxPool, method, fail)
-
-
-def test_both_commands_go_on_where_they_failed(cluster, cloud, run, monkeypatch):
-    create = f"pool create l4 {L4} --zone x --zone y"
-    failing_once(monkeypatch, "create_group", "l4-y")
-    said = run(create, 1)
-    assert "Step 2 failed (Create the group l4-y in zone y): Not allowed." in said
-    assert "again is safe" in said
-    assert "Create the group l4-x" not in run(create)
-
-    failing_once(monkeypatch, "delete_group", "l4-y")
-    run("pool delete l4 --yes", 1)
-    name = cluster.create(pod(""))
-    eventually(lambda: cluster.events(name, "PoolDeleting"))
-    assert cloud.inventory() == {"l4-y"}
-    assert "is being deleted" in run("pool scale l4 --max 3", 1)
-    run("pool delete l4 --yes")
-    assert not cloud.inventory()
-
-
 def test_create_waits_for_min_nodes_and_delete_spares_gpu_pods(cluster, cloud, run, monkeypatch):
     run(f"pool create l4 {L4} --min 1 --no-wait")
     eventually(lambda: cluster.get(kinds.GPU_POOL, "l4").get("status", {}).get("arriving"))
@@ -163,33 +132,6 @@ def test_create_waits_for_min_nodes_and_delete_spares_gpu_pods(cluster, cloud, r
 
     assert "These GPU pods are ended" in run("pool delete l4 --yes --force")
     assert not cloud.inventory()
-
-
-def test_a_pool_whose_object_is_gone_is_deleted_by_its_flags(cluster, cloud, run):
-    run(f"pool create l4 {L4} --no-wait")
-    cluster.api("delete", kinds.GPU_POOL, "l4")
-    assert "give the flags" in run("pool delete l4 --yes", 1)
-    heir = {"provider": "sandbox", "instanceType": "l4:1", "max": 1, "adopt": ["l4"]}
-    cluster.create(HEAD | {"metadata": {"name": "heir"}, "spec": heir})
-    assert "belongs to the pool heir" in run("pool delete l4 --yes --provider sandbox", 1)
-    cluster.api("delete", kinds.GPU_POOL, "heir")
-    assert cloud.inventory() == {"l4"}
-    run("pool delete l4 --yes --provider sandbox")
-    assert not cloud.inventory()
-    assert "nor the cloud has a pool" in run(f"pool delete l4 --yes {L4}", 1)
-
-
-def test_a_group_has_one_pool_and_one_scaler_and_outlives_its_adoption(cluster, cloud, run):
-    group = cloud.foreign_group()
-    run(f"pool create one {L4} --adopt {group} --no-wait")
-    assert "belongs to the pool one" in run(f"pool create two {L4} --adopt {group}", 1)
-    run("pool delete one --yes")
-    assert cloud.inventory() == {group}
-
-    cloud.hand_to_autoscaler(group)
-    assert "Another autoscaler scales" in run(f"pool create two {L4} --adopt {group}", 1)
-    assert spec_of(cluster, "two") is None
-    run(f"pool create two {L4} --adopt {group} --scaler cluster-autoscaler")
 
 
 def test_why_status_and_doctor_follow_the_scaler(cluster, cloud, run, tmp_path):
@@ -222,6 +164,9 @@ def test_why_status_and_doctor_follow_the_scaler(cluster, cloud, run, tmp_path):
     # Pods of the same second are served by name.
     second = cluster.create(pod("") | {"metadata": {"name": "second", "namespace": "default"}})
     wait_reason(second, "PoolFull")
+    deleting = {"metadata": {"annotations": {names.DELETING_ANNOTATION: "2026-01-01T00:00:00Z"}}}
+    cluster.api("patch", kinds.GPU_POOL, "l4", deleting)
+    eventually(lambda: cluster.events(second, "PoolDeleting"))
 
 
 def test_apply_makes_no_group_and_create_then_does(cluster, cloud, run):

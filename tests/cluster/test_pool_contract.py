@@ -4,7 +4,10 @@ import asyncio
 import itertools
 import os
 import re
+import subprocess
+import sys
 from contextlib import contextmanager
+from contextvars import copy_context
 from importlib import import_module
 from typing import get_args
 from unittest import mock
@@ -14,24 +17,30 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolTaint, ProviderName
+from gpuyard.clouds.openshift.objects import NAMESPACE
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
+from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
+from gpuyard.kube.errors import Forbidden
 from gpuyard.model.pods import Taint
-from gpuyard.operate.pools import plan_create
+from gpuyard.operate import pools as operate
+from gpuyard.runtime.leadership import lease_seconds_left
+from tests.clouds.openshift import cluster as openshift_cluster
 from tests.clouds.pool import CloudPool
+from tests.cluster import released
 from tests.cluster.helpers import GPU, eventually
 from tests.cluster.policy_api import policy_api
+from tests.cluster.test_install_rights import holder
 from tests.commands import gpuyard
 
 _numbers = itertools.count()
 
 
 @pytest.fixture(scope="module")
-def sandbox(start_sandbox):
-    """Its own, since OpenShift's kinds change what a cluster is taken for."""
-    with start_sandbox(install=False) as sandbox, policy_api(sandbox):
-        yield sandbox
+def sandbox(control_plane):
+    with policy_api(control_plane):
+        yield control_plane
 
 
 @pytest.fixture(scope="module", params=get_args(ProviderName))
@@ -41,11 +50,11 @@ def rig(request, sandbox):
         yield rig
 
 
-class Pool:
-    """A provider with blocking calls. After `restart` it has only the cloud to ask."""
+class BlockingPool:
+    """A CloudPool whose methods block. `restart` forgets all state, as a new process would."""
 
-    def __init__(self, runner, client, spec):
-        self.name = f"p{next(_numbers)}"
+    def __init__(self, runner, client, spec, name=None):
+        self.name = name or f"p{next(_numbers)}"
         self.spec = spec
         self.run = runner.run
         self.client = client
@@ -71,16 +80,16 @@ class Pool:
         return eventually(attempt)[0]
 
     def create(self):
-        blueprint = self.plan_create()
-        self.carry_out(blueprint.steps)
-        self.spec = blueprint.spec
+        plan = self.plan_create()
+        self.run_steps(plan.steps)
+        self.spec = plan.spec
         self.restart()
-        return blueprint
+        return plan
 
     def delete(self):
-        self.carry_out(self.plan_delete())
+        self.run_steps(self.plan_delete())
 
-    def carry_out(self, steps):
+    def run_steps(self, steps):
         for step in steps:
             self.run(step.run())
 
@@ -112,8 +121,8 @@ def pools_of(rig, sandbox):
     with asyncio.Runner() as runner:
         runner.run(client.__aenter__())
 
-        def new(**changes):
-            pools.append(Pool(runner, client, rig.spec(**changes)))
+        def new(name=None, **changes):
+            pools.append(BlockingPool(runner, client, rig.spec(**changes), name))
             return pools[-1]
 
         yield new
@@ -148,7 +157,7 @@ def pool(rig, shared_pool):
     pool.settled(pool.first, 0)
 
 
-def assert_discreet(text, rig):
+def assert_no_credential(text, rig):
     secrets = [v for k, v in rig.env.items() if re.search("SECRET|_TOKEN$|PASSWORD|KEY_ID", k)]
     assert not [secret for secret in secrets if secret in text]
     assert not re.search(r"Bearer \S|Signature=|Authorization", text)
@@ -156,11 +165,11 @@ def assert_discreet(text, rig):
 
 def test_planning_changes_nothing(rig, new_pool):
     before, pool = rig.inventory(), new_pool(min=1)
-    blueprint = pool.plan_create()
-    assert blueprint.steps
-    assert blueprint.groups
-    assert blueprint.shape.gpus == 1
-    assert all(blueprint.shape.allocatable[each] > 0 for each in ("cpu", "memory", "pods"))
+    plan = pool.plan_create()
+    assert plan.steps
+    assert plan.groups
+    assert plan.shape.gpus == 1
+    assert all(plan.shape.allocatable[each] > 0 for each in ("cpu", "memory", "pods"))
     assert not pool.plan_delete()
     assert not pool.groups()
     assert rig.inventory() == before
@@ -172,32 +181,32 @@ def test_a_type_that_is_unknown_or_has_no_gpu_is_refused_by_name(rig, new_pool, 
     with pytest.raises(GpuyardError) as caught:
         new_pool(instance_type=wrong).plan_create()
     assert wrong.partition(":")[0] in caught.value.message
-    assert_discreet(str(caught.value), rig)
+    assert_no_credential(str(caught.value), rig)
     assert rig.inventory() == before
 
 
 def test_groups_come_as_planned_and_deleting_leaves_the_cloud_as_it_was(rig, new_pool):
     before = rig.inventory()
     pool = new_pool(min=2, labels={"team": "a"}, taints=(PoolTaint(key="team", value="a"),))
-    blueprint = pool.create()
+    plan = pool.create()
     groups = pool.groups()
-    assert [(g.name, g.zone) for g in groups] == [(g.name, g.zone) for g in blueprint.groups]
-    for group, planned in zip(groups, blueprint.groups, strict=True):
+    assert [(g.name, g.zone) for g in groups] == [(g.name, g.zone) for g in plan.groups]
+    for group, planned in zip(groups, plan.groups, strict=True):
         assert group.labels.items() >= {names.POOL_LABEL: pool.name, "team": "a"}.items()
         assert Taint("team", "a") in group.taints
         assert (group.labels, set(group.taints)) == (planned.labels, set(planned.taints))
         assert not group.owner
     assert sum(len(pool.settled(group.name, group.size)) for group in groups) == 2
-    assert pool.shape() == blueprint.shape
+    assert pool.shape() == plan.shape
 
     again = pool.plan_create()
     assert not again.steps
-    assert again.spec == blueprint.spec
+    assert again.spec == plan.spec
 
     made = rig.inventory()
     steps = pool.plan_delete()
     assert rig.inventory() == made > before
-    pool.carry_out(steps)
+    pool.run_steps(steps)
     assert not pool.groups()
     assert not pool.plan_delete()
     eventually(lambda: rig.inventory() == before)
@@ -206,13 +215,13 @@ def test_groups_come_as_planned_and_deleting_leaves_the_cloud_as_it_was(rig, new
 def test_creating_and_deleting_resume_after_every_step(rig, new_pool):
     """Each step runs twice, as when its answer was lost, and then a new process takes over."""
     before, pool = rig.inventory(), new_pool()
-    for plan in (lambda: pool.plan_create().steps, lambda: pool.plan_delete()):
-        steps = plan()
+    for make_plan in (lambda: pool.plan_create().steps, lambda: pool.plan_delete()):
+        steps = make_plan()
         assert steps
         while steps:
-            pool.carry_out([steps[0], steps[0]])
+            pool.run_steps([steps[0], steps[0]])
             pool.restart()
-            left = plan()
+            left = make_plan()
             assert len(left) < len(steps), [step.title for step in left]
             steps = left
     eventually(lambda: rig.inventory() == before)
@@ -220,7 +229,7 @@ def test_creating_and_deleting_resume_after_every_step(rig, new_pool):
 
 def test_a_pool_that_was_made_only_in_part_can_be_deleted(rig, new_pool):
     before, pool = rig.inventory(), new_pool()
-    pool.carry_out(pool.plan_create().steps[:1])
+    pool.run_steps(pool.plan_create().steps[:1])
     pool.restart()
     pool.delete()
     eventually(lambda: rig.inventory() == before)
@@ -257,7 +266,7 @@ def test_growing_never_shrinks_and_removing_takes_just_the_named_machine(pool):
 
 
 @pytest.mark.parametrize("cause", [Cause.STOCK_OUT, Cause.QUOTA])
-def test_an_order_that_fails_is_reported_and_cancelled_around_live_machines(rig, pool, cause):
+def test_a_scale_up_that_fails_is_reported_and_cancelled_around_live_machines(rig, pool, cause):
     first, live = pool.first, pool.grown(pool.first, 1)
     rig.fail_orders(cause, first)
     try:
@@ -267,7 +276,7 @@ def test_an_order_that_fails_is_reported_and_cancelled_around_live_machines(rig,
         failure = error
     assert failure.cause == cause
     assert failure.message
-    assert_discreet(failure.message, rig)
+    assert_no_credential(failure.message, rig)
 
     for _ in range(2):
         pool.restart()
@@ -277,7 +286,7 @@ def test_an_order_that_fails_is_reported_and_cancelled_around_live_machines(rig,
     assert pool.grown(first, 2) > live
 
 
-def test_throttled_calls_are_busy_at_worst_and_order_nothing_twice(rig, pool):
+def test_throttled_calls_are_busy_at_worst_and_change_nothing_twice(rig, pool):
     rig.throttle(2)
     assert pool.retry_while_busy("groups")
     rig.throttle(2)
@@ -295,22 +304,22 @@ def test_a_group_that_is_not_there_is_a_cloud_error_with_no_credential(rig, pool
     with pytest.raises(CloudError) as caught:
         pool.grow("absent", 1)
     assert caught.value.cause != Cause.BUSY
-    assert_discreet(str(caught.value), rig)
+    assert_no_credential(str(caught.value), rig)
     assert rig.inventory() == before
 
 
-def test_advertising_to_the_autoscaler_moves_no_machine_and_leaves_nothing(rig, new_pool):
+def test_syncing_autoscaler_tags_moves_no_machine_and_leaves_nothing(rig, new_pool):
     before, pool = rig.inventory(), new_pool(scaler="cluster-autoscaler", min=1)
     pool.create()
     machines = {group.name: pool.settled(group.name, group.size) for group in pool.groups()}
-    for offer in ({GPU: 4}, {GPU: 4}, {"nvidia.com/mig-1g.10gb": 7}):
-        pool.retry_while_busy("sync_autoscaler_tags", dict.fromkeys(machines, offer))
+    for devices in ({GPU: 4}, {GPU: 4}, {"nvidia.com/mig-1g.10gb": 7}):
+        pool.retry_while_busy("sync_autoscaler_tags", dict.fromkeys(machines, devices))
     assert {g.name: pool.settled(g.name, g.size) for g in pool.groups()} == machines
     pool.delete()
     eventually(lambda: rig.inventory() == before)
 
 
-def test_a_higher_max_can_be_ordered_once_it_is_advertised(pool):
+def test_a_group_grows_to_a_higher_max_once_its_limits_are_synced(pool):
     pool.spec = msgspec.structs.replace(pool.spec, max=4)
     pool.restart()
     pool.retry_while_busy("sync_autoscaler_tags", {group.name: {GPU: 1} for group in pool.groups()})
@@ -318,7 +327,9 @@ def test_a_higher_max_can_be_ordered_once_it_is_advertised(pool):
     assert len(pool.grown(pool.first, 4)) == 4
 
 
-def test_an_adopted_group_is_scaled_keeps_its_marks_and_outlives_the_pool(rig, new_pool):
+def test_an_adopted_group_is_scaled_keeps_its_labels_and_taints_and_outlives_the_pool(
+    rig, new_pool
+):
     name = rig.foreign_group()
     before, pool = rig.inventory(), new_pool(adopt=(name,))
     (planned,) = pool.create().groups
@@ -349,7 +360,7 @@ def test_the_commands_take_the_providers_flags_and_need_no_type_to_delete(rig, s
         words = [word for flag in flags.items() for word in flag]
         result = gpuyard("pool", *verb.split(), *words, sandbox=sandbox)
         assert result.exit_code == 0, result.output
-        assert_discreet(result.output, rig)
+        assert_no_credential(result.output, rig)
         return result.output
 
     before, spec = rig.inventory(), rig.spec()
@@ -363,7 +374,7 @@ def test_the_commands_take_the_providers_flags_and_need_no_type_to_delete(rig, s
     eventually(lambda: rig.inventory() == before)
 
 
-def test_another_engine_shows_as_the_owner_and_is_not_fought(rig, new_pool):
+def test_another_autoscaler_shows_as_the_owner_and_is_not_fought(rig, new_pool):
     name = rig.foreign_group()
     pool = new_pool(adopt=(name,))
     pool.create()
@@ -372,4 +383,126 @@ def test_another_engine_shows_as_the_owner_and_is_not_fought(rig, new_pool):
     pool.restart()
     assert pool.group(name).owner
     with pytest.raises(GpuyardError, match="--scaler cluster-autoscaler"):
-        pool.run(plan_create(pool.client, pool.name, pool.spec))
+        pool.run(operate.plan_create(pool.client, pool.name, pool.spec))
+
+
+def test_a_controller_that_may_have_lost_its_lease_changes_nothing(pool):
+    [machine] = pool.grown(pool.first, 1)
+    doubting = copy_context()
+    doubting.run(lease_seconds_left.set, lambda: 0)
+    node_groups = CloudPool(pool.name, pool.spec, pool.client)
+    for call in (node_groups.grow(pool.first, 2), node_groups.remove(pool.first, machine)):
+        with pytest.raises(CloudError, match="Lease"):
+            pool.run(call, context=doubting)
+    assert pool.settled(pool.first, 1) == {machine}
+
+
+# Creates a pool for each scaler as the release's command did, and tags it as its controller did.
+CREATE_WITH_RELEASE = """
+import asyncio, sys, msgspec
+from gpuyard.api.pool import PoolSpec
+from gpuyard.clouds import provider_of
+from gpuyard.kube import kubeconfig
+from gpuyard.kube.client import Client
+from gpuyard.operate import pools
+
+async def main():
+    async with Client(kubeconfig.load(None, None)) as client:
+        for name, spec in msgspec.json.decode(sys.argv[1], type=dict[str, PoolSpec]).items():
+            for step in (await pools.plan_create(client, name, spec)).steps:
+                await step.run()
+            provider = provider_of(name, (await pools.get(client, name)).spec, client)
+            groups = await provider.groups()
+            await provider.advertise({each.name: {"nvidia.com/gpu.shared": 4} for each in groups})
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def release_source(tmp_path_factory):
+    return released.unpack(tmp_path_factory.mktemp("release")) / "src"
+
+
+def test_pools_that_the_last_release_made_are_recognised_scaled_and_deleted(
+    rig, sandbox, new_pool, release_source
+):
+    before = rig.inventory()
+    # The long name is one that EKS and AKS get as a hash.
+    specs = {
+        "old-pool-with-a-rather-long-name": rig.spec(min=1),
+        "old": rig.spec(scaler="cluster-autoscaler"),
+    }
+    env = os.environ | {"PYTHONPATH": str(release_source), "KUBECONFIG": str(sandbox.kubeconfig)}
+    command = [sys.executable, "-c", CREATE_WITH_RELEASE, msgspec.json.encode(specs)]
+    subprocess.run(command, env=env, check=True)
+
+    for name, spec in specs.items():
+        pool = new_pool(name)
+        stored = {each.metadata.name: each.spec for each in pool.run(operate.read(pool.client))}
+        pool.spec = stored[name]
+        assert not pool.run(operate.plan_create(pool.client, name, pool.spec)).steps
+        # This takes the second pool over, which needs the tags of the release to be understood.
+        pool.spec = msgspec.structs.replace(pool.spec, scaler="gpuyard")
+        pool.restart()
+        pool.retry_while_busy("sync_autoscaler_tags", {})
+        first, *_ = groups = pool.groups()
+        assert (first.size, any(each.owner for each in groups)) == (spec.min, False)
+        machines = pool.grown(first.name, 2)
+        pool.retry_while_busy("remove", first.name, min(machines))
+        assert pool.settled(first.name, 1) == {max(machines)}
+    for name in specs:
+        pool.run_steps(pool.run(operate.plan_delete(pool.client, name)).steps)
+    eventually(lambda: rig.inventory() == before)
+
+
+@pytest.fixture
+def controller_token(sandbox):
+    sandbox.kubectl("create", "namespace", names.NAMESPACE)
+    create = ("-n", names.NAMESPACE, "create")
+    sandbox.kubectl(*create, "serviceaccount", names.CONTROLLER)
+    yield sandbox.kubectl(*create, "token", names.CONTROLLER).stdout.strip()
+    sandbox.kubectl("delete", "namespace", names.NAMESPACE)
+
+
+@pytest.mark.parametrize("rig", ["openshift"], indirect=True)
+def test_openshifts_role_allows_scaling_only_the_pools_own_sets(
+    rig, sandbox, new_pool, controller_token
+):
+    def as_controller(request):
+        async def session():
+            async with holder(sandbox, token) as client:
+                return await request(client)
+
+        return pool.run(session())
+
+    def scale(method, *arguments, **changes):
+        spec = rig.spec(**changes)
+        return as_controller(lambda c: getattr(CloudPool(pool.name, spec, c), method)(*arguments))
+
+    def is_denied():
+        try:
+            scale("groups")
+        except CloudError as error:
+            return error.cause is Cause.DENIED
+        return False
+
+    pool, token = new_pool(), controller_token
+    first = pool.create().groups[0].name
+    eventually(lambda: not is_denied())
+    scale("grow", first, 1)
+    scale("remove", first, *pool.settled(first, 1))
+    for scaler in ("cluster-autoscaler", "gpuyard"):
+        scale("sync_autoscaler_tags", {first: {GPU: 4}}, scaler=scaler)
+
+    workers, where = (
+        openshift_cluster.worker_sets()[0]["metadata"]["name"],
+        {"namespace": NAMESPACE},
+    )
+    with pytest.raises(Forbidden):
+        as_controller(lambda c: c.patch(kinds.MACHINE_SET, workers, {"spec": {}}, **where))
+    for kind in (kinds.MACHINE_SET, kinds.MACHINE):
+        with pytest.raises(Forbidden):
+            as_controller(lambda c, kind=kind: c.delete(kind, first, **where))
+    pool.delete()
+    eventually(is_denied)

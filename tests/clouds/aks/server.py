@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -66,6 +67,10 @@ class Server(ThreadingHTTPServer):
     def __exit__(self, *error):
         self.shutdown()
         self.server_close()
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # A client may have timed out.
+            super().handle_error(request, client_address)
 
     def writes(self):
         return [each for each in self.requests if each.method != "GET"]

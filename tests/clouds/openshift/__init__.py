@@ -1,4 +1,4 @@
-"""OpenShift on AWS, as far as a pool can tell: its kinds on a real API server, and controllers."""
+"""A stand-in for OpenShift on AWS: its kinds and machine controllers, on any API server."""
 
 import json
 import secrets
@@ -9,6 +9,7 @@ from unittest import mock
 from gpuyard.api.pool import PoolSpec
 from gpuyard.clouds.openshift.objects import NAMESPACE
 from gpuyard.kube import kinds
+from gpuyard.kube.client import Client
 from gpuyard.kube.transport import Transport
 from tests.clouds.openshift import cluster, controllers
 from tests.cluster.helpers import eventually
@@ -17,16 +18,14 @@ TYPE = "g6.xlarge"
 _EVERYTHING = ",".join([*(kind.plural for kind in cluster.KINDS), "roles", "rolebindings"])
 
 
-class Rig:
+class _BaseRig:
     unknown_type = "g6.7xlarge"
     cpu_type = "m6i.xlarge"
 
-    def __init__(self, sandbox, machines):
+    def __init__(self, client, machines=None):
         self.env = {}
         self.flags = ["--provider", "openshift", "--type", TYPE]
-        self.controllers = controllers.Controllers(sandbox, machines)
-        self._sandbox = sandbox
-        self._throttled = 0
+        self.controllers = controllers.Controllers(client, machines)
 
     def spec(self, **changes):
         return PoolSpec(**{"provider": "openshift", "instance_type": TYPE, "max": 3} | changes)
@@ -42,10 +41,6 @@ class Rig:
     def withhold_type(self, zone):
         self.controllers.refusals[zone] = controllers.NOT_OFFERED
 
-    def throttle(self, calls):
-        """Only those made in this process: a real API server cannot be told to refuse."""
-        self._throttled = calls
-
     def foreign_group(self):
         name = f"{cluster.CLUSTER}-gpu-{secrets.token_hex(2)}"
         node = {"metadata": {"labels": {"team": "vision"}}}
@@ -55,8 +50,38 @@ class Rig:
     def hand_to_autoscaler(self, group):
         target = cluster.of_kind(kinds.MACHINE_SET, name=group)
         spec = {"minReplicas": 0, "maxReplicas": 5, "scaleTargetRef": target}
-        metadata = {"name": f"scale-{group}"}
+        metadata = {"name": f"scale-{group}", "namespace": NAMESPACE}
         self.create(cluster.of_kind(kinds.MACHINE_AUTOSCALER, metadata=metadata, spec=spec))
+
+
+class MemoryRig(_BaseRig):
+    """OpenShift on the in-memory API server. The test runs `controllers.run()` if it needs to."""
+
+    def __init__(self, api_server):
+        super().__init__(api_server.client(controllers.NAME))
+        self.create = api_server.add
+        self._api_server = api_server
+        api_server.add(*cluster.worker_sets())
+
+    def inventory(self):
+        return {
+            f"{kind.kind}/{each['metadata']['name']}"
+            for kind in (*cluster.KINDS, kinds.ROLE, kinds.ROLE_BINDING)
+            for each in self._api_server.objects(kind)
+        }
+
+
+class Rig(_BaseRig):
+    """OpenShift on a sandbox's real API server."""
+
+    def __init__(self, sandbox, machines):
+        super().__init__(Client(sandbox.connection(), controllers.NAME), machines)
+        self._sandbox = sandbox
+        self._throttled = 0
+
+    def throttle(self, calls):
+        """Only those made in this process: a real API server cannot be told to refuse."""
+        self._throttled = calls
 
     def inventory(self):
         return set(self.oc("get", _EVERYTHING, "-oname").split())
@@ -85,11 +110,9 @@ class Rig:
 def rig(sandbox, machines=None):
     cluster.install(sandbox)
     made = Rig(sandbox, machines)
-    made.controllers.start()
-    try:
+    with made.controllers.in_thread():
         with made._throttling():
             yield made
         made.oc("delete", "machinesets,machineautoscalers,roles,rolebindings", "--all")
         eventually(lambda: not made.oc("get", "machines", "-oname"))
-    finally:
-        made.controllers.stop()
+    cluster.uninstall(sandbox)

@@ -24,8 +24,15 @@ def install(sandbox):
     sandbox.kubectl(*apply, "-f-", stdin="\n---\n".join([namespace, *texts]))
     served = [f"crd/{_schemaless(kind)['metadata']['name']}" for kind in KINDS]
     sandbox.kubectl("wait", "--for=condition=Established", *served)
-    workers = [machine_set(f"{CLUSTER}-worker-{zone}", zone, "m6i.xlarge") for zone in ZONES]
-    sandbox.kubectl(*apply, "-f-", stdin="\n".join(map(json.dumps, workers)))
+    sandbox.kubectl(*apply, "-f-", stdin="\n".join(map(json.dumps, worker_sets())))
+
+
+def uninstall(sandbox):
+    sandbox.kubectl("delete", *(f"crd/{_schemaless(kind)['metadata']['name']}" for kind in KINDS))
+
+
+def worker_sets():
+    return [machine_set(f"{CLUSTER}-worker-{zone}", zone, "m6i.xlarge") for zone in ZONES]
 
 
 def machine_set(name, zone, instance_type, **node):

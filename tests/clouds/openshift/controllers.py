@@ -3,12 +3,12 @@
 import asyncio
 import secrets
 import threading
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 from gpuyard.clouds.openshift.objects import NAMESPACE
 from gpuyard.clouds.provider import Cause
 from gpuyard.kube import kinds
-from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Conflict, NotFound
 from tests.clouds.openshift.cluster import PREFIX, REGION, of_kind
 
@@ -41,41 +41,41 @@ def eagerness(machine):
     return 0 if doomed else 2 if "nodeRef" in status else 1, meta["creationTimestamp"]
 
 
-class Controllers(threading.Thread):
-    """`refusals` has EC2's answer by MachineSet or by zone, or for all under None.
+class Controllers:
+    """OpenShift's machine controllers, which act through `client` while `run` is running.
 
-    Nothing happens while `pause` is held. `launched` has the zone of each instance that has run.
+    `refusals` has EC2's answer by MachineSet or by zone, or for all under None. Nothing happens
+    while `paused` is set. `launched` has the zone of each instance that has run.
     """
 
-    def __init__(self, sandbox, machines):
-        super().__init__(daemon=True)
+    def __init__(self, client, machines=None):
         self.refusals = {}
         self.launched = []
-        self.pause = threading.Lock()
-        self._client = Client(sandbox.connection(), NAME)
+        self.paused = False
+        self._client = client
         self._machines = machines
-        self._stopping = threading.Event()
-        self._error = None
 
-    def stop(self):
-        self._stopping.set()
-        self.join()
-        if self._error:
-            raise self._error
-
-    def run(self):
-        try:
-            asyncio.run(self._loop())
-        except Exception as error:
-            self._error = error
-
-    async def _loop(self):
+    async def run(self, until=lambda: False):
         async with self._client:
-            while not self._stopping.wait(0.15):
-                with self.pause, suppress(Conflict, NotFound):
-                    await self._pass()
+            while not until():
+                await asyncio.sleep(0.15)
+                with suppress(Conflict, NotFound):
+                    if not self.paused:
+                        await self._reconcile()
 
-    async def _pass(self):
+    @contextmanager
+    def in_thread(self):
+        """Runs the controllers during the block, for tests that have no event loop."""
+        stopping = threading.Event()
+        with ThreadPoolExecutor(1) as thread:
+            job = thread.submit(asyncio.run, self.run(stopping.is_set))
+            try:
+                yield
+            finally:
+                stopping.set()
+                job.result()
+
+    async def _reconcile(self):
         sets = await self._client.list(kinds.MACHINE_SET, dict)
         owned = {each["metadata"]["uid"]: [] for each in sets}
         for machine in await self._client.list(kinds.MACHINE, dict):

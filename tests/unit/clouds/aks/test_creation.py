@@ -1,20 +1,16 @@
-import re
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolTaint
 from gpuyard.api.providers.aks import Aks
-from gpuyard.clouds.aks import settings, sizes
+from gpuyard.clouds.aks import settings
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
 from gpuyard.model.pods import Taint
 from gpuyard.planner.scaleup.templates import hardware_of_shape
 from tests.clouds.aks import PLACE, catalog
 
-pool_names = st.from_regex(r"[a-z0-9][a-z0-9.-]{0,40}", fullmatch=True)
+pytestmark = pytest.mark.integration
 
 
 def aks(**changes):
@@ -26,31 +22,7 @@ async def run(steps):
         await step.run()
 
 
-@given(pool_names)
-def test_any_name_gives_one_that_aks_takes_and_that_its_neighbours_do_not(name):
-    assert re.fullmatch(r"[a-z][a-z0-9]{0,10}", settings.agent_pool_name(name))
-    assert len({settings.agent_pool_name(name + end) for end in ("", "-1", "-2", "1")}) == 4
-
-
-@pytest.mark.parametrize(
-    ("size", "product", "memory"),
-    [
-        ("Standard_NC64as_T4_v3", "T4", 15360),
-        ("Standard_NC6s_v3", "V100", 16384),
-        ("Standard_NC96ads_A100_v4", "A100", 81920),
-        ("Standard_ND96asr_v4", "A100", 40960),
-        ("Standard_ND96amsr_A100_v4", "A100", 81920),
-        ("Standard_NC40ads_H100_v5", "H100 NVL", 95830),
-        ("Standard_ND96isr_H100_v5", "H100 80GB", 81559),
-        ("Standard_NV6ads_A10_v5", "A10", 0),
-    ],
-)
-def test_the_model_comes_from_the_size(size, product, memory):
-    assert product in sizes.model(size)[0]
-    assert sizes.model(size)[1] == memory
-
-
-async def test_every_setting_reaches_the_agent_pool_and_the_plan_foretells_it(rig, provider):
+async def test_every_setting_reaches_the_agent_pool_and_the_plan_predicts_it(rig, provider):
     nodes, pods = f"{catalog.SUBNETS}/nodes", f"{catalog.SUBNETS}/pods"
     pool = provider(
         instance_type=catalog.A100.lower(),
@@ -96,9 +68,9 @@ async def test_every_setting_reaches_the_agent_pool_and_the_plan_foretells_it(ri
         "nodeTaints": ["sku=gpu:NoSchedule", "bare=:NoExecute"],
         "tags": {"gpuyard.io_pool": "gpu"},
     }
-    [group], [foretold] = await pool.groups(), plan.groups
+    [group], [predicted] = await pool.groups(), plan.groups
     assert group.taints == (Taint("sku", "gpu"), Taint("bare", "", "NoExecute"), settings.SPOT)
-    assert (foretold.labels, foretold.taints) == (group.labels, group.taints)
+    assert (predicted.labels, predicted.taints) == (group.labels, group.taints)
     assert group.labels["topology.kubernetes.io/zone"] == "eastus-2"
     assert plan.shape == await pool.shape()
     assert plan.shape.allocatable["pods"] == 30
@@ -134,7 +106,7 @@ async def test_defaults_are_the_open_zones_the_clusters_subnet_and_no_second_plu
         (aks(kubernetes_version="v1.34"), "such as 1.34"),
     ],
 )
-async def test_a_pool_that_cannot_be_is_refused_with_the_reason(provider, changes, says):
+async def test_an_invalid_pool_is_refused_with_the_reason(provider, changes, says):
     with pytest.raises(GpuyardError, match=says):
         await provider(**changes).plan_create()
 

@@ -6,6 +6,8 @@ from gpuyard.clouds.aks.arm import TOKEN, Arm
 from gpuyard.clouds.provider import Cause, CloudError
 from tests.clouds.aks import PLACE, catalog
 
+pytestmark = pytest.mark.integration
+
 RESOURCES = "k8s.io_cluster-autoscaler_node-template_resources_nvidia.com_"
 
 
@@ -31,7 +33,7 @@ async def refused(call):
     return raised.value.cause
 
 
-async def test_grow_returns_once_accepted_and_other_orders_wait_for_it(rig, existing):
+async def test_grow_returns_once_accepted_and_other_writes_wait_for_it(rig, existing):
     pool = existing()
     rig.azure.seconds = None
     await pool.grow("gpu", 3)
@@ -79,7 +81,7 @@ async def test_remove_takes_the_named_machine_whether_or_not_count_follows(rig, 
     assert len(rig.server.writes()) == (1 if follows else 2)
 
 
-async def test_a_count_left_high_by_a_restart_or_an_eviction_is_no_order(rig, existing):
+async def test_a_count_left_high_by_a_restart_or_an_eviction_is_no_scale_up(rig, existing):
     pool = existing(3)
     for machine in list(rig.azure.machines["gpu"])[:2]:
         rig.azure.end("gpu", machine)
@@ -107,7 +109,7 @@ async def test_a_late_stock_out_outlives_a_restart_and_is_cancelled(
     assert list(rig.azure.machines["gpu"]) == kept
 
 
-async def test_cancel_aborts_an_order_that_hangs(rig, existing):
+async def test_cancel_aborts_a_scale_up_that_hangs(rig, existing):
     pool = existing(1)
     rig.azure.seconds = None
     await pool.grow("gpu", 2)
@@ -126,7 +128,7 @@ async def test_a_running_machine_is_up_even_if_its_last_update_failed(rig, exist
     assert not rig.server.writes()
 
 
-async def test_a_quota_refuses_the_order_at_once(rig, existing):
+async def test_a_quota_refuses_the_scale_up_at_once(rig, existing):
     rig.fail_orders(Cause.QUOTA)
     assert await refused(existing().grow("gpu", 1)) is Cause.QUOTA
 
@@ -140,7 +142,9 @@ async def test_an_autoscaler_that_somebody_turned_on_owns_the_pool(rig, existing
     assert not rig.server.writes()
 
 
-async def test_the_hosted_autoscaler_learns_the_offer_and_can_be_dismissed(rig, existing, provider):
+async def test_the_hosted_autoscaler_learns_the_devices_and_can_be_turned_off(
+    rig, existing, provider
+):
     def offered():
         tags = rig.azure.pools["gpu"]["tags"]
         return {key.removeprefix(RESOURCES): tags[key] for key in tags if RESOURCES in key}

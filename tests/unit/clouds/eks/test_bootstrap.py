@@ -8,6 +8,8 @@ from gpuyard.kube import kubeconfig
 from tests.clouds.eks import CLUSTER
 from tests.commands import gpuyard
 
+pytestmark = pytest.mark.integration
+
 ADMIN = "arn:aws:iam::111122223333:role/platform"
 
 

@@ -19,6 +19,8 @@ from gpuyard.kube import kinds
 from tests.clouds.eks import CLUSTER
 from tests.clouds.eks.wire import Refusal
 
+pytestmark = pytest.mark.integration
+
 A, B = "gpuyard-gpus-us-east-1a", "gpuyard-gpus-us-east-1b"
 CRI = "io.containerd.grpc.v1.cri"
 ONE_ZONE = {"zones": ("us-east-1a",)}
@@ -86,13 +88,13 @@ async def test_a_custom_image_joins_through_nodeadm_with_its_labels_and_taints(p
     assert rig.nodegroup(A).node_role == rig.node_role
 
 
-async def test_an_arm_type_gets_the_arm_image_and_a_fraction_of_a_card_counts(pools, rig):
+async def test_an_arm_type_gets_the_arm_image_and_a_fraction_of_a_gpu_counts(pools, rig):
     await pools.create(instance_type="g5g.xlarge", **ONE_ZONE)
     assert rig.nodegroup(A).ami_type == "AL2023_ARM_64_NVIDIA"
     assert (await pools.user(instance_type="g6f.large").shape()).gpus == 1
 
 
-async def test_what_cannot_be_is_refused_before_anything_is_made(pools, rig):
+async def test_an_invalid_pool_is_refused_before_anything_is_made(pools, rig):
     rig.foreign_group(nodegroupName="gpuyard-taken-us-east-1a")
     before = rig.inventory()
     poor = Eks(cluster=CLUSTER, subnets=tuple(rig.subnets("us-east-1e")))

@@ -4,6 +4,8 @@ from gpuyard.clouds.eks import protection
 from gpuyard.clouds.provider import Cause, CloudError
 from tests.clouds.eks.wire import Refusal
 
+pytestmark = pytest.mark.integration
+
 A = "gpuyard-gpus-us-east-1a"
 ONE_ZONE = {"zones": ("us-east-1a",)}
 
@@ -111,6 +113,19 @@ async def test_protection_does_not_keep_somebody_else_from_shrinking_a_group(
     assert protected(group) == [False]
 
 
+async def test_protection_in_the_tag_format_of_the_last_release_is_lifted(pools, rig):
+    pool = await pools.create(**ONE_ZONE)
+    await pool.grow(A, 2)
+    group = rig.scaling_group(A)
+    for state in group.instance_states:
+        state.protected_from_scale_in = True
+    value = f"1700000000 {group.instance_states[0].instance.id}"
+    tag = {"ResourceId": group.name, "Key": "gpuyard.io/protected-0", "Value": value}
+    rig.aws.scaling.backend.create_or_update_tags([tag])
+    await pool.sync_autoscaler_tags({})
+    assert (protected(group), recorded(rig)) == ([False, True], [])
+
+
 async def test_deleting_a_pool_lifts_its_protection(pools, rig):
     theirs = rig.foreign_group()
     before = rig.tags(theirs)
@@ -131,15 +146,15 @@ async def test_deleting_a_pool_lifts_its_protection(pools, rig):
     assert f"nodegroup/{A}" not in rig.inventory()
 
 
-async def test_a_lower_max_spares_what_runs_if_cluster_autoscaler_buys_meanwhile(pools, rig):
+async def test_a_lower_max_spares_what_runs_if_cluster_autoscaler_scales_up_meanwhile(pools, rig):
     pool = await pools.create(scaler="cluster-autoscaler", **ONE_ZONE)
     await pool.grow(A, 2)
     group = rig.scaling_group(A)
     busy = list(group.instance_states)
 
-    def buy_unknown_to_eks(params):
+    def launch_unknown_to_eks(params):
         group.replace_autoscaling_group_instances(1, {})
 
-    rig.aws.before("UpdateNodegroupConfig", buy_unknown_to_eks)
+    rig.aws.before("UpdateNodegroupConfig", launch_unknown_to_eks)
     await pools.controller(scaler="cluster-autoscaler", max=1).sync_autoscaler_tags({})
     assert (group.instance_states, group.max_size) == (busy, 2)

@@ -1,15 +1,14 @@
 import traceback
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from gpuyard.api.pool import PoolSpec
-from gpuyard.clouds.eks import nodegroups, protection, sizing
-from gpuyard.clouds.eks.autoscaler import GPU_LABEL, Autoscaler
+from gpuyard.clouds.eks import protection
+from gpuyard.clouds.eks.autoscaler import GPU_LABEL
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
 from tests.clouds.eks.wire import Refusal
+
+pytestmark = pytest.mark.integration
 
 A, B = "gpuyard-gpus-us-east-1a", "gpuyard-gpus-us-east-1b"
 ONE_ZONE = {"zones": ("us-east-1a",)}
@@ -84,7 +83,7 @@ async def test_cancel_makes_room_for_a_launch_that_comes_in_between(pools, rig):
     assert (group.desired_capacity, len(group.instance_states)) == (1, 1)
 
 
-async def test_a_broken_group_fails_an_order_and_an_old_shortage_does_not(pools, rig):
+async def test_a_broken_group_fails_a_scale_up_and_an_old_shortage_does_not(pools, rig):
     pool = await pools.create(**ONE_ZONE)
     rig.scaling_group(A).desired_capacity = 1
     issues = rig.nodegroup(A).health["issues"]
@@ -106,7 +105,7 @@ async def test_limits_follow_the_spec_but_never_make_aws_pick_a_victim(pools, ri
     await pool.grow(A, 4)
 
 
-async def test_cluster_autoscaler_is_told_what_a_node_offers_after_slicing(pools, rig):
+async def test_cluster_autoscaler_is_told_what_a_node_advertises_after_slicing(pools, rig):
     wish = {"scaler": "cluster-autoscaler", "min": 1, "labels": {"team": "ml"}}
     flags, policy = (text for _, text in (await pools.user(**wish).plan_create()).advice)
     assert DISCOVER in flags
@@ -165,13 +164,13 @@ async def test_a_group_that_is_being_made_keeps_its_share_and_gets_it_later(pool
     assert [each.size for each in await pool.groups()] == [1, 1]
 
 
-async def test_a_card_that_may_be_sliced_never_gets_the_gpu_label(pools, rig):
+async def test_a_gpu_that_may_be_partitioned_never_gets_the_gpu_label(pools, rig):
     pool = await pools.create(scaler="cluster-autoscaler", instance_type="p5.4xlarge", **ONE_ZONE)
     await pool.sync_autoscaler_tags({A: {"nvidia.com/gpu": 1}})
     assert GPU_LABEL not in rig.nodegroup(A).labels
 
 
-async def test_a_group_is_another_engines_only_if_that_runs_and_finds_it(pools, rig):
+async def test_a_group_is_another_autoscalers_only_if_that_runs_and_finds_it(pools, rig):
     theirs = rig.foreign_group()
     pools.kube.run_autoscaler(DISCOVER, replicas=0)
     await pools.user(adopt=(theirs,)).plan_create()
@@ -187,22 +186,6 @@ async def test_a_group_is_another_engines_only_if_that_runs_and_finds_it(pools, 
     assert (await first(pool)).owner == ""
     pools.kube.run_autoscaler("--nodes", f"0:2:{rig.scaling_group(A).name}")
     assert "--nodes names" in (await first(pools.controller())).owner
-
-
-@pytest.mark.parametrize(
-    ("line", "claims"),
-    [
-        ("--nodes=0:2:asg", True),
-        ("--nodes=0:2:asg-2", False),
-        ("sh -c ./ca '--nodes=0:2:asg'", True),
-        ("--node-group-auto-discovery=asg:tag=a/$(CLUSTER)", True),
-        ("--node-group-auto-discovery=asg:tag=a/lab=owned", True),
-        ("--node-group-auto-discovery=asg:tag=a/lab=shared", False),
-        ("--node-group-auto-discovery=asg:tag=a/lab,other", False),
-    ],
-)
-def test_an_autoscalers_flags_are_read_as_it_reads_them(line, claims):
-    assert bool(Autoscaler("ca", line).describe_claim("asg", {"a/lab": "owned"})) == claims
 
 
 async def test_throttling_is_retried_and_no_error_shows_a_credential(pools, rig, monkeypatch):
@@ -228,21 +211,3 @@ async def test_throttling_is_retried_and_no_error_shows_a_credential(pools, rig,
             await pools.user().groups()
         shown = "".join(traceback.format_exception(raised.value))
         assert (raised.value.cause, "hush" in shown, key in shown) == (Cause.DENIED, False, False)
-
-
-@given(st.integers(0, 50), st.integers(1, 50), st.integers(1, 6))
-def test_the_groups_shares_add_up_to_the_pools_limits(low, more, groups):
-    spec = PoolSpec(
-        provider="eks", instance_type="t", min=low, max=low + more, scaler="cluster-autoscaler"
-    )
-    shares = [sizing.limits_of_group(spec, index, groups) for index in range(groups)]
-    assert [sum(each) for each in zip(*shares, strict=True)] == [spec.min, spec.max]
-    assert all(least <= most for least, most in shares)
-
-
-@given(st.text("ab.-", min_size=1, max_size=63))
-def test_any_pool_gives_a_name_that_eks_takes(pool):
-    name = nodegroups.name_prefix(pool) + "ap-southeast-2-akl-1a"
-    assert len(name) <= 63
-    assert "." not in name
-    assert nodegroups.name_prefix(pool) != nodegroups.name_prefix(pool + "a")

@@ -1,4 +1,4 @@
-"""The parts of pools on OpenShift that need no API server."""
+"""The pure decisions about pools on OpenShift."""
 
 import msgspec
 import pytest

@@ -1,79 +1,44 @@
-"""What is special to pools on OpenShift, on a real API server with no kubelets."""
+"""What is special to pools on OpenShift, on the in-memory API server.
+
+tests/cluster/test_pool_contract.py checks the rest, and the controller's RBAC, on a real one.
+"""
 
 import asyncio
-from unittest import mock
+from contextlib import suppress
 
 import pytest
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolTaint
-from gpuyard.clouds.openshift import sizing
 from gpuyard.clouds.openshift.autoscaler import ACCELERATOR_LABEL, GPU_COUNT, GPU_TYPE
 from gpuyard.clouds.openshift.objects import DELETE_ANNOTATION, NAMESPACE
 from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
-from gpuyard.kube.client import Client
-from gpuyard.kube.errors import Forbidden, Unreachable
 from tests.clouds import openshift
 from tests.clouds.openshift.cluster import CLUSTER, ZONES
 from tests.clouds.pool import CloudPool
-from tests.cluster.test_install_rights import holder
 
 A, B, C = (f"gpuyard-gpus-{zone}" for zone in ZONES)
 
 
-@pytest.fixture(scope="module")
-def sandbox(start_sandbox):
-    with start_sandbox(install=False) as sandbox:
-        sandbox.kubectl("create", "namespace", names.NAMESPACE)
-        sandbox.kubectl("-n", names.NAMESPACE, "create", "serviceaccount", names.CONTROLLER)
-        yield sandbox
-
-
-@pytest.fixture(scope="module")
-def rig(sandbox):
-    with openshift.rig(sandbox) as rig:
-        yield rig
-
-
-@pytest.fixture(scope="module")
-def token(sandbox):
-    return sandbox.kubectl(
-        "-n", names.NAMESPACE, "create", "token", names.CONTROLLER
-    ).stdout.strip()
+@pytest.fixture
+def rig(api_server):
+    return openshift.MemoryRig(api_server)
 
 
 class Scene:
-    """The pool `gpus`. An administrator makes it, and the controller's account does the rest."""
+    """Creates and inspects the pool `gpus`."""
 
-    def __init__(self, rig, admin, controller):
-        self.rig, self.admin, self.controller = rig, admin, controller
+    def __init__(self, rig, client):
+        self.rig, self.client = rig, client
 
-    def pool(self, client, **changes):
-        return CloudPool("gpus", self.rig.spec(**changes), client)
+    def pool(self, **changes):
+        return CloudPool("gpus", self.rig.spec(**changes), self.client)
 
     async def create(self, **changes):
-        for step in (await self.pool(self.admin, **changes).plan_create()).steps:
-            await step.run()
-        async with asyncio.timeout(60):
-            while await self.denied():
-                await asyncio.sleep(0.05)
-        return self.pool(self.controller, **changes)
-
-    async def delete(self, **changes):
-        for step in await self.pool(self.admin, **changes).plan_delete():
-            await step.run()
-        async with asyncio.timeout(60):
-            while not await self.denied():
-                await asyncio.sleep(0.05)
-
-    async def denied(self):
-        try:
-            await self.pool(self.controller).groups()
-        except CloudError as error:
-            return error.cause is Cause.DENIED
-        return False
+        await (pool := self.pool(**changes)).create()
+        return pool
 
     async def until(self, pool, holds):
         """The pool's first group, once that holds of it."""
@@ -92,13 +57,13 @@ class Scene:
         assert ({each.name for each in group.machines}, group.size) == ({*machines}, len(machines))
 
     async def get(self, kind, name):
-        return await self.admin.get(kind, name, dict, namespace=NAMESPACE)
+        return await self.client.get(kind, name, dict, namespace=NAMESPACE)
 
     async def patch(self, kind, name, patch):
-        await self.admin.patch(kind, name, patch, namespace=NAMESPACE)
+        await self.client.patch(kind, name, patch, namespace=NAMESPACE)
 
     async def limits(self):
-        found = await self.admin.list(kinds.MACHINE_AUTOSCALER, dict)
+        found = await self.client.list(kinds.MACHINE_AUTOSCALER, dict)
         return {
             spec["scaleTargetRef"]["name"]: (spec["minReplicas"], spec["maxReplicas"])
             for spec in (each["spec"] for each in found)
@@ -106,14 +71,12 @@ class Scene:
 
 
 @pytest.fixture
-async def scene(sandbox, rig, token, monkeypatch):
-    # The stand-in reads sets before Machines, so it needs no head start.
-    monkeypatch.setattr(sizing, "_PAUSE_SECONDS", 0.05)
-    monkeypatch.setattr(sizing, "_MAX_ATTEMPTS", 1000)
-    async with Client(sandbox.connection()) as admin, holder(sandbox, token) as controller:
-        yield (scene := Scene(rig, admin, controller))
-        rig.fail_orders(None)
-        await scene.delete()
+async def scene(api_server, rig):
+    controllers = asyncio.create_task(rig.controllers.run())
+    yield Scene(rig, api_server.client())
+    controllers.cancel()
+    with suppress(asyncio.CancelledError):
+        await controllers
 
 
 async def test_a_set_is_the_workers_but_for_what_the_pool_asks(scene):
@@ -133,45 +96,28 @@ async def test_a_set_is_the_workers_but_for_what_the_pool_asks(scene):
     assert [each["key"] for each in node["taints"]] == ["gpu"]
     assert "annotations" not in ours["metadata"]
     with pytest.raises(GpuyardError, match="differs in: taints, spot"):
-        await scene.pool(scene.admin).plan_create()
+        await scene.pool().plan_create()
     with pytest.raises(GpuyardError, match=f"zone eu-west-1a.*{ZONES[1]}"):
-        await scene.pool(scene.admin, zones=("eu-west-1a",)).plan_create()
+        await scene.pool(zones=("eu-west-1a",)).plan_create()
 
 
-async def test_the_controller_may_change_only_the_pools_sets_and_only_while_it_exists(scene, rig):
-    before = rig.inventory()
-    await scene.create()
-    workers, none = f"{CLUSTER}-worker-{ZONES[0]}", {"spec": {"replicas": 0}}
-    with pytest.raises(Forbidden):
-        await scene.controller.patch(kinds.MACHINE_SET, workers, none, namespace=NAMESPACE)
-    for kind in (kinds.MACHINE_SET, kinds.MACHINE):
-        with pytest.raises(Forbidden):
-            await scene.controller.delete(kind, A, namespace=NAMESPACE)
-    await scene.delete()
-    assert rig.inventory() == before
-
-
-async def test_a_removal_that_is_cut_short_never_costs_another_machine(scene, rig):
+async def test_a_removal_that_is_cut_short_never_costs_another_machine(scene, rig, api_server):
     pool = await scene.create()
     first, second, third = await scene.running(pool, 3)
-    with (
-        mock.patch.object(sizing, "_resize", side_effect=Unreachable("Gone.")),
-        pytest.raises(CloudError),
-    ):
+    with api_server.fail(500, "patch", kinds.MACHINE_SET), pytest.raises(CloudError):
         await pool.remove(A, first)
     assert DELETE_ANNOTATION in (await scene.get(kinds.MACHINE, first))["metadata"]["annotations"]
     assert {each.state for each in (await pool.groups())[0].machines} == {"up"}
 
-    with rig.controllers.pause:
+    rig.controllers.paused = True
+    await pool.remove(A, third)
+    states = {each.name: each.state for each in (await pool.groups())[0].machines}
+    assert states == {first: "up", second: "up", third: "deleting"}
+    # As after a lost answer, while OpenShift has not acted yet.
+    with pytest.raises(CloudError) as raised:
         await pool.remove(A, third)
-        states = {each.name: each.state for each in (await pool.groups())[0].machines}
-        assert states == {first: "up", second: "up", third: "deleting"}
-        # As after a lost answer, while OpenShift has not acted yet.
-        with (
-            mock.patch.object(sizing, "_MAX_ATTEMPTS", 3),
-            pytest.raises(CloudError, match="not settled"),
-        ):
-            await pool.remove(A, third)
+    assert raised.value.cause is Cause.BUSY
+    rig.controllers.paused = False
     await pool.remove(A, third)
     await scene.left(pool, first, second)
 
@@ -196,7 +142,7 @@ async def test_nothing_is_removed_while_openshift_could_choose_another_machine(s
 
 
 @pytest.mark.parametrize("how", ["no such type", "no capacity"])
-async def test_an_order_that_the_zone_cannot_fill_is_reported_and_given_up(scene, rig, how):
+async def test_a_scale_up_that_the_zone_cannot_fill_is_reported_and_given_up(scene, rig, how):
     pool = await scene.create()
     (busy,) = await scene.running(pool, 1)
     rig.withhold_type(ZONES[0]) if how == "no such type" else rig.fail_orders(Cause.STOCK_OUT)
@@ -208,7 +154,9 @@ async def test_an_order_that_the_zone_cannot_fill_is_reported_and_given_up(scene
     await scene.left(pool, busy)
 
 
-async def test_cluster_autoscaler_gets_the_limits_and_what_a_node_offers_after_slicing(scene):
+async def test_cluster_autoscaler_gets_the_limits_and_what_a_node_advertises_after_slicing(
+    scene, api_server
+):
     async def told():
         found = await scene.get(kinds.MACHINE_SET, A)
         said, node = found["metadata"]["annotations"], found["spec"]["template"]["spec"]
@@ -220,17 +168,16 @@ async def test_cluster_autoscaler_gets_the_limits_and_what_a_node_offers_after_s
     assert await scene.limits() == {A: (0, 2), B: (0, 1), C: (0, 1)}
     assert not any(each.owner for each in await pool.groups())
 
-    pool = scene.pool(scene.controller, scaler="cluster-autoscaler", min=1, max=2)
+    pool = scene.pool(scaler="cluster-autoscaler", min=1, max=2)
     slices = {A: {"nvidia.com/mig-3g.40gb": 1, "nvidia.com/mig-1g.10gb": 2}}
     await pool.sync_autoscaler_tags(slices)
     assert await told() == ("nvidia.com/mig-1g.10gb", "2", False)
     assert await scene.limits() == {A: (1, 1), B: (0, 1)}
-    with mock.patch.object(Client, "patch") as patch, mock.patch.object(Client, "apply") as apply:
-        await pool.sync_autoscaler_tags(slices)
-    assert not patch.called
-    assert not apply.called
+    api_server.requests.clear()
+    await pool.sync_autoscaler_tags(slices)
+    assert {each.verb for each in api_server.calls(manager="gpuyard")} == {"list"}
 
-    await scene.pool(scene.controller).sync_autoscaler_tags(slices)
+    await scene.pool().sync_autoscaler_tags(slices)
     assert await scene.limits() == {}
 
 
@@ -239,15 +186,14 @@ async def test_an_adopted_set_keeps_its_own_autoscaler_and_is_given_back(scene, 
     rig.hand_to_autoscaler(name)
     before = await scene.get(kinds.MACHINE_SET, name)
     with pytest.raises(GpuyardError, match=f"MachineAutoscaler scale-{name}"):
-        await scene.pool(scene.admin, adopt=(name,)).plan_create()
+        await scene.pool(adopt=(name,)).plan_create()
     pool = await scene.create(adopt=(name,), scaler="cluster-autoscaler")
     await pool.sync_autoscaler_tags({name: {names.GPU_RESOURCE: 4}})
     assert await scene.limits() == {name: (0, 3)}
     with pytest.raises(GpuyardError, match="belongs to the pool gpus"):
-        await CloudPool("other", rig.spec(adopt=(name,)), scene.admin).plan_create()
-    await scene.delete(scaler="cluster-autoscaler")
+        await CloudPool("other", rig.spec(adopt=(name,)), scene.client).plan_create()
+    await pool.delete()
     after = await scene.get(kinds.MACHINE_SET, name)
     assert after["spec"] == before["spec"]
     assert after["metadata"]["annotations"] == before["metadata"]["annotations"]
     assert await scene.limits() == {name: (0, 3)}
-    rig.oc("delete", f"machineautoscaler/scale-{name}", f"machineset/{name}")
