@@ -1,7 +1,7 @@
-"""YAML and JSON as values that remember where they were written.
+"""Parses YAML and JSON into `Document` trees, in which every value knows its file and line.
 
-Values are what kubectl and Helm would make of them, so `off` is false and `580.10` is a number.
-Keys are always text.
+Scalars get the types that kubectl and Helm give them, so `off` is false and `580.10` is a number.
+Keys are always strings.
 """
 
 import re
@@ -34,7 +34,7 @@ _INTEGERS = {
 }
 _FLOAT = re.compile(r"[-+]?(\.[0-9]{1,99}|[0-9]{1,99}(\.[0-9]{0,99})?)([eE][-+]?[0-9]{1,2})?")
 _HARMLESS_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "map", "seq")} | {None, "!"}
-# Programs that quote every value write these before what is not text.
+# Programs that quote every scalar mark booleans, numbers and nulls with these tags.
 _TYPE_TAGS = {
     f"tag:yaml.org,2002:{name}": kind
     for name, kind in {"bool": bool, "int": int, "float": float, "null": type(None)}.items()
@@ -42,17 +42,23 @@ _TYPE_TAGS = {
 
 
 class Document(msgspec.Struct, frozen=True):
-    """A document, or any value within one. The `line` of a mapping's value is that of its key."""
+    """A YAML document, or any value within one, with its position in the file.
+
+    The `line` of a mapping's value is the line of its key.
+    """
 
     file: str
     line: int
     value: Any = None
     children: dict[str | int, "Document"] = {}
-    raw: str = ""  # A scalar as it was spelled.
+    raw: str = ""  # A scalar's text, before it is given a type.
     block_line: int = 0  # Where the text of a `|` block begins.
 
     def at(self, *path: str | int) -> "Document":
-        """What is at `path`; if nothing is, None on the line of the nearest key that exists."""
+        """Returns the value at `path`.
+
+        If there is none, the result has the value None and the line of the nearest parent.
+        """
         found = self
         for step in path:
             found = found.children.get(step) or Document(found.file, found.line)
@@ -60,6 +66,7 @@ class Document(msgspec.Struct, frozen=True):
 
     @property
     def place(self) -> str:
+        """The position as `file:line`, for messages."""
         return f"{self.file}:{self.line}"
 
 
@@ -72,6 +79,7 @@ def parse(source: bytes | str, file: str, outer: Document | None = None) -> list
 
 
 def _scalar_value(text: str) -> Any:
+    """Returns the boolean, null, number or string that kubectl reads an unquoted scalar as."""
     if text in _KEYWORDS:
         return _KEYWORDS[text]
     digits = text if text.startswith("_") else text.replace("_", "")
@@ -82,7 +90,10 @@ def _scalar_value(text: str) -> Any:
 
 
 class _Parser:
-    """Builds from events, because PyYAML's composer has no limits and lets keys repeat."""
+    """Builds Documents from PyYAML's events.
+
+    PyYAML's own composer has no limits on size or depth, and accepts repeated keys.
+    """
 
     def __init__(self, file: str, outer: Document | None = None) -> None:
         self._file = file
@@ -109,6 +120,7 @@ class _Parser:
         return [each for each in found if each.value is not None]
 
     def _line(self, index: int) -> int:
+        """Converts a 0-based line of the source into a line of the file."""
         if not self._outer:
             return index + 1
         return self._outer.block_line + index if self._outer.block_line else self._outer.line
@@ -117,6 +129,7 @@ class _Parser:
         return GpuyardError(f"{self._file}:{line}: {message}", next_step)
 
     def _count(self, line: int, depth: int, repeated: Iterable[Document] = ()) -> None:
+        """Enforces the limits on depth and size, counting again the values that an alias repeats."""
         self._values += 1
         if depth > MAX_DEPTH:
             raise self._error(line, f"this is nested over {MAX_DEPTH} deep.", "Flatten it.")
@@ -169,7 +182,9 @@ class _Parser:
                 raise self._error(key.line, "a key must be text.", next_step)
             if first := children.get(key.raw):
                 message = f"the key {key.raw!r} is already on line {first.line}."
-                raise self._error(key.line, message, "Keep one, or part two objects with `---`.")
+                raise self._error(
+                    key.line, message, "Keep one, or separate two objects with `---`."
+                )
             children[key.raw] = replace(child, line=key.line)
         if merge := children.pop("<<", None):
             for base in merge.children.values() if isinstance(merge.value, list) else [merge]:

@@ -1,4 +1,4 @@
-"""Reads the files that people hand us."""
+"""Reads users' YAML, JSON and text files, from a path or from standard input."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ MAX_BYTES = 4 * 2**20
 
 
 def name_of(path: Path | str) -> str:
-    """For messages. A name that is not valid text must not break the output."""
+    """Returns a path's name for messages, with any bytes that are not valid text replaced."""
     return "<stdin>" if str(path) == "-" else str(path).encode(errors="replace").decode()
 
 
@@ -45,7 +45,7 @@ def _bytes_of(path: Path | str, max_bytes: int, form: str) -> bytes:
 
 
 def read(path: Path | str) -> list[Document]:
-    """The documents of a file, or of standard input for `-`, with Lists taken apart."""
+    """Returns the documents of a file, or of standard input for `-`. A List gives its items."""
     name = name_of(path)
     found = list(_expand_lists(parse(_bytes_of(path, MAX_BYTES, "YAML or JSON"), name)))
     if not found:
@@ -54,12 +54,12 @@ def read(path: Path | str) -> list[Document]:
 
 
 def read_all(paths: Iterable[str]) -> list[Document]:
-    """A file that is named twice is read once."""
+    """Returns the documents of several files. A file that is named twice is read once."""
     return [document for path in dict.fromkeys(paths) for document in read(path)]
 
 
 def embedded(text: Document) -> Document:
-    """The file that a string holds, as in a ConfigMap, with the lines of the outer file."""
+    """Parses the YAML in a string value, as in a ConfigMap, keeping the outer file's lines."""
     if not isinstance(text.value, str):
         return text
     first, *rest = parse(text.value, text.file, text) or [Document(text.file, text.line)]

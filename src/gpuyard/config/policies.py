@@ -1,4 +1,4 @@
-"""Files of GpuPolicies and GpuPools."""
+"""Validates files of GpuPolicies and GpuPools, and turns them into manifests to apply."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,7 +25,7 @@ class _Metadata(Model, frozen=True, kw_only=True):
     name: str
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
-    # What `kubectl get -o yaml` and kustomize add. It is read past, and never sent.
+    # Fields that `kubectl get -o yaml` and kustomize add. They are accepted and never sent.
     namespace: Any = None
     uid: Any = None
     resource_version: Any = None
@@ -51,7 +51,7 @@ class _Pool(_Object, frozen=True, kw_only=True):
 
 
 def manifests(documents: Iterable[Document]) -> list[dict[str, Any]]:
-    """Checked, and ready to apply. Raises InvalidFileError with the mistakes of them all."""
+    """Returns the documents as validated manifests. Raises InvalidFileError with every error."""
     found = []
     places: dict[tuple[str, str], str] = {}
     diagnostics: list[FileDiagnostic] = []
@@ -109,7 +109,10 @@ def _policy_errors(typed: _Policy) -> Iterator[tuple[KeyPath, str]]:
 
 
 def _manifest(metadata: _Metadata, spec: Mapping[str, Any]) -> dict[str, Any]:
-    """The spec stays as written: a default that is spelled out takes the field over from others."""
+    """Returns the manifest to send, with the spec as the user wrote it.
+
+    Defaults are not filled in: a server-side apply would take those fields from their owners.
+    """
     annotations = {k: v for k, v in (metadata.annotations or {}).items() if k != _KUBECTL_COPY}
     kept = {"name": metadata.name, "labels": metadata.labels, "annotations": annotations}
     return {**HEAD, "metadata": {k: v for k, v in kept.items() if v}, "spec": _without_nulls(spec)}

@@ -1,4 +1,4 @@
-"""Documents as typed values, or every reason why they are not."""
+"""Converts Documents into typed values, and reports every error with its line and a remedy."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +21,7 @@ _INT64 = 2**63 - 1
 
 
 class FileDiagnostic(msgspec.Struct, frozen=True, order=True):
-    """Something to say about one key of a file."""
+    """An error or a warning about one key of a file."""
 
     file: str
     line: int
@@ -34,12 +34,12 @@ class FileDiagnostic(msgspec.Struct, frozen=True, order=True):
 
     def __str__(self) -> str:
         text = ": ".join(filter(None, [self.place, self.key, self.message]))
-        # Keys are users' text: they may neither start a line nor steer the terminal.
+        # Keys are users' text, so escape line breaks and terminal control codes.
         return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 class InvalidFileError(GpuyardError):
-    """All the mistakes that were found, one to a line."""
+    """The errors that were found in users' files. The message has one on each line."""
 
     def __init__(self, diagnostics: Iterable[FileDiagnostic]) -> None:
         self.diagnostics = sorted(set(diagnostics))
@@ -47,22 +47,24 @@ class InvalidFileError(GpuyardError):
         if len(self.diagnostics) > _MAX_ERRORS_SHOWN:
             lines.append(f"and {len(self.diagnostics) - _MAX_ERRORS_SHOWN} more")
         if len(lines) > 1:
-            lines.insert(0, f"{len(self.diagnostics)} mistakes:")
+            lines.insert(0, f"{len(self.diagnostics)} errors:")
         super().__init__("\n  ".join(lines))
 
 
 def diagnostic_at(document: Document, path: KeyPath, message: str) -> FileDiagnostic:
+    """Returns a diagnostic for the key at `path`, with that key's line."""
     node = document.at(*path)
     return FileDiagnostic(node.file, node.line, dotted(path), message)
 
 
 def dotted(path: KeyPath) -> str:
+    """Formats a path as in `spec.sharing[0].replicas`."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
     return "".join(steps).removeprefix(".")
 
 
 def convert(document: Document, model: type[T], path: KeyPath = ()) -> T:
-    """What is at `path`. Raises InvalidFileError.
+    """Converts the value at `path` into the type `model`, or raises InvalidFileError.
 
     A key with no value counts as absent, as it does for kubectl.
     """
@@ -77,6 +79,8 @@ _type_info: Callable[[Any], types.Type] = cache(types.type_info)
 
 
 class _Checker:
+    """Compares a Document with a msgspec type, and collects every mismatch."""
+
     def __init__(self, document: Document, root: types.Type) -> None:
         self.document = document
         self.root = root
@@ -86,7 +90,7 @@ class _Checker:
         self.diagnostics.append(diagnostic_at(self.document, path, message))
 
     def check(self, node: Document, info: types.Type, path: KeyPath) -> Any:
-        """The value without its empty keys."""
+        """Records the errors in `node`, and returns its value without the keys that are null."""
         choices = _choices(info)
         match next((each for each in choices if _fits(node.value, each)), None):
             case None:
@@ -110,9 +114,7 @@ class _Checker:
         absent = [name for name in fields if node.at(name).value is None]
         meant = set()
         for key in (key for key in node.value if key not in fields):
-            if (
-                len(self.diagnostics) > _MAX_ERRORS_SHOWN
-            ):  # Advice is slow to find, and the list is cut.
+            if len(self.diagnostics) > _MAX_ERRORS_SHOWN:  # Advice is slow, and not shown.
                 self._refuse((*path, key), "unknown key.")
                 continue
             near = nearest(key, fields)
@@ -139,6 +141,7 @@ class _Checker:
 
 
 def _choices(info: types.Type) -> list[types.Type]:
+    """Returns the alternatives of a union, or else the type alone."""
     match info:
         case types.Metadata():
             return _choices(info.type)
@@ -148,6 +151,7 @@ def _choices(info: types.Type) -> list[types.Type]:
 
 
 def _keys(info: types.Type, path: KeyPath) -> Iterator[KeyPath]:
+    """Yields the path of every field of a type, to suggest where a misplaced key belongs."""
     for each in _choices(info):
         match each:
             case types.StructType():
@@ -191,6 +195,7 @@ def _range(info: types.IntType) -> tuple[int, int]:
 
 
 def _wanted(choices: Iterable[types.Type]) -> str:
+    """Describes the values that the types accept, as in "a list or text"."""
     words: list[str] = []
     for info in choices:
         match info:
@@ -213,7 +218,8 @@ def _wanted(choices: Iterable[types.Type]) -> str:
 
 
 def _mismatch(node: Document, choices: list[types.Type]) -> str:
-    # Quotes make no number into text that must match a pattern.
+    """Returns the message for a value that has none of the accepted types."""
+    # Do not advise quotes for a string with a pattern, which a number would not match.
     kinds = {type(each) for each in choices if not getattr(each, "pattern", None)}
     if (
         isinstance(node.value, int | float)

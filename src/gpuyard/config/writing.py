@@ -1,4 +1,4 @@
-"""Policies as a file that people will read and edit."""
+"""Writes GpuPolicies and other objects as YAML that people can edit and kubectl reads back."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,6 +15,7 @@ _NEEDS_QUOTES = re.compile(r"[ynYN]|[-+.0-9][-+._0-9a-fA-FoxX]*")
 
 
 def to_yaml(policies: Mapping[str, PolicySpec]) -> str:
+    """Returns a YAML document for each policy, given the specs by name."""
     objects = [
         {**HEAD, "metadata": {"name": name}, "spec": _plain(spec)}
         for name, spec in policies.items()
@@ -28,7 +29,10 @@ def dump(documents: Iterable[object]) -> str:
 
 
 def _plain(spec: PolicySpec) -> dict[str, Any]:
-    """Without defaults, except for the strategy, whose default differs from stack to stack."""
+    """Returns a spec as a dict without its defaults.
+
+    The MIG strategy is always written, because NVIDIA's operator and plugin have other defaults.
+    """
     plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(spec))
     plain["mig"] = {"strategy": spec.mig.strategy, **plain.get("mig", {})}
     plain["driver"] = {key: each for key, each in plain.get("driver", {}).items() if each != {}}

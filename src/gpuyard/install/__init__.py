@@ -1,1 +1,1 @@
-"""The objects that put gpuyard on a cluster."""
+"""Installs, upgrades and uninstalls gpuyard, and generates its manifests and Helm chart."""

@@ -1,4 +1,7 @@
-"""What an agent may write. RBAC cannot say "its own Node", so an admission policy does."""
+"""The ValidatingAdmissionPolicy that confines each agent to its own Node and GpuNode.
+
+RBAC cannot express "only the Node that this pod runs on".
+"""
 
 from typing import Any
 
@@ -28,7 +31,7 @@ _MAY_CHANGE = {
 
 
 def policy_spec() -> dict[str, Any]:
-    """The spec of the ValidatingAdmissionPolicy."""
+    """Returns the spec of the ValidatingAdmissionPolicy."""
     account = f"system:serviceaccount:{names.NAMESPACE}:{names.AGENT}"
     variables = {"node": f"request.userInfo.?extra[?'{_NODE_CLAIM}'][?0].orValue('')"}
     others = (
@@ -79,7 +82,7 @@ def policy_spec() -> dict[str, Any]:
 
 
 def _refused_keys(name: str, part: str, allowed: str) -> dict[str, str]:
-    """Variables that leave, in `name`, the keys of `part` that change although they may not."""
+    """Returns CEL variables, of which `name` lists the forbidden changes to the keys of `part`."""
     path = part.replace(".", ".?")
     new, old = f"variables.new_{name}", f"variables.old_{name}"
     written = f"{new}.filter(key, !(key in {old}) || {old}[key] != {new}[key])"

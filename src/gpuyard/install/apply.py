@@ -1,4 +1,4 @@
-"""Puts the objects on a cluster. Installing and upgrading are the same thing."""
+"""Applies gpuyard's objects to a cluster, for a first install, an upgrade or a rollback."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,16 +18,17 @@ _ESTABLISH_SECONDS = 30
 async def install(
     client: Client, options: InstallOptions, *, detect: bool = False, progress: Progress = quiet
 ) -> None:
-    """Safe to repeat, also after a failure half-way. `rollout.wait` waits for the pods.
+    """Installs or upgrades gpuyard. It is safe to repeat, also after a partial failure.
 
-    With `detect`, the cluster's platform takes the place of the one in `options`.
+    With `detect`, the cluster's detected platform replaces `options.platform`. The function does
+    not wait for the pods: `rollout.wait` does.
     """
     revision = history.Revision(history.record_of(options, detect=detect), {})
     await _apply(client, revision, progress)
 
 
 async def roll_back(client: Client, *, progress: Progress = quiet) -> None:
-    """Returns to the installation before the last: its image, its options and its pods."""
+    """Restores the previous installation: its image, its options and its pod specs."""
     found = await history.read(client)
     if not (found and found.previous):
         raise GpuyardError(
@@ -75,7 +76,10 @@ async def _apply(client: Client, revision: history.Revision, progress: Progress)
 
 
 async def _prune(client: Client, wanted: list[Manifest], progress: Progress) -> None:
-    """Never a CRD: going back to an older release must not delete the user's objects."""
+    """Deletes the objects of earlier installations that this one lacks.
+
+    CRDs are kept, because a return to an older release must not delete users' objects.
+    """
     kept = {(kinds.of(each), each["metadata"]["name"]) for each in wanted}
     for item in await inventory.installed(client):
         if item.kind != kinds.CRD and (item.kind, item.metadata.name) not in kept:

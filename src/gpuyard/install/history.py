@@ -1,6 +1,6 @@
-"""The record of an installation's options, and of the installation before it.
+"""Records the options of the current installation, and the previous one for `--rollback`.
 
-Both are annotations of the agent's DaemonSet, which `install` applies last.
+Both records are annotations of the agent's DaemonSet, which `install` applies last.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ class Record(msgspec.Struct, frozen=True):
 
 
 class Revision(msgspec.Struct, frozen=True):
-    """An installation to roll back to. `specs` holds its DaemonSet's and Deployment's, by kind.
+    """An installation to roll back to, with its DaemonSet's and Deployment's `specs` by kind.
 
     The specs are kept whole, because an older image may not run under this version's manifests.
     """
@@ -44,7 +44,10 @@ class Revision(msgspec.Struct, frozen=True):
 
 
 class History(NamedTuple):
-    """The installation on a cluster. It is `stalled` while older pods serve in its place."""
+    """The current and the previous installation on a cluster.
+
+    `stalled` means that the current one has not rolled out, and older pods are still serving.
+    """
 
     current: Revision
     previous: Revision | None
@@ -52,7 +55,10 @@ class History(NamedTuple):
 
 
 def record_of(options: InstallOptions, *, detect: bool) -> Record:
-    """A platform that was given is recorded even if it is the default. A detected one is not."""
+    """Returns the record of an install with these options.
+
+    A platform that the user gave is recorded even if it is the default. A detected one is not.
+    """
     chosen = _without_defaults(dataclasses.asdict(options))
     chosen.pop("platform", None)
     if not detect:
@@ -61,6 +67,7 @@ def record_of(options: InstallOptions, *, detect: bool) -> Record:
 
 
 def options_from(chosen: Mapping[str, Any]) -> InstallOptions:
+    """Converts recorded options into InstallOptions, or raises if this version lacks one."""
     if unknown := chosen.keys() - {field.name for field in dataclasses.fields(InstallOptions)}:
         raise GpuyardError(
             f"The last install had an option that this version lacks: {min(unknown)!r}.",
@@ -73,7 +80,10 @@ def options_from(chosen: Mapping[str, Any]) -> InstallOptions:
 
 
 def annotate(daemon_set: Manifest, record: Record, before: History | None) -> None:
-    """A repeat of an install, or a second bad image, leaves the revision to roll back to alone."""
+    """Adds the current and the previous record to the DaemonSet's manifest.
+
+    The previous record stays as it is if this install repeats the last, or if the last stalled.
+    """
     previous = before.previous if before else None
     if before and before.current.record != record and not (before.stalled and previous):
         previous = before.current
@@ -85,7 +95,7 @@ def annotate(daemon_set: Manifest, record: Record, before: History | None) -> No
 
 
 async def read(client: Client) -> History | None:
-    """None if gpuyard is not installed."""
+    """Returns the cluster's installation history, or None if gpuyard is not installed."""
     agents = await client.get_or_none(
         kinds.DAEMON_SET, names.AGENT, Manifest, namespace=names.NAMESPACE
     )
@@ -102,7 +112,7 @@ async def read(client: Client) -> History | None:
     record = record or Record(await _deduce_options(client, agents, controller))
     specs = {each["kind"]: each["spec"] for each in (agents, controller) if each}
     if controller and not controller["spec"]["replicas"]:
-        specs = {}  # An interrupted uninstall left them, and they run no pods.
+        specs = {}  # An interrupted uninstall left these specs, which run no pods.
     pods = controller.get("status", {})
     has_old_pods = pods.get("replicas", 0) > pods.get("updatedReplicas", 0)
     stalled = has_old_pods and pods.get("availableReplicas", 0) > 0
@@ -110,7 +120,7 @@ async def read(client: Client) -> History | None:
 
 
 async def _deduce_options(client: Client, agents: Manifest, controller: Manifest) -> dict[str, Any]:
-    """The options of an installation with no record, such as one applied from `--dry-run`."""
+    """Infers the options of an installation with no record, as one applied from `--dry-run`."""
     pod = agents["spec"]["template"]["spec"]
     container = pod["containers"][0]
     arguments = container.get("args", [])
@@ -139,7 +149,7 @@ async def _deduce_options(client: Client, agents: Manifest, controller: Manifest
 
 
 def _without_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Also without the keys that name no option."""
+    """Returns the entries of `values` that are options and differ from their defaults."""
     return {
         field.name: value
         for field in dataclasses.fields(InstallOptions)

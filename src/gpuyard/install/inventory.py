@@ -1,4 +1,4 @@
-"""Finds what installations have left on a cluster."""
+"""Lists the objects that any release of gpuyard has installed on a cluster."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden, NotFound
 from gpuyard.kube.objects import Meta, MetadataOnly
 
-# Every kind that any release has installed, but for the namespace, in the order to remove them:
-# rights go before the limits that narrow them.
+# Every kind that any release has installed, except the namespace, in the order of deletion: RBAC
+# roles go before the admission policy that restricts them.
 _KINDS = (
     kinds.DEPLOYMENT,
     kinds.DAEMON_SET,
@@ -33,6 +33,8 @@ _KINDS = (
 
 
 class Item(NamedTuple):
+    """The kind and the metadata of an object in the cluster."""
+
     kind: kinds.Kind
     metadata: Meta
 
@@ -45,6 +47,7 @@ class Item(NamedTuple):
 
 
 async def installed(client: Client) -> list[Item]:
+    """Returns gpuyard's objects, except the namespace, in the order in which to delete them."""
     return [
         item
         for kind in _KINDS
@@ -54,13 +57,16 @@ async def installed(client: Client) -> list[Item]:
 
 
 async def items(client: Client, kind: kinds.Kind, labels: str | None = None) -> list[Item]:
-    """In gpuyard's namespace, if the kind has one. None of a kind that is not served."""
+    """Lists the objects of a kind, within gpuyard's namespace if the kind is namespaced."""
     found = await client.list_or_empty(kind, MetadataOnly, namespace=names.NAMESPACE, labels=labels)
     return [Item(kind, each.metadata) for each in found]
 
 
 async def serves(client: Client, kind: kinds.Kind) -> bool:
-    """A refusal counts as no: RBAC gives one whether or not the kind exists."""
+    """Returns whether the cluster has a kind.
+
+    Forbidden counts as no, because RBAC refuses a request whether or not the kind exists.
+    """
     try:
         await client.list(kind, MetadataOnly, namespace=names.NAMESPACE)
     except (NotFound, Forbidden):

@@ -13,7 +13,10 @@ _HIGHEST_USER_PRIORITY = 1_000_000_000
 
 
 def objects(options: InstallOptions, *, nodes: int = 0) -> list[Manifest]:
-    """In the order to apply them. `nodes`, the number that run an agent now, paces an upgrade."""
+    """Returns all manifests, in the order in which to apply them.
+
+    `nodes` is the number of nodes that run an agent now, which sets the pace of an upgrade.
+    """
     handler = platforms.runtime_handler(options.platform)
     runtime_class = manifest(kinds.RUNTIME_CLASS, RUNTIME_CLASS, handler=handler)
     return [
@@ -41,6 +44,7 @@ def objects(options: InstallOptions, *, nodes: int = 0) -> list[Manifest]:
 
 
 def namespace(platform: Platform) -> Manifest:
+    """Returns gpuyard's Namespace, labelled so that Pod Security admits privileged pods."""
     modes = ("enforce", "audit", "warn")
     privileged = {f"pod-security.kubernetes.io/{mode}": "privileged" for mode in modes}
     made = labelled(manifest(kinds.NAMESPACE, names.NAMESPACE), privileged)
@@ -52,9 +56,9 @@ def namespace(platform: Platform) -> Manifest:
 
 
 def _critical_pods_quota() -> Manifest:
-    """GKE admits the system priority classes only in a namespace with a quota scoped to them.
+    """Returns the ResourceQuota without which GKE refuses the system priority classes.
 
-    The scope alone does that. With a `hard` limit, however large, the API server would refuse pods
+    The scope alone is enough. With a `hard` limit, however large, the API server would refuse pods
     until the quota's status is computed, and would then write that status for each new pod.
     """
     classes = ["system-node-critical", "system-cluster-critical"]

@@ -14,11 +14,11 @@ _INVALID_AT_THE_API_SERVER = {"kubernetes.io/legacy-token-invalid-since": "1970-
 
 
 def token() -> list[Manifest]:
-    """The Secret whose token opens the pod names in the agents' metrics, and nothing else.
+    """Returns the Secret whose token lets a scrape see pod names, and its ServiceAccount.
 
-    It is a service account's only so that Kubernetes generates it: the manifest holds no secret and
-    never changes, and the token exists before any pod or monitor needs it. The account comes first,
-    since Kubernetes deletes such a Secret if there is none.
+    The token grants nothing else. It belongs to a service account only so that Kubernetes generates
+    it: the manifest then holds no secret and never changes, and the token exists before any pod or
+    monitor needs it. The account comes first, or Kubernetes would delete the Secret.
     """
     name = names.METRICS_SECRET
     secret = manifest(kinds.SECRET, name, type="kubernetes.io/service-account-token")
@@ -30,10 +30,12 @@ def token() -> list[Manifest]:
 
 
 def services() -> list[Manifest]:
+    """Returns a headless Service for the agents' metrics and one for the controller's."""
     return [_service(name) for name in _PORTS]
 
 
 def monitors() -> list[Manifest]:
+    """Returns the ServiceMonitors for the Prometheus Operator."""
     credentials = {"name": names.METRICS_SECRET, "key": "token"}
     return [
         _monitor(names.AGENT, authorization={"type": "Bearer", "credentials": credentials}),

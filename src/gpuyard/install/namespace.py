@@ -1,4 +1,4 @@
-"""Removes gpuyard's namespace, unless somebody keeps something of their own in it."""
+"""Deletes gpuyard's namespace at an uninstall, unless users have put their own objects in it."""
 
 import re
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from gpuyard.kube.objects import Meta, MetadataOnly, Pod
 from gpuyard.runtime.polling import poll_until
 from gpuyard.runtime.text import join_truncated
 
-# What people put beside an installation. A workload of any other kind shows through its pods.
+# The kinds that users may have added. Workloads of other kinds are noticed by their pods.
 _KINDS = (
     kinds.SECRET,
     kinds.CONFIG_MAP,
@@ -35,12 +35,16 @@ _OUR_OWNERS = (names.AGENT, names.CONTROLLER)
 
 
 async def is_ours(client: Client) -> bool:
+    """Returns whether the namespace exists and gpuyard created it."""
     found = await client.get_or_none(kinds.NAMESPACE, names.NAMESPACE, MetadataOnly)
     return found is not None and labels.is_ours(found.metadata)
 
 
 async def remove(client: Client, ready_nodes: Collection[str], timeout: float) -> list[str]:
-    """Returns a sentence if it stays. `up` names the nodes whose pods are worth waiting for."""
+    """Deletes the namespace and waits. Returns a message for the user if the namespace remains.
+
+    It does not wait if a pod is on a node that is not in `ready_nodes`.
+    """
     if not await is_ours(client):
         return []
     foreign = [
@@ -50,18 +54,20 @@ async def remove(client: Client, ready_nodes: Collection[str], timeout: float) -
         if _is_foreign(item.metadata)
     ]
     if foreign:
-        # OpenShift's marks are all that any platform gets, and more.
+        # OpenShift's labels and annotations include those of every other platform.
         ours = manifests.namespace("openshift")["metadata"]
         unmarked = {part: dict.fromkeys(ours[part]) for part in ("labels", "annotations")}
         await client.patch(kinds.NAMESPACE, names.NAMESPACE, {"metadata": unmarked})
-        return [f"The namespace {names.NAMESPACE} stays, for it holds {join_truncated(foreign)}."]
+        return [
+            f"The namespace {names.NAMESPACE} is kept because it holds {join_truncated(foreign)}."
+        ]
     await client.delete(kinds.NAMESPACE, names.NAMESPACE)
     pods = await client.list(kinds.POD, Pod, namespace=names.NAMESPACE)
     if stuck := sorted({pod.spec.node_name for pod in pods} - {"", *ready_nodes}):
         return [
-            f"The namespace {names.NAMESPACE} goes when the pods on {join_truncated(stuck)} have: "
-            f"once those nodes are back or deleted, or after `kubectl -n {names.NAMESPACE} "
-            "delete pods --all --force`."
+            f"The namespace {names.NAMESPACE} will be deleted after its pods on "
+            f"{join_truncated(stuck)}: once those nodes are back or deleted, or after `kubectl -n "
+            f"{names.NAMESPACE} delete pods --all --force`."
         ]
 
     async def gone() -> bool:
@@ -69,7 +75,9 @@ async def remove(client: Client, ready_nodes: Collection[str], timeout: float) -
 
     if await poll_until(gone, timeout=timeout):
         return []
-    return [f"The namespace is still going: see `kubectl describe namespace {names.NAMESPACE}`."]
+    return [
+        f"The namespace is still terminating: see `kubectl describe namespace {names.NAMESPACE}`."
+    ]
 
 
 def _is_foreign(metadata: Meta) -> bool:

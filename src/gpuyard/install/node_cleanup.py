@@ -1,4 +1,4 @@
-"""Removes what a node keeps after the agent has gone: its files, and kubelet's resources."""
+"""Cleans nodes after an uninstall: gpuyard's files, and the GPU resources in the Node's status."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,10 @@ async def remove_files(
     *,
     force: bool,
 ) -> list[str]:
-    """Runs a short pod on each node that is up. Returns a sentence if files had to stay."""
+    """Runs a cleanup pod on each Ready node. Returns a message for the user if files remain.
+
+    `agent_pod` is the spec of the agent's pod, or None if its DaemonSet is gone.
+    """
     reachable = [node.name for node in targets if node.ready and agent_pod]
     failed = await _run(client, reachable, agent_pod, timeout) if agent_pod else {}
     if failed and not force:
@@ -46,7 +49,7 @@ async def remove_files(
     cleaned = set(reachable) - failed.keys()
     if left := [node.name for node in targets if node.name not in cleaned]:
         return [
-            f"Files stay on {join_truncated(left)}. They do no harm; to remove them, run "
+            f"Files remain on {join_truncated(left)}. They do no harm; to remove them, run "
             f"`{_CLEANUP_COMMAND}`."
         ]
     return []
@@ -55,7 +58,7 @@ async def remove_files(
 async def _run(
     client: Client, targets: Sequence[str], agent_pod: Mapping[str, Any], timeout: float
 ) -> dict[str, str]:
-    """The nodes on which it did not succeed, each with the cause."""
+    """Runs the cleanup pods, and returns the cause of each failure by node name."""
     selector = f"{NAME_LABEL}={_CLEANUP}"
     made = {(await client.create(_pod(node, agent_pod)))["metadata"]["name"] for node in targets}
     pods: list[PodDetail] = []
@@ -86,7 +89,7 @@ def _cause(pod: PodDetail) -> str:
 
 
 def _pod(node: str, agent: Mapping[str, Any]) -> Manifest:
-    """The agent's image, rights and mounts, with another command."""
+    """Returns a cleanup pod, which has the agent's image, privileges and mounts."""
     kept = ("image", "imagePullPolicy", "securityContext", "volumeMounts")
     container = {key: agent["containers"][0][key] for key in kept} | {
         "name": "cleanup",
@@ -111,7 +114,7 @@ def _pod(node: str, agent: Mapping[str, Any]) -> Manifest:
 
 
 def leftover_resources(node: Node) -> list[str]:
-    """The GPU resources that a Node lists although none of them is on offer."""
+    """Returns the GPU resources that a Node still lists although none is allocatable."""
     return [
         name
         for name in node.status.capacity
@@ -120,10 +123,10 @@ def leftover_resources(node: Node) -> list[str]:
 
 
 async def remove_resources(client: Client) -> list[str]:
-    """Removes lingering resources as kubelet forgets them. Returns the nodes that keep some.
+    """Removes leftover GPU resources from all Nodes, and returns the nodes that still have some.
 
-    Until then kubelet puts back what is removed. Afterwards it sets the capacity to 0, but never
-    drops the name.
+    For five minutes after a plugin has gone, kubelet restores a resource that is removed. After
+    that it sets the capacity to 0, but never removes the name.
     """
     now = asyncio.get_running_loop().time
     last_seen = now()

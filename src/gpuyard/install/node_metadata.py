@@ -1,4 +1,4 @@
-"""What gpuyard has written on a Node, and the patches that take it off. All pure."""
+"""Pure functions that find gpuyard's labels, annotations and taints on a Node, and undo them."""
 
 import json
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ class _Meta(objects.Meta, frozen=True):
 
 
 class Node(objects.Node, frozen=True):
-    """With the server's record of who wrote which field."""
+    """A Node with its `managedFields`, which record who wrote each label and annotation."""
 
     metadata: _Meta = _Meta()
 
@@ -49,11 +49,11 @@ class Node(objects.Node, frozen=True):
 
     @property
     def ready(self) -> bool:
-        """An unready node may still run a pod, but nothing can count on that."""
+        """Whether the node is Ready. A node that is not may never start or stop a pod."""
         return self.status.ready
 
     def managed_keys(self, part: str, *, by_gpuyard: bool) -> set[str]:
-        """The keys of `labels` or `annotations` that gpuyard's pods wrote, or that others did."""
+        """Returns the keys of `labels` or `annotations` written by gpuyard, or else by others."""
         return {
             key.removeprefix("f:")
             for writer in self.metadata.managed_fields
@@ -63,19 +63,23 @@ class Node(objects.Node, frozen=True):
         }
 
     def patch(self, labels: Changes, annotations: Changes) -> dict[str, Any]:
-        """A merge patch that fails with Conflict if the Node has changed since it was read."""
+        """Returns a merge patch that fails with Conflict if the Node changed since it was read."""
         changes = {"labels": labels, "annotations": annotations}
         return {"metadata": {"resourceVersion": self.metadata.resource_version, **changes}}
 
 
 def removal_patch(node: Node) -> dict[str, Any] | None:
-    """Takes off all that is ours alone, and undoes a migration. None if there is nothing."""
+    """Returns the patch that removes all that only gpuyard wrote, and undoes a migration.
+
+    The result is None if there is nothing to change.
+    """
     annotations = node.metadata.annotations
     ours = {
         part: node.managed_keys(part, by_gpuyard=True) - node.managed_keys(part, by_gpuyard=False)
         for part in ("labels", "annotations")
     }
-    # NFD does not write a label that it finds in place, so the server does not know of its claim.
+    # Node Feature Discovery does not rewrite a label that already has the right value, so
+    # `managedFields` does not show that it also owns the label. Its annotation does.
     nfd_labels = {
         key if "/" in key else _NFD_PREFIX + key for key in _listed(annotations, _NFD_LIST)
     }
@@ -104,7 +108,7 @@ def removal_patch(node: Node) -> dict[str, Any] | None:
 
 
 def before_migration(node: Node) -> Changes:
-    """The labels to put back. One that somebody has set since then stays as it is."""
+    """Returns the labels to restore to undo a migration, except any that users have set since."""
     labels, ours = node.metadata.labels, node.managed_keys("labels", by_gpuyard=True)
     return {
         key: value
@@ -114,16 +118,17 @@ def before_migration(node: Node) -> Changes:
 
 
 def migration_record(node: Node) -> Changes:
+    """Returns the original values of the labels that `gpuyard migrate` changed."""
     try:
         record = msgspec.json.decode(node.metadata.annotations.get(MIGRATED, "{}"), type=Changes)
     except msgspec.DecodeError:
         return {}
-    # Whoever may annotate the node must not get an administrator to write other labels.
+    # Otherwise anyone who may annotate the Node could make an administrator write any label.
     return {key: value for key, value in record.items() if key.startswith("nvidia.com/")}
 
 
 def migration_patch(node: Node, labels: Changes) -> dict[str, Any] | None:
-    """The patch that changes `labels`, if any, and remembers the first value of each."""
+    """Returns a patch that changes `labels` and records their original values, or None."""
     if not labels:
         return None
     record = {key: node.metadata.labels.get(key) for key in labels} | migration_record(node)

@@ -1,4 +1,4 @@
-"""Reading and changing Nodes, for `uninstall` and `migrate`."""
+"""Reads and patches Nodes for `uninstall`, `migrate` and `pool delete`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from gpuyard.model.resources import is_known_gpu
 async def change(
     client: Client, name: str, decide: Callable[[Node], dict[str, Any] | None]
 ) -> None:
-    """Patches the Node as `decide` says, and asks again if it changed in between."""
+    """Applies the patch that `decide` returns for the current Node, retrying on a conflict."""
 
     async def attempt() -> None:
         if patch := decide(await client.get(kinds.NODE, name, Node)):
@@ -23,7 +23,7 @@ async def change(
 
 
 async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
-    """The users' pods that hold GPUs, on one node or on any."""
+    """Returns the users' pods that hold GPUs, on one node or on all nodes."""
     fields = f"spec.nodeName={node}" if node else "spec.nodeName!="
     reports = [each.status for each in await client.list_or_empty(kinds.GPU_NODE, GpuNode)]
     # Sharing can give a resource any name, and a pod can outlast that name.
@@ -38,5 +38,6 @@ async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
 
 
 def allocatable_gpus(node: Node) -> dict[str, int]:
+    """Returns the count of each GPU resource that is allocatable on a Node."""
     counts = {name: n for name, n in node.status.allocatable.items() if is_known_gpu(name)}
     return {name: int(count) for name, count in counts.items() if count != "0"}

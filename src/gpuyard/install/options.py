@@ -1,4 +1,4 @@
-"""What an installation can be asked for, checked before anything is made."""
+"""The options of an installation, which are validated before anything is applied."""
 
 import re
 from dataclasses import dataclass
@@ -19,9 +19,10 @@ TAINT_KEY = rf"({OBJECT_NAME}/)?[A-Za-z0-9]([\w.-]{{0,61}}[A-Za-z0-9])?"
 
 @dataclass(frozen=True, kw_only=True)
 class InstallOptions:
-    """`driver_root` and `kubelet_root` are directories on the nodes, where agents look first.
+    """The options of `gpuyard install`, which are also the values of the Helm chart.
 
-    `tolerate` holds further taint keys for the controller. The agent tolerates every taint.
+    `driver_root` and `kubelet_root` are directories on the nodes, where agents look first.
+    `tolerate` holds additional taint keys for the controller. The agent tolerates every taint.
     """
 
     image: str

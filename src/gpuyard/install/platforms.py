@@ -1,4 +1,4 @@
-"""Tells Kubernetes distributions apart, by marks that each puts on the cluster itself."""
+"""Detects the Kubernetes distribution from the server's version, its APIs and the nodes' labels."""
 
 from collections.abc import Collection, Mapping
 
@@ -6,7 +6,7 @@ from gpuyard.install.options import Platform
 
 MICROK8S_LABEL = "microk8s.io/cluster"
 
-# In the server's version, which is there even before the first node is.
+# Substrings of the server's version, which is known even before the cluster has a node.
 _BY_VERSION: Mapping[str, Platform] = {"-eks-": "eks", "+k3s": "k3s", "+rke2": "rke2"}
 _BY_NODE_LABEL: Mapping[str, Platform] = {
     MICROK8S_LABEL: "microk8s",
@@ -31,7 +31,7 @@ NOTES: Mapping[Platform, str] = {
 
 
 def detect(version: str, node_labels: Collection[str], *, serves_scc: bool) -> Platform:
-    """OpenShift comes first, since it also runs on the clouds."""
+    """Returns the cluster's platform. OpenShift takes precedence, as it also runs on the clouds."""
     if serves_scc:
         return "openshift"
     found = [platform for mark, platform in _BY_VERSION.items() if mark in version]
@@ -40,5 +40,5 @@ def detect(version: str, node_labels: Collection[str], *, serves_scc: bool) -> P
 
 
 def runtime_handler(platform: Platform) -> str:
-    """The name under which the platform's GPU nodes know their default runtime."""
+    """Returns the handler name of the default container runtime on the platform's GPU nodes."""
     return _HANDLERS.get(platform, "runc")

@@ -1,4 +1,4 @@
-"""Looks at a cluster before anything is changed: what it is, and what stands in the way."""
+"""The checks that run before an install changes anything: version, platform, RBAC and conflicts."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,6 +29,8 @@ class _RuntimeClass(KubeStruct, frozen=True):
 
 
 class PreflightResult(NamedTuple):
+    """The facts about a cluster that affect an install."""
+
     platform: Platform
     nodes: Sequence[Node]
     runtime_class: _RuntimeClass | None
@@ -36,11 +38,12 @@ class PreflightResult(NamedTuple):
 
     @property
     def foreign_runtime_class(self) -> bool:
+        """Whether a RuntimeClass `nvidia` exists that gpuyard did not create."""
         return self.runtime_class is not None and not is_ours(self.runtime_class.metadata)
 
 
 async def inspect_cluster(client: Client) -> PreflightResult:
-    """Raises if gpuyard cannot be installed here, whatever the options."""
+    """Reads the cluster. Raises if gpuyard cannot be installed there with any options."""
     version = await client.version()
     check_version(version)
     namespace = await client.get_or_none(kinds.NAMESPACE, names.NAMESPACE, MetadataOnly)
@@ -67,6 +70,7 @@ async def inspect_cluster(client: Client) -> PreflightResult:
 
 
 async def platform(client: Client) -> Platform:
+    """Detects the cluster's platform."""
     nodes = await client.list(kinds.NODE, MetadataOnly)
     labels = {key for node in nodes for key in node.metadata.labels}
     serves_scc = await inventory.serves(client, kinds.SECURITY_CONSTRAINTS)
@@ -74,12 +78,13 @@ async def platform(client: Client) -> Platform:
 
 
 async def sandbox_image(client: Client) -> str:
-    """gpuyard's image in a sandbox, and empty in any other cluster."""
+    """Returns gpuyard's image if the cluster is a sandbox, and "" otherwise."""
     system = await client.get(kinds.NAMESPACE, "kube-system", MetadataOnly)
     return system.metadata.annotations.get(f"{names.GROUP}/sandbox-image", "")
 
 
 def check_version(version: str) -> None:
+    """Raises if the server's version is older than gpuyard supports."""
     found = re.match(r"v?(\d+)\.(\d+)", version)
     if not found or (int(found[1]), int(found[2])) < _OLDEST_KUBERNETES:
         oldest = ".".join(map(str, _OLDEST_KUBERNETES))
@@ -90,7 +95,7 @@ def check_version(version: str) -> None:
 
 
 async def check(client: Client, options: InstallOptions) -> None:
-    """Raises if these options would fail half-way."""
+    """Raises if an install with these options would fail partway through."""
     wanted = objects(options)
     used = dict.fromkeys(map(kinds.of, wanted))
     await check_permissions(client, used, ("list", "create", "patch", "delete"))
@@ -102,7 +107,7 @@ async def check(client: Client, options: InstallOptions) -> None:
             raise GpuyardError(
                 f"The cluster does not know the kind {kind.kind}.", f"Nothing was changed. {remedy}"
             )
-    # Nobody may grant rights that they lack, and only trying tells whether we would.
+    # RBAC forbids granting permissions that the account lacks, which only a dry run reveals.
     for role in (each for each in wanted if kinds.of(each) == kinds.CLUSTER_ROLE):
         await client.apply(role, dry_run=True)
 
@@ -110,6 +115,7 @@ async def check(client: Client, options: InstallOptions) -> None:
 async def check_permissions(
     client: Client, used: Iterable[kinds.Kind], verbs: Sequence[str]
 ) -> None:
+    """Raises unless RBAC lets this account use every one of `verbs` on every kind in `used`."""
     lacking = [
         f"{verb} {kind.plural}"
         for kind in used
@@ -137,6 +143,7 @@ async def _is_allowed(client: Client, verb: str, kind: kinds.Kind) -> bool:
 
 
 def warnings(found: PreflightResult, options: InstallOptions) -> Iterator[str]:
+    """Yields notes on the platform, other device plugins and a foreign RuntimeClass."""
     if note := platforms.NOTES.get(options.platform):
         yield note
     if operated := [
@@ -145,18 +152,17 @@ def warnings(found: PreflightResult, options: InstallOptions) -> Iterator[str]:
         if node.metadata.labels.get(OPERATOR_PLUGIN_LABEL, "false") != "false"
     ]:
         yield (
-            f"NVIDIA's GPU Operator serves {join_truncated(operated)}. gpuyard stands back there "
-            "until you "
-            "run `gpuyard migrate NODE`."
+            f"NVIDIA's GPU Operator serves {join_truncated(operated)}. gpuyard leaves those GPUs "
+            "alone until you run `gpuyard migrate NODE`."
         )
     served = [
         node.name for node in found.nodes if node.name not in operated and allocatable_gpus(node)
     ]
     if served and not found.has_agents:
         yield (
-            "A device plugin, perhaps the cloud's own, already offers the GPUs of "
+            "A device plugin, perhaps the cloud's own, already advertises the GPUs of "
             f"{join_truncated(served)}. "
-            "gpuyard stands back there until it is removed."
+            "gpuyard leaves those GPUs alone until that plugin is removed."
         )
     if options.runtime_class and found.runtime_class and found.foreign_runtime_class:
         yield (

@@ -1,4 +1,4 @@
-"""Who may do what."""
+"""The service accounts, RBAC roles and admission policy of the agent, controller and driver pods."""
 
 from typing import Any
 
@@ -13,11 +13,12 @@ _STRATEGIES = ("runAsUser", "seLinuxContext", "fsGroup", "supplementalGroups")
 
 
 def objects(platform: Platform) -> list[Manifest]:
+    """Returns the manifests, in the order in which to apply them."""
     limits = {"policyName": names.AGENT, "validationActions": ["Deny"]}
     return [
         *(manifest(kinds.SERVICE_ACCOUNT, name) for name in (names.AGENT, names.CONTROLLER)),
         manifest(kinds.SERVICE_ACCOUNT, DRIVER, automountServiceAccountToken=False),
-        # The limits come before the rights that they narrow.
+        # The admission policy is applied before the role that it restricts.
         manifest(kinds.ADMISSION_POLICY, names.AGENT, spec=admission.policy_spec()),
         manifest(kinds.ADMISSION_POLICY_BINDING, names.AGENT, spec=limits),
         *_role_and_binding(
@@ -65,7 +66,10 @@ def objects(platform: Platform) -> list[Manifest]:
 
 
 def _security_constraints() -> list[Manifest]:
-    """For agents and driver pods. The controller runs under OpenShift's own `restricted-v2`."""
+    """Returns OpenShift's SecurityContextConstraints for agent and driver pods, with their role.
+
+    The controller runs under OpenShift's own `restricted-v2`.
+    """
     name, anything = "gpuyard", {"type": "RunAsAny"}
     constraints = manifest(
         kinds.SECURITY_CONSTRAINTS,
@@ -101,7 +105,7 @@ def _rule(group: str, resource: str, verbs: str, only: str | None = None) -> dic
 def _role_and_binding(
     kind: kinds.Kind, name: str, *rules: dict[str, Any], to: tuple[str, ...] = ()
 ) -> list[Manifest]:
-    """A role and its binding, by default to the service account of the same name."""
+    """Returns a role and its binding, by default to the service account of the same name."""
     binding = kinds.ROLE_BINDING if kind.namespaced else kinds.CLUSTER_ROLE_BINDING
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": kind.kind, "name": name}
     subjects = [

@@ -1,4 +1,4 @@
-"""Waits for the agents and the controller and, while they do not come, says why."""
+"""Waits for the agents and the controller to roll out, and explains any pod that is not ready."""
 
 import asyncio
 from typing import NamedTuple
@@ -38,6 +38,8 @@ class _Spec(KubeStruct, frozen=True):
 
 
 class RolloutTarget(KubeStruct, frozen=True):
+    """The fields of a DaemonSet or a Deployment that show the progress of its rollout."""
+
     metadata: Meta = Meta()
     spec: _Spec = _Spec()
     status: _ReplicaCounts = _ReplicaCounts()
@@ -52,13 +54,14 @@ class _Event(KubeStruct, frozen=True):
 
 
 class Outcome(NamedTuple):
+    """A completed rollout: the number of agents, and the nodes that another plugin serves."""
+
     agents: int
     with_other_plugin: list[str]
-    """The nodes that another device plugin serves."""
 
 
 async def wait(client: Client, timeout: float, *, progress: Progress = quiet) -> Outcome:
-    """Returns once all pods are of the newest version, and ready or standing back."""
+    """Waits until all pods are up to date and ready. At the timeout, raises with the causes."""
     now = asyncio.get_running_loop().time
     has_nodes = bool(await client.list(kinds.NODE, MetadataOnly))
     explained_at, state = now(), ""
@@ -84,14 +87,14 @@ async def wait(client: Client, timeout: float, *, progress: Progress = quiet) ->
     causes = _shortened(await blockers(client))
     raise GpuyardError(
         "\n  ".join([f"The rollout is not complete after {timeout:g} s: {state}.", *causes]),
-        "It goes on by itself. Follow it with `kubectl get gpunodes` and "
+        "It continues in the background. Follow it with `kubectl get gpunodes` and "
         f"`kubectl -n {names.NAMESPACE} get pods -o wide`. After an upgrade, "
         "`gpuyard install --rollback` goes back.",
     )
 
 
 async def _state(client: Client, has_nodes: bool) -> tuple[str, int | None]:
-    """How far the rollout is and, if it is complete, the number of agents."""
+    """Returns the rollout's progress as text and, once it is complete, the number of agents."""
     here = names.NAMESPACE
     agents = await client.get(kinds.DAEMON_SET, names.AGENT, RolloutTarget, namespace=here)
     controller = await client.get(kinds.DEPLOYMENT, names.CONTROLLER, RolloutTarget, namespace=here)
@@ -108,7 +111,7 @@ async def _state(client: Client, has_nodes: bool) -> tuple[str, int | None]:
 
 
 async def blockers(client: Client) -> list[str]:
-    """One line for each pod that is not ready, or else for pods that cannot be made."""
+    """Returns a line for each pod that is not ready, or else for why no pod can be created."""
     ready = await _ready_conditions(client)
     causes = [
         f"the controller: {_cause(pod, None)}" for pod in await _unready(client, names.CONTROLLER)

@@ -1,4 +1,4 @@
-"""Takes gpuyard off a cluster. Each step starts from what is there, so it can be repeated."""
+"""Removes gpuyard from a cluster. Every step reads the current state, so it is safe to repeat."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -20,19 +20,19 @@ from gpuyard.runtime.text import join_truncated
 
 
 class Plan(NamedTuple):
-    """What is there to remove. Pods are named as namespace/name."""
+    """The objects that an uninstall would remove, and the pods (as namespace/name) it affects."""
 
     objects: list[Item]
     has_namespace: bool
     policies: list[str]
     pools: list[str]
     machines: dict[str, int]
-    """By name, of the pools that have any."""
+    """The number of machines of each pool that has any."""
     touched_nodes: list[node_metadata.Node]
     gpu_pods: list[str]
-    """On nodes that gpuyard serves."""
+    """The GPU pods on nodes that gpuyard serves."""
     dependents: list[str]
-    """Those that also use a driver that gpuyard runs."""
+    """The GPU pods that use a driver that gpuyard runs."""
 
     @property
     def empty(self) -> bool:
@@ -40,7 +40,8 @@ class Plan(NamedTuple):
 
 
 async def plan(client: Client) -> Plan:
-    # An agent that stands back has a GpuNode and files, but writes no labels.
+    """Reads what an uninstall would remove. Changes nothing."""
+    # Where another plugin serves a node, the agent has a GpuNode and files, but no labels.
     reported = {item.metadata.name for item in await inventory.items(client, kinds.GPU_NODE)}
     all_nodes = await client.list(kinds.NODE, node_metadata.Node)
     touched_nodes = [
@@ -61,6 +62,7 @@ async def plan(client: Client) -> Plan:
 
 
 def check_no_dependents(pods: list[str], next_step: str = "Nothing was changed.") -> None:
+    """Raises if there are pods that would lose a driver that gpuyard runs."""
     if pods:
         raise GpuyardError(
             "These pods use a driver that gpuyard runs, and would lose it: "
@@ -70,6 +72,7 @@ def check_no_dependents(pods: list[str], next_step: str = "Nothing was changed."
 
 
 def check_no_machines(machines: Mapping[str, int], next_step: str = "Nothing was changed.") -> None:
+    """Raises if pools have machines, which nothing would remove after an uninstall."""
     if machines:
         pools = join_truncated([f"{name} ({count})" for name, count in machines.items()])
         raise GpuyardError(
@@ -86,7 +89,10 @@ async def run(
     timeout: float = 120,
     progress: Progress = quiet,
 ) -> list[str]:
-    """Returns a sentence on each thing that had to stay. `timeout` is for each wait."""
+    """Uninstalls gpuyard, and returns a message for each thing that could not be removed.
+
+    `timeout` applies to each wait separately.
+    """
     found = await plan(client)
     check_no_dependents([] if force else found.dependents)
     check_no_machines({} if keep_machines else found.machines)
@@ -116,10 +122,10 @@ async def run(
     await gone(f"{NAME_LABEL} in ({names.AGENT},{names.CONTROLLER})")
     stopped = "The controller and the agents have stopped; `gpuyard install` brings them back."
     if not force:
-        # No GPU is on offer by now, so this answer holds.
+        # No GPU is advertised any more, so no further pod can start after this check.
         check_no_dependents(await _dependents(client, await nodes.gpu_pods(client)), stopped)
     if not keep_machines:
-        # The controller may have ordered a machine since the first check.
+        # The controller may have scaled up since the first check.
         check_no_machines(await _machines(client), stopped)
     for labels in (names.PLACEHOLDER_LABEL, f"{NAME_LABEL} in ({DRIVER},{DRIVER}-check)"):
         for item in await inventory.items(client, kinds.POD, labels):
@@ -140,9 +146,10 @@ async def run(
 
 
 async def _stop_workloads(client: Client) -> dict[str, Any] | None:
-    """Ends the pods, but keeps the agent's template for `sweep`, also that of a second try.
+    """Stops the agent and controller pods, and returns the agent's pod spec for the cleanup pods.
 
-    Both patches change values that an install sets, so that one takes them back.
+    The DaemonSet is kept, so that a second attempt still finds the spec. Both patches change fields
+    that an install sets, so `gpuyard install` reverts them.
     """
     nowhere = {"template": {"spec": {"nodeSelector": {"kubernetes.io/os": "uninstalling"}}}}
     here = names.NAMESPACE
@@ -159,7 +166,11 @@ async def _stop_workloads(client: Client) -> dict[str, Any] | None:
 
 
 async def _machines(client: Client) -> dict[str, int]:
-    """A pool's status counts machines that have not joined, but lags while no controller runs."""
+    """Returns the number of machines of each pool that has any.
+
+    A pool's status includes machines that have not joined, but is stale while no controller runs.
+    So the pool's Nodes are counted too.
+    """
     if not (pools := await client.list_or_empty(kinds.GPU_POOL, GpuPool)):
         return {}
     labelled = await client.list(kinds.NODE, MetadataOnly, labels=names.POOL_LABEL)

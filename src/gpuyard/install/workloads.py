@@ -8,8 +8,8 @@ from gpuyard.install.labels import NAME_LABEL, PART_OF, Manifest, labelled, mani
 from gpuyard.install.options import InstallOptions
 from gpuyard.kube import kinds
 
-# What GPU nodes are usually tainted with, so that a cluster of nothing else has a controller. The
-# last three let it come back to a node that is drained, or that it is upgrading or rebooting.
+# The usual taints of GPU nodes, so that a cluster with only GPU nodes can run the controller. The
+# last three let it return to a node that is drained, or that it is upgrading or rebooting.
 TOLERATED = (
     names.GPU_RESOURCE,
     "sku",
@@ -22,12 +22,13 @@ _NOBODY = 65534
 
 
 def agent(options: InstallOptions, nodes: int) -> Manifest:
+    """Returns the agent's DaemonSet. `nodes` is the number of nodes that run an agent now."""
     pod = _agent_pod(options)
-    # The old pod serves until the new pod has passed its self-test. A node on which the new
-    # pod cannot start holds one place for good, so there must be a second. A percentage
-    # alone is one place on up to ten nodes.
+    # The old pod serves until the new pod has passed its self-test. A node on which the new pod
+    # cannot start uses up one unit of maxSurge indefinitely, so maxSurge must be at least 2. On up
+    # to ten nodes, 10% would be only 1.
     strategy = _surge_strategy("10%" if nodes > 10 else 2)
-    # Time for the next batch to notice that the last one crashed on taking over.
+    # minReadySeconds lets the next batch notice that the last one crashed on taking over.
     return _workload(
         kinds.DAEMON_SET, names.AGENT, pod, updateStrategy=strategy, minReadySeconds=10
     )
@@ -87,6 +88,7 @@ def _agent_pod(options: InstallOptions) -> dict[str, Any]:
 
 
 def controller(options: InstallOptions) -> Manifest:
+    """Returns the controller's Deployment."""
     secrets = ",".join(dict.fromkeys(options.image_pull_secrets))
     container = _container("controller", options, names.CONTROLLER_PORT) | {
         "env": [

@@ -1,1 +1,1 @@
-"""Readers for files that people write: policies, and the formats of NVIDIA's stack."""
+"""Imports the configuration of NVIDIA's GPU Operator and device plugin, and migrates nodes."""

@@ -1,4 +1,4 @@
-"""The configuration file of NVIDIA's device plugin."""
+"""Translates the configuration file of NVIDIA's device plugin into the fields of a GpuPolicy."""
 
 from typing import Annotated, Any, Literal
 
@@ -19,7 +19,10 @@ _Entries = Annotated[tuple[dict[str, Any], ...], Meta(max_length=MOST_RULES)]
 
 
 class Flags(msgspec.Struct, frozen=True):
-    """What a chart or the operator puts in the plugin's environment. It wins over the file."""
+    """The settings that a chart or the operator passes in the plugin's environment.
+
+    They take precedence over the plugin's configuration file.
+    """
 
     strategy: Strategy | None = None
     allocation: Allocation | None = None
@@ -34,12 +37,15 @@ class Flags(msgspec.Struct, frozen=True):
 
 
 class Config(msgspec.Struct, frozen=True):
+    """The fields of a GpuPolicy that one configuration of the plugin translates to."""
+
     strategy: Strategy | None = None
     sharing: tuple[Sharing, ...] = ()
     extra_devices: ExtraDevices = ExtraDevices()
 
 
 def config(settings: Settings, flags: Flags) -> Config:
+    """Translates one configuration file, and reports the settings that are not carried over."""
     settings.take("version", of=Literal["v1"])
     strategy = _flag(settings, ("flags", "migStrategy"), Strategy, flags.strategy)
     path = ("flags", "plugin", "sharedDevicesAllocationPolicy")
@@ -47,7 +53,7 @@ def config(settings: Settings, flags: Flags) -> Config:
     sharing = settings.under("sharing")
     rules = _time_slicing(sharing.under("timeSlicing"), packed)
     if sharing.at("mps", "resources").value:
-        why = "gpuyard has no MPS, so these GPUs are offered unshared. A sharing rule would "
+        why = "gpuyard has no MPS, so these GPUs are advertised unshared. A sharing rule would "
         sharing.warn("mps", why=why + "time-slice them, with no limit on each pod's memory.")
         if rules:
             sharing.warn("timeSlicing", why="NVIDIA's plugin ignores it beside mps.")
@@ -63,6 +69,7 @@ def config(settings: Settings, flags: Flags) -> Config:
 
 
 def _flag(settings: Settings, path: tuple[str, ...], of: Any, outer: object) -> Any:
+    """Returns the environment's value `outer` if it is set, and else the file's."""
     inner = settings.take(*path, of=of)
     if outer is not None and inner is not None and outer != inner:
         why = f"the policy has {outer}: the plugin is started with that, which wins over its file."

@@ -1,4 +1,4 @@
-"""How NVIDIA's stack was installed: by a ClusterPolicy, or by the values of one of two charts."""
+"""Reads an installation of NVIDIA's stack from a ClusterPolicy or from Helm values."""
 
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ _DEFAULT_LAYOUTS_CONFIG_MAP = "default-mig-parted-config"
 
 
 class ConfigMapReference(msgspec.Struct, frozen=True):
-    """A ConfigMap that the stack names, or whose `data` its chart holds."""
+    """A ConfigMap that an installation uses: by `name`, or with its `data` in the Helm values."""
 
     settings: Settings | None = None
     name: str = ""
@@ -28,7 +28,10 @@ class ConfigMapReference(msgspec.Struct, frozen=True):
 
 
 class Installation(msgspec.Struct, frozen=True):
-    """With no such file, the defaults are those of the plugin's chart."""
+    """The settings of NVIDIA's stack that affect policies.
+
+    The defaults are those of the device plugin's chart, and apply if only configs are imported.
+    """
 
     flags: Flags = Flags()
     strategy: Strategy | None = None  # If neither the flags nor a config give one.
@@ -43,6 +46,7 @@ class Installation(msgspec.Struct, frozen=True):
 
 
 def plugin_chart(settings: Settings) -> Installation:
+    """Reads the values of the device plugin's Helm chart."""
     config = settings.under("config")
     data = config.at("map") if config.take("map", of=dict[str, Any]) else None
     _check_enabled(settings)
@@ -68,7 +72,7 @@ def plugin_chart(settings: Settings) -> Installation:
 
 
 def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> Installation:
-    """From the spec of a ClusterPolicy or, with `chart`, from the values that make one."""
+    """Reads the spec of a ClusterPolicy or, if `chart` is set, the operator's Helm values."""
     plugin, manager = settings.under("devicePlugin"), settings.under("migManager")
     strategy = settings.take("mig", "strategy", of=Strategy, default="single" if chart else None)
     driver, reads_nvidia_drivers = _driver(settings.under("driver"), chart, has_nvidia_drivers)
@@ -80,7 +84,7 @@ def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> In
         flags=Flags(
             plugin.take_env("MIG_STRATEGY", of=Strategy) or strategy,
             plugin.take_env("SHARED_DEVICES_ALLOCATION_POLICY", of=Allocation),
-            # Only looked at, so that the warning about their kernel modules is still given.
+            # Peeked and not taken, so that the warning about kernel modules is still given.
             gdrcopy=settings.peek("gdrcopy", "enabled", of=bool) or None,
             gds=gds,
             mofed=gds,
@@ -99,6 +103,7 @@ def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> In
 
 
 def selector(settings: Settings) -> dict[str, str]:
+    """Returns the `nodeSelector`, and reports an error if a GpuPolicy cannot have it."""
     found: dict[str, str] = settings.take("nodeSelector", of=dict[str, str], default={})
     for mistake in mistakes(PolicySpec(node_selector=found)):
         settings.error(*mistake.path, why=mistake.message)
@@ -115,7 +120,7 @@ def _reference(config: Settings, built_in: str = "") -> ConfigMapReference:
 def _driver(
     settings: Settings, chart: bool, has_nvidia_drivers: bool
 ) -> tuple[DriverSettings, bool]:
-    """The driver of nodes that no NVIDIADriver selects, and whether those objects count."""
+    """Returns the driver of nodes that no NVIDIADriver selects, and if NVIDIADrivers apply."""
     if not settings.take("enabled", of=bool, default=True):
         settings.skip_all(why="the driver comes from the host.")
         return _HOST, False
@@ -133,7 +138,7 @@ def _driver(
 
 def _check_enabled(settings: Settings) -> None:
     if not settings.take("devicePlugin", "enabled", of=bool, default=True):
-        why = "gpuyard offers the GPUs of every node that no other device plugin serves."
+        why = "gpuyard advertises the GPUs of every node that no other device plugin serves."
         settings.warn("devicePlugin", "enabled", why=why)
 
 
@@ -141,8 +146,8 @@ def _check_layouts(manager: Settings) -> None:
     if not manager.take("enabled", of=bool, default=True):
         why = f"gpuyard always obeys the node label {names.LAYOUT_LABEL}. Remove any that is stale."
         manager.warn("enabled", why=why)
-    # The operator only ever turns it into a label on new nodes. As a policy's layout it would
-    # also reach nodes that were cut by hand or that the MIG manager was kept off.
+    # The operator only uses this default to label new nodes. As a policy's layout it would also
+    # apply to nodes that were partitioned by hand, or that run no MIG manager.
     if layout := manager.take("config", "default", of=str):
         why = (
             f"cards with no {names.LAYOUT_LABEL} label stay as they are, so that no slice is "

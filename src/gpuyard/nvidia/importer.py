@@ -1,7 +1,7 @@
-"""Policies from the configuration of NVIDIA's stack.
+"""Translates the configuration of NVIDIA's stack into GpuPolicies.
 
-The stack chooses a node's driver and its plugin's config apart, while a policy wins whole. So
-there is a policy for each pair of the two.
+NVIDIA's stack selects a node's driver and its plugin configuration separately, whereas a node
+follows exactly one GpuPolicy. So there is a policy for each combination of the two.
 """
 
 import re
@@ -39,7 +39,10 @@ _DRIVER_PRIORITY = 20
 
 
 class Imported(msgspec.Struct, frozen=True):
-    """`warnings` may change what workloads get. `needless` settings have no use under gpuyard."""
+    """The policies from an import, by name, and the settings that were not carried over.
+
+    Those in `warnings` may change what workloads get. Those in `not_needed` have no use in gpuyard.
+    """
 
     policies: dict[str, PolicySpec]
     warnings: list[FileDiagnostic]
@@ -53,7 +56,10 @@ class _Driver(NamedTuple):
 
 
 def translate(documents: Iterable[Document]) -> Imported:
-    """Raises InvalidFileError for values that NVIDIA's stack or a policy cannot take."""
+    """Returns the policies that are equivalent to NVIDIA's files.
+
+    Raises InvalidFileError for values that NVIDIA's stack or a policy would not accept.
+    """
     report = ImportReport()
     found = inputs.classify(documents, report)
     if found == Inputs():
@@ -123,7 +129,7 @@ def _spec(document: Document, report: ImportReport) -> Settings:
 def _config_in_use(
     reference: ConfigMapReference, given: list[ConfigFiles], report: ImportReport
 ) -> ConfigFiles | None:
-    """The ConfigMap that the stack uses. Files that stand alone can stand in for it."""
+    """Returns the ConfigMap that the installation uses, or bare files given in its place."""
     if reference.data:
         files = {str(key): each for key, each in reference.data.children.items()}
         fitting = [ConfigFiles(reference.data, reference.name or "values", files)]
@@ -176,7 +182,7 @@ def _layouts(
 def _configs(
     chosen: ConfigFiles | None, installation: Installation, report: ImportReport
 ) -> dict[str, Config]:
-    """By the label's value, with "" for nodes that have no label."""
+    """Returns the plugin's configs by the value of CONFIG_LABEL, with "" for unlabelled nodes."""
     empty = Config(installation.flags.strategy, extra_devices=installation.flags.extra_devices())
     if not chosen:
         return {"": empty}
@@ -194,6 +200,7 @@ def _configs(
 
 
 def _default_key(chosen: ConfigFiles, installation: Installation, report: ImportReport) -> str:
+    """Returns the key of the config for nodes with no CONFIG_LABEL, or "" if they have none."""
     if installation.default_config and installation.configs.settings:
         if installation.default_config not in chosen.files:
             installation.configs.settings.error(
@@ -222,7 +229,7 @@ def _default_key(chosen: ConfigFiles, installation: Installation, report: Import
 def _drivers(
     documents: list[Document], installation: Installation, report: ImportReport
 ) -> Iterator[_Driver]:
-    """The one for all other nodes comes first."""
+    """Yields the default driver, and then the driver of each NVIDIADriver with a selector."""
     everywhere: list[DriverSettings] = []
     selective: list[_Driver] = []
     for each in documents:

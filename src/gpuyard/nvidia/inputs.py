@@ -1,4 +1,4 @@
-"""Tells NVIDIA's kinds of file apart."""
+"""Classifies the documents given to `gpuyard import` by the kind of NVIDIA file that each is."""
 
 import re
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ _CONFIG_TEXT = re.compile(r"""\b(flags|sharing|imex)["']?\s*:|\A\s*version:\s*v1
 
 
 class ConfigFiles(msgspec.Struct, frozen=True):
-    """A ConfigMap's files by key. Files that stand alone have no `name`."""
+    """The files of one ConfigMap, by key. Files that were given bare have no `name`."""
 
     source: Document
     name: str
@@ -41,6 +41,8 @@ class ConfigFiles(msgspec.Struct, frozen=True):
 
 
 class Inputs(msgspec.Struct):
+    """The documents of one import, grouped by kind."""
+
     cluster_policies: list[Document] = []
     operator_values: list[Document] = []
     plugin_values: list[Document] = []
@@ -50,6 +52,7 @@ class Inputs(msgspec.Struct):
 
 
 def classify(documents: Iterable[Document], report: ImportReport) -> Inputs:
+    """Groups the documents by kind, and warns of each that is of no known kind."""
     found = Inputs()
     bare: dict[str, Document] = {}
     for each in documents:
@@ -78,7 +81,7 @@ def classify(documents: Iterable[Document], report: ImportReport) -> Inputs:
 
 
 def merge_values(lower: Document, upper: Document) -> Document:
-    """Two files of values as one, the way `helm -f lower -f upper` joins them."""
+    """Merges two files of Helm values, as `helm -f lower -f upper` does."""
     if not (isinstance(lower.value, dict) and isinstance(upper.value, dict)):
         return upper
     children = lower.children | {k: merge_values(lower.at(k), v) for k, v in upper.children.items()}
@@ -86,6 +89,7 @@ def merge_values(lower: Document, upper: Document) -> Document:
 
 
 def _bare_kind(document: Document) -> str:
+    """Recognizes a document that has no `kind` by its keys. Returns "" if it is unknown."""
     top = document.children.keys()
     keys = [*map(str, top), *(f"{a}.{b}" for a in top for b in document.at(a).children)]
     if "mig-configs" in top:

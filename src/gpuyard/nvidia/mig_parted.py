@@ -1,4 +1,4 @@
-"""mig-parted's configuration file."""
+"""Reads MIG layouts from the configuration file of NVIDIA's mig-parted."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -22,7 +22,7 @@ class _Config(Model, frozen=True, kw_only=True, rename="kebab"):
 
 
 def read(path: Path | str) -> Layouts:
-    """The layouts of a file that holds one config, bare or in a ConfigMap."""
+    """Returns the layouts of a file that holds one config, bare or in a ConfigMap."""
     found = files.read(path)
     configs = [config for each in found for config in _configs(each)]
     if len(configs) > 1:
@@ -39,6 +39,7 @@ def read(path: Path | str) -> Layouts:
 
 
 def layouts(config: Document) -> Layouts:
+    """Returns the layouts of a parsed config, by name. Raises InvalidFileError."""
     found = convert(config, _Config).mig_configs
     if diagnostics := [
         diagnostic_at(config, ("mig-configs", name, position, key), message)

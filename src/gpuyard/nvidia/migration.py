@@ -1,4 +1,4 @@
-"""Hands one node over from NVIDIA's GPU Operator, or back. Running pods are not touched."""
+"""Migrates one node from NVIDIA's GPU Operator to gpuyard, or back, without disturbing its pods."""
 
 import re
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ from gpuyard.kube.objects import GpuNode, MetadataOnly
 from gpuyard.runtime.polling import poll_until
 
 _DEPLOY = "nvidia.com/gpu.deploy."
-# Not the driver, which running pods use. Nor the container toolkit: as it leaves, it restarts
-# containerd and takes away the runtime that those pods were started with.
+# The components to turn off. The driver stays, because running pods use it. So does the container
+# toolkit, whose removal restarts containerd without the runtime of those pods.
 _COMPONENTS = (
     "device-plugin",
     "gpu-feature-discovery",
@@ -39,7 +39,10 @@ _DISCOVERED = re.compile(
 
 
 def handover_labels(node: Node) -> Changes:
-    """The labels to change first. None removes one."""
+    """Returns the label changes that turn NVIDIA's components off. None removes a label.
+
+    Raises GpuyardError if the node cannot be migrated safely now.
+    """
     labels = node.metadata.labels
     deployed = {key: value for key, value in labels.items() if key.startswith(_DEPLOY)}
     if paused := [
@@ -64,12 +67,13 @@ def handover_labels(node: Node) -> Changes:
 
 
 def stale_labels(node: Node) -> Changes:
-    """Labels about the GPUs that the agent does not keep up to date."""
+    """Returns the removal of NVIDIA's GPU labels that the agent does not maintain."""
     theirs = node.metadata.labels.keys() - node.managed_keys("labels", by_gpuyard=True)
     return dict.fromkeys(sorted(filter(_DISCOVERED.fullmatch, theirs)))
 
 
 def warnings(node: Node, report: GpuNode) -> Iterator[str]:
+    """Yields a warning if the migration may change the resources that the node advertises."""
     labels = node.metadata.labels
     configured = (
         labels.get("nvidia.com/gpu.sharing-strategy") == "time-slicing"
@@ -84,7 +88,7 @@ def warnings(node: Node, report: GpuNode) -> Iterator[str]:
 
 
 async def check_node(client: Client, name: str) -> tuple[Node, GpuNode]:
-    """Raises unless the node has an agent that could take over."""
+    """Returns the Node and its GpuNode. Raises unless the node has an agent to take over."""
     node = await client.get_or_none(kinds.NODE, name, Node)
     if not node:
         raise GpuyardError(f"There is no node {name}.", "`kubectl get nodes` lists them.")
@@ -100,7 +104,7 @@ async def check_node(client: Client, name: str) -> tuple[Node, GpuNode]:
 
 
 async def migrate(client: Client, name: str, timeout: float) -> dict[str, int]:
-    """Returns what the node offers, once the agent serves it."""
+    """Hands the node to gpuyard's agent, waits for it, and returns the allocatable GPUs."""
     await nodes.change(
         client, name, lambda node: node_metadata.migration_patch(node, handover_labels(node))
     )
@@ -115,7 +119,7 @@ async def migrate(client: Client, name: str, timeout: float) -> dict[str, int]:
 
     if not await poll_until(served, timeout=timeout):
         raise _timed_out(name, timeout, ready)
-    # Only now, so that no label on which a DaemonSet selects is missing even for a moment.
+    # Stale labels go last, so that a label on which a DaemonSet selects is never missing.
     await nodes.change(
         client, name, lambda node: node_metadata.migration_patch(node, stale_labels(node))
     )
@@ -135,10 +139,10 @@ def _timed_out(name: str, timeout: float, ready: Condition | None) -> GpuyardErr
 
 
 async def undo(client: Client, name: str, timeout: float) -> None:
-    """Puts the labels back, once an agent that never served the node has replaced this one.
+    """Hands the node back to NVIDIA's stack: restarts the agent, then restores the labels.
 
-    When a plugin's stream ends, kubelet drops whichever plugin has the resource by then. So ours
-    must end before NVIDIA's returns, and not at some later upgrade.
+    When a plugin's stream ends, kubelet drops whichever plugin has the resource by then. So the
+    agent's stream must end before NVIDIA's plugin returns, and not at some later upgrade.
     """
     await nodes.change(
         client,

@@ -1,4 +1,4 @@
-"""The driver's settings, which a ClusterPolicy, its Helm values and an NVIDIADriver share."""
+"""Translates the driver settings of a ClusterPolicy, its Helm values or an NVIDIADriver."""
 
 import re
 from typing import Annotated, Literal
@@ -14,7 +14,7 @@ _Count = Annotated[int, Meta(ge=0)]
 
 
 def driver(settings: Settings, *, upgrades: bool) -> DriverSettings:
-    """`upgrades` is what autoUpgrade is where the file does not say."""
+    """Returns a policy's driver settings. `upgrades` is the default for `autoUpgrade`."""
     version = settings.take("version", of=str, default="")
     if version and not re.fullmatch(DRIVER_VERSION, version):
         why = "gpuyard picks the image by version and node. Set spec.driver.version, as 580.178.04."
@@ -61,7 +61,7 @@ def _upgrade(settings: Settings, default: bool) -> Upgrade:
 
 
 def _budget(settings: Settings) -> int | str:
-    """The operator has two limits, and gpuyard one."""
+    """Combines the operator's `maxParallelUpgrades` and `maxUnavailable` into one limit."""
     parallel: int = settings.take("maxParallelUpgrades", of=_Count, default=1)
     most = str(settings.take("maxUnavailable", of=str, default="25%"))
     if not re.fullmatch(BUDGET, most):

@@ -1,4 +1,4 @@
-"""The bookkeeping by which an import drops nothing silently."""
+"""Tracks which of NVIDIA's settings an import has used, so that it can report all the others."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -15,19 +15,19 @@ from gpuyard.config.validate import (
 )
 from gpuyard.errors import GpuyardError
 
-# A whole installation has a few hundred.
+# A whole installation has a few hundred settings that are not carried over.
 MAX_SKIPPED_SETTINGS = 5000
 
 
 class Reason(NamedTuple):
-    """Why a setting is left behind. One that `matters` may change what workloads get."""
+    """Why a setting is not carried over. `needs_review` means that workloads may be affected."""
 
     text: str
     needs_review: bool = True
 
 
 class ImportReport:
-    """All that an import has to say."""
+    """The errors, warnings and unneeded settings that an import has found so far."""
 
     def __init__(self) -> None:
         self.errors: list[FileDiagnostic] = []
@@ -36,7 +36,7 @@ class ImportReport:
         self._skipped = 0
 
     def skip(self, setting: FileDiagnostic, *, needs_review: bool = True) -> None:
-        """About one setting that is not carried over as it is."""
+        """Records one setting that is not carried over unchanged."""
         self._skipped += 1
         if self._skipped > MAX_SKIPPED_SETTINGS:
             raise GpuyardError(
@@ -47,13 +47,13 @@ class ImportReport:
         (self.warnings if needs_review else self.not_needed).append(setting)
 
     def warn(self, document: Document, why: str) -> None:
-        """About a document as a whole."""
+        """Records a warning about a whole document."""
         name = " ".join(each.raw for each in (document.at("kind"), document.at("metadata", "name")))
         self.warnings.append(FileDiagnostic(document.file, document.line, name.strip(), why))
 
 
 class Settings:
-    """A part of a document that remembers which of its keys were taken, or spoken of."""
+    """A section of a document, which remembers the keys that were used or reported."""
 
     def __init__(self, document: Document, report: ImportReport, *prefix: str | int) -> None:
         self._document = document
@@ -62,6 +62,7 @@ class Settings:
         self._handled: set[KeyPath] = set()
 
     def under(self, *path: str | int) -> "Settings":
+        """Returns a subsection, which shares this section's record of handled keys."""
         part = Settings(self._document, self._import_report, *self._prefix, *path)
         part._handled = self._handled
         return part
@@ -70,7 +71,10 @@ class Settings:
         return self._document.at(*self._prefix, *path)
 
     def peek(self, *path: str | int, of: Any, default: Any = None) -> Any:
-        """The value, checked against the type `of`. An empty one is unset, as it is in Go."""
+        """Returns a value of the type `of`, without marking its key as handled.
+
+        An empty value counts as unset, as it does in NVIDIA's Go code.
+        """
         node = self.at(*path)
         if node.value in (None, ""):
             return default
@@ -83,12 +87,12 @@ class Settings:
             return default
 
     def take(self, *path: str | int, of: Any, default: Any = None) -> Any:
-        """Like `peek`, for a value that is carried over."""
+        """Returns a value as `peek` does, and marks its key as carried over."""
         self._handled.add((*self._prefix, *path))
         return self.peek(*path, of=of, default=default)
 
     def take_env(self, name: str, *, of: Any = str) -> Any:
-        """A variable of the list `env`. The last one wins."""
+        """Takes a variable from the list `env`. If it is repeated, the last value counts."""
         found = None
         for position, each in self.at("env").children.items():
             if each.at("name").value == name and "value" in each.children:
@@ -97,22 +101,24 @@ class Settings:
         return found
 
     def warn(self, *path: str | int, why: str) -> None:
+        """Reports that a setting is dropped or changed, and marks its key as handled."""
         full = (*self._prefix, *path)
         self._handled.add(full)
         self._import_report.skip(diagnostic_at(self._document, full, why))
 
     def error(self, *path: str | int, why: str) -> None:
+        """Reports an invalid setting, which fails the import."""
         self._import_report.errors.append(
             diagnostic_at(self._document, (*self._prefix, *path), why)
         )
 
     def skip_all(self, *, why: str) -> None:
-        """Reports all that was not taken here as needless, for one reason."""
+        """Reports every unhandled key of this section as not needed, for one reason."""
         self.report_rest({"*": Reason(why, needs_review=False)})
         self._handled.add(self._prefix)
 
     def report_rest(self, reasons: Mapping[str, Reason]) -> None:
-        """Reports all that was not taken. `reasons` has patterns of keys; the first fit wins."""
+        """Reports every unhandled key, with the reason of the first glob pattern that matches."""
         self._report(self.at(), self._prefix, reasons)
 
     def _report(self, node: Document, path: KeyPath, reasons: Mapping[str, Reason]) -> None:
@@ -137,7 +143,7 @@ class Settings:
         )
 
     def _hint(self, path: KeyPath) -> str:
-        """The key that was looked for in place of the first unknown one on `path`."""
+        """Suggests a known key in place of the first unknown key on `path`."""
         for depth, step in enumerate(path):
             known = {
                 str(e[depth]) for e in self._handled if e[:depth] == path[:depth] and e[depth:]

@@ -1,4 +1,4 @@
-"""Why settings of NVIDIA's stack have no place in a policy, by patterns of their keys."""
+"""The reasons why settings of NVIDIA's stack are not carried over, by glob patterns of keys."""
 
 from gpuyard.nvidia.settings import Reason
 
@@ -11,7 +11,7 @@ def _not_needed(text: str, patterns: str) -> dict[str, Reason]:
     return dict.fromkeys(patterns.split(), Reason(text, needs_review=False))
 
 
-_ROOT = "if the driver is in no usual place, give `gpuyard install --driver-root`."
+_ROOT = "if the driver is in an unusual directory, pass `gpuyard install --driver-root`."
 _INJECTION = "gpuyard picks CDI or mounts for each node's runtime; spec.injection overrides it."
 _GPU_DIRECT = (
     "gpuyard loads no modules for GPUDirect RDMA, GPUDirect Storage or GDRCopy. Install them with "
@@ -24,7 +24,7 @@ _RETRIES = "the agent reports a missing driver, and tries again."
 
 CONFIG = {
     **_needs_review(_ROOT, "flags.nvidiaDriverRoot flags.nvidiaDevRoot"),
-    **_needs_review("a node without IMEX channels still offers its GPUs.", "imex.required"),
+    **_needs_review("a node without IMEX channels still advertises its GPUs.", "imex.required"),
     **_needs_review(
         "NVIDIA's plugin ignores it and shares every device, and so does the policy. "
         "To make it count, set `gpus` on the sharing rule.",
@@ -73,13 +73,13 @@ DRIVER = {
     **_needs_review("gpuyard does not set up vGPU.", "licensingConfig.* virtualTopology*"),
     **_needs_review("an upgrade moves GPU pods only, and drains no node.", "upgradePolicy.drain"),
     **_needs_review(
-        "gpuyard uses the eviction API, and waits for as long as a disruption budget says no.",
+        "gpuyard uses the eviction API, and waits for as long as a disruption budget forbids it.",
         "upgradePolicy.*odDeletion",
     ),
     **_needs_review("gpuyard has no step that waits for chosen pods.", "upgradePolicy.waitFor*"),
     **_not_needed("spec.driver.upgrade.timeoutSeconds limits the start.", "*Probe"),
     **_not_needed(
-        "gpuyard shapes the driver's pod itself.",
+        "gpuyard defines the driver's pod itself.",
         "manager imagePullPolicy resources hostNetwork labels annotations tolerations "
         "priorityClassName podSecurityContext",
     ),
@@ -97,7 +97,7 @@ OPERATOR = {
         "vgpuManager vgpuDeviceManager vfioManager kataManager *andboxDevicePlugin",
     ),
     **_needs_review("gpuyard does not manage confidential computing.", "ccManager"),
-    **_needs_review("gpuyard offers GPUs through a device plugin, not DRA.", "gpuCluster"),
+    **_needs_review("gpuyard advertises GPUs through a device plugin, not DRA.", "gpuCluster"),
     **_not_needed("it serves only gpuCluster.", "draDriver"),
     **_needs_review("import reads no objects from here. Give them as files.", "extraObjects"),
     **_needs_review(

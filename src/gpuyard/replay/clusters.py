@@ -1,4 +1,4 @@
-"""Nodes whose cards are cut by the agent's own planner: once, or whenever pods wait."""
+"""Simulated clusters whose GPUs the agent's planner partitions, either once or on demand."""
 
 import math
 from collections import Counter
@@ -16,22 +16,24 @@ from gpuyard.planner import scheduling
 from gpuyard.planner.mig import changes as slices
 from gpuyard.replay.scheduler import Placement, Queues, Request, Run, SimulatedCluster, Task
 
-# What a job waits for a device that has to be made.
+# How long a job waits for a MIG device that has to be created.
 PARTITION_SECONDS = 3
 _PODS_PER_NODE = 110
 
 
 class _SimulatedGpu:
+    """One GPU, with the devices that jobs use and the MIG configuration that it should reach."""
+
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.uses: dict[str, list[scheduling.DeviceUse]] = {}
-        # Until it is reached, which takes a while only if it is a drain.
+        # Set until the GPU has this configuration, which waits only for slices in use.
         self.wanted: MigConfig | None = None
         self.ready: dict[str, float] = {}
         self.apply_wanted(-math.inf)
 
     def apply_wanted(self, now: float) -> bool:
-        """Does the agent's part, and returns whether that finished a change."""
+        """Moves towards `wanted` as the agent would. Returns whether a change was completed."""
         change = self.wanted and slices.plan(self.gpu, self.wanted, self.uses.keys())
         if change and change.blocked_by:
             destroyed = change.to_destroy - change.blocked_by
@@ -49,7 +51,10 @@ class _SimulatedGpu:
 
 
 class StaticCluster(SimulatedCluster):
-    """`layouts` has how each card of each node is cut. Pods fill nodes and cards in order."""
+    """Nodes with fixed MIG layouts. Jobs fill nodes and GPUs in order.
+
+    `layouts` has the MIG configuration of each GPU of each node.
+    """
 
     def __init__(self, gpu: Gpu, layouts: Sequence[Sequence[MigConfig]]) -> None:
         self.layouts = layouts
@@ -59,7 +64,7 @@ class StaticCluster(SimulatedCluster):
             self.add(node)
 
     def add(self, node: int) -> None:
-        """Brings it up with new cards."""
+        """Starts a node, with freshly partitioned GPUs."""
         configs = enumerate(self.layouts[node])
         self._nodes[node] = [
             _SimulatedGpu(_partitioned(self._gpu, index, wanted)) for index, wanted in configs
@@ -105,8 +110,10 @@ class StaticCluster(SimulatedCluster):
 
 
 class OnDemandCluster(StaticCluster):
+    """Nodes whose GPUs are repartitioned for the waiting jobs, by the controller's planner."""
+
     def reconcile(self, waiting: Queues, now: float) -> float:
-        # Further back in a queue nothing can be served before these are.
+        # Only the head of each queue is planned: later tasks cannot start before these.
         depth = len(self._nodes) + 1
         pods = [pod_info(task) for queue in waiting.values() for task in queue[:depth]]
         changes = scheduling.plan(pods, self.node_infos(), now).changes if pods else {}
@@ -115,7 +122,7 @@ class OnDemandCluster(StaticCluster):
             for card in cards:
                 if (wanted := changes.get(str(node), {}).get(card.gpu.uuid)) != card.wanted:
                     card.wanted = wanted
-                    # Dropping a drain brings devices back too.
+                    # Cancelling a reservation also makes devices available again.
                     made |= card.apply_wanted(now) or not wanted
         overdue = (pod.created + scheduling.STARVATION_SECONDS for pod in pods)
         return now if made else min((at for at in overdue if at > now), default=math.inf)

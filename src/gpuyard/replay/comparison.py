@@ -1,4 +1,4 @@
-"""One trace on one cluster, with whole GPUs, the best static layout, and slices on demand."""
+"""Replays one trace with whole GPUs, the best static MIG layout and on-demand MIG."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -26,12 +26,16 @@ MAX_GPUS_PER_NODE = 8
 MAX_NODES = 256
 _POLICIES = 3
 
-# Gets what is being worked on, and the part of that which is done.
+# Receives the name of the current stage, and the fraction of that stage which is done.
 Progress = Callable[[str, float], None]
 
 
 class BestStatic(Struct, frozen=True, rename="camel"):
-    """`whole_nodes` of the nodes are to stay uncut. `requests` says what jobs must ask for."""
+    """The static layout with the least waiting, as the spec of a GpuPolicy.
+
+    `whole_nodes` nodes stay unpartitioned. `requests` maps each need in the trace to the resource
+    that such jobs must request.
+    """
 
     spec: PolicySpec
     whole_nodes: int
@@ -39,7 +43,11 @@ class BestStatic(Struct, frozen=True, rename="camel"):
 
 
 class Comparison(Struct, frozen=True, kw_only=True, rename="camel"):
-    """`results` are for nodes that are always up. With a `pool`, `pooled` has the same policies."""
+    """The results of replaying one trace under each of the three policies.
+
+    `results` are for nodes that are always up. If there is a `pool`, `pooled` has the results for
+    nodes that are autoscaled.
+    """
 
     trace: str
     jobs: int
@@ -68,7 +76,10 @@ def compare(
     pool: Pool | None = None,
     progress: Progress = lambda *_: None,
 ) -> Comparison:
-    """On `nodes` nodes, each with `gpus` cards of `model`, and on a `pool` of up to as many."""
+    """Replays a trace on `nodes` nodes, each with `gpus` GPUs of `model`.
+
+    With a `pool`, the trace is also replayed on an autoscaled pool of up to as many nodes.
+    """
     gpu = catalog.card(model).gpu
     if not (gpu and gpu.profiles):
         raise UsageError(f"The {model} has no MIG.", "Choose one that has, such as h100-80gb.")
@@ -121,11 +132,12 @@ def _check_size(gpus: int, nodes: int, pool: Pool) -> None:
 def _policies(
     tasks: list[Task], gpu: Gpu, gpus: int, nodes: int, layout: Layout
 ) -> dict[str, tuple[list[Task], StaticCluster]]:
+    """Returns, by policy name, the tasks as that policy sizes them and the cluster to run on."""
     unpartitioned = [MigConfig(mig=False)] * gpus
     mixed = [unpartitioned] * layout.whole_nodes + [list(layout.cards)] * (
         nodes - layout.whole_nodes
     )
-    # Where a card cannot be made whole again, jobs ask for the slice that fills one.
+    # Where turning MIG off needs a GPU reset, jobs request the full-size slice instead.
     on_demand = (
         resized(tasks, sizes_of(gpu))
         if partitions_of_gpu(gpu, {}).geometry.disable_needs_reset

@@ -1,4 +1,4 @@
-"""Nodes that the scaler's own planner buys when jobs wait, and that go when they are idle."""
+"""A simulated node pool, which the autoscaler's planner scales up and idle time scales down."""
 
 import math
 from collections import Counter
@@ -13,7 +13,11 @@ from gpuyard.replay.scheduler import Placement, Queues, Request, Run, SimulatedC
 
 
 class Pool(Struct, frozen=True, kw_only=True, rename="camel"):
-    """A node offers its GPUs `boot_seconds` after its order. The first `min_nodes` are up."""
+    """The settings of a simulated node pool.
+
+    A new node's GPUs are allocatable `boot_seconds` after its scale-up, and a node is removed after
+    `idle_seconds` without a job. `min_nodes` nodes are up from the start.
+    """
 
     boot_seconds: float = 300
     idle_seconds: float = 120
@@ -21,14 +25,14 @@ class Pool(Struct, frozen=True, kw_only=True, rename="camel"):
 
 
 class NodeLifetime(NamedTuple):
-    """From a node's order to its removal."""
+    """The time from a node's scale-up to its removal."""
 
     start: float
     end: float
 
 
 class _Group(NamedTuple):
-    """Nodes that are cut alike, which in a cloud would be one GpuPool."""
+    """Nodes with the same MIG layout, which in a cloud would be one GpuPool."""
 
     name: str
     nodes: list[int]
@@ -37,7 +41,7 @@ class _Group(NamedTuple):
 
 
 class AutoscaledCluster(SimulatedCluster):
-    """The nodes of `fleet` are the most that there can be."""
+    """Starts and removes the nodes of another cluster, whose size is the pool's maximum."""
 
     def __init__(self, cluster: StaticCluster, pool: Pool) -> None:
         self._cluster, self._pool = cluster, pool
@@ -67,7 +71,10 @@ class AutoscaledCluster(SimulatedCluster):
             self._idle_since[node] = run.end
 
     def reconcile(self, waiting: Queues, now: float) -> float:
-        """Jobs get their chance at what has just come before anything is removed or bought."""
+        """Adds the nodes that have booted, then scales down and up.
+
+        It returns early when devices appear, so that jobs are scheduled before any scaling.
+        """
         if booted := {node for node in self._booting if self._idle_since[node] <= now}:
             self._booting -= booted
             for node in booted:
@@ -85,14 +92,14 @@ class AutoscaledCluster(SimulatedCluster):
         return min([wake, *boots, *(due for _, due in self._scale_down_candidates())])
 
     def lifetimes(self, end: float) -> list[NodeLifetime]:
-        """After the last job, at `end`, the spare nodes still wait out their timeout."""
+        """Returns every node's lifetime. Idle nodes outlast the last job by the idle timeout."""
         due = dict(self._scale_down_candidates())
         return self._ended + [
             NodeLifetime(at, due.get(node, end)) for node, at in self._ordered.items()
         ]
 
     def _scale_down_candidates(self) -> Iterator[tuple[int, float]]:
-        """The idle nodes beyond the minimum, each with the time at which it goes."""
+        """Yields the idle nodes above the minimum, each with the time of its removal."""
         for group in self._groups:
             excess = sum(node in self._ordered for node in group.nodes) - group.min_nodes
             idle = sorted((self._idle_since[n], n) for n in group.nodes if n in self._idle_since)
@@ -132,7 +139,7 @@ class AutoscaledCluster(SimulatedCluster):
 
 
 def _groups(cluster: StaticCluster, min_nodes: int) -> Iterator[_Group]:
-    """They share the minimum by their size."""
+    """Groups the nodes by layout, and divides the minimum among the groups by their size."""
     alike: dict[str, list[int]] = {}
     for node, layout in enumerate(cluster.layouts):
         alike.setdefault(repr(layout), []).append(node)

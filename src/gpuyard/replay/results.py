@@ -1,4 +1,4 @@
-"""What a replay came to."""
+"""Computes the waiting times, GPU-hours and timeline of one replay."""
 
 import math
 import statistics
@@ -16,7 +16,7 @@ _POINTS = 200
 
 
 class Waits(Struct, frozen=True, rename="camel"):
-    """In seconds, from submission to start."""
+    """Statistics of the time from a job's submission to its start, in seconds."""
 
     mean: float
     median: float
@@ -25,7 +25,7 @@ class Waits(Struct, frozen=True, rename="camel"):
 
 
 class Point(Struct, frozen=True, rename="camel"):
-    """Means over the stretch that ends at `hour`."""
+    """One point of a timeline: the means over the interval that ends at `hour`."""
 
     hour: float
     gpus_in_use: float
@@ -34,10 +34,11 @@ class Point(Struct, frozen=True, rename="camel"):
 
 
 class Result(Struct, frozen=True, kw_only=True, rename="camel"):
-    """`gpu_hours` counts each card for as long as any job is on it, and `node_hours` each node
-    from its order to its removal. `leases` is how many nodes there were in all.
+    """The figures of one policy on one trace.
 
-    Capacity is stranded while running jobs do not need it and waiting jobs do.
+    `gpu_hours` counts each GPU for as long as any job is on it. `node_hours` counts each node from
+    its scale-up to its removal, and `leases` is the number of nodes that were started. Capacity is
+    stranded while running jobs do not need it and waiting jobs do.
     """
 
     policy: str
@@ -68,9 +69,9 @@ def measure(
     gpus: int,
     until: float,
 ) -> Result:
-    """`requests` has what each line of the trace asks for, and `gpus` are those of one node.
+    """Returns the figures of a replay, with a timeline that ends at `until`.
 
-    The timeline runs to `until`.
+    `requests` names the request of each line of the trace. `gpus` is the number on one node.
     """
     intervals = list(_intervals(runs, lifetimes, gpus))
     by_request = defaultdict(list)
@@ -99,7 +100,7 @@ def _waits(runs: Sequence[Run]) -> Waits:
 def _intervals(
     runs: Sequence[Run], lifetimes: Sequence[NodeLifetime], gpus: int
 ) -> Iterator[_Interval]:
-    """The times during which nothing changes."""
+    """Yields the intervals during which no job and no node changes its state."""
     events = [
         (at, 0, waits, holds, position)
         for position, run in enumerate(runs)

@@ -1,4 +1,7 @@
-"""The virtual clock, and the scheduler's part: by priority, then age, passing what cannot fit."""
+"""The event loop of a replay, and a model of the Kubernetes scheduler.
+
+Jobs start in order of priority and then age. A job that does not fit does not block later jobs.
+"""
 
 import math
 from bisect import insort
@@ -11,14 +14,16 @@ from gpuyard.replay.sizes import DeviceSize
 
 
 class Request(NamedTuple):
+    """The devices that a job requests: their size, and how many."""
+
     size: DeviceSize
     devices: int
 
 
 class Task(NamedTuple):
-    """A job as the cluster sees it, in the order of the scheduler's queue.
+    """A job as the simulated cluster sees it. Tasks sort in the order of the scheduler's queue.
 
-    `gpus` is what the trace says that it needs, which is at most what it asks for.
+    `gpus` is the share of GPUs that the trace says the job needs, which is at most its `request`.
     """
 
     negated_priority: int
@@ -30,7 +35,10 @@ class Task(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """`devices` are the GPU's index and the UUID of each. They can be used from `start`."""
+    """The node and the devices that a task was given, and the time from which they are usable.
+
+    Each of `devices` is a GPU's index and the device's UUID.
+    """
 
     node: int
     start: float
@@ -38,6 +46,8 @@ class Placement(NamedTuple):
 
 
 class Run(NamedTuple):
+    """A task together with its placement."""
+
     task: Task
     placement: Placement
 
@@ -54,23 +64,28 @@ Queues = Mapping[Request, Sequence[Task]]
 
 
 class SimulatedCluster:
-    """The nodes. One that never reshapes needs only `take` and `release`."""
+    """The nodes that a trace runs on. A cluster that never changes need not define `reconcile`."""
 
     def place(self, request: Request, now: float) -> Placement | None:
+        """Allocates free devices for a request. Returns None if no node has enough."""
         raise NotImplementedError
 
     def release(self, run: Run) -> None:
+        """Frees the devices of a task that has ended."""
         raise NotImplementedError
 
     def reconcile(self, waiting: Queues, now: float) -> float:
-        """Returns when to be called again at the latest, which is `now` if it made devices."""
+        """Partitions GPUs or scales nodes for the waiting tasks, as the controller would.
+
+        Returns the latest time for the next call, which is `now` if new devices appeared.
+        """
         return math.inf
 
 
 def replay(
     tasks: Sequence[Task], cluster: SimulatedCluster, started: Callable[[], None] = lambda: None
 ) -> list[Run]:
-    """Runs every task to its end. Each must fit on a node with nothing else on it."""
+    """Runs every task to its end, and returns the runs. Each task must fit on an empty node."""
     coming = deque(sorted(tasks, key=lambda task: task.submit))
     waiting: defaultdict[Request, list[Task]] = defaultdict(list)
     ending: list[tuple[float, Run]] = []

@@ -1,7 +1,7 @@
-"""The static layout under which a trace waits least, found with hindsight.
+"""Searches for the static MIG layout under which the jobs of a trace wait least.
 
-Under a static layout each size of device serves a queue of its own. So one replay of one queue,
-with so many devices on each node, answers for every layout that gives it those.
+Under a static layout each size of device serves a separate queue. So the replay of one queue, with
+a given number of devices per node, is cached and reused for every layout with that number.
 """
 
 import math
@@ -25,12 +25,15 @@ Counts = tuple[int, ...]
 Score = tuple[float, float]
 
 _WORST_SCORE = math.inf, math.inf
-# The nodes that stay uncut are tried in steps of this many parts of the cluster.
+# The number of unpartitioned nodes is tried in steps of 1/_SPLITS of the cluster.
 _SPLITS = 8
 
 
 class Layout(Struct, frozen=True):
-    """`whole_nodes` are left uncut, and each other node's GPUs are cut as `cards`."""
+    """A static layout of a cluster, and the sizes of device that it advertises.
+
+    `whole_nodes` nodes are unpartitioned. The GPUs of every other node are configured as `cards`.
+    """
 
     whole_nodes: int
     cards: tuple[MigConfig, ...]
@@ -38,6 +41,8 @@ class Layout(Struct, frozen=True):
 
 
 class _DeviceCounts(SimulatedCluster):
+    """A cluster that only counts the free devices of one size on each node."""
+
     def __init__(self, free: Sequence[int]) -> None:
         self._free = list(free)
 
@@ -53,7 +58,7 @@ class _DeviceCounts(SimulatedCluster):
 
 
 def resized(tasks: Sequence[Task], offered: Sequence[DeviceSize]) -> list[Task]:
-    """Each asking for the smallest device on offer that holds it."""
+    """Returns the tasks, each requesting the smallest advertised size that it fits in."""
     return [
         task._replace(
             request=Request(smallest_for(task.request.size, offered) or WHOLE, task.request.devices)
@@ -65,7 +70,10 @@ def resized(tasks: Sequence[Task], offered: Sequence[DeviceSize]) -> list[Task]:
 def best_layout(
     tasks: Sequence[Task], gpu: Gpu, gpus: int, nodes: int, progress: Callable[[float], None]
 ) -> Layout:
-    """Ties go to the one whose jobs hold the least. `progress` gets the part that is done."""
+    """Returns the layout with the least total waiting, or on a tie the fewest GPU-seconds.
+
+    `progress` receives the fraction of the search that is done.
+    """
     scorer = _LayoutScorer(tasks, gpus, nodes)
     choices = _node_layouts(gpu, scorer.sizes, gpus)
     splits = sorted({nodes * step // _SPLITS for step in range(_SPLITS)})
@@ -83,6 +91,8 @@ def best_layout(
 
 
 class _LayoutScorer:
+    """Scores candidate layouts by replaying each size's queue."""
+
     def __init__(self, tasks: Sequence[Task], gpus: int, nodes: int) -> None:
         self._tasks, self._gpus, self._nodes = tasks, gpus, nodes
         self._needs = {task.request.size for task in tasks}
@@ -102,7 +112,10 @@ class _LayoutScorer:
         return waited, held
 
     def _assign(self, offered: tuple[bool, ...]) -> list[tuple[int, frozenset[DeviceSize]]]:
-        """The sizes of job that each size serves, largest first. Empty if one goes unserved."""
+        """Returns the job sizes that each advertised size serves, largest first.
+
+        The result is empty if some job fits no advertised size.
+        """
         served: defaultdict[int, set[DeviceSize]] = defaultdict(set)
         for need in self._needs:
             if not (size := smallest_for(need, compress(self.sizes, offered))):
@@ -129,7 +142,7 @@ def _offered(counts: Counts, whole_nodes: int) -> tuple[bool, ...]:
 def _node_layouts(
     gpu: Gpu, sizes: Sequence[DeviceSize], gpus: int
 ) -> dict[Counts, tuple[Counts, ...]]:
-    """Each total that a node can offer, with one way of dividing it among the cards."""
+    """Maps each total of devices that a node can have to one division of it among the GPUs."""
     cards = [*_card_layouts(gpu, sizes), (0,) * (len(sizes) - 1) + (1,)]
     totals: dict[Counts, tuple[Counts, ...]] = {(0,) * len(sizes): ()}
     for _ in range(gpus):
@@ -142,7 +155,7 @@ def _node_layouts(
 
 
 def _card_layouts(gpu: Gpu, sizes: Sequence[DeviceSize]) -> list[Counts]:
-    """Those with no room for another slice of a size that they have."""
+    """Returns the layouts of one GPU that have no room for another slice of a size they use."""
 
     def fits(counts: Counts) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""The devices that one model of card can give to a job."""
+"""The sizes of device, whole or MIG, that one model of GPU can give to a job."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,10 @@ from gpuyard.model.physical_devices import resource_of
 
 
 class DeviceSize(Struct, frozen=True, order=True, cache_hash=True):
-    """`memory` and `compute` are parts of the card. `name` is a profile's, or empty if whole."""
+    """A MIG profile or a whole GPU, as fractions of the GPU's memory and compute.
+
+    `name` is the profile's name, and is empty for a whole GPU.
+    """
 
     memory: float
     compute: float
@@ -29,7 +32,7 @@ WHOLE = DeviceSize(1, 1)
 
 
 def sizes_of(gpu: Gpu) -> list[DeviceSize]:
-    """Its plain profiles, the smallest first. The last is the slice that fills the card."""
+    """Returns a GPU's MIG profiles without suffixes such as `+me`, from smallest to full size."""
     cells, units = width(gpu.profiles), max(each.compute_slices for each in gpu.profiles)
     return sorted(
         DeviceSize(each.size / cells, each.compute_slices / units, each.name)

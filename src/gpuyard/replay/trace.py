@@ -32,7 +32,10 @@ Row = Mapping[str, str]
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """Times are in seconds. `gpu` is a profile's name, a number of GPUs, or a fraction of one."""
+    """One row of a trace, with times in seconds.
+
+    `gpu` is a MIG profile's name, a number of GPUs, or a fraction of one GPU.
+    """
 
     line: int
     submit: float
@@ -42,7 +45,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class Trace(Struct, frozen=True):
-    """`skipped` counts the rows that used no GPU: they asked for none, or never ran."""
+    """The jobs of a trace file. `skipped` counts the rows that asked for no GPU or never ran."""
 
     source: str
     jobs: tuple[Job, ...]
@@ -50,11 +53,11 @@ class Trace(Struct, frozen=True):
 
 
 class _BadCell(Exception):
-    """Its arguments are the column, and what to write there."""
+    """An invalid cell. The arguments are the column's name and advice on what to write there."""
 
 
 def read(text: str, source: str) -> Trace:
-    """`source` names the text in errors."""
+    """Parses a trace, or raises GpuyardError with the line. `source` names the file in errors."""
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
         raise GpuyardError(f"{source} has over {MAX_LINES:,} lines.", "Replay a shorter period.")
     found: list[Job | None] = []
@@ -125,7 +128,7 @@ def _rows(text: str, source: str) -> Iterator[tuple[int, str, Row]]:
 
 
 def _header(reader: Iterator[list[str]]) -> list[str]:
-    """Reads up to it. If there is none, returns the line that comes nearest."""
+    """Consumes lines up to the header, and returns its names, or those of the closest line."""
     nearest: list[str] = []
     with suppress(csv.Error):  # Quoted cells look broken under the wrong delimiter.
         for cells in islice(reader, _HEADER_WITHIN):
@@ -145,7 +148,10 @@ def _missing_columns(header: list[str]) -> list[str]:
 
 
 def _with_decimal_points(row: Row) -> Row:
-    """Semicolons come from places where a comma marks decimals, and a point may mark thousands."""
+    """Converts the decimal commas of a semicolon-separated row into points.
+
+    A number such as 3.600 is refused, because in those locales a point may mark thousands.
+    """
     for column, cell in row.items():
         if _GROUPED.fullmatch(cell):
             advice = "That mark could be for thousands or decimals. Remove it, or append a 0."

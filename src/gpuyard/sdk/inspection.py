@@ -1,4 +1,4 @@
-"""Looking at this machine's GPUs, or at simulated ones."""
+"""`sdk.inspect`: the GPUs of this machine, or of a simulated one."""
 
 from pathlib import Path
 
@@ -9,10 +9,10 @@ from gpuyard.sandbox.simulator.spec import parse_gpus
 
 
 def inspect(gpus: str = "host", *, driver_root: Path | str | None = None) -> Inspection:
-    """The GPUs, and the labels and resources that their machine would have as a node.
+    """Returns the GPUs, and the labels and resources that their machine would have as a node.
 
-    `gpus` is `host` or simulated cards, such as `h100-80gb:8`. Changes nothing, and needs Linux.
-    It runs an event loop of its own, so a coroutine calls it through `asyncio.to_thread`.
+    `gpus` is `host` or simulated GPUs, such as `h100-80gb:8`. The function changes nothing, and
+    needs Linux. It runs its own event loop, so a coroutine calls it through `asyncio.to_thread`.
     """
     require_linux("Inspecting GPUs")
     if (wanted := parse_gpus(gpus)).host:

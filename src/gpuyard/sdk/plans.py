@@ -1,4 +1,4 @@
-"""What a MIG layout would do to some cards."""
+"""`sdk.plan`: the effect of a MIG layout on GPUs. `gpuyard mig` shares the helpers."""
 
 import re
 from collections import Counter
@@ -18,17 +18,22 @@ from gpuyard.planner.mig import changes
 from gpuyard.runtime.suggestions import closest
 from gpuyard.sandbox.simulator.spec import parse_gpus
 
-# A layout's name, and the layouts that there are besides the built-in ones.
+# The chosen layout's name, and the custom layouts that exist besides the built-in ones.
 Layout = tuple[str, Mapping[str, Sequence[LayoutEntry]]]
 
 
 class MigState(Struct, frozen=True):
+    """Whether a GPU has MIG enabled, and its GPU instances."""
+
     mig: bool
     instances: tuple[Instance, ...]
 
 
 class Outlook(Struct, frozen=True, kw_only=True, rename="camel"):
-    """What a layout does to one GPU. `blocked_by` holds process IDs by device UUID."""
+    """The effect of a layout on one GPU: its MIG state before and after, and the steps between.
+
+    `blocked_by` has the IDs of the processes that prevent the change, by device UUID.
+    """
 
     index: int
     uuid: str
@@ -41,10 +46,11 @@ class Outlook(Struct, frozen=True, kw_only=True, rename="camel"):
 
 
 def plan(gpus: str, layout: str, *, file: Path | str | None = None) -> list[Outlook]:
-    """How new cards, such as `h100-80gb:8`, would be cut. Raises GpuyardError if they cannot be.
+    """Returns how a layout would partition new GPUs, such as `h100-80gb:8`.
 
     `layout` is counts such as `1g.10gb=2,3g.40gb=1`, or a built-in layout such as `all-balanced`.
-    With a `file`, it is the name of a layout in that mig-parted config.
+    With a `file`, it is the name of a layout in that mig-parted config. Raises GpuyardError if the
+    layout does not fit.
     """
     cards = new_cards(gpus)
     wanted = resolve(*(layout_in(file, layout) if file else layout_of(layout)), cards)
@@ -54,12 +60,14 @@ def plan(gpus: str, layout: str, *, file: Path | str | None = None) -> list[Outl
 
 
 def new_cards(gpus: str) -> tuple[Card, ...]:
+    """Returns unpartitioned GPUs from the catalog, for text such as `h100-80gb:8`."""
     if not (models := parse_gpus(gpus).cards):
         raise UsageError(f"{gpus!r} gives no GPUs to plan for.", "Write it like h100-80gb:8.")
     return tuple(catalog.card(model, index) for index, model in enumerate(models))
 
 
 def layout_of(text: str) -> Layout:
+    """Parses counts such as `1g.10gb=2`, or the name of a built-in layout."""
     inline = "=" in text or not text[:1].isalpha()
     return text, {text: [_counts(text)]} if inline else {}
 
@@ -69,7 +77,7 @@ def _counts(text: str) -> LayoutEntry:
     for item in text.split(","):
         if not (match := re.fullmatch(r"([^=\s]+)\s*=\s*([0-9]{1,6})", item.strip())):
             raise UsageError(
-                f"{item.strip()[:100]!r} in the layout is no PROFILE=COUNT.",
+                f"{item.strip()[:100]!r} in the layout is not PROFILE=COUNT.",
                 "Write it like 1g.10gb=2,3g.40gb=1, or name a layout such as all-balanced.",
             )
         counts[match[1]] += int(match[2])
@@ -77,7 +85,7 @@ def _counts(text: str) -> LayoutEntry:
 
 
 def layout_in(file: Path | str, name: str | None) -> Layout:
-    """With no `name`, the file's only layout."""
+    """Returns the named layout of a mig-parted config or, with no `name`, its only layout."""
     layouts = mig_parted.read(file)
     if name in layouts or (not name and len(layouts) == 1):
         return name or next(iter(layouts)), layouts
@@ -88,6 +96,7 @@ def layout_in(file: Path | str, name: str | None) -> Layout:
 
 
 def check_mig_capable(layout: str, wanted: Mapping[str, MigConfig], cards: Sequence[Card]) -> None:
+    """Raises LayoutError if the layout needs MIG and none of the GPUs supports it."""
     if layout != "all-disabled" and not wanted:
         names = ", ".join(dict.fromkeys(card.gpu.name for card in cards if card.gpu))
         raise LayoutError(f"No GPU here can do MIG: {names}.", "It needs an A30, an A100 or later.")
@@ -96,7 +105,7 @@ def check_mig_capable(layout: str, wanted: Mapping[str, MigConfig], cards: Seque
 def outlook(
     gpu: Gpu, wanted: MigConfig | None, users: Mapping[str, list[int]]
 ) -> tuple[Outlook, Gpu]:
-    """What would be done to a GPU, and the GPU afterwards."""
+    """Returns the Outlook for one GPU, and the GPU as it would be afterwards."""
     planned = changes.plan(gpu, wanted, users.keys()) if wanted else None
     after = changes.after(gpu, planned) if planned else gpu
     blocked_by = sorted(planned.blocked_by) if planned else []

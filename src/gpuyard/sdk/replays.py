@@ -1,4 +1,4 @@
-"""Replaying a trace from a file."""
+"""`sdk.simulate`: the replay of a trace file."""
 
 from pathlib import Path
 
@@ -18,10 +18,10 @@ def simulate(
     pool: Pool | None = None,
     progress: Progress = lambda *_: None,
 ) -> Comparison:
-    """Replays a CSV trace with whole GPUs, the best static MIG layout, and slices on demand.
+    """Replays a CSV trace with whole GPUs, the best static MIG layout, and on-demand MIG.
 
-    Each of the `nodes` has `gpus`. With a `pool`, the trace is also replayed on up to that many
-    nodes that come and go. `progress` gets a stage's name, and the part that is done.
+    Each of the `nodes` has `gpus`. With a `pool`, the trace is also replayed on an autoscaled pool
+    of up to that many nodes. `progress` receives a stage's name and the fraction that is done.
     """
     cards = parse_gpus(gpus).cards
     if len(set(cards)) != 1:
