@@ -1,1 +1,1 @@
-"""Commands and terminal output: a thin layer over the Python API."""
+"""The `gpuyard` command line: `commands` has the subcommands, and `render` formats their output."""

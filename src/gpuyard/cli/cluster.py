@@ -1,4 +1,4 @@
-"""What the commands that talk to a cluster share."""
+"""The `--kubeconfig` and `--context` options, and the API client that commands build from them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def options(command: F) -> F:
-    """Adds the parameters `kubeconfig` and `context`."""
+    """Adds the options `--kubeconfig` and `--context` to a command."""
     command = click.option(
         "--context", metavar="NAME", help="The kubeconfig's context.  [default: its current one]"
     )(command)
@@ -27,7 +27,7 @@ def options(command: F) -> F:
 
 
 def client(path: Path | None, context: str | None) -> Client:
-    """For `async with`, from the values of those two options."""
+    """Returns an unopened API client for the values of `--kubeconfig` and `--context`."""
     return Client(kubeconfig.load(path, context))
 
 

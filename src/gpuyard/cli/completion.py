@@ -1,4 +1,4 @@
-"""Names of nodes, pods and pools for the shell's Tab key."""
+"""Shell completion for the names of nodes, pods and pools."""
 
 import asyncio
 
@@ -25,7 +25,10 @@ def pools(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
 
 
 def _names(ctx: click.Context, kind: kinds.Kind, typed: str) -> list[str]:
-    """Nothing on any trouble: an error would land in the middle of the line being typed."""
+    """Returns the names that start with `typed`.
+
+    Any failure gives no names, because an error message would corrupt the line being typed.
+    """
 
     async def ask() -> list[MetadataOnly]:
         connection = kubeconfig.load(ctx.params.get("kubeconfig"), ctx.params.get("context"))

@@ -129,7 +129,7 @@ class _Parser:
         return GpuyardError(f"{self._file}:{line}: {message}", next_step)
 
     def _count(self, line: int, depth: int, repeated: Iterable[Document] = ()) -> None:
-        """Enforces the limits on depth and size, counting again the values that an alias repeats."""
+        """Enforces the limits on depth and size, including the values that an alias repeats."""
         self._values += 1
         if depth > MAX_DEPTH:
             raise self._error(line, f"this is nested over {MAX_DEPTH} deep.", "Flatten it.")

@@ -1,4 +1,4 @@
-"""Why kubelet refused a GPU pod, read from the pod's status."""
+"""Classifies why kubelet refused a GPU pod, from the pod's status."""
 
 from typing import NamedTuple
 
@@ -20,13 +20,13 @@ _NONE_FREE = Refusal(
     "NoFreeDevices",
     "Kubelet had too few free GPUs, since one was withdrawn or taken while the pod was on its "
     "way, or the pod set nodeName and bypassed the scheduler.",
-    "Use a nodeSelector in place of nodeName, and see `gpuyard status` for GPUs that are out.",
+    "Use a nodeSelector in place of nodeName, and see `gpuyard status` for withdrawn GPUs.",
 )
 _WITHDRAWN = Refusal(
     "DeviceWithdrawn",
     "The pod's GPU was out of service when kubelet admitted the pod, or admitted it again after a "
     "restart.",
-    "`gpuyard status` shows GPUs that are out, and the node's Events show those that were.",
+    "`gpuyard status` shows the GPUs that are withdrawn now, and the node's Events earlier ones.",
 )
 _NONE_HEALTHY = Refusal(
     "NoHealthyDevices",
@@ -41,9 +41,10 @@ _TOPOLOGY = Refusal(
 _OTHER = Refusal(
     "AdmissionFailed",
     "Kubelet could not allocate the pod's devices.",
-    "`gpuyard why POD` has kubelet's words.",
+    "`gpuyard why POD` shows kubelet's message.",
 )
-# By the words of kubelet's device manager, and of the agent inside them.
+# Kubelet gives all of these the same reason, so only its message tells them apart. That message
+# quotes the agent's own error where Allocate failed.
 _BY_MESSAGE = {
     " is time-sliced": Refusal(
         TIME_SLICING,
@@ -61,7 +62,7 @@ _BY_MESSAGE = {
 
 
 def refusal(pod: PodDetail) -> Refusal | None:
-    """None unless the pod asks for GPUs and kubelet refused it over devices."""
+    """Returns the kind of refusal, or None unless kubelet refused a GPU pod over its devices."""
     reason, message = pod.status.reason, pod.status.message
     if not pod.asks_for_gpus:
         return None

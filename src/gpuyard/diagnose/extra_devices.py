@@ -19,7 +19,7 @@ _IMEX_CHANNELS = "NVIDIA_IMEX_CHANNELS"
 
 
 async def warnings(client: Client, node: GpuNode) -> list[str]:
-    """What to tell a person who is about to move `node` over from NVIDIA's stack."""
+    """Returns a warning for each pod whose successors would lack devices after a migration."""
     here = f"spec.nodeName={node.metadata.name},status.phase!=Succeeded,status.phase!=Failed"
     pods = await client.list(kinds.POD, PodDetail, fields=here)
     granted = ExtraDevices()
@@ -35,7 +35,7 @@ async def warnings(client: Client, node: GpuNode) -> list[str]:
 
 
 def ungranted(pods: Iterable[PodDetail], granted: ExtraDevices) -> Iterator[tuple[str, str, str]]:
-    """Each GPU pod's name, with a variable of its own and the setting that is missing for it."""
+    """Yields a GPU pod's name, a toolkit variable that it sets, and the missing policy setting."""
     for pod in (each for each in pods if each.asks_for_gpus):
         variables = {(v.name, v.value) for each in pod.spec.containers for v in each.env}
         for name, value in sorted(variables):

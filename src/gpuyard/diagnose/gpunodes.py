@@ -1,4 +1,4 @@
-"""Every GPU node as its agent reports it, and whether that report can be believed."""
+"""Reads every node with its GpuNode and its agent pod, and detects stale reports."""
 
 import asyncio
 from collections import defaultdict
@@ -26,7 +26,7 @@ IN_MAINTENANCE = "Its GPUs are withdrawn for maintenance: its GpuNode has spec.m
 
 
 class NodeReport(Struct, frozen=True, kw_only=True):
-    """`stale` says why `status` may be out of date, and is empty while its agent keeps it up."""
+    """A Node together with its agent's pod and the spec and status of its GpuNode."""
 
     node: Node
     agent: PodDetail | None = None
@@ -47,7 +47,7 @@ class NodeReport(Struct, frozen=True, kw_only=True):
 
     @property
     def unreported(self) -> bool:
-        """No agent has said yet whether it has GPUs."""
+        """Whether no agent has reported yet if the node has GPUs."""
         return not self.status.gpus and not self.has_no_gpu
 
     @property
@@ -56,42 +56,45 @@ class NodeReport(Struct, frozen=True, kw_only=True):
 
     @property
     def stale(self) -> str:
+        """Why `status` may be out of date, or "" while the agent is keeping it current."""
         if self.down:
             return "the node is not Ready"
         if (why := absence(self.agent)) or not self.agent:
             return why
-        # An agent that reports a broken driver is rightly unready, and still at work.
+        # An agent that reports a broken driver is unready on purpose, and still reports.
         if self.agent.ready or self.failing(gpunode.DRIVER_READY):
             return ""
         return f"its agent {self.agent.metadata.name} is not ready"
 
     @property
     def agent_fix(self) -> str:
-        """The next step for an agent that is not at work."""
+        """The next step for the user if the agent is not working."""
         return f"{SEE_AGENTS} {ROLL_BACK}" if self.agent and failure(self.agent) else SEE_AGENTS
 
     def condition(self, type: str) -> Condition | None:
         return find(self.status.conditions, type)
 
     def failing(self, type: str) -> Condition | None:
+        """Returns the condition of this type if its status is False."""
         found = self.condition(type)
         return found if found and found.status == "False" else None
 
     def holders(self, gpu: GpuStatus) -> list[str]:
-        """The pods on a card, or on any slice of it."""
+        """Returns the pods that use a GPU, or any slice of it."""
         return sorted(
             {pod for uuid, _ in devices(gpu) for pod in self.status.holders.get(uuid, ())}
         )
 
 
 def devices(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
-    """The UUID of the card and of each slice, with the slice's name."""
+    """Yields the UUID and profile name of a GPU, whose name is "", and of each of its slices."""
     yield gpu.uuid, ""
     for instance in sorted(gpu.instances, key=lambda each: each.start):
         yield from ((each.uuid, each.name) for each in instance.slices)
 
 
 def end_maintenance(node: str) -> str:
+    """Returns the advice on how to end a node's maintenance."""
     patch = '{"spec":{"maintenance":null}}'
     return f"When that is over: `kubectl patch gpunode {node} --type merge -p '{patch}'`."
 
@@ -103,7 +106,7 @@ def gpu_name(gpu: GpuStatus) -> str:
 async def read(
     client: Client, only: Sequence[str] = (), *, cached: bool = False
 ) -> list[NodeReport]:
-    """By name: the nodes that have GPUs or have yet to be looked at, or those in `only`."""
+    """Returns the nodes named in `only`, or else all that may have GPUs, sorted by name."""
     reports = await read_all(client, cached=cached)
     by_name = {each.name: each for each in reports}
     for name in only:
@@ -115,7 +118,10 @@ async def read(
 
 
 async def read_all(client: Client, *, cached: bool = False) -> list[NodeReport]:
-    """Every node, from three lists however many there are. `cached` GpuNodes are only to show."""
+    """Returns a report for every node, using three list requests.
+
+    With `cached`, the GpuNodes may be out of date, so use them only for display.
+    """
     nodes, gpu_nodes, agents = await asyncio.gather(
         client.list(kinds.NODE, Node), _gpu_nodes(client, cached), own_pods(client, names.AGENT)
     )
@@ -131,11 +137,14 @@ async def read_all(client: Client, *, cached: bool = False) -> list[NodeReport]:
 
 
 async def own_pods(client: Client, component: str) -> list[PodDetail]:
+    """Lists the pods of one of gpuyard's components, such as the agent."""
     labels = f"{NAME_LABEL}={component}"
     return await client.list(kinds.POD, PodDetail, namespace=names.NAMESPACE, labels=labels)
 
 
 class NotInstalled(GpuyardError):
+    """The cluster has no GpuNode CRD."""
+
     def __init__(self) -> None:
         super().__init__(
             "gpuyard is not installed on this cluster.",

@@ -1,4 +1,4 @@
-"""What a change of policies would do to each node."""
+"""The preview of `gpuyard apply`: the effect of changed policies on each node, and of pools."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,7 +26,10 @@ from gpuyard.planner.node.predict import predict_devices
 
 
 class NodeState(msgspec.Struct, frozen=True):
-    """`policy` is empty where none matches, and `layout` where cards are left as they are."""
+    """A node's policy, MIG layout and resources, before or after a change.
+
+    `policy` is empty if none selects the node, and `layout` if its GPUs are left as they are.
+    """
 
     policy: str
     layout: str
@@ -34,7 +37,10 @@ class NodeState(msgspec.Struct, frozen=True):
 
 
 class Effect(msgspec.Struct, frozen=True, rename="camel"):
-    """Nodes that fare alike. With a `refusal`, they would keep what they have."""
+    """The effect on a group of nodes for which the change does the same.
+
+    `refusal` is set if the nodes would refuse the policy and keep their present state.
+    """
 
     nodes: tuple[str, ...]
     before: NodeState
@@ -44,13 +50,18 @@ class Effect(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Change(msgspec.Struct, frozen=True):
+    """The action that an apply would take on one GpuPolicy or GpuPool."""
+
     name: str
     action: str  # create, update or keep
     notes: tuple[str, ...] = ()
 
 
 class Preview(msgspec.Struct, frozen=True):
-    """`unchecked` names the kinds that the user may not list, and that `losses` thus lacks."""
+    """Everything that `gpuyard apply` shows before it applies.
+
+    `unchecked` names the kinds that the user may not list, which `losses` therefore omits.
+    """
 
     policies: tuple[Change, ...]
     effects: tuple[Effect, ...]
@@ -60,7 +71,7 @@ class Preview(msgspec.Struct, frozen=True):
 
 
 async def preview(client: Client, manifests: Sequence[Mapping[str, Any]]) -> Preview:
-    """Changes nothing. Raises KubeError if the API server would refuse one of the manifests."""
+    """Previews the manifests by dry runs. Raises KubeError if the API server would refuse one."""
     old = {
         each.metadata.name: each.read() for each in await client.list(kinds.GPU_POLICY, GpuPolicy)
     }
@@ -116,7 +127,10 @@ def effects(
     new: Mapping[str, Policy],
     nodes: Iterable[tuple[GpuNode, Mapping[str, str]]],
 ) -> tuple[Effect, ...]:
-    """For the nodes, each with its labels, that one of `new` wins, ties for or lets go of."""
+    """Returns the effects on the nodes that a policy in `new` selects, ties for or stops selecting.
+
+    `nodes` has each GpuNode with the labels of its Node.
+    """
     groups: dict[bytes, Effect] = {}
     for node, labels in sorted(nodes, key=lambda each: each[0].metadata.name):
         before, after = choose(old.values(), labels), choose({**old, **new}.values(), labels)
@@ -166,13 +180,13 @@ def _effect(node: GpuNode, labels: Mapping[str, str], old: Policy, choice: Polic
 
 
 def _unknown_effect(old: Policy, new: Policy, error: Exception) -> Effect:
-    """One node's broken report must not keep a policy from all the other nodes."""
+    """Returns the effect for a node with an invalid report, which must not block the others."""
     note = f"The policy cannot be checked against this GpuNode: {error!r:.200}."
     return Effect((), NodeState(old.name, "", {}), NodeState(new.name, "", {}), notes=(note,))
 
 
 def _state(node: GpuNode, labels: Mapping[str, str], policy: Policy) -> tuple[NodeState, str]:
-    """With the reason, if the node would refuse the policy and stay as it is."""
+    """Returns a node's state under a policy, and the reason if the node would refuse the policy."""
     state = NodeState(policy.name, layout_name(policy.spec, labels), node.status.resources)
     if policy.mistake:
         return state, policy.mistake
@@ -228,6 +242,7 @@ def _kept_notes(kind: str, name: str, kept: Sequence[str]) -> Iterator[str]:
 
 
 def _extra(stored: Any, sent: Any, path: KeyPath) -> Iterator[KeyPath]:
+    """Yields the paths that the stored object has and the manifest lacks."""
     if isinstance(stored, dict):
         for key, value in stored.items():
             if key in sent:

@@ -1,6 +1,7 @@
-"""The use of each GPU, slice and pod, from the agents' metrics by way of the API server.
+"""Reads the utilization of GPUs, slices and pods from the agents' metrics, for `gpuyard top`.
 
-The API server's proxy carries no token, so the metrics give each pod's UID and the API its name.
+Requests go through the API server's proxy, which sends no metrics token. The metrics therefore
+identify pods by UID, and the names are looked up in the API.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ from gpuyard.runtime.polling import poll_until
 _ANSWER_SECONDS = 3
 # Fewer than the client has connections, or a deadline would run while its request is queued.
 _MAX_CONCURRENT_REQUESTS = 64
-# An agent that nobody watches reads its cards once a minute, and one that is watched every 2 s.
+# An agent samples its GPUs once a minute, or every 2 s while it is being scraped.
 _FRESH_SECONDS = 4
 
 _UTILIZATION = "DCGM_FI_DEV_GPU_UTIL"
@@ -54,7 +55,10 @@ class PodUse(Struct, frozen=True, kw_only=True, rename="camel"):
 
 
 class DeviceUse(Struct, frozen=True, kw_only=True, rename="camel"):
-    """A card or, with a `profile`, a MIG instance of it. What the card does not tell is None."""
+    """The utilization of a GPU or, if `profile` is set, of one of its MIG instances.
+
+    A value that the GPU does not report is None.
+    """
 
     gpu: int
     uuid: str
@@ -71,7 +75,7 @@ class DeviceUse(Struct, frozen=True, kw_only=True, rename="camel"):
 
 
 class NodeUse(Struct, frozen=True):
-    """With an `error`, the agent could not be asked."""
+    """The utilization of a node's devices, or the `error` that prevented reading it."""
 
     name: str
     devices: list[DeviceUse] = []
@@ -79,6 +83,8 @@ class NodeUse(Struct, frozen=True):
 
 
 class Reader:
+    """Fetches agents' metrics, and caches the names of the pods in them."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._request_slots = asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS)
@@ -86,7 +92,7 @@ class Reader:
         self._pod_names: dict[str, dict[str, str]] = {}
 
     async def read(self, node: NodeReport) -> NodeUse:
-        """Raises only if this account may ask no agent at all."""
+        """Returns a node's utilization. Raises only if RBAC forbids proxying to the agents."""
         if node.down or not (node.agent and node.agent.runs):
             return NodeUse(node.name, error=f"No figures: {node.stale or 'its agent has ended'}.")
         try:
@@ -105,7 +111,7 @@ class Reader:
             return NodeUse(node.name, error=error.message)
 
     async def _named(self, node: str, devices: list[DeviceUse]) -> list[DeviceUse]:
-        """Puts names in the place of UIDs. It lists the node's pods only when a UID is new."""
+        """Replaces pod UIDs with names. The node's pods are listed only when a UID is new."""
         known = self._pod_names.get(node, {})
         # An older agent gives the names themselves.
         uids = {use.pod for each in devices for use in each.pods if use.pod and "/" not in use.pod}
@@ -124,7 +130,7 @@ class Reader:
         return [replace(device, pods=named(device.pods)) for device in devices]
 
     async def read_fresh(self, node: NodeReport) -> NodeUse:
-        """Like `read`, but asks again for a moment, until the agent has read its cards anew."""
+        """Like `read`, but waits a few seconds for the agent to take a new sample."""
         use = await self.read(node)
         before = _oldest(use)
 
@@ -151,7 +157,7 @@ class _DeviceKey(Struct, frozen=True, order=True):
 
 
 def parse(page: str) -> list[DeviceUse]:
-    """Each card, and then its instances. Raises GpuyardError for a page that is malformed."""
+    """Parses a metrics page into each GPU followed by its instances. Raises if it is malformed."""
     values: defaultdict[_DeviceKey, dict[str, float]] = defaultdict(dict)
     pods: defaultdict[_DeviceKey, dict[str, dict[str, float]]] = defaultdict(dict)
     try:
@@ -170,7 +176,7 @@ def parse(page: str) -> list[DeviceUse]:
 
 
 def _samples(page: str) -> Iterator[tuple[_DeviceKey, str, str, float]]:
-    """Each one's name, holder and value. NaN and the infinities stand for no reading."""
+    """Yields each sample's device, metric name, holder and value, except NaN and infinities."""
     # The parser is slow, and most lines are of no use here.
     wanted = (
         line
@@ -209,7 +215,7 @@ def _device(
 
 
 def _pod(name: str, values: Mapping[str, float], now: float) -> PodUse:
-    """`now` is by the node's clock, as is the time since which the pod has been idle."""
+    """Returns one pod's use of a device. `now` is by the node's clock, as the idle time is."""
     since = values.get(_IDLE_SINCE)
     return PodUse(
         pod=name,

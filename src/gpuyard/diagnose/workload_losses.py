@@ -84,7 +84,7 @@ async def find(
     new: Mapping[str, Policy],
     nodes: Iterable[tuple[GpuNode, Mapping[str, str]]],
 ) -> tuple[tuple[WorkloadLoss, ...], tuple[str, ...]]:
-    """The losses, and the kinds that the user may not list and that are therefore unchecked."""
+    """Returns the losses, and the kinds that are unchecked because the user may not list them."""
     if all(name in old and old[name].spec == policy.spec for name, policy in new.items()):
         return (), ()
     before, after = list(old.values()), list({**old, **new}.values())
@@ -120,7 +120,10 @@ def _node_pairs(
 
 
 def _idle_node_under(policy: Policy, node: GpuNode, reported: NodeInfo) -> NodeInfo | None:
-    """None if the node would refuse the policy, or has a report that the model cannot use."""
+    """Returns the node as it would be under a policy with no pods on it.
+
+    The result is None if the node would refuse the policy, or if its report is invalid.
+    """
     if not policy.mistake:
         with suppress(Exception):
             hardware, on_demand = hardware_of(node.status), node.spec.on_demand
@@ -136,7 +139,10 @@ def _pool_pairs(
 
 
 async def _workloads(client: Client) -> tuple[dict[_Key, PodInfo], list[str]]:
-    """Pods of other controllers, such as an operator's, go by the name of their owner."""
+    """Returns a pod of each workload, and the kinds that the user may not list.
+
+    Pods of other controllers, such as an operator's, are keyed by their owner.
+    """
     found: dict[_Key, PodInfo] = {}
     listed: set[_Key] = set()
     forbidden = []
@@ -170,7 +176,7 @@ async def _workloads(client: Client) -> tuple[dict[_Key, PodInfo], list[str]]:
 
 
 def _owner(meta: Meta) -> _Key | None:
-    """A Deployment names each of its ReplicaSets after itself and the pods' template hash."""
+    """Returns an object's owner, with a ReplicaSet replaced by the Deployment it is named after."""
     if not meta.owner_references:
         return None
     owner, suffix = meta.owner_references[0], f"-{meta.labels.get('pod-template-hash')}"
@@ -180,7 +186,7 @@ def _owner(meta: Meta) -> _Key | None:
 
 
 def _workload(pod: Pod) -> PodInfo:
-    """A pod or template that names its node can lose only that node."""
+    """Returns the planner's view of a pod. One with a `nodeName` can lose only that node."""
     if node := pod.spec.node_name:
         there = Requirement(NODE_NAME, "In", (node,))
         return replace(pod_info(pod), node_selector={}, node_affinity=((there,),))

@@ -1,4 +1,4 @@
-"""The service accounts, RBAC roles and admission policy of the agent, controller and driver pods."""
+"""The service accounts, RBAC roles and admission policy of gpuyard's pods."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Takes a GPU out of service by hand, or puts it back, on the record."""
+"""Quarantines a GPU by hand or releases it, recording who did so in the GpuNode and in an Event."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -21,9 +21,11 @@ WAIT_SECONDS = 15
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
-    """The order is stored in any case. `done` says that the agent was seen to carry it out.
+    """The result of a quarantine or a release.
 
-    `gpu` is the card as last reported, and `holders` are its pods, which are left running.
+    The request, `order`, is always stored. `done` means that the agent was seen to carry it out.
+    `gpu` is the GPU's last reported status, `holders` are its pods, which keep running, and `stale`
+    says why the report may be out of date.
     """
 
     node: str
@@ -37,14 +39,17 @@ class Outcome(Struct, frozen=True, kw_only=True):
 async def quarantine(
     client: Client, node: str, gpu: str, reason: str = "", *, seconds: float = WAIT_SECONDS
 ) -> Outcome:
-    """`gpu` is an index or a UUID. It gets no new pods until `release`, even across reboots."""
+    """Keeps new pods off a GPU until `release`, even across reboots.
+
+    `gpu` is an index or a UUID.
+    """
     order = await _manual_action(client, reason)
     (report,) = await gpunodes.read(client, [node])
     card = _find(report, gpu)
     await _write(client, node, card, order, "quarantined", {"quarantine": {card.uuid: order}})
 
     def is_withdrawn(status: GpuStatus) -> bool:
-        # A fault that it had already may go on being the reason that is shown.
+        # If the GPU already had a fault, its status may go on showing that fault as the reason.
         return status.reason == QUARANTINED or status.state == "Unusable"
 
     return await _wait_for_agent(client, report, card, order, is_withdrawn, seconds)
@@ -53,11 +58,11 @@ async def quarantine(
 async def release(
     client: Client, node: str, gpu: str, reason: str = "", *, seconds: float = WAIT_SECONDS
 ) -> Outcome:
-    """Ends a quarantine, and clears the agent's verdicts on the card and its slices."""
+    """Ends a quarantine, and clears the faults recorded for the GPU and its slices."""
     order = await _manual_action(client, reason)
     (report,) = await gpunodes.read(client, [node])
     gone = gpu in report.spec.quarantine and all(each.uuid != gpu for each in report.status.gpus)
-    # The card may have been replaced while it was out.
+    # The GPU may have been replaced while it was quarantined.
     absent = GpuStatus(address="", uuid=gpu, state="Unusable", reason="Absent")
     card = absent if gone else _find(report, gpu)
     spec = {"quarantine": {card.uuid: None}, "released": {card.uuid: order}}
@@ -73,7 +78,7 @@ async def _manual_action(client: Client, reason: str) -> ManualAction:
     reason = " ".join(reason.split())
     if len(reason) > MAX_REASON_LENGTH or not reason.isprintable():
         raise UsageError(
-            "That reason cannot go on the record.",
+            "The reason is too long, or has control characters.",
             f"Use up to {MAX_REASON_LENGTH} printable characters.",
         )
     # The agent tells one release from the next by its time.

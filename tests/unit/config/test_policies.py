@@ -43,11 +43,11 @@ def refused(found):
         ),
         ("exclude: ['0']", "spec.exclude[0]: '0' names no GPU."),
         (LAYOUT % "mig-enabled: false, device-filter: 0x233010DE", 'quotes: "0x233010DE".'),
-        (LAYOUT % "mig-enabled: true, mig-devices: {1g: 1}", "'1g' is no slice name"),
+        (LAYOUT % "mig-enabled: true, mig-devices: {1g: 1}", "'1g' is not a MIG profile"),
         ('"a\\nb\\e": 1', "spec.a\\nb\\x1b: unknown key."),
     ],
 )
-def test_a_mistake_comes_with_its_line_and_its_cure(read, line, said):
+def test_an_error_comes_with_its_line_and_a_remedy(read, line, said):
     (diagnostic_at,) = refused(read(a=f"{HEAD}spec:\n  {line}"))
     assert diagnostic_at.startswith("a.yaml:5: ")
     assert said in diagnostic_at

@@ -36,7 +36,7 @@ def test_a_config_reads_the_same_bare_and_in_a_config_map(read):
         (config("{devices: all}"), "mig-enabled: missing"),
         (config("{devices: all, mig-enabled: true}"), "mig-devices: missing"),
         (config("{devices: all, mig-enabled: false, mig-devices: {1g.5gb: 1}}"), "slices need"),
-        (config("{devices: all, mig-enabled: false, device-filter: [A100]}"), "no PCI ID"),
+        (config("{devices: all, mig-enabled: false, device-filter: [A100]}"), "not a PCI ID"),
         ("version: v2\nmig-configs: {}", "a.yaml:1: version: give v1"),
         ("version: v1\nmig-config: {}", "Did you mean mig-configs"),
         ("kind: ConfigMap", "holds no mig-parted config"),

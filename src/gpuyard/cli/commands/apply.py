@@ -1,4 +1,4 @@
-"""gpuyard apply"""
+"""`gpuyard apply`: validates policies and pools, previews their effect and applies them."""
 
 import asyncio
 import sys
@@ -32,7 +32,7 @@ _MOST_NAMES = 5
     help="A file of GpuPolicies or GpuPools, or - for standard input. More may follow.",
 )
 @click.argument("more", metavar="[FILE]...", nargs=-1)
-@click.option("-y", "--yes", is_flag=True, help="Do not ask, although workloads lose a resource.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask if workloads would lose a resource.")
 @click.option("--dry-run", is_flag=True, help="Show the effect and change nothing.")
 @output_option
 @cluster.options
@@ -47,8 +47,9 @@ def command(
 ) -> None:
     """Check files of policies and pools, show their effect on each node, and apply them.
 
-    Nothing is applied if a file has a mistake, or the API server or a node would refuse. It
-    names the workloads that would lose a resource and, on a terminal, asks before it goes on.
+    Nothing is applied if a file has an error, or if the API server or a node would refuse it. The
+    preview names the workloads that would lose a resource. On a terminal, you are then asked to
+    confirm.
     """
     manifests = policies.manifests(files.read_all([*paths, *more]))
     client, as_json = cluster.client(kubeconfig, context), output == "json"
@@ -72,7 +73,7 @@ def command(
         if as_json:
             print_json({**msgspec.structs.asdict(found), "applied": applied})
     if not as_json:
-        done = "Applied." + " `kubectl get gpupolicies` shows the nodes taking it up." * bool(
+        done = "Applied." + " `kubectl get gpupolicies` shows the nodes' progress." * bool(
             found.policies
         )
         click.echo(f"\n{'Dry run: nothing was applied.' if dry_run else done}")
@@ -84,7 +85,7 @@ async def _preview(client: Client, manifests: list[dict[str, Any]]) -> Preview:
 
 
 async def _apply(client: Client, manifests: list[dict[str, Any]], applied: list[str]) -> None:
-    """Adds to `applied` the name of each object as it is applied."""
+    """Applies the manifests, and appends each name to `applied` once its object is stored."""
     async with client:
         try:
             for each in _in_order(manifests):
@@ -96,9 +97,10 @@ async def _apply(client: Client, manifests: list[dict[str, Any]], applied: list[
 
 
 def _in_order(manifests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Winners first, or a node would start on a policy that is about to lose it.
+    """Sorts the manifests so that no node or pool acts on a half-applied change.
 
-    Pools come last, or they would buy by the old policies.
+    Policies go from the highest priority down, or a node would start on a policy that is about to
+    be overridden. Pools go last, or they would scale up under the old policies.
     """
     return sorted(
         manifests,

@@ -36,7 +36,7 @@ _SHOW_WITHOUT_CUDA = _SHOW_WHAT_ARRIVED.rsplit("echo", 1)[0]
 
 
 class _Narrator:
-    """A sandbox, and the narration of what happens on it."""
+    """Prints the demo's steps, each with the time since the start."""
 
     def __init__(self) -> None:
         self.out = console()
@@ -54,7 +54,7 @@ class _Narrator:
 @click.option("--simulate", is_flag=True, help="Use simulated GPUs even if there is a real one.")
 @binaries_option
 def command(simulate: bool, binaries: Path | None) -> None:
-    """Start a sandbox, give a pod a GPU, recut a simulated one, scale a pool, and clean up."""
+    """Start a sandbox, run a GPU pod, repartition a simulated GPU, scale a pool, and clean up."""
     check_machine()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     narrator = _Narrator()
@@ -89,7 +89,7 @@ def _a_pod_gets_a_gpu(narrator: _Narrator, sandbox: Sandbox, *, real: bool) -> N
 
 
 def _a_gpu_is_repartitioned_beside_a_running_pod(narrator: _Narrator, sandbox: Sandbox) -> None:
-    narrator.say("Adding a simulated H100 that one label cuts into seven, and a pod")
+    narrator.say("Adding a simulated H100 that one label partitions into seven slices, and a pod")
     sandbox.add_node(NodeSpec("gpu-2", "h100-80gb:1", labels={LAYOUT_LABEL: "all-1g.10gb"}))
     _create_pod(sandbox, "neighbour", "nvidia.com/mig-1g.10gb", "sleep 3600")
     _wait_for(sandbox, "neighbour", "Running")
@@ -114,13 +114,13 @@ def _a_pool_scales_from_zero_and_back(narrator: _Narrator, sandbox: Sandbox) -> 
     narrator.say("The pool has no nodes, and a pod asks for one of its GPUs")
     _create_pod(sandbox, "job", GPU_RESOURCE, "nvidia-smi -L; sleep 3600", {POOL_LABEL: "small"})
     _wait_for(sandbox, "job", "Running")
-    narrator.say("One node was bought, and the pod runs there:")
+    narrator.say("The pool scaled up by one node, and the pod runs there:")
     nodes = ("nodes", "--selector", f"{POOL_LABEL}=small")
     narrator.show(sandbox.kubectl("get", *nodes).stdout)
     narrator.show(sandbox.kubectl("logs", "job").stdout)
     sandbox.kubectl("delete", "pod", "job", "--now", "--wait=false")
     sandbox.kubectl("wait", "--for=delete", f"--timeout={_POD_SECONDS}s", *nodes)
-    narrator.say("With the pod deleted, the idle node went: the pool is back at zero")
+    narrator.say("With the pod deleted, the idle node was removed: the pool is back at zero")
 
 
 def _draw(narrator: _Narrator, sandbox: Sandbox, node: str) -> None:

@@ -1,4 +1,4 @@
-"""gpuyard doctor"""
+"""`gpuyard doctor`: runs the checks of a cluster or a host, and prints their findings."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -46,14 +46,14 @@ def command(
     context: str | None,
     output: str,
 ) -> None:
-    """Check a cluster, or this machine, for the known pitfalls. Exits with 1 if there is one.
+    """Check a cluster, or this machine, for known problems.
 
-    It changes nothing.
+    Changes nothing. Exits with 1 if it finds a problem.
     """
     if host and (kubeconfig or context):
         raise UsageError("--host looks at no cluster.", "Leave out --kubeconfig and --context.")
     if not host and (root or driver_root):
-        raise UsageError("--root and --driver-root are about a machine.", "Add --host.")
+        raise UsageError("--root and --driver-root apply only to a host check.", "Add --host.")
     if host:
         checks, files = _host(root or Path("/"), driver_root)
     else:

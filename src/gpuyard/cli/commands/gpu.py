@@ -1,4 +1,4 @@
-"""gpuyard gpu"""
+"""`gpuyard gpu`: quarantines a GPU by hand, or releases it."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -23,7 +23,7 @@ def _subcommand(act: Callable[..., Awaitable[Outcome]], state: str, help: str) -
     @click.argument("node", shell_complete=completion.nodes)
     @click.argument("gpu", required=False)
     @click.option("--gpu", "named", metavar="GPU", help="Another way to give the index or UUID.")
-    @click.option("--reason", default="", help="Why, for the record.")
+    @click.option("--reason", default="", help="The reason, kept in the GpuNode and in an Event.")
     @click.option(
         "--timeout",
         type=click.IntRange(0, 3600),
@@ -63,7 +63,7 @@ def _report(outcome: Outcome, state: str, *, quiet: bool) -> None:
     if not outcome.done:
         why = f"{outcome.stale}." if outcome.stale else f"it reports {gpu.reason}. {gpu.message}"
         raise GpuyardError(
-            printable(f"The order is stored, but {name} is not {state} yet: {why}"),
+            printable(f"The request is stored, but {name} is not {state} yet: {why}"),
             f"The agent acts on it when it can. See `gpuyard status {outcome.node}`.",
         )
     text = f"{name} is {state}."
@@ -81,5 +81,5 @@ _subcommand(
 _subcommand(
     quarantine.release,
     "released",
-    "Return a GPU to service: end its quarantine, and clear the faults held against it.",
+    "Return a GPU to service: end its quarantine, and clear its recorded faults.",
 )

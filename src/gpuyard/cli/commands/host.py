@@ -1,4 +1,4 @@
-"""`gpuyard host`."""
+"""`gpuyard host`: prepares a machine for NVIDIA's driver by blacklisting nouveau."""
 
 import shlex
 import textwrap
@@ -17,7 +17,7 @@ def command() -> None:
 
 
 @command.command("prepare")
-@click.option("--undo", is_flag=True, help="Take back what an earlier run did.")
+@click.option("--undo", is_flag=True, help="Revert the changes of an earlier run.")
 @click.option("--dry-run", is_flag=True, help="Show the changes and stop.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @click.option(
@@ -50,7 +50,7 @@ def prepare_command(undo: bool, dry_run: bool, yes: bool, directory: Path) -> No
         prepare.apply(root, change)
         click.echo("Done.")
     if not undo and prepare.nouveau_loaded(root):
-        click.echo("nouveau is still loaded. Reboot to be rid of it.")
+        click.echo("nouveau is still loaded. Reboot to unload it.")
 
 
 def _show(root: Root, change: prepare.Change) -> None:

@@ -1,4 +1,4 @@
-"""gpuyard import"""
+"""`gpuyard import`: prints the GpuPolicies that are equivalent to NVIDIA's configuration files."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`gpuyard inspect`."""
+"""`gpuyard inspect`: prints a machine's GPUs, and the labels and resources it would advertise."""
 
 import click
 from rich.console import Console

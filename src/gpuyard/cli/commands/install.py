@@ -1,4 +1,4 @@
-"""gpuyard install"""
+"""`gpuyard install`: installs, upgrades or rolls back gpuyard, or prints its manifests."""
 
 import asyncio
 import dataclasses
@@ -58,7 +58,7 @@ _RESETTABLE = {
 @click.option(
     "--driver-root",
     metavar="DIR",
-    help="Where the nodes keep the driver's files, if in none of the usual places.",
+    help="Where the nodes keep the driver's files, if the agent does not find them.",
 )
 @click.option(
     "--kubelet-root",
@@ -71,22 +71,22 @@ _RESETTABLE = {
     metavar="N",
     default=1,
     show_default=True,
-    help="One leads, and the others stand by.",
+    help="The number of controller pods. One is the leader, and the others stand by.",
 )
 @click.option(
     "--tolerate",
     metavar="KEY",
     multiple=True,
-    help="A further taint for the controller to tolerate. May be repeated.",
+    help="An additional taint for the controller to tolerate. May be repeated.",
 )
 @click.option(
     "--runtime-class/--no-runtime-class",
     default=True,
-    help="Offer the RuntimeClass nvidia if there is none, or do not.",
+    help="Create the RuntimeClass nvidia if there is none. This is the default.",
 )
 @click.option(
     "--service-monitor/--no-service-monitor",
-    help="Have the Prometheus Operator scrape gpuyard, or do not.",
+    help="Create ServiceMonitors for the Prometheus Operator. Off by default.",
 )
 @click.option(
     "--log-level",
@@ -112,14 +112,16 @@ _RESETTABLE = {
     type=click.Choice(["yaml", "json"]),
     help="The format for --dry-run.  [default: yaml]",
 )
-@click.option("--wait/--no-wait", default=True, help="Wait until every pod is ready, or do not.")
+@click.option(
+    "--wait/--no-wait", default=True, help="Wait until every pod is ready. This is the default."
+)
 @click.option(
     "--timeout",
     type=click.IntRange(1, 86400),
     metavar="SECONDS",
     default=300,
     show_default=True,
-    help="How long to wait.",
+    help="How long to wait for the pods.",
 )
 @cluster.options
 def command(
@@ -177,6 +179,7 @@ async def _sandbox_image(client: Client) -> str:
 
 
 async def _install(client: Client, given: dict[str, Any], reset: tuple[str, ...]) -> None:
+    """Installs with the `given` options and those of the last install, except any in `reset`."""
     last = await history.read(client)
     record = last.current.record if last else history.Record({})
     dropped = {*given, *map(_RESETTABLE.get, reset)}
@@ -217,7 +220,6 @@ def _summary(outcome: rollout.Outcome) -> str:
     if not outcome.with_other_plugin:
         return running
     return (
-        f"{running} It stands back on {join_truncated(outcome.with_other_plugin)}, where another "
-        "device plugin "
-        "serves the GPUs: see `gpuyard migrate --help`."
+        f"{running} Another device plugin serves {join_truncated(outcome.with_other_plugin)}, so "
+        "the agent leaves those GPUs alone: see `gpuyard migrate --help`."
     )

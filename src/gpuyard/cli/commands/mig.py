@@ -1,6 +1,6 @@
-"""`gpuyard mig`: mig-parted's job on a host, and planning with or without one.
+"""`gpuyard mig`: a replacement for mig-parted on a host, and MIG planning for simulated GPUs.
 
-What needs Linux is imported where it is used, so that `plan --simulate` runs anywhere.
+Modules that need Linux are imported where they are used, so that `plan --simulate` runs anywhere.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ _name_option = _option(
     help="A layout of that file. With no file, a built-in one.",
 )
 _mode_option = _option(
-    "-m", "--mode-only", variable="MODE_CHANGE_ONLY", is_flag=True, help="Only the MIG mode."
+    "-m", "--mode-only", variable="MODE_CHANGE_ONLY", is_flag=True, help="Only whether MIG is on."
 )
 
 
@@ -80,7 +80,7 @@ def plan_command(
     selected_config: str | None,
     output: str,
 ) -> None:
-    """Draw each GPU before and after a layout, or with none list its profiles.
+    """Draw each GPU before and after a layout. With no layout, list its MIG profiles.
 
     Changes nothing. A star marks what is in use. Exits with 1 if the layout cannot be placed.
     """
@@ -151,7 +151,10 @@ def apply_command(
 def _change(
     root: Root, found: "Survey", layout: Layout, hooks: Hooks, *, mode_only: bool
 ) -> tuple["Survey", dict[str, GpuyardError]]:
-    """Modes go first: hooks expect that, and some cards tell their profiles only afterwards."""
+    """Applies a layout, and returns the GPUs afterwards and the errors by PCI address.
+
+    MIG modes change first: hooks expect that, and some GPUs list their profiles only with MIG on.
+    """
     from gpuyard.host.standalone import change
 
     failures: dict[str, GpuyardError] = {}
@@ -206,10 +209,16 @@ def assert_command(
     default="yaml",
     help="Output format.",
 )
-@_option("-l", "--config-label", variable="CONFIG_LABEL", default="current", help="Its name.")
+@_option(
+    "-l",
+    "--config-label",
+    variable="CONFIG_LABEL",
+    default="current",
+    help="The name to give the layout.",
+)
 @click.pass_obj
 def export_command(root: Root, output_format: str, config_label: str) -> None:
-    """Print how the GPUs are cut now, as a mig-parted config."""
+    """Print the GPUs' current MIG configuration as a mig-parted config."""
     found = _survey(root)
     _fail(found.problems)
     config = {"version": "v1", "mig-configs": {config_label: entries_of(found.cards)}}
@@ -226,7 +235,10 @@ def export_command(root: Root, output_format: str, config_label: str) -> None:
 
 
 def _layout(file: str | None, name: str | None) -> Layout:
-    """mig-parted exits with 1 when a flag is missing, so these are no UsageErrors."""
+    """Returns the layout that `-f` and `-c` select.
+
+    A missing flag is not a UsageError, because mig-parted exits with 1 for it.
+    """
     if file:
         return plans.layout_in(file, name)
     if not name:
@@ -251,7 +263,7 @@ def _survey(root: Root) -> "Survey":
 
 
 def _differences(found: "Survey", layout: Layout, *, mode_only: bool) -> dict[str, str]:
-    """A sentence on each card that is not as the layout wants it, by address."""
+    """Returns a message for each GPU that differs from the layout, by PCI address."""
     wanted = resolve(*layout, found.cards)
     sentences = {}
     for card in found.cards:
@@ -261,12 +273,12 @@ def _differences(found: "Survey", layout: Layout, *, mode_only: bool) -> dict[st
             mode = f"{'on' if gpu.mig_enabled else 'off'}{' for now' if gpu.mig_pending else ''}"
             sentences[card.pci.address] = f"GPU {gpu.index} has MIG {mode}, unlike {layout[0]}."
         elif not mode_only and not plan(gpu, config).done:
-            sentences[card.pci.address] = f"GPU {gpu.index} is not cut as {layout[0]} says."
+            sentences[card.pci.address] = f"GPU {gpu.index} is not partitioned as {layout[0]} says."
     return sentences
 
 
 def _variables(context: click.Context) -> dict[str, str]:
-    """The command's options under the names of their variables, spelled as hooks expect."""
+    """Returns the command's options as the environment variables that mig-parted's hooks expect."""
     values = {str(each.envvar): context.params[str(each.name)] for each in context.command.params}
     return {
         name: str(value).lower() if isinstance(value, bool) else value or ""

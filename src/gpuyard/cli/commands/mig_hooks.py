@@ -34,7 +34,7 @@ def _read(path: str) -> _File:
 
 
 class Hooks:
-    """A hook's whole environment is its own `envs` and `environment`."""
+    """The commands of a hooks file. A hook's only environment is its `envs` and `environment`."""
 
     def __init__(self, path: str | None, environment: Mapping[str, str], *, shown: bool) -> None:
         self._hooks = _read(path).hooks if path else {}
@@ -43,7 +43,11 @@ class Hooks:
 
     @contextmanager
     def around_apply(self) -> Iterator[None]:
-        """The last hook restarts what others stopped, so it runs after a failure too."""
+        """Runs the `apply-start` hooks before a block, and the `apply-exit` hooks after it.
+
+        `apply-exit` restarts the services that other hooks stopped, so it also runs after a
+        failure.
+        """
         self.run("apply-start")
         try:
             yield

@@ -1,4 +1,4 @@
-"""gpuyard migrate"""
+"""`gpuyard migrate`: moves nodes from NVIDIA's stack to gpuyard, or back."""
 
 import asyncio
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ def command(
 ) -> None:
     """Move nodes over from NVIDIA's stack, one at a time, leaving their pods running.
 
-    Run `gpuyard install` first. This turns off the operator's components on each node, but for its
+    Run `gpuyard install` first. On each node, this turns off the operator's components except its
     driver and container toolkit, and waits for gpuyard's agent. It stops at the first failure.
     """
     client, unique = cluster.client(kubeconfig, context), list(dict.fromkeys(names))

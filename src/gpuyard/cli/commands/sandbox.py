@@ -1,4 +1,4 @@
-"""gpuyard sandbox"""
+"""`gpuyard sandbox`: starts, controls and stops local clusters with simulated or real GPUs."""
 
 import os
 import shutil
@@ -21,7 +21,9 @@ from gpuyard.sandbox.cluster.sandbox import NoSandbox
 from gpuyard.sandbox.cluster.spec import parse_node
 from gpuyard.sandbox.simulator.faults import KINDS as FAULTS
 
-_name_option = click.option("--name", default="default", show_default=True, help="Which sandbox.")
+_name_option = click.option(
+    "--name", default="default", show_default=True, help="The sandbox's name."
+)
 binaries_option = click.option(
     "--binaries",
     metavar="DIR",
@@ -97,7 +99,7 @@ def down(name: str) -> None:
 @_name_option
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True)
 def execute(name: str, argv: tuple[str, ...]) -> None:
-    """Run a command on this machine, with kubectl and gpuyard aimed at the sandbox."""
+    """Run a command on this machine, with kubectl and gpuyard set up for the sandbox."""
     environment = Sandbox.open(name).environment()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and so would COMMAND
         signal.signal(number, signal.SIG_DFL)
@@ -140,7 +142,9 @@ def reboot(name: str, node: str) -> None:
 @command.command(epilog="\n  ".join(["\b\nFAULT is one of:", *FAULTS]))
 @_name_option
 @click.argument("node")
-@click.option("--gpu", metavar="N", type=int, required=True, help="Its place in PCI order, from 0.")
+@click.option(
+    "--gpu", metavar="N", type=int, required=True, help="The GPU's index in PCI order, from 0."
+)
 @click.argument("kind", metavar="FAULT", type=click.Choice(FAULTS))
 @click.argument("code", type=int, required=False)
 def fault(name: str, node: str, gpu: int, kind: str, code: int | None) -> None:
@@ -161,13 +165,13 @@ def fault(name: str, node: str, gpu: int, kind: str, code: int | None) -> None:
 @click.argument("kind", metavar="FAULT", type=click.Choice(POOL_FAULTS))
 @click.argument("seconds", type=click.IntRange(1, 86400), required=False)
 def pool_fault(name: str, pool: str, kind: str, seconds: int | None) -> None:
-    """Make the next orders of a pool, or of one of its groups, go wrong.
+    """Make the next scale-ups of a pool, or of one of its groups, fail or slow down.
 
     Only slow-boot takes SECONDS, as in: gpuyard sandbox pool-fault small slow-boot 30
     """
     Sandbox.open(name).cloud.fault(pool, kind, seconds or 0)
     effect = "no fault" if kind == "clear" else f"the fault {kind}"
-    click.echo(f"Orders for {pool} now meet {effect}.")
+    click.echo(f"Scale-ups of {pool} now have {effect}.")
 
 
 @command.command()
@@ -187,7 +191,7 @@ def fetch(directory: Path) -> None:
 
 @contextmanager
 def download_bars() -> Iterator[programs.Progress]:
-    """A progress callback that shows a bar for each download, and leaves a line when it ends."""
+    """Yields a callback that draws a bar for each download, and prints a line when one ends."""
     bars = progress.Progress(
         progress.TextColumn("Fetching {task.description}", markup=False),
         progress.BarColumn(),

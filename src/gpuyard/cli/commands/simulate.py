@@ -1,4 +1,4 @@
-"""`gpuyard simulate`."""
+"""`gpuyard simulate`: replays a trace of jobs, and prints the comparison of the policies."""
 
 from pathlib import Path
 
@@ -32,19 +32,25 @@ _EXAMPLE = Path(__file__).with_name("simulate_example.csv")
     type=click.IntRange(1, MAX_NODES),
     default=1,
     show_default=True,
-    help="How many nodes, and the most in a pool.",
+    help="The number of nodes, which is also a pool's maximum.",
 )
 @click.option(
-    "--boot-time", metavar="DURATION", help="From a node's order to its GPUs.  [pool's default: 5m]"
+    "--boot-time",
+    metavar="DURATION",
+    help="From a scale-up until the node's GPUs are allocatable.  [pool's default: 5m]",
 )
 @click.option(
-    "--idle-timeout", metavar="DURATION", help="How long a node may be idle.  [pool's default: 2m]"
+    "--idle-timeout",
+    metavar="DURATION",
+    help="How long a node may be idle before it is removed.  [pool's default: 2m]",
 )
 @click.option(
-    "--min-nodes", type=click.IntRange(0), help="The nodes that stay up.  [pool's default: 0]"
+    "--min-nodes", type=click.IntRange(0), help="The pool's minimum size.  [pool's default: 0]"
 )
 @click.option(
-    "--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a report there."
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write an HTML report to this file.",
 )
 @output_option
 def command(
@@ -63,13 +69,13 @@ def command(
     Needs no cluster. TRACE is the pod list of openb-2023, or a CSV file with these columns:
 
     \b
-      submit    seconds, or a time such as 2026-03-01T09:30:00Z
+      submit    seconds, or a date and time such as 2026-03-01T09:30:00Z
       duration  seconds
       gpu       a profile (3g.40gb), a fraction (0.25) or a number of GPUs
       priority  optional; higher goes first
 
-    With --boot-time, --idle-timeout or --min-nodes, it is also replayed on a pool, whose nodes are
-    bought when jobs wait and returned when they are idle.
+    With --boot-time, --idle-timeout or --min-nodes, it is also replayed on a pool, which scales up
+    when jobs wait and scales down when nodes are idle.
     """
     if example == bool(file):
         raise UsageError("There must be one trace to replay.", "Give a CSV file, or --example.")

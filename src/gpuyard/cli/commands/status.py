@@ -1,4 +1,4 @@
-"""gpuyard status"""
+"""`gpuyard status`: draws every node's GPUs with their slices, pods and health, and the pools."""
 
 import time
 from collections import Counter
@@ -36,9 +36,9 @@ _STATES = {"Ready": ("ok", "green"), "Waiting": ("waiting", "yellow"), "Unusable
 def command(
     nodes: tuple[str, ...], kubeconfig: Path | None, context: str | None, output: str
 ) -> None:
-    """Show each GPU as a bar of its slices, with holders, health and what is in progress.
+    """Show each GPU as a bar of its slices, with its pods, its health and changes in progress.
 
-    A star marks a GPU or slice that a pod holds, and dots mark room that is not cut. The pools
+    A star marks a GPU or slice that a pod holds, and dots mark unpartitioned space. The pools
     follow, unless nodes are named.
     """
 
@@ -78,7 +78,7 @@ def draw(reports: Sequence[NodeReport], found: Sequence[GpuPool] = ()) -> Iterat
 
 def _node(report: NodeReport, bars: dict[object, Text]) -> Iterator[Text]:
     yield from _heading(report)
-    # The agent words maintenance as it does a change of driver.
+    # During maintenance the agent reports the same message as during a driver upgrade.
     printed = {RELEASED.message} if report.spec.maintenance else set()
     for note, style in _notes(report):
         if note not in printed:
@@ -112,13 +112,13 @@ def _heading(report: NodeReport) -> Iterator[Text]:
 
 
 def _notes(report: NodeReport) -> Iterator[tuple[str, str]]:
-    """What is wrong with the node as a whole, or under way on it."""
+    """Yields the node's own problems and changes in progress, each with a text style."""
     layout = report.status.layout
     if report.spec.maintenance:
         yield f"{gpunodes.IN_MAINTENANCE} {gpunodes.end_maintenance(report.name)}", "yellow"
     for each in report.status.conditions:
         if each.type == gpunode.READY:
-            # Its other reasons repeat those of a card or of the layout.
+            # Ready's other reasons repeat what is shown for a GPU or for the layout.
             worth_showing = each.reason in ("KubeletUnreachable", "Registering") or (
                 each.reason == "Changing" and not layout
             )
@@ -146,7 +146,7 @@ def _row(report: NodeReport, status: GpuStatus, gpu: Gpu | None, bars: dict[obje
 
 
 def _health(report: NodeReport, gpu: GpuStatus) -> tuple[str, str]:
-    """The word for a GPU in its row and in the total, with the word's style."""
+    """Returns the word for a GPU's state in its row and in the total, and the word's style."""
     if report.stale:
         return "stale", "dim"
     if gpu.state == "Ready" and (gpu.fault or "ValidationFailed" in gpu.withheld.values()):

@@ -1,4 +1,4 @@
-"""gpuyard top"""
+"""`gpuyard top`: shows the live utilization of each GPU and slice, and of the pods on it."""
 
 import asyncio
 import itertools
@@ -54,7 +54,7 @@ async def _frame(client: Client, nodes: Sequence[str]) -> list[NodeUse]:
 
 
 async def _watch(client: Client, nodes: Sequence[str]) -> None:
-    """Each agent is asked on its own, so a frame waits for none of them."""
+    """Redraws the screen until interrupted. A slow agent does not delay the others' figures."""
     reader, out, reports = Reader(client), console(), await gpunodes.read(client, nodes)
     requests: dict[str, asyncio.Task[NodeUse]] = {}
     uses: dict[str, NodeUse] = {}

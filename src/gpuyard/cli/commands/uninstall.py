@@ -1,4 +1,4 @@
-"""gpuyard uninstall"""
+"""`gpuyard uninstall`: shows what would be removed, asks, and removes gpuyard from a cluster."""
 
 import asyncio
 from collections.abc import Iterator
@@ -18,22 +18,22 @@ from gpuyard.runtime.text import join_truncated
 
 @click.command("uninstall")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-@click.option("--dry-run", is_flag=True, help="Show what would go, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="Show what would be removed, and change nothing.")
 @click.option(
     "--force",
     is_flag=True,
-    help="Go on although pods would lose their driver, or a node cannot be cleaned.",
+    help="Continue even if pods would lose their driver, or a node cannot be cleaned.",
 )
 @click.option(
     "--keep-machines",
     is_flag=True,
-    help="Go on although pools have machines. They run on, and gpuyard never removes them.",
+    help="Continue even if pools have machines. They keep running, and gpuyard never removes them.",
 )
 @click.option(
     "--forget-resources",
     is_flag=True,
     help="Then wait about five minutes for kubelet, and remove from all Nodes the GPU resources "
-    "that no plugin offers any more.",
+    "that no plugin advertises any more.",
 )
 @click.option(
     "--timeout",
@@ -56,8 +56,8 @@ def command(
 ) -> None:
     """Remove gpuyard, and all that it made, from a cluster.
 
-    It shows what will go, and asks. It is safe to repeat. MIG layouts stay as they are. It stops
-    while pools have machines.
+    Shows what will be removed, and asks first. It is safe to repeat, and leaves MIG layouts as they
+    are. It refuses to run while pools have machines.
     """
     echo = partial(console().print, soft_wrap=True)
     client = cluster.client(kubeconfig, context)
@@ -104,7 +104,7 @@ async def _remove(
             if node.name in ours and node_cleanup.leftover_resources(node)
         ]:
             left.append(
-                f"Kubelet goes on listing GPU resources on {join_truncated(kept)}, with none "
+                f"Kubelet still lists GPU resources on {join_truncated(kept)}, with none "
                 "allocatable. "
                 "`gpuyard uninstall --forget-resources` waits until they can be removed."
             )
@@ -140,8 +140,8 @@ def _describe(plan: uninstall.Plan) -> Iterator[str]:
     if plan.pools:
         yield (
             "The pools' groups and machines stay in the cloud, and go on costing money. gpuyard "
-            "will not scale them, nor lift the start-up taint from a node that joins later. To be "
-            "rid of them, run `gpuyard pool delete NAME` first."
+            "will not scale them, nor remove the start-up taint from a node that joins later. To "
+            "delete them, run `gpuyard pool delete NAME` first."
         )
     if plan.dependents:
         yield f"These pods lose their driver: {join_truncated(plan.dependents)}."

@@ -1,4 +1,4 @@
-"""gpuyard why"""
+"""`gpuyard why`: explains why a pod has no GPU, and what to do about it."""
 
 from pathlib import Path
 
@@ -15,7 +15,9 @@ from gpuyard.kube.client import Client
 
 @click.command("why")
 @click.argument("pod", shell_complete=completion.pods)
-@click.option("-n", "--namespace", metavar="NAME", help="The pod's.  [default: the context's]")
+@click.option(
+    "-n", "--namespace", metavar="NAME", help="The pod's namespace.  [default: the context's]"
+)
 @cluster.options
 @output_option
 def command(

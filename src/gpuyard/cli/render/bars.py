@@ -1,4 +1,4 @@
-"""A GPU, drawn as a bar of its slices."""
+"""Draws a GPU as a bar of its MIG slices."""
 
 import re
 from collections.abc import Set
@@ -14,9 +14,9 @@ _COLOURS = ("cyan", "green", "magenta", "blue")
 
 
 def bar(gpu: Gpu, busy: Set[str] = frozenset(), width: int = 72) -> Text:
-    """One line, with each instance over the memory that it covers and dots over the rest.
+    """Returns one line, on which each instance spans its share of memory and dots fill the rest.
 
-    A star marks the devices whose UUID is in `busy`. The closing edge comes on top of `width`.
+    A star marks the devices whose UUID is in `busy`. The closing `|` is in addition to `width`.
     """
     if not gpu.mig_enabled:
         star = "*" if gpu.uuid in busy else ""
@@ -24,7 +24,7 @@ def bar(gpu: Gpu, busy: Set[str] = frozenset(), width: int = 72) -> Text:
     slices = geometry.width(gpu.profiles)
     if not slices or any(each.start == UNPLACED for each in gpu.instances):
         names = ", ".join(_label(each, busy) for each in gpu.instances)
-        return Text(f"{names or 'no slices'} (only root can see the places)")
+        return Text(f"{names or 'no slices'} (only root can see the placements)")
     unit = max(width // slices, 2)
     line, position = Text(), 0
     for each in sorted(gpu.instances, key=lambda each: each.start):

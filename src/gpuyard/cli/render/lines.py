@@ -1,4 +1,4 @@
-"""Lines of a report: wrapped, indented, and with nothing in them that a terminal would obey."""
+"""Wraps and indents the lines of a report, and removes terminal control codes from them."""
 
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -12,14 +12,17 @@ WIDTH = 80
 
 
 def printable(text: str) -> str:
-    """Messages and labels come from the cluster, where anyone may have written an escape."""
+    """Replaces control characters, which anyone could have put into a label or a message."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
 
 
 def wrapped(text: str, indent: int = 0, style: str = "", *, lead: str = "") -> Iterator[Text]:
-    """`lead` takes the place of the first line's indent. Names are never split, for copying."""
+    """Yields the text as indented lines of up to WIDTH columns.
+
+    `lead` replaces the first line's indent. Long names are never split, so they can be copied.
+    """
     text, first = printable(text), lead.ljust(indent)
     if len(first) + len(text) <= WIDTH:
         yield Text(first + text, style)
@@ -36,6 +39,7 @@ def wrapped(text: str, indent: int = 0, style: str = "", *, lead: str = "") -> I
 
 
 def show(lines: Iterable[Text]) -> None:
+    """Prints lines, with their styles only if the output is a terminal."""
     out = console()
     if out.is_terminal:
         for line in lines:

@@ -1,4 +1,4 @@
-"""What `gpuyard mig plan` shows."""
+"""Renders the output of `gpuyard mig plan`."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +17,7 @@ from gpuyard.sdk.plans import outlook
 def show_change(
     out: Console, gpu: Gpu, wanted: MigConfig | None, users: Mapping[str, list[int]]
 ) -> None:
+    """Draws a GPU before and after a change, and names the processes that block the change."""
     found, after = outlook(gpu, wanted, users)
     _title(out, gpu)
     if not (found.steps or found.blocked_by):
@@ -24,7 +25,7 @@ def show_change(
         return
     _draw(out, "before", gpu, users)
     if after.mig_enabled and not geometry.width(after.profiles):
-        out.print("after  MIG is on. The card tells its placements only then, or only to root.")
+        out.print("after  MIG is on. The GPU reports its placements only then, or only to root.")
     else:
         _draw(out, "after", after, users)
     for uuid, pids in found.blocked_by.items():
@@ -33,12 +34,13 @@ def show_change(
 
 
 def show_choices(out: Console, gpus: Sequence[Gpu], users: Mapping[str, list[int]]) -> None:
+    """Draws the GPUs as they are, and lists the profiles and layouts of each model."""
     for gpu in gpus:
         _title(out, gpu)
         _draw(out, "now", gpu, users)
     for gpu in {(gpu.name, gpu.profiles): gpu for gpu in gpus if gpu.mig_capable}.values():
         if not gpu.profiles:
-            out.print(f"\nThe {gpu.name} tells its profiles only to root, or with MIG on.")
+            out.print(f"\nThe {gpu.name} reports its profiles only to root, or with MIG on.")
             continue
         out.print(f"\nProfiles of the {gpu.name}", style="bold")
         table = Table("Profile", "ID", "Most", "MiB", "SMs", "Placements", box=None, pad_edge=False)
@@ -54,7 +56,7 @@ def in_order(profiles: Sequence[Profile]) -> list[Profile]:
 
 
 def placements(profile: Profile) -> str:
-    """As nvidia-smi writes them: the starts, and then the size."""
+    """Formats a profile's placements as nvidia-smi does: `{starts}:size`."""
     starts = ",".join(map(str, profile.starts))
     return f"{{{starts}}}:{profile.size}" if starts else "unknown"
 

@@ -1,4 +1,4 @@
-"""How commands print: results on standard output, progress on standard error."""
+"""The output helpers of all commands. Results go to standard output, progress to standard error."""
 
 import sys
 
@@ -19,7 +19,7 @@ output_option = click.option(
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that prints strings as they are, since they may hold users' text."""
+    """Returns a console that interprets no markup, since strings may hold users' text."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
@@ -28,7 +28,7 @@ def print_json(value: object) -> None:
 
 
 def confirm() -> None:
-    """Returns only on a yes."""
+    """Asks the user to confirm, and raises unless the answer is yes."""
     if not sys.stdin.isatty():
         raise UsageError("There is no terminal to ask on.", "Pass --yes to go ahead.")
     click.confirm("Go ahead?", abort=True, err=True)

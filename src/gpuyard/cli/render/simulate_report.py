@@ -1,4 +1,4 @@
-"""A comparison in words, tables and a page of HTML that needs no other file and no script."""
+"""Renders a trace comparison as text, as tables, and as a self-contained HTML page."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +36,7 @@ _DEFINITIONS = (
 
 
 _POOL_DEFINITIONS = (
-    "Node-hours count each node from its order to its removal. With every node always up, they "
+    "Node-hours count each node from its scale-up to its removal. With every node always up, they "
     "count until the last job ends."
 )
 
@@ -57,7 +57,7 @@ def summary(comparison: Comparison) -> str:
 def pool_summary(comparison: Comparison, pool: Pool) -> str:
     return (
         f"As a pool of {pool.min_nodes} to {comparison.nodes} nodes, which boot in "
-        f"{_duration(pool.boot_seconds)} and go after {_duration(pool.idle_seconds)} idle:"
+        f"{_duration(pool.boot_seconds)} and are removed after {_duration(pool.idle_seconds)} idle:"
     )
 
 
@@ -102,7 +102,7 @@ def _times(results: Sequence[Result]) -> Rows:
 
 
 def policy(comparison: Comparison) -> str:
-    """The best static layout, as YAML for `gpuyard apply`."""
+    """Returns the best static layout as a GpuPolicy in YAML, for `gpuyard apply`."""
     best = comparison.best_static
     notes = ["The best static layout for this trace."]
     if best.whole_nodes:
@@ -124,11 +124,12 @@ def policy(comparison: Comparison) -> str:
 
 
 def page(comparison: Comparison) -> str:
+    """Returns the HTML report, which needs no script and no other file."""
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width">',
         f"<title>gpuyard simulate: {escape(comparison.trace)}</title><style>{_STYLE}</style>",
-        f"<h1>Three ways to cut GPUs</h1><p>{escape(summary(comparison))}</p>",
+        f"<h1>Three ways to partition GPUs</h1><p>{escape(summary(comparison))}</p>",
         '<div class="bars">',
         *_bars("GPU-hours", comparison.results, lambda r: r.gpu_hours, _hours),
         *_bars("Mean wait", comparison.results, lambda r: r.wait.mean, _duration),
@@ -201,7 +202,7 @@ def _lines(title: str, results: Sequence[Result], value: Callable[[Point], float
 
 
 def _round_step(most: float) -> float:
-    """A round number of which four reach `most`."""
+    """Returns a round tick interval for an axis whose four intervals must reach `most`."""
     quarter = max(most / 4, 1)
     power = 10.0 ** math.floor(math.log10(quarter))
     return next(power * times for times in (1, 2, 3, 4, 5, 6, 8, 10) if power * times >= quarter)

@@ -1,4 +1,4 @@
-"""Changes to a cloud: their plan, and their progress."""
+"""Prints the plan of a change to a cloud, and runs its steps with progress."""
 
 import time
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def show(steps: Sequence[Step]) -> None:
 
 
 async def run(steps: Sequence[Step]) -> None:
-    """One after the other, up to the first that fails."""
+    """Runs the steps in order, and stops at the first that fails."""
     out = console(stderr=True)
     for number, step in enumerate(steps, 1):
         title = Text(f"[{number}/{len(steps)}] {lines.printable(step.title)}")

@@ -1,1 +1,1 @@
-"""Checks for the pitfalls on the way to a GPU pod: `cluster.examine` and `host.examine`."""
+"""The checks of `gpuyard doctor`. `cluster.examine` and `host.examine` run them."""

@@ -16,6 +16,7 @@ _AFTERWARDS = "Kubelet never retries a pod: delete these, and replace any that h
 
 
 def examine(view: ClusterView) -> Iterator[Finding]:
+    """Yields a finding for each kind of refusal, and one for GPUs in init containers."""
     refused: defaultdict[Refusal, list[PodDetail]] = defaultdict(list)
     for pod in view.failed:
         if found := refusal(pod):
@@ -46,7 +47,10 @@ def _last_change(pod: PodDetail) -> float:
 
 
 def _init_container_has_gpu(pod: PodDetail) -> bool:
-    """A sidecar keeps running, and kubelet spares running containers."""
+    """Returns whether an init container requests a GPU.
+
+    Sidecars do not count: they keep running, and kubelet does not readmit running containers.
+    """
     return any(
         is_gpu(resource) and quantity != "0"
         for container in pod.spec.init_containers

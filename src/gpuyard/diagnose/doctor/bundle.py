@@ -1,7 +1,8 @@
-"""A support bundle. It holds only fields that are chosen here, so no secret gets in by oversight.
+"""Collects and writes the support bundle of `gpuyard doctor --bundle`.
 
-No Secret, ConfigMap or kubeconfig is read. Annotations, environments, commands and arguments are
-left out, and so are the messages in which users' containers may quote them.
+The types here are an allow-list of fields, so that no secret gets in by oversight. No Secret,
+ConfigMap or kubeconfig is read. Annotations, environments, commands and arguments are left out, and
+so are the messages in which users' containers may quote them.
 """
 
 import asyncio
@@ -45,7 +46,7 @@ class _Node(KubeStruct, frozen=True):
 
 
 class _GpuyardObject(KubeStruct, frozen=True):
-    """gpuyard's own resources name Secrets at most, and hold none."""
+    """One of gpuyard's own resources. These may name a Secret, but never hold a secret."""
 
     metadata: _Meta = _Meta()
     spec: dict[str, object] = msgspec.field(default_factory=dict)
@@ -78,7 +79,7 @@ class _Event(KubeStruct, frozen=True):
 
 
 async def collect(client: Client) -> dict[str, object]:
-    """Contents by file name. What cannot be read is named in errors.json."""
+    """Returns the bundle's contents by file name. errors.json lists what could not be read."""
     files: dict[str, object] = {}
     errors: list[str] = []
 
@@ -124,7 +125,7 @@ def _logs(client: Client, pod: PodDetail) -> Iterator[tuple[str, Awaitable[str]]
 
 
 def write(path: Path, files: Mapping[str, object]) -> None:
-    """A new gzipped tar, which only its owner can read. An existing file is left alone."""
+    """Writes a gzipped tar that only its owner can read. Raises if the file exists."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for name, content in sorted(files.items()):

@@ -1,4 +1,4 @@
-"""The checks of a cluster. They change nothing."""
+"""The read-only checks of a cluster, for `gpuyard doctor`."""
 
 from collections.abc import Iterator
 
@@ -17,9 +17,9 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.snapshot import own_pods
 
-# Each takes a pass over all the nodes.
+# Explaining one pod means checking it against every node.
 _MAX_EXPLAINED = 20
-# Waiting is what these call for.
+# The reasons for which a Pending pod only needs to wait. They are notes, not problems.
 _EXPECTED_WAITS = (
     "AllTaken",
     "Slicing",
@@ -35,6 +35,7 @@ _EXPECTED_WAITS = (
 
 
 async def examine(client: Client) -> list[Check]:
+    """Reads the cluster, and returns the result of every check."""
     try:
         view = await cluster_view.read(client, with_failed=True)
         return examine_view(view, await runtime_class.read(client))
@@ -47,8 +48,9 @@ async def examine(client: Client) -> list[Check]:
 def examine_view(
     view: ClusterView, nvidia_class: runtime_class.RuntimeClass | None = None
 ) -> list[Check]:
+    """Returns the result of every check, from objects that have already been read."""
     nodes = [node for node in view.nodes if not node.has_no_gpu]
-    # What a silent agent last said may no longer be so.
+    # A stale report may be wrong by now, so most checks skip those nodes.
     reporting = [node for node in nodes if not node.stale]
     return findings.checks(
         {
@@ -95,7 +97,7 @@ _NO_CONTROLLER = Finding(
 
 def _agents(nodes: list[NodeReport], broken_image: str) -> Iterator[Finding]:
     if broken_image:
-        message = f"{broken_image} Older pods go on serving, and pools buy no node."
+        message = f"{broken_image} Older pods go on serving, and pools do not scale up."
         yield Finding(own_pods.IMAGE_BROKEN, message, own_pods.ROLL_BACK)
     if not nodes:
         yield _NO_NODES
@@ -198,7 +200,7 @@ def _pods_without_gpu_request(view: ClusterView) -> Iterator[Finding]:
 
 
 def _waiting_pods(view: ClusterView) -> Iterator[Finding]:
-    """Pods of one owner are alike, so one is explained for all."""
+    """Explains the Pending GPU pods. Pods of one owner are alike, so one stands for them all."""
     alike: dict[str, list[str]] = {}
     first: dict[str, PodDetail] = {}
     for pod in view.pods.get("", ()):

@@ -1,4 +1,4 @@
-"""What the checks report."""
+"""The result types of `gpuyard doctor`, and the findings that host and cluster checks share."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Finding(Struct, frozen=True, rename="camel"):
-    """`where` names the nodes, pods or policies. One that is no `problem` is only worth knowing."""
+    """A problem or, if `problem` is False, a note. `where` names the nodes, pods or policies."""
 
     reason: str
     message: str
@@ -16,13 +16,15 @@ class Finding(Struct, frozen=True, rename="camel"):
 
 
 class Check(Struct, frozen=True):
+    """The findings on one topic. `ok` means that none of them is a problem."""
+
     name: str
     ok: bool
     findings: list[Finding]
 
 
 def checks(found: Mapping[str, Iterable[Finding]]) -> list[Check]:
-    """Findings that differ only in their place become one."""
+    """Returns a Check for each topic, merging the findings that differ only in `where`."""
     merged = {name: _merge(findings) for name, findings in found.items()}
     return [Check(name, not any(f.problem for f in each), each) for name, each in merged.items()]
 
@@ -51,7 +53,9 @@ def secure_boot(*where: str) -> Finding:
 def no_slices(gpu: str, *where: str) -> Finding:
     return Finding(
         "MigWithoutSlices",
-        f"{gpu} has MIG on and no slices, so it offers nothing. Slices do not outlast a reboot.",
-        "Name a layout in a GpuPolicy, which cuts them at each boot; all-disabled turns MIG off.",
+        f"{gpu} has MIG on and no slices, so it advertises nothing. Slices do not outlast a "
+        "reboot.",
+        "Name a layout in a GpuPolicy, which recreates them at each boot; all-disabled turns MIG "
+        "off.",
         where,
     )

@@ -1,4 +1,4 @@
-"""The checks of one machine. They change nothing."""
+"""The read-only checks of one machine, for `gpuyard doctor --host`."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ def examine(
     driver_root: str | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> tuple[list[Check], Inspection]:
-    """The arguments are those of `inspect`, whose result comes second."""
+    """Returns the checks, and the result of calling `inspect` with the same arguments."""
     root, seen = Root(machine), inspect(machine, driver_root=driver_root, environment=environment)
     host = with_runtime(host_status(root), RuntimeReader(root).read())
     found = {

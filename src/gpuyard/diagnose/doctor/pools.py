@@ -24,7 +24,7 @@ def examine(view: ClusterView) -> Iterator[Finding]:
 
 
 def _pool(pool: GpuPool, view: ClusterView) -> Iterator[Finding]:
-    """A group that is closed is no problem while another of the pool is open."""
+    """Yields a pool's findings. A blocked group is only a note while another can scale up."""
     here = (pool.metadata.name,)
     blocked = [
         source.blocked for source in view.scale_up_options if source.pool == pool.metadata.name

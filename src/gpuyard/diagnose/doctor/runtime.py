@@ -16,7 +16,7 @@ _WITHOUT_CDI = f"Pods get their GPUs as plain mounts, which cannot carry a hook.
 
 
 def examine(host: HostStatus, *where: str, requested: str = "auto") -> Iterator[Finding]:
-    """`requested` is the injection mode that the install or a policy asks for."""
+    """Yields the runtime's findings. `requested` is the injection mode of the install or policy."""
     if host.nvidia_default_runtime:
         yield _default_runtime(host, where)
     if host.runtime.name and host.runtime.cdi != "on" and requested != "mounts":
@@ -82,7 +82,10 @@ def _turn_on(host: HostStatus) -> str:
 
 
 def _place(runtime: RuntimeStatus, os_id: str) -> str:
-    """Where an edit lasts, and what applies it. Some distributions write the file at each start."""
+    """Returns the file to edit, and how to apply the edit.
+
+    Some distributions regenerate the runtime's config at each start, so the file is a template.
+    """
     file = runtime.config_file
     directory = posixpath.dirname(file)
     if file.endswith("/args/containerd.toml"):

@@ -28,14 +28,14 @@ class RuntimeClass(KubeStruct, frozen=True):
 
 
 async def read(client: Client) -> RuntimeClass | None:
-    """None if there is no such class, or if this account may not see it."""
+    """Returns the RuntimeClass `nvidia`, or None if it is absent or may not be read."""
     with suppress(NotFound, Forbidden):
         return await client.get(kinds.RUNTIME_CLASS, RUNTIME_CLASS, RuntimeClass)
     return None
 
 
 def examine(runtime_class: RuntimeClass | None, view: ClusterView) -> Iterator[Finding]:
-    """A missing handler is a problem once any pod names the class, and a note until then."""
+    """Yields a finding for each node that lacks the handler: a note if no pod uses the class."""
     if runtime_class is None:
         return
     handler, selector = runtime_class.handler, runtime_class.scheduling.node_selector
