@@ -14,7 +14,7 @@ from gpuyard.model.pods import NODE_NAME, Requirement, Taint, Toleration
 from gpuyard.planner.scheduling import plan
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster import helpers
-from tests.unit.placement import builders, exact
+from tests.unit.planner.scheduling import builders, exact
 
 NODES, PODS = 5000, 1000
 
@@ -24,7 +24,7 @@ def large_cluster(held):
     chance = random.Random(0)
     cards = [builders.random_card(chance, held=held) for _ in range(4000)]
     hosts = [
-        builders.host(
+        builders.node_with(
             *chance.sample(cards, 8),
             name=f"node-{n}",
             labels={"zone": f"zone-{n % 3}", "team": f"team-{n % 20}"},

@@ -12,7 +12,7 @@ from gpuyard.cli.render.bars import bar
 from gpuyard.sandbox.simulator.loader import scratch_machine
 from gpuyard.sandbox.simulator.machine import Machine
 from tests.unit.mig.smi import from_gpuyard, from_smi
-from tests.unit.mig.test_planner import cut, described, uuids
+from tests.unit.planner.mig.test_changes import cut, described, uuids
 
 CONFIG = """
 version: v1

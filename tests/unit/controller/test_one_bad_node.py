@@ -21,7 +21,7 @@ from gpuyard.planner.scheduling.nodes import SimulatedNode
 from gpuyard.snapshot.pods import pod_info
 from tests.memory import builders
 from tests.memory.tasks import running, settle
-from tests.unit.controller.on_demand import on_demand_controller, requested_slices
+from tests.unit.controller.mig.on_demand import on_demand_controller, requested_slices
 from tests.unit.diagnose import test_causes as causes
 from tests.unit.model.machines import machine
 

@@ -20,7 +20,7 @@ from gpuyard.replay.comparison import compare
 from gpuyard.replay.scheduler import Request, Task, replay
 from gpuyard.replay.search import best_layout, resized
 from gpuyard.replay.sizes import WHOLE, DeviceSize
-from tests.unit.placement import builders
+from tests.unit.planner.scheduling import builders
 
 HEADER = "submit,duration,gpu\n"
 OPENB = "name,num_gpu,gpu_milli,creation_time,deletion_time,scheduled_time\n"
@@ -185,7 +185,7 @@ def test_no_static_layout_beats_the_one_that_is_found(seed):
         return sum(run.wait for run in replay(resized(tasks, offered), StaticCluster(gpu, [cards])))
 
     counts = ({"1g.6gb": 4}, {"1g.6gb": 2, "2g.12gb": 1}, {"2g.12gb": 2})
-    others = combinations_with_replacement([builders.WHOLE, *map(builders.cut, counts)], 2)
+    others = combinations_with_replacement([builders.WHOLE, *map(builders.mig_config, counts)], 2)
     least = min(waited([builders.WHOLE, *cards]) for cards in others)
     assert waited(best_layout(tasks, gpu, 3, 1, lambda _: None).cards) == least
 

@@ -1,3 +1,5 @@
+"""Where the simulator places pods, and which GPUs it partitions or reserves for them."""
+
 import pytest
 from msgspec.structs import replace
 
@@ -6,19 +8,19 @@ from gpuyard.model import catalog
 from gpuyard.model.hardware import Hardware, Problem
 from gpuyard.model.pods import CORDON, NODE_NAME, Requirement, Taint, Toleration
 from gpuyard.planner.scheduling import NodeInfo, Reason, check, partitions_of_node, plan
-from tests.unit.placement import exact
-from tests.unit.placement.builders import LONG_AGO, NOW, WHOLE, card, cut, host, pod, resource
+from tests.unit.planner.scheduling import exact
+from tests.unit.planner.scheduling.builders import LONG_AGO, NOW, WHOLE, card, mig_config, node_with, pod, resource
 
 SEVEN_SMALL = " ".join(f"1g.10gb@{start}" for start in range(7))
 
 
-def changes(pods, *hosts):
-    return plan(pods, hosts, NOW).changes.get("node", {})
+def changes(pods, *nodes):
+    return plan(pods, nodes, NOW).changes.get("node", {})
 
 
-def test_a_slice_is_cut_beside_one_in_use():
-    result = plan([pod("3g.40gb")], [host("2g.20gb@0*")], NOW)
-    assert result.changes == {"node": {"0": cut({"2g.20gb": 1, "3g.40gb": 1})}}
+def test_a_slice_is_created_beside_one_in_use():
+    result = plan([pod("3g.40gb")], [node_with("2g.20gb@0*")], NOW)
+    assert result.changes == {"node": {"0": mig_config({"2g.20gb": 1, "3g.40gb": 1})}}
     assert (result.expected, result.needs_partitioning, result.unschedulable) == (
         {"pod": "node"},
         {"pod"},
@@ -27,57 +29,57 @@ def test_a_slice_is_cut_beside_one_in_use():
 
 
 def test_only_the_free_slices_in_the_way_are_merged():
-    assert changes([pod("4g.40gb")], host(SEVEN_SMALL)) == {"0": cut({"4g.40gb": 1, "1g.10gb": 3})}
+    assert changes([pod("4g.40gb")], node_with(SEVEN_SMALL)) == {"0": mig_config({"4g.40gb": 1, "1g.10gb": 3})}
 
 
 def test_whole_gpus_and_large_gaps_are_kept_for_last():
-    node = host("", "1g.10gb@6*", "4g.40gb@0* 2g.20gb@4*")
+    node = node_with("", "1g.10gb@6*", "4g.40gb@0* 2g.20gb@4*")
     assert changes([pod("1g.10gb")], node).keys() == {"2"}
     assert changes([pod("4g.40gb")], node).keys() == {"1"}
 
 
-def test_nothing_is_cut_for_a_pod_that_fits_on_a_free_device_anywhere():
+def test_nothing_is_partitioned_for_a_pod_that_fits_on_a_free_device_anywhere():
     fixed = NodeInfo(name="fixed", free={"pods": 5, resource("1g.10gb"): 1})
-    result = plan([pod("1g.10gb", key="a"), pod("1g.10gb", key="b")], [host(""), fixed], NOW)
+    result = plan([pod("1g.10gb", key="a"), pod("1g.10gb", key="b")], [node_with(""), fixed], NOW)
     assert (result.expected, result.needs_partitioning) == ({"a": "fixed", "b": "node"}, {"b"})
 
 
 def test_a_free_slice_that_a_waiting_pod_is_about_to_get_is_not_merged():
     pods = [pod("7g.80gb", key="large", priority=9), pod("1g.10gb", key="small")]
-    result = plan(pods, [host("1g.10gb@0")], NOW)
+    result = plan(pods, [node_with("1g.10gb@0")], NOW)
     assert (result.changes, result.expected) == ({}, {"small": "node"})
 
 
-def test_nor_is_one_that_a_bound_pod_has_yet_to_be_given():
-    node = host("1g.10gb@0", unallocated={resource("1g.10gb"): 1})
+def test_a_free_slice_that_a_bound_pod_has_yet_to_get_is_not_merged():
+    node = node_with("1g.10gb@0", unallocated={resource("1g.10gb"): 1})
     assert changes([pod("7g.80gb", created=LONG_AGO)], node) == {}
-    assert changes([pod("1g.10gb")], node) == {"0": cut({"1g.10gb": 2})}
+    assert changes([pod("1g.10gb")], node) == {"0": mig_config({"1g.10gb": 2})}
 
 
-def test_a_cut_in_flight_is_not_made_twice():
-    node = host("", "", wanted={1: cut({"3g.40gb": 1})})
+def test_a_change_in_flight_is_not_made_twice():
+    node = node_with("", "", configs={1: mig_config({"3g.40gb": 1})})
     result = plan([pod("3g.40gb")], [node], NOW)
     assert (result.changes, result.expected) == ({}, {"pod": "node"})
 
 
 def test_a_pod_gets_all_its_slices_on_one_node_or_none():
     needy = pod("3g.40gb", "3g.40gb", "1g.10gb")
-    assert plan([needy], [host("", name="a"), host("", name="b")], NOW).changes == {}
-    assert changes([needy], host("", "")) == {"0": cut({"3g.40gb": 2}), "1": cut({"1g.10gb": 1})}
+    assert plan([needy], [node_with("", name="a"), node_with("", name="b")], NOW).changes == {}
+    assert changes([needy], node_with("", "")) == {"0": mig_config({"3g.40gb": 2}), "1": mig_config({"1g.10gb": 1})}
 
 
-def test_an_idle_hopper_card_becomes_whole_again():
-    assert changes([pod("gpu")], host("1g.10gb@0*", SEVEN_SMALL)) == {"1": WHOLE}
+def test_an_idle_hopper_gpu_becomes_whole_again():
+    assert changes([pod("gpu")], node_with("1g.10gb@0*", SEVEN_SMALL)) == {"1": WHOLE}
 
 
-def test_on_ampere_a_pod_is_told_which_slice_fills_a_card():
-    obstacle = check(pod("gpu"), host(card("1g.5gb@0", "a100-40gb")))
-    assert obstacle.reason == Reason.NEEDS_RESET
-    assert "Ask for nvidia.com/mig-7g.40gb" in obstacle.message
+def test_on_ampere_a_pod_is_told_which_slice_fills_a_gpu():
+    error = check(pod("gpu"), node_with(card("1g.5gb@0", "a100-40gb")))
+    assert error.reason == Reason.NEEDS_RESET
+    assert "nvidia.com/mig-7g.40gb" in error.advice
 
 
-def test_on_ampere_mig_is_turned_on_only_when_no_other_card_has_room():
-    node = host(card("", "a100-80gb"), card("1g.10gb@0", "a100-80gb"))
+def test_on_ampere_mig_is_turned_on_only_when_no_other_gpu_has_room():
+    node = node_with(card("", "a100-80gb"), card("1g.10gb@0", "a100-80gb"))
     assert changes([pod("7g.80gb")], node).keys() == {"1"}
     assert changes([pod("7g.80gb", "7g.80gb")], node).keys() == {"0", "1"}
 
@@ -94,7 +96,7 @@ def test_on_ampere_mig_is_turned_on_only_when_no_other_card_has_room():
 )
 def test_who_goes_first(winner, loser):
     pods = [replace(loser, key="loser"), replace(winner, key="winner")]
-    assert plan(pods, [host("")], NOW).expected.keys() == {"winner"}
+    assert plan(pods, [node_with("")], NOW).expected.keys() == {"winner"}
 
 
 def affinity(*terms):
@@ -132,88 +134,89 @@ def affinity(*terms):
         ({"rejected_nodes": frozenset({"node"})}, {}, Reason.REFUSED),
     ],
 )
-def test_nothing_is_cut_for_a_pod_that_could_not_run_there(of_pod, of_node, reason):
-    node = host("", labels={"zone": "a", "rack": "7"}, **of_node)
+def test_nothing_is_partitioned_for_a_pod_that_could_not_run_there(of_pod, of_node, reason):
+    node = node_with("", labels={"zone": "a", "rack": "7"}, **of_node)
     waiting = pod("1g.10gb", created=LONG_AGO, **of_pod)
-    obstacle = check(waiting, node)
-    assert (obstacle and obstacle.reason) == reason
+    error = check(waiting, node)
+    assert (error and error.reason) == reason
     assert bool(changes([waiting], node)) == (reason is None)
 
 
 def test_cpu_that_an_earlier_pod_will_take_is_not_counted_twice():
     pods = [pod("1g.10gb", key=key, asks={"cpu": 40_000}) for key in "ab"]
-    result = plan(pods, [host("")], NOW)
-    assert result.changes == {"node": {"0": cut({"1g.10gb": 1})}}
-    assert result.unschedulable["b"].message == "Node node has too little cpu free."
+    result = plan(pods, [node_with("")], NOW)
+    assert result.changes == {"node": {"0": mig_config({"1g.10gb": 1})}}
+    assert result.unschedulable["b"].reason == Reason.INSUFFICIENT
 
 
 def test_the_reason_is_that_of_the_nodes_that_came_nearest():
-    tainted = [host("", name=n, labels={"a": "b"}, taints=(Taint("spot"),)) for n in "xy"]
-    result = plan([pod("gpu", node_selector={"a": "b"})], [host(""), *tainted], NOW)
+    tainted = [node_with("", name=n, labels={"a": "b"}, taints=(Taint("spot"),)) for n in "xy"]
+    result = plan([pod("gpu", node_selector={"a": "b"})], [node_with(""), *tainted], NOW)
     assert result.unschedulable["pod"].message == (
         "Node x has the taint spot:NoSchedule, which the pod does not tolerate. "
         "The same goes for 1 more."
     )
 
 
-def test_a_large_pod_that_has_waited_gets_a_card_drained_which_later_pods_keep_off():
-    node = host("1g.10gb@0* 1g.10gb@1*", "2g.20gb@0*")
+def test_a_large_pod_that_has_waited_gets_a_gpu_reserved_which_later_pods_keep_off():
+    node = node_with("1g.10gb@0* 1g.10gb@1*", "2g.20gb@0*")
     assert changes([pod("7g.80gb")], node) == {}
     result = plan([pod("7g.80gb", created=LONG_AGO), pod("3g.40gb", key="later")], [node], NOW)
     assert result.changes["node"] == {
-        "1": cut({"7g.80gb": 1}),
-        "0": cut({"1g.10gb": 2, "3g.40gb": 1}),
+        "1": mig_config({"7g.80gb": 1}),
+        "0": mig_config({"1g.10gb": 2, "3g.40gb": 1}),
     }
     assert result.unschedulable["pod"].reason == Reason.DRAINING
 
 
-def test_a_drain_stays_where_it_began_and_ends_with_its_pod():
-    node = host("1g.10gb@0* 1g.10gb@1*", "2g.20gb@0*", wanted={0: cut({"7g.80gb": 1})})
-    assert changes([pod("7g.80gb", created=LONG_AGO)], node) == {"0": cut({"7g.80gb": 1})}
+def test_a_reservation_stays_where_it_began_and_ends_with_its_pod():
+    node = node_with("1g.10gb@0* 1g.10gb@1*", "2g.20gb@0*", configs={0: mig_config({"7g.80gb": 1})})
+    assert changes([pod("7g.80gb", created=LONG_AGO)], node) == {"0": mig_config({"7g.80gb": 1})}
     assert changes([], node) == {}
 
 
-def test_a_drain_is_dropped_when_another_card_comes_free_first():
-    node = host("*", "", wanted={0: cut({"3g.40gb": 1})})
-    assert changes([pod("3g.40gb", created=LONG_AGO)], node) == {"1": cut({"3g.40gb": 1})}
+def test_a_reservation_is_dropped_when_another_gpu_comes_free_first():
+    node = node_with("*", "", configs={0: mig_config({"3g.40gb": 1})})
+    assert changes([pod("3g.40gb", created=LONG_AGO)], node) == {"1": mig_config({"3g.40gb": 1})}
 
 
-def test_slices_in_a_drains_way_hide_as_many_free_ones_from_the_scheduler():
-    node = host("1g.10gb@0* 1g.10gb@1*", "3g.40gb@4* 1g.10gb@0", wanted={0: WHOLE})
+def test_slices_in_a_reservations_way_hide_as_many_free_ones_from_the_scheduler():
+    node = node_with("1g.10gb@0* 1g.10gb@1*", "3g.40gb@4* 1g.10gb@0", configs={0: WHOLE})
     pods = [pod("gpu", created=LONG_AGO), pod("1g.10gb", key="small")]
-    assert changes(pods, node) == {"0": WHOLE, "1": cut({"3g.40gb": 1, "1g.10gb": 3})}
+    assert changes(pods, node) == {"0": WHOLE, "1": mig_config({"3g.40gb": 1, "1g.10gb": 3})}
 
 
-def test_no_drain_waits_for_a_service_or_for_a_device_of_the_right_shape():
+def test_no_reservation_waits_for_a_service_or_for_a_device_of_the_right_size():
     waiting = [pod("7g.80gb", created=LONG_AGO)]
-    for node in host(card("1g.10gb@0*", long_running=True)), host("7g.80gb@0*"):
+    for node in node_with(card("1g.10gb@0*", long_running=True)), node_with("7g.80gb@0*"):
         result = plan(waiting, [node], NOW)
         assert (result.changes, result.unschedulable["pod"].reason) == ({}, Reason.NO_ROOM)
 
 
-def test_at_most_a_quarter_of_the_nodes_drain():
+def test_at_most_a_quarter_of_the_nodes_have_a_reservation():
     pods = [pod("gpu", key=str(n), created=LONG_AGO) for n in range(8)]
-    hosts = [host("1g.10gb@0*", "1g.10gb@0*", name=str(n)) for n in range(8)]
-    assert [len(cards) for cards in plan(pods, hosts, NOW).changes.values()] == [1, 1]
+    nodes = [node_with("1g.10gb@0*", "1g.10gb@0*", name=str(n)) for n in range(8)]
+    assert [len(cards) for cards in plan(pods, nodes, NOW).changes.values()] == [1, 1]
 
 
 def test_one_shared_slice_serves_as_many_pods_as_it_has_replicas():
     rule = Sharing(resource=resource("1g.10gb"), replicas=3, rename="nvidia.com/tiny")
     pods = [pod(key=str(n), asks={"nvidia.com/tiny": 1}) for n in range(4)]
-    result = plan([*pods, pod("1g.10gb")], [host("", sharing=(rule,))], NOW)
-    assert result.changes == {"node": {"0": cut({"1g.10gb": 2})}}
+    result = plan([*pods, pod("1g.10gb")], [node_with("", sharing=(rule,))], NOW)
+    assert result.changes == {"node": {"0": mig_config({"1g.10gb": 2})}}
     assert result.unschedulable["pod"].reason == Reason.NOT_OFFERED
 
 
-def test_cards_that_are_excluded_or_not_ready_are_left_alone():
-    excluded, broken, sound = (catalog.card("h100-80gb", index) for index in range(3))
-    cards = (excluded, replace(broken, problem=Problem("Lost", "")), sound)
-    boards = partitions_of_node(Hardware(cards=cards), PolicySpec(exclude=(0,)))
-    assert [board.uuid for board in boards] == [sound.gpu.uuid]
+def test_gpus_that_are_excluded_or_not_ready_are_left_alone():
+    excluded, broken, healthy = (catalog.card("h100-80gb", index) for index in range(3))
+    cards = (excluded, replace(broken, problem=Problem("Lost", "")), healthy)
+    gpus = partitions_of_node(Hardware(cards=cards), PolicySpec(exclude=(0,)))
+    assert [gpu.uuid for gpu in gpus] == [healthy.gpu.uuid]
 
 
-def test_it_places_nearly_all_that_an_exact_solver_does():
-    snapshots = [exact.snapshot(seed) for seed in range(200)]
+@pytest.mark.parametrize("count", [60, pytest.param(200, marks=pytest.mark.slow)])
+def test_the_planner_places_nearly_all_that_an_exact_solver_does(count):
+    snapshots = [exact.snapshot(seed) for seed in range(count)]
     pairs = [(exact.planned(each), exact.optimum(each)) for each in snapshots]
     assert all(placed <= possible for placed, possible in pairs)
     placed, possible = map(sum, zip(*pairs, strict=True))

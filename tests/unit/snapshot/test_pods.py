@@ -1,3 +1,5 @@
+"""How pods and nodes are read for the planner."""
+
 import msgspec
 import pytest
 from hypothesis import given
@@ -13,7 +15,7 @@ from gpuyard.model.report import gpu_status
 from gpuyard.planner.scheduling import Reason, check
 from gpuyard.snapshot.partitions import with_partitions
 from gpuyard.snapshot.pods import node_info, pod_info
-from tests.unit.placement import builders
+from tests.unit.planner.scheduling import builders
 
 SLICE = "nvidia.com/mig-1g.10gb"
 
@@ -70,8 +72,8 @@ def test_requests_of_the_pod_itself_replace_those_of_its_containers():
 
 
 def test_a_node_has_what_its_pods_leave():
-    host = node_info(node(), [pod(containers=[container(cpu="1500m", **{SLICE: "2"})])])
-    assert host.free == {"cpu": 2500, "pods": 109, SLICE: 0}
+    info = node_info(node(), [pod(containers=[container(cpu="1500m", **{SLICE: "2"})])])
+    assert info.free == {"cpu": 2500, "pods": 109, SLICE: 0}
 
 
 def required(**term):
@@ -96,13 +98,13 @@ def required(**term):
     ],
 )
 def test_manifests_keep_their_rules(of_pod, of_node, reason):
-    workload = pod_info(pod(containers=[container(**{SLICE: "1"})], **of_pod))
-    obstacle = check(workload, node_info(node(**of_node), []))
-    assert (obstacle and obstacle.reason) == reason
+    pending = pod_info(pod(containers=[container(**{SLICE: "1"})], **of_pod))
+    error = check(pending, node_info(node(**of_node), []))
+    assert (error and error.reason) == reason
 
 
-@pytest.mark.parametrize(("now", "stays"), [(120, False), (7200, True)])
-def test_a_report_is_read_together_with_the_pods_that_are_bound(now, stays):
+@pytest.mark.parametrize(("now", "pinned"), [(120, False), (7200, True)])
+def test_a_report_is_read_together_with_the_pods_that_are_bound(now, pinned):
     gpu, _ = builders.card("1g.10gb@0 1g.10gb@1 1g.10gb@2 1g.10gb@3 1g.10gb@4")
     held, left, _, faulty, checked = (each.slices[0].uuid for each in gpu.instances)
     reported = gpu_status(Card(catalog.card("h100-80gb").pci, gpu), "Ready", "Sliced", "")
@@ -114,10 +116,10 @@ def test_a_report_is_read_together_with_the_pods_that_are_bound(now, stays):
     )
     spec = {"containers": [container(**{SLICE: "1"})], "restartPolicy": "Always"}
     pods = [pod("old", **spec), pod("new", **spec)]
-    host = with_partitions(node_info(node(), pods), status, {}, PolicySpec(), pods, now)
-    assert host.unallocated == {SLICE: 1}
-    assert [piece.used for piece in host.on_demand_gpus[0].partitions] == [1, 0, 0, 1, 0]
-    assert host.on_demand_gpus[0].partitions[0].pinned == stays
+    info = with_partitions(node_info(node(), pods), status, {}, PolicySpec(), pods, now)
+    assert info.unallocated == {SLICE: 1}
+    assert [partition.used for partition in info.on_demand_gpus[0].partitions] == [1, 0, 0, 1, 0]
+    assert info.on_demand_gpus[0].partitions[0].pinned == pinned
 
 
 def test_a_pod_with_several_replicas_of_one_slice_uses_them_all():
@@ -130,5 +132,5 @@ def test_a_pod_with_several_replicas_of_one_slice_uses_them_all():
     spec = msgspec.convert({"sharing": [{"resource": SLICE, "replicas": 5}]}, PolicySpec)
     asked = {"one": "1", "three": "3"}
     pods = [pod(name, containers=[container(**{SLICE: n})]) for name, n in asked.items()]
-    host = with_partitions(node_info(node(), pods), status, {}, spec, pods, 120)
-    assert [piece.used for piece in host.on_demand_gpus[0].partitions] == [4, 0]
+    info = with_partitions(node_info(node(), pods), status, {}, spec, pods, 120)
+    assert [partition.used for partition in info.on_demand_gpus[0].partitions] == [4, 0]

@@ -25,35 +25,35 @@ def resource(name):
     return GPU_RESOURCE if name == "gpu" else resource_of(name)
 
 
-def cut(counts):
+def mig_config(counts):
     return MigConfig(mig=True, slices=counts)
 
 
 def card(layout="", model="h100-80gb", since=LONG_AGO, long_running=False):
-    """A GPU and its holds. `3g.40gb@4* 1g.10gb@0` are slices with their starts, held if starred.
+    """A GPU and its uses. `3g.40gb@4* 1g.10gb@0` are slices with their starts, held if starred.
 
     With no slices MIG is off, and `*` alone is a held whole GPU.
     """
-    gpu, hold = catalog.card(model, next(_numbers)).gpu, [DeviceUse(since, long_running)]
+    gpu, use = catalog.card(model, next(_numbers)).gpu, [DeviceUse(since, long_running)]
     if layout in ("", "*"):
-        return gpu, {gpu.uuid: hold} if layout else {}
+        return gpu, {gpu.uuid: use} if layout else {}
     profiles = {profile.name: profile for profile in gpu.profiles}
     words = [word.rstrip("*").split("@") for word in layout.split()]
     target = tuple(Placed(profiles[n], int(at), (profiles[n].compute_slices,)) for n, at in words)
     gpu = changes.after(gpu, changes.MigPlan(mig=True, target=target, steps=("any",)))
     held = (i for i, word in zip(gpu.instances, layout.split(), strict=True) if word[-1] == "*")
-    return gpu, {instance.slices[0].uuid: hold for instance in held}
+    return gpu, {instance.slices[0].uuid: use for instance in held}
 
 
-def host(*cards, name="node", wanted=(), sharing=(), free=(), **fields):
-    """Each card is what `card` returns, or its layout. `wanted` is by position."""
+def node_with(*cards, name="node", configs=(), sharing=(), free=(), **fields):
+    """Each card is what `card` returns, or its layout. `configs` is by position."""
     cards = [card(each) if isinstance(each, str) else each for each in cards]
-    boards = tuple(
-        replace(partitions_of_gpu(gpu, holds, dict(wanted).get(at), sharing), uuid=str(at))
-        for at, (gpu, holds) in enumerate(cards)
+    gpus = tuple(
+        replace(partitions_of_gpu(gpu, uses, dict(configs).get(at), sharing), uuid=str(at))
+        for at, (gpu, uses) in enumerate(cards)
     )
     return NodeInfo(
-        name=name, free={"cpu": 64_000, "pods": 110, **dict(free)}, on_demand_gpus=boards, **fields
+        name=name, free={"cpu": 64_000, "pods": 110, **dict(free)}, on_demand_gpus=gpus, **fields
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import highspy
 
 from gpuyard.planner.scheduling import DeviceUse, plan
-from tests.unit.placement.builders import NOW, PLAIN, host, pod, random_card, resource
+from tests.unit.planner.scheduling.builders import NOW, PLAIN, node_with, pod, random_card, resource
 
 # Eighths of a card's memory.
 SIZES = dict(zip((*PLAIN, "gpu"), (1, 2, 2, 4, 4, 8, 8), strict=True))
@@ -16,7 +16,7 @@ _ODDS = (6, 2, 4, 4, 2, 1, 2)
 
 class Snapshot(NamedTuple):
     cards: dict
-    hosts: list
+    nodes: list
     pods: list
 
 
@@ -32,7 +32,7 @@ def snapshot(seed):
     }
     zones = {name: {"zone": "ab"[n % 2]} for n, name in enumerate(cards)}
     cpus = {name: 12_000 * len(some) for name, some in cards.items()}
-    room = sum(8 - len(_held_cells(*each)) for some in cards.values() for each in some)
+    room = sum(8 - len(_used_memory_slices(*each)) for some in cards.values() for each in some)
     pods, left = [], max(room, 1) * chance.uniform(0.5, 2)
     while left > 0 or not pods:
         devices = chance.choices(list(SIZES), _ODDS) * (1 + (chance.random() < 0.1))
@@ -48,20 +48,20 @@ def snapshot(seed):
         else:
             age = {"created": NOW - chance.uniform(0, 10)}
             pods.append(pod(*devices, key=str(len(pods)), asks=cpu, node_selector=selector, **age))
-    hosts = [host(*cards[n], name=n, labels=zones[n], free={"cpu": cpus[n]}) for n in cards]
-    return Snapshot(cards, hosts, pods)
+    nodes = [node_with(*cards[n], name=n, labels=zones[n], free={"cpu": cpus[n]}) for n in cards]
+    return Snapshot(cards, nodes, pods)
 
 
 def _bind(devices, cards):
     """The scheduler's part: a pod that fits on free devices never waits."""
     free = []
-    for gpu, holds in cards:
+    for gpu, uses in cards:
         named = {i.slices[0].uuid: i.profile for i in gpu.instances} or {gpu.uuid: "gpu"}
-        free += [(holds, u) for u, name in named.items() if name == devices[0] and u not in holds]
+        free += [(uses, u) for u, name in named.items() if name == devices[0] and u not in uses]
     if len(free) < len(devices):
         return False
-    for holds, uuid in free[: len(devices)]:
-        holds[uuid] = [DeviceUse(NOW)]
+    for uses, uuid in free[: len(devices)]:
+        uses[uuid] = [DeviceUse(NOW)]
     return True
 
 
@@ -70,7 +70,7 @@ def capacity(pods):
 
 
 def planned(snapshot):
-    expected = plan(snapshot.pods, snapshot.hosts, NOW).expected
+    expected = plan(snapshot.pods, snapshot.nodes, NOW).expected
     return capacity(each for each in snapshot.pods if each.key in expected)
 
 
@@ -80,7 +80,7 @@ def optimum(snapshot):
     solver.silent()
     solver.setOptionValue("threads", 1)
     gain, homes = [], defaultdict(list)
-    for node in snapshot.hosts:
+    for node in snapshot.nodes:
         supply = _add_cards(solver, snapshot.cards[node.name])
         allowed = [
             each for each in snapshot.pods if each.node_selector.items() <= node.labels.items()
@@ -104,21 +104,21 @@ def optimum(snapshot):
 def _add_cards(solver, cards):
     """A variable for each place that a device could take, by resource."""
     supply = defaultdict(list)
-    for gpu, holds in cards:
+    for gpu, uses in cards:
         places = [(p.name, at) for p in gpu.profiles if p.name in SIZES for at in p.starts]
-        held, covering = _held_cells(gpu, holds), defaultdict(list)
+        held, covering = _used_memory_slices(gpu, uses), defaultdict(list)
         for name, start in (*places, ("gpu", 0)):
             if not held & (cells := set(range(start, start + SIZES[name]))):
                 supply[resource(name)].append(made := solver.addBinary())
                 for cell in cells:
                     covering[cell].append(made)
-        for rivals in covering.values():
-            solver.addConstr(sum(rivals) <= 1)
+        for overlapping in covering.values():
+            solver.addConstr(sum(overlapping) <= 1)
     return supply
 
 
-def _held_cells(gpu, holds):
-    if gpu.uuid in holds:
+def _used_memory_slices(gpu, uses):
+    if gpu.uuid in uses:
         return set(range(8))
-    held = (each for each in gpu.instances if each.slices[0].uuid in holds)
+    held = (each for each in gpu.instances if each.slices[0].uuid in uses)
     return {cell for each in held for cell in range(each.start, each.start + each.size)}

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from gpuyard.model import catalog
 from gpuyard.model.physical_devices import resource_of
-from gpuyard.planner.mig import changes as slices
+from gpuyard.planner.mig import changes as mig_changes
 from gpuyard.planner.scheduling import Reason, plan
-from tests.unit.placement.builders import LONG_AGO, NOW, host, pod, random_card, resource
+from tests.unit.planner.scheduling.builders import LONG_AGO, NOW, node_with, pod, random_card, resource
 
 MODELS = [model for model in catalog.MODELS if catalog.card(model).gpu.profiles]
 
@@ -34,33 +34,33 @@ def cluster_of(seed):
     return cards, pods
 
 
-def hosts_of(cards, changes):
+def nodes_of(cards, changes):
     return [
-        host(*some, name=name, wanted={int(at): w for at, w in changes.get(name, {}).items()})
+        node_with(*some, name=name, configs={int(at): w for at, w in changes.get(name, {}).items()})
         for name, some in cards.items()
     ]
 
 
 @settings(max_examples=200)
 @given(st.integers(0, 10**6).map(cluster_of))
-def test_every_expected_pod_finds_its_devices_and_only_a_drain_waits(cluster):
+def test_every_expected_pod_finds_its_devices_and_only_a_reservation_waits(cluster):
     cards, pods = cluster
-    result = plan(pods, hosts_of(cards, {}), NOW)
+    result = plan(pods, nodes_of(cards, {}), NOW)
     assert sorted([*result.expected, *result.unschedulable]) == sorted(each.key for each in pods)
     blocked = set()
     for name, some in cards.items():
         free = Counter()
-        for at, (gpu, holds) in enumerate(some):
-            if wanted := result.changes.get(name, {}).get(str(at)):
-                change = slices.plan(gpu, wanted, holds.keys())
+        for at, (gpu, uses) in enumerate(some):
+            if config := result.changes.get(name, {}).get(str(at)):
+                change = mig_changes.plan(gpu, config, uses.keys())
                 if change.blocked_by:
                     blocked.add(name)
                     continue
-                gpu = slices.after(gpu, change)
+                gpu = mig_changes.after(gpu, change)
             devices = {s.uuid: resource_of(s.name) for i in gpu.instances for s in i.slices}
             devices = devices if gpu.mig_enabled else {gpu.uuid: resource("gpu")}
-            assert holds.keys() <= devices.keys()
-            free.update(devices[uuid] for uuid in devices.keys() - holds.keys())
+            assert uses.keys() <= devices.keys()
+            free.update(devices[uuid] for uuid in devices.keys() - uses.keys())
         for each in pods:
             if result.expected.get(each.key) == name:
                 free.subtract({r: count for r, count in each.requests.items() if r != "pods"})
@@ -75,19 +75,19 @@ def test_every_expected_pod_finds_its_devices_and_only_a_drain_waits(cluster):
 @example(cluster_of(1778))
 @example(cluster_of(2393))
 @example(cluster_of(2627))
-def test_passes_over_changes_in_flight_come_to_rest(cluster):
+def test_repeated_plans_over_changes_in_flight_converge(cluster):
     cards, pods = cluster
     entries = {}
     for _ in range(6):
-        hosts = hosts_of(cards, entries)
-        changes, before = plan(pods, hosts, NOW).changes, entries
+        nodes = nodes_of(cards, entries)
+        changes, before = plan(pods, nodes, NOW).changes, entries
         entries = {
             each.name: {
-                board.uuid: before[each.name][board.uuid]
-                for board in each.on_demand_gpus
-                if board.uuid in before.get(each.name, ()) and not board.reserved_for
+                gpu.uuid: before[each.name][gpu.uuid]
+                for gpu in each.on_demand_gpus
+                if gpu.uuid in before.get(each.name, ()) and not gpu.reserved_for
             }
             | changes.get(each.name, {})
-            for each in hosts
+            for each in nodes
         }
     assert entries == before
