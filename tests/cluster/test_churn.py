@@ -1,4 +1,4 @@
-"""Slices on demand under churn, and the race that placeholders close.
+"""On-demand MIG under churn, and the race that placeholders prevent.
 
 GPUYARD_CHURN_PODS sets the number of pods. The full run has 300.
 """
@@ -6,7 +6,6 @@ GPUYARD_CHURN_PODS sets the number of pods. The full run has 300.
 import os
 import random
 import re
-import time
 from collections import Counter
 
 import pytest
@@ -15,6 +14,7 @@ from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import GPU, Cluster, eventually, kill, pod
+from tests.cluster.withdrawal_race import failures_at_the_instant_of_withdrawal
 
 PODS = int(os.environ.get("GPUYARD_CHURN_PODS", 30))
 NODES = ("one", "two")
@@ -30,7 +30,7 @@ advertised.AdvertisedDevices._release = lambda self, leaving, demand, settled: l
 __main__.main()
 """
 
-pytestmark = pytest.mark.timeout(300 + 3 * PODS)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300 + 3 * PODS)]
 
 
 @pytest.fixture(scope="module")
@@ -116,34 +116,8 @@ def test_short_pods_of_every_shape_all_succeed_and_never_share_a_slice(cluster, 
     print(f"\n{PODS} pods succeeded, through {dict(done)}")
 
 
-def failures_at_the_instant_of_withdrawal(cluster, rounds):
-    """Aims a pod at a free GPU just as a policy takes it away, a little later each time."""
-    failures = []
-    for delay in (0, 0.002, 0.005, 0.01, 0.02, 0.04, 0, 0.005) * rounds:
-        cluster.set_policy(exclude=[0])
-        cluster.wait_allocatable("one", 1)
-        cluster.wait_reason("one", "Ready", "Offered")
-        cluster.set_policy(exclude=[0, 1])
-        time.sleep(delay)
-        name = cluster.create(pod("one", "true"))
-
-        def outcome(name=name):
-            found = cluster.pod(name)
-            if "nodeName" not in found["spec"]:
-                return cluster.events(name, "FailedScheduling") and "waits"
-            return found["status"]["phase"] != "Pending" and found["status"].get("reason", "ran")
-
-        if (result := eventually(outcome)) not in ("waits", "ran"):
-            failures.append(result)
-        cluster.clear()
-        if failures:
-            break
-    return failures
-
-
-def test_pods_aimed_at_a_withdrawal_fail_only_with_the_protection_off(cluster):
+def test_pods_aimed_at_a_withdrawal_fail_with_the_protection_off(cluster):
+    """Shows that the same attempts in test_on_demand.py do reach the race."""
     cluster.set_layout("one", "all-disabled")
-    assert failures_at_the_instant_of_withdrawal(cluster, 1) == []
-
     cluster.run_agents_as(UNPROTECTED, "one")
-    assert failures_at_the_instant_of_withdrawal(cluster, 4) == ["UnexpectedAdmissionError"]
+    assert failures_at_the_instant_of_withdrawal(cluster, "one", 4) == ["UnexpectedAdmissionError"]

@@ -1,4 +1,4 @@
-"""Slices on demand, through the real scheduler and kubelets."""
+"""On-demand MIG and `why`, through the real scheduler and kubelets."""
 
 import json
 from datetime import datetime
@@ -11,16 +11,17 @@ from gpuyard.kube import kinds
 from gpuyard.model.physical_devices import resource_of
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import Cluster, eventually, pod
+from tests.cluster.why import wait_answer
+from tests.cluster.withdrawal_race import failures_at_the_instant_of_withdrawal
+from tests.commands import as_json, findings
 
 NODES = ("a", "b")
 
 
 @pytest.fixture(scope="module")
 def shared_cluster(start_sandbox):
-    nodes = (NodeSpec(name, "h100-80gb:1") for name in NODES)
+    nodes = (NodeSpec(n, "h100-80gb:1", labels={names.LAYOUT_LABEL: "on-demand"}) for n in NODES)
     with start_sandbox(*nodes) as sandbox, Cluster(sandbox) as cluster:
-        for name in NODES:
-            set_layout(cluster, name, "on-demand")
         yield cluster
 
 
@@ -28,10 +29,6 @@ def shared_cluster(start_sandbox):
 def cluster(shared_cluster):
     yield shared_cluster
     shared_cluster.clear()
-
-
-def set_layout(cluster, node, layout):
-    cluster.api("patch", kinds.NODE, node, {"metadata": {"labels": {names.LAYOUT_LABEL: layout}}})
 
 
 def slices(cluster, node):
@@ -43,7 +40,7 @@ def generation(cluster, node):
     return cluster.get(kinds.GPU_NODE, node)["metadata"]["generation"]
 
 
-def test_a_card_is_cut_beside_a_running_pod_then_merged_then_made_whole(cluster):
+def test_a_gpu_is_partitioned_beside_a_running_pod_then_merged_then_made_whole(cluster):
     first = cluster.start(pod("a", resource=resource_of("2g.20gb")))
     undisturbed = cluster.container(first)
     second = cluster.start(pod("a", resource=resource_of("1g.10gb"), gpus=2))
@@ -72,7 +69,7 @@ def test_a_pod_that_the_scheduler_refuses_on_one_node_is_served_on_another(clust
     affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
     before = [generation(cluster, node) for node in NODES]
 
-    # The planner prefers the card that is already cut, where the scheduler will not have it.
+    # The planner prefers the GPU that is already partitioned, where anti-affinity forbids the pod.
     shy = cluster.start(pod(None, resource=resource_of("2g.20gb"), spec={"affinity": affinity}))
 
     assert cluster.pod(shy)["spec"]["nodeName"] == "b"
@@ -80,13 +77,25 @@ def test_a_pod_that_the_scheduler_refuses_on_one_node_is_served_on_another(clust
     assert "Node a" in cluster.events(shy, "SchedulerRefused")[0]["message"]
 
 
-def test_a_node_that_leaves_the_layout_keeps_no_entries(cluster):
-    cluster.start(pod("b", resource=resource_of("2g.20gb")))
-    assert cluster.get(kinds.GPU_NODE, "b")["spec"]["onDemand"]
-    set_layout(cluster, "b", None)
-    eventually(lambda: not cluster.get(kinds.GPU_NODE, "b").get("spec", {}).get("onDemand"))
-    assert slices(cluster, "b") == ["2g.20gb"]
-    set_layout(cluster, "b", "on-demand")
+def test_why_names_the_pod_that_has_the_gpu_and_what_a_running_pod_holds(cluster):
+    holder = cluster.start(pod("b", resource=resource_of("7g.80gb")))
+    pending = cluster.create(pod("b", resource=resource_of("7g.80gb")))
+    cluster.wait_unschedulable(pending)
+    wait_answer(cluster, pending, "AllTaken", f"default/{holder}")
+    wait_answer(cluster, holder, "Running", "slice 7g.80gb of GPU 0")
+    status, report = as_json("doctor", sandbox=cluster.sandbox)
+    assert (status, findings(report)["AllTaken"]["where"]) == (1, [f"default/{pending}"])
+
+
+def test_pods_aimed_at_a_withdrawal_wait_or_run_and_never_fail(cluster):
+    cluster.set_layout("a", "all-disabled")
+    try:
+        assert failures_at_the_instant_of_withdrawal(cluster, "a", 1) == []
+    finally:
+        cluster.api("delete", kinds.GPU_POLICY, "test")
+        cluster.set_layout("a", "on-demand")
+        for node in NODES:
+            eventually(lambda node=node: not cluster.report(node).get("policy"))
 
 
 def requests(cluster, *verbs):
@@ -103,7 +112,7 @@ def test_a_settled_cluster_writes_nothing_but_the_leaders_lease(cluster):
                 break
             assert each["objectRef"]["name"] == names.CONTROLLER
             times.append(datetime.fromisoformat(each["stageTimestamp"]).timestamp())
-        # Longer than between two polls of the GPUs' health, or two passes for a pod that waits.
+        # Longer than between two polls of the GPUs' health, or two plans for a pending pod.
         assert times, each
         assert times[0] - times[-1] > 12, each
         return True

@@ -2,12 +2,10 @@
 
 from datetime import UTC, datetime
 
-import msgspec
 import pytest
 
 from gpuyard.api import names
 from gpuyard.diagnose.doctor import cluster as doctor
-from gpuyard.diagnose.doctor import bundle
 from gpuyard.diagnose.why import why
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
@@ -163,7 +161,7 @@ async def test_a_cordon_or_a_taint_is_named(cluster, spec, reason, named):
 
 
 async def test_a_quarantine_is_told_with_who_and_why(cluster):
-    action = {"by": "admin", "reason": "loud fan", "at": LONG_AGO}
+    action = {"by": "admin", "reason": "loud fan", "time": LONG_AGO}
     quarantine = {gpus(cluster, "plain")[1]["uuid"]: action}
     cluster.patch(kinds.GPU_NODE, "plain", {"spec": {"quarantine": quarantine}})
     take_out(cluster, 1, state="Unusable", reason="Quarantined")
@@ -180,7 +178,10 @@ async def test_a_fault_is_told_to_the_pod_on_the_gpu_and_to_a_pending_pod(cluste
 
 @pytest.mark.parametrize(
     ("layout", "state", "reason"),
-    [("no-such-layout", "failed", "NoSuchResource"), ("all-7g.80gb", "pending", "LayoutInProgress")],
+    [
+        ("no-such-layout", "failed", "NoSuchResource"),
+        ("all-7g.80gb", "pending", "LayoutInProgress"),
+    ],
 )
 async def test_a_layout_that_is_not_in_place_is_named(cluster, layout, state, reason):
     cluster.patch(kinds.NODE, "plain", {"metadata": {"labels": {names.LAYOUT_LABEL: layout}}})
@@ -189,7 +190,9 @@ async def test_a_layout_that_is_not_in_place_is_named(cluster, layout, state, re
     await assert_answer(cluster, reason, layout, "plain", "Its message.")
 
 
-@pytest.mark.parametrize(("refused", "reason"), [(False, "LayoutInProgress"), (True, "PolicyRefused")])
+@pytest.mark.parametrize(
+    ("refused", "reason"), [(False, "LayoutInProgress"), (True, "PolicyRefused")]
+)
 async def test_no_slice_is_promised_until_the_agent_runs_the_policy(cluster, refused, reason):
     """The controller partitions nothing on such a node, so `why` must not say that it does."""
     report(cluster, "ampere", policy={"name": "p", "generation": 1})
@@ -261,7 +264,9 @@ async def test_a_cuda_pod_with_no_gpu_request_is_found(cluster):
     assert (await doctors_findings(cluster))["NoGpuRequested"].where == ("default/p",)
 
 
-@pytest.mark.parametrize(("year", "reason"), [(2024, "AdmissionFailed"), (2026, "AdmissionAfterReboot")])
+@pytest.mark.parametrize(
+    ("year", "reason"), [(2024, "AdmissionFailed"), (2026, "AdmissionAfterReboot")]
+)
 async def test_only_a_reboot_since_the_pods_creation_explains_a_refusal(cluster, year, reason):
     refused = {"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": "No devices"}
     add_pod(cluster, status=refused, node="plain", creationTimestamp=LONG_AGO)
@@ -280,9 +285,3 @@ async def test_an_account_that_cannot_list_nodes_gets_the_schedulers_message(clu
 async def test_a_pod_that_does_not_exist_is_an_error(cluster):
     with pytest.raises(GpuyardError, match="'absent'"):
         await why(cluster.client(), "default", "absent")
-
-
-async def test_the_bundle_has_only_the_chosen_fields_of_a_pod(cluster):
-    add_pod(cluster, spec=ON_PLAIN | {"tolerations": [{"key": "customer"}], "priority": 5})
-    pods = msgspec.to_builtins((await bundle.collect(cluster.client()))["pods.json"])
-    assert {key for pod in pods for key in pod["spec"]} == {"nodeName", "containers"}

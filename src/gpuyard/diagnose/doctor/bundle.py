@@ -58,16 +58,22 @@ class _Phase(KubeStruct, frozen=True):
     reason: str = ""
 
 
+class _PodSpec(KubeStruct, frozen=True):
+    node_name: str = ""
+    containers: tuple[objects.Container, ...] = ()
+    init_containers: tuple[objects.Container, ...] = ()
+    overhead: dict[str, str] = msgspec.field(default_factory=dict)
+
+
 class _Pod(KubeStruct, frozen=True):
     metadata: _Meta = _Meta()
-    spec: objects.PodSpec = objects.PodSpec()
+    spec: _PodSpec = _PodSpec()
     status: _Phase = _Phase()
 
     @property
     def relevant(self) -> bool:
-        return (
-            self.metadata.namespace == names.NAMESPACE or objects.Pod(spec=self.spec).asks_for_gpus
-        )
+        spec = objects.PodSpec(**msgspec.structs.asdict(self.spec))
+        return self.metadata.namespace == names.NAMESPACE or objects.Pod(spec=spec).asks_for_gpus
 
 
 class _Event(KubeStruct, frozen=True):

@@ -213,7 +213,8 @@ async def test_the_incremental_snapshot_equals_the_one_that_why_reads(api_server
     chance = random.Random(seed)
     for name in "abc":
         add_node(api_server, name, {"1g.10gb": 2})
-    api_server.add(builders.gpu_policy("x", nodeSelector={"team": "x"}, exclude=[0]))
+    sharing = [{"resource": SMALL, "replicas": 2, "limitOne": True}]
+    api_server.add(builders.gpu_policy("x", nodeSelector={"team": "x"}, sharing=sharing))
 
     def changes(node, name):
         yield lambda: api_server.add(builders.pod(name, {chance.choice([SMALL, HALF]): 1}))

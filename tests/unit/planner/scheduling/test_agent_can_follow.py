@@ -10,7 +10,14 @@ from gpuyard.model import catalog
 from gpuyard.model.physical_devices import resource_of
 from gpuyard.planner.mig import changes as mig_changes
 from gpuyard.planner.scheduling import Reason, plan
-from tests.unit.planner.scheduling.builders import LONG_AGO, NOW, node_with, pod, random_card, resource
+from tests.unit.planner.scheduling.builders import (
+    LONG_AGO,
+    NOW,
+    node_with,
+    pod,
+    random_card,
+    resource,
+)
 
 MODELS = [model for model in catalog.MODELS if catalog.card(model).gpu.profiles]
 

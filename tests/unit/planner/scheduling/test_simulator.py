@@ -9,7 +9,16 @@ from gpuyard.model.hardware import Hardware, Problem
 from gpuyard.model.pods import CORDON, NODE_NAME, Requirement, Taint, Toleration
 from gpuyard.planner.scheduling import NodeInfo, Reason, check, partitions_of_node, plan
 from tests.unit.planner.scheduling import exact
-from tests.unit.planner.scheduling.builders import LONG_AGO, NOW, WHOLE, card, mig_config, node_with, pod, resource
+from tests.unit.planner.scheduling.builders import (
+    LONG_AGO,
+    NOW,
+    WHOLE,
+    card,
+    mig_config,
+    node_with,
+    pod,
+    resource,
+)
 
 SEVEN_SMALL = " ".join(f"1g.10gb@{start}" for start in range(7))
 
@@ -29,7 +38,9 @@ def test_a_slice_is_created_beside_one_in_use():
 
 
 def test_only_the_free_slices_in_the_way_are_merged():
-    assert changes([pod("4g.40gb")], node_with(SEVEN_SMALL)) == {"0": mig_config({"4g.40gb": 1, "1g.10gb": 3})}
+    assert changes([pod("4g.40gb")], node_with(SEVEN_SMALL)) == {
+        "0": mig_config({"4g.40gb": 1, "1g.10gb": 3})
+    }
 
 
 def test_whole_gpus_and_large_gaps_are_kept_for_last():
@@ -65,7 +76,10 @@ def test_a_change_in_flight_is_not_made_twice():
 def test_a_pod_gets_all_its_slices_on_one_node_or_none():
     needy = pod("3g.40gb", "3g.40gb", "1g.10gb")
     assert plan([needy], [node_with("", name="a"), node_with("", name="b")], NOW).changes == {}
-    assert changes([needy], node_with("", "")) == {"0": mig_config({"3g.40gb": 2}), "1": mig_config({"1g.10gb": 1})}
+    assert changes([needy], node_with("", "")) == {
+        "0": mig_config({"3g.40gb": 2}),
+        "1": mig_config({"1g.10gb": 1}),
+    }
 
 
 def test_an_idle_hopper_gpu_becomes_whole_again():
