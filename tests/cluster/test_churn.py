@@ -26,7 +26,7 @@ JOB = f"{NOW}; nvidia-smi -L; sleep 0.5; nvidia-smi -L; {NOW}"
 UNPROTECTED = """
 from gpuyard.agent import __main__
 from gpuyard.agent.deviceplugin import advertised
-advertised.AdvertisedDevices._release = lambda self, leaving, demand, settled: leaving
+advertised.AdvertisedDevices._safe_to_withdraw = lambda self, leaving, usage, settled: leaving
 __main__.main()
 """
 

@@ -21,7 +21,7 @@ SLOW = """
 import pathlib, time
 from gpuyard.agent import __main__
 from gpuyard.agent.actuate import injection
-answer, gate = injection.Injection.answer, pathlib.Path("/host/run/gate")
+answer, gate = injection.Injection.allocate_response, pathlib.Path("/host/run/gate")
 
 def slowly(*arguments):
     if gate.exists():
@@ -30,7 +30,7 @@ def slowly(*arguments):
         time.sleep(0.05)
     return answer(*arguments)
 
-injection.Injection.answer = slowly
+injection.Injection.allocate_response = slowly
 __main__.main()
 """
 LINGER = "trap 'echo ending' TERM; until [ -e /node/end ]; do sleep 0.1; done"
@@ -69,7 +69,7 @@ def start_forgotten(cluster, manifest):
     (run / "end").touch()
     kubelet = PodResources(Path("pod-resources"))
     eventually(
-        lambda: not any(each.pod.endswith(ending) for each in asyncio.run(kubelet.holders()))
+        lambda: not any(each.pod.endswith(ending) for each in asyncio.run(kubelet.allocations()))
     )
     for file in ("gate", "waiting", "end"):
         (run / file).unlink()

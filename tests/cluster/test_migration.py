@@ -40,7 +40,7 @@ async def main():
     served._socket = folder / "nvidia-gpu.sock"
     cards = "".join(each.read_text() for each in pathlib.Path("/cards").glob("*/information"))
     ids = sorted(re.findall(r"GPU-[-0-9a-f]+", cards))
-    served.offer([types.SimpleNamespace(id=id, healthy=True, numa_node=None) for id in ids])
+    served.advertise([types.SimpleNamespace(id=id, healthy=True, numa_node=None) for id in ids])
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     await served.run()
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from gpuyard.agent.observe.allocations import AllocationTracker
 from gpuyard.api import names
 from gpuyard.controller.autoscaler import nodes as pool_nodes
 from gpuyard.controller.mig import eviction
@@ -39,17 +38,10 @@ def test_a_users_copy_is_evicted_for_a_layout(pod):
     assert eviction.may_be_evicted(pod, "n") == is_users(pod)
 
 
-def test_a_users_copy_keeps_the_agent_from_rebooting_the_node(pod):
-    books = AllocationTracker(
-        SimpleNamespace(synced=True, live_pods=lambda: [pod]), None, None, None
-    )
-    books.holders = []
-    assert books.idle() != is_users(pod)
-    assert bool(books.demand().placeholders) != is_users(pod)
-
-
 async def test_a_users_copy_is_a_gpu_pod_to_uninstall_and_migrate(pod):
     async def listed(kind, into, **selection):
         return [pod] if kind == kinds.POD else []
 
-    assert bool(await install_nodes.gpu_pods(SimpleNamespace(list=listed))) == is_users(pod)
+    assert bool(
+        await install_nodes.gpu_pods(SimpleNamespace(list=listed, list_or_empty=listed))
+    ) == is_users(pod)

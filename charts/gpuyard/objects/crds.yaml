@@ -255,6 +255,10 @@
                         type: integer
                         format: int64
                         description: When the active fault began, in Unix seconds.
+                      faultNeedsRelease:
+                        type: boolean
+                        description: Whether the active fault lasts until `gpuyard
+                          gpu release` clears it.
                       pciId:
                         type: string
                         maxLength: 256

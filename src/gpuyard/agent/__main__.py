@@ -1,4 +1,4 @@
-"""The agent's process, as its supervisor starts it."""
+"""The entry point of the agent's process, which the supervisor starts."""
 
 import argparse
 import asyncio
@@ -28,12 +28,20 @@ def main() -> None:
     parser.add_argument("--driver-root", help="the driver's directory on the node")
     parser.add_argument("--kubelet-root", help="kubelet's --root-dir on the node")
     parser.add_argument("--host-root", type=Path, default="/host", help="where the node's / is")
+    parser.add_argument(
+        "--log-level", choices=["debug", "info", "warning", "error"], default="info"
+    )
     arguments = parser.parse_args()
     if not (node_name := os.environ.get("NODE_NAME")):
         parser.error(
             "NODE_NAME is not set. The agent runs in the pod that `gpuyard install` makes."
         )
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    level = logging.getLevelNamesMapping()[arguments.log_level.upper()]
+    # The libraries stay at INFO: at DEBUG, HTTP/2 logs every header of every call to kubelet.
+    logging.basicConfig(
+        level=max(level, logging.INFO), format="%(asctime)s %(levelname)s %(message)s"
+    )
+    logging.getLogger("gpuyard").setLevel(level)
     log.info("gpuyard agent %s on %s", __version__, node_name)
     root = Root(arguments.host_root)
     try:

@@ -15,7 +15,7 @@ from gpuyard.kubelet import directories
 
 
 def clean(root: Root) -> None:
-    """Device nodes and MIG layouts stay: they are the driver's, and running pods use them."""
+    """Removes the agent's files. Device nodes and MIG layouts stay, as running pods use them."""
     with suppress(FileNotFoundError), root.locate(LOCK).open() as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

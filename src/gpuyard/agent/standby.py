@@ -29,17 +29,17 @@ from gpuyard.snapshot import own_pods
 log = logging.getLogger(__name__)
 
 _LOCK_POLL_SECONDS = 0.05
-# A pass is repeated several times within the DaemonSet's minReadySeconds.
+# A passed self-test is repeated several times within the DaemonSet's minReadySeconds.
 _RETEST_SECONDS, _RETEST_FAILED_SECONDS = 3, 15
 _CHILD_SECONDS = 60
 _CHILD_MODULES = "gpuyard.host.nvml.worker, gpuyard.host.cuda.vector_add"
 _REVISION_LABEL = "controller-revision-hash"
 # A sample is enough, and a tenth of the cluster's agents may be asking at once.
-_MOST_PEERS = 50
+_MAX_PEERS = 50
 
 
 class Standby:
-    """An agent that does not serve its node yet."""
+    """An agent that waits for the node's lock, and tests itself meanwhile."""
 
     def __init__(self, client: Client, node: str, root: Root, driver_root: str | None) -> None:
         self._client = client
@@ -47,11 +47,11 @@ class Standby:
         self._root = root
         self._driver_root = driver_root
         self._failure = "The self-test has not run yet."
-        self._children_load = False
+        self._child_modules_import = False
         self._revision = ""
 
     async def take_over(self, stop: asyncio.Event) -> bool:
-        """Returns True with the lock, which lasts as long as the process, or False on `stop`."""
+        """Returns True once this process has the lock, which it keeps, or False on `stop`."""
         path = self._root.locate(LOCK)
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
@@ -83,12 +83,12 @@ class Standby:
             await asyncio.sleep(_RETEST_FAILED_SECONDS if failure else _RETEST_SECONDS)
 
     async def _self_test(self) -> None:
-        """To have come this far, the image has loaded the agent and accepted its arguments."""
-        if not self._children_load:
+        """Raises if this agent could not take over. Its imports and arguments are known to work."""
+        if not self._child_modules_import:
             command = [sys.executable, "-Pc", f"import {_CHILD_MODULES}"]
             if (child := await run_briefly(command, _CHILD_SECONDS)).status:
                 raise GpuyardError(f"This image cannot run NVML or CUDA: {child.complaint}.")
-            self._children_load = True
+            self._child_modules_import = True
         await self._client.get(kinds.NODE, self._node, Node)
         await self._client.list(kinds.GPU_POLICY, GpuPolicy, cached=True)
         own = f"metadata.name={self._node}"
@@ -106,7 +106,7 @@ class Standby:
             )
 
     async def _peers(self) -> list[PodDetail]:
-        """Some agents of this pod's revision on other nodes."""
+        """Returns some agents of this pod's revision on other nodes."""
         agents = f"{own_pods.NAME_LABEL}={names.AGENT}"
         if not self._revision:
             here = await self._pods(agents, f"spec.nodeName={self._node}")
@@ -118,7 +118,7 @@ class Standby:
 
     async def _pods(self, labels: str, fields: str) -> list[PodDetail]:
         selection = Selection(kinds.POD, PodDetail, names.NAMESPACE, labels, fields)
-        _, items = await anext(self._client.pages(selection, size=_MOST_PEERS))
+        _, items = await anext(self._client.pages(selection, size=_MAX_PEERS))
         return [pod for raw in items if (pod := decode_item(kinds.POD, raw, PodDetail))]
 
 

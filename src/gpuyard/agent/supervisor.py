@@ -1,7 +1,7 @@
 """The first process of the agent's container. It zeroes the Node's GPU count if the agent dies.
 
-Kubelet refuses GPU pods from the moment that their plugin is gone, but reports so only on its 10 s
-tick. Until then each refused pod frees its device for the next, and a whole queue is lost.
+Kubelet refuses GPU pods from the moment that their plugin is gone, but reports so only every
+10 s. Until then each refused pod frees its device for the next, and a whole queue is lost.
 
 This process has to be the agent's parent, because the runtime kills a container's other processes
 when the first one ends. It stays in memory on every node, so it imports as little as it can, and
@@ -60,7 +60,7 @@ def share_lock(descriptor: int) -> None:
 
 
 def _zero_count(request: Callable[..., Any], node: str) -> None:
-    """The GpuNode lists no resource that another device plugin serves."""
+    """Zeroes the resources in the GpuNode, which lists none that another plugin serves."""
     gpu_node = request("GET", f"/apis/{names.API_VERSION}/gpunodes/{node}")
     if resources := gpu_node.get("status", {}).get("resources"):
         patch = {"status": {"allocatable": dict.fromkeys(resources, "0")}}
@@ -68,7 +68,7 @@ def _zero_count(request: Callable[..., Any], node: str) -> None:
 
 
 def _api_client() -> Callable[..., Any]:
-    """Loads what a request needs: after the agent's start, and long before its death."""
+    """Returns a function that calls the API server. Its imports wait until the agent runs."""
     import json
     import ssl
 

@@ -1,4 +1,4 @@
-"""How long the agent's own steps take, for its metrics."""
+"""Measures how long the agent's own steps take, for its metrics."""
 
 import contextlib
 import time
@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 
 class Timings:
+    """For each step, `totals` has how often it ran and how many seconds that took in all."""
+
     def __init__(self) -> None:
         self.totals: dict[str, tuple[int, float]] = {}
 
     @contextlib.contextmanager
-    def of(self, step: str) -> Iterator[None]:
+    def measure(self, step: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
         count, seconds = self.totals.get(step, (0, 0.0))

@@ -25,6 +25,9 @@ POLICY_APPLIED = "PolicyApplied"
 OTHER_PLUGIN = "OtherPlugin"
 # The reason of a GPU that was taken out of service with `gpuyard gpu quarantine`.
 QUARANTINED = "Quarantined"
+# The reasons of Ready when the agent cannot patch its Node, and when its reconcile has raised.
+NODE_UPDATE_FAILED = "NodeUpdateFailed"
+RECONCILE_FAILED = "ReconcileFailed"
 
 # The status is bounded because every controller and command holds all nodes' statuses in memory.
 # With SR-IOV, each virtual function is a card on the PCI bus.
@@ -72,6 +75,9 @@ class GpuStatus(Model, frozen=True, kw_only=True):
         ),
     ] = ""
     fault_since: Annotated[int, doc("When the active fault began, in Unix seconds.")] = 0
+    fault_needs_release: Annotated[
+        bool, doc("Whether the active fault lasts until `gpuyard gpu release` clears it.")
+    ] = False
     pci_id: Annotated[Name, doc("The PCI vendor and device IDs, such as 10de:2330.")] = ""
     pci_subsystem_id: Annotated[
         Name, doc("The PCI subsystem vendor and device IDs, such as 10de:16c1.")

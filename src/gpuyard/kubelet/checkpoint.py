@@ -1,13 +1,19 @@
-"""Kubelet's own record of the devices that it has handed out."""
+"""Reads kubelet's device checkpoint, its own record of the devices that it has given to pods."""
 
 from pathlib import Path
 
 import msgspec
 from msgspec import field
 
+from gpuyard.errors import GpuyardError
+
+
+class UnreadableCheckpoint(GpuyardError):
+    """Kubelet's checkpoint exists, but cannot be read or has an unknown format."""
+
 
 class Entry(msgspec.Struct, frozen=True):
-    """It outlives its pod until kubelet next allocates something."""
+    """One container's devices. An entry outlives its pod until kubelet's next allocation."""
 
     pod_uid: str = field(name="PodUID")
     container: str = field(name="ContainerName")
@@ -20,7 +26,7 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 class _Data(msgspec.Struct):
-    entries: list[Entry] | None = field(name="PodDeviceEntries", default=None)
+    entries: list[Entry] | None = field(name="PodDeviceEntries")
 
 
 class _Checkpoint(msgspec.Struct):
@@ -28,9 +34,16 @@ class _Checkpoint(msgspec.Struct):
 
 
 def read(plugin_directory: Path) -> list[Entry]:
-    """The format is kubelet's private one, so a file that does not fit counts as empty."""
+    """Returns the checkpoint's entries. Raises UnreadableCheckpoint: the format is private."""
+    path = plugin_directory / "kubelet_internal_checkpoint"
     try:
-        content = (plugin_directory / "kubelet_internal_checkpoint").read_bytes()
-        return msgspec.json.decode(content, type=_Checkpoint).data.entries or []
-    except (OSError, ValueError):
+        return msgspec.json.decode(path.read_bytes(), type=_Checkpoint).data.entries or []
+    except FileNotFoundError:
         return []
+    except (OSError, ValueError) as error:
+        raise UnreadableCheckpoint(
+            f"Cannot read kubelet's device checkpoint {path}: {error}. The agent now cannot see "
+            "the GPUs that only an init container requested, so kubelet could give one of those "
+            "to a second pod.",
+            "Upgrade gpuyard, or report this with kubelet's version.",
+        ) from error

@@ -1,4 +1,4 @@
-"""Where a node's kubelet keeps its sockets."""
+"""Finds the directories in which a node's kubelet keeps its sockets."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ _OCTAL_ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
 def find(locate: Callable[[str], Path], folder: str, roots: Iterable[str] = ()) -> Path:
-    """`device-plugins` or `pod-resources`, below one of `roots` or a usual root.
+    """Returns the `device-plugins` or `pod-resources` folder, below one of `roots` or a usual root.
 
     The newest socket wins over an old install's. A kubelet that is restarting may have no socket,
     and then the folder that changed last wins.
@@ -34,7 +34,7 @@ def _modified(path: Path) -> float:
 
 
 def roots_in(mountinfo: str, host: Path) -> list[str]:
-    """Kubelet's `--root-dir`, from the mount table of a pod that has the node's `/` at `host`.
+    """Returns kubelet's `--root-dir`, from the mounts of a pod with the node's `/` at `host`.
 
     The source of the pod's /etc/hosts gives the pod's UID, and kubelet mounts the pod's token below
     ROOT/pods/UID. That holds whether the root came from a flag, a file or an embedded kubelet. A
@@ -53,7 +53,7 @@ def roots_in(mountinfo: str, host: Path) -> list[str]:
 
 
 def find_from_pod(locate: Callable[[str], Path], folder: str, override: str | None) -> Path:
-    """As `find`, with the root of the kubelet that started this pod.
+    """Calls `find` with the root of the kubelet that started this pod.
 
     `override` is the root that an administrator named. A node that has no socket there is searched
     like any other, so one setting can serve a cluster whose nodes differ.

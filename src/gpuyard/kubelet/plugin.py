@@ -1,8 +1,8 @@
-"""The device plugin for one resource: serves kubelet, and registers again when it restarts.
+"""The gRPC device plugin for one resource, which registers again whenever kubelet restarts.
 
 Kubelet can offer a device that a pod holds. It reserves one before it calls Allocate and records
 the pod afterwards, and a call to its pod-resources socket in between can wipe the reservation
-(kubernetes/kubernetes#137534). So its word that a device is free is checked.
+(kubernetes/kubernetes#137534). So the plugin checks that a device is really free.
 """
 
 import asyncio
@@ -30,31 +30,34 @@ _OPTIONS = pb.DevicePluginOptions(get_preferred_allocation_available=True)
 
 
 class Refused(Exception):
-    """Fails the pod that kubelet is admitting, with this message."""
+    """Raised by an Allocator to fail the pod that kubelet is admitting, with this message."""
 
 
 class Allocator(Protocol):
-    """Kubelet waits for these, so they must be quick."""
+    """The decisions behind a plugin's replies. Kubelet waits for each, so they must be quick."""
 
     async def taken(self, resource: str, ids: Set[str]) -> Mapping[str, str | None]:
-        """Those of `ids` that a pod may hold, each with that pod if it is certain."""
+        """Returns those of `ids` that a pod may hold, each with that pod if it is certain."""
 
     def prefer(self, free: Sequence[Device], required: Sequence[Device], size: int) -> list[str]:
-        """The IDs of the devices to give a container that wants `size`."""
+        """Returns the IDs of the devices to give a container that wants `size`."""
 
     def allocate(self, devices: Sequence[Device]) -> pb.ContainerAllocateResponse:
-        """What a container needs to use `devices`. May raise Refused."""
+        """Returns what a container needs to use `devices`. May raise Refused."""
 
 
 class DevicePlugin:
-    """`on_change` is called when kubelet connects or goes, or `devices` or `trouble` change."""
+    """Serves one resource to kubelet.
+
+    It calls `on_change` when kubelet connects or disconnects, or `devices` or `error` change.
+    """
 
     def __init__(
         self, directory: Path, resource: str, allocator: Allocator, on_change: Callable[[], None]
     ) -> None:
         self.resource = resource
         self.devices: dict[str, Device] = {}
-        self.trouble = ""
+        self.error = ""
         self._socket = directory / f"gpuyard-{resource.rpartition('/')[2]}.sock"
         self._kubelet = directory / SOCKET
         self._allocator = allocator
@@ -63,53 +66,53 @@ class DevicePlugin:
         self._changed = asyncio.Event()
         self._paused = False
         self._registered = False
-        self._left = False
-        # Of our last preference, the IDs that were found to be free.
-        self._vetted: set[str] = set()
+        self._disconnecting = False
+        # The IDs of the last preferred allocation that were found to be really free.
+        self._verified_free: set[str] = set()
 
     @property
     def connected(self) -> bool:
         return bool(self._streams)
 
-    def offer(self, devices: Sequence[Device]) -> None:
+    def advertise(self, devices: Sequence[Device]) -> None:
         if list(devices) != list(self.devices.values()):
             self.devices = {device.id: device for device in devices}
-            self.announce()
+            self.resend()
             self._on_change()
 
-    def announce(self) -> None:
-        """Send kubelet the list again."""
+    def resend(self) -> None:
+        """Sends kubelet the device list again."""
         for due in self._streams:
             due.set()
 
     def pause(self) -> None:
-        """Leave the resource to another plugin.
+        """Leaves the resource to another plugin.
 
         The stream stays open: when it ends, kubelet drops whichever plugin has the resource then.
         """
         self._paused = True
 
     def resume(self) -> None:
-        """Register again, since another plugin may have done so in between."""
+        """Registers again, since another plugin may have done so in between."""
         self._paused = self._registered = False
         self._changed.set()
 
-    def leave(self) -> None:
-        """End kubelet's stream, so that it stops counting the devices.
+    def disconnect(self) -> None:
+        """Ends kubelet's stream, so that it stops counting the devices.
 
         Cancelling `run` would not: grpclib tells the peer nothing of a cancelled call, and kubelet
         would count them until our process has gone.
         """
-        self._left = True
-        self.announce()
+        self._disconnecting = True
+        self.resend()
 
     async def run(self) -> None:
-        """Serve until `leave` is called.
+        """Serves until `disconnect` is called.
 
         Kubelet's stream ends when kubelet does, so no watch on its directory is needed. The next
         kubelet deletes our socket as it starts, which is why each attempt listens anew.
         """
-        while not self._left:
+        while not self._disconnecting:
             await self._until(lambda: not self._paused)
             server = Server([self])
             try:
@@ -122,15 +125,17 @@ class DevicePlugin:
                     server.close()
                     self._socket.unlink(missing_ok=True)
             except (KubeletError, OSError) as error:
-                self._report(str(error) or "Kubelet did not ask for the devices.")
+                self._set_error(str(error) or "Kubelet did not ask for the devices.")
             await self._until_next_attempt()
 
     async def _until_next_attempt(self) -> None:
-        """A kubelet that is away is tried as soon as it listens, and any other after a pause."""
+        """Waits until kubelet listens. If it already does, waits a moment before the retry."""
         if listens(self._kubelet):
             await asyncio.sleep(_RETRY_SECONDS)
-        while not (self._left or listens(self._kubelet)):
-            self._report(f"Kubelet does not listen on {self._kubelet}. Check that it is running.")
+        while not (self._disconnecting or listens(self._kubelet)):
+            self._set_error(
+                f"Kubelet does not listen on {self._kubelet}. Check that it is running."
+            )
             await asyncio.sleep(_WATCH_SECONDS)
 
     async def _register(self) -> None:
@@ -145,16 +150,16 @@ class DevicePlugin:
             await self._until(lambda: self.connected)
         self._registered = True
         log.info("Registered %s with kubelet", self.resource)
-        self._report("")
+        self._set_error("")
 
     async def _until(self, holds: Callable[[], bool]) -> None:
         while not holds():
             self._changed.clear()
             await self._changed.wait()
 
-    def _report(self, trouble: str) -> None:
-        if trouble != self.trouble:
-            self.trouble = trouble
+    def _set_error(self, error: str) -> None:
+        if error != self.error:
+            self.error = error
             self._on_change()
 
     def __mapping__(self) -> dict[str, Handler]:
@@ -185,7 +190,7 @@ class DevicePlugin:
         try:
             self._changed.set()
             self._on_change()
-            while not self._left:
+            while not self._disconnecting:
                 due.clear()
                 devices = map(_message, self.devices.values())
                 await stream.send_message(pb.ListAndWatchResponse(devices=devices))
@@ -207,15 +212,15 @@ class DevicePlugin:
             free = [d for d in offered if d.id not in taken]
             required = [d for d in free if d.id in reused]
             ids = self._allocator.prefer(free if len(free) >= size else offered, required, size)
-            self._vetted = {id for id in ids if id not in taken}
+            self._verified_free = {id for id in ids if id not in taken}
             reply.container_responses.add(deviceIDs=ids)
         return reply
 
     async def _allocate(self, request: pb.AllocateRequest) -> pb.AllocateResponse:
-        # To ask kubelet now can itself wipe the reservation, so only the unvetted are asked about.
+        # To ask kubelet now can itself wipe the reservation, so verified IDs are not checked again.
         asked = {id for container in request.container_requests for id in container.devices_ids}
-        unvetted, self._vetted = asked - self._vetted, set()
-        for id, pod in (await self._allocator.taken(self.resource, unvetted)).items():
+        unverified, self._verified_free = asked - self._verified_free, set()
+        for id, pod in (await self._allocator.taken(self.resource, unverified)).items():
             if pod:
                 raise GRPCError(
                     Status.FAILED_PRECONDITION, f"kubelet chose {id}, which {pod} holds"
@@ -226,7 +231,7 @@ class DevicePlugin:
                 if id not in self.devices or not self.devices[id].healthy:
                     raise GRPCError(
                         Status.FAILED_PRECONDITION,
-                        f"{id} is no longer on offer; `kubectl describe gpunode` says why",
+                        f"{id} is no longer advertised; `kubectl describe gpunode` says why",
                     )
             devices = [self.devices[id] for id in container.devices_ids]
             try:

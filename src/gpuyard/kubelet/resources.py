@@ -22,7 +22,7 @@ class PodResources:
         self._search = search
 
     async def allocatable(self) -> dict[str, set[str]]:
-        """The IDs of the devices that kubelet takes to be healthy, held or not, by resource."""
+        """Returns the IDs of the devices that kubelet has as healthy, held or not, by resource."""
         reply = await self._call(
             "GetAllocatableResources",
             pb.AllocatableResourcesRequest(),
@@ -33,12 +33,12 @@ class PodResources:
             found.setdefault(devices.resource_name, set()).update(devices.device_ids)
         return found
 
-    async def holders(self) -> list[DeviceAllocation]:
-        """Of every resource. Init containers are left out, unless they are sidecars."""
+    async def allocations(self) -> list[DeviceAllocation]:
+        """Returns the allocations of every resource, less those of ordinary init containers."""
         reply = await self._call("List", pb.ListPodResourcesRequest(), pb.ListPodResourcesResponse)
-        # Static pods are listed before the API server's, so the agent's own pod is the sign.
+        # Static pods are listed before the API server's, so look for the agent's own pod.
         if not any(pod.namespace == names.NAMESPACE for pod in reply.pod_resources):
-            raise KubeletError("Kubelet has restarted, and has not taken up its pods yet.")
+            raise KubeletError("Kubelet has restarted, and has not listed its pods yet.")
         return [
             DeviceAllocation(
                 pod=f"{pod.namespace}/{pod.name}",

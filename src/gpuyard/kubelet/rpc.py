@@ -1,4 +1,4 @@
-"""One gRPC call to one of kubelet's sockets."""
+"""Makes single gRPC calls to kubelet's Unix sockets."""
 
 import asyncio
 import socket
@@ -17,11 +17,11 @@ _SECONDS = 10
 
 
 class KubeletError(GpuyardError):
-    pass
+    """Kubelet did not answer a call, or refused it."""
 
 
 async def call(path: Path, method: str, request: Message, reply: type[Reply]) -> Reply:
-    """Connects anew each time: calls are rare, and kubelet may have restarted since the last."""
+    """Calls `method` on a new connection, since kubelet may have restarted after the last call."""
     # When a connection ends, grpclib cancels the calling task and takes any cancellation for its
     # own. In a task apart, it cannot swallow the caller's.
     task = asyncio.create_task(_call(path, method, request, reply))
@@ -50,7 +50,7 @@ async def _call(path: Path, method: str, request: Message, reply: type[Reply]) -
 
 
 def listens(path: Path) -> bool:
-    """Whether a process accepts connections there. The file alone outlives a killed one."""
+    """Returns whether a process listens on the socket. The file outlives a killed process."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         return probe.connect_ex(str(path)) == 0

@@ -1,23 +1,33 @@
-"""What is held against a GPU or slice, and when it may be tried again."""
+"""The fault history of a GPU or slice, and the rules for when the device may be tested again."""
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gpuyard.model.hardware import Problem
 from gpuyard.model.health import RESET_NEEDED, Fault, HealthSample, Recovery
 
-# This many faults within a day keep a GPU out until someone releases it.
+# This many faults within a day keep a GPU out of service until someone releases it.
 MAX_FAULTS_PER_DAY = 3
+UNTIL_RELEASED = "It stays out of service until `gpuyard gpu release`."
+
 _DAY = 86400
-# A job or the room can cause these again and again, so they do not count towards that.
+# A job or the room can cause these again and again, so they do not count towards the limit.
 _NOT_COUNTED = ("Xid109", "PowerBrake", "ThermalSlowdown")
+_BY_SEVERITY = ("retest", "reset", "service")
+
+
+def fault_epoch(boot_id: str, driver_version: str) -> str:
+    """Returns a name for one boot under one driver. A new epoch implies a reset of the GPUs."""
+    return f"{boot_id} {driver_version}"
 
 
 class ActiveFault(Struct, frozen=True, kw_only=True):
-    """`epoch` names the boot and driver under which the fault came: a new one implies a reset."""
+    """The fault that keeps a GPU or slice out of service."""
 
     reason: str
     message: str
     recovery: Recovery
+    # When the fault was recorded: in Unix seconds, and as a `fault_epoch`.
     since: float
     epoch: str
 
@@ -25,47 +35,57 @@ class ActiveFault(Struct, frozen=True, kw_only=True):
     def problem(self) -> Problem:
         return Problem(self.reason, self.message)
 
-    def may_be_retested(self, vitals: HealthSample, epoch: str) -> bool:
-        """A vector add can pass on a card that still needs its reset, so that is asked first."""
-        if vitals.reset_needed:
+    def may_be_retested(self, sample: HealthSample, epoch: str) -> bool:
+        """Returns whether a passed CUDA check would now show that the device has recovered.
+
+        The check can pass on a card that still needs its reset, so the reset must come first.
+        """
+        if sample.reset_needed:
             return False
         if self.recovery == "reset":
-            return epoch != self.epoch or vitals.reset_needed is not None or not self.from_xid
+            return epoch != self.epoch or sample.reset_needed is not None or not self.from_xid
         return self.recovery == "retest"
 
     @property
     def from_xid(self) -> bool:
-        """An Xid happens once. Any other fault shows in the vitals for as long as it lasts."""
+        """Whether the fault was a single event. Others show in health samples while they last."""
         return self.reason.startswith("Xid")
 
 
-class FaultHistory(Struct, kw_only=True):
-    """One GPU's or slice's history, as stored on its node."""
+class FaultHistory(Struct, frozen=True, kw_only=True):
+    """The faults of one GPU or slice, as stored in the agent's checkpoint."""
 
     active_fault: ActiveFault | None = field(default=None, name="verdict")
-    fault_times: list[float] = field(default_factory=list, name="strikes")
-    # The best that its links have been.
+    # The times of the recent faults that count towards MAX_FAULTS_PER_DAY.
+    fault_times: tuple[float, ...] = field(default=(), name="strikes")
+    # The best state that the card's PCIe link and NVLinks have had.
     baseline: HealthSample | None = None
-    # The time of the last release by hand, and the signals that it overruled, while they last.
+    # The time of the last `gpuyard gpu release`.
     released: str = ""
-    ignored_reasons: list[str] = field(default_factory=list, name="overruled")
+    # The signals that the card showed at that release. Each is ignored until it ends.
+    ignored_reasons: tuple[str, ...] = field(default=(), name="overruled")
 
-    def record_fault(self, fault: Fault, name: str, now: float, epoch: str) -> None:
-        """Further signals of a fault that is already held against it count only if graver."""
-        order = ("retest", "reset", "service")
-        held = self.active_fault
-        vaguer = held and held.reason == RESET_NEEDED != fault.reason
-        if held and not vaguer and order.index(fault.recovery) <= order.index(held.recovery):
-            return
-        self.fault_times = [each for each in self.fault_times if now - each < _DAY]
-        if not held and fault.reason not in _NOT_COUNTED:
-            self.fault_times.append(now)
+    def with_fault(self, fault: Fault, name: str, now: float, epoch: str) -> "FaultHistory":
+        """Returns the history after `fault` on the device that messages call `name`.
+
+        An active fault is replaced only by a more severe or a more specific one.
+        """
+        active = self.active_fault
+        if active:
+            more_specific = active.reason == RESET_NEEDED != fault.reason
+            more_severe = _BY_SEVERITY.index(fault.recovery) > _BY_SEVERITY.index(active.recovery)
+            if not (more_specific or more_severe):
+                return self
+        times = tuple(each for each in self.fault_times if now - each < _DAY)
+        if not active and fault.reason not in _NOT_COUNTED:
+            times += (now,)
         message, recovery = f"{name}: {fault.message}", fault.recovery
-        if len(self.fault_times) >= MAX_FAULTS_PER_DAY and recovery != "service":
+        if len(times) >= MAX_FAULTS_PER_DAY and recovery != "service":
             recovery = "service"
-            message += f" That is its fault number {len(self.fault_times)} in a day."
+            message += f" It has had {len(times)} faults within a day."
         if recovery == "service":
-            message += " It stays out until `gpuyard gpu release`."
-        self.active_fault = ActiveFault(
+            message += f" {UNTIL_RELEASED}"
+        active = ActiveFault(
             reason=fault.reason, message=message, recovery=recovery, since=now, epoch=epoch
         )
+        return replace(self, active_fault=active, fault_times=times)

@@ -6,8 +6,9 @@ import pytest
 from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT7
 
-from gpuyard.agent.actuate.cdi_hook import InstalledHook
-from gpuyard.agent.actuate.injection import LINKS, Injection, choose_mode
+from gpuyard.agent.actuate.injection import LINKS, Injection
+from gpuyard.agent.desired import InstalledHook
+from gpuyard.agent.plan.injection import choose_mode
 from gpuyard.api.runtime import CdiState
 from gpuyard.host.driver import find_driver
 from gpuyard.host.node_paths import CDI_SPEC
@@ -30,7 +31,7 @@ HOOK = InstalledHook("/hook", ("/hook/run",), ("LC_ALL=C",))
 def prepared():
     card = catalog.card("t4")
     with scratch_machine(["t4"]) as (path, _):
-        injection = Injection(Root(path))
+        injection = Injection(Root(path), lambda: None)
         injection.prepare(find_driver(path), [card])
         yield Root(path), injection, card.gpu.uuid
 
@@ -51,7 +52,7 @@ def test_both_modes_give_a_container_the_same_things(prepared):
     root, injection, uuid = prepared
     spec = json.loads((root / CDI_SPEC).read_text())
     common, (own,) = spec["containerEdits"], spec["devices"]
-    plain = injection.answer([uuid])
+    plain = injection.allocate_response([uuid])
     assert {m.container_path: root.resolve(m.host_path) for m in plain.mounts} == {
         m["containerPath"]: m["hostPath"] for m in common["mounts"]
     }
@@ -59,7 +60,7 @@ def test_both_modes_give_a_container_the_same_things(prepared):
     assert [device.host_path for device in plain.devices] == [node["path"] for node in nodes]
     assert {f"{name}={value}" for name, value in plain.envs.items()} == set(common["env"])
     injection.mode = "cdi"
-    assert injection.answer([uuid]).envs == plain.envs
+    assert injection.allocate_response([uuid]).envs == plain.envs
 
 
 def test_plain_mounts_tell_files_of_one_name_apart_and_mend_their_links(prepared):
@@ -70,7 +71,10 @@ def test_plain_mounts_tell_files_of_one_name_apart_and_mend_their_links(prepared
     made_by_the_runtime.mkdir()
     files = find_driver(root.path)
     injection.prepare(files, [catalog.card("t4")])
-    given = {m.container_path: root.resolve(m.host_path) for m in injection.answer([uuid]).mounts}
+    given = {
+        m.container_path: root.resolve(m.host_path)
+        for m in injection.allocate_response([uuid]).mounts
+    }
     assert sum(path.endswith("/nvidia_layers.json") for path in files.others) == 2
     assert given.items() >= files.others.items()
 
@@ -84,7 +88,9 @@ def test_the_spec_has_either_the_hook_or_the_cuda_images_search_path(prepared, i
     edits = json.loads((root / CDI_SPEC).read_text())["containerEdits"]
     assert [each["env"] for each in edits.get("hooks", ())] == [["LC_ALL=C"]] * has_hook
     assert ("/usr/local/nvidia/lib64" in {m["containerPath"] for m in edits["mounts"]}) != has_hook
-    assert "/usr/local/nvidia/lib64" in {m.container_path for m in injection.answer([uuid]).mounts}
+    assert "/usr/local/nvidia/lib64" in {
+        m.container_path for m in injection.allocate_response([uuid]).mounts
+    }
 
 
 @pytest.mark.parametrize(("model", "compat"), [("t4", "compat"), ("gtx-1080-ti", "no-compat")])

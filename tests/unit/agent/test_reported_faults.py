@@ -1,23 +1,25 @@
 """What an agent with no state file learns from its GpuNode."""
 
 import pytest
+from msgspec.structs import replace
 
 from gpuyard.agent.checkpoint import Checkpoint
-from gpuyard.agent.observe.reported_faults import recover
+from gpuyard.agent.plan.reported_faults import recover
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus, ManualAction
 from gpuyard.kube.objects import GpuNode
 from gpuyard.model.faults import FaultHistory
 from gpuyard.model.health import xid_fault
 
 
-def recovered(fault, *, lost=True, released=None, **gpu):
+def recovered(fault, *, released=None, **gpu):
     gpu = {"state": "Unusable", "reason": fault, **gpu}
     status = GpuStatus(address="a", uuid="GPU-1", fault=fault, fault_since=60, **gpu)
     spec = GpuNodeSpec(released={"GPU-1": ManualAction(by="me", time=released)} if released else {})
-    state = Checkpoint(records_lost=lost)
-    recover(state, GpuNode(spec=spec, status=GpuNodeStatus(gpus=(status,))))
+    state = recover(
+        Checkpoint(records_lost=True), GpuNode(spec=spec, status=GpuNodeStatus(gpus=(status,)))
+    )
     assert not state.records_lost
-    return state.records
+    return state.fault_histories
 
 
 @pytest.mark.parametrize("times", [1, 3])
@@ -25,10 +27,10 @@ def recovered(fault, *, lost=True, released=None, **gpu):
 def test_an_xid_takes_as_much_to_clear_as_before(xid, times):
     record = FaultHistory()
     for _ in range(times):
-        record.active_fault = None
-        record.record_fault(xid_fault(xid), "GPU 0", 60, " ")
+        record = replace(record, active_fault=None).with_fault(xid_fault(xid), "GPU 0", 60, " ")
     before = record.active_fault
-    assert recovered(before.reason, message=before.message)["GPU-1"].active_fault == before
+    shown = {"message": before.message, "fault_needs_release": before.recovery == "service"}
+    assert recovered(before.reason, **shown)["GPU-1"].active_fault == before
 
 
 def test_a_link_that_was_lost_waits_for_a_release():
@@ -48,7 +50,3 @@ def test_a_fault_behind_a_driver_problem_is_kept():
 def test_only_a_release_after_the_fault_can_clear_it(second, spent):
     time = f"1970-01-01T00:{second}Z"
     assert (recovered("Xid79", released=time)["GPU-1"].released == time) == spent
-
-
-def test_an_intact_file_wins_over_an_old_report():
-    assert not recovered("Xid79", lost=False)

@@ -18,7 +18,7 @@ STATED = [
     f"{trace.MAX_BYTES >> 20} MiB | {trace.MAX_LINES:,} lines and {trace.MAX_COLUMNS:,} col",
     f"up to {trace.MAX_SECONDS:,} s",
     f"image tar | {archives._MAX_INDEX_BYTES >> 20} MiB",
-    f"state | {checkpoint._LARGEST_BYTES >> 20} MiB",
+    f"state | {checkpoint.MAX_BYTES >> 20} MiB",
     f" {document.MAX_VALUES:,} values",
     f" {document.MAX_DEPTH} levels",
     f"shared device | {policy.MOST_REPLICAS:,} |",

@@ -61,8 +61,8 @@ async def test_a_socket_that_was_missing_is_looked_for_again(tmp_path):
 
     kubelet = PodResources(search(), search)
     with pytest.raises(KubeletError, match="--kubelet-root"):
-        await kubelet.holders()
+        await kubelet.allocations()
     with_socket(root, "/data/pod-resources", 1)
     for tried in ("/var/lib/kubelet/pod-resources", "/data/pod-resources"):
         with pytest.raises(KubeletError, match=tried):
-            await kubelet.holders()
+            await kubelet.allocations()

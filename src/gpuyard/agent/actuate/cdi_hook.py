@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from gpuyard.api.runtime import CdiHookStatus
+from gpuyard.agent.desired import InstalledHook
 from gpuyard.host.child import python_module, run_briefly
 from gpuyard.host.root import Root
 
@@ -15,15 +15,6 @@ log = logging.getLogger(__name__)
 _INSTALL_SECONDS = 60
 _CHECK_SECONDS = 10
 _RETRY_SECONDS = 600
-
-
-class InstalledHook(msgspec.Struct, frozen=True):
-    """The outcome of installing the hook: its directory and command, or else why it has none."""
-
-    directory: str = ""
-    command: tuple[str, ...] = ()
-    environment: tuple[str, ...] = ()
-    failure: str = ""
 
 
 class CdiHookInstaller:
@@ -42,14 +33,8 @@ class CdiHookInstaller:
         self._requested.set()
 
     @property
-    def pending(self) -> bool:
-        """Whether the hook is requested, and it is not yet known if the CDI spec can name it."""
-        return self._requested.is_set() and self.outcome is None
-
-    def status(self) -> CdiHookStatus | None:
-        if not self.outcome:
-            return None
-        return CdiHookStatus(directory=self.outcome.directory, failure=self.outcome.failure)
+    def requested(self) -> bool:
+        return self._requested.is_set()
 
     async def run(self) -> None:
         await self._requested.wait()
@@ -57,7 +42,7 @@ class CdiHookInstaller:
             outcome = self.outcome = await self._install()
             self._on_change()
             if outcome.failure:
-                log.warning("Going without the CDI hook: %s", outcome.failure)
+                log.warning("Containers start without the CDI hook: %s", outcome.failure)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             await asyncio.sleep(_CHECK_SECONDS)
@@ -65,7 +50,7 @@ class CdiHookInstaller:
                 await asyncio.sleep(_CHECK_SECONDS)
 
     async def _install(self) -> InstalledHook:
-        """A child process does the work, so that the agent's memory does not grow by it."""
+        """Installs the hook from a child process, so that the agent's own memory does not grow."""
         command = [*python_module("gpuyard.host.hook_install"), str(self._root.path)]
         try:
             finished = await run_briefly(command, _INSTALL_SECONDS)

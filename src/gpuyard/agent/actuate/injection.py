@@ -3,17 +3,19 @@
 import os
 import platform
 import re
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from gpuyard import hook
-from gpuyard.agent.actuate.cdi_hook import InstalledHook
+from gpuyard.agent.actuate.cdi_hook import CdiHookInstaller
+from gpuyard.agent.desired import InjectionMode, InjectionPlan, InstalledHook, NodeFiles
+from gpuyard.agent.observed import InjectionState
 from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.api.names import GROUP
-from gpuyard.api.runtime import CdiState
+from gpuyard.errors import GpuyardError
 from gpuyard.host import extra_devices
 from gpuyard.host.daemon_sockets import share_sockets
 from gpuyard.host.devices import card_nodes, common_nodes, open_to_all
@@ -21,6 +23,7 @@ from gpuyard.host.driver import DriverFiles
 from gpuyard.host.node_paths import CDI_SPEC
 from gpuyard.host.root import Root, link, write_atomically
 from gpuyard.kubelet import deviceplugin_pb2 as pb
+from gpuyard.model import problems
 from gpuyard.model.cdi import (
     CUDA_IMAGE_SEARCH_PATH,
     ENVIRONMENT,
@@ -31,9 +34,7 @@ from gpuyard.model.cdi import (
     Mount,
     library_directories,
 )
-from gpuyard.model.hardware import Card
-
-Mode = Literal["cdi", "mounts"]
+from gpuyard.model.hardware import Card, Problem
 
 CDI_KIND = f"{GROUP}/gpu"
 LINKS = "/run/gpuyard/driver"
@@ -44,16 +45,8 @@ _CONSUMER_CARD = re.compile("GeForce|TITAN")
 _NO_EXTRA_DEVICES = ExtraDevices()
 
 
-def choose_mode(wanted: str, cdi: CdiState) -> Mode:
-    """CDI only where the runtime has it on: otherwise containerd starts the pod with no GPU.
-
-    Asking for `cdi` decides only where the runtime's config cannot be read.
-    """
-    usable = cdi == "on" or (cdi == "unknown" and wanted == "cdi")
-    return "cdi" if usable and wanted != "mounts" else "mounts"
-
-
 def describe(root: Root, files: DriverFiles, cards: Sequence[Card]) -> CdiSpec:
+    """Returns the driver files and device nodes that containers need for `cards`."""
     libraries = [
         Mount(path, f"{directory}/{name}")
         for directory in library_directories(platform.machine())
@@ -69,39 +62,41 @@ def describe(root: Root, files: DriverFiles, cards: Sequence[Card]) -> CdiSpec:
     )
 
 
-def with_extras(needs: CdiSpec, granted: ContainerEdits, sockets: Sequence[Mount]) -> CdiSpec:
-    """`needs` with the devices that the policy grants, and the sockets of the node's daemons."""
+def with_extras(spec: CdiSpec, granted: ContainerEdits, sockets: Sequence[Mount]) -> CdiSpec:
+    """Returns `spec` with the policy's extra devices and the sockets of the node's daemons."""
     common = replace(
-        needs.common,
-        mounts=(*needs.common.mounts, *granted.mounts, *sockets),
-        device_nodes=(*needs.common.device_nodes, *granted.device_nodes),
+        spec.common,
+        mounts=(*spec.common.mounts, *granted.mounts, *sockets),
+        device_nodes=(*spec.common.device_nodes, *granted.device_nodes),
     )
-    return replace(needs, common=common)
+    return replace(spec, common=common)
 
 
 def with_hook(
-    needs: CdiSpec, installed: InstalledHook, files: DriverFiles, cards: Sequence[Card]
+    spec: CdiSpec, installed: InstalledHook, files: DriverFiles, cards: Sequence[Card]
 ) -> CdiSpec:
-    """`needs` with the hook that puts the driver's libraries in the image's ld.so.cache."""
+    """Returns `spec` with the hook that puts the driver's libraries in the image's ld.so.cache."""
     consumer = any(card.gpu and _CONSUMER_CARD.search(card.gpu.name) for card in cards)
     arguments = hook.arguments(
         files.version, LIBRARY_DIRECTORY, sorted(files.libraries), allow_compat=not consumer
     )
     hooks = (Hook((*installed.command, *arguments), installed.environment),)
-    return replace(needs, common=replace(needs.common, hooks=hooks))
+    return replace(spec, common=replace(spec.common, hooks=hooks))
 
 
-def with_search_path(needs: CdiSpec) -> CdiSpec:
-    """`needs` with what mounts alone can do against an older libcuda in the image's ld.so.cache.
+def with_search_path(spec: CdiSpec) -> CdiSpec:
+    """Returns `spec` with the driver's libraries on the LD_LIBRARY_PATH of CUDA images.
 
-    LD_LIBRARY_PATH goes before the cache, so this would also defeat the hook's choice of a newer
-    forward-compatibility library. It is for containers that get no hook.
+    They then win over an older libcuda in the image's ld.so.cache. They would also win over the
+    hook's choice of a newer forward-compatibility library, so this is for containers with no hook.
     """
-    mounts = (*needs.common.mounts, Mount(_SEARCH_PATH_LINKS, CUDA_IMAGE_SEARCH_PATH))
-    return replace(needs, common=replace(needs.common, mounts=mounts))
+    mounts = (*spec.common.mounts, Mount(_SEARCH_PATH_LINKS, CUDA_IMAGE_SEARCH_PATH))
+    return replace(spec, common=replace(spec.common, mounts=mounts))
 
 
-def cdi_spec(root: Root, needs: CdiSpec) -> dict[str, Any]:
+def cdi_spec(root: Root, spec: CdiSpec) -> dict[str, Any]:
+    """Returns the content of the CDI spec file."""
+
     def device_node(path: str) -> dict[str, Any]:
         # The mode lets any user of the container open its devices. `additionalGids` would need
         # spec 0.7.0, and containerd before 1.7.16 rejects such a spec whole.
@@ -133,19 +128,53 @@ def cdi_spec(root: Root, needs: CdiSpec) -> dict[str, Any]:
     return {
         "cdiVersion": "0.5.0",
         "kind": CDI_KIND,
-        "devices": [{"name": id, "containerEdits": edits(of)} for id, of in needs.devices.items()],
-        "containerEdits": edits(needs.common),
+        "devices": [{"name": id, "containerEdits": edits(of)} for id, of in spec.devices.items()],
+        "containerEdits": edits(spec.common),
     }
 
 
 class Injection:
-    def __init__(self, root: Root) -> None:
-        self.mode: Mode = "mounts"
-        self.runtime = ""
+    """Writes the CDI spec and the links on the node, and makes the replies to Allocate calls."""
+
+    def __init__(self, root: Root, on_change: Callable[[], None]) -> None:
+        self.mode: InjectionMode = "mounts"
+        self.hook = CdiHookInstaller(root, on_change)
+        self._runtime = ""
+        self._on_change = on_change
+        self._files: NodeFiles | None = None
+        self._problem: Problem | None = None
         self._root = root
         self._open_nodes: dict[str, str] = {}
-        self._needs = CdiSpec(ContainerEdits(), {})
+        self._spec = CdiSpec(ContainerEdits(), {})
         self._common = pb.ContainerAllocateResponse()
+
+    def observe(self) -> InjectionState:
+        return InjectionState(
+            hook_requested=self.hook.requested,
+            hook=self.hook.outcome,
+            files=self._files,
+            problem=self._problem,
+        )
+
+    def set_desired(self, plan: InjectionPlan) -> None:
+        """Switches the mode, and writes the node's files if they differ or the last try failed."""
+        self.mode, self._runtime = plan.mode, plan.runtime
+        if plan.install_hook:
+            self.hook.request()
+        if not (files := plan.files) or (files == self._files and not self._problem):
+            return
+        try:
+            self.prepare(files.driver_files, files.cards, files.hook, files.extra_devices)
+            problem = None
+        except (OSError, GpuyardError) as error:
+            problem = problems.not_prepared(error)
+        # A message can differ at each try, as by a temporary file's name. That is no change.
+        if files != self._files or bool(problem) != bool(self._problem):
+            self._files, self._problem = files, problem
+            self._on_change()
+
+    async def run(self) -> None:
+        await self.hook.run()
 
     def prepare(
         self,
@@ -154,7 +183,7 @@ class Injection:
         installed: InstalledHook | None = None,
         extra: ExtraDevices = _NO_EXTRA_DEVICES,
     ) -> None:
-        """Put on the node what the cards and their slices need. Call it before they are offered.
+        """Writes what the cards and their slices need on the node, before they are advertised.
 
         Both modes are prepared, because kubelet replays a container's first answer at each of
         its restarts, whatever the mode is by then.
@@ -163,20 +192,20 @@ class Injection:
         basic = with_extras(
             describe(root, files, cards), extra_devices.grant(root, extra), share_sockets(root)
         )
-        needs = for_cdi = with_search_path(basic)
+        spec = for_cdi = with_search_path(basic)
         if installed and installed.command:
             for_cdi = with_hook(basic, installed, files, cards)
         self._link_search_path(files)
-        if needs.devices:
-            spec = msgspec.json.format(msgspec.json.encode(cdi_spec(self._root, for_cdi)))
-            write_atomically(self._root.locate(CDI_SPEC), spec)
-        sources = self._link_sources(needs.common.mounts)
+        if spec.devices:
+            content = msgspec.json.format(msgspec.json.encode(cdi_spec(self._root, for_cdi)))
+            write_atomically(self._root.locate(CDI_SPEC), content)
+        sources = self._link_sources(spec.common.mounts)
         self._open_nodes = {
-            path: open_to_all(root, path) for path in needs.device_nodes(needs.devices)
+            path: open_to_all(root, path) for path in spec.device_nodes(spec.devices)
         }
-        self._needs = needs
-        self._common = pb.ContainerAllocateResponse(envs=dict(needs.common.env))
-        for mount in needs.common.mounts:
+        self._spec = spec
+        self._common = pb.ContainerAllocateResponse(envs=dict(spec.common.env))
+        for mount in spec.common.mounts:
             self._common.mounts.add(
                 host_path=sources[mount.host_path],
                 container_path=mount.container_path,
@@ -184,7 +213,7 @@ class Injection:
             )
 
     def _link_sources(self, mounts: Sequence[Mount]) -> dict[str, str]:
-        """The path by which plain mounts name each source.
+        """Returns, for each mount's source, the link under which plain mounts name it.
 
         A replayed answer may name files that an upgrade has removed, and the runtime creates a
         missing source as a directory. Through these links it cannot do that in /usr/lib.
@@ -209,7 +238,8 @@ class Injection:
         for name in files.libraries:
             link(folder / name, f"{LIBRARY_DIRECTORY}/{name}")
 
-    def answer(self, uuids: Sequence[str]) -> pb.ContainerAllocateResponse:
+    def allocate_response(self, uuids: Sequence[str]) -> pb.ContainerAllocateResponse:
+        """Returns what a container needs to use these GPUs or slices."""
         # The environment is in the reply with CDI too. Should the runtime drop the CDI devices, an
         # image's NVIDIA_VISIBLE_DEVICES=all must still not get every GPU from NVIDIA's runtime.
         reply = pb.ContainerAllocateResponse(envs=self._common.envs)
@@ -218,8 +248,8 @@ class Injection:
                 reply.cdi_devices.add(name=f"{CDI_KIND}={uuid}")
             return reply
         reply.CopyFrom(self._common)
-        for path in self._needs.device_nodes(uuids):
+        for path in self._spec.device_nodes(uuids):
             # CRI-O fails a privileged container whose device has another path on the node.
-            source = path if self.runtime == "cri-o" else self._open_nodes[path]
+            source = path if self._runtime == "cri-o" else self._open_nodes[path]
             reply.devices.add(container_path=path, host_path=source, permissions="rw")
         return reply

@@ -1,154 +1,148 @@
-"""Cuts the cards as the layout wants, around whatever is in use."""
+"""Applies MIG changes to the cards, and reports what is in their way."""
 
 import logging
-import time
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-from msgspec import Struct
+from msgspec.structs import replace
 
+from gpuyard.agent.desired import MigChange
 from gpuyard.agent.observe.discovery import Discovery
-from gpuyard.api.mig import MigConfig
+from gpuyard.agent.observed import MigFailure, MigProgress
 from gpuyard.errors import GpuyardError
 from gpuyard.host import reslice
-from gpuyard.host.nvml.client import NvmlError
-from gpuyard.host.scan import Scanner
-from gpuyard.model.hardware import Card, Hardware
-from gpuyard.planner.mig.changes import MigPlan, plan
+from gpuyard.host.nvml.client import Nvml, NvmlError
+from gpuyard.host.root import Root
+from gpuyard.runtime.backoff import Backoff
+from gpuyard.runtime.clock import Clock
 from gpuyard.runtime.trigger import Trigger
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-# After a failure, at first and at most.
-_RETRY_SECONDS = (1.0, 30.0)
-_BLOCKED_SECONDS = (1.0, 8.0)
+_FAILED_BACKOFF = Backoff(1.0, 30.0)
+_BLOCKED_BACKOFF = Backoff(1.0, 8.0)
 
 
-class MigChange(Struct):
-    """A card that differs from the layout."""
+@dataclass
+class _Job:
+    """The work of bringing one card to one MIG config."""
 
-    card: Card
-    wanted: MigConfig
-    plan: MigPlan
-    # Process IDs by GPU or slice UUID. None until NVML has been asked.
-    users: dict[str, list[int]] | None = None
-    error: GpuyardError | None = None
-    # Whether kubelet can no longer hand out anything that the next steps destroy.
-    cleared: bool = False
-    # Whether the change is known not to be able to begin, so that it is no reason to withdraw.
-    refused: bool = False
-    running: bool = False
-    due: float = 0.0
-    pause: float = 0.0
+    change: MigChange
+    progress: MigProgress
+    # Whether the card or its processes have changed since `change` was planned.
+    outdated: bool = False
+    retry_at: float = 0.0
+    retry_delay: float = 0.0
+
+    @property
+    def may_start(self) -> bool:
+        return self.change.may_start and not self.outdated
 
 
 class MigManager:
+    """Carries out the MIG changes that the reconcile has planned, with a backoff for each card."""
+
     def __init__(
-        self, scanner: Scanner, discovery: Discovery, on_change: Callable[[], None]
+        self,
+        root: Root,
+        nvml: Nvml,
+        discovery: Discovery,
+        clock: Clock,
+        on_change: Callable[[], None],
     ) -> None:
-        self.jobs: dict[str, MigChange] = {}
-        self._scanner = scanner
+        self._root = root
+        self._nvml = nvml
         self._discovery = discovery
+        self._clock = clock
         self._on_change = on_change
+        self._jobs: dict[str, _Job] = {}
         self._wake = Trigger()
 
-    def review(
-        self,
-        hardware: Hardware,
-        wanted: Mapping[str, MigConfig],
-        held: Set[str],
-        in_service: Set[str],
-    ) -> frozenset[str]:
-        """Plan anew, and return the UUIDs of the GPUs and slices that are to go."""
-        jobs = {address: job for address, job in self.jobs.items() if job.running}
-        for card in hardware.cards:
-            address = card.pci.address
-            if address in jobs or address not in wanted or not card.gpu:
-                continue
-            job = self.jobs.get(address)
-            busy = {*held, *((job and job.users) or ())}
-            planned = plan(card.gpu, wanted[address], busy)
-            if planned.done:
-                continue
-            if not job or job.wanted != wanted[address]:
-                job = MigChange(card, wanted[address], planned, job.users if job else None)
-            job.card, job.plan, job.cleared = card, planned, False
+    def observe(self) -> dict[str, MigProgress]:
+        return {address: job.progress for address, job in self._jobs.items()}
+
+    def set_desired(self, changes: Mapping[str, MigChange]) -> None:
+        """Replaces the planned changes, by PCI address. A running change is not interrupted."""
+        jobs = {}
+        for address, change in changes.items():
+            job = self._jobs.get(address)
+            if not job or job.progress.config != change.config:
+                job = _Job(
+                    change, MigProgress(change.config, job.progress.processes if job else {})
+                )
+            job.change, job.outdated = change, False
             jobs[address] = job
-        self.jobs = jobs
-        return frozenset(
-            uuid
-            for job in jobs.values()
-            for uuid in job.plan.to_destroy
-            if not (job.refused and uuid in in_service)
-        )
-
-    def proceed(self, in_service: Set[str]) -> None:
-        """Let each job go on whose steps destroy nothing that is `in_service`."""
-        for job in self.jobs.values():
-            job.cleared = not (job.plan.to_destroy - job.plan.blocked_by) & in_service
+        self._jobs = jobs
         self._wake()
-
-    def stop(self) -> None:
-        """Begin nothing more."""
-        self.jobs = {}
 
     async def run(self) -> None:
         while True:
-            await self._wake.wait(_POLL_SECONDS if self.jobs else None)
-            ready = [job for job in list(self.jobs.values()) if await self._is_ready(job)]
-            # A pass may have come in between, and from here on none can change these jobs.
-            ready = [j for j in ready if j.cleared and self.jobs.get(j.card.pci.address) is j]
+            await self._wake.wait(_POLL_SECONDS if self._jobs else None)
+            checked = {at: job for at, job in list(self._jobs.items()) if await self._check(job)}
+            # A reconcile may have come in between. Once they are running, none changes these jobs.
+            ready = [j for at, j in checked.items() if j.may_start and self._jobs.get(at) is j]
+            if not ready:
+                continue
             for job in ready:
-                job.running = True
-            if ready:
-                async with self._discovery.paused():
-                    for job in ready:
-                        await self._apply(job)
+                job.progress = replace(job.progress, running=job.change)
+            async with self._discovery.paused():
                 for job in ready:
-                    job.running = job.cleared = False
-                self._on_change()
+                    await self._apply(job)
+            for job in ready:
+                job.progress, job.outdated = replace(job.progress, running=None), True
+            self._on_change()
 
-    async def _is_ready(self, job: MigChange) -> bool:
-        if job.card.problem or time.monotonic() < job.due:
+    async def _check(self, job: _Job) -> bool:
+        """Looks for what is in the change's way. Returns whether it has steps to take now."""
+        card = job.change.card
+        if card.problem or self._clock.monotonic() < job.retry_at:
             return False
-        root, nvml = self._scanner.root, self._scanner.nvml
         try:
-            users = await reslice.users(nvml, job.card)
-            # A card that something computes on is waited for, and not given up on.
-            if not job.cleared:
-                await reslice.check(
-                    root, nvml, job.card, () if any(users.values()) else job.plan.steps
-                )
+            processes = await reslice.users(self._nvml, card)
+            if not job.may_start:
+                # Processes on the card are waited for, and are no reason to call the change off.
+                steps = () if any(processes.values()) else job.change.plan.steps
+                await reslice.check(self._root, self._nvml, card, steps)
         except NvmlError as error:
-            self._failed(job, GpuyardError(f"NVML cannot list its processes: {error}."))
+            message = f"NVML cannot list the processes of GPU {card.pci.address}: {error}."
+            self._back_off(job, MigFailure("failed", message))
             return False
         except GpuyardError as error:
-            job.refused = True
-            self._failed(job, error)
+            job.progress = replace(job.progress, cannot_start=True)
+            self._back_off(job, _failure(error))
             return False
-        if job.refused:
-            job.refused, job.error = False, None
+        if job.progress.cannot_start:
+            job.progress = replace(job.progress, cannot_start=False, failure=None)
             self._on_change()
-        users = {uuid: pids for uuid, pids in users.items() if pids}
-        changed, job.users = users != (job.users or {}), users
-        if changed:
-            job.cleared = False
+        processes = {uuid: pids for uuid, pids in processes.items() if pids}
+        if processes != job.progress.processes:
+            job.progress, job.outdated = replace(job.progress, processes=processes), True
             self._on_change()
-        return bool(job.plan.steps)
+        return bool(job.change.plan.steps)
 
-    async def _apply(self, job: MigChange) -> None:
-        log.info("Cutting %s: %s", job.card.pci.address, ", ".join(map(str, job.plan.steps)))
+    async def _apply(self, job: _Job) -> None:
+        card, steps = job.change.card, job.change.plan.steps
+        log.info("Partitioning %s: %s", card.pci.address, ", ".join(map(str, steps)))
         try:
-            await reslice.apply(self._scanner.root, self._scanner.nvml, job.card, job.plan.steps)
+            await reslice.apply(self._root, self._nvml, card, steps)
         except GpuyardError as error:
-            self._failed(job, error)
+            self._back_off(job, _failure(error))
         else:
-            job.error, job.pause = None, 0
+            job.progress, job.retry_delay = replace(job.progress, failure=None), 0
 
-    def _failed(self, job: MigChange, error: GpuyardError) -> None:
-        if str(error) != str(job.error):
-            log.warning("%s: %s", job.card.pci.address, error)
-        first, longest = _BLOCKED_SECONDS if isinstance(error, reslice.Blocked) else _RETRY_SECONDS
-        job.pause = min(max(2 * job.pause, first), longest)
-        job.error, job.due = error, time.monotonic() + job.pause
+    def _back_off(self, job: _Job, failure: MigFailure) -> None:
+        if failure != job.progress.failure:
+            log.warning("%s: %s", job.change.card.pci.address, failure.message)
+        backoff = _BLOCKED_BACKOFF if failure.kind == "blocked" else _FAILED_BACKOFF
+        job.retry_delay = backoff.after(job.retry_delay)
+        job.retry_at = self._clock.monotonic() + job.retry_delay
+        job.progress = replace(job.progress, failure=failure)
         self._on_change()
+
+
+def _failure(error: GpuyardError) -> MigFailure:
+    if isinstance(error, reslice.NeedsReboot):
+        # Without the error's advice: `nvidia-smi -r` is refused while the agent holds the card.
+        return MigFailure("needs-reboot", error.message)
+    return MigFailure("blocked" if isinstance(error, reslice.Blocked) else "failed", str(error))

@@ -1,71 +1,76 @@
-"""Reboots the node for a MIG mode that cannot change otherwise, if the policy allows it."""
+"""Reboots the node, once the reconcile has decided to and the checkpoint is safely on disk."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Iterable
+import secrets
+from collections.abc import Callable
 
-from gpuyard.agent.actuate.mig import MigChange
-from gpuyard.agent.checkpoint import Checkpoint, CheckpointFile
-from gpuyard.host import reslice
+from msgspec.structs import replace
+
+from gpuyard.agent.desired import RebootPlan
+from gpuyard.agent.observed import RebootState
 from gpuyard.host.child import run_briefly
 from gpuyard.host.root import Root
 from gpuyard.runtime.trigger import Trigger
 
 log = logging.getLogger(__name__)
 
-_SECONDS = 30
+_COMMAND_SECONDS = 30
+# Each attempt drains the node, so one that was called off is not repeated soon.
+_RETRY_SECONDS = 600
 
 
-class Reboot:
-    """While `wanted`, the node offers nothing. It goes down once the last device has left."""
+class Rebooter:
+    """Runs the node's /sbin/reboot, and makes the IDs under which the agent asks for a reboot."""
 
-    def __init__(
-        self, root: Root, state: Checkpoint, file: CheckpointFile, on_change: Callable[[], None]
-    ) -> None:
-        self.wanted = False
+    def __init__(self, root: Root, on_change: Callable[[], None]) -> None:
         self._root = root
-        self._state = state
-        self._file = file
         self._on_change = on_change
-        self._go = Trigger()
-        self._started = False
+        self._state = RebootState(request_id=_new_request_id())
+        self._requesting = False
+        self._wake = Trigger()
 
-    def review(self, jobs: Iterable[MigChange], allowed: bool, *, observed: bool) -> None:
-        """`allowed` says that the policy has it so, and that no pod has any GPU of the node."""
-        jobs = list(jobs)
-        if observed and not jobs:
-            self._state.rebooted_for_mig = False
-        needed = any(isinstance(job.error, reslice.NeedsReboot) for job in jobs)
-        in_use = any(job.users for job in jobs)
-        # A reboot that did not help is not tried again.
-        self.wanted = self._started or (
-            needed
-            and allowed
-            and not in_use
-            and not self._state.rebooted_for_mig
-            and not self._file.error
-        )
+    def observe(self) -> RebootState:
+        return self._state
 
-    def proceed(self) -> None:
-        """Call when nothing is in service and the cluster knows."""
-        if self.wanted and not self._started:
-            self._state.rebooted_for_mig = True
-            self._file.save(self._state, fsync=True)
-            # Without that record, a reboot that does not help would be repeated at every boot.
-            self._started = self._state.rebooted_for_mig = not self._file.error
-            self._go() if self._started else self._on_change()
+    def set_desired(self, plan: RebootPlan, checkpoint_error: str) -> None:
+        """Starts a reboot that is due, unless saving the checkpoint that records it has failed.
+
+        Without that record, a reboot that does not help would be repeated at every boot.
+        """
+        if self._requesting and not plan.request:
+            # An approval of the old request must not count for the next one.
+            self._state = replace(self._state, request_id=_new_request_id())
+        self._requesting = bool(plan.request)
+        if plan.start:
+            self._update(started=not checkpoint_error, refusal=checkpoint_error)
+            self._wake()
 
     async def run(self) -> None:
         while True:
-            await self._go.wait()
-            log.warning("Rebooting the node to change the MIG mode")
-            try:
-                finished = await run_briefly(
-                    ["chroot", str(self._root.path), "/sbin/reboot"], _SECONDS
-                )
-                failure = finished.complaint if finished.status else ""
-            except OSError as error:
-                failure = str(error) or "it did not finish"
-            if failure:
+            await self._wake.wait()
+            if self._state.refusal:
+                log.warning("Not rebooting the node. %s", self._state.refusal)
+                await asyncio.sleep(_RETRY_SECONDS)
+                self._update(started=False, refusal="")
+            elif failure := await self._reboot():
                 log.warning("/sbin/reboot failed: %s", failure)
-                self._started = False
-                self._on_change()
+                self._update(started=False, refusal="")
+
+    async def _reboot(self) -> str:
+        """Returns why the command failed, or an empty string."""
+        log.warning("Rebooting the node to change the MIG mode")
+        command = ["chroot", str(self._root.path), "/sbin/reboot"]
+        try:
+            finished = await run_briefly(command, _COMMAND_SECONDS)
+        except OSError as error:
+            return str(error) or "it did not finish"
+        return finished.complaint if finished.status else ""
+
+    def _update(self, *, started: bool, refusal: str) -> None:
+        self._state = replace(self._state, started=started, refusal=refusal)
+        self._on_change()
+
+
+def _new_request_id() -> str:
+    return secrets.token_hex(6)

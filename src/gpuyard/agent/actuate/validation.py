@@ -1,121 +1,121 @@
-"""Holds each GPU and slice back until it has computed something.
-
-Only what is not on offer is tried, so the check never competes with a pod for a device.
-"""
+"""Runs the CUDA check on the GPUs and slices that have yet to pass it."""
 
 import asyncio
-import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-from msgspec import Struct
-
-from gpuyard.agent.checkpoint import Checkpoint, ValidationResult
-from gpuyard.agent.observe.allocations import AllocationTracker
+from gpuyard.agent.backend import DeviceBackend
+from gpuyard.agent.desired import CheckRequest
+from gpuyard.agent.observed import CheckOutcome
 from gpuyard.host import reslice
-from gpuyard.host.cuda.check import FAILED, check
+from gpuyard.host.cuda.check import check
 from gpuyard.host.nvml.client import Nvml, NvmlError
 from gpuyard.host.scan import card_problem
-from gpuyard.model.hardware import Card, Hardware, Problem
-from gpuyard.model.physical_devices import physical_units
+from gpuyard.model.hardware import Card, Problem
 from gpuyard.model.problems import VALIDATING
+from gpuyard.runtime.backoff import Backoff
+from gpuyard.runtime.clock import Clock
 from gpuyard.runtime.trigger import Trigger
 
-# Seconds between tries, at first and at most. A fabric is worth watching closely; a card that
-# computes wrongly is not.
-_WAITING = (1.0, 5.0)
-_FAILING = (5.0, 300.0)
+_POLL_SECONDS = 1.0
+# A fabric that is starting is worth watching closely. A card that computes wrongly is not.
+_TRANSIENT_BACKOFF = Backoff(1.0, 5.0)
+_FAILED_BACKOFF = Backoff(5.0, 300.0)
 # Each check takes some hundred MiB of the node's memory for its CUDA context.
-_MOST_AT_ONCE = 8
+_MAX_PARALLEL_CHECKS = 8
 
 
-class _PendingValidation(Struct):
-    card: Card
-    driver_version: str
-    problem: Problem = VALIDATING
-    running: bool = False
-    due: float = 0.0
-    pause: float = 0.0
+class CudaChecker:
+    """Runs the CUDA check on a device, unless a pod or a process is using that device.
 
+    A second CUDA context takes memory from a running job, and fails in exclusive mode.
+    """
 
-class Validation:
-    def __init__(
-        self, nvml: Nvml, books: AllocationTracker, state: Checkpoint, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, nvml: Nvml, backend: DeviceBackend) -> None:
         self._nvml = nvml
-        self._books = books
-        self._state = state
+        self._backend = backend
+
+    def held_uuids(self) -> set[str] | None:
+        """Returns the GPUs and slices that pods hold, or None while that is unknown."""
+        allocations = self._backend.allocations()
+        return None if allocations is None else {each.uuid for each in allocations}
+
+    async def check_if_idle(self, card: Card, uuid: str) -> str | Problem:
+        """Returns Passed, Simulated, InUse, or what went wrong."""
+        if (held := self.held_uuids()) is None:
+            return VALIDATING
+        if uuid in held:
+            return "InUse"
+        # Shielded, because a cancelled call ends the shared NVML child, and Xids are then missed.
+        obstacle = await asyncio.shield(self._find_obstacle(card, uuid))
+        return obstacle or await check(uuid, self._nvml.environment)
+
+    async def _find_obstacle(self, card: Card, uuid: str) -> str | Problem | None:
+        try:
+            return "InUse" if (await reslice.users(self._nvml, card)).get(uuid) else None
+        except NvmlError as error:
+            return card_problem(card.pci.address, error)
+
+
+@dataclass
+class _PendingValidation:
+    request: CheckRequest
+    outcome: CheckOutcome | None = None
+    # True from the start of a check until it fails. One that passes is not repeated.
+    started: bool = False
+    retry_at: float = 0.0
+    retry_delay: float = 0.0
+
+
+class Validator:
+    """Runs the requested CUDA checks, and repeats each with a backoff until it passes."""
+
+    def __init__(self, checker: CudaChecker, clock: Clock, on_change: Callable[[], None]) -> None:
+        self._checker = checker
+        self._clock = clock
         self._on_change = on_change
-        self._trials: dict[str, _PendingValidation] = {}
-        self._room = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._pending: dict[str, _PendingValidation] = {}
+        self._slots = asyncio.Semaphore(_MAX_PARALLEL_CHECKS)
         self._wake = Trigger()
 
-    def review(self, hardware: Hardware, untouched: Set[str]) -> Hardware:
-        """`hardware` with a problem on all that is not proven, whose check this arranges.
+    def observe(self) -> dict[str, CheckOutcome]:
+        return {uuid: each.outcome for uuid, each in self._pending.items() if each.outcome}
 
-        What has any other problem loses its proof, and is checked again after it. The UUIDs in
-        `untouched` will not be offered, and are not checked.
-        """
-        version = hardware.driver.version if hardware.driver else ""
-        sound = {unit.uuid: unit.card for unit in physical_units(hardware) if unit.healthy}
-        self._state.proofs = {
-            uuid: proof
-            for uuid, proof in self._state.proofs.items()
-            if uuid in sound and proof.driver_version == version
-        }
-        failed = self._state.failed_checks
-        self._trials = {
-            uuid: self._trials.get(uuid)
-            or _PendingValidation(card, version, failed.get(uuid, VALIDATING))
-            for uuid, card in sound.items()
-            if uuid not in self._state.proofs and uuid not in untouched
-        }
+    def set_desired(self, requests: Mapping[str, CheckRequest]) -> None:
+        """Replaces the requests, by UUID. The outcome of a dropped request is forgotten."""
+        earlier, self._pending = self._pending, {}
+        for uuid, request in requests.items():
+            pending = earlier.get(uuid)
+            if not pending or pending.request.driver_version != request.driver_version:
+                pending = _PendingValidation(request)
+            pending.request = request
+            self._pending[uuid] = pending
         self._wake()
-        return hardware.with_problems({uuid: trial.problem for uuid, trial in self._trials.items()})
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as checks:
             while True:
-                await self._wake.wait(_WAITING[0] if self._trials else None)
-                for uuid, trial in self._trials.items():
-                    due = not trial.running and trial.due <= time.monotonic()
-                    if due and self._books.holders is not None:
-                        trial.running = True
-                        checks.create_task(self._try(uuid, trial))
+                await self._wake.wait(_POLL_SECONDS if self._pending else None)
+                if self._checker.held_uuids() is None:
+                    continue
+                for uuid, pending in self._pending.items():
+                    if not pending.started and pending.retry_at <= self._clock.monotonic():
+                        pending.started = True
+                        checks.create_task(self._validate(uuid, pending))
 
-    async def _try(self, uuid: str, trial: _PendingValidation) -> None:
-        async with self._room:
-            if self._trials.get(uuid) is trial:
-                outcome = await check_if_idle(self._nvml, self._books, trial.card, uuid)
-                # The card or the driver may have changed under the check.
-                if self._trials.get(uuid) is trial:
-                    self._conclude(uuid, trial, outcome)
-
-    def _conclude(self, uuid: str, trial: _PendingValidation, outcome: str | Problem) -> None:
-        if outcome == "InUse":
+    async def _validate(self, uuid: str, pending: _PendingValidation) -> None:
+        async with self._slots:
+            if self._pending.get(uuid) is not pending:
+                return
+            result = await self._checker.check_if_idle(pending.request.card, uuid)
+        # If the card or the driver changed during the check, `pending` has been dropped, and
+        # nothing reads this outcome.
+        if result == "InUse":
             # Being used does not make up for a failed check.
-            outcome = self._state.failed_checks.get(uuid, outcome)
-        if isinstance(outcome, Problem):
-            first, longest = _WAITING if outcome.transient else _FAILING
-            trial.pause = min(max(2 * trial.pause, first), longest)
-            trial.due, trial.problem, trial.running = time.monotonic() + trial.pause, outcome, False
-            if outcome.reason == FAILED:
-                self._state.failed_checks[uuid] = outcome
-        else:
-            self._state.failed_checks.pop(uuid, None)
-            self._state.proofs[uuid] = ValidationResult(trial.driver_version, outcome)
+            result = pending.request.previous_failure or result
+        if isinstance(result, Problem):
+            backoff = _TRANSIENT_BACKOFF if result.transient else _FAILED_BACKOFF
+            pending.retry_delay = backoff.after(pending.retry_delay)
+            pending.retry_at, pending.started = self._clock.monotonic() + pending.retry_delay, False
+        pending.outcome = CheckOutcome(pending.request.driver_version, result)
         self._on_change()
-
-
-async def check_if_idle(
-    nvml: Nvml, books: AllocationTracker, card: Card, uuid: str
-) -> str | Problem:
-    """A second context takes memory from a running job, and fails in exclusive mode."""
-    if books.holders is None:
-        return VALIDATING
-    try:
-        held = any(each.uuid == uuid for each in books.workloads())
-        if held or (await reslice.users(nvml, card)).get(uuid):
-            return "InUse"
-    except NvmlError as error:
-        return card_problem(card.pci.address, error)
-    return await check(uuid, nvml.environment)

@@ -1,20 +1,19 @@
-"""Moves kubelet's devices towards the wanted offer without failing a pod.
+"""Moves the device list that kubelet sees towards the desired list, without failing a pod.
 
-The scheduler may already have promised a free device to a pod that kubelet has not seen yet, and
-kubelet fails such a pod for good if the device has gone. So a healthy device leaves in one of two
-ways:
+The scheduler may already have counted on a free device for a pod that kubelet has not seen yet, and
+kubelet fails such a pod for good if the device has gone. So a healthy device is withdrawn in one
+of two ways:
 
-- A free one only once a placeholder pod holds it. The placeholder comes through the scheduler and
-  takes all that is free of its resource, so nothing else can have been promised those units.
-- A held one after the Node has stopped counting it, if its pod is still there by then. The
-  scheduler then never sees it as free, and no later pod lands on it. That pod's request now hides
-  a free device from the scheduler, and from placeholders too, so such a one leaves this way also.
+- A free device is withdrawn only once a placeholder pod holds it. The placeholder comes through the
+  scheduler and requests every free unit of the resource, so no other pod can be counting on them.
+- A held device is first left out of the Node's allocatable count, and is withdrawn if its pod is
+  still there afterwards. The scheduler then never sees it as free. That pod's request now hides one
+  free device from the scheduler, and from placeholders too, so that device also goes this way.
 
-Until it has left, a device keeps out whatever would replace it on the same GPU or slice.
+Until a device is withdrawn, nothing that would replace it on the same GPU or slice is advertised.
 """
 
 import secrets
-import time
 from collections.abc import Mapping, Sequence, Set
 
 from msgspec import Struct
@@ -22,166 +21,194 @@ from msgspec import Struct
 from gpuyard.api.gpunode import Withdrawal
 from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.devices import Device
+from gpuyard.runtime.clock import Clock
 
+# A resource name and a device ID.
 Key = tuple[str, str]
 
-# After a placeholder that got none of the devices that it was for.
-_PAUSE_SECONDS = 1.0
+# The wait after a placeholder that got none of the devices that it was meant to get.
+_RETRY_SECONDS = 1.0
 
 
 class DeviceUsage(Struct, frozen=True, kw_only=True):
-    """What the node's pods have, by kubelet, and what they ask for, by the API server."""
+    """The devices that kubelet has given to pods, and the requests that the API server shows."""
 
-    holders: Sequence[DeviceAllocation]
-    # Requests by resource, of the pods that are bound here and are no placeholders.
+    allocations: Sequence[DeviceAllocation]
+    # The total requests of `user_pods` by resource: the node's pods other than placeholders.
     requested: Mapping[str, int]
-    workloads: Set[str]
-    # Pods by the ID of their withdrawal.
+    user_pods: Set[str]
+    # Placeholder pods by the ID of their withdrawal.
     placeholders: Mapping[str, str]
 
 
 class _WithdrawalAttempt(Struct):
+    """One request for a placeholder pod."""
+
     request: Withdrawal
+    # Whether the scheduler has bound the placeholder, and whether kubelet has admitted it.
     bound: bool = False
-    spent: bool = False
+    admitted: bool = False
 
 
 class AdvertisedDevices:
-    """The devices that kubelet is told of."""
+    """The device list that kubelet gets through ListAndWatch, and the withdrawals from it."""
 
-    def __init__(self) -> None:
-        self.served: dict[Key, Device] = {}
-        # Served, and no longer wanted.
+    def __init__(self, clock: Clock) -> None:
+        self.listed: dict[Key, Device] = {}
+        # Listed, but no longer desired.
         self.leaving: set[Key] = set()
-        # Served, and left out of the Node's count.
+        # Listed, but left out of the Node's allocatable count.
         self.uncounted: set[Key] = set()
-        # Wanted, and kept out by the pods that are listed.
-        self.kept_out: dict[str, set[str]] = {}
-        self._rounds: dict[str, _WithdrawalAttempt] = {}
+        # By UUID, for each desired device that is not listed yet, the pods that it waits for.
+        self.deferred: dict[str, set[str]] = {}
+        self._clock = clock
+        self._attempts: dict[str, _WithdrawalAttempt] = {}
         self._not_before: dict[str, float] = {}
+        # The UUIDs that were withdrawn, but that kubelet may still have.
         self._unconfirmed: set[str] = set()
 
     @property
     def withdrawals(self) -> tuple[Withdrawal, ...]:
-        return tuple(each.request for each in self._rounds.values())
+        return tuple(each.request for each in self._attempts.values())
 
     @property
-    def in_service(self) -> set[str]:
+    def in_service(self) -> frozenset[str]:
         """The UUIDs that kubelet could still hand out."""
-        return {device.uuid for device in self.served.values()} | self._unconfirmed
+        return frozenset({device.uuid for device in self.listed.values()} | self._unconfirmed)
+
+    def waiting_for(self) -> str:
+        """Returns what keeps the list from being the desired one, or an empty string."""
+        if pods := sorted({pod for pods in self.deferred.values() for pod in pods}):
+            return f"The new devices are advertised once {', '.join(pods)} has ended."
+        if self._attempts or self.leaving:
+            return (
+                "Free devices are being withdrawn behind a placeholder pod. If this lasts, see "
+                "`kubectl -n gpuyard-system get pods`: that pod needs the controller, and room "
+                "on the node."
+            )
+        return "Kubelet has not said yet which devices are in use." if self.deferred else ""
 
     def update(
         self,
         target: Sequence[Device],
-        sound: Set[str],
-        demand: DeviceUsage | None,
+        healthy_uuids: Set[str],
+        usage: DeviceUsage | None,
         *,
         settled: bool,
     ) -> None:
-        """Take a step towards `target`.
+        """Takes a step towards `target`.
 
-        `sound` are the UUIDs that exist and have no problem. `settled` says that kubelet and the
-        Node have caught up with the last step. With no `demand`, no healthy device leaves.
+        `healthy_uuids` are those that exist and have no problem. `settled` says that kubelet and
+        the Node have caught up with the last step. With no `usage`, no healthy device leaves.
         """
-        wanted = {(device.resource, device.id): device for device in target}
+        desired = {(device.resource, device.id): device for device in target}
         if settled:
             self._unconfirmed.clear()
-            self._rounds = {name: each for name, each in self._rounds.items() if not each.spent}
-        leaving = {key: device for key, device in self.served.items() if key not in wanted}
-        gone = {key for key, d in leaving.items() if not d.healthy or d.uuid not in sound}
-        if demand:
-            gone |= self._release(leaving.keys() - gone, demand, settled)
+            self._attempts = {
+                name: each for name, each in self._attempts.items() if not each.admitted
+            }
+        leaving = {key: device for key, device in self.listed.items() if key not in desired}
+        gone = {key for key, d in leaving.items() if not d.healthy or d.uuid not in healthy_uuids}
+        if usage:
+            gone |= self._safe_to_withdraw(leaving.keys() - gone, usage, settled)
         self._unconfirmed |= {leaving.pop(key).uuid for key in gone}
         self.leaving = set(leaving)
         self.uncounted = self.uncounted & self.leaving
-        self.served = self._admissible(wanted, leaving, demand) | leaving
-        if demand:
-            self._ask_for_placeholders(demand)
+        self.listed = self._listable(desired, leaving, usage) | leaving
+        if usage:
+            self._request_placeholders(usage)
 
-    def steer(self, free: Sequence[Device], size: int) -> Sequence[Device]:
-        """Narrow kubelet's choice: what is leaving goes to the placeholder, and to no one else."""
+    def narrow_choice(self, free: Sequence[Device], size: int) -> Sequence[Device]:
+        """Narrows kubelet's choice, so that leaving devices go to the placeholder and no other."""
         going = [device for device in free if (device.resource, device.id) in self.leaving]
         if not going:
             return free
         staying = [device for device in free if (device.resource, device.id) not in self.leaving]
-        current = self._rounds.get(going[0].resource)
-        if current and current.bound and not current.spent and size == current.request.count:
+        current = self._attempts.get(going[0].resource)
+        if current and current.bound and not current.admitted and size == current.request.count:
             return [*going, *staying][:size]
         return staying if len(staying) >= size else [*staying, *going][:size]
 
     def is_placeholder(self, devices: Sequence[Device]) -> bool:
-        """Whether this looks like a placeholder's request, which no limit on replicas may fail."""
-        current = self._rounds.get(devices[0].resource)
-        return bool(current and not current.spent and current.request.count == len(devices))
+        """Returns whether this looks like a placeholder's request, which `limitOne` must spare."""
+        current = self._attempts.get(devices[0].resource)
+        return bool(current and not current.admitted and current.request.count == len(devices))
 
-    def _release(self, leaving: set[Key], demand: DeviceUsage, settled: bool) -> set[Key]:
-        holders = {(holder.resource, holder.id): holder.pod for holder in demand.holders}
+    def _safe_to_withdraw(self, leaving: set[Key], usage: DeviceUsage, settled: bool) -> set[Key]:
+        """Returns those of the `leaving` devices that can now be withdrawn safely."""
+        holders = {(holder.resource, holder.id): holder.pod for holder in usage.allocations}
         free = leaving - holders.keys()
-        # Free devices go first. Until then the scheduler must count all, or it may already have
-        # promised one that no placeholder can reach.
-        open_to_pods = {name for name in {name for name, _ in free} if self._is_open(name, demand)}
-        covered = {
+        # Free devices go first. Until then the Node must count every device, or the scheduler
+        # could have bound a pod for a device that no placeholder can reach.
+        open_to_pods = {
+            name for name in {name for name, _ in free} if self._may_get_pods(name, usage)
+        }
+        hidden = {
             key
             for key in leaving
-            if key[0] not in open_to_pods and (key in free or holders[key] in demand.workloads)
+            if key[0] not in open_to_pods and (key in free or holders[key] in usage.user_pods)
         }
-        released = covered & self.uncounted if settled else set()
-        self.uncounted = covered
-        for resource, each in self._rounds.items():
-            placeholder = demand.placeholders.get(each.request.id)
+        safe = hidden & self.uncounted if settled else set()
+        self.uncounted = hidden
+        for resource, each in self._attempts.items():
+            placeholder = usage.placeholders.get(each.request.id)
             each.bound = placeholder is not None
-            if each.bound and not each.spent and placeholder in holders.values():
-                caught = {key for key in leaving if holders.get(key) == placeholder}
-                each.spent = True
-                released |= caught
-                self._not_before[resource] = 0 if caught else time.monotonic() + _PAUSE_SECONDS
-        return released
+            if each.bound and not each.admitted and placeholder in holders.values():
+                held = {key for key in leaving if holders.get(key) == placeholder}
+                each.admitted = True
+                safe |= held
+                self._not_before[resource] = 0 if held else self._clock.monotonic() + _RETRY_SECONDS
+        return safe
 
-    def _room(self, resource: str, demand: DeviceUsage) -> int:
-        """The units that the scheduler takes to be free."""
-        healthy = sum(d.healthy for d in self.served.values() if d.resource == resource)
-        return healthy - demand.requested.get(resource, 0)
+    def _free_units(self, resource: str, usage: DeviceUsage) -> int:
+        """Returns the number of units that the scheduler takes to be free."""
+        healthy = sum(d.healthy for d in self.listed.values() if d.resource == resource)
+        return healthy - usage.requested.get(resource, 0)
 
-    def _is_open(self, resource: str, demand: DeviceUsage) -> bool:
-        """Whether a pod that holds nothing yet could be on its way to this resource."""
+    def _may_get_pods(self, resource: str, usage: DeviceUsage) -> bool:
+        """Returns whether a pod that holds nothing yet could be on its way to this resource."""
         held = {
-            h.id for h in demand.holders if h.resource == resource and h.pod in demand.workloads
+            h.id for h in usage.allocations if h.resource == resource and h.pod in usage.user_pods
         }
-        arriving = len(held) != demand.requested.get(resource, 0)
-        return arriving or resource in self._rounds or self._room(resource, demand) > 0
+        arriving = len(held) != usage.requested.get(resource, 0)
+        return arriving or resource in self._attempts or self._free_units(resource, usage) > 0
 
-    def _admissible(
-        self, wanted: dict[Key, Device], leaving: dict[Key, Device], demand: DeviceUsage | None
+    def _listable(
+        self, desired: dict[Key, Device], leaving: dict[Key, Device], usage: DeviceUsage | None
     ) -> dict[Key, Device]:
-        """Replicas may join replicas. Nothing else may join another use of its GPU or slice."""
+        """Returns the desired devices that may be listed now.
+
+        Replicas may be listed beside other replicas of their GPU or slice. Any other device waits
+        until the earlier use of its GPU or slice has ended.
+        """
         earlier: dict[str, list[tuple[bool, str]]] = {}
         for device in leaving.values():
             earlier.setdefault(device.uuid, []).append((device.sharing is not None, ""))
-        for holder in demand.holders if demand else ():
-            if (holder.resource, holder.id) not in wanted and not holder.is_placeholder:
+        for holder in usage.allocations if usage else ():
+            if (holder.resource, holder.id) not in desired and not holder.is_placeholder:
                 earlier.setdefault(holder.uuid, []).append((holder.shares, holder.pod))
-        self.kept_out = {}
-        admitted = {}
-        for key, device in wanted.items():
+        self.deferred = {}
+        listable = {}
+        for key, device in desired.items():
             uses = earlier.get(device.uuid, ())
             clashes = {pod for shared, pod in uses if not (shared and device.sharing)}
-            if key in self.served or (demand and not clashes):
-                admitted[key] = device
+            if key in self.listed or (usage and not clashes):
+                listable[key] = device
             else:
-                self.kept_out[device.uuid] = clashes - {""}
-        return admitted
+                self.deferred[device.uuid] = clashes - {""}
+        return listable
 
-    def _ask_for_placeholders(self, demand: DeviceUsage) -> None:
-        held = {(holder.resource, holder.id) for holder in demand.holders}
+    def _request_placeholders(self, usage: DeviceUsage) -> None:
+        held = {(holder.resource, holder.id) for holder in usage.allocations}
         needed = {resource for resource, _ in self.leaving - held}
-        for resource in needed | self._rounds.keys():
-            current = self._rounds.get(resource)
-            if current and (current.bound or current.spent):
+        for resource in needed | self._attempts.keys():
+            current = self._attempts.get(resource)
+            if current and (current.bound or current.admitted):
                 continue
-            free = self._room(resource, demand)
-            paused = time.monotonic() < self._not_before.get(resource, 0)
+            free = self._free_units(resource, usage)
+            paused = self._clock.monotonic() < self._not_before.get(resource, 0)
             if resource not in needed or free < 1 or paused:
-                self._rounds.pop(resource, None)
+                self._attempts.pop(resource, None)
             elif not current or current.request.count != free:
                 request = Withdrawal(resource=resource, count=free, id=secrets.token_hex(6))
-                self._rounds[resource] = _WithdrawalAttempt(request)
+                self._attempts[resource] = _WithdrawalAttempt(request)

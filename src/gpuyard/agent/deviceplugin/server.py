@@ -1,4 +1,4 @@
-"""One device plugin for each resource, and their answers to kubelet."""
+"""Runs one device plugin for each resource, and answers kubelet's calls to them."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuyard.agent.actuate.injection import Injection
 from gpuyard.agent.deviceplugin.advertised import AdvertisedDevices
-from gpuyard.agent.observe.allocations import AllocationTracker
+from gpuyard.agent.deviceplugin.allocations import AllocationTracker
 from gpuyard.kubelet import deviceplugin_pb2 as pb
 from gpuyard.kubelet.plugin import DevicePlugin, Refused
 from gpuyard.model.devices import Device
@@ -16,28 +16,35 @@ from gpuyard.runtime.trigger import Trigger
 
 
 class DevicePluginServers:
-    """A resource that has gone keeps its plugin, with no devices, so that it reads zero at once."""
+    """The node's device plugins, and the Allocator that they share.
+
+    A resource that has gone keeps its plugin, with no devices, so that its count is zero at once.
+    """
 
     def __init__(
         self,
         directory: Path,
         injection: Injection,
-        supply: AdvertisedDevices,
-        books: AllocationTracker,
+        advertised: AdvertisedDevices,
+        tracker: AllocationTracker,
         on_change: Callable[[], None],
     ) -> None:
         self.by_resource: dict[str, DevicePlugin] = {}
         self.links: Sequence[Link] = ()
-        self.standing_back = False
+        self.paused = False
         self._directory = directory
         self._injection = injection
-        self._supply = supply
-        self._books = books
+        self._advertised = advertised
+        self._tracker = tracker
         self._on_change = on_change
         self._added = Trigger()
-        books.rewrite_checkpoint = self._resend
 
-    def serve(self, devices: Iterable[Device]) -> None:
+    @property
+    def any_connected(self) -> bool:
+        return any(plugin.connected for plugin in self.by_resource.values())
+
+    def advertise(self, devices: Iterable[Device]) -> None:
+        """Gives each plugin its devices, and adds a plugin for each new resource."""
         lists: dict[str, list[Device]] = {resource: [] for resource in self.by_resource}
         for device in devices:
             lists.setdefault(device.resource, []).append(device)
@@ -47,24 +54,24 @@ class DevicePluginServers:
                     self._directory, resource, self, self._on_change
                 )
                 self._added()
-            self.by_resource[resource].offer(listed)
+            self.by_resource[resource].advertise(listed)
 
-    def stand_back(self, back: bool) -> None:
-        if back != self.standing_back:
-            self.standing_back = back
+    def set_paused(self, paused: bool) -> None:
+        if paused != self.paused:
+            self.paused = paused
             for plugin in self.by_resource.values():
-                plugin.pause() if back else plugin.resume()
+                plugin.pause() if paused else plugin.resume()
             self._on_change()
 
-    def _resend(self) -> None:
-        """Kubelet writes its checkpoint whenever any plugin sends a list of devices."""
+    def resend_one_list(self) -> None:
+        """Makes kubelet write its checkpoint, which it does whenever a plugin sends its list."""
         connected = (plugin for plugin in self.by_resource.values() if plugin.connected)
-        if not self.standing_back and (plugin := next(connected, None)):
-            plugin.announce()
+        if not self.paused and (plugin := next(connected, None)):
+            plugin.resend()
 
-    def leave(self) -> None:
+    def disconnect(self) -> None:
         for plugin in self.by_resource.values():
-            plugin.leave()
+            plugin.disconnect()
 
     async def run(self) -> None:
         started: set[str] = set()
@@ -76,13 +83,15 @@ class DevicePluginServers:
                     tasks.create_task(self.by_resource[resource].run())
 
     async def taken(self, resource: str, ids: Set[str]) -> Mapping[str, str | None]:
-        return await self._books.taken(resource, ids)
+        return await self._tracker.taken(resource, ids)
 
     def prefer(self, free: Sequence[Device], required: Sequence[Device], size: int) -> list[str]:
-        choice = list(dict.fromkeys((*required, *self._supply.steer(free, size))))
+        choice = list(dict.fromkeys((*required, *self._advertised.narrow_choice(free, size))))
         return [device.id for device in allocation.prefer(choice, required, size, self.links)]
 
     def allocate(self, devices: Sequence[Device]) -> pb.ContainerAllocateResponse:
-        if not self._supply.is_placeholder(devices) and (why := allocation.refusal(devices)):
+        if not self._advertised.is_placeholder(devices) and (why := allocation.refusal(devices)):
             raise Refused(why)
-        return self._injection.answer(list(dict.fromkeys(device.uuid for device in devices)))
+        return self._injection.allocate_response(
+            list(dict.fromkeys(device.uuid for device in devices))
+        )

@@ -1,15 +1,14 @@
-"""Keeps the agent's picture of the hardware current."""
+"""Scans the node's cards and driver, and polls each card's health between scans."""
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuyard.agent.checkpoint import Checkpoint
+from gpuyard.agent.observed import Scan
 from gpuyard.agent.timings import Timings
 from gpuyard.errors import GpuyardError
 from gpuyard.host import devices, reslice, telemetry
@@ -19,156 +18,172 @@ from gpuyard.model import problems
 from gpuyard.model.hardware import Card, Hardware, Problem
 from gpuyard.model.health import HealthSample
 from gpuyard.model.topology import Link
+from gpuyard.runtime.backoff import Backoff
+from gpuyard.runtime.clock import Clock
 from gpuyard.runtime.trigger import Trigger
 
 log = logging.getLogger(__name__)
 
-_VITALS_SECONDS = 10.0
+_HEALTH_POLL_SECONDS = 10.0
 _RESYNC_SECONDS = 60.0
-_HANG_SECONDS = 2.0
-# While something is wrong, full scans come this often at first, and slow down to the second.
-_RETRY_SECONDS = (0.5, 5.0)
+_HUNG_CARD_POLL_SECONDS = 2.0
+# Between full scans while a card has a problem.
+_RESCAN_BACKOFF = Backoff(0.75, 5.0, factor=1.5)
 
 
 class Discovery:
-    """`hardware` is None until the first scan. `on_change` is called after each."""
+    """Keeps `scan` current, and calls `on_change` after each change. It is None at first."""
 
     def __init__(
-        self, scanner: Scanner, state: Checkpoint, timings: Timings, on_change: Callable[[], None]
+        self,
+        scanner: Scanner,
+        known_cards: Mapping[str, Card],
+        timings: Timings,
+        clock: Clock,
+        on_change: Callable[[], None],
     ) -> None:
-        self.hardware: Hardware | None = None
-        self.links: list[Link] = []
-        self.vitals: dict[str, HealthSample] = {}
-        self.last_scan = time.monotonic()
-        self.wake = Trigger()
+        self.scan: Scan | None = None
+        # By PCI address: the cards of the last scan, or of the checkpoint before the first.
+        self.known_cards = dict(known_cards)
+        self.last_scan_time = clock.monotonic()
+        self.rescan = Trigger()
         self._scanner = scanner
-        self._state = state
         self._timings = timings
+        self._clock = clock
         self._on_change = on_change
-        self._linked: set[str] = set()
+        self._samples: dict[str, HealthSample] = {}
+        self._links: tuple[Link, ...] = ()
+        self._linked_addresses: set[str] = set()
         self._hung: dict[str, Problem] = {}
-        self._hands_off: Problem | None = None
-        self._turn = asyncio.Lock()
+        self._handover: Problem | None = None
+        self._lock = asyncio.Lock()
         self._scanned = asyncio.Event()
 
-    def hands_off(self, why: Problem | None) -> None:
-        """While there is a reason, NVML stays closed and every card has that problem."""
-        if why != self._hands_off:
-            self._hands_off = why
-            self._scanner.nvml.may_start = why is None
-            self.wake()
+    def set_handover(self, reason: Problem | None) -> None:
+        """Closes NVML while there is a reason. Scans then give every card that problem."""
+        if reason != self._handover:
+            self._handover = reason
+            self._scanner.nvml.may_start = reason is None
+            self.rescan()
 
     def forget(self, address: str) -> None:
-        """Stop reporting a card as lost, if it is no longer on the bus."""
+        """Stops reporting a card as lost, if it is no longer on the bus."""
         if address not in {card.address for card in self._scanner.cards()}:
-            self._state.cards.pop(address, None)
-            self.wake()
+            self.known_cards.pop(address, None)
+            self.rescan()
 
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """Keep off the cards while they are changed, and leave once a scan has shown the result."""
-        async with self._turn:
+        """Suspends scans while the block changes cards, and ends once a scan shows the result."""
+        async with self._lock:
             yield
             self._scanned.clear()
-        self.wake()
+        self.rescan()
         await self._scanned.wait()
 
     async def run(self) -> None:
-        first, slowest = _RETRY_SECONDS
-        retry = first
-        async with asyncio.TaskGroup() as self._probes:
-            for card in self._state.cards.values():
-                self._note_hang(card.pci.address, card.problem)
+        failures = 0
+        async with asyncio.TaskGroup() as self._hung_card_polls:
+            for card in self.known_cards.values():
+                self._note_if_hung(card.pci.address, card.problem)
             try:
                 while True:
-                    async with self._turn:
-                        with self._timings.of("scan"):
-                            hardware = self.hardware = await self._scan()
+                    async with self._lock:
+                        with self._timings.measure("scan"):
+                            scan = self.scan = await self._scan()
                         self._scanned.set()
-                    self.last_scan = time.monotonic()
+                    self.last_scan_time = self._clock.monotonic()
                     self._on_change()
-                    wrong = any(c.problem and not c.problem.transient for c in hardware.cards)
-                    retry = min(retry * 1.5, slowest) if wrong else first
-                    await self._watch(hardware, retry if wrong else _RESYNC_SECONDS)
+                    broken = any(c.problem and not c.problem.transient for c in scan.hardware.cards)
+                    failures = failures + 1 if broken else 0
+                    delay = _RESCAN_BACKOFF.delay(failures) if broken else _RESYNC_SECONDS
+                    await self._poll_health(scan, delay)
             finally:
                 self._scanner.nvml.close()
 
-    async def _scan(self) -> Hardware:
-        if self._hands_off:
+    async def _scan(self) -> Scan:
+        if self._handover:
             await reslice.release(self._scanner.nvml)
-            hardware = Hardware(cards=tuple(map(Card, self._scanner.cards()))).failed(
-                self._hands_off
-            )
+        # Read again, because the handover may have ended during the wait.
+        if handover := self._handover:
+            hardware = Hardware(cards=tuple(map(Card, self._scanner.cards()))).failed(handover)
         else:
             hardware = await self._scanner.scan(avoid=self._hung)
-        if hardware.driver and (problem := await self._prepare(hardware, hardware.driver.root)):
+        if hardware.driver and (problem := await self._make_nodes(hardware, hardware.driver.root)):
             hardware = hardware.failed(problem)
         for card in hardware.cards:
-            self._note_hang(card.pci.address, card.problem)
-        hardware = await self._read_vitals(hardware)
-        await self._learn_links([card.pci.address for card in hardware.cards if not card.problem])
-        self._state.cards = remember(hardware.cards, self._state.cards)
-        return replace(hardware, cards=tuple(self._state.cards.values()))
+            self._note_if_hung(card.pci.address, card.problem)
+        hardware = await self._sample_health(hardware)
+        await self._read_links([card.pci.address for card in hardware.cards if not card.problem])
+        self.known_cards = merge_known_cards(hardware.cards, self.known_cards)
+        return Scan(
+            hardware=replace(hardware, cards=tuple(self.known_cards.values())),
+            number=self.scan.number + 1 if self.scan else 1,
+            driver_files=self._scanner.files,
+            links=self._links,
+            health_samples=dict(self._samples),
+        )
 
-    async def _prepare(self, hardware: Hardware, driver_root: str) -> Problem | None:
+    async def _make_nodes(self, hardware: Hardware, driver_root: str) -> Problem | None:
+        """Loads nvidia-uvm and creates the device nodes. Returns the problem, if that fails."""
         root = self._scanner.root
         if problem := await devices.load_uvm(root, driver_root):
             return problem
         try:
             nodes = devices.wanted_nodes(root, [card.gpu for card in hardware.cards if card.gpu])
-            # The node's for pods, and our own for the CUDA check.
+            # The node's /dev is for pods, and the agent's own is for the CUDA check.
             for dev in (root / "/dev", Path("/dev")):
                 devices.make_nodes(root, dev, nodes)
         except (OSError, GpuyardError) as error:
             return problems.not_prepared(error)
         return None
 
-    async def _learn_links(self, addresses: list[str]) -> None:
-        if len(addresses) < 2 or self._linked.issuperset(addresses):
+    async def _read_links(self, addresses: list[str]) -> None:
+        if len(addresses) < 2 or self._linked_addresses.issuperset(addresses):
             return
-        self._linked = set(addresses)
+        self._linked_addresses = set(addresses)
         try:
-            self.links = await self._scanner.nvml.links(addresses)
+            self._links = tuple(await self._scanner.nvml.links(addresses))
         except NvmlError as error:
-            log.warning("Cannot read the topology (%s). It is only a hint, so going on.", error)
+            log.warning("Cannot read the GPU topology (%s). Pods get GPUs without it.", error)
 
-    async def _watch(self, hardware: Hardware, seconds: float) -> None:
-        """Return after `seconds`, or sooner if a cheap look says that a full scan is due."""
-        until = time.monotonic() + seconds
-        while (left := until - time.monotonic()) > 0:
-            if await self.wake.wait(min(left, _VITALS_SECONDS)):
+    async def _poll_health(self, scan: Scan, seconds: float) -> None:
+        """Polls the cards' health for `seconds`, or until there is a reason for a full scan."""
+        deadline = self._clock.monotonic() + seconds
+        while (left := deadline - self._clock.monotonic()) > 0:
+            if await self.rescan.wait(min(left, _HEALTH_POLL_SECONDS)):
                 return
-            if hardware.driver and self._scanner.driver_changed():
+            if scan.hardware.driver and self._scanner.driver_changed():
                 return
-            before = dict(self.vitals)
-            async with self._turn:
-                if await self._read_vitals(hardware) != hardware:
+            async with self._lock:
+                if await self._sample_health(scan.hardware) != scan.hardware:
                     return
-            if self.vitals != before:
+            if self._samples != scan.health_samples:
+                scan = self.scan = replace(scan, health_samples=dict(self._samples))
                 self._on_change()
 
-    async def _read_vitals(self, hardware: Hardware) -> Hardware:
-        """`hardware` with a problem on each card that does not give them."""
-        failed = {}
-        sound = {c.pci.address: c.gpu.uuid for c in hardware.cards if c.gpu and not c.problem}
-        for address, uuid in sound.items():
+    async def _sample_health(self, hardware: Hardware) -> Hardware:
+        """Samples the healthy cards. Returns `hardware` with a problem on each one that fails."""
+        nvml, failed = self._scanner.nvml, {}
+        healthy = {c.pci.address: c.gpu.uuid for c in hardware.cards if c.gpu and not c.problem}
+        for address, uuid in healthy.items():
             try:
-                self.vitals[address] = await telemetry.vitals(self._scanner.nvml, address)
+                self._samples[address] = await telemetry.vitals(nvml, address)
             except NvmlError as error:
                 failed[uuid] = card_problem(address, error)
-                self._note_hang(address, failed[uuid])
-        await telemetry.listen(self._scanner.nvml, (a for a, u in sound.items() if u not in failed))
+                self._note_if_hung(address, failed[uuid])
+        await telemetry.listen(nvml, (at for at, uuid in healthy.items() if uuid not in failed))
         return hardware.with_problems(failed)
 
-    def _note_hang(self, address: str, problem: Problem | None) -> None:
+    def _note_if_hung(self, address: str, problem: Problem | None) -> None:
         if problem and problem.reason == problems.HUNG and address not in self._hung:
             self._hung[address] = problem
-            self._probes.create_task(self._outlast_hang(address))
+            self._hung_card_polls.create_task(self._wait_until_card_answers(address))
 
-    async def _outlast_hang(self, address: str) -> None:
-        """Try the card from a child of its own, so that the other cards never wait behind it."""
-        while not self._hands_off:
-            await asyncio.sleep(_HANG_SECONDS)
+    async def _wait_until_card_answers(self, address: str) -> None:
+        """Polls a hung card from an NVML child of its own, so that no other card waits for it."""
+        while not self._handover:
+            await asyncio.sleep(_HUNG_CARD_POLL_SECONDS)
             nvml = Nvml(self._scanner.nvml.environment)
             try:
                 await nvml.ping(address)
@@ -176,19 +191,19 @@ class Discovery:
             except NvmlTimeout:
                 await nvml.wait_closed()
             except NvmlError:
-                break  # An answer, if a bad one: the scan will say what it means.
+                break  # An error is an answer too. The next scan will say what it means.
             finally:
                 nvml.close()
         del self._hung[address]
-        self.wake()
+        self.rescan()
 
 
-def remember(seen: tuple[Card, ...], known: dict[str, Card]) -> dict[str, Card]:
-    """`seen` by address, with the identities and the vanished cards that only `known` has."""
-    answering = {card.gpu.uuid for card in seen if card.gpu}
+def merge_known_cards(scanned: tuple[Card, ...], known: Mapping[str, Card]) -> dict[str, Card]:
+    """Returns `scanned` by PCI address, plus the identities and lost cards in `known`."""
+    answering = {card.gpu.uuid for card in scanned if card.gpu}
     known = {at: card for at, card in known.items() if card.gpu and card.gpu.uuid not in answering}
     cards = {at: replace(card, problem=problems.lost(at)) for at, card in known.items()}
-    for card in seen:
+    for card in scanned:
         before = known.get(card.pci.address)
         same = before and before.pci.device == card.pci.device
         if before and same and not card.gpu and not card.pci.passed_through:
@@ -197,7 +212,7 @@ def remember(seen: tuple[Card, ...], known: dict[str, Card]) -> dict[str, Card]:
     cards = dict(sorted(cards.items()))
     gpus = {at: card.gpu for at, card in cards.items() if card.gpu}
     if any(gpu.uuid not in answering for gpu in gpus.values()):
-        # NVML closes the gap, and a policy's indices would then name the neighbours.
+        # NVML renumbers the remaining cards, and a policy's indices would then name other GPUs.
         for index, (at, gpu) in enumerate(gpus.items()):
             cards[at] = replace(cards[at], gpu=replace(gpu, index=index))
     return cards

@@ -1,27 +1,34 @@
-"""The agent's view of the cluster: its own node's objects, and the policies."""
+"""Watches the API objects that the agent needs: its own node's, and the policies."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 
+from gpuyard.agent.observed import ClusterObjects
 from gpuyard.kube import kinds, objects
 from gpuyard.kube.client import Client
 from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import GpuNode, GpuPolicy, KubeStruct, Node
 
-# After this long without the API server, the agent serves kubelet from what it remembers.
-_PATIENCE_SECONDS = 5
+# After this long without the API server, the agent serves kubelet from its checkpoint.
+_SYNC_TIMEOUT_SECONDS = 5
 
 
 class HostPath(KubeStruct, frozen=True):
+    """The source of a hostPath volume."""
+
     path: str = ""
 
 
 class Volume(KubeStruct, frozen=True):
+    """A pod's volume, of which only a hostPath source is decoded."""
+
     host_path: HostPath | None = None
 
 
 class PodSpec(objects.PodSpec, frozen=True):
+    """A pod's spec with its volumes."""
+
     volumes: tuple[Volume, ...] = ()
 
 
@@ -32,6 +39,8 @@ class Pod(objects.Pod, frozen=True):
 
 
 class NodeInformers:
+    """The informers for the Node, its GpuNode, its pods and all GpuPolicies."""
+
     def __init__(self, client: Client, name: str, on_change: Callable[[str], None]) -> None:
         self.client = client
         self.name = name
@@ -41,12 +50,12 @@ class NodeInformers:
         self.policies = Informer(client, kinds.GPU_POLICY, GpuPolicy, on_change=on_change)
         here = f"spec.nodeName={name}"
         self.pods = Informer(client, kinds.POD, Pod, fields=here, on_change=on_change)
-        self._caches = (self._nodes, self._gpu_nodes, self.policies, self.pods)
+        self._informers = (self._nodes, self._gpu_nodes, self.policies, self.pods)
         self._on_change = on_change
 
     @property
     def synced(self) -> bool:
-        return all(cache.synced.is_set() for cache in self._caches)
+        return all(informer.synced.is_set() for informer in self._informers)
 
     @property
     def node(self) -> Node | None:
@@ -59,17 +68,29 @@ class NodeInformers:
     def live_pods(self) -> list[Pod]:
         return [pod for pod in self.pods.values() if not pod.finished]
 
+    def observe(self) -> ClusterObjects | None:
+        """Returns the current objects, or None until every informer has listed them once."""
+        if not self.synced:
+            return None
+        pods = self.live_pods()
+        return ClusterObjects(
+            node_labels=self.node.metadata.labels if self.node else None,
+            gpu_node=self.gpu_node,
+            policies=tuple(each.read() for each in self.policies.values()),
+            has_gpu_pods=any(pod.asks_for_gpus and not pod.is_placeholder for pod in pods),
+        )
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for cache in self._caches:
-                tasks.create_task(cache.run())
+            for informer in self._informers:
+                tasks.create_task(informer.run())
             await self._until_synced()
             self._on_change("")
 
-    async def synced_or_away(self) -> None:
+    async def wait_until_synced_or_unreachable(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._until_synced(), _PATIENCE_SECONDS)
+            await asyncio.wait_for(self._until_synced(), _SYNC_TIMEOUT_SECONDS)
 
     async def _until_synced(self) -> None:
-        for cache in self._caches:
-            await cache.synced.wait()
+        for informer in self._informers:
+            await informer.synced.wait()

@@ -1,4 +1,4 @@
-"""The Events that a change of status is worth."""
+"""Derives Kubernetes Events from the changes in a GpuNode's status."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from gpuyard.model.problems import RELEASED, RELEASING
 
 
 class NodeEvent(NamedTuple):
-    """It goes to the Node, and to `pods`."""
+    """An Event about the node. It is also recorded on `pods`, which are given as namespace/name."""
 
     warning: bool
     reason: str
@@ -19,6 +19,7 @@ class NodeEvent(NamedTuple):
 
 
 def events_for_transition(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[NodeEvent]:
+    """Yields the Events for the change from `old` to `new`."""
     was, now = (_condition(status, DRIVER_READY) for status in (old, new))
     if now.status == "False" and now.message != was.message and now.reason != RELEASING.reason:
         yield NodeEvent(now.reason not in (OTHER_PLUGIN, RELEASED.reason), now.reason, now.message)
@@ -26,14 +27,13 @@ def events_for_transition(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[No
         yield NodeEvent(False, DRIVER_READY, "The driver is ready.")
     before = {gpu.address: gpu for gpu in old.gpus}
     for gpu in new.gpus:
-        yield from _of_gpu(before.get(gpu.address), gpu, new, {was.reason, now.reason})
+        yield from _gpu_events(before.get(gpu.address), gpu, new, {was.reason, now.reason})
 
     was, now = (_condition(status, POLICY_APPLIED) for status in (old, new))
     if now.message != was.message and (now.reason != "NoPolicy" or was.reason):
-        yield NodeEvent(
-            now.status == "False", f"Policy{now.reason}".replace("PolicyNo", "No"), now.message
-        )
-    yield from _of_layout(old, new)
+        reason = now.reason if now.reason == "NoPolicy" else f"Policy{now.reason}"
+        yield NodeEvent(now.status == "False", reason, now.message)
+    yield from _layout_events(old, new)
 
 
 def _condition(status: GpuNodeStatus, type: str) -> Condition:
@@ -41,7 +41,7 @@ def _condition(status: GpuNodeStatus, type: str) -> Condition:
     return find(status.conditions, type) or absent
 
 
-def _of_gpu(
+def _gpu_events(
     was: GpuStatus | None, gpu: GpuStatus, status: GpuNodeStatus, driver_reasons: set[str]
 ) -> Iterator[NodeEvent]:
     for uuid, reason in gpu.withheld.items():
@@ -54,14 +54,16 @@ def _of_gpu(
         if gpu.reason not in driver_reasons:
             uuids = (gpu.uuid, *(s.uuid for instance in gpu.instances for s in instance.slices))
             pods = {pod for uuid in uuids for pod in status.holders.get(uuid, ())}
-            named = gpu.message.startswith("GPU ") or gpu.index is None
+            # The message of a fault names its GPU already.
+            named = gpu.reason == gpu.fault or gpu.index is None
             message = gpu.message if named else f"GPU {gpu.index}: {gpu.message}"
             yield NodeEvent(True, gpu.reason, message, tuple(sorted(pods)))
     elif was and was.state == "Unusable" and was.reason not in driver_reasons:
-        yield NodeEvent(False, "GpuBack", f"GPU {gpu.index} at {gpu.address} is past {was.reason}.")
+        message = f"GPU {gpu.index} ({gpu.address}) has recovered from {was.reason}."
+        yield NodeEvent(False, "GpuBack", message)
 
 
-def _of_layout(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[NodeEvent]:
+def _layout_events(old: GpuNodeStatus, new: GpuNodeStatus) -> Iterator[NodeEvent]:
     was, now = old.layout, new.layout
     if not now or (
         was and (was.name, was.state, was.blocked_by) == (now.name, now.state, now.blocked_by)

@@ -1,82 +1,72 @@
-"""Says how far a layout or a change of sharing has come, and what it waits for."""
+"""Reports how far a MIG layout has come, and what it waits for."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal
 
-from gpuyard.agent.actuate.mig import MigChange
-from gpuyard.agent.deviceplugin.advertised import AdvertisedDevices
+from gpuyard.agent.desired import MigChange, RebootPlan
+from gpuyard.agent.observed import Observed
+from gpuyard.agent.plan.mig import progress_of
+from gpuyard.agent.plan.node import NodePlan
 from gpuyard.api.gpunode import LayoutStatus
-from gpuyard.host import reslice
-from gpuyard.model.allocations import DeviceAllocation
-from gpuyard.planner.node.desired import DesiredNodeConfig
 
 
-def layout_status(
-    intent: DesiredNodeConfig,
-    jobs: Iterable[MigChange],
-    holders: Sequence[DeviceAllocation],
-    *,
-    waiting: str,
-    rebooting: bool,
-    generation: int,
-    before: LayoutStatus | None,
-) -> LayoutStatus | None:
-    """`waiting` is whatever else keeps the slices from being allocatable.
+def layout_status(observed: Observed, plan: NodePlan, waiting_for: str) -> LayoutStatus | None:
+    """Returns the layout's status. `waiting_for` is what else keeps its slices unallocatable.
 
-    A layout that was a success `before` stays one through faults and changes of sharing.
+    A layout that has succeeded stays a success through faults and changes of sharing.
     """
-    if not intent.layout:
+    config, changes = plan.config, list(plan.mig_changes.values())
+    if not config.layout:
         return None
-    jobs = list(jobs)
-    if before and (before.name, before.state) == (intent.layout, "success"):
-        waiting = waiting if jobs else ""
-    blocked = {uuid for job in jobs for uuid in job.plan.blocked_by}
-    errors = (job.error for job in jobs)
-    failed = any(
-        each and not isinstance(each, reslice.Blocked | reslice.NeedsReboot) for each in errors
-    )
-    message = " ".join(cause for job in jobs for cause in _causes(job, holders)) or waiting
+    last = None if plan.hardware.problem else observed.last_layout
+    if last and (last.name, last.state) == (config.layout, "success") and not changes:
+        waiting_for = ""
+    failures = (progress_of(observed, change).failure for change in changes)
     state: Literal["pending", "rebooting", "success", "failed"] = "success"
-    if intent.layout_error or failed:
+    if config.layout_error or any(each and each.kind == "failed" for each in failures):
         state = "failed"
-    elif rebooting:
+    elif plan.reboot.approved:
         state = "rebooting"
-    elif jobs or waiting:
+    elif changes or waiting_for:
         state = "pending"
+    causes = (cause for change in changes for cause in _causes(observed, change, plan.reboot))
+    blocked = {uuid for change in changes for uuid in change.plan.blocked_by}
+    pods = {each.pod for each in observed.backend.allocations or () if each.uuid in blocked}
     return LayoutStatus(
-        name=intent.layout,
+        name=config.layout,
         state=state,
-        message=intent.layout_error or message,
-        blocked_by=tuple(sorted({holder.pod for holder in holders if holder.uuid in blocked})),
-        generation=generation,
+        message=config.layout_error or " ".join(dict.fromkeys(causes)) or waiting_for,
+        blocked_by=tuple(sorted(pods)),
+        generation=observed.gpu_node.metadata.generation if observed.gpu_node else 0,
     )
 
 
-def supply_wait(supply: AdvertisedDevices) -> str:
-    """What keeps kubelet's devices from being the wanted ones, or nothing."""
-    if pods := sorted({pod for pods in supply.kept_out.values() for pod in pods}):
-        return f"Devices are offered anew once {', '.join(pods)} has ended."
-    if supply.withdrawals or supply.leaving:
+def _causes(observed: Observed, change: MigChange, reboot: RebootPlan) -> Iterator[str]:
+    """Yields a sentence for each thing that holds the change up."""
+    card, progress = change.card, progress_of(observed, change)
+    name = f"GPU {card.gpu.index}" if card.gpu else card.pci.address
+    if card.problem:
+        yield f"{name} cannot be partitioned while it has the problem {card.problem.reason}."
+    elif progress.failure:
+        yield progress.failure.message
+        if progress.failure.kind == "needs-reboot":
+            yield _reboot_advice(reboot)
+    users = set()
+    for uuid in change.plan.blocked_by:
+        pods = {f"pod {a.pod}" for a in observed.backend.allocations or () if a.uuid == uuid}
+        users |= pods or {f"process {pid}" for pid in progress.processes.get(uuid, ())}
+    if users:
+        yield f"{name} waits for {', '.join(sorted(users))} to end."
+
+
+def _reboot_advice(reboot: RebootPlan) -> str:
+    if reboot.approved:
+        return "The agent is rebooting the node."
+    if reboot.request:
         return (
-            "Free devices are being withdrawn behind a placeholder pod. If this lasts, see "
-            "`kubectl -n gpuyard-system get pods`: it needs the controller and room for one pod."
+            "The agent has asked the controller to drain the node for a reboot; "
+            "`kubectl describe node` shows what the drain waits for."
         )
-    return "Kubelet has not said yet which devices are in use." if supply.kept_out else ""
-
-
-def _causes(job: MigChange, holders: Sequence[DeviceAllocation]) -> Iterator[str]:
-    name = f"GPU {job.card.gpu.index}" if job.card.gpu else job.card.pci.address
-    if job.card.problem:
-        yield f"{name} cannot be cut while it has the problem {job.card.problem.reason}."
-    elif isinstance(job.error, reslice.NeedsReboot):
-        # The error's own advice, `nvidia-smi -r`, is refused while the agent holds the card.
-        yield f"{job.error.message} Reboot the node; a policy's mig.reboot does that for you."
-    elif job.error:
-        named = job.error.message.startswith(f"{name} ")
-        yield str(job.error) if named else f"{name}: {job.error}"
-    in_the_way = set()
-    for uuid in job.plan.blocked_by:
-        pods = {f"pod {holder.pod}" for holder in holders if holder.uuid == uuid}
-        in_the_way |= pods or {f"process {pid}" for pid in (job.users or {}).get(uuid, ())}
-    if in_the_way:
-        yield f"{name} waits for {', '.join(sorted(in_the_way))} to end."
+    if reboot.refusal:
+        return f"Reboot the node. The agent does not, because {reboot.refusal}"
+    return "Reboot the node; a policy's mig.reboot does that for you."

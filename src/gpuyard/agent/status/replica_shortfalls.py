@@ -7,11 +7,11 @@ from gpuyard.agent.status.events import NodeEvent
 from gpuyard.model.allocations import DeviceAllocation
 
 
-def shortfalls(holders: Iterable[DeviceAllocation]) -> Iterator[NodeEvent]:
-    """An Event for each container that sees fewer devices than it asked for."""
+def shortfalls(allocations: Iterable[DeviceAllocation]) -> Iterator[NodeEvent]:
+    """Yields an Event for each container that sees fewer devices than it asked for."""
     granted = defaultdict(list)
-    for holder in holders:
-        granted[holder.pod, holder.container, holder.resource].append(holder.uuid)
+    for allocation in allocations:
+        granted[allocation.pod, allocation.container, allocation.resource].append(allocation.uuid)
     for (pod, container, resource), uuids in granted.items():
         if (distinct := len(set(uuids))) < len(uuids):
             message = (

@@ -1,4 +1,4 @@
-"""Which of the free devices a container should get."""
+"""Chooses which of the free devices a container should get: the preferred allocation."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from gpuyard.model.topology import Link
 
 # Kubelet admits pods one at a time and waits for this answer. Past this many candidate groups
 # (eight GPUs have at most 70) only the greedy ones are compared.
-_MOST_GROUPS = 500
+_MAX_GROUPS = 500
 
 Scores = Mapping[frozenset[str], int]
 
@@ -18,11 +18,11 @@ Scores = Mapping[frozenset[str], int]
 def prefer(
     free: Sequence[Device], required: Sequence[Device], size: int, links: Iterable[Link]
 ) -> list[Device]:
-    """`size` devices of `free`, with `required` among them, or all if there are fewer."""
+    """Returns `size` devices of `free`, including `required`, or all if there are fewer."""
     if size >= len(free):
         return list(free)
     if any(device.sharing or device.is_slice for device in free):
-        return _parts(free, required, size)
+        return _prefer_replicas_or_slices(free, required, size)
     by_address = {device.address: device for device in free}
     scores = {frozenset(link.ends): link.score for link in links}
     group = best_connected(list(by_address), [device.address for device in required], size, scores)
@@ -30,7 +30,7 @@ def prefer(
 
 
 def refusal(devices: Sequence[Device]) -> str:
-    """Why one container may not have these devices together, or nothing."""
+    """Returns why one container may not have these devices together, or an empty string."""
     resource, count = devices[0].resource, len(devices)
     if count > 1 and any(map(_limited_to_one, devices)):
         return (
@@ -43,8 +43,13 @@ def _limited_to_one(device: Device) -> bool:
     return bool(device.sharing and device.sharing.limit_one)
 
 
-def _parts(free: Sequence[Device], required: Sequence[Device], size: int) -> list[Device]:
-    """Replicas come from different devices. Slices fill one card, which leaves others to recut."""
+def _prefer_replicas_or_slices(
+    free: Sequence[Device], required: Sequence[Device], size: int
+) -> list[Device]:
+    """Chooses replicas from different devices, and slices from the fullest card.
+
+    Filling one card leaves the others free to be partitioned differently.
+    """
     replicas = Counter(device.uuid for device in free)
     on_card = Counter(device.address for device in free)
 
@@ -70,7 +75,7 @@ def _parts(free: Sequence[Device], required: Sequence[Device], size: int) -> lis
 def best_connected(
     free: Sequence[str], required: Sequence[str], size: int, scores: Scores
 ) -> list[str]:
-    """The best-connected `size` devices of `free` that include `required`.
+    """Returns the best-connected `size` devices of `free` that include `required`.
 
     Among equals it takes the group with the weakest ties to the rest, which keeps good groups
     whole for later pods, and then the earliest in `free`.
@@ -91,11 +96,11 @@ def best_connected(
 
     to_all = {id: ties(id, others) for id in others}
 
-    def merit(chosen: Sequence[str]) -> tuple[int, int]:
+    def score(chosen: Sequence[str]) -> tuple[int, int]:
         within = sum(scores.get(frozenset(pair), 0) for pair in combinations(chosen, 2))
         to_required = sum(ties(id, required) for id in chosen)
         return within + to_required, 2 * within - sum(to_all[id] for id in chosen)
 
-    exhaustive = comb(len(others), wanted) <= _MOST_GROUPS
+    exhaustive = comb(len(others), wanted) <= _MAX_GROUPS
     groups: Iterable[Sequence[str]] = combinations(others, wanted) if exhaustive else grown()
-    return [*required, *max(groups, key=merit)]
+    return [*required, *max(groups, key=score)]

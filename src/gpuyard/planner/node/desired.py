@@ -1,4 +1,4 @@
-"""What a node should run: the policy that wins it, or its last good one if that is refused."""
+"""Chooses a node's policy and MIG layout. If the policy is refused, the last good one stays."""
 
 from collections.abc import Iterable, Mapping
 
@@ -15,12 +15,14 @@ from gpuyard.planner.node.predict import desired_mig_config, hardware_after
 
 
 class DesiredNodeConfig(Struct, frozen=True, kw_only=True):
-    """A layout with a `layout_error` wants nothing, so the cards stay as they are."""
+    """The policy and the MIG layout that a node should run."""
 
     policy: Policy
+    # The PolicyApplied condition.
     condition: Condition
     layout: str
-    wanted: dict[str, MigConfig]
+    # By PCI address. Empty if there is a `layout_error`, so that the cards stay as they are.
+    mig_configs: dict[str, MigConfig]
     layout_error: str
 
 
@@ -31,17 +33,19 @@ def desired_config(
     on_demand: Mapping[str, MigConfig],
     last_good: Policy,
 ) -> DesiredNodeConfig:
+    """Returns the config for a node with `labels`. `on_demand` is from its GpuNode's spec."""
+
     def attempt(policy: Policy) -> tuple[dict[str, MigConfig], str]:
         try:
-            wanted = desired_mig_config(
+            mig_configs = desired_mig_config(
                 hardware, policy.spec, layout_name(policy.spec, labels), on_demand
             )
-            hardware_after(hardware, policy.spec, wanted)
+            hardware_after(hardware, policy.spec, mig_configs)
         except GpuyardError as error:
             return {}, str(error)
-        return wanted, ""
+        return mig_configs, ""
 
-    def works_uncut(policy: Policy) -> bool:
+    def works_without_layout(policy: Policy) -> bool:
         try:
             return bool(hardware_after(hardware, policy.spec, {}))
         except GpuyardError:
@@ -49,20 +53,20 @@ def desired_config(
 
     choice = choose(policies, labels)
     policy, refusal = choice.policy, choice.policy.mistake
-    wanted, error = ({}, "") if refusal else attempt(policy)
+    mig_configs, error = ({}, "") if refusal else attempt(policy)
     # A policy is not to blame for a layout that came from the label, or from the hardware
     # changing under it.
     if error and policy.spec != last_good.spec:
-        by_label = names.LAYOUT_LABEL in labels and works_uncut(policy)
+        by_label = names.LAYOUT_LABEL in labels and works_without_layout(policy)
         refusal = "" if by_label or not policy.name else error
     if refusal:
         policy = last_good
-        wanted, error = attempt(policy)
+        mig_configs, error = attempt(policy)
     return DesiredNodeConfig(
         policy=policy,
         condition=_condition(choice, refusal, policy, labels),
         layout=layout_name(policy.spec, labels),
-        wanted=wanted,
+        mig_configs=mig_configs,
         layout_error=error,
     )
 

@@ -1,4 +1,4 @@
-"""What a policy would do to a node, and whether it can."""
+"""Predicts the MIG config and the devices that a policy would give a node."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -25,26 +25,29 @@ def predict_devices(
     labels: Mapping[str, str],
     on_demand: Mapping[str, MigConfig] | None = None,
 ) -> NodeDevices:
-    """The offer once the layout is in place. Raises GpuyardError if the node would refuse."""
-    wanted = desired_mig_config(hardware, spec, layout_name(spec, labels), on_demand or {})
-    return advertised_devices(hardware_after(hardware, spec, wanted), spec)
+    """Returns the devices once the layout is in place. Raises GpuyardError if it is refused."""
+    configs = desired_mig_config(hardware, spec, layout_name(spec, labels), on_demand or {})
+    return advertised_devices(hardware_after(hardware, spec, configs), spec)
 
 
 def cuts_on_demand(spec: PolicySpec, layout: str) -> bool:
-    """Only under the strategy mixed can a pod name the slice that it waits for."""
+    """Returns whether the node is partitioned on demand.
+
+    That needs the strategy mixed, the only one under which a pod names the slice that it wants.
+    """
     return layout == ON_DEMAND and spec.mig.strategy == "mixed"
 
 
 def desired_mig_config(
     hardware: Hardware, spec: PolicySpec, layout: str, on_demand: Mapping[str, MigConfig]
 ) -> dict[str, MigConfig]:
-    """By PCI address. Cards that are left out stay as they are. Raises LayoutError."""
+    """Returns a config by PCI address for each card that `layout` covers. Raises LayoutError."""
     gpus = {card.pci.address: card.gpu for card in hardware.cards if card.gpu}
     excluded = {address for address, gpu in gpus.items() if is_named(gpu, spec.exclude)}
     if not layout or not gpus.keys() - excluded:
         return {}
     if cuts_on_demand(spec, layout):
-        wanted = {at: on_demand[gpu.uuid] for at, gpu in gpus.items() if gpu.uuid in on_demand}
+        configs = {at: on_demand[gpu.uuid] for at, gpu in gpus.items() if gpu.uuid in on_demand}
     elif layout == ON_DEMAND:
         raise LayoutError(
             f"The layout {ON_DEMAND} needs the strategy mixed, and this is {spec.mig.strategy}.",
@@ -52,21 +55,21 @@ def desired_mig_config(
         )
     else:
         cards = [replace(c, gpu=None) if c.pci.address in excluded else c for c in hardware.cards]
-        wanted = resolve(layout, spec.mig.layouts, cards)
-    return {address: each for address, each in wanted.items() if address not in excluded}
+        configs = resolve(layout, spec.mig.layouts, cards)
+    return {address: each for address, each in configs.items() if address not in excluded}
 
 
 def hardware_after(
-    hardware: Hardware, spec: PolicySpec, wanted: Mapping[str, MigConfig]
+    hardware: Hardware, spec: PolicySpec, configs: Mapping[str, MigConfig]
 ) -> Hardware:
-    """The hardware cut as `wanted`. Raises GpuyardError if `spec` could not offer that."""
+    """Returns the partitioned hardware. Raises GpuyardError if `spec` cannot advertise that."""
 
-    def cut(card: Card) -> Card:
-        if not (card.gpu and card.pci.address in wanted):
+    def partitioned(card: Card) -> Card:
+        if not (card.gpu and card.pci.address in configs):
             return card
-        return replace(card, gpu=after(card.gpu, plan(card.gpu, wanted[card.pci.address])))
+        return replace(card, gpu=after(card.gpu, plan(card.gpu, configs[card.pci.address])))
 
-    result = replace(hardware, cards=tuple(map(cut, hardware.cards)))
+    result = replace(hardware, cards=tuple(map(partitioned, hardware.cards)))
     if spec.mig.strategy == "single":
         _check_one_shape(result, spec)
     count = sum(unit.sharing.replicas if unit.sharing else 1 for unit in units(result, spec))

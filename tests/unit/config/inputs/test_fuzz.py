@@ -8,6 +8,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tests.unit.agent.test_state import VERSION_1
 
 from gpuyard import sdk
 from gpuyard.agent import checkpoint
@@ -19,7 +20,6 @@ from gpuyard.host.root import Root
 from gpuyard.model.quantity import amount
 from gpuyard.sandbox.cluster import archives
 from gpuyard.sandbox.cluster.spec import parse_node
-from tests.unit.agent.test_state import VERSION_1
 from tests.unit.config.inputs.formats import ALL, YAML
 from tests.unit.sandbox.test_cluster import DOCKER
 
@@ -159,4 +159,4 @@ def test_no_state_file_stops_the_agent(scratch, content):
     for path, data in ((checkpoint.PATH, content), ("/proc/sys/kernel/random/boot_id", b"next")):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_bytes(data)
-    assert checkpoint.load(root, set()).proofs == {}
+    assert checkpoint.load(root, set()).validations == {}

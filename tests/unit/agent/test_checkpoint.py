@@ -31,16 +31,16 @@ def load(tmp_path, text, boot, present=("0000:1a:00.0",)):
 def test_the_first_format_opens_whole(tmp_path):
     found = load(tmp_path, VERSION_1, "first")
     assert found.cards["0000:1a:00.0"].gpu.name == "Tesla T4"
-    assert found.proofs["GPU-1"].outcome == "Passed"
+    assert found.validations["GPU-1"].outcome == "Passed"
     assert (found.policy.spec.exclude, found.layout) == ((1,), "all-balanced")
     assert found.spec.release_driver
 
 
-def test_a_reboot_keeps_identities_and_verdicts_and_voids_proofs(tmp_path):
+def test_a_reboot_keeps_identities_and_faults_and_drops_validation_results(tmp_path):
     found = load(tmp_path, VERSION_1, "second")
     card = found.cards["0000:1a:00.0"]
-    assert (card.gpu.uuid, card.problem, found.proofs) == ("GPU-1", None, {})
-    assert found.records["GPU-1"].active_fault.reason == "Xid79"
+    assert (card.gpu.uuid, card.problem, found.validations) == ("GPU-1", None, {})
+    assert found.fault_histories["GPU-1"].active_fault.reason == "Xid79"
 
 
 @pytest.mark.parametrize(("reason", "kept"), [("GpuLost", 1), ("DriverMissing", 0)])
@@ -63,9 +63,13 @@ def test_a_full_disk_keeps_the_old_file_but_not_its_validation_results(tmp_path,
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(checkpoint, "write_atomically", no_room)
-    file = checkpoint.CheckpointFile(root)
+    file = checkpoint.CheckpointFile(root, lambda: None)
     file.save(found)
     assert "No space left" in file.error
     assert (root / checkpoint.PATH).read_text() == VERSION_1
     again = checkpoint.load(root, set())
-    assert (again.proofs, again.records_lost, again.records) == ({}, True, found.records)
+    assert (again.validations, again.records_lost, again.fault_histories) == (
+        {},
+        True,
+        found.fault_histories,
+    )

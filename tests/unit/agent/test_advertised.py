@@ -1,17 +1,19 @@
-"""The supply against a model of the scheduler and kubelet, in every order that they can act."""
+"""The advertised devices against a model of the scheduler and kubelet, acting in any order."""
 
-import pytest
+import itertools
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuyard.agent.deviceplugin.advertised import AdvertisedDevices, DeviceUsage
 from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.devices import advertised_devices
+from gpuyard.runtime.clock import Clock
 from tests.unit.model.machines import machine, policy
 
 GPU = "nvidia.com/gpu"
 HARDWARE = machine("l4", "l4", "l4")
-SOUND = {card.gpu.uuid for card in HARDWARE.cards}
+HEALTHY = {card.gpu.uuid for card in HARDWARE.cards}
 SPECS = [
     {},
     {"exclude": [0]},
@@ -22,23 +24,26 @@ SPECS = [
 TARGETS = [advertised_devices(HARDWARE, policy(**spec).spec).devices for spec in SPECS]
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _no_pause():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gpuyard.agent.deviceplugin.advertised._PAUSE_SECONDS", 0)
-        yield
+class Ticking(Clock):
+    """A clock that is past any wait at each reading."""
+
+    def __init__(self):
+        self._times = itertools.count(step=10)
+
+    def monotonic(self):
+        return next(self._times)
 
 
 class Node:
-    """Kubelet has the supply's list at once. The scheduler has it only after `report`."""
+    """Kubelet has the device list at once. The scheduler has it only after `report`."""
 
     def __init__(self):
-        self.supply, self.target = AdvertisedDevices(), TARGETS[0]
+        self.advertised, self.target = AdvertisedDevices(Ticking()), TARGETS[0]
         self.allocatable, self.settled, self.count = 0, True, 0
         self.bound, self.held = {}, {}
 
     def shown(self):
-        return set(self.supply.served), set(self.supply.uncounted)
+        return set(self.advertised.listed), set(self.advertised.uncounted)
 
     def step(self):
         holders = [
@@ -47,18 +52,18 @@ class Node:
             for device in devices
         ]
         real = {pod for pod in self.bound if pod.startswith("default/")}
-        demand = DeviceUsage(
-            holders=holders,
+        usage = DeviceUsage(
+            allocations=holders,
             requested={GPU: len(real)},
-            workloads=real,
+            user_pods=real,
             placeholders={pod.partition("/")[2]: pod for pod in self.bound.keys() - real},
         )
         before = self.shown()
-        self.supply.update(self.target, SOUND, demand, settled=self.settled)
+        self.advertised.update(self.target, HEALTHY, usage, settled=self.settled)
         self.settled &= before == self.shown()
 
     def report(self):
-        self.allocatable = len(self.supply.served) - len(self.supply.uncounted)
+        self.allocatable = len(self.advertised.listed) - len(self.advertised.uncounted)
         self.settled = True
 
     def bind(self, pod, count):
@@ -70,7 +75,7 @@ class Node:
         self.bind(f"default/{self.count}", 1)
 
     def control(self):
-        wanted = {f"gpuyard-system/{each.id}": each.count for each in self.supply.withdrawals}
+        wanted = {f"gpuyard-system/{each.id}": each.count for each in self.advertised.withdrawals}
         for pod in [p for p in self.bound if p.startswith("gpuyard") and p not in wanted]:
             self.end(pod)
         for pod, count in wanted.items():
@@ -79,9 +84,9 @@ class Node:
     def admit(self):
         for pod in [each for each in self.bound if each not in self.held][:1]:
             taken = {device.id for devices in self.held.values() for device in devices}
-            free = [device for device in self.supply.served.values() if device.id not in taken]
+            free = [device for device in self.advertised.listed.values() if device.id not in taken]
             assert len(free) >= self.bound[pod], f"kubelet fails {pod}"
-            self.held[pod] = self.supply.steer(free, self.bound[pod])[: self.bound[pod]]
+            self.held[pod] = self.advertised.narrow_choice(free, self.bound[pod])[: self.bound[pod]]
 
     def finish(self):
         for pod in [each for each in self.held if each.startswith("default/")][:1]:
@@ -112,11 +117,11 @@ def test_no_order_of_events_fails_a_pod_and_the_target_is_reached(acts):
         node.check_exclusive_devices_have_one_pod()
     for act in ["step", "report", "control", "step", "admit"] * 30:
         getattr(node, act)()
-    assert not node.supply.leaving, "devices leave even though no pod ends"
+    assert not node.advertised.leaving, "devices leave even though no pod ends"
     for act in ["finish", "step", "report", "control", "step", "admit"] * 30:
         getattr(node, act)()
-    assert set(node.supply.served.values()) == set(node.target)
-    assert not node.supply.withdrawals
+    assert set(node.advertised.listed.values()) == set(node.target)
+    assert not node.advertised.withdrawals
     assert not node.bound
 
 
@@ -127,5 +132,5 @@ def test_with_no_placeholder_bound_nothing_is_withdrawn():
     for _ in range(3):
         node.report()
         node.step()
-    assert len(node.supply.served) == 3
-    assert [each.count for each in node.supply.withdrawals] == [3]
+    assert len(node.advertised.listed) == 3
+    assert [each.count for each in node.advertised.withdrawals] == [3]

@@ -2,8 +2,12 @@ import pytest
 from msgspec import convert
 from msgspec.structs import replace
 
-from gpuyard.agent.deviceplugin.conflicts import REPLACEMENT_SECONDS, OtherPlugins, foreign_holder
-from gpuyard.agent.observe.discovery import remember
+from gpuyard.agent.deviceplugin.conflicts import (
+    REPLACEMENT_SECONDS,
+    OtherPlugins,
+    foreign_allocation,
+)
+from gpuyard.agent.observe.discovery import merge_known_cards
 from gpuyard.agent.observe.informers import Pod
 from gpuyard.model.allocations import DeviceAllocation
 from gpuyard.model.hardware import Card
@@ -37,29 +41,29 @@ def plugin_pod(daemon_set="nvidia-device-plugin", host_path=PLUGINS):
         ("amdgpu-device-plugin", PLUGINS, False),
     ],
 )
-def test_only_a_gpu_plugins_pod_makes_the_agent_stand_back(tmp_path, daemon_set, host_path, serves):
-    found = OtherPlugins("node", tmp_path).find({}, [plugin_pod(daemon_set, host_path)], 0)
+def test_only_a_gpu_plugins_pod_makes_the_agent_pause(daemon_set, host_path, serves):
+    found = OtherPlugins("node").detect({}, [plugin_pod(daemon_set, host_path)], (), 0)
     assert bool(found) == serves
 
 
-def test_a_plugin_is_awaited_while_its_pod_is_replaced_and_no_longer(tmp_path):
-    others = OtherPlugins("node", tmp_path)
-    assert not others.find({}, [], 0)
-    assert others.find({}, [plugin_pod()], 1)
-    assert others.find({}, [], 1000)
-    assert others.find({}, [], 999 + REPLACEMENT_SECONDS)
+def test_a_plugin_is_awaited_while_its_pod_is_replaced_and_no_longer():
+    others = OtherPlugins("node")
+    assert not others.detect({}, [], (), 0)
+    assert others.detect({}, [plugin_pod()], (), 1)
+    assert others.detect({}, [], (), 1000)
+    assert others.detect({}, [], (), 999 + REPLACEMENT_SECONDS)
     assert others.awaited
-    assert not others.find({}, [], 1000 + REPLACEMENT_SECONDS)
+    assert not others.detect({}, [], (), 1000 + REPLACEMENT_SECONDS)
     assert not others.awaited
 
 
-def test_a_migrated_node_is_taken_over_as_soon_as_the_plugins_pod_has_gone(tmp_path):
+def test_a_migrated_node_is_taken_over_as_soon_as_the_plugins_pod_has_gone():
     others, labels = (
-        OtherPlugins("node", tmp_path),
+        OtherPlugins("node"),
         {"nvidia.com/gpu.deploy.device-plugin": "false"},
     )
-    assert others.find(labels, [plugin_pod()], 0)
-    assert not others.find(labels, [], 0)
+    assert others.detect(labels, [plugin_pod()], (), 0)
+    assert not others.detect(labels, [], (), 0)
 
 
 @pytest.mark.parametrize(
@@ -71,14 +75,14 @@ def test_a_migrated_node_is_taken_over_as_soon_as_the_plugins_pod_has_gone(tmp_p
         ("nvidia.com/hostdev", "0000:3b:00.2", False),
     ],
 )
-def test_a_gpu_held_under_an_unknown_id_keeps_all_from_being_offered(resource, id, foreign):
+def test_a_gpu_held_under_an_unknown_id_keeps_all_from_being_advertised(resource, id, foreign):
     holder = DeviceAllocation(pod="default/old", container="c", resource=resource, id=id)
-    assert bool(foreign_holder([holder])) == foreign
+    assert bool(foreign_allocation([holder])) == foreign
 
 
 def test_a_card_that_the_driver_lacks_does_not_shift_its_neighbours_indices():
     cards = machine("l4", "l4", "l4").cards
     renumbered = replace(cards[2], gpu=replace(cards[2].gpu, index=1))
     known = {card.pci.address: card for card in cards}
-    found = remember((cards[0], Card(cards[1].pci), renumbered), known)
+    found = merge_known_cards((cards[0], Card(cards[1].pci), renumbered), known)
     assert [card.gpu for card in found.values()] == [card.gpu for card in cards]

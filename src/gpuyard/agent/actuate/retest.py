@@ -1,0 +1,70 @@
+"""Tests whether a GPU or slice has recovered from its fault."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from gpuyard.agent.actuate.validation import CudaChecker
+from gpuyard.agent.desired import Retest
+from gpuyard.agent.observe.xids import XidMonitor
+from gpuyard.model.faults import ActiveFault
+from gpuyard.model.hardware import Hardware, Problem
+from gpuyard.model.physical_devices import physical_units
+from gpuyard.runtime.backoff import Backoff
+from gpuyard.runtime.trigger import Trigger
+
+_BACKOFF = Backoff(3.0, 300.0)
+
+
+class Retester:
+    """Repeats the CUDA check on each requested device until the device passes while it is idle."""
+
+    def __init__(
+        self, checker: CudaChecker, xids: XidMonitor, on_change: Callable[[], None]
+    ) -> None:
+        self._checker = checker
+        self._xids = xids
+        self._on_change = on_change
+        self._requests: Mapping[str, Retest] = {}
+        self._passed: dict[str, ActiveFault] = {}
+        self._wake = Trigger()
+
+    def observe(self) -> dict[str, ActiveFault]:
+        """Returns, by UUID, the fault after which each device has passed."""
+        return dict(self._passed)
+
+    def set_desired(self, requests: Mapping[str, Retest]) -> None:
+        """Replaces the requests, by UUID. The reconcile has used the passes so far."""
+        self._requests, self._passed = requests, {}
+        self._wake()
+
+    async def run(self) -> None:
+        running: dict[tuple[str, ActiveFault], asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await self._wake.wait()
+                requested = {(uuid, each.fault) for uuid, each in self._requests.items()}
+                for key in [k for k, task in running.items() if k not in requested or task.done()]:
+                    running.pop(key).cancel()
+                for key in requested - running.keys():
+                    running[key] = tasks.create_task(self._retest(*key))
+
+    async def _retest(self, uuid: str, fault: ActiveFault) -> None:
+        """A partitioned card passes when all its slices pass, at a moment when all are idle."""
+        delay = _BACKOFF.initial
+        while True:
+            await asyncio.sleep(delay)
+            if not (request := self._requests.get(uuid)):
+                return
+            units = [unit.uuid for unit in physical_units(Hardware(cards=(request.card,)))]
+            units = [uuid] if uuid in units else units
+            if {uuid, *units} & (self._checker.held_uuids() or set()):
+                continue
+            xids_before = self._xids.counts.total()
+            results = [await self._checker.check_if_idle(request.card, each) for each in units]
+            passed = all(each in ("Passed", "Simulated") for each in results)
+            if passed and xids_before == self._xids.counts.total():
+                self._passed[uuid] = fault
+                self._on_change()
+                return
+            if any(isinstance(each, Problem) for each in results):
+                delay = _BACKOFF.after(delay)

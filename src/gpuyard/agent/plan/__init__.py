@@ -1,0 +1,1 @@
+"""The pure decisions that make up the agent's reconcile, with their input and output types."""

@@ -1,0 +1,127 @@
+"""The agent's reconcile: a pure function from what was observed to what the agent wants.
+
+Nothing here or in `plan` and `status` has a side effect, reads a clock or changes its arguments.
+"""
+
+from msgspec.structs import replace
+
+from gpuyard.agent.backend import DeviceList
+from gpuyard.agent.checkpoint import Checkpoint
+from gpuyard.agent.desired import Desired
+from gpuyard.agent.observed import Observed
+from gpuyard.agent.plan import reported_faults
+from gpuyard.agent.plan.config import current_spec, handover_reason, select_config, with_handover
+from gpuyard.agent.plan.health import assess_health
+from gpuyard.agent.plan.injection import plan_injection
+from gpuyard.agent.plan.mig import plan_mig_changes, uuids_to_withdraw
+from gpuyard.agent.plan.node import NodePlan
+from gpuyard.agent.plan.reboot import plan_reboot, rebooted_for_mig
+from gpuyard.agent.plan.saved_layouts import restore_lost_layouts
+from gpuyard.agent.plan.validation import plan_validation
+from gpuyard.agent.status.replica_shortfalls import shortfalls
+from gpuyard.agent.status.report import node_labels, node_status, readiness_problem
+from gpuyard.api import names
+from gpuyard.api.gpunode import GpuNodeSpec
+from gpuyard.model.devices import advertised_devices
+from gpuyard.model.hardware import Hardware
+from gpuyard.model.physical_devices import is_named, physical_units
+
+
+def reconcile(observed: Observed, saved: Checkpoint) -> Desired:
+    """Returns what the agent wants, including the checkpoint that follows `saved`."""
+    backend, spec = observed.backend, current_spec(observed.cluster, saved)
+    handover = handover_reason(backend.conflict, spec)
+    if not observed.scan.hardware.cards:
+        labels = {names.NO_GPU_LABEL: saved.boot_id}
+        return Desired(checkpoint=saved, handover=handover, labels=labels)
+    if saved.records_lost and observed.cluster:
+        saved = reported_faults.recover(saved, observed.gpu_node)
+
+    plan = _plan_node(observed, saved, spec)
+    status = node_status(observed, plan)
+    paused = backend.conflict is not None
+    known = not paused and backend.allocations is not None
+    return Desired(
+        checkpoint=_next_checkpoint(observed, saved, spec, plan),
+        handover=handover,
+        paused=paused,
+        devices=plan.devices if plan.may_publish else None,
+        injection=plan.injection,
+        mig_changes=plan.mig_changes,
+        checks=plan.validation.requests,
+        retests=plan.health.retests,
+        forget_cards=plan.health.released_cards,
+        reboot=plan.reboot,
+        labels=None if paused else node_labels(observed, plan, status),
+        status=status,
+        events=(*shortfalls(backend.allocations or ()), *backend.events) if known else None,
+        not_ready=None if paused else readiness_problem(observed, plan, status),
+    )
+
+
+def _plan_node(observed: Observed, saved: Checkpoint, spec: GpuNodeSpec) -> NodePlan:
+    """Makes each decision from the results of those before it.
+
+    A card keeps the first problem that it is given. So the order here is also the problems' order
+    of precedence: handover, the node's files, faults and quarantine, validation.
+    """
+    backend = observed.backend
+    scanned = with_handover(observed.scan.hardware, backend.conflict, spec)
+    selected = select_config(observed, saved, spec, scanned)
+    config, saved_layouts = restore_lost_layouts(scanned, selected, spec, saved)
+    policy = config.policy.spec
+
+    injection = plan_injection(observed, scanned, policy)
+    prepared = scanned.failed(injection.problem) if injection.problem else scanned
+    health = assess_health(observed, saved, spec, prepared)
+    assessed = prepared.with_problems(health.problems)
+
+    may_publish = injection.ready and not backend.conflict
+    mig_changes = plan_mig_changes(observed, assessed, config.mig_configs, may_publish)
+    leaving = uuids_to_withdraw(observed, mig_changes)
+    excluded = {u.uuid for u in physical_units(assessed) if is_named(u.gpu, policy.exclude)}
+    validation = plan_validation(observed, saved, assessed, skip=leaving | excluded)
+    validated = assessed.with_problems(validation.problems)
+
+    reboot = plan_reboot(observed, saved, spec, policy, mig_changes, may_publish)
+    advertised = advertised_devices(validated, policy, leaving)
+    devices = () if reboot.approved else advertised.devices
+    return NodePlan(
+        hardware=validated,
+        selected=selected,
+        config=config,
+        saved_layouts=saved_layouts,
+        injection=injection,
+        health=health,
+        mig_changes=mig_changes,
+        validation=validation,
+        reboot=reboot,
+        devices=DeviceList(devices, _healthy_uuids(validated), observed.scan.links),
+        gpu_labels=advertised.labels,
+        may_publish=may_publish,
+    )
+
+
+def _next_checkpoint(
+    observed: Observed, saved: Checkpoint, spec: GpuNodeSpec, plan: NodePlan
+) -> Checkpoint:
+    """Takes each section of the checkpoint from the one decision that owns it."""
+    from_cluster = observed.cluster is not None and observed.cluster.node_labels is not None
+    return replace(
+        saved,
+        cards={card.pci.address: card for card in observed.scan.hardware.cards},
+        spec=spec,
+        policy=plan.selected.policy if from_cluster else saved.policy,
+        layout=plan.selected.layout if from_cluster else saved.layout,
+        saved_layouts=plan.saved_layouts,
+        fault_histories=plan.health.histories,
+        validations=plan.validation.results,
+        failed_checks=plan.validation.failures,
+        rebooted_for_mig=rebooted_for_mig(observed, saved, plan),
+    )
+
+
+def _healthy_uuids(hardware: Hardware) -> frozenset[str]:
+    """Includes the cards that are in MIG mode, which the strategy `none` advertises whole."""
+    cards = (card.gpu.uuid for card in hardware.cards if card.gpu and not card.problem)
+    return frozenset((*cards, *(unit.uuid for unit in physical_units(hardware) if unit.healthy)))
