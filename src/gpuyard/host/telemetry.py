@@ -16,7 +16,7 @@ async def listen(nvml: Nvml, addresses: Iterable[str]) -> None:
     """Sends these GPUs' events to `nvml.on_event`, until the NVML child ends.
 
     Call this regularly, since a new child has to be told again. The call costs nothing while the
-    child is the same. A GPU that fails is skipped until the next call, and `vitals` reports the
+    child is the same. A GPU that fails is skipped until the next call, and polling it reports the
     failure.
     """
     new = [address for address in addresses if address not in nvml.listening]

@@ -1,7 +1,7 @@
 """Calls NVML in a child process, with a deadline on every call.
 
-An NVML call can hang for good, and a loaded library outlives a driver upgrade. Ending the child
-cures both, and the next call starts another.
+An NVML call can hang forever, and a loaded library outlives a driver upgrade. Ending the child
+solves both problems, and the next call starts a new child.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ _START_SECONDS = 120.0
 
 
 class NvmlError(Exception):
-    """`kind` is nvidia-ml-py's name for the error, such as GpuIsLost."""
+    """An NVML call failed. `kind` is nvidia-ml-py's name for the error, such as GpuIsLost."""
 
     def __init__(self, kind: str, text: str) -> None:
         super().__init__(text)
@@ -34,12 +34,16 @@ class NvmlError(Exception):
 
 
 class NvmlTimeout(NvmlError):
+    """An NVML call missed its deadline, and the child was killed."""
+
     def __init__(self, seconds: float) -> None:
         super().__init__("Deadline", f"no answer within {seconds:g} s")
         self.seconds = seconds
 
 
 class NvmlClosed(NvmlError):
+    """A call needed a new NVML child, and was not allowed to start it."""
+
     def __init__(self) -> None:
         super().__init__("Closed", "the driver is not in use")
 
@@ -50,11 +54,13 @@ class _Reply(msgspec.Struct):
 
 
 class _EventPipe(asyncio.Protocol):
+    """Receives the child's driver events, one JSON line each, and notices the child's death."""
+
     def __init__(self, nvml: "Nvml") -> None:
-        self._nvml, self._listening, self._rest = nvml, nvml.listening, b""
+        self._nvml, self._listening, self._partial_line = nvml, nvml.listening, b""
 
     def data_received(self, data: bytes) -> None:
-        *lines, self._rest = (self._rest + data).split(b"\n")
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
         for line in lines:
             self._nvml.on_event(msgspec.json.decode(line, type=Event))
 
@@ -66,7 +72,11 @@ class _EventPipe(asyncio.Protocol):
 
 
 class Nvml:
-    """Cards are named by PCI address, so that one bad card is never in the way of another."""
+    """The client of one NVML child process, which starts at the first call.
+
+    Calls run one at a time. Each names its GPU by PCI address, so that a failed GPU does not affect
+    calls about the others.
+    """
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
@@ -79,24 +89,26 @@ class Nvml:
         self._events: asyncio.ReadTransport | None = None
         self._killed: asyncio.subprocess.Process | None = None
         self._contacted: set[str] = set()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def versions(self) -> tuple[str, tuple[int, int]]:
-        """The driver's version, and the newest CUDA that it supports."""
+        """Returns the driver's version, and the newest CUDA version that it supports."""
         return await self.call(tuple[str, tuple[int, int]], "calls.versions")
 
     async def describe(self, address: str) -> Gpu:
+        """Returns the GPU at a PCI address, with its MIG profiles and instances."""
         return await self.call(Gpu, "calls.describe", address)
 
     async def ping(self, address: str) -> None:
-        """Raise unless the card itself answers."""
+        """Raises NvmlError unless the GPU itself answers, and not just NVML's cache."""
         await self.call(object, "calls.ping", address)
 
     async def links(self, addresses: Sequence[str]) -> list[Link]:
+        """Returns the PCIe and NVLink connection between each pair of these GPUs."""
         return await self.call(list[Link], "calls.links", *addresses)
 
     def close(self) -> None:
-        """Let go of the driver."""
+        """Kills the child, which releases the driver."""
         if self._process:
             kill(self._process)
             self._killed, self._process = self._process, None
@@ -106,7 +118,10 @@ class Nvml:
         self.listening = set()
 
     async def wait_closed(self) -> None:
-        """Wait until the last child is gone. One that is stuck in the kernel may never be."""
+        """Waits until the killed child is gone.
+
+        A child that is stuck in the kernel may never be.
+        """
         if self._killed:
             await self._killed.wait()
 
@@ -118,15 +133,18 @@ class Nvml:
         seconds: float = CALL_SECONDS,
         start: bool = True,
     ) -> T:
-        """Run `module.function` of this package in the child. A card's address goes first.
+        """Runs `module.function` of this package in the child, and converts the result `into`.
 
-        Without `start`, raises NvmlClosed where it would have to start a child.
+        A GPU's address must be the first argument. If `start` is False and no child is running,
+        raises NvmlClosed. Cancelling a call kills the child, so shield a call that shares its child
+        with others.
         """
-        async with self._turn:
+        async with self._lock:
             try:
                 reply = await self._ask(function, arguments, seconds, start)
             except (EOFError, ConnectionError):
-                # A child that was killed from outside says nothing about the card.
+                # The child may have been killed from outside, which is no fault of the GPU: try
+                # once more.
                 try:
                     reply = await self._ask(function, arguments, seconds, start)
                 except (EOFError, ConnectionError):
@@ -146,7 +164,7 @@ class Nvml:
             except OSError as error:
                 self.close()
                 raise NvmlError("NotStarted", f"its process did not start: {error}") from None
-            await self._exchange("calls.start", (), _START_SECONDS, vital=True)
+            await self._exchange("calls.start", (), _START_SECONDS, close_on_error=True)
         card = str(arguments[0]) if arguments else ""
         first = bool(card) and card not in self._contacted
         reply = await self._exchange(
@@ -156,25 +174,30 @@ class Nvml:
         return reply
 
     async def _spawn(self) -> None:
-        ours, theirs = os.pipe()
+        read_end, write_end = os.pipe()
         try:
             self._events, _ = await asyncio.get_running_loop().connect_read_pipe(
-                lambda: _EventPipe(self), os.fdopen(ours, "rb", buffering=0)
+                lambda: _EventPipe(self), os.fdopen(read_end, "rb", buffering=0)
             )
             self._process = await asyncio.create_subprocess_exec(
                 *python_module("gpuyard.host.nvml.worker"),
-                str(theirs),
+                str(write_end),
                 env={**os.environ, **self.environment},
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                pass_fds=[theirs],
+                pass_fds=[write_end],
                 limit=2**22,
             )
         finally:
-            os.close(theirs)
+            os.close(write_end)
 
     async def _exchange(
-        self, function: str, arguments: Sequence[object], seconds: float, *, vital: bool = False
+        self,
+        function: str,
+        arguments: Sequence[object],
+        seconds: float,
+        *,
+        close_on_error: bool = False,
     ) -> _Reply:
         process = self._process
         if not (process and process.stdin and process.stdout):
@@ -184,10 +207,10 @@ class Nvml:
                 process.stdin.write(msgspec.json.encode([function, *arguments]) + b"\n")
                 line = await process.stdout.readuntil()
             reply = msgspec.json.decode(line, type=_Reply)
-            if vital and reply.error:
+            if close_on_error and reply.error:
                 raise NvmlError(*reply.error)
         except BaseException as error:
-            # Also when cancelled: the late answer would be taken for the next call's.
+            # This includes cancellation: the late answer would be mistaken for the next call's.
             self.close()
             if isinstance(error, TimeoutError):
                 raise NvmlTimeout(seconds) from None
