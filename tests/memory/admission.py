@@ -1,6 +1,5 @@
 """What the API server does to an object before storing it: defaults, pruning and validation."""
 
-import operator
 import re
 from functools import cache
 
@@ -20,9 +19,10 @@ _CHECKS = {
     "type": lambda value, name: type(value) in _TYPES[name],
     "enum": lambda value, choices: value in choices,
     "required": lambda value, keys: all(key in value for key in keys),
-    "pattern": lambda value, pattern: re.search(pattern, value),
-    "minimum": operator.ge,
-    "maximum": operator.le,
+    # An int-or-string field has both kinds of rule, and each applies only to its own type.
+    "pattern": lambda value, pattern: not isinstance(value, str) or re.search(pattern, value),
+    "minimum": lambda value, least: isinstance(value, str) or value >= least,
+    "maximum": lambda value, most: isinstance(value, str) or value <= most,
     **{
         f"min{each}": lambda value, n: len(value) >= n for each in ("Length", "Items", "Properties")
     },

@@ -23,7 +23,6 @@ from gpuyard.api.disruption import (
 from gpuyard.api.driver import UPGRADE_STATE_ANNOTATION, UpgradeState
 from gpuyard.kube.objects import Node, Taint
 from gpuyard.kube.taints import taint_of
-from gpuyard.planner.disruption import Holds
 
 Annotations = Mapping[str, str | None]
 
@@ -45,10 +44,14 @@ def holds_of(node: Node) -> dict[Reason, Hold]:
     }
     if (upgrade := upgrade_state_of(node)) and upgrade.step != "Idle":
         holds[Reason.DRIVER_UPGRADE] = Hold(budgeted=True)
-    if stored := node.metadata.annotations.get(HOLDS_ANNOTATION):
-        with suppress(ValueError, RecursionError):
-            holds |= msgspec.json.decode(stored, type=dict[Reason, Hold])
-    return holds
+    return holds | _annotated_holds(node)
+
+
+def _annotated_holds(node: Node) -> dict[Reason, Hold]:
+    with suppress(ValueError, RecursionError):
+        if stored := node.metadata.annotations.get(HOLDS_ANNOTATION):
+            return msgspec.json.decode(stored, type=dict[Reason, Hold])
+    return {}
 
 
 def upgrade_state_of(node: Node) -> UpgradeState | None:
@@ -78,10 +81,16 @@ def hold_patch(
 
     The API server refuses the patch if the Node has changed since it was read.
     """
-    holds = {other: each for other, each in holds_of(node).items() if other != reason}
+    holds = {other: each for other, each in _annotated_holds(node).items() if other != reason}
+    reasons = holds_of(node).keys() - {reason}
     if hold:
         holds[reason] = hold
-    wanted = {**annotations, **_annotations_for(node, holds)}
+        reasons.add(reason)
+    wanted = {
+        **annotations,
+        HOLDS_ANNOTATION: msgspec.json.encode(holds, order="sorted").decode() if holds else None,
+        **_autoscaler_annotations(node, disable=bool(reasons & _DISABLE_SCALE_DOWN)),
+    }
     spec = _taint_change(node, reason, held=hold is not None)
     current = node.metadata.annotations
     if reason == Reason.DRIVER_UPGRADE and CORDONED_ANNOTATION in current:
@@ -96,15 +105,13 @@ def changes_anything(patch: Mapping[str, Any]) -> bool:
     return bool(patch["metadata"]["annotations"] or patch["spec"])
 
 
-def _annotations_for(node: Node, holds: Holds) -> Annotations:
-    encoded = msgspec.json.encode(holds, order="sorted").decode() if holds else None
+def _autoscaler_annotations(node: Node, *, disable: bool) -> Annotations:
     added = added_annotations(node)
-    if _DISABLE_SCALE_DOWN.isdisjoint(holds):
-        return {HOLDS_ANNOTATION: encoded, ADDED_ANNOTATIONS: None, **dict.fromkeys(added)}
+    if not disable:
+        return dict.fromkeys([ADDED_ANNOTATIONS, *added])
     current = node.metadata.annotations
     added = [key for key in SCALE_DOWN_DISABLED_ANNOTATIONS if key in added or key not in current]
-    listed = ",".join(added) or None
-    return {HOLDS_ANNOTATION: encoded, ADDED_ANNOTATIONS: listed, **dict.fromkeys(added, "true")}
+    return {ADDED_ANNOTATIONS: ",".join(added) or None, **dict.fromkeys(added, "true")}
 
 
 def _taint_change(node: Node, reason: Reason, *, held: bool) -> dict[str, Any]:

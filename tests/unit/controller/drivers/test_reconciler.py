@@ -8,14 +8,15 @@ import pytest
 
 from gpuyard.api import names
 from gpuyard.api.disruption import UPGRADE_TAINT, Reason
-from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, DRIVER_ROOT
+from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, DRIVER_ROOT, DriverSpec
 from gpuyard.api.meta import find
 from gpuyard.controller.drivers import pods
+from gpuyard.controller.drivers.images import images_for
 from gpuyard.controller.drivers.pod_status import DriverPod
 from gpuyard.controller.drivers.reconciler import DriverController
 from gpuyard.controller.mig.eviction import MigEvictionController
 from gpuyard.kube import kinds
-from gpuyard.kube.objects import GpuNode
+from gpuyard.kube.objects import GpuNode, Node
 from tests.memory import builders
 from tests.memory.tasks import running, until
 from tests.unit.controller.disruption.rig import evictions, holds, leader, taints
@@ -232,7 +233,10 @@ async def test_a_rollout_that_cordoned_its_node_is_counted_and_finished(api_serv
     }
     stored = {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}
     api_server.patch(kinds.NODE, "c", stored)
-    api_server.add(builders.pod("job", GPU, node="c"))
+    spec, node = DriverSpec(version=NEW), api_server.get(kinds.NODE, "c", Node)
+    images = images_for(spec, api_server.get(kinds.GPU_NODE, "c", GpuNode).status, {})
+    checked = pods.check_pod(node.metadata, spec, images) | {"status": {"phase": "Succeeded"}}
+    api_server.add(checked, builders.pod("job", GPU, node="c"))
     fleet.ask_for(NEW)
     async with fleet.term():
         await asyncio.sleep(60)
