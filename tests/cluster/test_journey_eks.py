@@ -92,7 +92,9 @@ def test_the_role_reaches_a_running_controller_and_survives_an_install(cluster, 
     session.run(Client(cluster.sandbox.connection()), withdraw)
 
 
-def test_one_pod_buys_one_node_which_goes_again_and_a_stock_out_moves_on(cluster, rig):
+def test_one_pod_gets_one_node_which_is_scaled_down_and_a_stock_out_tries_the_next_zone(
+    cluster, rig
+):
     before = rig.inventory()
     with outside_controller(cluster.sandbox, rig.controller_env):
         limits = ("--max=3", "--idle-timeout=2s", f"--taint={GPU}:NoSchedule")

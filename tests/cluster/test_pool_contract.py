@@ -22,7 +22,7 @@ from gpuyard.clouds.provider import Cause, CloudError
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import Forbidden
+from gpuyard.kube.errors import Forbidden, KubeError
 from gpuyard.model.pods import Taint
 from gpuyard.operate import pools as operate
 from gpuyard.runtime.leadership import lease_seconds_left
@@ -212,6 +212,7 @@ def test_groups_come_as_planned_and_deleting_leaves_the_cloud_as_it_was(rig, new
     eventually(lambda: rig.inventory() == before)
 
 
+@pytest.mark.slow
 def test_creating_and_deleting_resume_after_every_step(rig, new_pool):
     """Each step runs twice, as when its answer was lost, and then a new process takes over."""
     before, pool = rig.inventory(), new_pool()
@@ -227,6 +228,7 @@ def test_creating_and_deleting_resume_after_every_step(rig, new_pool):
     eventually(lambda: rig.inventory() == before)
 
 
+@pytest.mark.slow
 def test_a_pool_that_was_made_only_in_part_can_be_deleted(rig, new_pool):
     before, pool = rig.inventory(), new_pool()
     pool.run_steps(pool.plan_create().steps[:1])
@@ -235,6 +237,7 @@ def test_a_pool_that_was_made_only_in_part_can_be_deleted(rig, new_pool):
     eventually(lambda: rig.inventory() == before)
 
 
+@pytest.mark.slow
 def test_deleting_a_pool_leaves_another_whole(rig, pool, new_pool):
     machines, before = pool.grown(pool.first, 1), rig.inventory()
     other = new_pool()
@@ -265,7 +268,9 @@ def test_growing_never_shrinks_and_removing_takes_just_the_named_machine(pool):
     assert all(group.size == 0 for group in pool.groups() if group.name != first)
 
 
-@pytest.mark.parametrize("cause", [Cause.STOCK_OUT, Cause.QUOTA])
+@pytest.mark.parametrize(
+    "cause", [Cause.STOCK_OUT, pytest.param(Cause.QUOTA, marks=pytest.mark.slow)]
+)
 def test_a_scale_up_that_fails_is_reported_and_cancelled_around_live_machines(rig, pool, cause):
     first, live = pool.first, pool.grown(pool.first, 1)
     rig.fail_orders(cause, first)
@@ -286,6 +291,7 @@ def test_a_scale_up_that_fails_is_reported_and_cancelled_around_live_machines(ri
     assert pool.grown(first, 2) > live
 
 
+@pytest.mark.slow
 def test_throttled_calls_are_busy_at_worst_and_change_nothing_twice(rig, pool):
     rig.throttle(2)
     assert pool.retry_while_busy("groups")
@@ -319,6 +325,7 @@ def test_syncing_autoscaler_tags_moves_no_machine_and_leaves_nothing(rig, new_po
     eventually(lambda: rig.inventory() == before)
 
 
+@pytest.mark.slow
 def test_a_group_grows_to_a_higher_max_once_its_limits_are_synced(pool):
     pool.spec = msgspec.structs.replace(pool.spec, max=4)
     pool.restart()
@@ -480,29 +487,24 @@ def test_openshifts_role_allows_scaling_only_the_pools_own_sets(
         spec = rig.spec(**changes)
         return as_controller(lambda c: getattr(CloudPool(pool.name, spec, c), method)(*arguments))
 
-    def is_denied():
+    def may_patch(name):
         try:
-            scale("groups")
-        except CloudError as error:
-            return error.cause is Cause.DENIED
-        return False
+            as_controller(lambda c: c.patch(kinds.MACHINE_SET, name, {}, namespace=NAMESPACE))
+        except KubeError as error:
+            return not isinstance(error, Forbidden)
+        return True
 
     pool, token = new_pool(), controller_token
     first = pool.create().groups[0].name
-    eventually(lambda: not is_denied())
+    eventually(lambda: may_patch(first))
     scale("grow", first, 1)
     scale("remove", first, *pool.settled(first, 1))
     for scaler in ("cluster-autoscaler", "gpuyard"):
         scale("sync_autoscaler_tags", {first: {GPU: 4}}, scaler=scaler)
 
-    workers, where = (
-        openshift_cluster.worker_sets()[0]["metadata"]["name"],
-        {"namespace": NAMESPACE},
-    )
-    with pytest.raises(Forbidden):
-        as_controller(lambda c: c.patch(kinds.MACHINE_SET, workers, {"spec": {}}, **where))
+    assert not may_patch(openshift_cluster.worker_sets()[0]["metadata"]["name"])
     for kind in (kinds.MACHINE_SET, kinds.MACHINE):
         with pytest.raises(Forbidden):
-            as_controller(lambda c, kind=kind: c.delete(kind, first, **where))
+            as_controller(lambda c, kind=kind: c.delete(kind, first, namespace=NAMESPACE))
     pool.delete()
-    eventually(is_denied)
+    eventually(lambda: not may_patch(first))
