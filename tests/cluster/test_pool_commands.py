@@ -173,7 +173,7 @@ def test_apply_makes_no_group_and_create_then_does(cluster, cloud, run):
     spec = {"provider": "sandbox", "instanceType": "l4:1", "max": 2}
     head = HEAD | {"metadata": {"name": "l4"}}
     assert "makes no group" in apply(cluster, yaml.safe_dump(head | {"spec": spec})).output
-    assert (cloud.inventory(), spec_of(cluster, "l4")) == (set(), spec)
+    assert (cloud.inventory(), spec_of(cluster, "l4")) == (set(), spec | {"labels": {}})
     run("pool create l4 --no-wait")
     assert cloud.inventory() == {"l4"}
 
