@@ -148,9 +148,12 @@ def test_what_keeps_a_driver_from_starting_is_named(first_install):
     assert first_install.unpulled == f"{driver_image.IMAGE}:{OLD}-rhel9"
 
 
-def test_neither_a_new_gpuyard_nor_a_deleted_driver_pod_unloads_the_driver(cluster, version):
+def test_neither_a_new_gpuyard_nor_a_deleted_driver_pod_unloads_the_driver(
+    cluster, version, request
+):
     job, machine = cluster.start(pod("a")), cluster.sandbox.node("a").machine
     machine.set_processes(0, [4242])
+    request.addfinalizer(lambda: machine.set_processes(0, []))
     machine.load_module("gdrdrv")
     container, uids = cluster.container(job), live_uids(driver_pods(cluster))
     journals = {node: journal(cluster, node) for node in NODES}
@@ -158,6 +161,9 @@ def test_neither_a_new_gpuyard_nor_a_deleted_driver_pod_unloads_the_driver(clust
     delete = ("-n", names.NAMESPACE, "delete", "pod")
 
     cluster.sandbox.install(injection="mounts")
+    # The pace of the agents' rollout is the subject of test_upgrade.py.
+    patch = {"spec": {"minReadySeconds": 0}}
+    cluster.api("patch", kinds.DAEMON_SET, names.AGENT, patch, namespace=names.NAMESPACE)
     cluster.sandbox.kubectl(*delete, f"-lapp.kubernetes.io/name={names.CONTROLLER}", "--wait=false")
     eventually(lambda: (new := cluster.agent("a")) and new["metadata"]["uid"] != agent)
     cluster.sandbox.kubectl(*delete, f"{DRIVER}.a", "--grace-period=1")
@@ -169,7 +175,6 @@ def test_neither_a_new_gpuyard_nor_a_deleted_driver_pod_unloads_the_driver(clust
     assert len(uids & live_uids(driver_pods(cluster))) == 1
     assert journal(cluster, "b") == journals["b"]
     assert "gdrdrv" in modules(cluster, "a")
-    machine.set_processes(0, [])
 
 
 def test_kubectl_drain_evicts_the_driver_pod_only_after_the_gpu_pods(cluster, version):

@@ -892,9 +892,11 @@
                       properties:
                         maxUnavailable:
                           x-kubernetes-int-or-string: true
-                          description: 'How many nodes may be out of service at once:
-                            a number, or a percentage such as 25%, which is rounded
-                            down to no less than 1. Default: 1.'
+                          description: 'How many of the policy''s nodes may be out
+                            of service at once, for driver upgrades, mig.evict and
+                            mig.reboot together: a number, or a percentage such as
+                            25%, which is rounded down to no less than 1. Default:
+                            1.'
                           minimum: 1
                           pattern: ^([1-9][0-9]*|([1-9][0-9]?|100)%)$
                         evict:
@@ -986,11 +988,13 @@
                       description: 'Evict the pods that use devices which the layout
                         has to remove, instead of waiting for the pods to end. PodDisruptionBudgets
                         are respected. DaemonSet pods are never evicted, and the layout
-                        on-demand evicts nothing. Default: false.'
+                        on-demand evicts nothing. Nodes take turns, within driver.upgrade.maxUnavailable.
+                        Default: false.'
                     reboot:
                       type: boolean
-                      description: Reboot a node with no GPU pods if a mode change
-                        needs it.
+                      description: 'Reboot a node if its MIG mode cannot change otherwise.
+                        The reboot waits until the node has no GPU pods and driver.upgrade.maxUnavailable
+                        has room, and the node is drained first. Default: false.'
                   default: {}
                 sharing:
                   type: array

@@ -121,12 +121,18 @@ class Mig(Model, frozen=True, kw_only=True):
         doc(
             "Evict the pods that use devices which the layout has to remove, instead of waiting "
             "for the pods to end. PodDisruptionBudgets are respected. DaemonSet pods are never "
-            "evicted, and the layout on-demand evicts nothing. Default: false."
+            "evicted, and the layout on-demand evicts nothing. Nodes take turns, within "
+            "driver.upgrade.maxUnavailable. Default: false."
         ),
     ] = False
-    reboot: Annotated[bool, doc("Reboot a node with no GPU pods if a mode change needs it.")] = (
-        False
-    )
+    reboot: Annotated[
+        bool,
+        doc(
+            "Reboot a node if its MIG mode cannot change otherwise. The reboot waits until the "
+            "node has no GPU pods and driver.upgrade.maxUnavailable has room, and the node is "
+            "drained first. Default: false."
+        ),
+    ] = False
 
 
 class Sharing(Model, frozen=True, kw_only=True):
@@ -179,8 +185,9 @@ class Upgrade(Model, frozen=True, kw_only=True):
     max_unavailable: Annotated[
         int | str,
         doc(
-            "How many nodes may be out of service at once: a number, or a percentage such as 25%, "
-            "which is rounded down to no less than 1. Default: 1."
+            "How many of the policy's nodes may be out of service at once, for driver upgrades, "
+            "mig.evict and mig.reboot together: a number, or a percentage such as 25%, which is "
+            "rounded down to no less than 1. Default: 1."
         ),
         Meta(extra_json_schema={"minimum": 1, "pattern": f"^({BUDGET})$"}),
     ] = 1

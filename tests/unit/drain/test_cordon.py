@@ -66,7 +66,7 @@ def test_a_cordon_that_an_administrator_sets_during_an_upgrade_stays():
 @given(NODES, REASONS)
 def test_uninstall_removes_the_marks_of_every_reason(before, reasons):
     node = patched(with_holds(before, reasons, HOLD), None, node_metadata.Node)
-    assert patched(node, node_metadata.removal(node)) == before
+    assert patched(node, node_metadata.removal_patch(node)) == before
 
 
 def test_the_controller_can_return_to_a_node_that_it_is_upgrading_or_rebooting():

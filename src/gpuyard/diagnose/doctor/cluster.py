@@ -8,7 +8,7 @@ from gpuyard.api.driver import DRIVER_ROLLOUT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED
 from gpuyard.diagnose import cluster_view, gpunodes
 from gpuyard.diagnose.cluster_view import ClusterView
-from gpuyard.diagnose.doctor import admission, findings, pools, runtime, runtime_class
+from gpuyard.diagnose.doctor import admission, disruption, findings, pools, runtime, runtime_class
 from gpuyard.diagnose.doctor.findings import Check, Finding
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.diagnose.pods import sign_of_unrequested_gpu
@@ -69,6 +69,7 @@ def examine_view(
             "GPUs": (found for node in reporting for found in _gpus(node)),
             "Policies and layouts": [
                 *_policies(view),
+                *disruption.examine(view),
                 *(found for node in reporting for found in _layout(node, view)),
             ],
             "Pools": pools.examine(view),
