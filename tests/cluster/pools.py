@@ -32,10 +32,10 @@ def sandbox_pool(cluster, name, gpus, **spec):
     spec = PoolSpec(provider="sandbox", instance_type=gpus, **{"max": 3, **spec})
 
     async def create(provider):
-        blueprint = await provider.plan_create()
-        for step in blueprint.steps:
+        plan = await provider.plan_create()
+        for step in plan.steps:
             await step.run()
-        return msgspec.to_builtins(blueprint.spec)
+        return msgspec.to_builtins(plan.spec)
 
     head = {"apiVersion": names.API_VERSION, "kind": "GpuPool", "metadata": {"name": name}}
     return cluster.api("apply", {**head, "spec": _call(cluster, name, spec, create)})
@@ -59,7 +59,7 @@ def delete_pool(cluster, name):
 
 
 def pool_fault(cluster, target, fault, seconds=0):
-    """The next orders to a sandbox pool, to one group, or with None to any, meet this fault.
+    """The next scale-ups of a sandbox pool, of one group, or with None of any, meet this fault.
 
     One of stock-out, quota, slow-boot (by `seconds`), never-join, no-driver, driver-mismatch
     and clear.
@@ -165,7 +165,7 @@ class _Controller:
 
 @contextmanager
 def outside_controller(sandbox, env):
-    """Runs the real controller as a child process with its own rights, in place of its pod.
+    """Runs the real controller as a child process with its own RBAC, in place of its pod.
 
     It has `kill()`, `start()` and `log()`. The log is printed at the end, for a failed test.
     """

@@ -50,6 +50,10 @@ async def run_controllers(cluster: Informers) -> None:
         tasks.create_task(disruptions.run())
         controllers = [make(cluster) for make in CONTROLLERS]
         controllers += [make(cluster, disruptions) for make in DISRUPTING_CONTROLLERS]
-        controllers += [state, OnDemandMigController(state), Autoscaler(cluster, state, agents)]
+        controllers += [
+            state,
+            OnDemandMigController(state),
+            Autoscaler(cluster, state, agents, disruptions),
+        ]
         for controller in controllers:
             tasks.create_task(controller.run())

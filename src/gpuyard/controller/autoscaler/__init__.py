@@ -1,32 +1,42 @@
-"""Node pools: buys nodes for the pods that wait, and returns the nodes that nobody uses."""
+"""The autoscaler: adds nodes to GpuPools for pending pods, and removes the nodes that are idle.
+
+GpuPoolController keeps each pool's state and calls its cloud. ScaleUp and ScaleDown plan from a
+snapshot of the cluster and the pools, and ask GpuPoolController for the changes. NodeInitialization
+opens new nodes to pods.
+"""
 
 import asyncio
 
 from gpuyard.controller.autoscaler.controller import GpuPoolController
+from gpuyard.controller.autoscaler.exclusions import ExcludedGroups
 from gpuyard.controller.autoscaler.initialization import NodeInitialization
 from gpuyard.controller.autoscaler.scale_down import ScaleDown
 from gpuyard.controller.autoscaler.scale_up import ScaleUp
+from gpuyard.controller.disruption.controller import Disruptions
 from gpuyard.controller.node.missing_agents import MissingAgentController
 from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
 
 
 class Autoscaler:
-    """Plans from the same pods and nodes as on-demand MIG, through `state`."""
+    """Wires the autoscaler's loops together, and runs them."""
 
     def __init__(
-        self, cluster: Informers, state: ClusterState, agents: MissingAgentController
+        self,
+        cluster: Informers,
+        state: ClusterState,
+        agents: MissingAgentController,
+        disruptions: Disruptions,
     ) -> None:
-        keeper = GpuPoolController(cluster)
-        buyer = ScaleUp(cluster, state, keeper, agents)
+        pools, excluded = GpuPoolController(cluster), ExcludedGroups(cluster, agents.gone)
         self._loops = (
-            keeper.loop,
-            buyer.loop,
-            NodeInitialization(cluster, keeper).loop,
-            ScaleDown(cluster, keeper, buyer).loop,
+            pools.run,
+            NodeInitialization(cluster, pools).run,
+            ScaleUp(cluster, state, pools, excluded, agents.broken_image).run,
+            ScaleDown(cluster, state, pools, excluded, disruptions).run,
         )
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for loop in self._loops:
-                tasks.create_task(loop.run())
+            for run in self._loops:
+                tasks.create_task(run())

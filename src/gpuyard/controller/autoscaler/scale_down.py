@@ -1,213 +1,270 @@
-"""Returns a node that is idle, or whose GPUs never came: taint, probe, look again, drain, delete.
+"""Removes the nodes that are idle, or whose GPUs never became ready.
 
-Until its taint says `deleting`, any pod that wants the node gets it back. After that the cloud may
-have been told, by this controller or the one before, so the taint stays.
+One loop plans for all pools, and another takes each planned node through the disruption component:
+taint, scheduler check, eviction, deletion. A removal is cancelled as soon as a plan drops it, until
+the taint says `deleting`. From then on the cloud may have been told, so the taint stays.
 """
 
-import time
+import asyncio
+import logging
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
-from gpuyard.api import names
-from gpuyard.api.meta import timestamp
-from gpuyard.api.pool import seconds
-from gpuyard.controller.autoscaler import nodes
-from gpuyard.controller.autoscaler.cloud import CloudSync
+from msgspec.structs import replace
+
+from gpuyard.api.disruption import Reason
+from gpuyard.controller.autoscaler.candidates import (
+    blocking_pods,
+    candidate_of,
+    do_not_disrupt_reason,
+    evictable_pods,
+)
+from gpuyard.controller.autoscaler.constraints import UnmodelledConstraints
 from gpuyard.controller.autoscaler.controller import GpuPoolController
-from gpuyard.controller.autoscaler.scale_up import ScaleUp
-from gpuyard.controller.autoscaler.state import PoolMachine, PoolState
-from gpuyard.controller.disruption.eviction import evict
-from gpuyard.controller.disruption.scheduler_barrier import SchedulerBarrier
+from gpuyard.controller.autoscaler.exclusions import ExcludedGroups
+from gpuyard.controller.autoscaler.readiness import why_gpus_not_ready
+from gpuyard.controller.autoscaler.view import PoolView
+from gpuyard.controller.disruption.controller import Disruptions
+from gpuyard.controller.disruption.request import Scope, Waiting, WaitingFor
+from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
-from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
-from gpuyard.kube.objects import Node, Pod
-from gpuyard.kube.taints import SETTLE_SECONDS, taint_of, taint_patch
-from gpuyard.planner.scheduling import admits
+from gpuyard.kube.objects import GpuNode, GpuPool, Node, Pod
+from gpuyard.kube.taints import SETTLE_SECONDS
+from gpuyard.model.isolation import isolate
+from gpuyard.model.policy import Policy
+from gpuyard.planner.scaledown import Candidate, KeepReason, ScaleDownPlan, plan_scale_down
+from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.runtime.workqueue import WorkQueue
-from gpuyard.snapshot.pods import node_info, pod_info, seconds_of
+from gpuyard.snapshot.cluster import ClusterSnapshot, NodeSnapshot, snapshot_node
+from gpuyard.snapshot.pools import is_worth_a_node
 
-_LOOK_AGAIN_SECONDS = 3
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 3
+# These depend on other nodes and on pending pods, whose changes start no plan.
+_RECHECKED = {KeepReason.NO_OTHER_NODE, KeepReason.RECEIVES_PODS, KeepReason.WANTED}
 
 
 class ScaleDown:
-    def __init__(self, cluster: Informers, keeper: GpuPoolController, buyer: ScaleUp) -> None:
-        self.loop = WorkQueue("departures", self._reconcile)
-        self._cluster = cluster
-        self._keeper = keeper
-        self._buyer = buyer
-        self._probes = SchedulerBarrier(cluster, self.loop.add)
+    """Plans scale-down from the cluster snapshot, in a thread, and carries the plan out."""
+
+    def __init__(
+        self,
+        cluster: Informers,
+        state: ClusterState,
+        pools: GpuPoolController,
+        excluded: ExcludedGroups,
+        disruptions: Disruptions,
+    ) -> None:
+        self._planning = WorkQueue("departure-plans", self._replan, workers=1)
+        self._removals = WorkQueue("departures", self._reconcile_node)
+        self._cluster, self._clock = cluster, cluster.clock
+        self._state = state
+        self._pools = pools
+        self._excluded_groups = excluded
+        self._disruptions = disruptions
+        self._constraints = UnmodelledConstraints(cluster.client)
+        self._plan = ScaleDownPlan()
+        # The views that the plan was made from, by pool. None before the first plan.
+        self._views: dict[str, PoolView] | None = None
+        # Both by node.
         self._idle_since: dict[str, float] = {}
-        # Ahead of the cache, so that two nodes do not each count on the other to stay.
-        self._tainted_at: dict[str, float] = {}
-        self._nodes: dict[str, set[str]] = {}
+        self._waiting_for: dict[str, str] = {}
         cluster.subscribe_by_node(self._node_changed, kinds.NODE, kinds.GPU_NODE, kinds.POD)
-        keeper.listeners.append(self._pool_changed)
+        cluster.subscribe(kinds.NODE, self._removals.add)
+        cluster.subscribe(kinds.POD, self._pod_changed)
+        disruptions.subscribe(Reason.SCALE_DOWN, self._removals.add)
+        pools.subscribe(lambda _: self._planning.add(""))
+        self._planning.add("")
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._planning.run())
+            tasks.create_task(self._removals.run())
 
     def _node_changed(self, name: str) -> None:
-        # Here and not in the loop, which a short pod could come and go ahead of.
-        if name in self._idle_since and nodes.blocking_pods(self._cluster.pods_on(name)):
+        # Here and not in the plan, since a short pod can come and go between two plans.
+        if name in self._idle_since and blocking_pods(self._cluster.pods_on(name)):
             del self._idle_since[name]
-        self.loop.add(name)
+        if name in self._plan.keep or name in self._plan.remove:
+            self._planning.add("")
 
-    def _pool_changed(self, pool: str) -> None:
-        old, account = self._nodes.pop(pool, set()), self._keeper.accounts.get(pool)
-        if account:
-            ledger = account.ledger
-            new = self._nodes[pool] = {m.node.metadata.name for m in ledger.members() if m.node}
-            ledger.kept = {name: why for name, why in ledger.kept.items() if name in new}
-        for name in old | self._nodes.get(pool, set()) | self._tainted_at.keys():
-            self.loop.add(name)
+    def _pod_changed(self, key: str) -> None:
+        if self._plan.remove and (pod := self._cluster.pods.get(key)) and not pod.spec.node_name:
+            self._planning.add("")
 
-    async def _reconcile(self, name: str) -> float | None:
-        if not (node := self._cluster.nodes.get(name)):
-            self._idle_since.pop(name, None)
-            self._tainted_at.pop(name, None)
-            await self._probes.end(name)
-            return None
-        if taint_of(node, names.LEAVING_TAINT):
-            self._tainted_at.setdefault(name, time.time())
-        found = self._keeper.membership(node)
-        if found and found[0].ledger.scales:
-            return await self._consider(found[0], found[1], node)
-        if all(account.ledger.ready for account in self._keeper.accounts.values()):
-            self._idle_since.pop(name, None)
-            await self._take_back(node)
-        return None
+    async def _replan(self, _: str) -> float | None:
+        began, views = self._clock.monotonic(), {view.name: view for view in self._pools.views()}
+        scalable = [view for view in views.values() if view.scalable and view.nodes]
+        plan = await self._make_plan(scalable) if scalable else ScaleDownPlan()
+        old, self._plan, self._views = self._plan, plan, views
+        if not scalable:
+            self._idle_since.clear()
+        for name in old.remove | plan.remove:
+            if _evictions(old, name) != _evictions(plan, name):
+                self._removals.add(name)
+        self._report_kept()
+        # On a large and busy cluster, this leaves half of the time to everything else.
+        await asyncio.sleep(self._clock.monotonic() - began)
+        delay = max(plan.next_due - self._clock.time(), 0)
+        if plan.remove or any(each.reason in _RECHECKED for each in plan.keep.values()):
+            delay = min(delay, _RETRY_SECONDS)
+        return delay if delay < math.inf else None
 
-    async def _consider(self, account: CloudSync, member: PoolMachine, node: Node) -> float | None:
-        ledger, name, now = account.ledger, node.metadata.name, time.time()
-        pods = self._cluster.pods_on(name)
-        if work := nodes.blocking_pods(pods):
-            self._keep(ledger, name, _of_work(node, work))
-            await self._take_back(node)
-            return None
-        if not member.arrived and member.machine.name not in ledger.condemned:
-            return None
-        if name not in self._tainted_at and (early := self._due(ledger, member, name) - now) > 0:
-            spent = f"It got no GPUs, and is deleted at {timestamp(ledger.deadline_of(member))}."
-            self._keep(ledger, name, "" if member.arrived else spent)
-            return early
-        why = self._held(ledger, member, node, pods)
-        if why or (not _committed(node) and self._is_wanted(ledger, member, node)):
-            self._keep(ledger, name, why)
-            await self._take_back(node)
-            # Changes to the node and reads of its pool bring us back. Those to others do not.
-            return None if why and not nodes.evictable_pods(pods) else _LOOK_AGAIN_SECONDS
-        if not taint_of(node, names.LEAVING_TAINT):
-            self._tainted_at[name] = now
-            await self._taint(node, nodes.IDLE)
-            self._tainted_at[name] = time.time()
-            await self._probes.end(name)
-        if not (seen := await self._probes.seen_since(node)):
-            if time.time() > self._tainted_at[name] + SETTLE_SECONDS:
-                self._keep(ledger, name, "The scheduler has not seen its taint yet.")
-            return 1
-        if (early := seen + SETTLE_SECONDS - time.time()) > 0:
-            self._keep(ledger, name, "")
-            return early
-        return await self._finish(account, member, node)
-
-    def _due(self, ledger: PoolState, member: PoolMachine, name: str) -> float:
-        if not member.arrived:
-            return ledger.deadline_of(member)
-        since = self._idle_since.setdefault(name, time.time())
-        return since + seconds(ledger.pool.spec.idle_timeout)
-
-    def _is_wanted(self, ledger: PoolState, member: PoolMachine, node: Node) -> bool:
-        return self._buyer.is_wanted(node, ledger.pool.metadata.name, member.group)
-
-    def _held(self, ledger: PoolState, member: PoolMachine, node: Node, pods: list[Pod]) -> str:
-        name, least = node.metadata.name, ledger.pool.spec.min
-        if why := nodes.do_not_disrupt_reason(
-            node, self._cluster.gpu_nodes.get(name), pods, time.time()
-        ):
-            return why
-        if least and member.arrived and node.status.ready and not _committed(node):
-            there = (m.node for m in ledger.members() if m.node and m.arrived)
-            others = (each.metadata.name for each in there if each.status.ready)
-            if sum(other != name and other not in self._tainted_at for other in others) < least:
-                return f"The pool's min is {least}."
-        for pod in nodes.evictable_pods(pods):
-            if not pod.metadata.deletion_timestamp and not self._has_refuge(pod):
-                return f"Pod {pod.key} has no other node to go to."
-        return ""
-
-    def _has_refuge(self, pod: Pod) -> bool:
-        workload = pod_info(pod)
-        return any(
-            admits(
-                workload,
-                [node_info(node, (p for p in self._cluster.pods_on(name) if p.consumes_resources))],
-            )
-            for node in self._cluster.nodes.values()
-            if (name := node.metadata.name) != pod.spec.node_name
-            and name not in self._tainted_at
-            and node.status.ready
+    async def _make_plan(self, views: Sequence[PoolView]) -> ScaleDownPlan:
+        # If two pools have adopted one node group, the first pool by name has its nodes.
+        view_of = {name: view for view in reversed(views) for name in view.nodes}
+        snapshot = await self._state.snapshot(only=view_of)
+        candidates = await self._candidates(snapshot, view_of)
+        due = [each for each in candidates if each.is_due(snapshot.now)]
+        system_pods = [pod for each in due for pod in each.system_pods]
+        unmodelled = await self._constraints.read(system_pods)
+        pending = [each.info for each in snapshot.pending.values() if is_worth_a_node(each.pod)]
+        compute = partial(
+            plan_scale_down,
+            ready_nodes=await self._ready_nodes() if system_pods else (),
+            pending=self._excluded_groups.applied_to(pending),
+            min_sizes={view.name: view.pool.spec.min for view in views},
+            unmodelled=unmodelled,
+            now=snapshot.now,
         )
+        plan, failed = await asyncio.to_thread(isolate, compute, candidates)
+        for candidate, error in failed:
+            log.error("Planning scale-down of node %s failed", candidate.node.name, exc_info=error)
+        return plan
 
-    async def _finish(self, account: CloudSync, member: PoolMachine, node: Node) -> float | None:
-        ledger, name = account.ledger, node.metadata.name
-        pods = await self._pods_now(name)
-        if nodes.blocking_pods(pods) or self._held(ledger, member, node, pods):
-            return _LOOK_AGAIN_SECONDS
-        if lodgers := nodes.evictable_pods(pods):
-            reason = f"Node {name} is idle, and is being returned to the cloud."
-            staying = [pod.key for pod in lodgers if not await evict(self._cluster, pod, reason)]
-            if staying:
-                self._keep(ledger, name, f"Pod {staying[0]} may not be evicted yet.")
-            # On a node that is down, a pod is never seen to end. And one that has come since the
-            # taint tolerates it, so that its replacements would keep coming.
-            since = self._tainted_at.get(name, 0)
-            older = any(seconds_of(pod.metadata.creation_timestamp) < since for pod in lodgers)
-            if staying or (older and node.status.ready):
-                return _LOOK_AGAIN_SECONDS
-        if not _committed(node):
-            # The change brings us back here, for one more look at its pods.
-            await self._taint(node, nodes.DELETING)
+    async def _candidates(
+        self, snapshot: ClusterSnapshot, view_of: Mapping[str, PoolView]
+    ) -> list[Candidate]:
+        """Describes the pools' nodes, and starts the idle timeout of those that became idle."""
+        now = snapshot.now
+        builds = [
+            partial(
+                candidate_of,
+                node,
+                view,
+                idle_since=self._idle_since.get(name, now),
+                tainted=bool(self._disruptions.hold(name, Reason.SCALE_DOWN)),
+                now=now,
+            )
+            for name, view in view_of.items()
+            if (node := snapshot.nodes.get(name) or self._without_gpus(name, now))
+        ]
+        candidates = await asyncio.to_thread(lambda: [build() for build in builds])
+        self._idle_since = {
+            each.node.name: self._idle_since.get(each.node.name, now)
+            for each in candidates
+            if each.initialized and not each.blocking_pod
+        }
+        return candidates
+
+    def _without_gpus(self, name: str, now: float) -> NodeSnapshot | None:
+        """A node that snapshots leave out for its GPU report. It must still go when it is idle."""
+        if not (node := self._cluster.nodes.get(name)):
             return None
-        try:
-            if not await account.remove(member, partial(self._is_unused, name)):
-                return _LOOK_AGAIN_SECONDS
-        except GpuyardError as error:
-            self._keep(ledger, name, f"The cloud did not delete it. {error}")
-            raise
-        self._keeper.loop.add(ledger.pool.metadata.name)
-        cause = "was idle" if member.arrived else "got no GPUs"
-        await self._cluster.record(ledger.pool, "Removed", f"Node {name} {cause}.")
+        plain = snapshot_node(node, None, self._cluster.pods_on(name), Policy(), now)
+        gpu_node = self._cluster.gpu_nodes.get(name)
+        return replace(plain, gpu_node=GpuNode(spec=gpu_node.spec)) if gpu_node else plain
+
+    async def _ready_nodes(self) -> list[NodeInfo]:
+        """All Ready nodes, with or without GPUs."""
+        names = [node.metadata.name for node in self._cluster.nodes.values() if node.status.ready]
+        return (await self._state.snapshot(only=names)).node_infos()
+
+    def _report_kept(self) -> None:
+        plan = self._plan
+        messages = {name: each.message for name, each in plan.keep.items()}
+        messages |= {name: why for name, why in self._waiting_for.items() if name in plan.remove}
+        for pool, view in (self._views or {}).items():
+            kept = {name: messages[name] for name in view.nodes if messages.get(name)}
+            self._pools.report_kept(pool, kept)
+
+    async def _reconcile_node(self, name: str) -> float | None:
+        node, candidate = self._cluster.nodes.get(name), self._plan.remove.get(name)
+        if node and candidate:
+            return await self._remove(node, candidate)
+        all_synced = self._views is not None and all(v.synced for v in self._views.values())
+        if node and not (all_synced or name in self._plan.keep):
+            # The previous controller may have begun to remove it from a pool that is not read yet.
+            return _RETRY_SECONDS
+        self._waiting_for.pop(name, None)
+        await self._disruptions.release(node or name, Reason.SCALE_DOWN)
         return None
 
-    async def _pods_now(self, node: str) -> list[Pod]:
-        """From the API server itself. The cache may be behind."""
-        return await self._cluster.client.list(kinds.POD, Pod, fields=f"spec.nodeName={node}")
+    async def _remove(self, node: Node, candidate: Candidate) -> float | None:
+        name = node.metadata.name
+        cause = "was idle" if candidate.initialized else "got no GPUs"
+        scope = Scope(
+            loses_capacity=False,
+            explanation=f"Node {name} is idle, and pool {candidate.pool} is removing it.",
+            evict=evictable_pods,
+            veto=partial(self._veto, node),
+        )
+        result = await self._disruptions.request(node, Reason.SCALE_DOWN, scope)
+        self._set_waiting_for(name, result if isinstance(result, Waiting) else None)
+        if isinstance(result, Waiting):
+            return result.retry_after
+        if await self._is_confirmed(node):
+            await self._disruptions.mark_deleting(node)
+            is_unused = partial(self._is_unused, name)
+            self._pools.request_deletion(candidate.pool, node, is_unused, f"Node {name} {cause}.")
+        return _RETRY_SECONDS
 
-    async def _is_unused(self, node: str) -> bool:
-        return not nodes.blocking_pods(await self._pods_now(node))
+    def _veto(self, node: Node, pods: Sequence[Pod]) -> str:
+        """Why the latest plan does not cover removing the node with these pods, or ""."""
+        name = node.metadata.name
+        if (planned := _evictions(self._plan, name)) is None:
+            return "The node is needed again."
+        unplanned = [pod for pod in evictable_pods(pods) if pod.metadata.uid not in planned]
+        for pod in blocking_pods(pods) + unplanned:
+            return f"Pod {pod.key} runs on the node."
+        gpu_node = self._cluster.gpu_nodes.get(name)
+        return do_not_disrupt_reason(node, gpu_node, pods, self._clock.time())
 
-    async def _take_back(self, node: Node) -> None:
-        if not _committed(node):
-            if taint_of(node, names.LEAVING_TAINT):
-                await self._taint(node, None)
-            self._tainted_at.pop(node.metadata.name, None)
-            await self._probes.end(node.metadata.name)
+    async def _is_confirmed(self, node: Node) -> bool:
+        """Whether the API server's own GpuPool and GpuNode agree with the plan.
 
-    async def _taint(self, node: Node, value: str | None) -> None:
-        patch = taint_patch(node, names.LEAVING_TAINT, value)
-        await self._cluster.client.patch(kinds.NODE, node.metadata.name, patch)
+        The caches may be stale. The Node needs no read: a taint patch fails if it has changed.
+        """
+        name = node.metadata.name
+        if not (candidate := self._plan.remove.get(name)) or not self._views:
+            return False
+        planned = self._views[candidate.pool].pool
+        pool = await self._read_live(kinds.GPU_POOL, candidate.pool, GpuPool)
+        gpu_node = await self._read_live(kinds.GPU_NODE, name, GpuNode)
+        if not pool or pool.spec != planned.spec or (gpu_node and gpu_node.spec.hands_off):
+            return False
+        gpus_came = not (candidate.initialized or why_gpus_not_ready(node, gpu_node))
+        return not gpus_came and name in self._plan.remove
 
-    def _keep(self, ledger: PoolState, name: str, why: str) -> None:
-        if ledger.kept.pop(name, "") != why:
-            self._keeper.loop.add(ledger.pool.metadata.name)
-        if why:
-            ledger.kept[name] = why
+    async def _read_live(self, kind: kinds.Kind, name: str, into: type[T]) -> T | None:
+        # The controller's role may list these kinds, and may not get them.
+        found = await self._cluster.client.list(kind, into, fields=f"metadata.name={name}")
+        return next(iter(found), None)
+
+    async def _is_unused(self, name: str) -> bool:
+        pods = await self._disruptions.live_pods(name)
+        return name in self._plan.remove and not blocking_pods(pods)
+
+    def _set_waiting_for(self, name: str, waiting: Waiting | None) -> None:
+        """Shows in the pool's status what holds up a removal, unless it passes in a moment."""
+        hold = self._disruptions.hold(name, Reason.SCALE_DOWN)
+        overdue = (
+            hold and hold.since and self._clock.time() > hold.since.timestamp() + SETTLE_SECONDS
+        )
+        shown = (WaitingFor.EVICTION, WaitingFor.SCHEDULER) if overdue else (WaitingFor.EVICTION,)
+        message = waiting.message if waiting and waiting.cause in shown else ""
+        if self._waiting_for.get(name, "") != message:
+            self._waiting_for[name] = message
+            self._report_kept()
 
 
-def _of_work(node: Node, work: list[Pod]) -> str:
-    first = min(pod.key for pod in work)
-    if not node.status.ready:
-        return f"It is down, and pod {first} may still run. If not, delete that pod with --force."
-    return "" if any(pod.asks_for_gpus for pod in work) else f"Pod {first} runs there."
-
-
-def _committed(node: Node) -> bool:
-    taint = taint_of(node, names.LEAVING_TAINT)
-    return bool(taint and taint.value == nodes.DELETING)
+def _evictions(plan: ScaleDownPlan, node: str) -> set[str] | None:
+    """The UIDs of the pods that the plan moves off a node, or None if it keeps the node."""
+    candidate = plan.remove.get(node)
+    return {pod.uid for pod in candidate.system_pods} if candidate else None

@@ -1,189 +1,177 @@
-"""Orders nodes for the pods that no node will take, and tells those pods what is going on."""
+"""Scales pools up for their `min` and for unschedulable pods, and posts Events on those pods."""
 
 import asyncio
-import time
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
-from gpuyard.api.disruption import UPGRADE_TAINT
-from gpuyard.controller.autoscaler import nodes
 from gpuyard.controller.autoscaler.controller import GpuPoolController
-from gpuyard.controller.autoscaler.state import PoolState
-from gpuyard.controller.node.missing_agents import MissingAgentController
+from gpuyard.controller.autoscaler.exclusions import ExcludedGroups, find_exclusions
+from gpuyard.controller.autoscaler.view import PoolView
 from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
-from gpuyard.kube.objects import GpuPool, Node
-from gpuyard.kube.taints import taint_of
+from gpuyard.model.isolation import isolate
 from gpuyard.model.pods import PodInfo
-from gpuyard.planner.scaleup import ScaleUpPlan, plan_scale_up
-from gpuyard.planner.scheduling import NodeInfo, check, plan
+from gpuyard.planner.scaleup import NodeGroupOption, ScaleUpPlan, plan_scale_up
+from gpuyard.planner.scaleup.plan import plan_min_sizes
+from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.runtime.workqueue import WorkQueue
 from gpuyard.snapshot import own_pods, pools
+from gpuyard.snapshot.cluster import ClusterSnapshot
 
-# Pods that come together are planned together: until it has been quiet for the first of these,
-# and no longer than the second.
-_QUIET_SECONDS, _BATCH_SECONDS = 0.4, 1.2
-# Back-offs and refusals run out with no event to say so.
-_LOOK_AGAIN_SECONDS = 3
-_SHUN_SECONDS = 3600
+log = logging.getLogger(__name__)
+
+# Pods that come together are planned together. A batch ends when no pod has come for the first of
+# these times, and at the latest after the second.
+_BATCH_IDLE_SECONDS, _BATCH_MAX_SECONDS = 0.4, 1.2
+# Backoffs and rejections expire with no watch event to say so.
+_RESYNC_SECONDS = 3
 _WARNINGS = (pools.BACKED_OFF, pools.STOPPED, pools.NOT_READY, own_pods.IMAGE_BROKEN)
 
 
 class ScaleUp:
+    """Plans for all pools at once, in a thread, and requests the nodes from GpuPoolController.
+
+    `broken_image` says why a new node's agent would not start, or returns "".
+    """
+
     def __init__(
         self,
         cluster: Informers,
         state: ClusterState,
-        keeper: GpuPoolController,
-        agents: MissingAgentController,
+        pools: GpuPoolController,
+        excluded: ExcludedGroups,
+        broken_image: Callable[[], str],
     ) -> None:
-        self.loop = WorkQueue("purchases", self._pass, workers=1)
-        self._cluster = cluster
+        self._queue = WorkQueue("purchases", self._reconcile, workers=1)
+        self._cluster, self._clock = cluster, cluster.clock
         self._state = state
-        self._keeper = keeper
-        self._agents = agents
-        self._worthy: set[str] = set()
+        self._pools = pools
+        self._excluded_groups = excluded
+        self._broken_image = broken_image
+        # The keys of the pods that may cause a scale-up.
+        self._unschedulable: set[str] = set()
+        # When the first and the latest pod of the open batch came.
         self._batch: tuple[float, float] | None = None
-        # By pod: the groups whose empty node would not do for it, and until when.
-        self._shunned: dict[str, dict[str, float]] = {}
         cluster.subscribe(kinds.POD, self._pod_changed)
-        keeper.listeners.append(lambda _: self.loop.add(""))
+        pools.subscribe(lambda _: self._queue.add(""))
 
-    def is_wanted(self, node: Node, pool: str, group: str) -> bool:
-        """Whether a pod that waits could have this node, were it not leaving."""
-        host, kind = self._state.node(node.metadata.name), pools.host_name(pool, group)
-        waiting = [
-            p for p in self._waiting() if p.key in self._worthy and kind not in p.rejected_nodes
-        ]
-        return bool(host and waiting and plan(waiting, [host.for_scale_up()], time.time()).expected)
+    async def run(self) -> None:
+        await self._queue.run()
 
     def _pod_changed(self, key: str) -> None:
         pod = self._cluster.pods.get(key)
-        if pod and pools.is_worth_a_node(pod):
-            if key not in self._worthy:
-                now = time.monotonic()
-                self._batch = (self._batch[0] if self._batch else now, now)
-                self._worthy.add(key)
-                self.loop.add("")
-        else:
-            self._worthy.discard(key)
-            self._shunned.pop(key, None)
+        if not (pod and pools.is_worth_a_node(pod)):
+            self._unschedulable.discard(key)
+        elif key not in self._unschedulable:
+            now = self._clock.monotonic()
+            self._batch = (self._batch[0] if self._batch else now, now)
+            self._unschedulable.add(key)
+            self._queue.add("")
 
-    async def _pass(self, _: str) -> float | None:
+    async def _reconcile(self, _: str) -> float | None:
+        began = self._clock.monotonic()
         if self._batch:
-            first, last = self._batch
-            due = min(first + _BATCH_SECONDS, last + _QUIET_SECONDS)
-            if (early := due - time.monotonic()) > 0:
-                return early
+            first, latest = self._batch
+            if (left := min(first + _BATCH_MAX_SECONDS, latest + _BATCH_IDLE_SECONDS) - began) > 0:
+                return left
             self._batch = None
-        ledgers = {name: account.ledger for name, account in self._keeper.accounts.items()}
-        # A pool that has not been read may have the very nodes on their way that we would buy.
-        if not ledgers or not all(ledger.ready for ledger in ledgers.values()):
-            return None
-        if not (broken := self._agents.broken_image()):
-            for ledger in ledgers.values():
-                self._keep_minimum(ledger)
-        if not self._worthy:
-            return _LOOK_AGAIN_SECONDS if broken else None
-        began = time.monotonic()
-        await self._buy(ledgers, broken)
-        await asyncio.sleep(time.monotonic() - began)
-        return _LOOK_AGAIN_SECONDS
+        below_min = await self._scale_up_to_min()
+        views = self._pools.views() if self._unschedulable else []
+        # A pool that has not been read yet may already be adding the nodes that the pods need.
+        if views and all(view.synced for view in views):
+            await self._scale_up_for_pods(views)
+        # On a large and busy cluster, this leaves half of the time to everything else.
+        await asyncio.sleep(self._clock.monotonic() - began)
+        return _RESYNC_SECONDS if views or below_min else None
 
-    def _keep_minimum(self, ledger: PoolState) -> None:
-        now = time.time()
-        if ledger.scales and (short := ledger.pool.spec.min - ledger.size) > 0:
-            found = pools.scale_up_options(
-                [ledger.view(now)], self._cluster.read_policies(), (), now
-            )
-            if source := next((each for each in found if not each.blocked), None):
-                self._order(ledger, source.group, short)
+    async def _scale_up_to_min(self) -> bool:
+        """Requests the nodes that pools lack of their `min`. Returns whether any lacked one."""
+        views = self._pools.views()
+        missing = {
+            view.name: count
+            for view in views
+            if view.scalable and (count := view.pool.spec.min - view.pool.status.size) > 0
+        }
+        if missing:
+            snapshot = await self._snapshot([view for view in views if view.name in missing])
+            options = await asyncio.to_thread(snapshot.scale_up_options)
+            self._request(plan_min_sizes(missing, options), views)
+        return bool(missing)
 
-    async def _buy(self, ledgers: Mapping[str, PoolState], broken: str) -> None:
-        wanting = [pod for pod in self._waiting() if pod.key in self._worthy]
-        for ledger in ledgers.values():
-            self._learn(ledger, wanting)
-        # In this order, a node that arrives or a pod that is bound meanwhile buys too little for a
-        # moment, and never too much.
-        now = time.time()
-        views = [ledger.view(now) for ledger in ledgers.values()]
-        absent = {name for ledger in ledgers.values() for name in ledger.absent()}
-        existing = (await self._state.snapshot()).nodes.values()
-        hosts = [node.for_scale_up() for node in existing if node.name not in absent]
-        waiting, worthy = self._waiting(), set(self._worthy)
-        policies, daemons = self._cluster.read_policies(), self._cluster.daemon_sets.values()
+    async def _scale_up_for_pods(self, views: Sequence[PoolView]) -> None:
+        # The views are older than the snapshot. So if a node is initialized or a pod is bound in
+        # between, too few nodes are requested for a moment, and never too many.
+        snapshot, eligible = await self._snapshot(views), set(self._unschedulable)
+        pending = [each.info for each in snapshot.pending.values()]
+        pods = self._excluded_groups.applied_to(pod for pod in pending if pod.key in eligible)
+        unfit = find_exclusions(pods, views, snapshot.nodes)
+        for key, group in await asyncio.to_thread(list, unfit):
+            self._excluded_groups.add(key, group)
+        nodes = await asyncio.to_thread(_existing_nodes, snapshot, views)
+        options = await asyncio.to_thread(snapshot.scale_up_options)
+        pods = self._excluded_groups.applied_to(pending)
+        plan = await self._state.calculate(
+            partial(_plan, pods, options=options, now=snapshot.now, eligible=eligible), nodes
+        )
+        if self._request(plan.orders, views):
+            self._record_events(plan)
 
-        def decide(usable: Sequence[NodeInfo]) -> ScaleUpPlan:
-            sources = own_pods.close_pools(
-                pools.scale_up_options(views, policies, daemons, now), broken
-            )
-            return plan_scale_up(waiting, usable, sources, now, worthy)
+    async def _snapshot(self, views: Iterable[PoolView]) -> ClusterSnapshot:
+        current = [view.pool for view in views]
+        snapshot = await self._state.snapshot()
+        return replace(snapshot, pools=current, broken_image=self._broken_image())
 
-        purchase = await self._state.calculate(decide, hosts)
-        if _books(views) != _books(ledger.view(now) for ledger in ledgers.values()):
-            self.loop.add("")
-            return
-        for (pool, group), count in purchase.orders.items():
-            self._order(ledgers[pool], group, count)
-        self._announce(purchase)
+    def _request(self, counts: Mapping[tuple[str, str], int], views: Sequence[PoolView]) -> bool:
+        """Requests the nodes, unless a pool has changed since the plan took its `views`."""
+        if _plan_inputs(views) != _plan_inputs(self._pools.views()):
+            self._queue.add("")
+            return False
+        for (pool, group), count in counts.items():
+            self._pools.request_scale_up(pool, group, count)
+        return True
 
-    def _order(self, ledger: PoolState, group: str, count: int) -> None:
-        ledger.order(group, count, time.time())
-        self._keeper.loop.add(ledger.pool.metadata.name)
-
-    def _announce(self, purchase: ScaleUpPlan) -> None:
-        tell = self._state.pending.record
-        for key, (pool, _) in purchase.upcoming.items():
-            tell(key, "Buying", f"A node of pool {pool} is on its way.", about=pool)
-        for key, (reason, message) in purchase.unschedulable.items():
-            tell(key, reason, message, warning=reason in _WARNINGS)
-        for key, (reason, message) in purchase.skipped.items():
+    def _record_events(self, plan: ScaleUpPlan) -> None:
+        record = self._state.pending.record
+        for key, (pool, _) in plan.upcoming.items():
+            record(key, "Buying", f"A node of pool {pool} is on its way.", about=pool)
+        for key, (reason, message) in plan.unschedulable.items():
+            record(key, reason, message, warning=reason in _WARNINGS)
+        for key, (reason, message) in plan.skipped.items():
             if reason in _WARNINGS:
-                tell(key, reason, message, warning=True)
-
-    def _waiting(self) -> list[PodInfo]:
-        now, gone, found = time.time(), self._agents.gone(), []
-        for pod in (each.info for each in self._state.pending.all().values()):
-            shunned = {kind for kind, end in self._shunned.get(pod.key, {}).items() if end > now}
-            # No slice is cut on a node with no agent, and that is no refusal by the scheduler.
-            refused = (pod.rejected_nodes - gone) | shunned
-            found.append(
-                pod if refused == pod.rejected_nodes else replace(pod, rejected_nodes=refused)
-            )
-        return found
-
-    def _learn(self, ledger: PoolState, pods: list[PodInfo]) -> None:
-        """A pod that an empty node would not do for gets no more of the same."""
-        for kind, empty in self._empty_nodes(ledger).items():
-            newest, there = max(empty, key=nodes.arrival_of), {n.metadata.name for n in empty}
-            host, arrived = self._state.node(newest.metadata.name), nodes.arrival_of(newest)
-            for pod in (each for each in pods if kind not in each.rejected_nodes):
-                # A node that came while the pod waited is what the next one would be.
-                unfit = host and pod.created <= arrived and check(pod, host.for_scale_up())
-                if unfit or pod.rejected_nodes & there:
-                    self._shunned.setdefault(pod.key, {})[kind] = time.time() + _SHUN_SECONDS
-
-    def _empty_nodes(self, ledger: PoolState) -> dict[str, list[Node]]:
-        """By the name of their group's future nodes. One that is out of order is no example."""
-        found: dict[str, list[Node]] = {}
-        for group, _, node in ledger.members():
-            if not node or not nodes.has_arrived(node) or node.spec.unschedulable:
-                continue
-            if taint_of(node, UPGRADE_TAINT):
-                continue
-            name = node.metadata.name
-            sound = not nodes.lacking(node, self._cluster.gpu_nodes.get(name))
-            if sound and not nodes.blocking_pods(self._cluster.pods_on(name)):
-                found.setdefault(pools.host_name(ledger.pool.metadata.name, group), []).append(node)
-        return found
+                record(key, reason, message, warning=True)
 
 
-def _books(views: Iterable[GpuPool]) -> list[object]:
-    """What an order rests on, and must not have changed while it was planned."""
+def _existing_nodes(snapshot: ClusterSnapshot, views: Iterable[PoolView]) -> list[NodeInfo]:
+    """The GPU nodes, without those that a pool counts as arriving or is deleting."""
+    in_transition = {name for view in views for name in view.nodes_in_transition}
     return [
-        (pool.spec, pool.status.failed_boots, group.name, group.size, group.retry_at)
-        for pool in views
-        for group in pool.status.groups
+        each.for_scale_up() for name, each in snapshot.nodes.items() if name not in in_transition
+    ]
+
+
+def _plan(
+    pods: Sequence[PodInfo],
+    nodes: Sequence[NodeInfo],
+    *,
+    options: Sequence[NodeGroupOption],
+    now: float,
+    eligible: set[str],
+) -> ScaleUpPlan:
+    """Plans without any node group whose template node makes the planner raise."""
+    plan, failed = isolate(lambda some: plan_scale_up(pods, nodes, some, now, eligible), options)
+    for option, error in failed:
+        log.error("Planning for GpuPool %s failed", option.pool, exc_info=error)
+    return plan
+
+
+def _plan_inputs(views: Iterable[PoolView]) -> list[object]:
+    """The parts of the pools that must not have changed while a scale-up was planned."""
+    return [
+        (view.scalable, view.pool.spec, view.pool.status.failed_boots, g.name, g.size, g.retry_at)
+        for view in views
+        for g in view.pool.status.groups
     ]

@@ -1,263 +1,367 @@
-"""What is known of one pool: the cloud's last word, our orders since, and the back-offs.
+"""What the controller knows about one pool: the last cloud read, later requests, and backoffs.
 
-The cloud's sizes count what has been ordered, and a Node's annotation says that it has arrived.
-So a new controller counts the same, and takes only the back-offs from the pool's status.
+The cloud's group sizes record what has been requested, and an annotation on each Node records that
+it is initialized. A new controller therefore arrives at the same counts, and restores only the
+backoffs, the boot failures and the shape from the GpuPool's status.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from gpuyard.api.meta import Condition
-from gpuyard.api.pool import MAX_FAILED_BOOTS, GroupStatus, PoolStatus, PoolTaint, seconds
+from gpuyard.api.meta import Condition, condition
+from gpuyard.api.pool import MAX_FAILED_BOOTS, READY, GroupStatus, PoolTaint, Shape, seconds
 from gpuyard.clouds.provider import Cause, Failure, Machine, NodeGroup
-from gpuyard.controller.autoscaler.nodes import has_arrived
+from gpuyard.controller.autoscaler.readiness import is_initialized
 from gpuyard.kube.objects import GpuPool, Node
+from gpuyard.runtime.backoff import Backoff
 from gpuyard.snapshot.pods import seconds_of
 
-_FIRST_BACK_OFF = 300
-_LONGEST_BACK_OFF = 1800
+_GROUP_BACKOFF = Backoff(300, 1800)
 # For this long, a write that the cloud has accepted outweighs a read that does not show it.
-_LAG_SECONDS = 120
-# Between the cloud's clock and ours.
-_SKEW_SECONDS = 30
+_READ_LAG_SECONDS = 120
+# How far the cloud's clock may differ from the controller's.
+_CLOCK_SKEW_SECONDS = 30
+_KARPENTER_LABEL = "karpenter.sh/nodepool"
 
 
 class PoolMachine(NamedTuple):
+    """A running or booting machine of a node group, with its Node if that has registered."""
+
     group: str
     machine: Machine
     node: Node | None
 
     @property
-    def arrived(self) -> bool:
-        return bool(self.node and has_arrived(self.node))
+    def initialized(self) -> bool:
+        return bool(self.node and is_initialized(self.node))
 
 
 @dataclass
 class ScaleUpRequest:
+    """A group's target size, until a read of the cloud shows it."""
+
     size: int
     accepted_at: float | None = None
 
 
-@dataclass
 class PoolState:
-    """`node_of` finds a Node by its provider ID. Times are in Unix seconds."""
+    """One pool's machines, scale-up requests and backoffs. Only its PoolReconciler has access.
 
-    pool: GpuPool
-    node_of: Callable[[str], Node | None]
-    groups: Sequence[NodeGroup] | None = None
-    # None until the first read has ended, one way or the other.
-    ready: Condition | None = None
-    orders: dict[str, ScaleUpRequest] = field(default_factory=dict)
-    # By machine name: when we had it deleted, and those whose GPUs will not come.
-    removed: dict[str, float] = field(default_factory=dict)
-    condemned: set[str] = field(default_factory=set)
-    kept: dict[str, str] = field(default_factory=dict)
-    _first_seen: dict[str, float] = field(default_factory=dict)
-    _missing_since: dict[str, float] = field(default_factory=dict)
-    _by_id: dict[str, tuple[str, Machine]] = field(default_factory=dict)
+    `node_of` finds a Node by its provider ID. Times are in Unix seconds.
+    """
 
-    def __post_init__(self) -> None:
-        self.status: PoolStatus = self.pool.status
-        self._records = {record.name: record for record in self.status.groups}
+    def __init__(self, pool: GpuPool, node_of: Callable[[str], Node | None], now: float) -> None:
+        self.pool = pool
+        self.tracked_since = now
+        # Both are None until a read of the cloud has ended, and `groups` until one has succeeded.
+        self.ready: Condition | None = None
+        self.groups: Sequence[NodeGroup] | None = None
+        self.requests: dict[str, ScaleUpRequest] = {}
+        self._node_of = node_of
+        self._status = pool.status
+        self._records = {record.name: record for record in pool.status.groups}
+        self._by_provider_id: dict[str, tuple[str, Machine]] = {}
+        # The keys of the rest are machine names.
+        self._deleted_at: dict[str, float] = {}
+        self._boot_failed: set[str] = set()
+        self._initialized: set[str] = set()
+        self._first_seen: dict[str, float] = {}
+        self._unregistered_since: dict[str, float] = {}
+        self.update_pool(pool)
 
     @property
-    def scales(self) -> bool:
-        """Whether adding and removing its machines is up to us, and possible."""
-        ours = self.pool.spec.scaler == "gpuyard" and not self.pool.deleting
-        return ours and self.ready is not None and self.ready.status == "True"
+    def is_ready(self) -> bool:
+        return self.ready is not None and self.ready.status == "True"
 
-    def follow(self, pool: GpuPool) -> None:
-        self.pool = pool
-        if pool.spec.retry != self.status.retry:
-            self.status = replace(self.status, retry=pool.spec.retry)
-            self._forgive_boots()
-            for name in self._records:
-                self._note(name, failures=0, retry_at=0, reason="", message="")
+    @property
+    def scalable(self) -> bool:
+        """Whether gpuyard is the pool's scaler, and can add and remove machines now."""
+        return self.pool.spec.scaler == "gpuyard" and not self.pool.deleting and self.is_ready
 
-    def read(self, groups: Sequence[NodeGroup], now: float) -> None:
-        self.groups = groups
-        there = {machine.name for group in groups for machine in group.machines}
-        self._by_id = {
-            machine.provider_id.lower(): (group.name, machine)
-            for group in groups
-            for machine in group.machines
-            if machine.provider_id
-        }
-        # A deletion can be accepted and still fail. The machine is then ours to delete again.
-        self.removed = {
-            name: at
-            for name, at in self.removed.items()
-            if name in there and now < at + _LAG_SECONDS
-        }
-        self.condemned &= there
-        self._first_seen = {name: self._first_seen.get(name, now) for name in there}
-        self.orders = {
-            group.name: order
-            for group in groups
-            if (order := self.orders.get(group.name))
-            and order.size > self._size_in_cloud(group)
-            and now < (order.accepted_at or now) + _LAG_SECONDS
-        }
-        for group in groups:
-            short = self.size_of(group) > len(self._up(group))
-            since = self._record(group.name).ordered_at or int(now)
-            self._note(group.name, ordered_at=since if short else 0)
+    @property
+    def shape(self) -> Shape | None:
+        return self._status.shape
 
-    def members(self) -> list[PoolMachine]:
-        """The machines that are up, or on their way."""
+    @property
+    def size(self) -> int:
+        """The number of machines, including those that have only been requested."""
+        return sum(map(self._size_of, self.groups or ()))
+
+    @property
+    def settled(self) -> bool:
+        """Whether no machine is being created, initialized or deleted."""
+        in_cloud = sum(len(group.machines) for group in self.groups or ())
+        return in_cloud == self.size == sum(each.initialized for each in self.machines())
+
+    def machines(self) -> list[PoolMachine]:
+        """The machines that are running or booting."""
         return [
-            PoolMachine(group.name, machine, self.node_of(machine.provider_id))
+            PoolMachine(group.name, machine, self._node_of(machine.provider_id))
             for group in self.groups or ()
             for machine in self._up(group)
         ]
 
-    def knows(self, provider_id: str) -> bool:
-        return provider_id.lower() in self._by_id
-
-    def member(self, provider_id: str) -> PoolMachine | None:
-        if (found := self._by_id.get(provider_id.lower())) and self._is_up(found[1]):
-            return PoolMachine(*found, self.node_of(provider_id))
+    def machine(self, provider_id: str) -> PoolMachine | None:
+        """The running or booting machine with this provider ID."""
+        if (found := self._by_provider_id.get(provider_id.lower())) and self._is_up(found[1]):
+            return PoolMachine(*found, self._node_of(provider_id))
         return None
 
-    def absent(self) -> Iterator[str]:
-        """Its nodes that count as arriving and not as there, and those that are being deleted."""
-        for provider_id, (_, machine) in self._by_id.items():
-            if node := self.node_of(provider_id):
-                decided = has_arrived(node) or machine.name in self.condemned
-                if not (decided and self._is_up(machine)):
+    def owns(self, provider_id: str) -> bool:
+        """Whether the pool has a machine with this provider ID, even one that is being deleted."""
+        return provider_id.lower() in self._by_provider_id
+
+    def has_boot_failed(self, machine: PoolMachine) -> bool:
+        return machine.machine.name in self._boot_failed
+
+    def nodes_in_transition(self) -> Iterator[str]:
+        """The names of the Nodes that still count as arriving, or that are being deleted."""
+        for provider_id, (_, machine) in self._by_provider_id.items():
+            if node := self._node_of(provider_id):
+                booted = is_initialized(node) or machine.name in self._boot_failed
+                if not (booted and self._is_up(machine)):
                     yield node.metadata.name
 
-    def size_of(self, group: NodeGroup) -> int:
-        order = self.orders.get(group.name)
-        return max(self._size_in_cloud(group), order.size if order else 0)
+    def boot_deadline(self, machine: PoolMachine) -> float:
+        """When the machine's GPUs must be allocatable.
 
-    @property
-    def size(self) -> int:
-        return sum(map(self.size_of, self.groups or ()))
+        An adopted machine, and a Node that registers anew, get the whole boot timeout.
+        """
+        timeout, node = self._boot_timeout, machine.node
+        joined = seconds_of(node.metadata.creation_timestamp) if node else 0
+        began = machine.machine.created or joined or self._first_seen[machine.machine.name]
+        deadline = max(began, seconds_of(self.pool.metadata.creation_timestamp)) + timeout
+        return deadline if joined <= deadline else joined + timeout
 
-    def order(self, name: str, count: int, now: float) -> None:
-        group = next(each for each in self.groups or () if each.name == name)
-        # More pods must not put off the time-out of an order that the cloud does not accept.
-        if name not in self.orders or self.orders[name].accepted_at:
-            self._note(name, ordered_at=int(now))
-        self.orders[name] = ScaleUpRequest(self.size_of(group) + count)
-
-    def take_out(self, member: PoolMachine, now: float) -> None:
-        """Call it before the cloud is told, so that no order is sized with the machine in it."""
-        self.removed[member.machine.name] = now
-        if order := self.orders.get(member.group):
-            order.size -= 1
-
-    def failure_of(self, group: NodeGroup, now: float) -> Failure | None:
+    def scale_up_failure(self, group: NodeGroup, now: float) -> Failure | None:
         """Why the group will not get the machines that it lacks, if that is clear by now."""
         record, failure = self._record(group.name), group.failure
         if any(machine.state == "failed" for machine in group.machines):
             return failure or Failure(Cause.OTHER, "A machine failed to start.")
         if not record.ordered_at:
             return None
-        stale = max(record.failed_at, record.ordered_at - _SKEW_SECONDS)
-        if failure and not 0 < failure.time <= stale:
+        # An older failure has been counted already, or belongs to an earlier request.
+        known_until = max(record.failed_at, record.ordered_at - _CLOCK_SKEW_SECONDS)
+        if failure and not 0 < failure.time <= known_until:
             return failure
-        if now > record.ordered_at + seconds(timeout := self.pool.spec.boot_timeout):
-            return Failure(Cause.OTHER, f"The cloud made no machine within {timeout}.")
+        if now > record.ordered_at + self._boot_timeout:
+            timeout = self.pool.spec.boot_timeout
+            return Failure(Cause.OTHER, f"The cloud created no machine within {timeout}.")
         return None
 
-    def back_off(self, name: str, failure: Failure, now: float) -> bool:
-        """Whether that is news. A quota is the region's, so it closes every zone."""
-        self.orders.pop(name, None)
-        self._note(name, failed_at=int(max(now, failure.time)))
-        if self._record(name).retry_at > now:
-            return False
-        everywhere = failure.cause == Cause.QUOTA
-        for each in [group.name for group in self.groups or ()] if everywhere else [name]:
-            failures = self._record(each).failures
-            delay = min(_FIRST_BACK_OFF * 2 ** min(failures, 10), _LONGEST_BACK_OFF)
-            said = {"reason": str(failure.cause), "message": failure.message}
-            self._note(each, failures=failures + 1, retry_at=int(now + delay), **said)
-        return True
-
-    def deadline_of(self, member: PoolMachine) -> float:
-        """For its GPUs to come. An adopted machine, or a Node made anew, gets the whole time."""
-        timeout = seconds(self.pool.spec.boot_timeout)
-        joined = seconds_of(member.node.metadata.creation_timestamp) if member.node else 0
-        began = member.machine.created or joined or self._first_seen[member.machine.name]
-        deadline = max(began, seconds_of(self.pool.metadata.creation_timestamp)) + timeout
-        return deadline if joined <= deadline else joined + timeout
-
-    def missing(self, now: float) -> Iterator[tuple[PoolMachine, bool]]:
-        """Those that have had no Node for the boot timeout, and whether they never had one."""
-        members = {each.machine.name: each for each in self.members() if not each.node}
-        self._missing_since = {name: self._missing_since.get(name, now) for name in members}
-        for name, member in members.items():
-            since, deadline = self._missing_since[name], self.deadline_of(member)
-            # A spot machine that is taken back loses its Node first, and is no failed boot.
-            new = since <= deadline
-            if now >= (deadline if new else since + seconds(self.pool.spec.boot_timeout)):
-                yield member, new
-
-    def condemn(self, member: PoolMachine, why: str, *, whole_image: bool = False) -> bool:
-        """Whether that is news."""
-        if member.machine.name in self.condemned:
-            return False
-        self.condemned.add(member.machine.name)
-        count = max(self.status.failed_boots + 1, MAX_FAILED_BOOTS if whole_image else 0)
-        self.status = replace(self.status, failed_boots=count, boot_failure=why)
-        return True
-
-    def welcome(self, member: PoolMachine, now: float) -> None:
-        self.condemned.discard(member.machine.name)
-        self._forgive_boots()
-        if self._record(member.group).retry_at <= now:
-            self._note(member.group, failures=0, retry_at=0, reason="", message="")
-
-    def view(self, now: float) -> GpuPool:
-        """The pool with its status as of now. Of the conditions, it has only Ready."""
-        status = replace(self.status, conditions=(self.ready,) if self.ready else ())
-        if self.groups is not None:
-            members = self.members()
-            records = tuple(self._counted(group, members, now) for group in self.groups)
-            status = replace(
-                status,
-                groups=records,
-                size=self.size,
-                ready=sum(member.arrived for member in members),
-                arriving=sum(record.arriving for record in records),
-                kept=dict(sorted(self.kept.items())),
-            )
+    def as_gpu_pool(self, now: float) -> GpuPool:
+        """The GpuPool with its counts as of now. Ready is its only condition."""
+        status = replace(self._status, conditions=(self.ready,) if self.ready else ())
+        if self.groups is None:
+            groups = tuple(self._last_reported(record, now) for record in status.groups)
+        else:
+            machines = self.machines()
+            groups = tuple(self._group_status(group, machines, now) for group in self.groups)
+            status = replace(status, size=self.size, ready=sum(m.initialized for m in machines))
+        status = replace(status, groups=groups, arriving=sum(each.arriving for each in groups))
         return replace(self.pool, status=status)
 
-    def _counted(self, group: NodeGroup, members: Sequence[PoolMachine], now: float) -> GroupStatus:
-        record, size = self._record(group.name), self.size_of(group)
-        own = [member for member in members if member.group == group.name]
-        booting = sum(not (m.arrived or m.machine.name in self.condemned) for m in own)
-        return replace(
-            record,
-            zone=group.zone,
-            size=size,
-            labels=group.labels,
-            taints=msgspec.convert(group.taints, tuple[PoolTaint, ...], from_attributes=True),
-            arriving=booting + (size - len(own) if record.retry_at <= now else 0),
-        )
+    def update_pool(self, pool: GpuPool) -> None:
+        """Takes a new version of the GpuPool. A changed `spec.retry` ends every backoff."""
+        self.pool = pool
+        if pool.spec.retry != self._status.retry:
+            self._status = replace(self._status, retry=pool.spec.retry)
+            self._reset_boot_failures()
+            for name in self._records:
+                self._reset_backoff(name)
+
+    def update_shape(self, shape: Shape) -> None:
+        self._status = replace(self._status, shape=shape)
+
+    def update_groups(self, groups: Sequence[NodeGroup], now: float) -> None:
+        """Takes a read of the cloud, and drops the requests and deletions that it confirms."""
+        # First, so that a taint which the status cannot hold raises before anything has changed.
+        taints = [
+            msgspec.convert(group.taints, tuple[PoolTaint, ...], from_attributes=True)
+            for group in groups
+        ]
+        names = {machine.name for group in groups for machine in group.machines}
+        first_read, self.groups = self.groups is None, groups
+        self._by_provider_id = {
+            machine.provider_id.lower(): (group.name, machine)
+            for group in groups
+            for machine in group.machines
+            if machine.provider_id
+        }
+        # A deletion can be accepted and still fail. The machine must then be deleted again.
+        self._deleted_at = {
+            name: at
+            for name, at in self._deleted_at.items()
+            if name in names and now < at + _READ_LAG_SECONDS
+        }
+        self._boot_failed &= names
+        self._initialized &= names
+        self._first_seen = {name: self._first_seen.get(name, now) for name in names}
+        self.requests = {
+            group.name: request
+            for group in groups
+            if (request := self.requests.get(group.name))
+            and request.size > self._size_in_cloud(group)
+            and now < (request.accepted_at or now) + _READ_LAG_SECONDS
+        }
+        for group, its_taints in zip(groups, taints, strict=True):
+            lacks_machines = self._size_of(group) > len(self._up(group))
+            since = (self._record(group.name).ordered_at or int(now)) if lacks_machines else 0
+            self._update_record(
+                group.name,
+                ordered_at=since,
+                zone=group.zone,
+                labels=group.labels,
+                taints=its_taints,
+            )
+        if first_read:
+            # These say nothing about whether the pool's latest boots have failed.
+            self._initialized = {each.machine.name for each in self.machines() if each.initialized}
+        self.ready = self._ready_condition()
+
+    def request_scale_up(self, group_name: str, count: int, now: float) -> None:
+        """Raises the group's target size by `count`."""
+        group = next(each for each in self.groups or () if each.name == group_name)
+        # More pods must not postpone the timeout of a request that the cloud does not accept.
+        if group_name not in self.requests or self.requests[group_name].accepted_at:
+            self._update_record(group_name, ordered_at=int(now))
+        self.requests[group_name] = ScaleUpRequest(self._size_of(group) + count)
+
+    def back_off(self, group_name: str, failure: Failure, now: float) -> bool:
+        """Starts a backoff for the group. Returns False if one is already running.
+
+        A quota applies to the whole region, so a quota failure backs off every group of the pool.
+        """
+        self.requests.pop(group_name, None)
+        self._update_record(group_name, failed_at=int(max(now, failure.time)))
+        if self._record(group_name).retry_at > now:
+            return False
+        all_groups = [group.name for group in self.groups or ()]
+        for name in all_groups if failure.cause == Cause.QUOTA else [group_name]:
+            failures = self._record(name).failures + 1
+            self._update_record(
+                name,
+                failures=failures,
+                retry_at=int(now + _GROUP_BACKOFF.delay(failures)),
+                reason=str(failure.cause),
+                message=failure.message,
+            )
+        return True
+
+    def mark_deleting(self, machine: PoolMachine, now: float) -> None:
+        """Stops counting a machine. Call this before the cloud, so no request's size has it."""
+        self._deleted_at[machine.machine.name] = now
+        if request := self.requests.get(machine.group):
+            request.size -= 1
+
+    def unmark_deleting(self, machine: PoolMachine) -> None:
+        """Counts a machine again, after its deletion has failed."""
+        self._deleted_at.pop(machine.machine.name, None)
+
+    def mark_boot_failed(self, machine: PoolMachine, why: str, *, bad_image: bool = False) -> bool:
+        """Counts the machine as a failed boot. Returns False if it was counted already.
+
+        With `bad_image` the pool stops at once, since the next machine would fail in the same way.
+        """
+        if self.has_boot_failed(machine):
+            return False
+        self._boot_failed.add(machine.machine.name)
+        count = max(self._status.failed_boots + 1, MAX_FAILED_BOOTS if bad_image else 0)
+        self._status = replace(self._status, failed_boots=count, boot_failure=why)
+        return True
+
+    def mark_initialized(self, machine: PoolMachine, now: float) -> bool:
+        """Resets the counts of failures for a new good node. Returns False if it is not new."""
+        if machine.machine.name in self._initialized:
+            return False
+        self._initialized.add(machine.machine.name)
+        self._boot_failed.discard(machine.machine.name)
+        self._reset_boot_failures()
+        if self._record(machine.group).retry_at <= now:
+            self._reset_backoff(machine.group)
+        return True
+
+    def track_unregistered(self, now: float) -> list[tuple[PoolMachine, bool]]:
+        """Notes which machines have no Node, and returns those with none for the boot timeout.
+
+        With each comes whether it never joined. A spot machine that the cloud reclaims loses its
+        Node first, which is not a failed boot.
+        """
+        machines = {each.machine.name: each for each in self.machines() if not each.node}
+        self._unregistered_since = {n: self._unregistered_since.get(n, now) for n in machines}
+        overdue = []
+        for name, machine in machines.items():
+            since, deadline = self._unregistered_since[name], self.boot_deadline(machine)
+            never_joined = since <= deadline and name not in self._initialized
+            if now >= (deadline if never_joined else since + self._boot_timeout):
+                overdue.append((machine, never_joined))
+        return overdue
+
+    @property
+    def _boot_timeout(self) -> int:
+        return seconds(self.pool.spec.boot_timeout)
+
+    def _ready_condition(self) -> Condition:
+        name, scaler = self.pool.metadata.name, self.pool.spec.scaler
+        if not self.groups:
+            fix = f"Run `gpuyard pool create {name}`."
+            return condition(READY, False, "NoGroups", f"The pool has no node group. {fix}")
+        owners = [f"{each.name} is scaled by {each.owner}" for each in self.groups if each.owner]
+        owners += [
+            f"Node {node.metadata.name} is managed by Karpenter"
+            for _, _, node in self.machines()
+            if node and _KARPENTER_LABEL in node.metadata.labels
+        ]
+        if owners and scaler == "gpuyard":
+            message = f"{owners[0]}. Remove it from that autoscaler, or set the pool's scaler."
+            return condition(READY, False, "OtherScaler", message)
+        return condition(READY, True, "Scaled", f"The pool's scaler is {scaler}.")
+
+    def _group_status(
+        self, group: NodeGroup, machines: Sequence[PoolMachine], now: float
+    ) -> GroupStatus:
+        record, size = self._record(group.name), self._size_of(group)
+        own = [each for each in machines if each.group == group.name]
+        booting = [each for each in own if not (each.initialized or self.has_boot_failed(each))]
+        not_created = size - len(own) if record.retry_at <= now else 0
+        if not self.is_ready:
+            # Nothing gives up on the machines of a pool that is not ready. If they counted for
+            # ever, their pods would never get a node from another pool.
+            booting = [each for each in booting if now < self.boot_deadline(each)]
+            not_created *= now < record.ordered_at + self._boot_timeout
+        return replace(record, size=size, arriving=len(booting) + not_created)
+
+    def _last_reported(self, record: GroupStatus, now: float) -> GroupStatus:
+        """The previous controller's counts, whose arriving machines get one more boot timeout."""
+        expired = now >= self.tracked_since + self._boot_timeout
+        return replace(record, arriving=0) if expired else record
 
     def _up(self, group: NodeGroup) -> list[Machine]:
         return [machine for machine in group.machines if self._is_up(machine)]
 
     def _is_up(self, machine: Machine) -> bool:
-        return machine.state == "up" and machine.name not in self.removed
+        return machine.state == "up" and machine.name not in self._deleted_at
+
+    def _size_of(self, group: NodeGroup) -> int:
+        request = self.requests.get(group.name)
+        return max(self._size_in_cloud(group), request.size if request else 0)
 
     def _size_in_cloud(self, group: NodeGroup) -> int:
-        lagging = sum(m.name in self.removed and m.state != "deleting" for m in group.machines)
+        lagging = sum(m.name in self._deleted_at and m.state != "deleting" for m in group.machines)
         return max(group.size - lagging, len(self._up(group)))
 
-    def _forgive_boots(self) -> None:
-        self.status = replace(self.status, failed_boots=0, boot_failure="")
+    def _reset_boot_failures(self) -> None:
+        self._status = replace(self._status, failed_boots=0, boot_failure="")
 
-    def _record(self, name: str) -> GroupStatus:
-        return self._records.get(name) or GroupStatus(name=name)
+    def _reset_backoff(self, group_name: str) -> None:
+        self._update_record(group_name, failures=0, retry_at=0, reason="", message="")
 
-    def _note(self, name: str, **changes: Any) -> None:
-        self._records[name] = replace(self._record(name), **changes)
+    def _record(self, group_name: str) -> GroupStatus:
+        return self._records.get(group_name) or GroupStatus(name=group_name)
+
+    def _update_record(self, group_name: str, **changes: Any) -> None:
+        self._records[group_name] = replace(self._record(group_name), **changes)

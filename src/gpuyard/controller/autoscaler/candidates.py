@@ -1,0 +1,99 @@
+"""Turns a pool's nodes and their pods into the scale-down planner's candidates."""
+
+import re
+from collections.abc import Iterable
+
+from gpuyard.api import names
+from gpuyard.api.disruption import SCALE_DOWN_DISABLED_ANNOTATIONS
+from gpuyard.api.pool import seconds
+from gpuyard.controller.autoscaler.view import PoolView
+from gpuyard.drain.cordon import is_marked_deleting
+from gpuyard.kube.objects import GpuNode, Node, Pod
+from gpuyard.planner.disruption import protecting_annotation
+from gpuyard.planner.scaledown import Candidate, Progress, SystemPod
+from gpuyard.snapshot import pools
+from gpuyard.snapshot.cluster import NodeSnapshot
+from gpuyard.snapshot.pods import pod_info, seconds_of
+
+_SYSTEM_NAMESPACE = re.compile(rf"kube-system|{names.NAMESPACE}|openshift-.*")
+# With these taints, cluster-autoscaler and Karpenter mark a node that they are removing.
+_OTHER_AUTOSCALERS_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
+
+
+def candidate_of(
+    snapshot: NodeSnapshot, view: PoolView, *, idle_since: float, tainted: bool, now: float
+) -> Candidate:
+    """Describes one node of the pool. `idle_since` counts only if the node is idle now."""
+    node, pods = snapshot.node, snapshot.pods
+    member, blocking = view.nodes[node.metadata.name], blocking_pods(pods)
+    idle_until = idle_since + seconds(view.pool.spec.idle_timeout)
+    progress = Progress.TAINTED if tainted else Progress.NOT_STARTED
+    return Candidate(
+        node=snapshot.for_scale_up(),
+        pool=view.name,
+        template=pools.host_name(view.name, member.group),
+        ready=node.status.ready,
+        initialized=member.initialized,
+        boot_failed=member.boot_failed,
+        removable_at=idle_until if member.initialized else member.boot_deadline,
+        progress=Progress.DELETING if is_marked_deleting(node) else progress,
+        blocking_pod=min((pod.key for pod in blocking), default=""),
+        runs_gpu_pod=any(pod.asks_for_gpus for pod in blocking),
+        do_not_disrupt=do_not_disrupt_reason(node, snapshot.gpu_node, pods, now),
+        system_pods=tuple(
+            SystemPod(pod_info(pod), pod.metadata.uid, bool(pod.metadata.deletion_timestamp))
+            for pod in ([] if blocking else evictable_pods(pods))
+        ),
+    )
+
+
+def blocking_pods(pods: Iterable[Pod]) -> list[Pod]:
+    """The pods that keep their node: GPU pods, and all but DaemonSet, static and system pods."""
+    return [
+        pod
+        for pod in pods
+        if pod.consumes_resources
+        and (pod.asks_for_gpus or not (_belongs_to_node(pod) or _is_system_pod(pod)))
+    ]
+
+
+def evictable_pods(pods: Iterable[Pod]) -> list[Pod]:
+    """The system pods that only happen to run on a node, and that their owners recreate."""
+    return [
+        pod
+        for pod in pods
+        if pod.consumes_resources and _is_system_pod(pod) and not _belongs_to_node(pod)
+    ]
+
+
+def do_not_disrupt_reason(
+    node: Node, gpu_node: GpuNode | None, pods: Iterable[Pod], now: float
+) -> str:
+    """The annotation, cordon, taint or maintenance that protects the node, as a sentence, or ""."""
+    for key in SCALE_DOWN_DISABLED_ANNOTATIONS:
+        if node.metadata.annotations.get(key) == "true":
+            return f"The node has the annotation {key}."
+    if node.spec.unschedulable:
+        return "The node is cordoned."
+    for taint in node.spec.taints:
+        if taint.key in _OTHER_AUTOSCALERS_TAINTS:
+            return f"The node has the taint {taint.key}."
+    if gpu_node and gpu_node.spec.hands_off:
+        return "The node is in maintenance."
+    for pod in pods:
+        age = now - seconds_of(pod.status.start_time or pod.metadata.creation_timestamp)
+        if pod.consumes_resources and (key := protecting_annotation(pod.metadata.annotations, age)):
+            return f"Pod {pod.key} has the annotation {key}."
+    return ""
+
+
+def _belongs_to_node(pod: Pod) -> bool:
+    """Whether the pod is a DaemonSet's or a static pod."""
+    return any(owner.kind in ("DaemonSet", "Node") for owner in pod.metadata.owner_references)
+
+
+def _is_system_pod(pod: Pod) -> bool:
+    meta = pod.metadata
+    # Not a Job's pod, whose replacement would start its work again from nothing.
+    replaced = any(owner.kind in ("ReplicaSet", "StatefulSet") for owner in meta.owner_references)
+    return replaced and bool(_SYSTEM_NAMESPACE.fullmatch(meta.namespace))

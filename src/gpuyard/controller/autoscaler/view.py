@@ -1,0 +1,36 @@
+"""The immutable picture of a pool that scale-up, scale-down and node initialization read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpuyard.kube.objects import GpuPool
+
+
+class PoolNode(NamedTuple):
+    """A registered node of a pool. `boot_deadline` is in Unix seconds."""
+
+    group: str
+    initialized: bool
+    boot_failed: bool
+    boot_deadline: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolView:
+    """A pool at one moment, including the requests that its cloud does not show yet."""
+
+    # With an up-to-date status, in which Ready is the only condition.
+    pool: GpuPool
+    # False until the first read of the cloud has succeeded, failed or taken too long.
+    synced: bool
+    # Whether gpuyard is the pool's scaler, and can add and remove machines now.
+    scalable: bool
+    # By name, without the nodes whose machines are being deleted.
+    nodes: Mapping[str, PoolNode]
+    # The nodes that still count as arriving, or that are being deleted.
+    nodes_in_transition: frozenset[str]
+
+    @property
+    def name(self) -> str:
+        return self.pool.metadata.name

@@ -1,0 +1,220 @@
+"""Decides which nodes of the pools to remove, and why each of the others stays."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from enum import IntEnum, StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpuyard.api.meta import timestamp
+from gpuyard.model.pods import PodInfo
+from gpuyard.planner.scheduling import NodeInfo, plan
+from gpuyard.planner.scheduling.filters import Filters
+from gpuyard.planner.scheduling.nodeset import members
+
+
+class Progress(IntEnum):
+    """How far a node's removal has got."""
+
+    NOT_STARTED = 0
+    TAINTED = 1
+    # The cloud may have been told to delete the machine, so the node is never used again.
+    DELETING = 2
+
+
+class SystemPod(Struct, frozen=True):
+    """A pod that does not keep its node as long as its replacement has another node to run on."""
+
+    info: PodInfo
+    uid: str = ""
+    terminating: bool = False
+
+
+class Candidate(Struct, frozen=True, kw_only=True):
+    """A node of a pool that gpuyard scales."""
+
+    # As a pending pod would find the node if it were not being removed.
+    node: NodeInfo
+    pool: str
+    # The name of its group's template node, as a pod's `rejected_nodes` would have it.
+    template: str = ""
+    ready: bool = True
+    initialized: bool = True
+    boot_failed: bool = False
+    # In Unix seconds: the end of the idle timeout or, if not initialized, of the boot timeout.
+    removable_at: float = 0
+    progress: Progress = Progress.NOT_STARTED
+    # The key of one of the pods that the node is there for, and whether any of them has a GPU.
+    blocking_pod: str = ""
+    runs_gpu_pod: bool = False
+    # A sentence about the annotation, cordon or taint that protects the node.
+    do_not_disrupt: str = ""
+    system_pods: tuple[SystemPod, ...] = ()
+
+    def is_due(self, now: float) -> bool:
+        """Whether the node is unused, and has been for long enough."""
+        booting = not (self.initialized or self.boot_failed)
+        timed_out = now >= self.removable_at or self.progress > Progress.NOT_STARTED
+        return timed_out and not (booting or self.blocking_pod)
+
+
+class KeepReason(StrEnum):
+    """Why a node is not removed."""
+
+    IN_USE = "InUse"
+    BOOTING = "Booting"
+    NOT_DUE = "NotDue"
+    DO_NOT_DISRUPT = "DoNotDisrupt"
+    MIN_SIZE = "MinSize"
+    UNMODELLED_CONSTRAINT = "UnmodelledConstraint"
+    NO_OTHER_NODE = "NoOtherNode"
+    RECEIVES_PODS = "ReceivesPods"
+    WANTED = "Wanted"
+
+
+class Keep(NamedTuple):
+    """`message` is for the pool's `status.kept`, and is empty where the reason is obvious."""
+
+    reason: KeepReason
+    message: str = ""
+
+
+class ScaleDownPlan(Struct, frozen=True):
+    """Each candidate's name is in `remove` or in `keep`.
+
+    `next_due` is when the next timeout of a kept node ends, in Unix seconds, or infinity.
+    """
+
+    remove: dict[str, Candidate] = {}
+    keep: dict[str, Keep] = {}
+    next_due: float = math.inf
+
+
+def plan_scale_down(
+    candidates: Sequence[Candidate],
+    ready_nodes: Sequence[NodeInfo],
+    pending: Sequence[PodInfo],
+    min_sizes: Mapping[str, int],
+    unmodelled: Mapping[str, str],
+    now: float,
+) -> ScaleDownPlan:
+    """Plans all removals together, so that no two count on the same spare node or free room.
+
+    `ready_nodes` are all the Ready nodes of the cluster, and `pending` the pods that may cause a
+    scale-up. `min_sizes` is by pool. `unmodelled` names, by the key of a system pod, a scheduling
+    constraint of that pod which the planner cannot evaluate.
+    """
+    remove, keep = dict[str, Candidate](), dict[str, Keep]()
+    due = {each.node.name for each in candidates if each.is_due(now)}
+    tainted = {each.node.name for each in candidates if each.progress}
+    rescheduler = _Rescheduler(ready_nodes, unmodelled, avoid=due, excluded=tainted)
+    staying = Counter(each.pool for each in candidates if _counts_towards_min(each))
+    # Removals that are under way come first, so that the next plan carries on with them.
+    for each in sorted(candidates, key=lambda c: (-c.progress, c.removable_at, c.node.name)):
+        least = min_sizes.get(each.pool, 0)
+        if each.node.name not in due:
+            why: Keep | None = _why_not_due(each)
+        elif each.do_not_disrupt:
+            why = Keep(KeepReason.DO_NOT_DISRUPT, each.do_not_disrupt)
+        elif _counts_towards_min(each) and staying[each.pool] <= least:
+            why = Keep(KeepReason.MIN_SIZE, f"The pool's min is {least}.")
+        elif _is_wanted(each, pending, now):
+            why = Keep(KeepReason.WANTED)
+        else:
+            why = rescheduler.vacate(each)
+        if why:
+            keep[each.node.name] = why
+        else:
+            remove[each.node.name] = each
+            staying[each.pool] -= _counts_towards_min(each)
+    waiting = (c for c in candidates if c.node.name not in due and not c.blocking_pod)
+    timeouts = (each.removable_at for each in waiting if each.removable_at > now)
+    return ScaleDownPlan(remove, keep, min(timeouts, default=math.inf))
+
+
+def _counts_towards_min(candidate: Candidate) -> bool:
+    return candidate.ready and candidate.initialized and candidate.progress < Progress.DELETING
+
+
+def _why_not_due(candidate: Candidate) -> Keep:
+    if pod := candidate.blocking_pod:
+        message = "" if candidate.runs_gpu_pod else f"Pod {pod} runs on the node."
+        if not candidate.ready:
+            fix = "If it does not, delete the pod with --force."
+            message = f"The node is down, and pod {pod} may still run. {fix}"
+        return Keep(KeepReason.IN_USE, message)
+    if candidate.initialized:
+        return Keep(KeepReason.NOT_DUE)
+    if candidate.boot_failed:
+        when = timestamp(candidate.removable_at)
+        return Keep(KeepReason.NOT_DUE, f"The node got no GPUs, and is deleted at {when}.")
+    return Keep(KeepReason.BOOTING)
+
+
+def _is_wanted(candidate: Candidate, pending: Sequence[PodInfo], now: float) -> bool:
+    """Whether a pending pod could run on the node."""
+    if candidate.progress == Progress.DELETING:
+        return False
+    pods = [pod for pod in pending if candidate.template not in pod.rejected_nodes]
+    return bool(pods and plan(pods, [candidate.node], now).expected)
+
+
+class _Rescheduler:
+    """Finds nodes for the system pods of the nodes that are removed, and reserves their room.
+
+    Nodes in `excluded` take no pod, and nodes in `avoid` only when no other node fits.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[NodeInfo],
+        unmodelled: Mapping[str, str],
+        *,
+        avoid: set[str],
+        excluded: set[str],
+    ) -> None:
+        self._nodes = sorted(nodes, key=lambda node: node.name in avoid)
+        self._unmodelled = unmodelled
+        self._excluded = set(excluded)
+        # By node and resource.
+        self._reserved: Counter[tuple[str, str]] = Counter()
+        # By node, the key of a pod for which it has room reserved.
+        self._received: dict[str, str] = {}
+
+    def vacate(self, candidate: Candidate) -> Keep | None:
+        """Reserves room for all the node's system pods, or for none and says why the node stays."""
+        name = candidate.node.name
+        if key := self._received.get(name):
+            return Keep(KeepReason.RECEIVES_PODS, f"Pod {key} may move to this node.")
+        reserved, received = self._reserved.copy(), {}
+        for pod in candidate.system_pods:
+            key = pod.info.key
+            if not pod.terminating and (constraint := self._unmodelled.get(key)):
+                message = f"Pod {key} has {constraint}, so it may fit on no other node."
+                return Keep(KeepReason.UNMODELLED_CONSTRAINT, message)
+            if target := self._find_node(pod.info, reserved, leaving=name):
+                reserved.update({(target, r): n for r, n in pod.info.requests.items()})
+                received[target] = key
+            # The replacement of a terminating pod may be what has taken the room.
+            elif not pod.terminating:
+                return Keep(KeepReason.NO_OTHER_NODE, f"Pod {key} has no other node to go to.")
+        self._reserved = reserved
+        self._received |= received
+        self._excluded.add(name)
+        return None
+
+    @cached_property
+    def _filters(self) -> Filters:
+        return Filters(self._nodes)
+
+    def _find_node(self, pod: PodInfo, reserved: Counter[tuple[str, str]], leaving: str) -> str:
+        for position in members(self._filters.feasible_nodes(pod)):
+            node = self._nodes[position]
+            if node.name != leaving and node.name not in self._excluded:
+                free = {r: node.free.get(r, 0) - reserved[node.name, r] for r in pod.requests}
+                if all(free[resource] >= amount for resource, amount in pod.requests.items()):
+                    return node.name
+        return ""
