@@ -1,6 +1,8 @@
 """The last release's command, chart and image, from this repository's history."""
 
+import os
 import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -35,3 +37,12 @@ def load_image(sandbox, files):
         built = images.build(programs.ensure(BINARIES))
     sandbox.load(built.archives[-1])
     return built.gpuyard
+
+
+def install(folder, sandbox, *args):
+    """Runs the `gpuyard install` of the release that is unpacked in `folder`."""
+    command = [sys.executable, "-c", "from gpuyard.cli.main import main; main()", "install"]
+    environment = os.environ | {"PYTHONPATH": str(folder / "src")}
+    subprocess.run(
+        [*command, "--kubeconfig", sandbox.kubeconfig, *args], env=environment, check=True
+    )

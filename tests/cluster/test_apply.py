@@ -73,7 +73,7 @@ def report(cluster, text, *options):
     return json.loads(apply(cluster, text, "-o", "json", *options).stdout)
 
 
-def test_shows_like_nodes_together_and_then_applies(cluster):
+def test_shows_similar_nodes_together_and_then_applies(cluster):
     text = policy("cut", "inference", mig={"layout": "all-3g.40gb"})
     result = apply(cluster, text)
     assert result.exit_code == 0
@@ -121,7 +121,7 @@ def test_a_policy_that_the_server_refuses_stops_every_policy(cluster):
     assert "no spaces" in result.stderr
 
 
-def test_says_who_takes_over_a_node_that_a_policy_lets_go(cluster):
+def test_says_who_takes_over_a_node_that_a_policy_stops_selecting(cluster):
     first = report(cluster, policy("base") + policy("top", "small", priority=1, sharing=SHARED))
     assert first["applied"] == ["top", "base"]
     found = report(cluster, policy("top", "absent", priority=1))
@@ -198,7 +198,7 @@ def test_names_each_kind_of_workload_that_loses_a_resource_once(cluster, workloa
     assert (result.exit_code, list(stored(cluster))) == (0, ["cut"])
 
 
-def test_slices_that_are_cut_on_demand_count_as_offered(cluster, workload):
+def test_slices_that_are_created_on_demand_count_as_available(cluster, workload):
     workload("Deployment", "serve", SMALL, "notebooks")
     apply(cluster, policy("cut", "notebooks", mig={"layout": "all-1g.10gb"}))
     on_demand = policy("cut", "notebooks", mig={"layout": "on-demand"})

@@ -68,6 +68,17 @@ def test_the_server_accepts_what_nodes_would(cluster, spec):
     assert without_empty(cluster.api("apply", manifest(spec), dry_run=True)["spec"]) == spec
 
 
+def test_kubectl_shows_a_gpunodes_state_in_the_columns(cluster):
+    ready = {"type": "Ready", "status": "False", "reason": "NoDriver", "message": "Install one."}
+    driver = {"version": "580.1", "cudaVersion": "13.0", "root": "/"}
+    status = {"conditions": [ready], "summary": "8xH200", "driver": driver}
+    cluster.create({"apiVersion": names.API_VERSION, "kind": "GpuNode", "metadata": {"name": "n"}})
+    cluster.api("patch", kinds.GPU_NODE, "n", {"status": status}, subresource="status")
+    head, row = map(str.split, cluster.sandbox.kubectl("get", "gpunode/n").stdout.splitlines())
+    assert head == ["NAME", "READY", "GPUS", "DRIVER", "POLICY", "REASON", "AGE"]
+    assert row[:-1] == ["n", "False", "8xH200", "580.1", "NoDriver"]
+
+
 def test_kubectl_shows_numbers_in_the_columns(cluster):
     cluster.api("apply", manifest({"priority": 7}))
     try:

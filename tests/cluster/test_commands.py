@@ -36,11 +36,11 @@ def run(cluster, *arguments, **options):
     return gpuyard(*arguments, sandbox=cluster.sandbox, **options)
 
 
-def test_doctor_passes_a_sound_cluster(cluster):
+def test_doctor_passes_a_healthy_cluster(cluster):
     eventually(lambda: "No problem found." in run(cluster, "doctor").stdout)
 
 
-def test_a_quarantine_is_on_the_record_and_leaves_the_holder_running(cluster, holder):
+def test_a_quarantine_is_recorded_and_leaves_the_holder_running(cluster, holder):
     eventually(lambda: cluster.report("one").get("holders"))
     result = run(cluster, "gpu", "quarantine", "one", 1, "--reason", "[red]fan :x:")
     assert (result.exit_code, holder in result.stdout) == (0, True)
@@ -112,7 +112,12 @@ def test_doctor_finds_a_label_that_overrides_a_policy(cluster):
         status, report = as_json("doctor", sandbox=cluster.sandbox)
         return status == 1 and findings(report).get("LayoutOverridden")
 
-    assert eventually(found)["where"] == ["one"]
+    try:
+        assert eventually(found)["where"] == ["one"]
+    finally:
+        cluster.api("delete", kinds.GPU_POLICY, "test")
+        eventually(lambda: not cluster.report("one").get("policy"))
+        cluster.set_layout("one", None)
 
 
 def test_doctor_finds_a_runtime_class_whose_handler_the_node_lacks(cluster):

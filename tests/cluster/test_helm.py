@@ -45,7 +45,14 @@ def assert_same(result, options):
 
 
 @pytest.mark.parametrize("chosen", [{}, EVERY_OPTION], ids=["defaults", "every-option"])
-@pytest.mark.parametrize("platform", get_args(Platform))
+@pytest.mark.parametrize(
+    "platform",
+    # The other platforms' objects are those of `plain`.
+    [
+        pytest.param(name, marks=() if name in ("plain", "eks", "openshift") else pytest.mark.slow)
+        for name in get_args(Platform)
+    ],
+)
 def test_renders_what_the_command_installs(platform, chosen):
     options = {"image": "a/b:1", "platform": platform, **chosen}
     assert_same(template(options), options)
@@ -97,7 +104,7 @@ def test_the_controllers_pod_is_admitted_as_on_gke(cluster, upgrade):
     eventually(admitted, 20)
 
 
-@pytest.mark.parametrize("server_side", ["true", "false"])
+@pytest.mark.parametrize("server_side", ["true", pytest.param("false", marks=pytest.mark.slow)])
 def test_an_upgrade_replaces_our_runtime_class_only_to_change_its_handler(
     cluster, upgrade, server_side
 ):
@@ -135,6 +142,7 @@ def test_an_upgrade_leaves_a_foreign_runtime_class(cluster, upgrade):
     [
         ({}, "Set image"),
         ({"image": "a", "imag": "b"}, "imag"),
+        ({"image": "a", "log_level": "trace"}, "logLevel"),
         ({"image": "a", "driver_root": "relative"}, "driverRoot"),
     ],
 )

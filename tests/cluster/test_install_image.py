@@ -9,8 +9,7 @@ import pytest
 
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import Cluster, pod
-from tests.cluster.test_install import install
-from tests.cluster.test_uninstall import uninstall
+from tests.cluster.installing import install, uninstall
 
 pytestmark = [
     pytest.mark.slow,

@@ -15,7 +15,8 @@ from gpuyard.kube.events import Recorder
 from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import Meta, MetadataOnly, Node, Pod, Reference
 from gpuyard.model import catalog
-from tests.cluster.test_install import eventually, thing
+from gpuyard.runtime.polling import poll_until
+from tests.cluster.installing import manifest
 from tests.cluster.test_kube import running
 from tests.unit.kube.scripted import until
 
@@ -38,10 +39,10 @@ def tokens(sandbox):
         "containers": [{"name": "c", "image": "none"}],
     }
     for each in (
-        thing(kinds.NODE, "own", metadata=metadata, status=status),
-        thing(kinds.NODE, "other"),
-        thing(kinds.GPU_NODE, "other"),
-        thing(kinds.POD, "p", metadata={"namespace": names.NAMESPACE}, spec=spec),
+        manifest(kinds.NODE, "own", metadata=metadata, status=status),
+        manifest(kinds.NODE, "other"),
+        manifest(kinds.GPU_NODE, "other"),
+        manifest(kinds.POD, "p", metadata={"namespace": names.NAMESPACE}, spec=spec),
     ):
         sandbox.kubectl("create", "-f-", stdin=json.dumps(each))
     create = partial(sandbox.kubectl, "create", "token", "-n", names.NAMESPACE, names.AGENT)
@@ -61,13 +62,13 @@ async def agent(sandbox, tokens):
     async def enforced():
         # The API server takes up a new policy within a second or so.
         try:
-            await agent.apply(thing(kinds.NODE, "other"), dry_run=True)
+            await agent.apply(manifest(kinds.NODE, "other"), dry_run=True)
         except errors.Forbidden as error:
             return "only its own" in error.message
         return False
 
     async with holder(sandbox, tokens[0]) as agent:
-        await eventually(enforced)
+        assert await poll_until(enforced, timeout=60)
         yield agent
 
 
@@ -81,18 +82,20 @@ async def test_an_agent_can_do_its_job(sandbox, agent, caplog):
         "gpuyard.io/count.Tesla-T4",
     ]
     ours = dict.fromkeys(keys, "true")
-    await agent.apply(thing(kinds.NODE, "own", metadata={"labels": ours}))
+    await agent.apply(manifest(kinds.NODE, "own", metadata={"labels": ours}))
     for count in ("8", "0", None):
         both = {part: {"nvidia.com/gpu": count} for part in ("capacity", "allocatable")}
         await agent.patch(kinds.NODE, "own", {"status": both}, subresource="status")
         (node,) = await agent.list(kinds.NODE, Node, fields="metadata.name=own")
         assert node.status.allocatable.get("nvidia.com/gpu") == count
     assert node.metadata.labels == ours | {"pool": "a"}
-    assert (await agent.apply(thing(kinds.NODE, "own")))["metadata"]["labels"] == {"pool": "a"}
+    assert (await agent.apply(manifest(kinds.NODE, "own")))["metadata"]["labels"] == {"pool": "a"}
 
     owner = Reference("v1", "Node", "own", node.metadata.uid)
-    await agent.apply(thing(kinds.GPU_NODE, "own", metadata={"ownerReferences": [owner]}))
-    await agent.apply(thing(kinds.GPU_NODE, "own", status={"summary": "x"}), subresource="status")
+    await agent.apply(manifest(kinds.GPU_NODE, "own", metadata={"ownerReferences": [owner]}))
+    await agent.apply(
+        manifest(kinds.GPU_NODE, "own", status={"summary": "x"}), subresource="status"
+    )
     found = await agent.get(kinds.GPU_NODE, "own", MetadataOnly)
     assert found.metadata.owner_references == (owner,)
     cache = Informer(agent, kinds.GPU_NODE, MetadataOnly, fields="metadata.name=own")
@@ -156,12 +159,12 @@ async def test_an_agent_cannot_change_the_rest_of_its_node(agent, subresource, p
 async def test_an_agent_cannot_write_for_another_node(agent):
     label = {"metadata": {"labels": {"nvidia.com/x": "y"}}}
     capacity = {"status": {"capacity": {"nvidia.com/gpu": "1"}}}
-    report = thing(kinds.GPU_NODE, "other", status={"summary": "x"})
+    report = manifest(kinds.GPU_NODE, "other", status={"summary": "x"})
     for write in (
         partial(agent.patch, kinds.NODE, "other", label),
         partial(agent.patch, kinds.NODE, "other", capacity, subresource="status"),
-        partial(agent.apply, thing(kinds.GPU_NODE, "new")),
-        partial(agent.create, thing(kinds.GPU_NODE, "", metadata={"generateName": "own"})),
+        partial(agent.apply, manifest(kinds.GPU_NODE, "new")),
+        partial(agent.create, manifest(kinds.GPU_NODE, "", metadata={"generateName": "own"})),
         partial(agent.patch, kinds.GPU_NODE, "other", label),
         partial(agent.apply, report, subresource="status"),
         partial(agent.delete, kinds.GPU_NODE, "other"),
@@ -174,7 +177,7 @@ async def test_an_agent_cannot_write_for_another_node(agent):
 async def test_a_token_that_names_no_node_can_write_none(sandbox, tokens):
     async with holder(sandbox, tokens[1]) as stray:
         with pytest.raises(errors.Forbidden, match="not bound to a pod"):
-            await stray.apply(thing(kinds.GPU_NODE, "own"))
+            await stray.apply(manifest(kinds.GPU_NODE, "own"))
 
 
 @pytest.mark.parametrize(
@@ -196,11 +199,13 @@ def test_the_api_server_finds_no_fault_in_the_policys_expressions(sandbox):
 async def test_an_agent_cannot_write_the_spec_of_its_gpunode(sandbox, agent):
     asks = {"spec": {"releaseDriver": True}}
     with pytest.raises(errors.Forbidden, match="may not change the spec"):
-        await agent.create(thing(kinds.GPU_NODE, "own", **asks))
-    await agent.apply(thing(kinds.GPU_NODE, "own"))
+        await agent.create(manifest(kinds.GPU_NODE, "own", **asks))
+    await agent.apply(manifest(kinds.GPU_NODE, "own"))
     sandbox.kubectl("patch", "gpunode/own", "--type=merge", "-p", json.dumps(asks))
-    await agent.apply(thing(kinds.GPU_NODE, "own", status={"summary": "x"}), subresource="status")
-    await agent.apply(thing(kinds.GPU_NODE, "own", metadata={"labels": {"a": "b"}}))
+    await agent.apply(
+        manifest(kinds.GPU_NODE, "own", status={"summary": "x"}), subresource="status"
+    )
+    await agent.apply(manifest(kinds.GPU_NODE, "own", metadata={"labels": {"a": "b"}}))
     with pytest.raises(errors.Forbidden, match="may not change the spec"):
         await agent.patch(kinds.GPU_NODE, "own", {"spec": None})
     with pytest.raises(errors.Forbidden, match="may not change the finalizers"):
@@ -211,14 +216,14 @@ async def test_an_agent_cannot_write_the_spec_of_its_gpunode(sandbox, agent):
 async def test_an_agent_cannot_report_more_than_a_node_can_have(agent):
     profile = msgspec.to_builtins(catalog.card("h100-80gb").gpu.profiles[0])
     withdrawal = {"id": "a", "resource": names.GPU_RESOURCE, "count": 1}
-    await agent.apply(thing(kinds.GPU_NODE, "own"))
+    await agent.apply(manifest(kinds.GPU_NODE, "own"))
     for field, value in (
         ("profiles", {"H100": [profile | {"starts": [-1]}]}),
         ("profiles", {"H100": [profile | {"size": 10**12}]}),
         ("withdrawals", [withdrawal] * 10_000),
         ("resources", {names.GPU_RESOURCE: -1}),
     ):
-        report = thing(kinds.GPU_NODE, "own", status={field: value})
+        report = manifest(kinds.GPU_NODE, "own", status={field: value})
         with pytest.raises(errors.Invalid, match=f"status.{field}"):
             await agent.apply(report, subresource="status")
     await agent.delete(kinds.GPU_NODE, "own")

@@ -1,4 +1,4 @@
-"""Moving over from a stand-in for NVIDIA's plugin, node by node. The tests follow each other."""
+"""Migration from a stand-in for NVIDIA's device plugin and back, on real kubelets."""
 
 import pytest
 from click.testing import CliRunner
@@ -7,7 +7,7 @@ from gpuyard.cli.main import main
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import Cluster, eventually, pod
-from tests.cluster.test_install import install, thing
+from tests.cluster.installing import install, manifest
 
 PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
 OPERATORS = {
@@ -63,7 +63,7 @@ def stand_in(image):
         "volumes": [{"name": name, "hostPath": {"path": path}} for name, path in paths.items()],
     }
     app = {"app": "nvidia-device-plugin-daemonset"}
-    return thing(
+    return manifest(
         kinds.DAEMON_SET,
         app["app"],
         metadata={"namespace": "kube-system"},
@@ -74,7 +74,7 @@ def stand_in(image):
     )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cluster(start_sandbox):
     nodes = [NodeSpec(name, "t4:2", labels=OPERATORS) for name in "ab"]
     with start_sandbox(*nodes, install=False) as sandbox, Cluster(sandbox) as cluster:
@@ -82,7 +82,7 @@ def cluster(start_sandbox):
         yield cluster
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def old_pod(cluster):
     """It got its GPU from the other plugin, before gpuyard came."""
     name = cluster.start(pod("a", env=[{"name": "NVIDIA_GDRCOPY", "value": "enabled"}]))
@@ -111,26 +111,34 @@ def theirs(cluster, node):
     return {key: value for key, value in cluster.labels(node).items() if "nvidia.com/" in key}
 
 
-def test_install_finishes_and_says_where_it_stands_back(cluster, old_pod):
+def test_one_node_moves_over_and_back_under_a_running_pod(cluster, old_pod):
+    install_names_the_nodes_that_the_other_plugin_serves(cluster)
+    a_dry_run_names_pods_that_rely_on_the_toolkits_variables(cluster, old_pod)
+    nothing_changes_in_a_dry_run_or_if_one_name_is_wrong(cluster)
+    one_node_moves_and_its_pod_and_the_other_node_are_left_alone(cluster, old_pod)
+    undo_gives_the_node_back_for_good(cluster, old_pod)
+
+
+def install_names_the_nodes_that_the_other_plugin_serves(cluster):
     result = install(cluster.sandbox)
     assert result.exit_code == 0, result.output
-    assert "It stands back on a, b," in result.stdout
+    assert "serves a, b," in result.stdout
 
 
-def test_pods_that_rely_on_the_toolkits_variables_are_named(cluster, old_pod):
-    said = migrate(cluster, "--dry-run", "a", "b").splitlines()
-    (caution,) = (line for line in said if "NVIDIA_GDRCOPY" in line)
-    assert caution.startswith(f"a: default/{old_pod[0]} ")
-    assert "gdrcopy: true" in caution
+def a_dry_run_names_pods_that_rely_on_the_toolkits_variables(cluster, old_pod):
+    lines = migrate(cluster, "--dry-run", "a", "b").splitlines()
+    (warning,) = (line for line in lines if "NVIDIA_GDRCOPY" in line)
+    assert warning.startswith(f"a: default/{old_pod[0]} ")
+    assert "gdrcopy: true" in warning
 
 
-def test_nothing_changes_in_a_dry_run_or_if_one_name_is_wrong(cluster):
+def nothing_changes_in_a_dry_run_or_if_one_name_is_wrong(cluster):
     assert "a: nvidia.com/mig.config: all-disabled -> (none)" in migrate(cluster, "--dry-run", "a")
     assert "There is no node c." in migrate(cluster, "a", "c", status=1)
     assert theirs(cluster, "a") == OPERATORS
 
 
-def test_moves_one_node_and_leaves_its_pod_and_the_other_node_alone(cluster, old_pod):
+def one_node_moves_and_its_pod_and_the_other_node_are_left_alone(cluster, old_pod):
     assert "a: gpuyard serves 2 nvidia.com/gpu\n" in migrate(cluster, "a")
     labels = theirs(cluster, "a")
     assert {key: labels[key] for key in OPERATORS if key in labels} == {
@@ -150,7 +158,7 @@ def test_moves_one_node_and_leaves_its_pod_and_the_other_node_alone(cluster, old
     assert cluster.container(name) == container
 
 
-def test_undo_gives_the_node_back_for_good(cluster, old_pod):
+def undo_gives_the_node_back_for_good(cluster, old_pod):
     migrate(cluster, "--undo", "a")
     cluster.wait_reason("a", "Ready", "OtherPlugin")
     eventually(lambda: "Registered" in plugin_log(cluster, "a"))

@@ -9,7 +9,7 @@ from gpuyard.sandbox import programs
 from gpuyard.sandbox.cluster import NodeSpec
 from gpuyard.sandbox.cluster.spec import parse_node
 from tests.cluster.helpers import Cluster, eventually, is_ready, pod
-from tests.cluster.test_install import install, thing
+from tests.cluster.installing import install, manifest
 
 ADD_ON = Path(__file__).parents[2] / "addons/gpuyard"
 MICROK8S = """#!/bin/sh
@@ -52,7 +52,7 @@ def test_the_add_on_serves_microk8s_nodes_and_later_ones_and_can_be_disabled(
         kubelet = sandbox.node("snap").root / "var/snap/microk8s/common/var/lib/kubelet"
         assert list(kubelet.glob("device-plugins/gpuyard-*.sock"))
 
-        cluster.create(thing(kinds.NODE, "spot", spec={"taints": AKS_TAINTS}))
+        cluster.create(manifest(kinds.NODE, "spot", spec={"taints": AKS_TAINTS}))
         sandbox.add_node(NodeSpec("spot", "t4:1"))
         cluster.wait_allocatable("spot", 1)
 

@@ -88,6 +88,7 @@ def filling(cluster, node):
     return pod(node, gpus=0, resources={"limits": {GPU: "1"}, "requests": {"cpu": f"{left}m"}})
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_no_image_takes_the_cluster_down_and_running_pods_never_notice(cluster, tmp_path):
     sandbox = cluster.sandbox

@@ -1,17 +1,15 @@
-"""One cluster's life from before `install` to after `uninstall`. The tests follow each other."""
+"""One cluster from before its first install, through an upgrade, to after the uninstall."""
 
 import json
 
 import pytest
-from click.testing import CliRunner
 
 from gpuyard.api import names
-from gpuyard.cli.main import main
-from gpuyard.install import node_cleanup
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
+from tests.cluster import released
 from tests.cluster.helpers import GPU, Cluster, eventually, pod
-from tests.cluster.test_install import install, thing
+from tests.cluster.installing import install, manifest, uninstall
 
 THEIRS = {"nvidia.com/gpu.present": "true", "nvidia.com/mig.config": "all-disabled"}
 CLUSTER_WIDE = (
@@ -24,7 +22,7 @@ BUSY = """/var/log /var/lib/kubelet/pods /var/lib/kubelet/*_state /var/lib/kubel
 /proc /sys /dev /.simulator"""
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cluster(start_sandbox):
     nodes = NodeSpec("gpu", "t4:2", labels=THEIRS), NodeSpec("cpu", "none")
     with (
@@ -32,26 +30,6 @@ def cluster(start_sandbox):
         Cluster(sandbox) as cluster,
     ):
         yield cluster
-
-
-@pytest.fixture(scope="module")
-def before(cluster):
-    """The cluster as it was, once gpuyard has been installed on it."""
-    found = eventually(lambda: settled(cluster)) | {"runtime": runtime(cluster)}
-    result = install(cluster.sandbox)
-    assert result.exit_code == 0, result.output
-    eventually(lambda: names.NO_GPU_LABEL in cluster.labels("cpu"))
-    return found
-
-
-@pytest.fixture(scope="module")
-def running(cluster, before):
-    return cluster.start(pod("gpu"))
-
-
-def uninstall(cluster, *args):
-    kubeconfig = f"--kubeconfig={cluster.sandbox.kubeconfig}"
-    return CliRunner().invoke(main, ["uninstall", kubeconfig, *args])
 
 
 def state(cluster):
@@ -83,14 +61,35 @@ def runtime(cluster):
     return cluster.sandbox.node("gpu").run(["sh", "-c", script]).stdout
 
 
-def test_f35_a_gpu_pod_runs_with_containerd_neither_configured_nor_restarted(
-    cluster, before, running
-):
-    assert "/dev/nvidiactl" in cluster.shell(running, "ls /dev/nvidia*")
-    assert runtime(cluster) == before["runtime"]
+def test_an_upgrade_from_the_last_release_and_an_uninstall_disturb_no_pod(cluster, tmp_path):
+    release = released.unpack(tmp_path)
+    old_image = released.load_image(cluster.sandbox, released.package_files(release))
+    before = eventually(lambda: settled(cluster)) | {"runtime": runtime(cluster)}
+    released.install(release, cluster.sandbox, f"--image={old_image}", "--no-wait")
+    running = cluster.start(pod("gpu"))
+    container = cluster.container(running)
+
+    the_upgraded_agent_gives_a_new_pod_the_other_gpu(cluster, running)
+    assert runtime(cluster) == before["runtime"], "containerd was configured or restarted"
+    uninstall_shows_its_plan_and_asks(cluster, running)
+    uninstall_refuses_while_a_pod_depends_on_gpuyards_driver(cluster, running)
+    uninstall_leaves_the_nodes_as_they_were(cluster, before)
+    assert cluster.container(running) == container
 
 
-def test_shows_what_would_go_and_asks(cluster, running):
+def the_upgraded_agent_gives_a_new_pod_the_other_gpu(cluster, running):
+    old_agent = cluster.agent("gpu")["metadata"]["name"]
+    result = install(cluster.sandbox, f"--image={cluster.sandbox.images.gpuyard}", "--no-wait")
+    assert result.exit_code == 0, result.output
+    eventually(lambda: not cluster.get(kinds.POD, old_agent, names.NAMESPACE), 120)
+    assert cluster.agent("gpu")["spec"]["containers"][0]["image"] == cluster.sandbox.images.gpuyard
+    devices = "ls /dev/nvidia[0-9]"
+    held, given = cluster.shell(running, devices), cluster.run(pod("gpu", devices))
+    assert {held, given} == {"/dev/nvidia0\n", "/dev/nvidia1\n"}
+    assert names.NO_GPU_LABEL in cluster.labels("cpu")
+
+
+def uninstall_shows_its_plan_and_asks(cluster, running):
     for args, status in (([], 2), (["--dry-run"], 0)):
         result = uninstall(cluster, *args)
         assert result.exit_code == status
@@ -99,7 +98,7 @@ def test_shows_what_would_go_and_asks(cluster, running):
     assert cluster.allocatable("gpu") == 2
 
 
-def test_refuses_while_a_pod_depends_on_our_driver(cluster, running):
+def uninstall_refuses_while_a_pod_depends_on_gpuyards_driver(cluster, running):
     driver = pod("gpu", gpus=0)
     labels = {"app.kubernetes.io/name": "gpuyard-driver"}
     driver["metadata"] |= {"namespace": names.NAMESPACE, "labels": labels}
@@ -111,28 +110,27 @@ def test_refuses_while_a_pod_depends_on_our_driver(cluster, running):
     assert cluster.allocatable("gpu") == 2
 
 
-def test_leaves_the_nodes_as_they_were_and_gpu_pods_running(cluster, before, running):
-    cluster.create(thing(kinds.NODE, "down", metadata={"labels": {"kubernetes.io/os": "linux"}}))
+def uninstall_leaves_the_nodes_as_they_were(cluster, before):
+    cluster.create(manifest(kinds.NODE, "down", metadata={"labels": {"kubernetes.io/os": "linux"}}))
     labels = {"nvidia.com/gpu.count": "1"}
     as_agent = "apply", "--server-side", f"--field-manager={names.AGENT}", "-f-"
     cluster.sandbox.kubectl(
-        *as_agent, stdin=json.dumps(thing(kinds.NODE, "down", metadata={"labels": labels}))
+        *as_agent, stdin=json.dumps(manifest(kinds.NODE, "down", metadata={"labels": labels}))
     )
-    secret = thing(kinds.SECRET, "registry", metadata={"namespace": names.NAMESPACE})
+    secret = manifest(kinds.SECRET, "registry", metadata={"namespace": names.NAMESPACE})
     cluster.create(secret)
     cluster.sandbox.kubectl("-n", names.NAMESPACE, "create", "quota", "own", "--hard=secrets=9")
-    container = cluster.container(running)
 
     # The pool's status has no size, so only the Node shows that it has a machine.
     spec = {"provider": "sandbox", "instanceType": "t4:1", "max": 1, "scaler": "cluster-autoscaler"}
-    cluster.create(thing(kinds.GPU_POOL, "kept", spec=spec))
+    cluster.create(manifest(kinds.GPU_POOL, "kept", spec=spec))
     cluster.sandbox.kubectl("label", "node", "down", f"{names.POOL_LABEL}=kept")
     assert "kept (1)" in uninstall(cluster, "--yes", "--force").stderr
 
     result = uninstall(cluster, "--yes", "--force", "--keep-machines")
     assert result.exit_code == 0, result.output
-    assert "Files stay on down." in result.stdout
-    assert "stays, for it holds Secret registry, ResourceQuota own." in result.stdout
+    assert "Files remain on down." in result.stdout
+    assert "holds Secret registry, ResourceQuota own." in result.stdout
     assert "listing GPU resources on gpu," in result.stdout
     assert not labels.keys() & cluster.labels("down").keys()
 
@@ -143,26 +141,14 @@ def test_leaves_the_nodes_as_they_were_and_gpu_pods_running(cluster, before, run
 
     eventually(restored, 20)
     assert runtime(cluster) == before["runtime"]
-    assert cluster.container(running) == container
     assert uninstall(cluster, "--yes").stdout == "gpuyard is not installed here.\n"
-
-
-def test_forgets_only_resources_that_nothing_offers(control_plane, monkeypatch):
-    monkeypatch.setattr(node_cleanup, "_REPORT_SECONDS", 0.3)
-    kept = {"nvidia.com/mig-1g.10gb": "7", "nvidia.com/hostdev": "0"}
-    status = {"capacity": kept | {GPU: "0"}, "conditions": [{"type": "Ready", "status": "True"}]}
-    with Cluster(control_plane) as cluster:
-        cluster.create(thing(kinds.NODE, "forgotten", status=status))
-        result = uninstall(cluster, "--yes", "--forget-resources")
-        found = cluster.node("forgotten")["status"]
-        cluster.api("delete", kinds.NODE, "forgotten")
-    assert result.exit_code == 0, result.output
-    assert found["capacity"] == found["allocatable"] == kept
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_a_real_kubelet_forgets_the_resource_for_good(cluster, before):
+def test_a_real_kubelet_forgets_the_resource_for_good(cluster):
+    assert install(cluster.sandbox).exit_code == 0
+    cluster.wait_allocatable("gpu", 2)
     result = uninstall(cluster, "--yes", "--force", "--forget-resources")
     assert result.stdout.endswith("gpuyard is removed.\n"), result.output
     cluster.sandbox.node("gpu").restart("kubelet")

@@ -1,0 +1,70 @@
+"""What `gpuyard install` reports while it waits for its pods."""
+
+import pytest
+
+from gpuyard.api import names
+from gpuyard.errors import GpuyardError
+from gpuyard.install import manifests, rollout
+from gpuyard.install.labels import NAME_LABEL
+from gpuyard.install.options import InstallOptions
+from gpuyard.kube import kinds
+from tests.memory import builders
+
+UNREADY = {"type": "Ready", "status": "False"}
+RUNNING = {"state": {"running": {}}}
+PULLING = {"state": {"waiting": {"reason": "ErrImagePull", "message": "no such image"}}}
+CRASHING = {
+    "state": {"waiting": {"reason": "CrashLoopBackOff", "message": "back-off 10s"}},
+    "lastState": {"terminated": {"message": "Traceback\nKeyError: 1\n"}},
+}
+
+
+def add_workloads(api_server, *, agents_ready, controllers_ready=1):
+    """Adds the Deployment, and the DaemonSet of a cluster with two nodes."""
+    *_, deployment, daemon_set = manifests.objects(InstallOptions(image="a"))
+    deployment["status"] = {"replicas": 1, "updatedReplicas": 1}
+    deployment["status"]["availableReplicas"] = controllers_ready
+    daemon_set["status"] = {"desiredNumberScheduled": 2, "updatedNumberScheduled": 2}
+    daemon_set["status"]["numberReady"] = agents_ready
+    for each in (deployment, daemon_set):
+        each["status"]["observedGeneration"] = 1
+    api_server.add(deployment, daemon_set, builders.node("a"), builders.node("b"))
+
+
+def unready(container):
+    return {"status": {"conditions": [UNREADY], "containerStatuses": [container]}}
+
+
+def gpu_node(name, reason):
+    condition = UNREADY | {"reason": reason, "message": "Details."}
+    return builders.gpu_node(name, patch={"status": {"conditions": [condition]}})
+
+
+async def test_a_timeout_names_each_unready_node_with_its_cause(api_server):
+    add_workloads(api_server, agents_ready=0)
+    for node, container in (("a", RUNNING), ("b", PULLING)):
+        api_server.add(builders.agent_pod(node, patch=unready(container)))
+        api_server.add(gpu_node(node, "NoDriver"))
+    with pytest.raises(GpuyardError) as caught:
+        await rollout.wait(api_server.client(), 3)
+    assert caught.value.message.splitlines()[1:] == [
+        "  a: NoDriver: Details.",
+        "  b: ErrImagePull: no such image",
+    ]
+
+
+async def test_each_cause_is_printed_once_during_the_wait(api_server):
+    add_workloads(api_server, agents_ready=2, controllers_ready=0)
+    where = {"node": "a", "namespace": names.NAMESPACE, "labels": {NAME_LABEL: names.CONTROLLER}}
+    api_server.add(builders.pod("controller", patch=unready(CRASHING), **where))
+    lines = []
+    with pytest.raises(GpuyardError, match="the controller is not ready"):
+        await rollout.wait(api_server.client(), 20, progress=lines.append)
+    assert lines[1:] == ["  the controller: CrashLoopBackOff: KeyError: 1"]
+
+
+async def test_a_complete_rollout_names_the_nodes_that_another_plugin_serves(api_server):
+    add_workloads(api_server, agents_ready=2)
+    api_server.add(builders.gpu_node("a"), gpu_node("b", "OtherPlugin"))
+    assert await rollout.wait(api_server.client(), 1) == (2, ["b"])
+    assert not api_server.calls("list", kinds.POD)

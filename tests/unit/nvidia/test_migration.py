@@ -1,0 +1,20 @@
+"""What `gpuyard migrate` says when the agent does not take a node over."""
+
+import pytest
+
+from gpuyard.api.names import OPERATOR_PLUGIN_LABEL
+from gpuyard.errors import GpuyardError
+from gpuyard.nvidia import migration
+from tests.memory import builders
+
+
+@pytest.mark.parametrize(("reason", "advised"), [("OtherPlugin", True), ("NoDriver", False)])
+async def test_a_timeout_mentions_standalone_plugins_only_if_one_still_runs(
+    api_server, reason, advised
+):
+    ready = {"type": "Ready", "status": "False", "reason": reason, "message": "Details."}
+    report = builders.gpu_node("a", patch={"status": {"conditions": [ready]}})
+    api_server.add(builders.node("a"), report)
+    with pytest.raises(GpuyardError, match=reason) as caught:
+        await migration.migrate(api_server.client(), "a", 30)
+    assert (OPERATOR_PLUGIN_LABEL in caught.value.next_step) == advised
