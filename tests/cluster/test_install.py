@@ -66,7 +66,9 @@ def installs(sandbox, *args):
 
 
 def present(sandbox, *what):
-    return sandbox.kubectl("get", HERE, "-oname", "--ignore-not-found", *what).stdout.split()
+    return sandbox.kubectl(
+        "get", IN_NAMESPACE, "-oname", "--ignore-not-found", *what
+    ).stdout.split()
 
 
 @contextmanager
@@ -408,6 +410,19 @@ def namespace_gone_afterwards(sandbox):
     yield
     sandbox.kubectl(*REMOVE_PODS, "--all")
     sandbox.kubectl("delete", "namespace", names.NAMESPACE, "--ignore-not-found")
+
+
+@pytest.mark.usefixtures("namespace_gone_afterwards")
+def test_an_uninstall_can_remove_the_resources_that_no_plugin_advertises(sandbox):
+    kept = {"nvidia.com/mig-1g.10gb": "7", "nvidia.com/hostdev": "0"}
+    ready = {"type": "Ready", "status": "True"}
+    status = {"capacity": kept | {names.GPU_RESOURCE: "0"}, "conditions": [ready]}
+    with Cluster(sandbox) as cluster:
+        cluster.create(manifest(kinds.NODE, "leftover", status=status))
+        result = uninstall(cluster, "--yes", "--forget-resources")
+        found = cluster.node("leftover")["status"]
+    assert result.exit_code == 0, result.output
+    assert found["capacity"] == found["allocatable"] == kept
 
 
 @pytest.mark.usefixtures("namespace_gone_afterwards")

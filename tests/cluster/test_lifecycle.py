@@ -26,7 +26,7 @@ BUSY = """/var/log /var/lib/kubelet/pods /var/lib/kubelet/*_state /var/lib/kubel
 def cluster(start_sandbox):
     nodes = NodeSpec("gpu", "t4:2", labels=THEIRS), NodeSpec("cpu", "none")
     with (
-        start_sandbox(*nodes, install=False, limit_critical_pods=True) as sandbox,
+        start_sandbox(*nodes, install=False) as sandbox,
         Cluster(sandbox) as cluster,
     ):
         yield cluster
