@@ -12,7 +12,8 @@ from tests.cluster.helpers import BINARIES
 
 COMMIT = "679b231"
 REPOSITORY = Path(__file__).parents[2]
-SIMULATOR = f"{python.PACKAGE}/sandbox/simulator/"
+# The simulator, and the package of helpers that it imports and the release lacks.
+SIMULATOR = f"{python.PACKAGE}/sandbox/simulator/", f"{python.PACKAGE}/runtime/"
 
 
 def unpack(folder):
@@ -24,11 +25,12 @@ def unpack(folder):
 
 
 def package_files(folder):
-    """The unpacked release, with today's simulator: that plays the nodes' driver."""
+    """Returns the release's files with today's simulator, which plays the nodes' driver."""
     home = folder / "src/gpuyard"
     files = (each for each in home.rglob("*") if each.is_file())
     old = {f"{python.PACKAGE}/{each.relative_to(home)}": each.read_bytes() for each in files}
-    return old | {name: it for name, it in python.package_files().items() if SIMULATOR in name}
+    today = python.package_files()
+    return old | {name: today[name] for name in today if name.startswith(SIMULATOR)}
 
 
 def load_image(sandbox, files):

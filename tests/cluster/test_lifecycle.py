@@ -78,11 +78,13 @@ def test_an_upgrade_from_the_last_release_and_an_uninstall_disturb_no_pod(cluste
 
 
 def the_upgraded_agent_gives_a_new_pod_the_other_gpu(cluster, running):
-    old_agent = cluster.agent("gpu")["metadata"]["name"]
-    result = install(cluster.sandbox, f"--image={cluster.sandbox.images.gpuyard}", "--no-wait")
+    old_agent, image = cluster.agent("gpu")["metadata"]["name"], cluster.sandbox.images.gpuyard
+    result = install(cluster.sandbox, f"--image={image}", "--log-level=debug", "--no-wait")
     assert result.exit_code == 0, result.output
     eventually(lambda: not cluster.get(kinds.POD, old_agent, names.NAMESPACE), 120)
-    assert cluster.agent("gpu")["spec"]["containers"][0]["image"] == cluster.sandbox.images.gpuyard
+    (agent,) = cluster.agent("gpu")["spec"]["containers"]
+    assert (agent["image"], agent["args"][-1]) == (image, "debug")
+    cluster.sandbox.kubectl("-n", names.NAMESPACE, "rollout", "status", "deployment")
     devices = "ls /dev/nvidia[0-9]"
     held, given = cluster.shell(running, devices), cluster.run(pod("gpu", devices))
     assert {held, given} == {"/dev/nvidia0\n", "/dev/nvidia1\n"}
