@@ -1,4 +1,4 @@
-"""What runs in the replica that holds the Lease."""
+"""Creates and runs all the controllers, in the replica that holds the Lease."""
 
 import asyncio
 from collections.abc import Callable
@@ -20,6 +20,8 @@ from gpuyard.controller.state.informers import Informers
 
 
 class Controller(Protocol):
+    """A part of the controller process that runs until it is cancelled."""
+
     async def run(self) -> None: ...
 
 
@@ -38,7 +40,7 @@ DISRUPTING_CONTROLLERS: tuple[Callable[[Informers, Disruptions], Controller], ..
 
 
 async def run_controllers(cluster: Informers) -> None:
-    """Runs until cancelled. Controllers are made only once the caches are complete."""
+    """Runs the informers and, once their caches are complete, the controllers, until cancelled."""
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(cluster.run())
         await cluster.synced()

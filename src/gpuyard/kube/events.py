@@ -100,12 +100,3 @@ class Recorder:
             "lastTimestamp": now,
             "count": 1,
         }
-
-
-async def record(
-    client: Client, involved: Reference, reason: str, message: str, *, warning: bool, source: str
-) -> None:
-    """Posts one Event. Use a Recorder in new code."""
-    kind = kinds.of({"apiVersion": involved.api_version, "kind": involved.kind})
-    metadata = Meta(involved.name, involved.namespace, involved.uid)
-    await Recorder(client, source).record(kind, metadata, reason, message, warning=warning)

@@ -17,7 +17,6 @@ _ERRORS = Counter("gpuyard_reconcile_errors", "Reconciles that failed.", ["loop"
 _WAITING = Gauge("gpuyard_reconcile_waiting", "Keys that are due and not yet begun.", ["loop"])
 
 RETRY_BACKOFF = Backoff(0.25, 30, jitter=0.2)
-back_off = RETRY_BACKOFF.delay
 
 # A queue is stuck when a reconcile goes on for this long after it was cancelled at its deadline,
 _CANCELLATION_SECONDS = 60

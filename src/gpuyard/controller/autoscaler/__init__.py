@@ -28,7 +28,8 @@ class Autoscaler:
         agents: MissingAgentController,
         disruptions: Disruptions,
     ) -> None:
-        pools, excluded = GpuPoolController(cluster), ExcludedGroups(cluster, agents.gone)
+        pools = GpuPoolController(cluster)
+        excluded = ExcludedGroups(cluster, agents.nodes_without_agent)
         self._loops = (
             pools.run,
             NodeInitialization(cluster, pools).run,

@@ -63,7 +63,7 @@ class MissingAgentController:
         image = own_pods.agent_image(self._cluster.daemon_sets.values())
         return own_pods.broken_image(image, self._pods.values())
 
-    def gone(self) -> set[str]:
+    def nodes_without_agent(self) -> set[str]:
         """The names of the GPU nodes that run no agent."""
         return {
             name
