@@ -60,7 +60,9 @@ def planning(what, held, runs):
         result = plan(pods, hosts, builders.NOW)
         times.append(time.perf_counter() - before)
     figure = median(f"Plan {NODES} nodes, {PODS} pods, {what}", times, "s", 1)
-    outcome = f"{len(result.needs_partitioning)} pods cut for, {len(result.unschedulable)} unhelped"
+    outcome = (
+        f"{len(result.needs_partitioning)} need a slice, {len(result.unschedulable)} do not fit"
+    )
     return figure._replace(detail=f"{figure.detail}; {outcome}")
 
 

@@ -36,11 +36,25 @@ def slices(cluster, node):
     return sorted(each["profile"] for each in gpu.get("instances", []))
 
 
+def remove_slices(cluster):
+    """Slices outlast their pods, so a test that counts them must not inherit any."""
+    for node in NODES:
+        if slices(cluster, node):
+            cluster.set_layout(node, "all-disabled")
+            eventually(
+                lambda node=node: (
+                    not cluster.get(kinds.GPU_NODE, node).get("spec", {}).get("onDemand")
+                )
+            )
+            cluster.set_layout(node, "on-demand")
+
+
 def generation(cluster, node):
     return cluster.get(kinds.GPU_NODE, node)["metadata"]["generation"]
 
 
 def test_a_gpu_is_partitioned_beside_a_running_pod_then_merged_then_made_whole(cluster):
+    remove_slices(cluster)
     first = cluster.start(pod("a", resource=resource_of("2g.20gb")))
     undisturbed = cluster.container(first)
     second = cluster.start(pod("a", resource=resource_of("1g.10gb"), gpus=2))
@@ -59,6 +73,7 @@ def test_a_gpu_is_partitioned_beside_a_running_pod_then_merged_then_made_whole(c
 
 
 def test_a_pod_that_the_scheduler_refuses_on_one_node_is_served_on_another(cluster):
+    remove_slices(cluster)
     rival = pod("a", resource=resource_of("1g.10gb"))
     rival["metadata"]["labels"] = {"app": "rival"}
     cluster.start(rival)

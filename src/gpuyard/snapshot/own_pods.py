@@ -1,4 +1,4 @@
-"""The agents' and the controller's pods: which of them run, and why the others do not."""
+"""Reads the state of the agents' and the controller's pods: which run, and why others do not."""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,16 +12,16 @@ from gpuyard.snapshot.pools import DaemonSet
 NAME_LABEL = "app.kubernetes.io/name"
 # The reason of a GpuNode's Ready condition, from the controller, while no agent runs on the node.
 AGENT_NOT_RUNNING = "AgentNotRunning"
-# The reason for which no node is bought while gpuyard's own image does not start.
+# The reason why no pool is scaled up while gpuyard's own image does not start.
 IMAGE_BROKEN = "AgentImageBroken"
 ROLL_BACK = "Correct the image, or go back with `gpuyard install --rollback` or `helm rollback`."
 
 _STARTING = ("", "ContainerCreating", "PodInitializing")
-_MOST_CHARACTERS = 300
+_MAX_CHARACTERS = 300
 
 
 def serving(agents: Iterable[PodDetail]) -> PodDetail | None:
-    """The agent that serves a node, among that node's. In an upgrade the newer one stands by."""
+    """Picks the active agent among one node's agent pods. In an upgrade the newer pod stands by."""
     return min(
         agents,
         key=lambda pod: (not pod.runs, pod.metadata.creation_timestamp or ""),
@@ -37,12 +37,12 @@ def failure(pod: PodDetail) -> str:
         return ""
     ended = container.last_exit
     cause = ended.message.strip().rpartition("\n")[2] or waiting.message
-    said = ": ".join(filter(None, [waiting.reason or "CrashLoopBackOff", cause]))
-    return " ".join(said.split())[:_MOST_CHARACTERS].rstrip(".")
+    message = ": ".join(filter(None, [waiting.reason or "CrashLoopBackOff", cause]))
+    return " ".join(message.split())[:_MAX_CHARACTERS].rstrip(".")
 
 
 def absence(agent: PodDetail | None) -> str:
-    """Why no agent runs on a node, given `serving` of its pods. Empty if one does."""
+    """Why no agent runs on a node, given the pod that `serving` picked. Empty if an agent runs."""
     if not agent:
         return "no agent runs on the node"
     if agent.runs or agent.ready:
@@ -56,8 +56,8 @@ def absence(agent: PodDetail | None) -> str:
 def broken_image(image: str, pods: Iterable[PodDetail]) -> str:
     """Why a new node's agent would not start from `image`. Empty unless that is to be expected.
 
-    One agent that has started from the image clears it. The controller runs the same image, so
-    its pods tell where no agent has tried, as when every pool is at zero.
+    The image is good if any agent has started from it. The controller runs the same image, so its
+    pods decide if no agent has tried, as when every pool is at zero.
     """
     of_image = [pod for pod in pods if any(each.image == image for each in pod.spec.containers)]
     for component in (names.AGENT, names.CONTROLLER):
@@ -77,10 +77,11 @@ def agent_image(daemon_sets: Iterable[DaemonSet]) -> str:
     return ""
 
 
-def close_pools(sources: Iterable[NodeGroupOption], broken: str) -> list[NodeGroupOption]:
-    """`sources`, all closed if `broken`, the answer of `broken_image`, says anything."""
-    why = NoScaleUpReason(IMAGE_BROKEN, f"No node is bought, as it would get no agent. {broken}")
-    return [replace(each, blocked=why) if broken else each for each in sources]
+def close_pools(options: Iterable[NodeGroupOption], broken: str) -> list[NodeGroupOption]:
+    """Blocks every scale-up option if `broken`, the result of `broken_image`, is not empty."""
+    message = f"Scale-up is stopped, because a new node would get no agent. {broken}"
+    why = NoScaleUpReason(IMAGE_BROKEN, message)
+    return [replace(each, blocked=why) if broken else each for each in options]
 
 
 def crashing_rollout(peers: Sequence[PodDetail]) -> list[str]:

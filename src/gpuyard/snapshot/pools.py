@@ -1,4 +1,4 @@
-"""GpuPools as the planner's sources, for the scaler and for `why` alike."""
+"""Turns GpuPools into the scale-up planner's options, for both the autoscaler and `why`."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,13 +9,12 @@ from gpuyard.api.pool import MAX_FAILED_BOOTS, READY, GroupStatus
 from gpuyard.errors import GpuyardError
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
-from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuPool, KubeStruct, Meta, Pod
 from gpuyard.model.pods import PodInfo, Taint
 from gpuyard.model.policy import Policy
 from gpuyard.planner.scaleup import NodeGroupOption, NoScaleUpReason, TemplateNode, template_node
 from gpuyard.planner.scheduling import NodeInfo
-from gpuyard.snapshot.pods import pod_info
+from gpuyard.snapshot.pods import is_pending_gpu_pod, pod_info
 
 BACKED_OFF = "PoolBackedOff"
 STOPPED = "PoolStopped"
@@ -23,7 +22,7 @@ NOT_READY = "PoolNotReady"
 DELETING = "PoolDeleting"
 LEFT_TO_AUTOSCALER = "LeftToAutoscaler"
 
-# As with cluster-autoscaler, pods below it only fill room that is there anyway.
+# As with cluster-autoscaler, a pod of lower priority only uses nodes that exist anyway.
 _LOWEST_PRIORITY = -10
 
 
@@ -32,36 +31,43 @@ class _DaemonSetSpec(KubeStruct, frozen=True):
 
 
 class DaemonSet(KubeStruct, frozen=True):
+    """A DaemonSet, whose pod takes some of the resources of every new node."""
+
     metadata: Meta = Meta()
     spec: _DaemonSetSpec = _DaemonSetSpec()
 
 
 def daemons_of(daemon_sets: Iterable[DaemonSet]) -> list[PodInfo]:
+    """The pod that each DaemonSet would run on a new node."""
     return [pod_info(each.spec.template) for each in daemon_sets]
 
 
 def is_worth_a_node(pod: Pod) -> bool:
-    """Whether it waits for GPUs, and the scheduler has found no way to it that is in hand."""
-    if pod.spec.node_name or pod.metadata.deletion_timestamp or pod.status.nominated_node_name:
-        return False
-    if not (pod.consumes_resources and pod.asks_for_gpus) or pod.of_daemon_set:
+    """Whether a pool may be scaled up for the pod.
+
+    The pod must request GPUs and be marked unschedulable, with no preemption under way for it.
+    """
+    if not is_pending_gpu_pod(pod) or pod.status.nominated_node_name or pod.of_daemon_set:
         return False
     return pod.spec.priority >= _LOWEST_PRIORITY and any(
-        # Only the words tell of a volume claim that no node can help with.
+        # A missing or unbound volume claim, which no new node fixes, shows only in the message.
         each.reason == "Unschedulable" and "persistentvolumeclaim" not in each.message.lower()
         for each in pod.status.conditions
     )
 
 
 def host_name(pool: str, group: str) -> str:
-    """Of a group's future nodes. No real node can have it."""
+    """The name of a node group's template node. No real node can have such a name."""
     return f"pool/{pool}/{group}"
 
 
 def template_node_of(
     pool: GpuPool, group: GroupStatus, policies: Sequence[Policy], daemons: Sequence[PodInfo]
 ) -> TemplateNode:
-    """Raises GpuyardError if the shape is not known yet, or a new node would refuse its policy."""
+    """What a new node of the group would be like.
+
+    Raises GpuyardError if the instance type is not known yet, or the node would refuse its policy.
+    """
     name, shape = pool.metadata.name, pool.status.shape
     if not shape:
         raise GpuyardError(f"The controller has not read the instance type of pool {name} yet.")
@@ -77,12 +83,15 @@ def scale_up_options(
     daemon_sets: Iterable[DaemonSet],
     now: float,
 ) -> list[NodeGroupOption]:
-    """By the pools' status. A pool whose nodes would offer nothing sells nodes with nothing."""
+    """Returns one scale-up option per node group, from the pools' status.
+
+    If no template node can be built, the option has no devices and is marked as blocked.
+    """
     policies, daemons, found = list(policies), daemons_of(daemon_sets), []
     for pool in pools:
         name = pool.metadata.name
         for group in pool.status.groups or (GroupStatus(name=""),):
-            source = NodeGroupOption(
+            option = NodeGroupOption(
                 pool=name,
                 group=group.name,
                 template=TemplateNode(
@@ -95,17 +104,17 @@ def scale_up_options(
             )
             try:
                 found.append(
-                    replace(source, template=template_node_of(pool, group, policies, daemons))
+                    replace(option, template=template_node_of(pool, group, policies, daemons))
                 )
             except Exception as error:
-                # One node's report gave the shape, so any failure must stay with this pool.
-                why = NoScaleUpReason(NOT_READY, f"Pool {name} would offer nothing: {error}")
-                found.append(replace(source, blocked=source.blocked or why))
+                # The shape can come from one node's report, so no error may affect other pools.
+                why = NoScaleUpReason(NOT_READY, f"Pool {name} would get no GPUs: {error}")
+                found.append(replace(option, blocked=option.blocked or why))
     return found
 
 
 def why_blocked(pool: GpuPool, group: GroupStatus, now: float) -> NoScaleUpReason | None:
-    """Why gpuyard would order no node from this group, however much room the pool has."""
+    """Why gpuyard would not scale this group up even below the pool's max, or None if it would."""
     name, status = pool.metadata.name, pool.status
     retry = f"`gpuyard pool scale {name} --retry`"
     if pool.deleting:
@@ -113,25 +122,22 @@ def why_blocked(pool: GpuPool, group: GroupStatus, now: float) -> NoScaleUpReaso
         return NoScaleUpReason(DELETING, f"Pool {name} is being deleted. {then}")
     ready = find(status.conditions, READY)
     if not ready or ready.status != "True":
-        cause = ready.message if ready else "The controller has not read it yet."
+        cause = ready.message if ready else "The controller has not read the pool yet."
         return NoScaleUpReason(NOT_READY, f"Pool {name} is not ready. {cause}")
     if pool.spec.scaler != "gpuyard":
         return NoScaleUpReason(LEFT_TO_AUTOSCALER, f"Pool {name} is scaled by {pool.spec.scaler}.")
     if status.failed_boots >= MAX_FAILED_BOOTS:
-        cause = f"{status.boot_failure} Mend the image or the policy, then run {retry}."
-        return NoScaleUpReason(
-            STOPPED, f"Pool {name} buys no more, as its nodes get no GPUs. {cause}"
-        )
+        cause = f"{status.boot_failure} Fix the node image or the GpuPolicy, then run {retry}."
+        stopped = f"Scale-up of pool {name} is stopped: its new nodes report no usable GPU."
+        return NoScaleUpReason(STOPPED, f"{stopped} {cause}")
     if group.retry_at > now:
         place = f"Pool {name} in {group.zone}" if group.zone else f"Pool {name}"
-        then = f"It is tried again at {timestamp(group.retry_at)}, or after {retry}."
+        then = f"Scale-up is tried again at {timestamp(group.retry_at)}, or after {retry}."
         return NoScaleUpReason(BACKED_OFF, f"{place}: {group.reason}: {group.message} {then}")
     return None
 
 
 async def read_pools(client: Client) -> list[GpuPool]:
-    """By name. None where the kind is not installed."""
-    try:
-        return sorted(await client.list(kinds.GPU_POOL, GpuPool), key=lambda p: p.metadata.name)
-    except NotFound:
-        return []
+    """Lists the GpuPools, sorted by name. The list is empty if the kind is not installed."""
+    pools = await client.list_or_empty(kinds.GPU_POOL, GpuPool)
+    return sorted(pools, key=lambda pool: pool.metadata.name)

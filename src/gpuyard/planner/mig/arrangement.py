@@ -1,6 +1,7 @@
-"""Choosing, of all the ways to place some slices, the one that disturbs a card least.
+"""Chooses where on a GPU to place a set of MIG slices, so as to disturb the GPU least.
 
-It sees shapes and no identities, so one answer serves every card that is cut alike.
+The input has sizes and positions but no UUIDs, so a cached answer serves every GPU that is
+partitioned in the same way.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from gpuyard.model.geometry import Arrangement, Parts, Placed
 
 
 class ExistingInstance(NamedTuple):
-    """A GPU instance that exists. `busy` are those of its parts that are in use."""
+    """A GPU instance that exists, with the sizes of its slices and of those that are in use."""
 
     profile: str
     start: int
@@ -23,33 +24,37 @@ class ExistingInstance(NamedTuple):
 
 @lru_cache(maxsize=8192)
 def best(
-    profiles: tuple[Profile, ...], counts: geometry.Counts, standing: tuple[ExistingInstance, ...]
+    profiles: tuple[Profile, ...], counts: geometry.Counts, existing: tuple[ExistingInstance, ...]
 ) -> Arrangement:
-    """It spares the most busy slices, then the most slices, then needs the fewest other changes.
+    """The best arrangement of the slices in `counts`, which must fit the GPU.
 
-    Among equals it leaves room for the largest profiles. `counts` must fit the card.
+    The best keeps the most busy slices, then the most slices, and then needs the fewest other
+    changes. Among equals, it leaves the most space for the largest profiles.
     """
-    at = {(each.profile, each.start): each for each in standing}
+    at = {(each.profile, each.start): each for each in existing}
 
-    def merit(arrangement: Arrangement) -> tuple[int, int, int]:
+    def score(arrangement: Arrangement) -> tuple[int, int, int]:
         busy = slices = instances = 0
         for profile, start, parts in arrangement:
             if old := at.get((profile.name, start)):
-                spared, kept = survivors(profile.compute_slices, old.parts, old.busy, parts)
-                busy, slices = busy + spared, slices + len(kept)
+                kept_busy, kept = survivors(profile.compute_slices, old.parts, old.busy, parts)
+                busy, slices = busy + kept_busy, slices + len(kept)
             instances += 1 if old else -1
         return busy, slices, instances
 
     candidates = geometry.arrangements(profiles, counts)
-    merits = [merit(each) for each in candidates]
-    top = max(merits)
-    equals = [each for each, value in zip(candidates, merits, strict=True) if value == top]
-    return tuple(sorted(_roomiest(profiles, equals), key=lambda placed: placed.start))
+    scores = [score(each) for each in candidates]
+    top = max(scores)
+    equals = [each for each, value in zip(candidates, scores, strict=True) if value == top]
+    return tuple(sorted(_with_most_space(profiles, equals), key=lambda placed: placed.start))
 
 
 @cache
 def survivors(total: int, old: Parts, busy: Parts, new: Parts) -> tuple[int, Parts]:
-    """How many busy parts, and which parts in all, can stay as an instance goes to `new`."""
+    """Which of a GPU instance's slices can stay while its slice sizes go from `old` to `new`.
+
+    Returns the number of busy slices that stay, and the sizes of all slices that stay.
+    """
     return max(
         (
             (sum(min(kept.count(part), busy.count(part)) for part in set(kept)), kept)
@@ -60,11 +65,13 @@ def survivors(total: int, old: Parts, busy: Parts, new: Parts) -> tuple[int, Par
     )
 
 
-def _roomiest(profiles: Sequence[Profile], equals: Sequence[Arrangement]) -> Sequence[Placed]:
+def _with_most_space(
+    profiles: Sequence[Profile], equals: Sequence[Arrangement]
+) -> Sequence[Placed]:
     for profile in sorted(profiles, key=lambda p: (p.size, p.compute_slices), reverse=True):
         if len(equals) == 1:
             break
-        rooms = [len(geometry.free_starts(profiles, each, profile)) for each in equals]
-        most = max(rooms)
-        equals = [each for each, room in zip(equals, rooms, strict=True) if room == most]
+        open_starts = [len(geometry.free_starts(profiles, each, profile)) for each in equals]
+        most = max(open_starts)
+        equals = [each for each, count in zip(equals, open_starts, strict=True) if count == most]
     return equals[0]

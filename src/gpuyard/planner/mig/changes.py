@@ -1,4 +1,4 @@
-"""How a card gets from the slices that it has to those that are wanted."""
+"""Plans the steps that take a GPU from its present MIG slices to a desired MIG config."""
 
 import uuid
 from collections.abc import Iterable, Iterator, Sequence, Set
@@ -25,13 +25,17 @@ from gpuyard.planner.mig.steps import (
 
 
 class MigPlan(Struct, frozen=True, kw_only=True):
-    """Plan again once `steps` are done, and whenever a device in `blocked_by` comes free."""
+    """The steps towards a MIG config, and the devices that they affect.
+
+    Plan again once `steps` are done, and whenever a device in `blocked_by` becomes free.
+    """
 
     # What can be done now without touching a busy device, in order.
     steps: tuple[Step, ...] = ()
-    # Every device that will go, now or later. The GPU itself goes when MIG is turned on.
+    # The UUID of every device that will be destroyed, now or later. Turning MIG on counts as
+    # destroying the whole-GPU device.
     to_destroy: frozenset[str] = frozenset()
-    # The busy ones among them, or else the GPU, if it is busy and its mode is to change.
+    # The busy devices among `to_destroy`, or else the GPU if it is busy and its mode must change.
     blocked_by: frozenset[str] = frozenset()
     # The mode and the instances at the end.
     mig: bool
@@ -42,31 +46,31 @@ class MigPlan(Struct, frozen=True, kw_only=True):
         return not self.steps and not self.blocked_by
 
 
-def plan(gpu: Gpu, wanted: MigConfig, busy: Set[str] = frozenset()) -> MigPlan:
-    """The fewest changes that give `wanted`, sparing the `busy` UUIDs if there is any way to.
+def plan(gpu: Gpu, config: MigConfig, busy: Set[str] = frozenset()) -> MigPlan:
+    """Plans the fewest changes that give `config`, keeping the `busy` UUIDs if at all possible.
 
-    The GPU's own UUID in `busy` stands for all of the card. Raises LayoutError if the card cannot
-    hold `wanted`. Of a card that tells no profiles yet, only the mode is planned.
+    The GPU's own UUID in `busy` marks all its slices as busy. Raises LayoutError if the GPU cannot
+    hold `config`. For a GPU that reports no MIG profiles yet, only the mode is planned.
     """
-    counts = counts_of(gpu, wanted)
+    counts = counts_of(gpu, config)
     placeable = geometry.width(gpu.profiles) and all(i.start != UNPLACED for i in gpu.instances)
     if gpu.mig_enabled and not placeable and (counts or gpu.instances):
-        return _plan_unseen(gpu, wanted)
+        return _plan_without_placements(gpu, config)
     slices = [each.uuid for instance in gpu.instances for each in instance.slices]
     if gpu.uuid in busy:
         busy = {gpu.uuid, *slices}
     target: geometry.Arrangement = ()
     if placeable and counts:
-        target = best(gpu.profiles, counts, tuple(_standing(i, busy) for i in gpu.instances))
+        target = best(gpu.profiles, counts, tuple(_existing(i, busy) for i in gpu.instances))
     kept = {each.uuid for old in gpu.instances for each in _kept(old, target, busy)}
     to_destroy = frozenset(slices) - kept
     steps = list(_changes(gpu, target, to_destroy - busy, to_destroy & busy))
     blocked_by = to_destroy & busy
 
-    if wanted.mig == gpu.mig_enabled:
+    if config.mig == gpu.mig_enabled:
         if gpu.mig_pending:
-            steps.insert(0, SetMode(wanted.mig))
-    elif wanted.mig:
+            steps.insert(0, SetMode(config.mig))
+    elif config.mig:
         to_destroy = frozenset([gpu.uuid])
         blocked_by = to_destroy & busy
         steps = [] if blocked_by else [SetMode(True), *steps]
@@ -77,13 +81,13 @@ def plan(gpu: Gpu, wanted: MigConfig, busy: Set[str] = frozenset()) -> MigPlan:
         steps=tuple(steps),
         to_destroy=to_destroy,
         blocked_by=frozenset(blocked_by),
-        mig=wanted.mig,
+        mig=config.mig,
         target=target,
     )
 
 
 def after(gpu: Gpu, plan: MigPlan) -> Gpu:
-    """The card once the whole plan is done. New IDs and UUIDs are made up, the same each time."""
+    """Predicts the GPU once the whole plan is done. New IDs and UUIDs are invented, repeatably."""
     if plan.done:
         return gpu
     old = {(each.profile, each.start): each for each in gpu.instances}
@@ -96,15 +100,16 @@ def after(gpu: Gpu, plan: MigPlan) -> Gpu:
         slices = [each for each in instance.slices if each.uuid not in plan.to_destroy]
         numbers = _unused([each.id for each in instance.slices])
         for part in geometry.without(parts, _parts(slices)):
-            slices.append(_made_up(gpu, profile, start, part, next(numbers)))
+            slices.append(_predicted_slice(gpu, profile, start, part, next(numbers)))
         instances.append(replace(instance, slices=tuple(slices)))
     return replace(gpu, mig_enabled=plan.mig, mig_pending=False, instances=tuple(instances))
 
 
-def _plan_unseen(gpu: Gpu, wanted: MigConfig) -> MigPlan:
-    if gpu.mig_pending or checked(gpu, wanted) != MigConfig(mig=True, slices=slice_counts(gpu)):
+def _plan_without_placements(gpu: Gpu, config: MigConfig) -> MigPlan:
+    """Without root, NVML hides the slices' positions. Only a GPU that needs no change passes."""
+    if gpu.mig_pending or checked(gpu, config) != MigConfig(mig=True, slices=slice_counts(gpu)):
         raise LayoutError(
-            f"GPU {gpu.index} is cut differently, and does not tell where its slices lie.",
+            f"GPU {gpu.index} has other slices, and NVML does not report their positions.",
             "Run this as root.",
         )
     return MigPlan(mig=True)
@@ -114,41 +119,45 @@ def _parts(slices: Iterable[Slice]) -> Parts:
     return tuple(sorted((each.compute_slices for each in slices), reverse=True))
 
 
-def _standing(instance: Instance, busy: Set[str]) -> ExistingInstance:
+def _existing(instance: Instance, busy: Set[str]) -> ExistingInstance:
     in_use = _parts(each for each in instance.slices if each.uuid in busy)
     return ExistingInstance(instance.profile, instance.start, _parts(instance.slices), in_use)
 
 
-def _successor(instance: Instance, target: Iterable[Placed]) -> Placed | None:
+def _same_in_target(instance: Instance, target: Iterable[Placed]) -> Placed | None:
     here = (p for p in target if p.start == instance.start and p.profile.name == instance.profile)
     return next(here, None)
 
 
 def _kept(instance: Instance, target: Iterable[Placed], busy: Set[str]) -> Iterator[Slice]:
-    if not (new := _successor(instance, target)):
+    if not (new := _same_in_target(instance, target)):
         return
-    old = _standing(instance, busy)
-    room = list(survivors(new.profile.compute_slices, old.parts, old.busy, new.parts)[1])
+    old = _existing(instance, busy)
+    sizes = list(survivors(new.profile.compute_slices, old.parts, old.busy, new.parts)[1])
     for each in sorted(instance.slices, key=lambda each: each.uuid not in busy):
-        if each.compute_slices in room:
-            room.remove(each.compute_slices)
+        if each.compute_slices in sizes:
+            sizes.remove(each.compute_slices)
             yield each
 
 
 def _changes(
-    gpu: Gpu, target: Sequence[Placed], going: Set[str], waiting: Set[str]
+    gpu: Gpu, target: Sequence[Placed], free_to_destroy: Set[str], blocked: Set[str]
 ) -> Iterator[Step]:
-    """Destroy what is `going`, then create whatever the `waiting` slices leave room for."""
+    """Yields the steps that destroy the free slices, then create what fits beside `blocked`."""
     profiles = {profile.name: profile for profile in gpu.profiles}
     left: dict[tuple[str, int], Placed] = {}
     for old in gpu.instances:
-        yield from (DestroySlice(each.name, each.uuid) for each in old.slices if each.uuid in going)
-        parts = _parts(each for each in old.slices if each.uuid not in going)
-        if parts or _successor(old, target):
+        yield from (
+            DestroySlice(each.name, each.uuid)
+            for each in old.slices
+            if each.uuid in free_to_destroy
+        )
+        parts = _parts(each for each in old.slices if each.uuid not in free_to_destroy)
+        if parts or _same_in_target(old, target):
             left[old.profile, old.start] = Placed(profiles[old.profile], old.start, parts)
         else:
             yield DestroyInstance(profiles[old.profile], old.start)
-    held = {old.start for old in gpu.instances if any(s.uuid in waiting for s in old.slices)}
+    held = {old.start for old in gpu.instances if any(s.uuid in blocked for s in old.slices)}
     for new in target:
         profile, start, parts = new
         if present := left.get((profile.name, start)):
@@ -172,7 +181,7 @@ def _unused(numbers: Iterable[int]) -> Iterator[int]:
     return (number for number in count() if number not in taken)
 
 
-def _made_up(gpu: Gpu, profile: Profile, start: int, part: int, number: int) -> Slice:
+def _predicted_slice(gpu: Gpu, profile: Profile, start: int, part: int, number: int) -> Slice:
     name = slice_name(profile.name, part)
     smallest = min(each.multiprocessors // each.compute_slices for each in gpu.profiles)
     return Slice(

@@ -1,6 +1,7 @@
-"""The changes that can be made to a card. Each is one NVML write, and safe to repeat.
+"""The steps of a MIG change. Each step is one NVML write, and is safe to repeat.
 
-A GPU instance is named by profile and start, since its ID is not known before it exists.
+A step names a GPU instance by its profile and first memory slice, since the instance's ID is not
+known before it exists. A slice is a compute instance, which is what a pod gets.
 """
 
 from msgspec import Struct
@@ -10,6 +11,8 @@ from gpuyard.model.profiles import slice_name
 
 
 class SetMode(Struct, frozen=True):
+    """Turns MIG mode on or off."""
+
     enabled: bool
 
     def __str__(self) -> str:
@@ -17,6 +20,8 @@ class SetMode(Struct, frozen=True):
 
 
 class DestroySlice(Struct, frozen=True):
+    """Destroys a compute instance."""
+
     name: str
     uuid: str
 
@@ -25,6 +30,8 @@ class DestroySlice(Struct, frozen=True):
 
 
 class DestroyInstance(Struct, frozen=True):
+    """Destroys a GPU instance that has no compute instances left."""
+
     profile: Profile
     start: int
 
@@ -33,6 +40,8 @@ class DestroyInstance(Struct, frozen=True):
 
 
 class CreateInstance(Struct, frozen=True):
+    """Creates a GPU instance."""
+
     profile: Profile
     start: int
 
@@ -41,7 +50,7 @@ class CreateInstance(Struct, frozen=True):
 
 
 class CreateSlice(Struct, frozen=True):
-    """`count` is how many slices of this size the instance has afterwards."""
+    """Creates a compute instance. Its GPU instance then has `count` of this size."""
 
     profile: Profile
     start: int
