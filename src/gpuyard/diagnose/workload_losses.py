@@ -15,7 +15,7 @@ from gpuyard.model.pods import NODE_NAME, PodInfo, Requirement
 from gpuyard.model.policy import Policy, choose
 from gpuyard.model.report import hardware_of
 from gpuyard.model.resources import is_gpu
-from gpuyard.planner.losses import Comparison, idle_host, with_node_labels
+from gpuyard.planner.losses import Comparison, idle_node, with_node_labels
 from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.snapshot.pods import pod_info
 from gpuyard.snapshot.pools import scale_up_options
@@ -127,7 +127,7 @@ def _idle_node_under(policy: Policy, node: GpuNode, reported: NodeInfo) -> NodeI
     if not policy.mistake:
         with suppress(Exception):
             hardware, on_demand = hardware_of(node.status), node.spec.on_demand
-            return idle_host(reported.name, hardware, policy.spec, reported.labels, on_demand)
+            return idle_node(reported.name, hardware, policy.spec, reported.labels, on_demand)
     return None
 
 

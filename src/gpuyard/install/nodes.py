@@ -33,7 +33,7 @@ async def gpu_pods(client: Client, node: str | None = None) -> list[Pod]:
         pod
         for pod in await client.list(kinds.POD, Pod, fields=fields)
         if not (pod.finished or pod.is_placeholder)
-        and (pod.key in holders or any(is_known_gpu(r) or r in renamed for r in pod.requests()))
+        and (pod.key in holders or any(is_known_gpu(r, renamed) for r in pod.requests()))
     ]
 
 

@@ -19,7 +19,6 @@ from gpuyard.model.policy import Policy, read_policy
 from gpuyard.model.quantity import amounts
 from gpuyard.model.resources import is_gpu
 
-NVIDIA_PREFIX = "nvidia.com/"
 # The other annotations, such as a network plugin's and kubectl's copy, are most of a pod's size.
 _POD_ANNOTATIONS_KEPT = (f"{names.GROUP}/", "cluster-autoscaler.kubernetes.io/", "karpenter.sh/")
 

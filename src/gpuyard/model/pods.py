@@ -62,8 +62,3 @@ class PodInfo(Struct, frozen=True, kw_only=True):
     rejected_nodes: frozenset[str] = frozenset()
     # The GPU resources of which a single container asks for more than one.
     multi_device_resources: tuple[str, ...] = ()
-
-
-def is_device(resource: str) -> bool:
-    """Replaced by `model.resources.is_gpu`."""
-    return resource.startswith("nvidia.com/")

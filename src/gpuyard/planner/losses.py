@@ -19,7 +19,7 @@ from gpuyard.planner.scheduling.filters import Filters
 from gpuyard.planner.scheduling.nodeset import NodeSet, group, members, union
 
 
-def idle_host(
+def idle_node(
     name: str,
     hardware: Hardware,
     spec: PolicySpec,

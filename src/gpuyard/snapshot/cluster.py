@@ -119,7 +119,7 @@ class ClusterSnapshot(Struct, frozen=True, kw_only=True):
     def scale_up_options(self) -> list[NodeGroupOption]:
         """One option for each node group of each pool."""
         options = pools.scale_up_options(self.pools, self.policies, self.daemon_sets, self.now)
-        return own_pods.close_pools(options, self.broken_image)
+        return own_pods.block_if_image_broken(options, self.broken_image)
 
 
 def snapshot_node(

@@ -77,7 +77,7 @@ def agent_image(daemon_sets: Iterable[DaemonSet]) -> str:
     return ""
 
 
-def close_pools(options: Iterable[NodeGroupOption], broken: str) -> list[NodeGroupOption]:
+def block_if_image_broken(options: Iterable[NodeGroupOption], broken: str) -> list[NodeGroupOption]:
     """Blocks every scale-up option if `broken`, the result of `broken_image`, is not empty."""
     message = f"Scale-up is stopped, because a new node would get no agent. {broken}"
     why = NoScaleUpReason(IMAGE_BROKEN, message)

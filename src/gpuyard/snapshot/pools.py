@@ -37,12 +37,12 @@ class DaemonSet(KubeStruct, frozen=True):
     spec: _DaemonSetSpec = _DaemonSetSpec()
 
 
-def daemons_of(daemon_sets: Iterable[DaemonSet]) -> list[PodInfo]:
+def daemon_pods(daemon_sets: Iterable[DaemonSet]) -> list[PodInfo]:
     """The pod that each DaemonSet would run on a new node."""
     return [pod_info(each.spec.template) for each in daemon_sets]
 
 
-def is_worth_a_node(pod: Pod) -> bool:
+def may_trigger_scale_up(pod: Pod) -> bool:
     """Whether a pool may be scaled up for the pod.
 
     The pod must request GPUs and be marked unschedulable, with no preemption under way for it.
@@ -56,7 +56,7 @@ def is_worth_a_node(pod: Pod) -> bool:
     )
 
 
-def host_name(pool: str, group: str) -> str:
+def template_name(pool: str, group: str) -> str:
     """The name of a node group's template node. No real node can have such a name."""
     return f"pool/{pool}/{group}"
 
@@ -73,7 +73,7 @@ def template_node_of(
         raise GpuyardError(f"The controller has not read the instance type of pool {name} yet.")
     taints = (Taint(each.key, each.value, each.effect) for each in group.taints)
     return template_node(
-        host_name(name, group.name), shape, group.labels, taints, policies, daemons
+        template_name(name, group.name), shape, group.labels, taints, policies, daemons
     )
 
 
@@ -87,7 +87,7 @@ def scale_up_options(
 
     If no template node can be built, the option has no devices and is marked as blocked.
     """
-    policies, daemons, found = list(policies), daemons_of(daemon_sets), []
+    policies, daemons, found = list(policies), daemon_pods(daemon_sets), []
     for pool in pools:
         name = pool.metadata.name
         for group in pool.status.groups or (GroupStatus(name=""),):
@@ -95,7 +95,7 @@ def scale_up_options(
                 pool=name,
                 group=group.name,
                 template=TemplateNode(
-                    node=NodeInfo(name=host_name(name, group.name), free={}), devices={}
+                    node=NodeInfo(name=template_name(name, group.name), free={}), devices={}
                 ),
                 priority=pool.spec.priority,
                 headroom=pool.spec.max - pool.status.size,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpuyard.api import names
 from gpuyard.api.pool import PoolSpec
-from gpuyard.model.pods import is_device
+from gpuyard.model.resources import is_gpu
 
 # On a node group that a pool uses and did not make. The value is the pool's name.
 ADOPTED = f"{names.GROUP}/adopted-by"
@@ -68,4 +68,4 @@ def differing(current: Mapping[str, str], wanted: Changes) -> Changes:
 
 
 def _device_tag_removals(current: Mapping[str, str]) -> Changes:
-    return {key: None for key in current if is_device(key.removeprefix(_RESOURCE))}
+    return {key: None for key in current if is_gpu(key.removeprefix(_RESOURCE))}

@@ -31,7 +31,7 @@ def candidate_of(
     return Candidate(
         node=snapshot.for_scale_up(),
         pool=view.name,
-        template=pools.host_name(view.name, member.group),
+        template=pools.template_name(view.name, member.group),
         ready=node.status.ready,
         initialized=member.initialized,
         boot_failed=member.boot_failed,

@@ -53,7 +53,7 @@ class ExcludedGroups:
 
     def _is_pending(self, key: str) -> bool:
         pod = self._cluster.pods.get(key)
-        return bool(pod and pools.is_worth_a_node(pod))
+        return bool(pod and pools.may_trigger_scale_up(pod))
 
 
 def find_exclusions(
@@ -86,7 +86,7 @@ def _empty_nodes(
                 and _is_in_service(each)
                 and not blocking_pods(each.pods)
             ):
-                found.setdefault(pools.host_name(view.name, member.group), []).append(each)
+                found.setdefault(pools.template_name(view.name, member.group), []).append(each)
     return found
 
 

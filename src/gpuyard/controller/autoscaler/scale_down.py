@@ -39,7 +39,7 @@ from gpuyard.planner.scaledown import Candidate, KeepReason, ScaleDownPlan, plan
 from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.runtime.workqueue import WorkQueue
 from gpuyard.snapshot.cluster import ClusterSnapshot, NodeSnapshot, snapshot_node
-from gpuyard.snapshot.pools import is_worth_a_node
+from gpuyard.snapshot.pools import may_trigger_scale_up
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,9 @@ class ScaleDown:
         due = [each for each in candidates if each.is_due(snapshot.now)]
         system_pods = [pod for each in due for pod in each.system_pods]
         unmodelled = await self._constraints.read(system_pods)
-        pending = [each.info for each in snapshot.pending.values() if is_worth_a_node(each.pod)]
+        pending = [
+            each.info for each in snapshot.pending.values() if may_trigger_scale_up(each.pod)
+        ]
         compute = partial(
             plan_scale_down,
             ready_nodes=await self._ready_nodes() if system_pods else (),

@@ -64,7 +64,7 @@ class ScaleUp:
 
     def _pod_changed(self, key: str) -> None:
         pod = self._cluster.pods.get(key)
-        if not (pod and pools.is_worth_a_node(pod)):
+        if not (pod and pools.may_trigger_scale_up(pod)):
             self._unschedulable.discard(key)
         elif key not in self._unschedulable:
             now = self._clock.monotonic()

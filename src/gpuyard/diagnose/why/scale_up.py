@@ -41,7 +41,9 @@ def explain(pod: Pod, existing: Answer, view: ClusterView) -> Answer:
         return unknown or existing
     others = {key: each for key, each in snapshot.pending.items() if key != info.key}
     pods = [info, *(each.info for each in others.values())]
-    eligible = {info.key} | {key for key, each in others.items() if pools.is_worth_a_node(each.pod)}
+    eligible = {info.key} | {
+        key for key, each in others.items() if pools.may_trigger_scale_up(each.pod)
+    }
     nodes = [node.for_scale_up() for node in snapshot.nodes.values()]
     result = plan_scale_up(pods, nodes, options, view.now, eligible)
     if why_not := result.unschedulable.get(info.key):
@@ -50,7 +52,7 @@ def explain(pod: Pod, existing: Answer, view: ClusterView) -> Answer:
         return _explain_blocked(why_not, existing)
     if info.key not in result.upcoming:
         return existing
-    if not pools.is_worth_a_node(pod):
+    if not pools.may_trigger_scale_up(pod):
         return Answer("BuysNoNode", f"{_NOT_ELIGIBLE} {quote_scheduler(pod)}", see_describe(pod))
     # With no headroom, only the nodes that have already been requested can take the pod.
     requested = [replace(option, headroom=0) for option in options]

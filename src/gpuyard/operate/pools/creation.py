@@ -20,7 +20,7 @@ from gpuyard.operate.pools.members import pool_node_names, refuse_shared_groups
 from gpuyard.planner.scaleup import TemplateNode, template_node
 from gpuyard.planner.scheduling import admits
 from gpuyard.snapshot.pods import node_info
-from gpuyard.snapshot.pools import DaemonSet, daemons_of
+from gpuyard.snapshot.pools import DaemonSet, daemon_pods
 
 
 class PoolCreation(Struct, frozen=True, kw_only=True):
@@ -122,7 +122,7 @@ def _refuse_other_autoscaler(spec: PoolSpec, groups: Sequence[NodeGroup]) -> Non
 
 async def _template(client: Client, name: str, cloud_plan: CreatePlan) -> TemplateNode:
     policies = [each.read() for each in await client.list(kinds.GPU_POLICY, GpuPolicy)]
-    daemons = daemons_of(await client.list(kinds.DAEMON_SET, DaemonSet))
+    daemons = daemon_pods(await client.list(kinds.DAEMON_SET, DaemonSet))
     group = cloud_plan.groups[0]
     return template_node(name, cloud_plan.shape, group.labels, group.taints, policies, daemons)
 
@@ -148,7 +148,7 @@ async def _controller_warnings(
     for other in others:
         temporary.update(() if other.spec.min else pool_node_names(other.metadata.name, (), nodes))
     permanent = [node_info(node, ()) for node in nodes if node.metadata.name not in temporary]
-    if not admits(daemons_of([controller])[0], permanent):
+    if not admits(daemon_pods([controller])[0], permanent):
         yield (
             "With this pool empty, no node is left for gpuyard's controller, so nothing can "
             "scale the pool up. Keep a small node outside the pools, or pass --min 1."

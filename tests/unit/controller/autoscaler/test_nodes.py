@@ -131,7 +131,7 @@ def unschedulable(message="0/1 nodes are available", spec=ASKS, **more):
     ],
 )
 def test_which_pods_are_worth_a_node(each, worth):
-    assert pools.is_worth_a_node(each) == worth
+    assert pools.may_trigger_scale_up(each) == worth
 
 
 def test_a_measured_shape_keeps_nvidia_network_cards_and_leaves_out_gpus():
