@@ -1,7 +1,7 @@
 """Turns a pool's nodes and their pods into the scale-down planner's candidates."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from gpuyard.api import names
 from gpuyard.api.disruption import SCALE_DOWN_DISABLED_ANNOTATIONS
@@ -9,6 +9,7 @@ from gpuyard.api.pool import seconds
 from gpuyard.controller.autoscaler.view import PoolView
 from gpuyard.drain.cordon import is_marked_deleting
 from gpuyard.kube.objects import GpuNode, Node, Pod
+from gpuyard.model.resources import gpu_requests
 from gpuyard.planner.disruption import protecting_annotation
 from gpuyard.planner.scaledown import Candidate, Progress, SystemPod
 from gpuyard.snapshot import pools
@@ -25,7 +26,8 @@ def candidate_of(
 ) -> Candidate:
     """Describes one node of the pool. `idle_since` counts only if the node is idle now."""
     node, pods = snapshot.node, snapshot.pods
-    member, blocking = view.nodes[node.metadata.name], blocking_pods(pods)
+    member, foreign = view.nodes[node.metadata.name], snapshot.info.foreign_resources
+    blocking = blocking_pods(pods, foreign)
     idle_until = idle_since + seconds(view.pool.spec.idle_timeout)
     progress = Progress.TAINTED if tainted else Progress.NOT_STARTED
     return Candidate(
@@ -38,7 +40,7 @@ def candidate_of(
         removable_at=idle_until if member.initialized else member.boot_deadline,
         progress=Progress.DELETING if is_marked_deleting(node) else progress,
         blocking_pod=min((pod.key for pod in blocking), default=""),
-        runs_gpu_pod=any(pod.asks_for_gpus for pod in blocking),
+        runs_gpu_pod=any(gpu_requests(pod.requests(), foreign) for pod in blocking),
         do_not_disrupt=do_not_disrupt_reason(node, snapshot.gpu_node, pods, now),
         system_pods=tuple(
             SystemPod(pod_info(pod), pod.metadata.uid, bool(pod.metadata.deletion_timestamp))
@@ -47,13 +49,19 @@ def candidate_of(
     )
 
 
-def blocking_pods(pods: Iterable[Pod]) -> list[Pod]:
-    """The pods that keep their node: GPU pods, and all but DaemonSet, static and system pods."""
+def blocking_pods(pods: Iterable[Pod], foreign: Container[str] = ()) -> list[Pod]:
+    """The pods that keep their node: GPU pods, and all but DaemonSet, static and system pods.
+
+    `foreign` has the node's `nvidia.com/` resources that are not GPUs.
+    """
     return [
         pod
         for pod in pods
         if pod.consumes_resources
-        and (pod.asks_for_gpus or not (_belongs_to_node(pod) or _is_system_pod(pod)))
+        and (
+            not (_belongs_to_node(pod) or _is_system_pod(pod))
+            or gpu_requests(pod.requests(), foreign)
+        )
     ]
 
 

@@ -10,7 +10,7 @@ from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.model.problems import VALIDATING
 from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
-from gpuyard.model.resources import foreign_resources, is_gpu
+from gpuyard.model.resources import foreign_resources, is_gpu, is_known_gpu
 from gpuyard.planner.scaleup.templates import measured_shape
 from gpuyard.snapshot.pods import seconds_of
 
@@ -69,7 +69,7 @@ def _first_unmet_step(node: Node, gpu_node: GpuNode | None) -> str:
     report = gpu_node.status
     allocatable = {r: n for r, n in node.status.allocatable.items() if is_gpu(r) and n != "0"}
     if ready.reason == gpunode.OTHER_PLUGIN:
-        return "" if allocatable else ready.message
+        return "" if any(map(is_known_gpu, allocatable)) else ready.message
     if report.layout and report.layout.state != "success":
         return f"The MIG layout is {report.layout.state}. {report.layout.message}".rstrip()
     if any(

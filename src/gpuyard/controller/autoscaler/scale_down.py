@@ -89,7 +89,7 @@ class ScaleDown:
 
     def _node_changed(self, name: str) -> None:
         # Here and not in the plan, since a short pod can come and go between two plans.
-        if name in self._idle_since and blocking_pods(self._cluster.pods_on(name)):
+        if name in self._idle_since and self._blocking_pods(name, self._cluster.pods_on(name)):
             del self._idle_since[name]
         if name in self._plan.keep or name in self._plan.remove:
             self._planning.add("")
@@ -223,7 +223,7 @@ class ScaleDown:
         if (planned := _evictions(self._plan, name)) is None:
             return "The node is needed again."
         unplanned = [pod for pod in evictable_pods(pods) if pod.metadata.uid not in planned]
-        for pod in blocking_pods(pods) + unplanned:
+        for pod in self._blocking_pods(name, pods) + unplanned:
             return f"Pod {pod.key} runs on the node."
         gpu_node = self._cluster.gpu_nodes.get(name)
         return do_not_disrupt_reason(node, gpu_node, pods, self._clock.time())
@@ -251,7 +251,11 @@ class ScaleDown:
 
     async def _is_unused(self, name: str) -> bool:
         pods = await self._disruptions.live_pods(name)
-        return name in self._plan.remove and not blocking_pods(pods)
+        return name in self._plan.remove and not self._blocking_pods(name, pods)
+
+    def _blocking_pods(self, name: str, pods: Sequence[Pod]) -> list[Pod]:
+        node = self._state.node(name)
+        return blocking_pods(pods, node.info.foreign_resources if node else ())
 
     def _set_waiting_for(self, name: str, waiting: Waiting | None) -> None:
         """Shows in the pool's status what holds up a removal, unless it passes in a moment."""

@@ -15,9 +15,10 @@ from msgspec.structs import replace
 
 from gpuyard.model.pods import PodInfo
 from gpuyard.model.quantity import CPU, PODS
-from gpuyard.model.resources import is_gpu
+from gpuyard.model.resources import gpu_requests, is_gpu
 from gpuyard.planner.scaleup.templates import TemplateNode
 from gpuyard.planner.scheduling import NodeInfo, check, plan
+from gpuyard.planner.scheduling.types import foreign_resources_of
 
 NO_POOL = "NoPool"
 POOL_FULL = "PoolFull"
@@ -81,7 +82,9 @@ def plan_scale_up(
     Among the pools of the highest priority that fit, each node comes from the pool that leaves the
     least of its GPUs unused, then from the pool that takes the most, then from the smallest.
     """
-    pods = list(pods)
+    # A pool at zero may have the only nodes that show a resource to be a network card.
+    foreign = foreign_resources_of([*nodes, *(option.template.node for option in options)])
+    pods = [pod for pod in pods if gpu_requests(pod.requests, foreign)]
     on_existing = plan(pods, nodes, now)
     unplaced = (p for p in pods if p.key in on_existing.unschedulable and not p.scheduling_gates)
     queue = _PodQueue(pod for pod in unplaced if eligible is None or pod.key in eligible)
