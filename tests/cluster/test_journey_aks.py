@@ -128,7 +128,7 @@ def test_an_identity_of_the_users_own_is_kept(cluster, rig, run):
     nothing = run("pool", "delete", "gpu", *rig.flags, "--dry-run", status=1)
     annotate(None)
     assert "keeps its identity mine" in said
-    assert "Neither the cluster nor the cloud has anything" in nothing
+    assert "has a pool 'gpu'" in nothing
     assert not [each for each in rig.server.requests if "ManagedIdentity" in each.path]
 
 
