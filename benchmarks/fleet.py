@@ -12,7 +12,7 @@ import msgspec
 
 from gpuyard.api import names
 from gpuyard.api.gpunode import AppliedPolicy, GpuNodeStatus, HostStatus, LayoutStatus
-from gpuyard.api.meta import condition, stamped
+from gpuyard.api.meta import condition, with_transition_times
 from gpuyard.api.mig import MigConfig
 from gpuyard.api.policy import PolicySpec
 from gpuyard.kube import kinds
@@ -92,7 +92,7 @@ def gpu_node(n):
         for type in ("DriverReady", "Validated", "PolicyApplied", "Ready")
     ]
     status = GpuNodeStatus(
-        conditions=stamped(well, (), _time(n), 1),
+        conditions=with_transition_times(well, (), _time(n), 1),
         summary=f"8 x {hardware.cards[0].gpu.name}",
         gpus=tuple(gpu_status(card, "Ready", "Passed", "CUDA ran.") for card in hardware.cards),
         profiles={card.gpu.name: card.gpu.profiles for card in hardware.cards},

@@ -41,7 +41,7 @@ def cluster(control_plane):
     ],
 )
 def test_the_server_refuses_what_nodes_would(cluster, spec, said):
-    assert read_policy("rules", 1, spec).mistake
+    assert read_policy("rules", 1, spec).error
     with pytest.raises(Invalid, match=said):
         cluster.api("apply", manifest(spec), dry_run=True)
 
@@ -64,7 +64,7 @@ def test_the_server_refuses_slices_on_a_card_without_mig(cluster):
     ],
 )
 def test_the_server_accepts_what_nodes_would(cluster, spec):
-    assert not read_policy("rules", 1, spec).mistake
+    assert not read_policy("rules", 1, spec).error
     assert without_empty(cluster.api("apply", manifest(spec), dry_run=True)["spec"]) == spec
 
 

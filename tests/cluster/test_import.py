@@ -53,7 +53,7 @@ def test_nvidias_files_give_policies_that_are_accepted(
         stored = cluster.api("apply", each, dry_run=True)["spec"]
         assert without_empty(stored) == without_empty(each["spec"])
         policy = read_policy("imported", 1, stored)
-        assert (policy.mistake, policy.spec.mig.layout) == ("", "")
+        assert (policy.error, policy.spec.mig.layout) == ("", "")
         assert len(policy.spec.mig.layouts) == layouts
     assert manifests[0]["spec"]["mig"]["strategy"] == strategy
     assert apply(cluster, result.stdout, "--dry-run").exit_code == 0

@@ -64,7 +64,7 @@ def leaves(value, path=()):
 def test_a_released_object_is_accepted_and_decodes_whole(store, manifest):
     decoded = msgspec.convert(store(manifest), getattr(objects, manifest["kind"]))
     if manifest["kind"] == "GpuPolicy":
-        assert not decoded.read().mistake
+        assert not decoded.read().error
         decoded = {
             "metadata": decoded.metadata,
             "spec": decoded.read().spec,

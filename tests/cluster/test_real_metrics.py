@@ -105,14 +105,14 @@ def nvidia_smi(gpu):
     return dict(zip(COMPARED, map(float, row.split(",")), strict=True))
 
 
-async def test_a_healthy_cards_vitals_show_no_fault(tmp_path):
+async def test_a_healthy_cards_health_signals_show_no_fault(tmp_path):
     scanner = Scanner(Root(Path("/")), tmp_path)
     try:
         address = next(card.pci.address for card in (await scanner.scan()).cards if card.gpu)
-        first = await telemetry.vitals(scanner.nvml, address)
+        first = await telemetry.read_health(scanner.nvml, address)
         print(f"\n{first}")
         assert first.pcie_width
-        assert faults(await telemetry.vitals(scanner.nvml, address), first) == []
+        assert faults(await telemetry.read_health(scanner.nvml, address), first) == []
     finally:
         scanner.nvml.close()
         await scanner.nvml.wait_closed()

@@ -106,7 +106,7 @@ def _after_reboot(saved: Checkpoint, boot_id: str, present: Set[str]) -> Checkpo
     for uuid, history in histories.items():
         if history.baseline:
             # NVLinks come up late in each boot, so only the PCIe width is expected again.
-            baseline = replace(history.baseline, nvlinks_down=None, switched=False)
+            baseline = replace(history.baseline, nvlinks_down=None, has_nvswitch=False)
             histories[uuid] = replace(history, baseline=baseline)
     return replace(
         saved,

@@ -20,7 +20,8 @@ from gpuyard.agent.actuate.validation import CudaChecker, Validator
 from gpuyard.agent.backend import DeviceBackend
 from gpuyard.agent.desired import Desired
 from gpuyard.agent.deviceplugin.backend import DevicePluginBackend
-from gpuyard.agent.metrics import Metrics, View
+from gpuyard.agent.metrics.exporter import Metrics
+from gpuyard.agent.metrics.view import MetricsView
 from gpuyard.agent.observe.discovery import Discovery
 from gpuyard.agent.observe.host import HostObserver
 from gpuyard.agent.observe.informers import NodeInformers
@@ -226,10 +227,10 @@ class Agent:
         self._backend.cluster_changed()
         self._writer.wake()
 
-    def _metrics_view(self) -> View:
+    def _metrics_view(self) -> MetricsView:
         status = self._desired.status if self._desired else None
         gpus = status.gpus if status else ()
-        return View(
+        return MetricsView(
             hardware=self._discovery.scan.hardware if self._discovery.scan else None,
             holders=self._backend.allocations(),
             layout=status.layout if status else None,

@@ -24,7 +24,7 @@ from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeSpec
 from gpuyard.model.devices import advertised_devices
 from gpuyard.model.hardware import Hardware
-from gpuyard.model.physical_devices import is_named, physical_units
+from gpuyard.model.physical_devices import all_physical_devices, is_named
 
 
 def reconcile(observed: Observed, saved: Checkpoint) -> Desired:
@@ -79,7 +79,7 @@ def _plan_node(observed: Observed, saved: Checkpoint, spec: GpuNodeSpec) -> Node
     may_publish = injection.ready and not backend.conflict
     mig_changes = plan_mig_changes(observed, assessed, config.mig_configs, may_publish)
     leaving = uuids_to_withdraw(observed, mig_changes)
-    excluded = {u.uuid for u in physical_units(assessed) if is_named(u.gpu, policy.exclude)}
+    excluded = {u.uuid for u in all_physical_devices(assessed) if is_named(u.gpu, policy.exclude)}
     validation = plan_validation(observed, saved, assessed, skip=leaving | excluded)
     validated = assessed.with_problems(validation.problems)
 
@@ -124,4 +124,6 @@ def _next_checkpoint(
 def _healthy_uuids(hardware: Hardware) -> frozenset[str]:
     """Includes the cards that are in MIG mode, which the strategy `none` advertises whole."""
     cards = (card.gpu.uuid for card in hardware.cards if card.gpu and not card.problem)
-    return frozenset((*cards, *(unit.uuid for unit in physical_units(hardware) if unit.healthy)))
+    return frozenset(
+        (*cards, *(unit.uuid for unit in all_physical_devices(hardware) if unit.healthy))
+    )

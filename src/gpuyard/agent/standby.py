@@ -15,7 +15,7 @@ from gpuyard.agent import supervisor
 from gpuyard.agent.checkpoint import LOCK
 from gpuyard.api import gpunode, names
 from gpuyard.errors import GpuyardError
-from gpuyard.host.child import run_briefly
+from gpuyard.host.child import run_with_deadline
 from gpuyard.host.driver import find_driver
 from gpuyard.host.root import Root
 from gpuyard.kube import kinds
@@ -86,8 +86,8 @@ class Standby:
         """Raises if this agent could not take over. Its imports and arguments are known to work."""
         if not self._child_modules_import:
             command = [sys.executable, "-Pc", f"import {_CHILD_MODULES}"]
-            if (child := await run_briefly(command, _CHILD_SECONDS)).status:
-                raise GpuyardError(f"This image cannot run NVML or CUDA: {child.complaint}.")
+            if (child := await run_with_deadline(command, _CHILD_SECONDS)).status:
+                raise GpuyardError(f"This image cannot run NVML or CUDA: {child.error_summary}.")
             self._child_modules_import = True
         await self._client.get(kinds.NODE, self._node, Node)
         await self._client.list(kinds.GPU_POLICY, GpuPolicy, cached=True)

@@ -6,8 +6,8 @@ from msgspec import field
 
 from gpuyard.api.meta import Conditions, Model, doc
 from gpuyard.api.mig import (
-    MOST_MEMORY_SLICES,
-    MOST_PROFILES,
+    MAX_MEMORY_SLICES,
+    MAX_PROFILES,
     Amount,
     Instance,
     MigConfig,
@@ -35,7 +35,7 @@ _MAX_CARDS = 1024
 _MAX_RESOURCES = 256
 _MAX_PODS = 16384
 _Pods = Annotated[tuple[str, ...], bounded(maxItems=_MAX_PODS)]
-_Profiles = Annotated[tuple[Profile, ...], bounded(maxItems=MOST_PROFILES)]
+_Profiles = Annotated[tuple[Profile, ...], bounded(maxItems=MAX_PROFILES)]
 
 GpuState = Literal["Ready", "Waiting", "Unusable"]
 MigMode = Literal["unsupported", "off", "on", "pending-on", "pending-off"]
@@ -92,7 +92,7 @@ class GpuStatus(Model, frozen=True, kw_only=True):
     ] = "unsupported"
     instances: Annotated[
         tuple[Instance, ...],
-        bounded(maxItems=MOST_MEMORY_SLICES),
+        bounded(maxItems=MAX_MEMORY_SLICES),
         doc("The MIG GPU instances that the GPU is partitioned into."),
     ] = ()
     withheld: Annotated[
@@ -319,6 +319,6 @@ class GpuNodeSpec(Model, frozen=True, kw_only=True):
     ] = ()
 
     @property
-    def hands_off(self) -> bool:
+    def wants_driver_released(self) -> bool:
         """Whether the agent must advertise no devices and keep NVML closed."""
         return self.release_driver or self.maintenance

@@ -56,7 +56,7 @@ def timestamp(seconds: float | None = None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
-def stamped(
+def with_transition_times(
     new: Iterable[Condition], old: Iterable[Condition], now: str, generation: int
 ) -> tuple[Condition, ...]:
     """Returns the `new` conditions with `lastTransitionTime` and `observedGeneration` set.

@@ -13,12 +13,12 @@ from gpuyard.api.meta import Model, doc
 from gpuyard.api.schema import bounded
 
 # Far beyond today's cards, which have up to 12 memory slices.
-MOST_MEMORY_SLICES = 64
-MOST_PROFILES = 64
+MAX_MEMORY_SLICES = 64
+MAX_PROFILES = 64
 
 Name = Annotated[str, bounded(maxLength=256)]
 Amount = Annotated[int, bounded(minimum=0, maximum=2**32)]
-_Size = Annotated[int, bounded(minimum=0, maximum=MOST_MEMORY_SLICES)]
+_Size = Annotated[int, bounded(minimum=0, maximum=MAX_MEMORY_SLICES)]
 
 
 class Profile(Model, frozen=True, kw_only=True):
@@ -32,7 +32,7 @@ class Profile(Model, frozen=True, kw_only=True):
     size: Annotated[_Size, doc("How many of the GPU's memory slices an instance takes.")]
     starts: Annotated[
         tuple[_Size, ...],
-        bounded(maxItems=MOST_MEMORY_SLICES),
+        bounded(maxItems=MAX_MEMORY_SLICES),
         doc("The possible placements: each memory slice at which an instance may start."),
     ]
     max_count: Annotated[Amount, doc("The maximum number of instances of this profile on one GPU.")]
@@ -68,7 +68,7 @@ class Instance(Model, frozen=True, kw_only=True):
     profile: Annotated[Name, doc("The name of the instance's MIG profile, such as `3g.40gb`.")]
     start: Annotated[
         int,
-        bounded(minimum=-1, maximum=MOST_MEMORY_SLICES),
+        bounded(minimum=-1, maximum=MAX_MEMORY_SLICES),
         doc(
             "The first of the GPU's memory slices that the instance takes, or -1 if the driver "
             "does not say."
@@ -77,7 +77,7 @@ class Instance(Model, frozen=True, kw_only=True):
     size: Annotated[_Size, doc("How many of the GPU's memory slices the instance takes.")]
     slices: Annotated[
         tuple[Slice, ...],
-        bounded(maxItems=MOST_MEMORY_SLICES),
+        bounded(maxItems=MAX_MEMORY_SLICES),
         doc(
             "The MIG devices (compute instances) in the GPU instance. Usually one device fills it. "
             "With no device, pods cannot use the instance."

@@ -43,7 +43,7 @@ STARTUP_TAINT = "startup-taint.cluster-autoscaler.kubernetes.io/gpuyard"
 LEAVING_TAINT = f"{GROUP}/leaving"
 # The taint's value once the cloud may have been asked to delete the machine. The controller never
 # removes a taint with this value.
-LEAVING_FOR_GOOD = "deleting"
+LEAVING_TAINT_DELETING = "deleting"
 # An annotation on a pool's node. The value is the time at which its GPUs became allocatable.
 ARRIVED_ANNOTATION = f"{GROUP}/arrived"
 # An annotation on a GpuPool that stops the controller from scaling the pool. The value is the time

@@ -9,8 +9,8 @@ from gpuyard.api.meta import Conditions, Model, doc
 from gpuyard.api.schema import checked
 
 ON_DEMAND = "on-demand"
-MOST_REPLICAS = 1000
-MOST_RULES = 64
+MAX_REPLICAS = 1000
+MAX_RULES = 64
 
 # These patterns are checked twice: by the API server, through the CRD, so that kubectl reports
 # errors, and by model/policy.py, for files and stored objects.
@@ -148,7 +148,7 @@ class Sharing(Model, frozen=True, kw_only=True):
     ]
     replicas: Annotated[
         int,
-        Meta(ge=2, le=MOST_REPLICAS),
+        Meta(ge=2, le=MAX_REPLICAS),
         doc("How many replicas of each device to advertise, which is how many pods can share it."),
     ]
     gpus: Annotated[
@@ -295,7 +295,7 @@ class PolicySpec(Model, frozen=True, kw_only=True):
     mig: Mig = field(default_factory=Mig)
     sharing: Annotated[
         tuple[Sharing, ...],
-        Meta(max_length=MOST_RULES),
+        Meta(max_length=MAX_RULES),
         _ONE_RULE_EACH,
         doc(
             "Time-slicing rules, which let several pods share one GPU or MIG device. The pods are "

@@ -6,7 +6,7 @@ from gpuyard.api.meta import Model, doc
 
 CdiState = Literal["on", "off", "awaiting-restart", "unsupported", "unknown"]
 # The NVIDIA Container Toolkit's setting that lets any image take GPUs with NVIDIA_VISIBLE_DEVICES.
-OBEYS_VARIABLE = "accept-nvidia-visible-devices-envvar-when-unprivileged"
+VISIBLE_DEVICES_SETTING = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 
 
 class RuntimeStatus(Model, frozen=True, kw_only=True):

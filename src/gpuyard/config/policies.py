@@ -14,7 +14,7 @@ from gpuyard.config.document import Document, KeyPath
 from gpuyard.config.layout_entries import entry_errors
 from gpuyard.config.validate import FileDiagnostic, InvalidFileError, convert, diagnostic_at
 from gpuyard.model import pool
-from gpuyard.model.policy import mistakes
+from gpuyard.model.policy import policy_errors
 
 HEAD = {"apiVersion": names.API_VERSION, "kind": "GpuPolicy"}
 _NAME = re.compile(r"(?=.{,253}$)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*")
@@ -100,7 +100,7 @@ def _policy_errors(typed: _Policy) -> Iterator[tuple[KeyPath, str]]:
     name = typed.metadata.name
     if not _NAME.fullmatch(name):
         yield ("metadata", "name"), "use lower-case letters and digits, joined by - or a dot."
-    for error in mistakes(typed.spec):
+    for error in policy_errors(typed.spec):
         yield ("spec", *error.path), error.message
     for layout, entries in typed.spec.mig.layouts.items():
         for position, entry in enumerate(entries):

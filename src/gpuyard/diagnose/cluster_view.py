@@ -16,7 +16,7 @@ from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool
 from gpuyard.kube.pod_detail import PodDetail
-from gpuyard.model.policy import Policy, choose
+from gpuyard.model.policy import Policy, select_policy
 from gpuyard.planner.scaleup import NodeGroupOption
 from gpuyard.snapshot import own_pods
 from gpuyard.snapshot.cluster import ClusterSnapshot, NodeSnapshot, PendingPod, snapshot_node
@@ -62,7 +62,7 @@ class ClusterView(Struct, frozen=True, kw_only=True, dict=True):
     def snapshot_of(self, node: NodeReport, *, empty: bool = False) -> NodeSnapshot:
         """The snapshot of a real or an imagined node. With `empty`, once its pods have ended."""
         gpu_node = GpuNode(spec=node.spec, status=node.status)
-        policy = choose(self._read_policies, node.node.metadata.labels).policy
+        policy = select_policy(self._read_policies, node.node.metadata.labels).policy
         if empty:
             return snapshot_node(node.node, gpu_node, (), policy, self.now, mig_configs={})
         return snapshot_node(node.node, gpu_node, self.pods.get(node.name, ()), policy, self.now)

@@ -16,7 +16,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.pod_detail import PodDetail
-from gpuyard.model.report_checks import vetted
+from gpuyard.model.report_checks import sanitized_status
 from gpuyard.runtime.suggestions import did_you_mean
 from gpuyard.snapshot.own_pods import ROLL_BACK, absence, failure, serving
 
@@ -132,7 +132,9 @@ async def read_all(client: Client, *, cached: bool = False) -> list[NodeReport]:
     for node in sorted(nodes, key=lambda each: each.metadata.name):
         own = gpu_nodes.get(node.metadata.name, GpuNode())
         agent = serving(agents_on[node.metadata.name])
-        reports.append(NodeReport(node=node, agent=agent, spec=own.spec, status=vetted(own.status)))
+        reports.append(
+            NodeReport(node=node, agent=agent, spec=own.spec, status=sanitized_status(own.status))
+        )
     return reports
 
 

@@ -20,7 +20,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, MetadataOnly
 from gpuyard.model import pool
-from gpuyard.model.policy import Policy, PolicyMatch, choose, layout_name, read_policy
+from gpuyard.model.policy import Policy, PolicyMatch, layout_name, read_policy, select_policy
 from gpuyard.model.report import hardware_of
 from gpuyard.planner.node.predict import predict_devices
 
@@ -133,7 +133,10 @@ def effects(
     """
     groups: dict[bytes, Effect] = {}
     for node, labels in sorted(nodes, key=lambda each: each[0].metadata.name):
-        before, after = choose(old.values(), labels), choose({**old, **new}.values(), labels)
+        before, after = (
+            select_policy(old.values(), labels),
+            select_policy({**old, **new}.values(), labels),
+        )
         if new.keys() & {before.policy.name, after.policy.name, *after.tied}:
             try:
                 found = _effect(node, labels, before.policy, after)
@@ -188,8 +191,8 @@ def _unknown_effect(old: Policy, new: Policy, error: Exception) -> Effect:
 def _state(node: GpuNode, labels: Mapping[str, str], policy: Policy) -> tuple[NodeState, str]:
     """Returns a node's state under a policy, and the reason if the node would refuse the policy."""
     state = NodeState(policy.name, layout_name(policy.spec, labels), node.status.resources)
-    if policy.mistake:
-        return state, policy.mistake
+    if policy.error:
+        return state, policy.error
     try:
         devices = predict_devices(
             hardware_of(node.status), policy.spec, labels, node.spec.on_demand
@@ -227,7 +230,7 @@ def _policy_notes(
     policy: Policy, kept: Sequence[str], found: Iterable[Effect], nodes: Iterable[Mapping[str, str]]
 ) -> Iterator[str]:
     yield from _kept_notes("gpupolicy", policy.name, kept)
-    if not any(choose([policy], labels).policy.name for labels in nodes):
+    if not any(select_policy([policy], labels).policy.name for labels in nodes):
         yield "It matches no GPU node now."
     elif not any(each.after.policy == policy.name for each in found):
         yield "Other policies win on every node that it matches."

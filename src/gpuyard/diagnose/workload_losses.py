@@ -12,7 +12,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import Forbidden
 from gpuyard.kube.objects import Condition, GpuNode, GpuPool, KubeStruct, Meta, Pod
 from gpuyard.model.pods import NODE_NAME, PodInfo, Requirement
-from gpuyard.model.policy import Policy, choose
+from gpuyard.model.policy import Policy, select_policy
 from gpuyard.model.report import hardware_of
 from gpuyard.model.resources import is_gpu
 from gpuyard.planner.losses import Comparison, idle_node, with_node_labels
@@ -113,7 +113,7 @@ def _node_pairs(
         reported = NodeInfo(
             name=node.metadata.name, free=node.status.resources, labels=dict(labels)
         )
-        old, new = choose(before, labels).policy, choose(after, labels).policy
+        old, new = select_policy(before, labels).policy, select_policy(after, labels).policy
         was = _idle_node_under(old, node, reported) or replace(reported, labels={})
         will_be = None if new.spec == old.spec else _idle_node_under(new, node, reported)
         yield with_node_labels(was, will_be or was, labels)
@@ -124,7 +124,7 @@ def _idle_node_under(policy: Policy, node: GpuNode, reported: NodeInfo) -> NodeI
 
     The result is None if the node would refuse the policy, or if its report is invalid.
     """
-    if not policy.mistake:
+    if not policy.error:
         with suppress(Exception):
             hardware, on_demand = hardware_of(node.status), node.spec.on_demand
             return idle_node(reported.name, hardware, policy.spec, reported.labels, on_demand)

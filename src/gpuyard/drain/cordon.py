@@ -65,7 +65,7 @@ def upgrade_state_of(node: Node) -> UpgradeState | None:
 def is_marked_deleting(node: Node) -> bool:
     """Whether the cloud may have been told to delete the node's machine."""
     taint = taint_of(node, names.LEAVING_TAINT)
-    return bool(taint and taint.value == names.LEAVING_FOR_GOOD)
+    return bool(taint and taint.value == names.LEAVING_TAINT_DELETING)
 
 
 def added_annotations(node: Node) -> list[str]:

@@ -30,7 +30,7 @@ async def set_deleting(client: Client, nodes: Iterable[str], *, deleting: bool) 
 
     async def attempt(name: str) -> None:
         node = await client.get(kinds.NODE, name, Node)
-        value = names.LEAVING_FOR_GOOD if deleting else None
+        value = names.LEAVING_TAINT_DELETING if deleting else None
         await client.patch(kinds.NODE, name, taint_patch(node, names.LEAVING_TAINT, value))
 
     for name in nodes:

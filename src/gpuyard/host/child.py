@@ -25,7 +25,7 @@ class Finished(Struct, frozen=True):
     errors: str
 
     @property
-    def complaint(self) -> str:
+    def error_summary(self) -> str:
         """The last line of standard error, or else the exit status, for use in a message."""
         last_line = self.errors.strip().rpartition("\n")[2].rstrip(".")
         return last_line or f"exit status {self.status}"
@@ -57,7 +57,7 @@ def kill(process: asyncio.subprocess.Process) -> None:
         process.kill()
 
 
-async def run_briefly(
+async def run_with_deadline(
     command: Sequence[str], seconds: float, environment: Mapping[str, str] | None = None
 ) -> Finished:
     """Runs `command` to its end. After `seconds`, kills the process and raises TimeoutError."""

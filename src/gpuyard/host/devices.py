@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gpuyard.host.child import run_briefly
+from gpuyard.host.child import run_with_deadline
 from gpuyard.host.pci import DEVICES
 from gpuyard.host.reslice import capability_minors
 from gpuyard.host.root import Root, link
@@ -51,7 +51,7 @@ async def load_uvm(root: Root, driver_root: str) -> Problem | None:
         if program := next((each for each in programs if tree.locate(each).is_file()), None):
             command = ["chroot", str(tree.path), program, "nvidia-uvm"]
             try:
-                failure = (await run_briefly(command, _MODPROBE_SECONDS)).complaint
+                failure = (await run_with_deadline(command, _MODPROBE_SECONDS)).error_summary
             except OSError as error:
                 failure = str(error) or "modprobe did not finish"
     if "nvidia-uvm" in majors(root):

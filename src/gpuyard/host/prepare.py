@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from gpuyard.errors import GpuyardError
-from gpuyard.host.root import Root, write_atomically
+from gpuyard.host.root import Root, write_if_changed
 
 FILE = "/etc/modprobe.d/gpuyard-nouveau.conf"
 CONTENT = """\
@@ -83,7 +83,7 @@ def _set_file(root: Root, *, present: bool) -> None:
     path = root.locate(FILE)
     try:
         if present:
-            write_atomically(path, CONTENT.encode())
+            write_if_changed(path, CONTENT.encode())
         else:
             path.unlink(missing_ok=True)
     except OSError as error:

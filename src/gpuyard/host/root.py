@@ -78,7 +78,7 @@ class Root:
         return paths
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_if_changed(path: Path, content: bytes) -> None:
     """Atomically writes a file, and creates its directory, unless it already has `content`."""
     if path.is_file() and path.read_bytes() == content:
         return

@@ -22,7 +22,7 @@ from gpuyard.planner.mig.changes import plan
 from gpuyard.planner.mig.steps import SetMode, Step
 
 
-class Survey(Struct, frozen=True):
+class GpuInventory(Struct, frozen=True):
     """A machine's cards, and the processes that use them.
 
     `users` has process IDs by GPU or MIG device UUID. `problems` has a message for each card that
@@ -34,10 +34,10 @@ class Survey(Struct, frozen=True):
     problems: tuple[str, ...]
 
 
-def survey(root: Root) -> Survey:
+def read_inventory(root: Root) -> GpuInventory:
     """Reads the machine's cards. Raises GpuyardError if there is no GPU or no working driver."""
 
-    async def run() -> Survey:
+    async def run() -> GpuInventory:
         async with _scanner(root) as scanner:
             return await _survey(scanner)
 
@@ -94,7 +94,7 @@ async def _scanner(root: Root) -> AsyncIterator[Scanner]:
             await reslice.release(scanner.nvml)
 
 
-async def _survey(scanner: Scanner) -> Survey:
+async def _survey(scanner: Scanner) -> GpuInventory:
     hardware = await scanner.scan()
     if not hardware.cards:
         raise GpuyardError("PCI shows no NVIDIA GPU.", "To plan for some, use `plan --simulate`.")
@@ -110,4 +110,4 @@ async def _survey(scanner: Scanner) -> Survey:
             cards.append(Card(card.pci, problem=card_problem(card.pci.address, error)))
     # A card under another driver, such as one set aside for a virtual machine, is not ours.
     problems = (c.problem.message for c in cards if c.problem and c.pci.driver == "nvidia")
-    return Survey(tuple(cards), users, tuple(problems))
+    return GpuInventory(tuple(cards), users, tuple(problems))

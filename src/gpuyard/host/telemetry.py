@@ -7,9 +7,9 @@ from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.model.health import HealthSample
 
 
-async def vitals(nvml: Nvml, address: str) -> HealthSample:
+async def read_health(nvml: Nvml, address: str) -> HealthSample:
     """Polls a GPU's health signals. Raises NvmlError if the GPU is lost or does not answer."""
-    return await nvml.call(HealthSample, "vitals.read", address)
+    return await nvml.call(HealthSample, "health.read", address)
 
 
 async def listen(nvml: Nvml, addresses: Iterable[str]) -> None:

@@ -27,7 +27,7 @@ class DeviceAllocation(Struct, frozen=True, kw_only=True, order=True):
         return self.id.partition("::")[0]
 
     @property
-    def shares(self) -> bool:
+    def is_replica(self) -> bool:
         """Whether the device is a time-slicing replica."""
         return "::" in self.id
 

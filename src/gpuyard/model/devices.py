@@ -8,9 +8,7 @@ from msgspec import Struct
 from gpuyard.api.policy import PolicySpec, Sharing
 from gpuyard.model.hardware import Hardware
 from gpuyard.model.labels import gpu_labels
-from gpuyard.model.physical_devices import resource_of, units
-
-__all__ = ["Device", "NodeDevices", "advertised_devices", "resource_of"]
+from gpuyard.model.physical_devices import advertised_physical_devices
 
 _NO_POLICY = PolicySpec()
 
@@ -64,7 +62,7 @@ def advertised_devices(
     left out. A device with a problem is advertised as unhealthy, because a pod may still be using
     it.
     """
-    physical = units(hardware, spec, leaving)
+    physical = advertised_physical_devices(hardware, spec, leaving)
     devices = tuple(
         Device(
             resource=(device.sharing and device.sharing.rename) or device.resource,

@@ -15,10 +15,10 @@ The agent needs no change: it withdraws, reports and retests a GPU for any `Faul
 from collections.abc import Iterator
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from gpuyard.model.xids import CATALOGUE, SETTLED_BY_A_TEST, Kind
+from gpuyard.model.xids import CATALOGUE, CLEARED_BY_CUDA_CHECK, Kind
 
 # What a faulty GPU needs before it returns to service: only to pass the CUDA check, to be reset
 # and then pass the check, or to be serviced and released with `gpuyard gpu release`.
@@ -54,7 +54,7 @@ class Fault(Struct, frozen=True):
     transient: bool = False
 
 
-class Event(Struct, frozen=True):
+class DriverEvent(Struct, frozen=True):
     """An event that the driver pushed, such as an Xid.
 
     An event with no `xid`, such as a double-bit ECC error, only says that a new `HealthSample` is
@@ -78,10 +78,10 @@ class HealthSample(Struct, frozen=True, kw_only=True):
     remap_failed: bool | None = None
     pcie_width: int | None = None
     # Whether the GPU is in a low power state, in which it may narrow its own PCIe link.
-    resting: bool = False
+    low_power: bool = field(default=False, name="resting")
     nvlinks_down: tuple[int, ...] | None = None
     # Whether the GPU's NVLinks lead to NVSwitches, and not straight to other GPUs.
-    switched: bool = False
+    has_nvswitch: bool = field(default=False, name="switched")
     fabric: Literal["starting", "ready", "failed"] | None = None
     slowdown: Literal["none", "thermal", "power-brake"] | None = None
     # Whether the driver asks for a reset or a reboot. Drivers before 570 cannot say.
@@ -100,7 +100,7 @@ def xid_fault(code: int) -> Fault | None:
     if xid.kind == "application" or xid.kind == "harmless":
         return None
     recovery: Recovery = xid.kind
-    if code in SETTLED_BY_A_TEST or code not in CATALOGUE:
+    if code in CLEARED_BY_CUDA_CHECK or code not in CATALOGUE:
         recovery = "retest"
     return _fault(f"Xid{code}", f"The driver reported Xid {code}: {xid.name}.", recovery)
 
@@ -121,7 +121,7 @@ def faults(sample: HealthSample, baseline: HealthSample) -> list[Fault]:
     return sorted((fault for fault in found if fault), key=lambda fault: fault.transient)
 
 
-def best(baseline: HealthSample, sample: HealthSample) -> HealthSample:
+def next_baseline(baseline: HealthSample, sample: HealthSample) -> HealthSample:
     """Returns the next baseline: `baseline`, with any link that is better in `sample`."""
     down = baseline.nvlinks_down if sample.nvlinks_down is None else sample.nvlinks_down
     if down and baseline.nvlinks_down is not None:
@@ -130,7 +130,7 @@ def best(baseline: HealthSample, sample: HealthSample) -> HealthSample:
         baseline,
         pcie_width=max(baseline.pcie_width or 0, sample.pcie_width or 0) or None,
         nvlinks_down=down,
-        switched=baseline.switched or sample.switched,
+        has_nvswitch=baseline.has_nvswitch or sample.has_nvswitch,
     )
 
 
@@ -167,7 +167,7 @@ def _fabric(sample: HealthSample) -> Fault | None:
 def _nvlinks(sample: HealthSample, baseline: HealthSample) -> Fault | None:
     # A link between two cards also drops when the other card fails, which is no fault of this
     # one. If the link itself breaks, the driver raises Xid 74.
-    if not baseline.switched or baseline.nvlinks_down is None:
+    if not baseline.has_nvswitch or baseline.nvlinks_down is None:
         return None
     lost = [str(link) for link in sample.nvlinks_down or () if link not in baseline.nvlinks_down]
     if not lost:
@@ -178,7 +178,7 @@ def _nvlinks(sample: HealthSample, baseline: HealthSample) -> Fault | None:
 
 def _pcie(sample: HealthSample, baseline: HealthSample) -> Fault | None:
     now, before = sample.pcie_width, baseline.pcie_width
-    if not (now and before) or now >= before or sample.resting:
+    if not (now and before) or now >= before or sample.low_power:
         return None
     return Fault(
         "PcieLinkNarrowed",

@@ -99,7 +99,7 @@ def counts_of(gpu: Gpu, wanted: MigConfig) -> geometry.Counts:
     if wanted.mig and not gpu.mig_capable:
         raise LayoutError(f"{_title(gpu)} cannot do MIG.", "Leave it out of the layout.")
     if wanted.mig and gpu.mig_enabled and not gpu.profiles:
-        raise LayoutError(f"{_title(gpu)} does not tell its MIG profiles.", "Run this as root.")
+        raise LayoutError(f"{_title(gpu)} does not report its MIG profiles.", "Run this as root.")
     total: Counter[Shape] = Counter()
     for name, count in wanted.slices.items():
         if count > 0:

@@ -49,12 +49,12 @@ def is_named(gpu: Gpu, references: Sequence[GpuReference]) -> bool:
     return gpu.index in references or gpu.uuid in references
 
 
-def physical_units(hardware: Hardware) -> list[PhysicalDevice]:
+def all_physical_devices(hardware: Hardware) -> list[PhysicalDevice]:
     """Returns all that CUDA can run on: each MIG device, and each GPU that is not in MIG mode."""
     return [device for card in hardware.cards if card.gpu for device in _of_card(card, card.gpu)]
 
 
-def units(
+def advertised_physical_devices(
     hardware: Hardware, spec: PolicySpec, leaving: frozenset[str] = frozenset()
 ) -> list[PhysicalDevice]:
     """Returns the physical devices that the policy advertises, except the UUIDs in `leaving`."""
@@ -62,7 +62,7 @@ def units(
     if strategy == "none":
         found = [PhysicalDevice(card, card.gpu) for card in hardware.cards if card.gpu]
     else:
-        found = physical_units(hardware)
+        found = all_physical_devices(hardware)
     found = [d for d in found if d.uuid not in leaving and not is_named(d.gpu, spec.exclude)]
     if strategy == "single" and found:
         found = list(_apply_single_strategy(found))

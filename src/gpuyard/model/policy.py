@@ -35,14 +35,14 @@ class FieldError(msgspec.Struct, frozen=True):
 class Policy(msgspec.Struct, frozen=True):
     """A decoded GpuPolicy.
 
-    `mistake` says why the spec is invalid. An invalid policy still selects its nodes, so that they
+    `error` says why the spec is invalid. An invalid policy still selects its nodes, so that they
     do not fall to a policy of lower priority. Those nodes keep running their last valid policy.
     """
 
     name: str = ""
     generation: int = 0
     spec: PolicySpec = PolicySpec()
-    mistake: str = ""
+    error: str = msgspec.field(default="", name="mistake")
 
 
 class PolicyMatch(msgspec.Struct, frozen=True):
@@ -65,10 +65,10 @@ def read_policy(name: str, generation: int, spec: Mapping[str, Any]) -> Policy:
             node_selector=spec.get("nodeSelector", {}), priority=spec.get("priority", 0)
         )
         return Policy(name, generation, selection, f"{str(error).replace('`$', '`spec')}.")
-    return Policy(name, generation, typed, " ".join(map(str, mistakes(typed))))
+    return Policy(name, generation, typed, " ".join(map(str, policy_errors(typed))))
 
 
-def choose(policies: Iterable[Policy], labels: Mapping[str, str]) -> PolicyMatch:
+def select_policy(policies: Iterable[Policy], labels: Mapping[str, str]) -> PolicyMatch:
     """Returns the policy for a node's labels: the highest priority, then the first by name."""
     if product := labels.get(_PRODUCT):
         labels = {**labels, _PRODUCT: _plain_product(product)}
@@ -87,7 +87,7 @@ def layout_name(spec: PolicySpec, labels: Mapping[str, str]) -> str:
     return labels.get(names.LAYOUT_LABEL) or spec.mig.layout
 
 
-def mistakes(spec: PolicySpec) -> Iterator[FieldError]:
+def policy_errors(spec: PolicySpec) -> Iterator[FieldError]:
     """Yields the errors in a spec that decoding does not catch, and that hold for any node."""
     for key, value in spec.node_selector.items():
         # A policy that selected on what it changes could switch itself off and on for ever.

@@ -16,7 +16,7 @@ from gpuyard.model.hardware import (
     PciDevice,
     Problem,
 )
-from gpuyard.model.report_checks import INVALID_REPORT, vetted
+from gpuyard.model.report_checks import INVALID_REPORT, sanitized_status
 
 _PENDING: dict[bool, MigMode] = {False: "pending-on", True: "pending-off"}
 
@@ -70,7 +70,7 @@ def hardware_of(status: GpuNodeStatus) -> Hardware:
     """
     driver = status.driver
     return Hardware(
-        cards=tuple(_card(reported, status) for reported in vetted(status).gpus),
+        cards=tuple(_card(reported, status) for reported in sanitized_status(status).gpus),
         driver=Driver(driver.version, _pair(driver.cuda_version), driver.root) if driver else None,
     )
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus
-from gpuyard.api.mig import MOST_MEMORY_SLICES, MOST_PROFILES, Instance, Profile
+from gpuyard.api.mig import MAX_MEMORY_SLICES, MAX_PROFILES, Instance, Profile
 from gpuyard.model.profiles import UNPLACED
 
 INVALID_REPORT = "InvalidReport"
@@ -17,7 +17,7 @@ INVALID_REPORT = "InvalidReport"
 _MAX_COMPUTE_SLICES = 8
 
 
-def vetted(status: GpuNodeStatus) -> GpuNodeStatus:
+def sanitized_status(status: GpuNodeStatus) -> GpuNodeStatus:
     """Returns `status` with each GPU of impossible MIG geometry marked Unusable and emptied."""
     flaws = [_flaw(gpu, status.profiles.get(gpu.product, ())) for gpu in status.gpus]
     if not any(flaws):
@@ -44,7 +44,7 @@ def _flaw(gpu: GpuStatus, profiles: tuple[Profile, ...]) -> str:
 
 @lru_cache(maxsize=64)
 def _profiles_flaw(profiles: tuple[Profile, ...]) -> str:
-    if len(profiles) > MOST_PROFILES:
+    if len(profiles) > MAX_PROFILES:
         return f"{len(profiles)} MIG profiles for one card"
     if len({each.name for each in profiles}) < len(profiles):
         return "two MIG profiles of one name"
@@ -59,16 +59,16 @@ def _is_possible_profile(profile: Profile) -> bool:
     """Whether a real GPU could have the profile. Only root is told placements and sizes."""
     return (
         1 <= profile.compute_slices <= _MAX_COMPUTE_SLICES
-        and bool(profile.starts) <= profile.size <= MOST_MEMORY_SLICES
+        and bool(profile.starts) <= profile.size <= MAX_MEMORY_SLICES
         and len(set(profile.starts)) == len(profile.starts)
-        and all(0 <= start < MOST_MEMORY_SLICES for start in profile.starts)
+        and all(0 <= start < MAX_MEMORY_SLICES for start in profile.starts)
     )
 
 
 def _is_possible_instance(instance: Instance) -> bool:
     return (
-        UNPLACED <= instance.start < MOST_MEMORY_SLICES
-        and 0 <= instance.size <= MOST_MEMORY_SLICES
+        UNPLACED <= instance.start < MAX_MEMORY_SLICES
+        and 0 <= instance.size <= MAX_MEMORY_SLICES
         and len(instance.slices) <= _MAX_COMPUTE_SLICES
         and all(0 <= each.compute_slices <= _MAX_COMPUTE_SLICES for each in instance.slices)
     )

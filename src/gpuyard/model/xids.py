@@ -1,7 +1,7 @@
 """NVIDIA's Xid error codes, grouped by the first action that NVIDIA's Xid catalogue asks for.
 
-To add or reclassify an Xid, edit `_NAMES`, and `SETTLED_BY_A_TEST` if the CUDA check can clear it.
-Nothing else has to change: `model.health.xid_fault` turns these tables into faults.
+To add or reclassify an Xid, edit `_NAMES`, and `CLEARED_BY_CUDA_CHECK` if the CUDA check can clear
+it. Nothing else has to change: `model.health.xid_fault` turns these tables into faults.
 
 The tables follow the catalogue of October 2025. Codes that the catalogue lists as unused, or gives
 no action for, are left out unless their meaning is plain.
@@ -86,4 +86,4 @@ CATALOGUE: dict[int, tuple[str, Kind]] = {
 # After these "reset" Xids, passing the CUDA check is enough to return the GPU to service: a GPU
 # that still needs the reset fails the check or shows that in its `HealthSample`. Xids 144 to 150
 # are often not fatal, and NVML leaves out the detail that would tell.
-SETTLED_BY_A_TEST = frozenset({46, 62, 79, 109, 119, 120, 143, *range(144, 151), 158, 167, 169})
+CLEARED_BY_CUDA_CHECK = frozenset({46, 62, 79, 109, 119, 120, 143, *range(144, 151), 158, 167, 169})

@@ -7,15 +7,15 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from gpuyard.api.extra_devices import ExtraDevices, ImexChannels
-from gpuyard.api.policy import MOST_REPLICAS, MOST_RULES, PolicySpec, Sharing, Strategy
-from gpuyard.model.policy import mistakes
+from gpuyard.api.policy import MAX_REPLICAS, MAX_RULES, PolicySpec, Sharing, Strategy
+from gpuyard.model.policy import policy_errors
 from gpuyard.nvidia import unsupported
 from gpuyard.nvidia.settings import Settings
 
 Allocation = Literal["distributed", "packed"]
 
-_Replicas = Annotated[int, Meta(ge=2, le=MOST_REPLICAS)]
-_Entries = Annotated[tuple[dict[str, Any], ...], Meta(max_length=MOST_RULES)]
+_Replicas = Annotated[int, Meta(ge=2, le=MAX_REPLICAS)]
+_Entries = Annotated[tuple[dict[str, Any], ...], Meta(max_length=MAX_RULES)]
 
 
 class Flags(msgspec.Struct, frozen=True):
@@ -99,7 +99,7 @@ def _time_slicing(settings: Settings, packed: bool) -> tuple[Sharing, ...]:
             rule = replace(rule, rename=f"{rule.resource}.shared")
         if any(each.resource == rule.resource for each in rules):
             entry.warn("name", why="left out: an earlier entry shares the same resource.")
-        elif mistake := next(mistakes(PolicySpec(sharing=(rule,))), None):
+        elif mistake := next(policy_errors(PolicySpec(sharing=(rule,))), None):
             entry.warn("name", why=f"left out: {mistake.message}")
         else:
             rules += (rule,)

@@ -7,7 +7,7 @@ import msgspec
 from gpuyard.api import names
 from gpuyard.api.policy import DriverSettings, PolicySpec, Strategy
 from gpuyard.config.document import Document
-from gpuyard.model.policy import mistakes
+from gpuyard.model.policy import policy_errors
 from gpuyard.nvidia import nvidia_driver, unsupported
 from gpuyard.nvidia.device_plugin import Allocation, Flags
 from gpuyard.nvidia.settings import Settings
@@ -105,7 +105,7 @@ def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> In
 def selector(settings: Settings) -> dict[str, str]:
     """Returns the `nodeSelector`, and reports an error if a GpuPolicy cannot have it."""
     found: dict[str, str] = settings.take("nodeSelector", of=dict[str, str], default={})
-    for mistake in mistakes(PolicySpec(node_selector=found)):
+    for mistake in policy_errors(PolicySpec(node_selector=found)):
         settings.error(*mistake.path, why=mistake.message)
     return found
 

@@ -111,7 +111,7 @@ class UpgradePlan(Struct, frozen=True):
 def desired_driver(node: NodeUpgradeInput) -> DriverSpec | None:
     """The driver that gpuyard should run on the node if the host has none, or None."""
     state, settings = node.state or UpgradeState(), node.settings
-    if node.policy.mistake or node.agent_condition(READY).reason == "OtherPlugin":
+    if node.policy.error or node.agent_condition(READY).reason == "OtherPlugin":
         return state.driver
     if settings.source == "host":
         return None

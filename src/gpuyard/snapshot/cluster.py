@@ -55,7 +55,7 @@ class NodeSnapshot(Struct, frozen=True, kw_only=True):
     @property
     def configurable(self) -> bool:
         """Whether the agent would act on a MIG config now, under the policy that is known here."""
-        return self.policy_applied and not self.gpu_node.spec.hands_off
+        return self.policy_applied and not self.gpu_node.spec.wants_driver_released
 
     @property
     def has_on_demand_layout(self) -> bool:
@@ -158,5 +158,5 @@ def applied_policy(policy: Policy) -> AppliedPolicy | None:
 def _is_transient(taint: Taint) -> bool:
     """Whether a taint goes by itself in a moment, or as soon as a pod needs the node."""
     if taint.key == names.LEAVING_TAINT:
-        return taint.value != names.LEAVING_FOR_GOOD
+        return taint.value != names.LEAVING_TAINT_DELETING
     return taint.key == names.STOPPING_TAINT

@@ -40,8 +40,8 @@ async def make_node(api_server, virtual_clock):
             for target, replacement in {
                 "host.scan.Nvml": shared_nvml,
                 "agent.observe.discovery.Nvml": lambda env: InProcessNvml(store, env),
-                "host.cuda.check.run_briefly": lambda _, __, env: run_cuda_child(store, env),
-                "agent.actuate.reboot.run_briefly": reboot,
+                "host.cuda.check.run_with_deadline": lambda _, __, env: run_cuda_child(store, env),
+                "agent.actuate.reboot.run_with_deadline": reboot,
                 "host.devices.make_nodes": lambda *_: None,
             }.items():
                 stack.enter_context(patch(f"gpuyard.{target}", replacement))

@@ -15,7 +15,7 @@ import pynvml
 from gpuyard.host.child import Finished
 from gpuyard.host.cuda import vector_add
 from gpuyard.host.nvml.client import CALL_SECONDS, Nvml, NvmlClosed, NvmlError, NvmlTimeout
-from gpuyard.model.health import Event
+from gpuyard.model.health import DriverEvent
 from gpuyard.sandbox.simulator import cuda
 from gpuyard.sandbox.simulator.fake_library import FakeLibrary
 from gpuyard.sandbox.simulator.nvml import library
@@ -97,7 +97,7 @@ class InProcessNvml(Nvml):
                 if event["serial"] > self._last_event.get(address, event["serial"]):
                     self._last_event[address] = event["serial"]
                     xid = event["data"] if event["type"] == _XID_EVENT else None
-                    self.on_event(Event(address, xid, *event["instances"]))
+                    self.on_event(DriverEvent(address, xid, *event["instances"]))
 
 
 async def run_cuda_child(store, environment):

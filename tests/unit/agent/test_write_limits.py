@@ -12,7 +12,7 @@ from gpuyard.install import agent_labels
 from gpuyard.model import catalog
 from gpuyard.model.devices import advertised_devices
 from gpuyard.model.report import gpu_status
-from gpuyard.model.report_checks import vetted
+from gpuyard.model.report_checks import sanitized_status
 from tests.unit.model.machines import machine, policy
 
 
@@ -40,4 +40,4 @@ def test_the_report_of_every_model_is_valid(hardware):
     schema = crd.definitions()[0]["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     encoded = msgspec.json.decode(msgspec.json.encode({"status": status}))
     jsonschema.Draft4Validator(schema).validate(encoded)
-    assert vetted(status) == status
+    assert sanitized_status(status) == status

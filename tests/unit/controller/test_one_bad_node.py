@@ -14,7 +14,7 @@ from gpuyard.diagnose.why import pending
 from gpuyard.kube import kinds
 from gpuyard.model.isolation import isolate
 from gpuyard.model.report import gpu_status
-from gpuyard.model.report_checks import INVALID_REPORT, vetted
+from gpuyard.model.report_checks import INVALID_REPORT, sanitized_status
 from gpuyard.planner.mig import snapshot
 from gpuyard.planner.scheduling import plan
 from gpuyard.planner.scheduling.nodes import SimulatedNode
@@ -97,7 +97,7 @@ def test_no_geometry_keeps_a_pod_from_a_slice_or_status_from_drawing(profile, in
     view = causes.scene(good)
     nodes = [view.snapshot_of(each).info for each in (replace(good, status=bad), good)]
     assert plan([pod_info(causes.pod(SLICE))], nodes, 0).expected
-    assert "GPUs: 1" in causes.drawn(replace(causes.node(), status=vetted(bad)))
+    assert "GPUs: 1" in causes.drawn(replace(causes.node(), status=sanitized_status(bad)))
 
 
 @pytest.mark.usefixtures("bug")

@@ -2,7 +2,7 @@ import pytest
 
 from gpuyard.host import telemetry
 from gpuyard.host.nvml.client import NvmlError
-from gpuyard.model.health import Event, HealthSample, faults
+from gpuyard.model.health import DriverEvent, HealthSample, faults
 from gpuyard.sandbox.simulator import models
 from tests.unit import rigs
 from tests.unit.rigs import until
@@ -25,11 +25,11 @@ SIGNALS = {
 
 async def watch(rig):
     """A function that gives the reasons of each card's faults since now."""
-    first = {address: await telemetry.vitals(rig.nvml, address) for address in rig.addresses}
+    first = {address: await telemetry.read_health(rig.nvml, address) for address in rig.addresses}
 
     async def reasons(gpu):
         address = rig.addresses[gpu]
-        found = faults(await telemetry.vitals(rig.nvml, address), first[address])
+        found = faults(await telemetry.read_health(rig.nvml, address), first[address])
         return [fault.reason for fault in found]
 
     return reasons
@@ -49,7 +49,7 @@ async def test_no_model_has_a_fault_when_new(build):
 
 async def test_what_a_card_cannot_give_is_none(build):
     rig = build("gtx-1080-ti:1")
-    assert await telemetry.vitals(rig.nvml, rig.addresses[0]) == HealthSample(
+    assert await telemetry.read_health(rig.nvml, rig.addresses[0]) == HealthSample(
         pcie_width=16, slowdown="none", reset_needed=False
     )
 
@@ -88,7 +88,7 @@ async def test_a_lost_card_is_reported_and_does_not_take_its_bridged_neighbour(b
     reasons, events = await watch(rig), await listen(rig)
     rig.machine.fault(1, "lost")
     await until(lambda: events)
-    assert events == [Event(rig.addresses[1], 79)]
+    assert events == [DriverEvent(rig.addresses[1], 79)]
     assert await reasons(0) == []
     with pytest.raises(NvmlError, match="lost"):
         await reasons(1)
@@ -102,7 +102,7 @@ async def test_events_name_their_card_and_slice(build):
     rig.machine.fault_slice(1, slices[0], 31)
     rig.machine.fault_slice(1, slices[1], 31)
     await until(lambda: len(events) == 4)
-    assert events[:2] == [Event(rig.addresses[0]), Event(rig.addresses[0], 48)]
+    assert events[:2] == [DriverEvent(rig.addresses[0]), DriverEvent(rig.addresses[0], 48)]
     assert {(e.address, e.xid, e.compute_instance) for e in events[2:]} == {
         (rig.addresses[1], 31, 0)
     }
@@ -130,7 +130,7 @@ async def test_a_child_that_is_killed_is_known_to_be_deaf(build):
     await telemetry.listen(rig.nvml, rig.addresses)
     rig.machine.fault(0, "xid", 119)
     await until(lambda: len(events) == 2)
-    assert events == [Event(""), Event(rig.addresses[0], 119)]
+    assert events == [DriverEvent(""), DriverEvent(rig.addresses[0], 119)]
 
 
 async def test_a_wait_that_fails_asks_for_a_look_at_every_card(build):
@@ -139,4 +139,4 @@ async def test_a_wait_that_fails_asks_for_a_look_at_every_card(build):
     events = await listen(rig)
     rig.machine.fault(0, "xid", 79)
     await until(lambda: len(events) == 2)
-    assert events == [Event(""), Event(rig.addresses[0], 79)]
+    assert events == [DriverEvent(""), DriverEvent(rig.addresses[0], 79)]

@@ -11,7 +11,7 @@ from gpuyard.api.gpunode import HostStatus
 from gpuyard.diagnose.doctor import runtime as doctor
 from gpuyard.host.features import with_runtime
 from gpuyard.host.root import Root
-from gpuyard.host.runtime.reader import OBEYS_VARIABLE, RuntimeReader
+from gpuyard.host.runtime.reader import VISIBLE_DEVICES_SETTING, RuntimeReader
 
 MAIN, DROP_IN = "/etc/containerd/config.toml", "/etc/containerd/conf.d/99.toml"
 CRIO, CRIO_DROP_IN = "/etc/crio/crio.conf", "/etc/crio/crio.conf.d/99-nvidia.toml"
@@ -165,7 +165,7 @@ OPERATORS_TOOLKIT = f"{OPERATOR}/.config/nvidia-container-runtime/config.toml"
         ),
         (NEW, {MAIN: IMPORTS + V2 + NVIDIA, DROP_IN: V2 + RUNC}, ()),
         (NEW, {MAIN: IMPORTS + V2 + RUNC, DROP_IN: V2 + NVIDIA}, (DROP_IN, TOOLKIT)),
-        (NEW, {MAIN: V2 + NVIDIA, TOOLKIT: f"{OBEYS_VARIABLE} = false"}, ()),
+        (NEW, {MAIN: V2 + NVIDIA, TOOLKIT: f"{VISIBLE_DEVICES_SETTING} = false"}, ()),
         (
             "cri-o://1.33.2",
             {CRIO_DROP_IN: 'crio.runtime.default_runtime = "nvidia"'},

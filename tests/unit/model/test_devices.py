@@ -24,7 +24,7 @@ NOT_FEATURE_DISCOVERYS = re.compile(r"gfd\.|gpu\.(deploy|machine)|gpu-driver|mig
 
 def spec(**fields):
     read = policy(**fields)
-    assert not read.mistake
+    assert not read.error
     return read.spec
 
 

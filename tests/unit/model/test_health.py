@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpuyard.model.health import HealthSample, best, classify, faults, xid_fault
+from gpuyard.model.health import HealthSample, classify, faults, next_baseline, xid_fault
 
 WELL = HealthSample(
     uncorrectable_ecc=0,
@@ -11,7 +11,7 @@ WELL = HealthSample(
     remap_failed=False,
     pcie_width=16,
     nvlinks_down=(),
-    switched=True,
+    has_nvswitch=True,
     fabric="ready",
     slowdown="none",
 )
@@ -60,7 +60,7 @@ def test_a_narrow_slot_and_unused_nvlinks_are_no_fault():
 
 
 def test_a_resting_card_may_narrow_its_link():
-    assert reasons(replace(WELL, pcie_width=1, resting=True)) == []
+    assert reasons(replace(WELL, pcie_width=1, low_power=True)) == []
 
 
 def test_a_starting_fabric_is_a_wait_that_hides_no_fault():
@@ -70,20 +70,20 @@ def test_a_starting_fabric_is_a_wait_that_hides_no_fault():
 
 
 def test_links_that_come_up_late_are_watched_from_then_on():
-    first = replace(WELL, pcie_width=1, nvlinks_down=(0, 1, 2), switched=False)
-    first = best(first, replace(WELL, nvlinks_down=(2,)))
+    first = replace(WELL, pcie_width=1, nvlinks_down=(0, 1, 2), has_nvswitch=False)
+    first = next_baseline(first, replace(WELL, nvlinks_down=(2,)))
     worse = replace(WELL, pcie_width=8, nvlinks_down=(1, 2))
-    assert reasons(worse, best(first, worse)) == ["NvLinkDown", "PcieLinkNarrowed"]
+    assert reasons(worse, next_baseline(first, worse)) == ["NvLinkDown", "PcieLinkNarrowed"]
 
 
 links = st.builds(
     HealthSample,
     pcie_width=st.none() | st.sampled_from([1, 4, 8, 16]),
     nvlinks_down=st.none() | st.sets(st.integers(0, 3)).map(tuple),
-    switched=st.booleans(),
+    has_nvswitch=st.booleans(),
 )
 
 
 @given(links, links)
 def test_learning_from_a_reading_never_excuses_it(first, now):
-    assert set(reasons(now, first)) <= set(reasons(now, best(first, now)))
+    assert set(reasons(now, first)) <= set(reasons(now, next_baseline(first, now)))

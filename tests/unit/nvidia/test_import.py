@@ -12,7 +12,7 @@ from gpuyard.cli.main import main
 from gpuyard.config import files, policies, writing
 from gpuyard.config.document import Document
 from gpuyard.errors import GpuyardError
-from gpuyard.model.policy import Policy, choose
+from gpuyard.model.policy import Policy, select_policy
 from gpuyard.nvidia.importer import CONFIG_LABEL, translate
 
 LAYOUTS = "{version: v1, mig-configs: {mine: [{devices: all, mig-enabled: false}]}}"
@@ -32,7 +32,7 @@ def nvidia(kind, spec, name="it"):
 
 def winner(result, labels):
     every = [Policy(name, 1, spec) for name, spec in result.policies.items()]
-    choice = choose(every, labels)
+    choice = select_policy(every, labels)
     assert not choice.tied
     return choice.policy.spec
 

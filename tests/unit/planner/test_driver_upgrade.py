@@ -90,7 +90,7 @@ def test_what_keeps_a_first_driver_away_is_named(node, advice):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"policy": replace(policy(version=NEW.version), mistake="spec.sharing is wrong.")},
+        {"policy": replace(policy(version=NEW.version), error="spec.sharing is wrong.")},
         {"status": report("DriverMissing", ready="OtherPlugin")},
     ],
 )

@@ -194,7 +194,7 @@ def test_the_example_prints_a_policy_that_can_be_applied():
     text = simulate("--example").stdout
     policy = read_policy("best", 1, yaml.safe_load(text[text.index("# The best") :])["spec"])
     cards = [catalog.card("h100-80gb", index) for index in range(8)]
-    assert not policy.mistake
+    assert not policy.error
     assert len(resolve(policy.spec.mig.layout, policy.spec.mig.layouts, cards)) == 8
 
 

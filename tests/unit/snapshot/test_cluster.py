@@ -90,7 +90,7 @@ def test_gpus_that_a_restarting_agent_hides_count_against_scale_up(ready, free):
     [
         (names.STOPPING_TAINT, "", False),
         (names.LEAVING_TAINT, "idle", False),
-        (names.LEAVING_TAINT, names.LEAVING_FOR_GOOD, True),
+        (names.LEAVING_TAINT, names.LEAVING_TAINT_DELETING, True),
         ("spot", "", True),
     ],
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from gpuyard.agent.desired import InstalledHook
-from gpuyard.host.child import python_module, run_briefly
+from gpuyard.host.child import python_module, run_with_deadline
 from gpuyard.host.root import Root
 
 log = logging.getLogger(__name__)
@@ -53,9 +53,9 @@ class CdiHookInstaller:
         """Installs the hook from a child process, so that the agent's own memory does not grow."""
         command = [*python_module("gpuyard.host.hook_install"), str(self._root.path)]
         try:
-            finished = await run_briefly(command, _INSTALL_SECONDS)
+            finished = await run_with_deadline(command, _INSTALL_SECONDS)
         except OSError as error:
             return InstalledHook(failure=str(error) or "installing it took too long")
         if finished.status:
-            return InstalledHook(failure=finished.complaint)
+            return InstalledHook(failure=finished.error_summary)
         return msgspec.json.decode(finished.output, type=InstalledHook)

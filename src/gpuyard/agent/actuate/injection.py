@@ -21,7 +21,7 @@ from gpuyard.host.daemon_sockets import share_sockets
 from gpuyard.host.devices import card_nodes, common_nodes, open_to_all
 from gpuyard.host.driver import DriverFiles
 from gpuyard.host.node_paths import CDI_SPEC
-from gpuyard.host.root import Root, link, write_atomically
+from gpuyard.host.root import Root, link, write_if_changed
 from gpuyard.kubelet import deviceplugin_pb2 as pb
 from gpuyard.model import problems
 from gpuyard.model.cdi import (
@@ -198,7 +198,7 @@ class Injection:
         self._link_search_path(files)
         if spec.devices:
             content = msgspec.json.format(msgspec.json.encode(cdi_spec(self._root, for_cdi)))
-            write_atomically(self._root.locate(CDI_SPEC), content)
+            write_if_changed(self._root.locate(CDI_SPEC), content)
         sources = self._link_sources(spec.common.mounts)
         self._open_nodes = {
             path: open_to_all(root, path) for path in spec.device_nodes(spec.devices)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuyard.agent.desired import RebootPlan
 from gpuyard.agent.observed import RebootState
-from gpuyard.host.child import run_briefly
+from gpuyard.host.child import run_with_deadline
 from gpuyard.host.root import Root
 from gpuyard.runtime.trigger import Trigger
 
@@ -62,10 +62,10 @@ class Rebooter:
         log.warning("Rebooting the node to change the MIG mode")
         command = ["chroot", str(self._root.path), "/sbin/reboot"]
         try:
-            finished = await run_briefly(command, _COMMAND_SECONDS)
+            finished = await run_with_deadline(command, _COMMAND_SECONDS)
         except OSError as error:
             return str(error) or "it did not finish"
-        return finished.complaint if finished.status else ""
+        return finished.error_summary if finished.status else ""
 
     def _update(self, *, started: bool, refusal: str) -> None:
         self._state = replace(self._state, started=started, refusal=refusal)

@@ -8,7 +8,7 @@ from gpuyard.agent.desired import Retest
 from gpuyard.agent.observe.xids import XidMonitor
 from gpuyard.model.faults import ActiveFault
 from gpuyard.model.hardware import Hardware, Problem
-from gpuyard.model.physical_devices import physical_units
+from gpuyard.model.physical_devices import all_physical_devices
 from gpuyard.runtime.backoff import Backoff
 from gpuyard.runtime.trigger import Trigger
 
@@ -55,7 +55,7 @@ class Retester:
             await asyncio.sleep(delay)
             if not (request := self._requests.get(uuid)):
                 return
-            units = [unit.uuid for unit in physical_units(Hardware(cards=(request.card,)))]
+            units = [unit.uuid for unit in all_physical_devices(Hardware(cards=(request.card,)))]
             units = [uuid] if uuid in units else units
             if {uuid, *units} & (self._checker.held_uuids() or set()):
                 continue

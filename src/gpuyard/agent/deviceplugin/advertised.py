@@ -186,7 +186,7 @@ class AdvertisedDevices:
             earlier.setdefault(device.uuid, []).append((device.sharing is not None, ""))
         for holder in usage.allocations if usage else ():
             if (holder.resource, holder.id) not in desired and not holder.is_placeholder:
-                earlier.setdefault(holder.uuid, []).append((holder.shares, holder.pod))
+                earlier.setdefault(holder.uuid, []).append((holder.is_replica, holder.pod))
         self.deferred = {}
         listable = {}
         for key, device in desired.items():

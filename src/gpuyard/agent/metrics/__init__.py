@@ -1,6 +1,1 @@
-"""The node's metrics: dcgm-exporter's, under its names, and gpuyard's own."""
-
-from gpuyard.agent.metrics.exporter import Metrics
-from gpuyard.agent.metrics.view import View
-
-__all__ = ["Metrics", "View"]
+"""The node's metrics: those of dcgm-exporter, under its names, and gpuyard's own."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from gpuyard.agent.metrics.view import Sample, View
+from gpuyard.agent.metrics.view import MetricsView, Sample
 from gpuyard.api.mig import Instance
 from gpuyard.host.root import Root
 from gpuyard.model.allocations import DeviceAllocation
@@ -42,7 +42,7 @@ class Device(Struct, frozen=True):
     def owner(self) -> DeviceAllocation | None:
         """The allocation that the measurements belong to, if one container has the device alone."""
         split = self.instance is not None and len(self.instance.slices) > 1
-        alone = len(self.holders) == 1 and not self.holders[0].shares and not split
+        alone = len(self.holders) == 1 and not self.holders[0].is_replica and not split
         return self.holders[0] if alone else None
 
     @property
@@ -67,7 +67,7 @@ class Device(Struct, frozen=True):
         return set() if active and not self.memory else self.absent_pods
 
 
-def devices(gpu: Gpu, sample: Sample | None, view: View) -> Iterator[Device]:
+def devices(gpu: Gpu, sample: Sample | None, view: MetricsView) -> Iterator[Device]:
     """Yields the GPU as one device or, if it has MIG instances, a device for each instance."""
     for instance in gpu.instances or (None,):
         # Under the MIG strategy `none`, a pod holds a MIG card by the card's own UUID.
@@ -81,7 +81,9 @@ def devices(gpu: Gpu, sample: Sample | None, view: View) -> Iterator[Device]:
         yield Device(instance, values, holders, _memory(sample, instance, view))
 
 
-def _memory(sample: Sample, instance: Instance | None, view: View) -> dict[str, int | None] | None:
+def _memory(
+    sample: Sample, instance: Instance | None, view: MetricsView
+) -> dict[str, int | None] | None:
     if sample.reading.processes is None:
         return None
     memory: dict[str, int | None] = {}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gpuyard.agent.metrics.devices import devices, pod_uid
 from gpuyard.agent.metrics.series import PodDeviceKey, Series, pod_device_key
-from gpuyard.agent.metrics.view import Sample, View
+from gpuyard.agent.metrics.view import MetricsView, Sample
 from gpuyard.host.nvml.client import Nvml, NvmlClosed, NvmlError
 from gpuyard.host.root import Root
 from gpuyard.model import problems
@@ -38,7 +38,7 @@ class Metrics:
         nvml: Nvml,
         root: Root,
         node_name: str,
-        view: Callable[[], View],
+        view: Callable[[], MetricsView],
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self._nvml, self._root, self._node_name = nvml, root, node_name
@@ -109,7 +109,7 @@ class Metrics:
             gpu, reading, owners, self._clock.time(), self._clock.monotonic(), first
         )
 
-    def _current(self, view: View) -> dict[str, Sample]:
+    def _current(self, view: MetricsView) -> dict[str, Sample]:
         """Returns the samples that are recent, and whose GPU has not been repartitioned since."""
         oldest = self._clock.monotonic() - _STALE_SECONDS
         return {
@@ -120,7 +120,7 @@ class Metrics:
             and sample.monotonic_time > oldest
         }
 
-    def _note_idle(self, view: View) -> None:
+    def _note_idle(self, view: MetricsView) -> None:
         if view.holders is None:
             return
         self._idle_since = {
@@ -132,7 +132,7 @@ class Metrics:
             for pod in device.idle_pods
         }
 
-    def _note_xids(self, view: View) -> None:
+    def _note_xids(self, view: MetricsView) -> None:
         totals: Counter[str] = Counter()
         for (uuid, _), count in view.xids.items():
             totals[uuid] += count
@@ -141,7 +141,7 @@ class Metrics:
                 self._xids[uuid] = total, self._clock.monotonic()
 
 
-def _readable(view: View) -> dict[str, Gpu]:
+def _readable(view: MetricsView) -> dict[str, Gpu]:
     """Returns the GPUs that can be read now, by PCI address."""
     if not (view.hardware and view.hardware.driver):
         return {}

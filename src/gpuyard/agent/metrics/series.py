@@ -8,7 +8,7 @@ from msgspec import Struct
 from gpuyard.agent.metrics.devices import Device, devices
 from gpuyard.agent.metrics.families import DCGM, Page, labels
 from gpuyard.agent.metrics.pod_labels import PodLabels
-from gpuyard.agent.metrics.view import Sample, View
+from gpuyard.agent.metrics.view import MetricsView, Sample
 from gpuyard.model.hardware import Card, Gpu
 from gpuyard.model.health import classify
 
@@ -28,7 +28,7 @@ class Series(Struct, frozen=True):
     """Everything that one scrape shows. `render` turns it into the metrics page."""
 
     node_name: str
-    view: View
+    view: MetricsView
     # By the card's UUID.
     samples: Mapping[str, Sample]
     idle_since: Mapping[PodDeviceKey, float]

@@ -10,7 +10,7 @@ from gpuyard.model.hardware import Gpu, Hardware
 from gpuyard.model.readings import Reading
 
 
-class View(Struct, frozen=True):
+class MetricsView(Struct, frozen=True):
     """The part of the agent's state that the metrics show.
 
     The exporter asks for a view at every scrape and every two seconds, so building one must be

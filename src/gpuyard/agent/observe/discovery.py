@@ -168,7 +168,7 @@ class Discovery:
         healthy = {c.pci.address: c.gpu.uuid for c in hardware.cards if c.gpu and not c.problem}
         for address, uuid in healthy.items():
             try:
-                self._samples[address] = await telemetry.vitals(nvml, address)
+                self._samples[address] = await telemetry.read_health(nvml, address)
             except NvmlError as error:
                 failed[uuid] = card_problem(address, error)
                 self._note_if_hung(address, failed[uuid])

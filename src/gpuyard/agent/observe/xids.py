@@ -29,7 +29,7 @@ class XidMonitor:
     def mark_recorded(self) -> None:
         self._unrecorded.clear()
 
-    def _handle_event(self, event: health.Event) -> None:
+    def _handle_event(self, event: health.DriverEvent) -> None:
         card = self._discovery.known_cards.get(event.address)
         if card and (gpu := card.gpu) and event.xid is not None:
             self.counts[gpu.uuid, event.xid] += 1
@@ -42,7 +42,7 @@ class XidMonitor:
         self._discovery.rescan()
 
 
-def _affected_devices(gpu: Gpu, event: health.Event) -> dict[str, str]:
+def _affected_devices(gpu: Gpu, event: health.DriverEvent) -> dict[str, str]:
     """Returns the names of the slices that an event is confined to, or else the GPU's, by UUID."""
     slices = {
         each.uuid: f"Slice {each.name} of GPU {gpu.index}"

@@ -20,7 +20,7 @@ def current_spec(cluster: ClusterObjects | None, saved: Checkpoint) -> GpuNodeSp
 
 def handover_reason(conflict: Problem | None, spec: GpuNodeSpec) -> Problem | None:
     """Returns why the agent must advertise nothing and keep NVML closed, if it must."""
-    reason = conflict or (problems.RELEASED if spec.hands_off else None)
+    reason = conflict or (problems.RELEASED if spec.wants_driver_released else None)
     return with_source(reason, "handover") if reason else None
 
 

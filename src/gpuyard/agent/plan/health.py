@@ -14,7 +14,7 @@ from gpuyard.model import health
 from gpuyard.model.faults import ActiveFault, FaultHistory, fault_epoch
 from gpuyard.model.hardware import Gpu, Hardware, Problem
 from gpuyard.model.health import Fault, HealthSample
-from gpuyard.model.physical_devices import physical_units
+from gpuyard.model.physical_devices import all_physical_devices
 
 
 class HealthAssessment(Struct, frozen=True, kw_only=True):
@@ -60,7 +60,7 @@ def assess_health(
                     retests[uuid] = Retest(card, fault)
     quarantined = {uuid: _quarantine(uuid, action) for uuid, action in spec.quarantine.items()}
     # A slice's history ends with the slice. A card's is kept, because the card may be put back.
-    existing = {unit.uuid for unit in physical_units(hardware)}
+    existing = {unit.uuid for unit in all_physical_devices(hardware)}
     return HealthAssessment(
         histories={u: h for u, h in histories.items() if u in existing or not u.startswith("MIG-")},
         problems={**problems, **quarantined},
@@ -96,7 +96,7 @@ def _with_sample(
     """Returns the history with the faults in `sample`, and the signals that are not ignored."""
     if not sample:
         return history, []
-    baseline = health.best(history.baseline or sample, sample)
+    baseline = health.next_baseline(history.baseline or sample, sample)
     shown = health.faults(sample, baseline)
     ignored = tuple(each.reason for each in shown if each.reason in history.ignored_reasons)
     history = replace(history, baseline=baseline, ignored_reasons=ignored)

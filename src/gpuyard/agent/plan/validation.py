@@ -13,7 +13,7 @@ from gpuyard.agent.observed import Observed
 from gpuyard.agent.problem_source import with_source
 from gpuyard.host.cuda.check import FAILED
 from gpuyard.model.hardware import Hardware, Problem
-from gpuyard.model.physical_devices import physical_units
+from gpuyard.model.physical_devices import all_physical_devices
 from gpuyard.model.problems import VALIDATING
 
 
@@ -37,7 +37,7 @@ def plan_validation(
     """
     version = hardware.driver.version if hardware.driver else ""
     plan = ValidationPlan({}, dict(saved.failed_checks), {}, {})
-    for unit in filter(lambda unit: unit.healthy, physical_units(hardware)):
+    for unit in filter(lambda unit: unit.healthy, all_physical_devices(hardware)):
         uuid = unit.uuid
         earlier, check = saved.validations.get(uuid), observed.checks.get(uuid)
         result = check.result if check and check.driver_version == version else None

@@ -12,7 +12,7 @@ from gpuyard.agent.observe.informers import NodeInformers
 from gpuyard.agent.status.events import NodeEvent, events_for_transition
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeStatus
-from gpuyard.api.meta import stamped, timestamp
+from gpuyard.api.meta import timestamp, with_transition_times
 from gpuyard.host import features
 from gpuyard.kube import kinds
 from gpuyard.kube.errors import KubeError
@@ -126,7 +126,8 @@ class StatusWriter:
         now = timestamp(self._clock.time())
         generation = current.metadata.generation if current else 1
         new = replace(
-            status, conditions=stamped(status.conditions, old.conditions, now, generation)
+            status,
+            conditions=with_transition_times(status.conditions, old.conditions, now, generation),
         )
         if _with_sorted_conditions(new) != _with_sorted_conditions(old):
             manifest = {**head, "metadata": {"name": self._name}, "status": new}

@@ -22,7 +22,7 @@ from gpuyard.sdk import plans
 from gpuyard.sdk.plans import Layout
 
 if TYPE_CHECKING:
-    from gpuyard.host.standalone import Survey
+    from gpuyard.host.standalone import GpuInventory
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -149,8 +149,8 @@ def apply_command(
 
 
 def _change(
-    root: Root, found: "Survey", layout: Layout, hooks: Hooks, *, mode_only: bool
-) -> tuple["Survey", dict[str, GpuyardError]]:
+    root: Root, found: "GpuInventory", layout: Layout, hooks: Hooks, *, mode_only: bool
+) -> tuple["GpuInventory", dict[str, GpuyardError]]:
     """Applies a layout, and returns the GPUs afterwards and the errors by PCI address.
 
     MIG modes change first: hooks expect that, and some GPUs list their profiles only with MIG on.
@@ -255,14 +255,14 @@ def _planned_layout(text: str | None, file: str | None, name: str | None) -> Lay
     return plans.layout_of(text)
 
 
-def _survey(root: Root) -> "Survey":
+def _survey(root: Root) -> "GpuInventory":
     require_linux("MIG on this machine")
-    from gpuyard.host.standalone import survey
+    from gpuyard.host.standalone import read_inventory
 
-    return survey(root)
+    return read_inventory(root)
 
 
-def _differences(found: "Survey", layout: Layout, *, mode_only: bool) -> dict[str, str]:
+def _differences(found: "GpuInventory", layout: Layout, *, mode_only: bool) -> dict[str, str]:
     """Returns a message for each GPU that differs from the layout, by PCI address."""
     wanted = resolve(*layout, found.cards)
     sentences = {}

@@ -86,7 +86,7 @@ def do_not_disrupt_reason(
     for taint in node.spec.taints:
         if taint.key in _OTHER_AUTOSCALERS_TAINTS:
             return f"The node has the taint {taint.key}."
-    if gpu_node and gpu_node.spec.hands_off:
+    if gpu_node and gpu_node.spec.wants_driver_released:
         return "The node is in maintenance."
     for pod in pods:
         age = now - seconds_of(pod.status.start_time or pod.metadata.creation_timestamp)

@@ -239,7 +239,11 @@ class ScaleDown:
         planned = self._views[candidate.pool].pool
         pool = await self._read_live(kinds.GPU_POOL, candidate.pool, GpuPool)
         gpu_node = await self._read_live(kinds.GPU_NODE, name, GpuNode)
-        if not pool or pool.spec != planned.spec or (gpu_node and gpu_node.spec.hands_off):
+        if (
+            not pool
+            or pool.spec != planned.spec
+            or (gpu_node and gpu_node.spec.wants_driver_released)
+        ):
             return False
         gpus_came = not (candidate.initialized or why_gpus_not_ready(node, gpu_node))
         return not gpus_came and name in self._plan.remove

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gpuyard.api.meta import Condition, condition, stamped, timestamp
+from gpuyard.api.meta import Condition, condition, timestamp, with_transition_times
 from gpuyard.api.pool import CAN_GROW, READY, PoolStatus
 from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
@@ -51,7 +51,9 @@ def desired_status(
     conditions = (*pool.status.conditions, expected.can_grow)
     return replace(
         pool.status,
-        conditions=stamped(conditions, old.conditions, timestamp(now), pool.metadata.generation),
+        conditions=with_transition_times(
+            conditions, old.conditions, timestamp(now), pool.metadata.generation
+        ),
         offer=next(iter(expected.devices.values()), {}) if is_ready else old.offer,
         kept=dict(sorted(kept.items())),
     )

@@ -105,7 +105,7 @@ class Disruptions:
         """Makes a drained node's scale-down final. This must come before `delete_machine`."""
         node = self._holds.latest(node)
         if not cordon.is_marked_deleting(node):
-            patch = taint_patch(node, names.LEAVING_TAINT, names.LEAVING_FOR_GOOD)
+            patch = taint_patch(node, names.LEAVING_TAINT, names.LEAVING_TAINT_DELETING)
             await self._holds.patch(node, patch)
 
     async def approve_reboot(self, gpu_node: GpuNode, request_id: str) -> None:

@@ -5,7 +5,7 @@ import asyncio
 from gpuyard.api import names
 from gpuyard.api.disruption import Reason
 from gpuyard.api.driver import DRIVER, DRIVER_ROLLOUT, NEXT_KERNEL, UpgradeState
-from gpuyard.api.meta import Condition, condition, stamped, timestamp
+from gpuyard.api.meta import Condition, condition, timestamp, with_transition_times
 from gpuyard.controller.disruption.controller import Disruptions
 from gpuyard.controller.disruption.request import Scope
 from gpuyard.controller.drivers.images import needs_toolkit
@@ -161,7 +161,7 @@ class DriverController:
         meta, status = objects.gpu_node.metadata, objects.gpu_node.status
         old = [each for each in status.conditions if each.type in (DRIVER_ROLLOUT, NEXT_KERNEL)]
         now = timestamp(self._cluster.clock.time())
-        new = stamped(conditions, old, now, meta.generation)
+        new = with_transition_times(conditions, old, now, meta.generation)
         if set(new) == set(old):
             return
         manifest = {

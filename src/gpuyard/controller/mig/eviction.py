@@ -83,7 +83,7 @@ def may_be_evicted(pod: Pod, node: str) -> bool:
 def _allows_eviction(policy: Policy, node: Node) -> bool:
     # Under on-demand, any pending pod, whatever its priority, could have running pods evicted.
     fixed_layout = layout_name(policy.spec, node.metadata.labels) not in ("", ON_DEMAND)
-    return policy.spec.mig.evict and fixed_layout and not policy.mistake
+    return policy.spec.mig.evict and fixed_layout and not policy.error
 
 
 def _current_layout(policy: Policy, node: Node, gpu_node: GpuNode) -> LayoutStatus | None:

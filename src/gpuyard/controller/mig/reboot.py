@@ -51,7 +51,7 @@ class MigRebootController:
             found = await self._cluster.client.list(kinds.GPU_NODE, GpuNode, fields=only)
             gpu_node = next(iter(found), None)
         policy = self._cluster.policy_of(name).policy
-        if node and gpu_node and policy.spec.mig.reboot and not policy.mistake:
+        if node and gpu_node and policy.spec.mig.reboot and not policy.error:
             if _is_rebooting(node, gpu_node):
                 return None
             if gpu_node.status.reboot_request and _can_reboot(node, gpu_node):

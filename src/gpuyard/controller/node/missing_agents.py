@@ -10,7 +10,7 @@ import re
 import msgspec
 
 from gpuyard.api import gpunode, names
-from gpuyard.api.meta import Condition, condition, find, stamped, timestamp
+from gpuyard.api.meta import Condition, condition, find, timestamp, with_transition_times
 from gpuyard.controller.state.index import Index
 from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
@@ -125,7 +125,7 @@ class MissingAgentController:
             return
         others = [each for each in old if each.type != gpunode.READY]
         now = timestamp(self._cluster.clock.time())
-        conditions = [*stamped([ready], old, now, meta.generation), *others]
+        conditions = [*with_transition_times([ready], old, now, meta.generation), *others]
         patch = {
             "metadata": {"resourceVersion": meta.resource_version},
             "status": {"conditions": msgspec.to_builtins(conditions)},

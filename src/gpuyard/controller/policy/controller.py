@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from gpuyard.api.gpunode import READY
-from gpuyard.api.meta import stamped, timestamp
+from gpuyard.api.meta import timestamp, with_transition_times
 from gpuyard.api.policy import PolicyStatus
 from gpuyard.controller.policy.status import APPLYING, PolicyNodeStatus, node_statuses, summarize
 from gpuyard.controller.state.informers import Informers
@@ -55,7 +55,7 @@ class PolicyStatusController:
         self._next_reconcile[name] = self._cluster.clock.monotonic() + _MIN_INTERVAL_SECONDS
         status = summarize(policy.read(), self._by_policy.get(name, {}))
         now = timestamp(self._cluster.clock.time())
-        conditions = stamped(
+        conditions = with_transition_times(
             status.conditions, policy.status.conditions, now, policy.metadata.generation
         )
         if (status := replace(status, conditions=conditions)) != policy.status:

@@ -77,8 +77,8 @@ def summarize(policy: Policy, nodes: Mapping[str, PolicyNodeStatus]) -> PolicySt
 
 
 def _readiness(policy: Policy, nodes: Mapping[str, PolicyNodeStatus], won: int) -> Condition:
-    if policy.mistake:
-        message = f"{policy.mistake} Until this is corrected, nodes keep their last good policy."
+    if policy.error:
+        message = f"{policy.error} Until this is corrected, nodes keep their last good policy."
         return condition(READY, False, "Invalid", message)
     if details := _describe_nodes({name: each.tie for name, each in nodes.items()}):
         message = f"{details} Give them different priorities, or selectors that do not overlap."

@@ -10,7 +10,7 @@ from gpuyard.controller.state.informers import Informers
 from gpuyard.controller.state.pending_pods import PendingPods
 from gpuyard.kube import kinds
 from gpuyard.model.isolation import isolate
-from gpuyard.model.report_checks import INVALID_REPORT, vetted
+from gpuyard.model.report_checks import INVALID_REPORT, sanitized_status
 from gpuyard.model.resources import is_known_gpu
 from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.runtime.workqueue import WorkQueue
@@ -172,7 +172,7 @@ class ClusterState:
 
     def _warn_of_invalid_report(self, node: NodeSnapshot) -> None:
         if node.configurable and node.has_on_demand_layout:
-            gpus = vetted(node.gpu_node.status).gpus
+            gpus = sanitized_status(node.gpu_node.status).gpus
             if invalid := next((gpu for gpu in gpus if gpu.reason == INVALID_REPORT), None):
                 self._warn(node.name, INVALID_REPORT, invalid.message)
 

@@ -14,7 +14,7 @@ from gpuyard.kube.events import Recorder
 from gpuyard.kube.informer import Informer
 from gpuyard.kube.kinds import Kind
 from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, Node, Pod
-from gpuyard.model.policy import Policy, PolicyMatch, choose
+from gpuyard.model.policy import Policy, PolicyMatch, select_policy
 from gpuyard.runtime.clock import SYSTEM_CLOCK, Clock
 from gpuyard.snapshot.pools import DaemonSet
 
@@ -147,7 +147,7 @@ class Informers:
     def _match_policy(self, name: str) -> None:
         old = self._matches.pop(name, PolicyMatch())
         if node := self.nodes.get(name):
-            self._matches[name] = choose(self._read_policies.values(), node.metadata.labels)
+            self._matches[name] = select_policy(self._read_policies.values(), node.metadata.labels)
         if old != self.policy_of(name):
             for callback in self._by_node[kinds.GPU_POLICY]:
                 callback(name)

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator
 
 from gpuyard.api.gpunode import HostStatus
-from gpuyard.api.runtime import OBEYS_VARIABLE, RuntimeStatus
+from gpuyard.api.runtime import VISIBLE_DEVICES_SETTING, RuntimeStatus
 from gpuyard.diagnose.doctor.findings import Finding
 
 _WITHOUT_HOOK = (
@@ -34,7 +34,7 @@ def examine(host: HostStatus, *where: str, requested: str = "auto") -> Iterator[
 
 def _default_runtime(host: HostStatus, where: tuple[str, ...]) -> Finding:
     toolkit = host.runtime.leaking_toolkit_config or "/etc/nvidia-container-runtime/config.toml"
-    change = f"Put the line `{OBEYS_VARIABLE} = false` above the first table of {toolkit}"
+    change = f"Put the line `{VISIBLE_DEVICES_SETTING} = false` above the first table of {toolkit}"
     if host.os_id == "bottlerocket":
         change = "Set `settings.nvidia-container-runtime.visible-devices-as-envvar = false`"
     return Finding(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from gpuyard.host.child import python_module, run_briefly
+from gpuyard.host.child import python_module, run_with_deadline
 from gpuyard.model.hardware import Problem
 
 SECONDS = 60.0
@@ -24,7 +24,7 @@ async def check(
     command = python_module("gpuyard.host.cuda.vector_add")
     variables = {**environment, "CUDA_VISIBLE_DEVICES": uuid, "CUDA_CACHE_DISABLE": "1"}
     try:
-        finished = await run_briefly(command, seconds, variables)
+        finished = await run_with_deadline(command, seconds, variables)
     except TimeoutError:
         return _failed(uuid, f"it did not finish within {seconds:g} s")
     except OSError as error:
@@ -55,7 +55,7 @@ async def check(
         case ["error", code, function, *name]:
             return _failed(uuid, " ".join([function, "returned", code, *name]))
         case _:
-            return _failed(uuid, finished.complaint)
+            return _failed(uuid, finished.error_summary)
 
 
 def _failed(uuid: str, cause: str) -> Problem:

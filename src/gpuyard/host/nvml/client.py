@@ -13,7 +13,7 @@ import msgspec
 
 from gpuyard.host.child import kill, python_module
 from gpuyard.model.hardware import Gpu
-from gpuyard.model.health import Event
+from gpuyard.model.health import DriverEvent
 from gpuyard.model.topology import Link
 
 T = TypeVar("T")
@@ -62,13 +62,13 @@ class _EventPipe(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
         for line in lines:
-            self._nvml.on_event(msgspec.json.decode(line, type=Event))
+            self._nvml.on_event(msgspec.json.decode(line, type=DriverEvent))
 
     def eof_received(self) -> None:
         # The child has died. A call may have noticed first, and started another.
         if self._nvml.listening is self._listening:
             self._nvml.close()
-            self._nvml.on_event(Event(""))  # Events are being missed from now on.
+            self._nvml.on_event(DriverEvent(""))  # Events are being missed from now on.
 
 
 class Nvml:
@@ -82,7 +82,7 @@ class Nvml:
         self.environment = environment
         # While False, no call starts a child, so the driver stays released.
         self.may_start = True
-        self.on_event: Callable[[Event], object] = lambda event: None
+        self.on_event: Callable[[DriverEvent], object] = lambda event: None
         # The cards whose events the present child reports: see `telemetry.listen`.
         self.listening: set[str] = set()
         self._process: asyncio.subprocess.Process | None = None

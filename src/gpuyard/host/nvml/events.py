@@ -12,7 +12,7 @@ import msgspec
 import pynvml as nvml
 
 from gpuyard.host.nvml.handles import handle, optional
-from gpuyard.model.health import Event
+from gpuyard.model.health import DriverEvent
 
 _WANTED = nvml.nvmlEventTypeXidCriticalError | nvml.nvmlEventTypeDoubleBitEccError
 _WHOLE_CARD = 0xFFFFFFFF
@@ -57,20 +57,20 @@ def _relay(event_set: Any, pipe: int) -> None:
         except nvml.NVMLError:
             # A lost card can fail the wait itself, at once and every time.
             if not failing:
-                _send(pipe, Event(""))
+                _send(pipe, DriverEvent(""))
             failing = True
             time.sleep(0.25)
 
 
-def _event(data: Any) -> Event:
+def _event(data: Any) -> DriverEvent:
     address = _addresses.get(_identity(data.device), "")
     if data.eventType != nvml.nvmlEventTypeXidCriticalError:
-        return Event(address)
+        return DriverEvent(address)
     if data.gpuInstanceId == _WHOLE_CARD:
-        return Event(address, data.eventData)
+        return DriverEvent(address, data.eventData)
     compute = None if data.computeInstanceId == _WHOLE_CARD else data.computeInstanceId
-    return Event(address, data.eventData, data.gpuInstanceId, compute)
+    return DriverEvent(address, data.eventData, data.gpuInstanceId, compute)
 
 
-def _send(pipe: int, event: Event) -> None:
+def _send(pipe: int, event: DriverEvent) -> None:
     os.write(pipe, msgspec.json.encode(event) + b"\n")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gpuyard.api.runtime import OBEYS_VARIABLE, CdiState, RuntimeStatus
+from gpuyard.api.runtime import VISIBLE_DEVICES_SETTING, CdiState, RuntimeStatus
 from gpuyard.host.root import Root
 from gpuyard.host.runtime import config as configs
 from gpuyard.host.runtime import daemons
@@ -195,5 +195,5 @@ def _leaking_toolkit_config(root: Root, program: str) -> str:
     # The GPU Operator's copy of the toolkit keeps its config beside its programs.
     beside = f"{posixpath.dirname(program)}/.config/nvidia-container-runtime/config.toml"
     path = beside if root.locate(beside).exists() else _TOOLKIT_CONFIG
-    obeys = Config(file=path, table="").load(root, path).get(OBEYS_VARIABLE, True)
+    obeys = Config(file=path, table="").load(root, path).get(VISIBLE_DEVICES_SETTING, True)
     return path if obeys else ""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuyard.api.mig import MigConfig, Profile
 from gpuyard.api.names import GPU_RESOURCE
-from gpuyard.api.policy import MOST_REPLICAS, PolicySpec, Sharing
+from gpuyard.api.policy import MAX_REPLICAS, PolicySpec, Sharing
 from gpuyard.model.geometry import span, width
 from gpuyard.model.hardware import Gpu, Hardware, Problem
 from gpuyard.model.layouts import LayoutError
@@ -40,7 +40,7 @@ class DeviceUse(Struct, frozen=True):
 # By the UUID of a GPU or a MIG slice.
 DeviceUses = Mapping[str, Sequence[DeviceUse]]
 
-_NEVER_FREE = (DeviceUse(0, long_running=True),) * MOST_REPLICAS
+_NEVER_FREE = (DeviceUse(0, long_running=True),) * MAX_REPLICAS
 
 
 def partitions_of_node(

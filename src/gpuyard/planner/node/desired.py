@@ -10,7 +10,7 @@ from gpuyard.api.meta import Condition, condition
 from gpuyard.api.mig import MigConfig
 from gpuyard.errors import GpuyardError
 from gpuyard.model.hardware import Hardware
-from gpuyard.model.policy import Policy, PolicyMatch, choose, layout_name
+from gpuyard.model.policy import Policy, PolicyMatch, layout_name, select_policy
 from gpuyard.planner.node.predict import desired_mig_config, hardware_after
 
 
@@ -51,8 +51,8 @@ def desired_config(
         except GpuyardError:
             return False
 
-    choice = choose(policies, labels)
-    policy, refusal = choice.policy, choice.policy.mistake
+    choice = select_policy(policies, labels)
+    policy, refusal = choice.policy, choice.policy.error
     mig_configs, error = ({}, "") if refusal else attempt(policy)
     # A policy is not to blame for a layout that came from the label, or from the hardware
     # changing under it.

@@ -11,7 +11,11 @@ from gpuyard.errors import GpuyardError
 from gpuyard.model.devices import NodeDevices, advertised_devices
 from gpuyard.model.hardware import Card, Hardware
 from gpuyard.model.layouts import LayoutError, resolve
-from gpuyard.model.physical_devices import is_named, physical_units, units
+from gpuyard.model.physical_devices import (
+    advertised_physical_devices,
+    all_physical_devices,
+    is_named,
+)
 from gpuyard.model.policy import layout_name
 from gpuyard.planner.mig.changes import after, plan
 
@@ -72,7 +76,10 @@ def hardware_after(
     result = replace(hardware, cards=tuple(map(partitioned, hardware.cards)))
     if spec.mig.strategy == "single":
         _check_one_shape(result, spec)
-    count = sum(unit.sharing.replicas if unit.sharing else 1 for unit in units(result, spec))
+    count = sum(
+        unit.sharing.replicas if unit.sharing else 1
+        for unit in advertised_physical_devices(result, spec)
+    )
     if count > MOST_DEVICES:
         raise GpuyardError(
             f"The node would have {count} devices, and the limit is {MOST_DEVICES}.",
@@ -84,7 +91,7 @@ def hardware_after(
 def _check_one_shape(hardware: Hardware, spec: PolicySpec) -> None:
     shapes = Counter(
         unit.shape or "whole GPU"
-        for unit in physical_units(hardware)
+        for unit in all_physical_devices(hardware)
         if not is_named(unit.gpu, spec.exclude)
     )
     if len(shapes) > 1:

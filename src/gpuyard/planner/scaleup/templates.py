@@ -15,7 +15,7 @@ from gpuyard.model.devices import advertised_devices
 from gpuyard.model.hardware import Hardware
 from gpuyard.model.physical_devices import limited_to_one
 from gpuyard.model.pods import PodInfo, Taint
-from gpuyard.model.policy import Policy, choose, layout_name
+from gpuyard.model.policy import Policy, layout_name, select_policy
 from gpuyard.model.quantity import CPU, PODS
 from gpuyard.model.report import gpu_status, hardware_of
 from gpuyard.model.resources import foreign_resources, is_gpu
@@ -54,9 +54,9 @@ def template_node(
     """
     hardware = hardware_of_shape(shape)
     labels = {"kubernetes.io/os": "linux", **labels}
-    policy = choose(policies, labels | advertised_devices(hardware).labels).policy
-    if policy.mistake:
-        raise GpuyardError(f"GpuPolicy {policy.name} would be refused: {policy.mistake}")
+    policy = select_policy(policies, labels | advertised_devices(hardware).labels).policy
+    if policy.error:
+        raise GpuyardError(f"GpuPolicy {policy.name} would be refused: {policy.error}")
     predicted = predict_devices(hardware, policy.spec, labels)
     labels |= predicted.labels
     gpu = hardware.cards[0].gpu

@@ -84,7 +84,7 @@ def last_line(output: str) -> str:
 def _lacks_cdi(banner: str) -> str | None:
     version = re.search(r"(\d+)\.(\d+)\.(\d+)", banner)
     if version is None:
-        return "does not tell its version"
+        return "does not report its version"
     if tuple(map(int, version.groups())) < _FIRST_CONTAINERD_WITH_CDI:
         return f"is version {version[0]}, and CDI needs 1.7.2 or newer"
     return None

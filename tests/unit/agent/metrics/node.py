@@ -6,7 +6,8 @@ import uuid
 
 from msgspec.structs import replace
 
-from gpuyard.agent.metrics import Metrics, View
+from gpuyard.agent.metrics.exporter import Metrics
+from gpuyard.agent.metrics.view import MetricsView
 from gpuyard.host.pci import pci_devices
 from gpuyard.host.root import Root
 from gpuyard.model.allocations import DeviceAllocation
@@ -21,7 +22,7 @@ class Node(Clock):
     def __init__(self, rig, directory):
         self.rig, self.machine, self.seconds_passed = rig, rig.machine, 0.0
         self.root = Root(directory)
-        self.view = View(holders=[])
+        self.view = MetricsView(holders=[])
         self.metrics = Metrics(rig.nvml, self.root, "node-1", lambda: self.view, self)
 
     def monotonic(self):

@@ -255,7 +255,7 @@ async def test_a_scale_down_is_final_once_the_cloud_may_have_been_told(api_serve
     async with term() as disruptions:
         await disruptions.request(node("a"), SCALE_DOWN, EMPTY)
         await disruptions.release(node("a"), SCALE_DOWN)
-    assert [each.value for each in node("a").spec.taints] == [names.LEAVING_FOR_GOOD]
+    assert [each.value for each in node("a").spec.taints] == [names.LEAVING_TAINT_DELETING]
 
 
 @pytest.mark.parametrize("taint", [UPGRADE_TAINT, REBOOT_TAINT])

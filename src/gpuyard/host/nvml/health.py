@@ -24,7 +24,7 @@ def read(address: str) -> HealthSample:
     optional(nvml.nvmlDeviceGetMemoryInfo, card)
     pending, failed = _remaps(card)
     # The width is read between two looks at the power state, which may change at any moment.
-    resting = _in_low_power_state(card)
+    low_power = _in_low_power_state(card)
     width = optional(nvml.nvmlDeviceGetCurrPcieLinkWidth, card)
     widest = optional(nvml.nvmlDeviceGetMaxPcieLinkWidth, card)
     links = _nvlinks(card)
@@ -39,10 +39,10 @@ def read(address: str) -> HealthSample:
         remap_pending=pending,
         remap_failed=failed,
         pcie_width=width or None,
-        resting=resting or (width != widest and _in_low_power_state(card)),
+        low_power=low_power or (width != widest and _in_low_power_state(card)),
         # MIG mode turns a card's NVLinks off.
         nvlinks_down=None if not links or (down and _in_mig_mode(card)) else down,
-        switched=any(links) and _leads_to_switch(card, links.index(True)),
+        has_nvswitch=any(links) and _leads_to_switch(card, links.index(True)),
         # A card that was passed through without its NVLinks has no fabric to wait for.
         fabric=_fabric(card) if links else None,
         slowdown=_slowdown(card),
