@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from gpuyard.api.mig import MigConfig
 from gpuyard.api.policy import LayoutEntry
+from gpuyard.config.document import Document
+from gpuyard.config.files import embedded
 from gpuyard.model import catalog
 from gpuyard.model.hardware import Card
 from gpuyard.model.layouts import LayoutError, built_ins, entries_of, resolve
@@ -67,7 +69,7 @@ def test_built_in_layouts_follow_from_each_card(name, expected):
 def test_built_in_layouts_agree_with_the_operators_own_list(shared):
     path = shared / "data/gpu-operator/assets/state-mig-manager/0400_configmap.yaml"
     text = yaml.safe_load(path.read_text())["data"]["config.yaml"]
-    theirs = mig_parted.layouts(mig_parted.documents.embedded(mig_parted.Document("", 1, text)))
+    theirs = mig_parted.layouts(embedded(Document("", 1, text)))
     compared = 0
     for cards in map(node, catalog.MODELS):
         for name, wanted in built_ins(cards[0].gpu).items():
