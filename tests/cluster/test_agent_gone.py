@@ -1,4 +1,4 @@
-"""A node whose agent is killed or cannot start attracts no pods, and buys no other node."""
+"""A node whose agent is killed or cannot start attracts no pods, and causes no scale-up."""
 
 import pytest
 
@@ -34,7 +34,7 @@ def pool(cluster):
     delete_pool(cluster, "spare")
 
 
-def bought(cluster, pool):
+def pool_size(cluster, pool):
     return sum(group.size for group in ask_provider(cluster, pool, lambda it: it.groups()))
 
 
@@ -52,7 +52,7 @@ def test_the_controller_saves_the_queue_when_the_whole_container_is_killed(clust
     cluster.wait_reason("gpu", "Ready", "Offered")
 
 
-def test_the_free_gpus_of_a_node_with_no_agent_cause_no_purchase(cluster, pool):
+def test_the_free_gpus_of_a_node_with_no_agent_cause_no_scale_up(cluster, pool):
     def select(system):
         patch = {"spec": {"template": {"spec": {"nodeSelector": {"kubernetes.io/os": system}}}}}
         cluster.api("patch", kinds.DAEMON_SET, names.AGENT, patch, namespace=names.NAMESPACE)
@@ -62,19 +62,20 @@ def test_the_free_gpus_of_a_node_with_no_agent_cause_no_purchase(cluster, pool):
         assert cluster.wait_reason("gpu", "Ready", "AgentNotRunning")["status"] == "False"
         waiting = cluster.create(pod(None))
         cluster.wait_unschedulable(waiting)
-        # The pass that judges this later pod has judged the first one too.
+        # The reconcile that rejects this later pod has seen the first pod too.
         too_large = cluster.create(pod(None, gpus=3))
         eventually(lambda: cluster.events(too_large, "NoPool"))
-        assert bought(cluster, pool) == 0
+        assert pool_size(cluster, pool) == 0
         assert why(cluster, waiting)["reason"] == "AgentNotReady"
     finally:
         select("linux")
     cluster.wait_phase(waiting, "Running")
     cluster.wait_reason("gpu", "Ready", "Offered")
-    assert bought(cluster, pool) == 0
+    assert pool_size(cluster, pool) == 0
 
 
-def test_no_node_is_bought_for_an_image_that_does_not_start_and_a_rollback_mends_it(cluster, pool):
+@pytest.mark.slow
+def test_an_image_that_does_not_start_causes_no_scale_up_and_a_rollback_fixes_it(cluster, pool):
     sandbox, old = cluster.sandbox, cluster.agent("gpu")["metadata"]["name"]
     assert gpuyard("install", "--image", TYPO, "--no-wait", sandbox=sandbox).exit_code == 0
     try:
@@ -101,4 +102,4 @@ def test_no_node_is_bought_for_an_image_that_does_not_start_and_a_rollback_mends
     assert result.exit_code == 0, result.output
     assert is_ready(cluster.agent("gpu"))
     cluster.wait_phase(waiting, "Running")
-    assert bought(cluster, pool) == 0
+    assert pool_size(cluster, pool) == 0

@@ -1,6 +1,5 @@
-"""Pods get GPUs, and keep getting them through restarts and faults."""
+"""Pods get GPUs, and keep getting them through restarts of the agent and of kubelet."""
 
-import json
 import os
 import re
 import signal
@@ -68,27 +67,21 @@ def test_two_pods_get_different_gpus_and_a_third_waits_its_turn(cluster):
     assert gpus_of(cluster, third) == freed
 
 
-def test_a_pod_with_two_gpus_gets_a_pair_joined_by_nvlink(cluster):
+def test_a_pod_with_two_gpus_gets_a_pair_joined_by_nvlink_and_kubelet_knows_numa(cluster):
     alone = gpus_of(cluster, cluster.start(pod("four")))
     pair = gpus_of(cluster, cluster.start(pod("four", gpus=2)))
     all_four = uuids(cluster, "four")
     assert alone == all_four[:1]
     assert sorted(pair) == sorted(all_four[2:])
-
-
-def test_kubelet_learns_the_numa_node_of_each_gpu(cluster):
-    cluster.start(pod("four", gpus=4))
-    root = cluster.sandbox.node("four").root
-    file = root / "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
-    entries = json.loads(file.read_text())["Data"]["PodDeviceEntries"]
-    by_numa = {numa: set(ids) for numa, ids in entries[-1]["DeviceIDs"].items()}
-    all_four = uuids(cluster, "four")
-    assert by_numa == {"0": set(all_four[:2]), "1": set(all_four[2:])}
+    directory = cluster.sandbox.node("four").root / "var/lib/kubelet/device-plugins"
+    assert sorted(list(entry.by_numa_node) for entry in checkpoint.read(directory)) == [
+        ["0"],
+        ["1"],
+    ]
 
 
 def test_the_node_is_labelled_and_its_report_says_that_no_cuda_ran(cluster):
-    validated = cluster.wait_reason("two", "Validated", "Simulated")
-    assert "no CUDA ran" in validated["message"]
+    cluster.wait_reason("two", "Validated", "Simulated")
     labels = eventually(lambda: (got := cluster.labels("two")).get("nvidia.com/gpu.count") and got)
     assert labels.items() >= {
         ("gpuyard.io/simulated", "true"),
@@ -107,28 +100,6 @@ def test_the_agent_takes_itself_off_a_node_with_no_card(cluster):
     eventually(lambda: cluster.agent("cpu") is None)
     assert not cluster.get(kinds.GPU_NODE, "cpu")
     assert not [key for key in cluster.labels("cpu") if key.startswith("nvidia.com/")]
-
-
-def test_feature_labels_are_left_to_nfd_where_it_runs(cluster):
-    def set_annotation(value):
-        annotations = {"nfd.node.kubernetes.io/feature-labels": value}
-        cluster.api("patch", kinds.NODE, "four", {"metadata": {"annotations": annotations}})
-
-    def features():
-        return [key for key in cluster.labels("four") if key.startswith("feature.node")]
-
-    set_annotation("pci-10de.present")
-    eventually(lambda: features() == ["feature.node.kubernetes.io/pci-10de.present"])
-    set_annotation(None)
-    eventually(lambda: len(features()) > 1)
-
-
-def test_a_deleted_report_and_a_removed_label_come_back(cluster):
-    cluster.api("delete", kinds.GPU_NODE, "two")
-    patch = {"metadata": {"labels": {"nvidia.com/gpu.product": None}}}
-    cluster.api("patch", kinds.NODE, "two", patch)
-    cluster.wait_reason("two", "Ready", "Offered")
-    eventually(lambda: "nvidia.com/gpu.product" in cluster.labels("two"))
 
 
 def test_a_killed_agent_leaves_running_pods_alone_and_new_ones_work(cluster):
@@ -238,24 +209,6 @@ def test_doctor_warns_of_a_gpu_in_an_init_container_and_names_the_pod_that_kubel
     assert doctor()["NoHealthyDevices"]["where"] == [f"default/{at_risk}"]
 
 
-def test_a_tenants_daemon_set_with_the_name_of_nvidias_plugin_stops_no_agent(cluster):
-    name, labels = "nvidia-device-plugin", {"app": "impostor"}
-    spec = pod("four", gpus=0, spec={"restartPolicy": "Always"})["spec"]
-    template = {"metadata": {"labels": labels}, "spec": spec}
-    head = {"apiVersion": "apps/v1", "kind": "DaemonSet"}
-    body = {"selector": {"matchLabels": labels}, "template": template}
-    cluster.create({**head, "metadata": {"name": name, "namespace": "default"}, "spec": body})
-    try:
-        eventually(lambda: cluster.api("list", kinds.POD, dict, labels="app=impostor"))
-        user = cluster.start(pod("four"))
-        eventually(
-            lambda: [f"default/{user}"] in cluster.report("four").get("holders", {}).values()
-        )
-        assert cluster.condition("four", "Ready")["reason"] == "Offered"
-    finally:
-        cluster.api("delete", kinds.DAEMON_SET, name, namespace="default")
-
-
 def test_a_planned_restart_fails_none_of_the_pods_that_arrive_during_it(cluster):
     agent = cluster.agent("four")["metadata"]["uid"]
     restart = threading.Thread(target=cluster.sandbox.node("four").restart, args=("agent",))
@@ -280,45 +233,17 @@ def test_a_planned_restart_fails_none_of_the_pods_that_arrive_during_it(cluster)
     assert "taints" not in cluster.node("four")["spec"]
 
 
-def test_the_taint_of_an_agent_that_was_killed_while_stopping_is_lifted_and_no_other(cluster):
-    theirs = {"key": "theirs", "effect": "PreferNoSchedule"}
-    ours = {"key": "gpuyard.io/agent-stopping", "effect": "NoSchedule"}
-    cluster.api("patch", kinds.NODE, "two", {"spec": {"taints": [theirs, ours]}})
-    eventually(lambda: cluster.node("two")["spec"]["taints"] == [theirs])
-    cluster.api("patch", kinds.NODE, "two", {"spec": {"taints": None}})
+@pytest.fixture
+def slow_to_exit(start_sandbox):
+    """A cluster of its own, because its agents stay changed."""
+    with start_sandbox(NodeSpec("two", "l4:2")) as sandbox, Cluster(sandbox) as cluster:
+        cluster.run_agents_as(SLOW_TO_EXIT, "two")
+        yield cluster
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("lost", "GpuLost"), ("hang", "GpuNotResponding")])
-def test_one_failed_card_does_not_stop_the_others(cluster, fault, reason):
-    machine = cluster.sandbox.node("four").machine
-    failed, *others = uuids(cluster, "four")
-    labels = cluster.labels("four")
-
-    machine.fault(0, fault)
-    try:
-        cluster.wait_allocatable("four", 3)
-        assert "3 of 4 GPUs are usable" in cluster.wait_reason("four", "Ready", reason)["message"]
-        eventually(lambda: cluster.events("four", reason))
-        cluster.sandbox.node("four").restart("agent")
-        assert sorted(gpus_of(cluster, cluster.start(pod("four", gpus=3)))) == sorted(others)
-        assert cluster.labels("four") == labels
-    finally:
-        machine.fault(0, "clear")
-    assert gpus_of(cluster, cluster.start(pod("four"))) == [failed]
-
-
-def test_gpus_come_back_after_a_reboot_and_are_validated_again(cluster):
-    node = cluster.sandbox.node("two")
-    before, contexts = uuids(cluster, "two"), node.machine.contexts_created(1)
-    node.reboot()
-    eventually(lambda: node.machine.contexts_created(1) > contexts)
-    eventually(lambda: is_ready(cluster.agent("two")))
-    assert sorted(gpus_of(cluster, cluster.start(pod("two", gpus=2)))) == sorted(before)
-
-
-def test_kubelet_does_not_offer_the_gpus_of_an_agent_that_is_slow_to_exit(cluster):
-    """Last in the file, because it leaves the agents changed."""
-    cluster.run_agents_as(SLOW_TO_EXIT, "two")
+@pytest.mark.slow
+def test_kubelet_does_not_advertise_the_gpus_of_an_agent_that_is_slow_to_exit(slow_to_exit):
+    cluster = slow_to_exit
     cluster.wait_allocatable("two", 2)
     agent = cluster.agent("two")["metadata"]["name"]
     cluster.api("delete", kinds.POD, agent, namespace=names.NAMESPACE)

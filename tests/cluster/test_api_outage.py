@@ -17,7 +17,7 @@ from tests.cluster.helpers import GPU, Cluster, eventually, kill
 
 MANIFESTS = "etc/kubernetes/manifests"
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.fixture

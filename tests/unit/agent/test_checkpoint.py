@@ -1,11 +1,15 @@
 import errno
+import json
+from pathlib import Path
 
 import pytest
 
 from gpuyard.agent import checkpoint
 from gpuyard.host.root import Root
 
-# As the first release writes it. Every later one must read this.
+# Written by the code of commit 679b231, with every section filled. Never edit this file.
+RELEASED = Path(__file__).with_name("state_679b231.json").read_text()
+# A short file in the same format.
 VERSION_1 = """{"version": 1, "boot_id": "first",
  "cards": {"0000:1a:00.0": {
    "pci": {"address": "0000:1a:00.0", "vendor": 4318, "device": 7864, "device_class": 770},
@@ -28,7 +32,29 @@ def load(tmp_path, text, boot, present=("0000:1a:00.0",)):
     return checkpoint.load(root, set(present))
 
 
-def test_the_first_format_opens_whole(tmp_path):
+def assert_contains(found, expected, path=()):
+    """Fails unless `found` is `expected`, but for keys that were added to objects."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert key in found, (*path, key)
+            assert_contains(found[key], value, (*path, key))
+    elif isinstance(expected, list):
+        for index, (each, value) in enumerate(zip(found, expected, strict=True)):
+            assert_contains(each, value, (*path, index))
+    else:
+        assert found == expected, path
+
+
+def test_the_released_file_opens_whole_and_is_written_back_with_the_same_keys(tmp_path):
+    released, root = json.loads(RELEASED), Root(tmp_path)
+    assert all(released.values()), "every section is filled"
+    found = load(tmp_path, RELEASED, "first")
+    assert not found.records_lost
+    checkpoint.CheckpointFile(root, lambda: None).save(found)
+    assert_contains(json.loads((root / checkpoint.PATH).read_text()), released)
+
+
+def test_keys_that_a_file_leaves_out_get_their_defaults(tmp_path):
     found = load(tmp_path, VERSION_1, "first")
     assert found.cards["0000:1a:00.0"].gpu.name == "Tesla T4"
     assert found.validations["GPU-1"].outcome == "Passed"

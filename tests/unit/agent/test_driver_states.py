@@ -2,8 +2,12 @@
 
 import asyncio
 
+import pytest
+
 from gpuyard.sandbox.simulator.machine import Driver
 from tests.unit.agent.node import GPU, NAME
+
+pytestmark = pytest.mark.integration
 
 
 async def test_a_late_driver_is_reported_and_then_used(make_node):

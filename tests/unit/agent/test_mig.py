@@ -3,9 +3,13 @@
 import asyncio
 import json
 
+import pytest
+
 from gpuyard.api import names
 from gpuyard.host.node_paths import CDI_SPEC
 from tests.unit.agent.node import GPU, NAME
+
+pytestmark = pytest.mark.integration
 
 SMALL, MEDIUM, WHOLE = (f"nvidia.com/mig-{name}" for name in ("1g.6gb", "2g.12gb", "4g.24gb"))
 

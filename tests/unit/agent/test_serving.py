@@ -8,13 +8,15 @@ from unittest.mock import patch
 
 import pytest
 
-from gpuyard.agent import manager
+from gpuyard.agent import __main__, manager
 from gpuyard.agent.deviceplugin import conflicts
 from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.kubelet.rpc import KubeletError
 from tests.memory import builders
 from tests.unit.agent.node import GPU, NAME
+
+pytestmark = pytest.mark.integration
 
 
 def warnings(caplog, text):
@@ -169,3 +171,14 @@ async def test_with_the_api_server_down_the_saved_policy_is_served(start_node):
         await node.start()
         await node.until(lambda: node.kubelet.healthy(GPU) == node.machine.uuids[1:])
     await node.until_allocatable(1)
+
+
+@pytest.mark.parametrize(("arguments", "debug"), [([], False), (["--log-level", "debug"], True)])
+def test_the_log_level_applies_to_gpuyards_loggers_only(monkeypatch, caplog, arguments, debug):
+    caplog.set_level(logging.NOTSET, "gpuyard")  # Restores the logger's level afterwards.
+    monkeypatch.setenv("NODE_NAME", NAME)
+    monkeypatch.setattr("sys.argv", ["agent", *arguments])
+    monkeypatch.setattr(asyncio, "run", lambda serving: serving.close())
+    __main__.main()
+    assert logging.getLogger("gpuyard.agent").isEnabledFor(logging.DEBUG) == debug
+    assert not logging.getLogger("hpack").isEnabledFor(logging.DEBUG)
