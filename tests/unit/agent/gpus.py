@@ -32,6 +32,7 @@ class InProcessNvml(Nvml):
         self.starts = 0
         # The virtual seconds that each function takes, by its name in `call`.
         self.delays = {}
+        self.last_call = ""
         self._store = store
         self._library = self._relay = None
         self._functions = {}
@@ -44,6 +45,7 @@ class InProcessNvml(Nvml):
                 if not (start and self.may_start):
                     raise NvmlClosed
                 self._start()
+            self.last_call = function
             session, cards = self._library, self._store.read()["cards"]
             hung = any(card["hung"] and card["address"] in arguments for card in cards)
             try:

@@ -134,7 +134,8 @@ async def test_cancelling_a_retest_leaves_the_shared_nvml_child_running(start_no
     node.nvml.delays["calls.users"] = 4
     node.machine.fault(0, "xid", 109)
     await node.until_out({0: "Xid109"})
-    await asyncio.sleep(4)
+    node.machine.fault(0, "clear")
+    await node.until(lambda: node.nvml.last_call == "calls.users")
     node.set_spec(quarantine={node.machine.uuids[0]: {"by": "test", "time": "now"}})
     await asyncio.sleep(15)
     assert (node.out_of_service(), node.nvml.starts) == ({0: "Quarantined"}, 1)
