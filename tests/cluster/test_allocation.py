@@ -241,7 +241,6 @@ def slow_to_exit(start_sandbox):
         yield cluster
 
 
-@pytest.mark.slow
 def test_kubelet_does_not_advertise_the_gpus_of_an_agent_that_is_slow_to_exit(slow_to_exit):
     cluster = slow_to_exit
     cluster.wait_allocatable("two", 2)
