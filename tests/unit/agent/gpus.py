@@ -14,6 +14,7 @@ import pynvml
 
 from gpuyard.host.child import Finished
 from gpuyard.host.cuda import vector_add
+from gpuyard.host.nvml import mig
 from gpuyard.host.nvml.client import CALL_SECONDS, Nvml, NvmlClosed, NvmlError, NvmlTimeout
 from gpuyard.model.health import DriverEvent
 from gpuyard.sandbox.simulator import cuda
@@ -69,6 +70,7 @@ class InProcessNvml(Nvml):
 
     def _start(self):
         self.starts += 1
+        mig._tables.clear()  # A new child has not cached the profiles of another test's GPU.
         version = self._store.read()["installed"]["version"]
         self._library = FakeLibrary("libnvidia-ml", library.Nvml(self._store, version).function)
         self._relay = asyncio.create_task(self._relay_events())
