@@ -20,7 +20,7 @@ from gpuyard.model.policy import Policy, layout_name
 from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
 from gpuyard.model.resources import foreign_resources
-from gpuyard.planner.node.predict import cuts_on_demand
+from gpuyard.planner.node.predict import partitions_on_demand
 from gpuyard.planner.scaleup import NodeGroupOption
 from gpuyard.planner.scheduling import NodeInfo
 from gpuyard.snapshot import own_pods, pools
@@ -60,7 +60,7 @@ class NodeSnapshot(Struct, frozen=True, kw_only=True):
     @property
     def has_on_demand_layout(self) -> bool:
         spec = self.policy.spec
-        return cuts_on_demand(spec, layout_name(spec, self.node.metadata.labels))
+        return partitions_on_demand(spec, layout_name(spec, self.node.metadata.labels))
 
     def as_advertised(self) -> NodeInfo:
         """The node with only the devices that the real scheduler can see now."""

@@ -23,7 +23,7 @@ STATED = [
     f" {document.MAX_DEPTH} levels",
     f"shared device | {policy.MAX_REPLICAS:,} |",
     f"rules in a policy | {policy.MAX_RULES} |",
-    f"node advertises | {predict.MOST_DEVICES:,} |",
+    f"node advertises | {predict.MAX_DEVICES:,} |",
     f"not carry over | {settings.MAX_SKIPPED_SETTINGS:,} |",
     f"of a pool | {pool.MAX_NODES:,} |",
     f"Controller replicas | {options.MAX_CONTROLLERS} |",

@@ -20,7 +20,7 @@ from gpuyard.model.policy import layout_name
 from gpuyard.planner.mig.changes import after, plan
 
 # Kubelet's pod-resources replies grow with this, and its clients stop reading at 4 MiB.
-MOST_DEVICES = 10_000
+MAX_DEVICES = 10_000
 
 
 def predict_devices(
@@ -34,7 +34,7 @@ def predict_devices(
     return advertised_devices(hardware_after(hardware, spec, configs), spec)
 
 
-def cuts_on_demand(spec: PolicySpec, layout: str) -> bool:
+def partitions_on_demand(spec: PolicySpec, layout: str) -> bool:
     """Returns whether the node is partitioned on demand.
 
     That needs the strategy mixed, the only one under which a pod names the slice that it wants.
@@ -50,7 +50,7 @@ def desired_mig_config(
     excluded = {address for address, gpu in gpus.items() if is_named(gpu, spec.exclude)}
     if not layout or not gpus.keys() - excluded:
         return {}
-    if cuts_on_demand(spec, layout):
+    if partitions_on_demand(spec, layout):
         configs = {at: on_demand[gpu.uuid] for at, gpu in gpus.items() if gpu.uuid in on_demand}
     elif layout == ON_DEMAND:
         raise LayoutError(
@@ -80,9 +80,9 @@ def hardware_after(
         unit.sharing.replicas if unit.sharing else 1
         for unit in advertised_physical_devices(result, spec)
     )
-    if count > MOST_DEVICES:
+    if count > MAX_DEVICES:
         raise GpuyardError(
-            f"The node would have {count} devices, and the limit is {MOST_DEVICES}.",
+            f"The node would have {count} devices, and the limit is {MAX_DEVICES}.",
             "Use fewer replicas.",
         )
     return result

@@ -19,7 +19,7 @@ from gpuyard.model.policy import Policy, layout_name, select_policy
 from gpuyard.model.quantity import CPU, PODS
 from gpuyard.model.report import gpu_status, hardware_of
 from gpuyard.model.resources import foreign_resources, is_gpu
-from gpuyard.planner.node.predict import cuts_on_demand, predict_devices
+from gpuyard.planner.node.predict import partitions_on_demand, predict_devices
 from gpuyard.planner.scheduling import NodeInfo, admits, partitions_of_node
 
 # Clouds round a card's memory in their own ways. The 94 GB H100 must not pass for the 80 GB one.
@@ -70,7 +70,7 @@ def template_node(
         limit_one=limited_to_one(hardware, policy.spec),
         foreign_resources=foreign_resources(shape.allocatable, predicted.allocatable, policy.spec),
     )
-    if cuts_on_demand(policy.spec, layout_name(policy.spec, labels)):
+    if partitions_on_demand(policy.spec, layout_name(policy.spec, labels)):
         node = replace(node, on_demand_gpus=partitions_of_node(hardware, policy.spec))
     return TemplateNode(
         node=_with_daemon_pods(node, daemons),
