@@ -28,6 +28,8 @@ QUARANTINED = "Quarantined"
 # The reasons of Ready when the agent cannot patch its Node, and when its reconcile has raised.
 NODE_UPDATE_FAILED = "NodeUpdateFailed"
 RECONCILE_FAILED = "ReconcileFailed"
+# The reasons of Ready that are errors of the agent itself, and that no GPU's status repeats.
+AGENT_ERRORS = ("KubeletUnreachable", NODE_UPDATE_FAILED, RECONCILE_FAILED)
 
 # The status is bounded because every controller and command holds all nodes' statuses in memory.
 # With SR-IOV, each virtual function is a card on the PCI bus.

@@ -119,7 +119,7 @@ def _notes(report: NodeReport) -> Iterator[tuple[str, str]]:
     for each in report.status.conditions:
         if each.type == gpunode.READY:
             # Ready's other reasons repeat what is shown for a GPU or for the layout.
-            worth_showing = each.reason in ("KubeletUnreachable", "Registering") or (
+            worth_showing = each.reason in (*gpunode.AGENT_ERRORS, "Registering") or (
                 each.reason == "Changing" and not layout
             )
         else:

@@ -110,7 +110,7 @@ def _agent(node: NodeReport) -> Iterator[Finding]:
     here, ready, version = (node.name,), node.failing(gpunode.READY), node.status.agent_version
     if node.down:
         yield Finding("NodeDown", "The node is not Ready.", "See `kubectl describe node`.", here)
-    elif ready and ready.reason == "KubeletUnreachable":
+    elif ready and ready.reason in gpunode.AGENT_ERRORS:
         yield Finding(ready.reason, ready.message, where=here)
     elif node.stale:
         state = "Its agent is not ready" if node.agent else "No agent runs there"
