@@ -38,6 +38,12 @@ def ready_service_pods(cluster):
     return [each["metadata"]["name"] for each in found if is_ready(each)]
 
 
+def has_ended(cluster, name):
+    """Kubelet removes an evicted pod's object a moment after its containers have stopped."""
+    found = cluster.pod(name)
+    return not found or found["status"]["phase"] in ("Succeeded", "Failed")
+
+
 def taints(cluster, node):
     return {each["key"] for each in cluster.node(node)["spec"].get("taints", ())}
 
@@ -77,8 +83,8 @@ def test_a_reboot_waits_for_another_nodes_eviction_and_then_drains_its_node(clus
     eventually(rebooted.exists, 120)
     assert cluster.layout("h100")["state"] == "success"
     assert cluster.layout("a100")["state"] == "rebooting"
-    assert not cluster.pod(job)
-    assert not cluster.pod(web)
+    assert has_ended(cluster, job)
+    assert has_ended(cluster, web)
     assert REBOOT_TAINT in taints(cluster, "a100")
 
     node.reboot()
