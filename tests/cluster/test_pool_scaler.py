@@ -156,7 +156,6 @@ def test_a_late_pod_gets_back_a_node_that_is_being_drained(cluster):
     cluster.api("delete", kinds.DEPLOYMENT, "dns", namespace="kube-system")
 
 
-@pytest.mark.slow
 def test_a_pod_that_the_scheduler_keeps_off_its_new_node_causes_no_second_scale_up(cluster):
     sandbox_pool(cluster, "odd", "l4:1", max=8, idle_timeout="1s")
     term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"a": "b"}}}
@@ -188,7 +187,6 @@ def test_replicas_and_on_demand_slices_each_get_exactly_the_nodes_needed(cluster
     assert sizes(cluster, "any") == [1]
 
 
-@pytest.mark.slow
 def test_a_slow_driver_and_a_killed_controller_add_no_second_node(cluster):
     cluster.set_policy("late", nodeSelector={names.POOL_LABEL: "late"}, driver={"source": "host"})
     sandbox_pool(cluster, "late", "l4:1", max=8)

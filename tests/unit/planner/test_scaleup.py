@@ -1,3 +1,5 @@
+"""Template nodes and the scale-up plan."""
+
 from collections import Counter
 
 import pytest
@@ -29,10 +31,10 @@ def shape(product="H100", gpus=1, memory=None):
     return Shape(gpus=gpus, product=product, gpu_memory_mib=memory, allocatable=ROOMY)
 
 
-def source(pool, of=None, *, policy=None, labels=None, taints=(), daemons=(), room=100, **more):
+def option(pool, of=None, *, policy=None, labels=None, taints=(), daemons=(), headroom=100, **more):
     policies = [read_policy("p", 1, policy)] if policy else []
     found = template_node(f"pool/{pool}", of or shape(), labels or {}, taints, policies, daemons)
-    return NodeGroupOption(pool=pool, template=found, headroom=room, **more)
+    return NodeGroupOption(pool=pool, template=found, headroom=headroom, **more)
 
 
 def pods(count, resource=GPU, each=1, cpu=0, **more):
@@ -42,12 +44,12 @@ def pods(count, resource=GPU, each=1, cpu=0, **more):
     ]
 
 
-def orders(waiting, *sources, hosts=()):
-    return {pool: n for (pool, _), n in plan_scale_up(waiting, hosts, sources, 0).orders.items()}
+def orders(pending, *options, nodes=()):
+    return {pool: n for (pool, _), n in plan_scale_up(pending, nodes, options, 0).orders.items()}
 
 
 @pytest.mark.parametrize(
-    ("policy", "waiting", "nodes"),
+    ("policy", "pending", "nodes"),
     [
         (None, pods(3), 3),
         ({"sharing": [{"resource": GPU, "replicas": 4}]}, pods(4), 1),
@@ -60,45 +62,47 @@ def orders(waiting, *sources, hosts=()):
         (None, pods(1000), 100),
     ],
 )
-def test_an_empty_pool_is_counted_as_it_will_be_after_slicing_and_sharing(policy, waiting, nodes):
-    assert orders(waiting, source("a", policy=policy)) == {"a": nodes}
+def test_an_empty_pool_is_counted_as_it_will_be_after_partitioning_and_sharing(
+    policy, pending, nodes
+):
+    assert orders(pending, option("a", policy=policy)) == {"a": nodes}
 
 
 def test_the_policy_is_chosen_by_the_labels_that_the_node_will_have():
     policy = {"sharing": [{"resource": GPU, "replicas": 2}]}
     by_product = policy | {"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-L4"}}
-    assert source("a", shape("L4"), policy=by_product).template.devices == {GPU: 2}
-    assert source("a", shape("H100"), policy=by_product).template.devices == {GPU: 1}
-    labelled = source("a", labels={names.LAYOUT_LABEL: "all-3g.40gb"})
+    assert option("a", shape("L4"), policy=by_product).template.devices == {GPU: 2}
+    assert option("a", shape("H100"), policy=by_product).template.devices == {GPU: 1}
+    labelled = option("a", labels={names.LAYOUT_LABEL: "all-3g.40gb"})
     assert labelled.template.devices == {HALF: 2}
 
 
 def test_an_unknown_card_has_no_mig_and_no_guessed_capability():
-    labels = source("a", shape("A10G")).template.node.labels
+    labels = option("a", shape("A10G")).template.node.labels
     assert labels["nvidia.com/gpu.product"] == "NVIDIA-A10G"
     assert "nvidia.com/gpu.family" not in labels
     assert not hardware_of_shape(shape("H100", memory=94 * 1024)).cards[0].gpu.mig_capable
     with pytest.raises(GpuyardError, match=r"1g\.10gb"):
-        source("a", shape("A10G"), policy={"mig": {"layout": "all-1g.10gb"}})
+        option("a", shape("A10G"), policy={"mig": {"layout": "all-1g.10gb"}})
 
 
 def test_a100s_are_told_apart_by_their_memory():
-    cut = {"mig": {"layout": "all-7g.80gb"}}
-    assert source("a", shape("A100", memory=81920), policy=cut).template.devices
+    policy = {"mig": {"layout": "all-7g.80gb"}}
+    assert option("a", shape("A100", memory=81920), policy=policy).template.devices
     with pytest.raises(GpuyardError):
-        source("a", shape("A100", memory=40960), policy=cut)
+        option("a", shape("A100", memory=40960), policy=policy)
 
 
 def test_only_daemon_sets_that_will_run_there_take_room():
     daemon = PodInfo(key="d", requests={"cpu": 9000, "pods": 1})
-    eight, waiting = shape(gpus=8), pods(2, cpu=6000)
-    assert orders(waiting, source("a", eight, daemons=[daemon])) == {"a": 2}
+    eight, pending = shape(gpus=8), pods(2, cpu=6000)
+    assert orders(pending, option("a", eight, daemons=[daemon])) == {"a": 2}
     elsewhere = replace(daemon, node_selector={"kubernetes.io/os": "windows"})
-    assert orders(waiting, source("a", eight, daemons=[elsewhere])) == {"a": 1}
+    assert orders(pending, option("a", eight, daemons=[elsewhere])) == {"a": 1}
 
 
 @pytest.mark.parametrize(
-    ("waiting", "bought"),
+    ("pending", "added"),
     [
         (pods(1), {"l4": 1}),
         (pods(8), {"eight": 1}),
@@ -106,39 +110,42 @@ def test_only_daemon_sets_that_will_run_there_take_room():
         (pods(1, each=6) + pods(2), {"eight": 1}),
     ],
 )
-def test_the_fewest_and_smallest_nodes_are_bought(waiting, bought):
-    sources = source("eight", shape(gpus=8)), source("h100"), source("l4", shape("L4"))
-    assert orders(waiting, *sources) == bought
+def test_the_fewest_and_smallest_nodes_are_added(pending, added):
+    options = option("eight", shape(gpus=8)), option("h100"), option("l4", shape("L4"))
+    assert orders(pending, *options) == added
 
 
 def test_priority_comes_before_size_and_the_next_pool_takes_the_rest():
-    first = source("first", shape(gpus=2), priority=5, room=1)
-    assert orders(pods(1), first, source("l4", shape("L4"))) == {"first": 1}
-    assert orders(pods(3), first, source("l4", shape("L4"))) == {"first": 1, "l4": 1}
+    first = option("first", shape(gpus=2), priority=5, headroom=1)
+    assert orders(pods(1), first, option("l4", shape("L4"))) == {"first": 1}
+    assert orders(pods(3), first, option("l4", shape("L4"))) == {"first": 1, "l4": 1}
 
 
-def test_a_closed_zone_is_passed_over_and_zones_share_the_pools_room():
-    closed = NoScaleUpReason("PoolBackedOff", "Out of stock.")
-    zones = [source("a", group="one", blocked=closed, room=2), source("a", group="two", room=2)]
-    zones.append(source("a", group="three", room=2))
-    purchase = plan_scale_up(pods(3), [], zones, 0)
-    assert purchase.orders == {("a", "two"): 2}
-    (hindrance,) = purchase.unschedulable.values()
-    assert "Out of stock. Pool a is at its max." in hindrance.message
+def test_a_blocked_zone_is_skipped_and_zones_share_the_pools_headroom():
+    blocked = NoScaleUpReason("PoolBackedOff", "Out of stock.")
+    zones = [
+        option("a", group="one", blocked=blocked, headroom=2),
+        option("a", group="two", headroom=2),
+    ]
+    zones.append(option("a", group="three", headroom=2))
+    plan = plan_scale_up(pods(3), [], zones, 0)
+    assert plan.orders == {("a", "two"): 2}
+    (why,) = plan.unschedulable.values()
+    assert "Out of stock. Pool a is at its max." in why.message
 
 
-def test_free_devices_and_free_room_are_used_before_anything_is_bought():
-    pool = source("a", policy={"mig": {"layout": "on-demand"}})
-    there = replace(pool.template.node, name="node")
-    assert orders(pods(2, HALF), pool, hosts=[there]) == {}
-    assert orders(pods(3, HALF), pool, hosts=[there]) == {"a": 1}
+def test_free_devices_and_free_room_are_used_before_any_node_is_added():
+    pool = option("a", policy={"mig": {"layout": "on-demand"}})
+    existing = replace(pool.template.node, name="node")
+    assert orders(pods(2, HALF), pool, nodes=[existing]) == {}
+    assert orders(pods(3, HALF), pool, nodes=[existing]) == {"a": 1}
 
 
-def test_a_pod_that_no_new_node_would_take_buys_none_and_is_told_why():
+def test_a_pod_that_no_new_node_would_take_gets_none_and_is_told_why():
     taints = [Taint("sku", "gpu"), Taint(names.STARTUP_TAINT)]
-    pool = source("a", taints=taints)
-    (hindrance,) = plan_scale_up(pods(1), [], [pool], 0).unschedulable.values()
-    assert hindrance.message.startswith("A new node of pool a has the taint sku=gpu:NoSchedule")
+    pool = option("a", taints=taints)
+    (why,) = plan_scale_up(pods(1), [], [pool], 0).unschedulable.values()
+    assert why.message.startswith("A new node of pool a has the taint sku=gpu:NoSchedule")
     tolerant = {"tolerations": (Toleration("sku", "Exists"),)}
     assert orders(pods(1, **tolerant), pool) == {"a": 1}
     assert orders(pods(1, scheduling_gates=("queue",), **tolerant), pool) == {}
@@ -157,32 +164,30 @@ ASKS = st.lists(
 
 
 @given(POOLS, ASKS)
-def test_an_order_is_in_bounds_wastes_no_node_and_is_never_placed_twice(pools, asks):
-    sources = [
-        source(str(n), shape(gpus=gpus), policy=policy, priority=priority, room=room)
-        for n, (gpus, policy, priority, room) in enumerate(pools)
+def test_a_scale_up_is_in_bounds_wastes_no_node_and_is_never_repeated(pools, asks):
+    options = [
+        option(str(n), shape(gpus=gpus), policy=policy, priority=priority, headroom=headroom)
+        for n, (gpus, policy, priority, headroom) in enumerate(pools)
     ]
-    waiting = [replace(pods(1, *ask)[0], key=str(n)) for n, ask in enumerate(asks)]
-    purchase = plan_scale_up(waiting, [], sources, 0)
-    assert sorted([*purchase.upcoming, *purchase.unschedulable]) == sorted(
-        pod.key for pod in waiting
-    )
-    served, after = Counter(purchase.upcoming.values()), []
-    for each in sources:
-        count = purchase.orders.get((each.pool, ""), 0)
+    pending = [replace(pods(1, *ask)[0], key=str(n)) for n, ask in enumerate(asks)]
+    plan = plan_scale_up(pending, [], options, 0)
+    assert sorted([*plan.upcoming, *plan.unschedulable]) == sorted(pod.key for pod in pending)
+    served, after = Counter(plan.upcoming.values()), []
+    for each in options:
+        count = plan.orders.get((each.pool, ""), 0)
         assert count <= min(each.headroom, served[each.pool, ""])
         if count < each.headroom:
-            left = (pod for pod in waiting if pod.key in purchase.unschedulable)
+            left = (pod for pod in pending if pod.key in plan.unschedulable)
             assert all(check(pod, each.template.node) for pod in left)
         after.append(replace(each, arriving=count, headroom=each.headroom - count))
-    again = plan_scale_up(waiting, [], after, 0)
-    assert (again.orders, again.upcoming) == ({}, purchase.upcoming)
+    again = plan_scale_up(pending, [], after, 0)
+    assert (again.orders, again.upcoming) == ({}, plan.upcoming)
 
 
 @pytest.mark.parametrize("layout", ["", "on-demand"])
 @pytest.mark.parametrize("limit_one", [False, True])
 @pytest.mark.parametrize("each", [1, 4])
-def test_a_node_is_bought_for_replicas_only_if_its_agent_will_grant_them(layout, limit_one, each):
+def test_a_node_is_added_for_replicas_only_if_its_agent_will_grant_them(layout, limit_one, each):
     rule = {"resource": GPU, "replicas": 24, "limitOne": limit_one}
     policy = {"sharing": [rule], "mig": {"layout": layout}}
     devices = advertised_devices(
@@ -193,8 +198,8 @@ def test_a_node_is_bought_for_replicas_only_if_its_agent_will_grant_them(layout,
 
     container = {"resources": {"limits": {GPU: str(each)}}}
     manifests = [{"metadata": {"name": name}, "spec": {"containers": [container]}} for name in "ab"]
-    waiting = [pod_info(convert(manifest, Pod)) for manifest in manifests]
-    pool = source("a", policy=policy)
-    assert orders(waiting, pool) == ({} if refused else {"a": 1})
-    obstacle = check(waiting[0], pool.template.node)
-    assert (obstacle and obstacle.reason) == ("LimitOne" if refused else None)
+    pending = [pod_info(convert(manifest, Pod)) for manifest in manifests]
+    pool = option("a", policy=policy)
+    assert orders(pending, pool) == ({} if refused else {"a": 1})
+    error = check(pending[0], pool.template.node)
+    assert (error and error.reason) == ("LimitOne" if refused else None)
