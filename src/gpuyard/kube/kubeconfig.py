@@ -19,7 +19,7 @@ from gpuyard.runtime.clock import SYSTEM_CLOCK, Clock
 
 T = TypeVar("T")
 
-_LARGEST_FILE = 16 << 20
+MAX_BYTES = 16 << 20
 _REPAIR = "Correct the file, or have your cluster's tools write it again."
 # Ignoring these would mean acting as somebody other than the user meant.
 _UNSUPPORTED = ("as", "as-uid", "as-groups", "username")
@@ -97,15 +97,15 @@ def read(path: Path) -> dict[str, Any]:
     """The whole content of one file. Raises KubeError if it is not shaped like a kubeconfig."""
     try:
         with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise KubeError(
             f"Cannot read the kubeconfig {path}: {error.strerror}.",
             "Pass --kubeconfig or set KUBECONFIG. With no cluster, try `gpuyard sandbox up`, and "
             "run commands through `gpuyard sandbox exec`.",
         ) from error
-    if len(data) > _LARGEST_FILE:
-        raise KubeError(f"The kubeconfig {path} is larger than {_LARGEST_FILE >> 20} MiB.", _REPAIR)
+    if len(data) > MAX_BYTES:
+        raise KubeError(f"The kubeconfig {path} is larger than {MAX_BYTES >> 20} MiB.", _REPAIR)
     try:
         found = document.parse(data, str(path))
         content: dict[str, Any] = found[0].value if found else {}

@@ -14,10 +14,10 @@ from tests.unit.docs import pages
 
 STATED = [
     f"`import` reads | {files.MAX_BYTES >> 20} MiB",
-    f"kubeconfig | {kubeconfig._LARGEST_FILE >> 20} MiB",
+    f"kubeconfig | {kubeconfig.MAX_BYTES >> 20} MiB",
     f"{trace.MAX_BYTES >> 20} MiB | {trace.MAX_LINES:,} lines and {trace.MAX_COLUMNS:,} col",
     f"up to {trace.MAX_SECONDS:,} s",
-    f"image tar | {archives._MAX_INDEX_BYTES >> 20} MiB",
+    f"image tar | {archives.MAX_INDEX_BYTES >> 20} MiB",
     f"state | {checkpoint.MAX_BYTES >> 20} MiB",
     f" {document.MAX_VALUES:,} values",
     f" {document.MAX_DEPTH} levels",

@@ -10,7 +10,7 @@ import msgspec
 
 from gpuyard.errors import GpuyardError
 
-_MAX_INDEX_BYTES = 4 << 20
+MAX_INDEX_BYTES = 4 << 20
 _HOW = "Make one with `docker save -o FILE NAME:TAG`."
 
 
@@ -50,8 +50,8 @@ def _names(archive: tarfile.TarFile) -> list[str]:
 
     def read(name: str) -> bytes:
         content = archive.extractfile(files[name])
-        if content is None or files[name].size > _MAX_INDEX_BYTES:
-            raise ValueError(f"its {name} is larger than {_MAX_INDEX_BYTES >> 20} MiB")
+        if content is None or files[name].size > MAX_INDEX_BYTES:
+            raise ValueError(f"its {name} is larger than {MAX_INDEX_BYTES >> 20} MiB")
         return content.read()
 
     if "oci-layout" in files and "index.json" in files:
