@@ -11,6 +11,7 @@ from gpuyard.controller.health.fault_alarm import FaultAlarmController
 from gpuyard.controller.mig.eviction import MigEvictionController
 from gpuyard.controller.mig.ondemand import OnDemandMigController
 from gpuyard.controller.mig.reboot import MigRebootController
+from gpuyard.controller.node.agent_rollout import AgentRolloutController
 from gpuyard.controller.node.missing_agents import MissingAgentController
 from gpuyard.controller.node.no_gpu_label import NoGpuLabelController
 from gpuyard.controller.placeholder.controller import PlaceholderController
@@ -30,6 +31,7 @@ CONTROLLERS: tuple[Callable[[Informers], Controller], ...] = (
     PolicyStatusController,
     NoGpuLabelController,
     FaultAlarmController,
+    AgentRolloutController,
 )
 # The controllers that take nodes out of service.
 DISRUPTING_CONTROLLERS: tuple[Callable[[Informers, Disruptions], Controller], ...] = (

@@ -8,6 +8,7 @@ from prometheus_client import REGISTRY
 from gpuyard.api import names
 from gpuyard.api.meta import find
 from gpuyard.controller.health.fault_alarm import FaultAlarmController
+from gpuyard.controller.node.agent_rollout import AgentRolloutController
 from gpuyard.controller.node.missing_agents import MissingAgentController
 from gpuyard.controller.node.no_gpu_label import NoGpuLabelController
 from gpuyard.kube import kinds
@@ -101,3 +102,15 @@ async def test_a_fault_alarms_event_is_retried_until_it_is_posted(api_server, vi
     async with controller_running(FaultAlarmController, api_server, virtual_clock):
         await asyncio.sleep(3600)
     assert len(api_server.events("FaultAlarm")) == 2
+
+
+@pytest.mark.parametrize(("standby_ready", "patches"), [("True", 5), ("False", 0)])
+async def test_only_a_ready_standby_agent_gets_the_rollout_looked_at_again(
+    api_server, virtual_clock, standby_ready, patches
+):
+    status = {"conditions": [{"type": "Ready", "status": standby_ready}]}
+    standby = builders.agent_pod("a", patch={"metadata": {"name": "standby"}, "status": status})
+    api_server.add(builders.agent_pod("a"), standby, builders.agent_pod("b"))
+    async with controller_running(AgentRolloutController, api_server, virtual_clock):
+        await asyncio.sleep(65)
+    assert len(api_server.calls("patch", kinds.POD)) == patches
