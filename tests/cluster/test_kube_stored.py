@@ -83,7 +83,7 @@ def test_a_released_nodes_annotations_are_all_understood(store):
         cordon.upgrade_state_of(node)
     )
     assert list(cordon.holds_of(node)) == [Reason.DRIVER_UPGRADE]
-    assert annotations[driver.ASK_KERNEL] == "6.8.0-60-generic"
+    assert annotations[driver.NEXT_KERNEL_ANNOTATION] == "6.8.0-60-generic"
     assert annotations[names.ARRIVED_ANNOTATION] == "2026-01-01T00:00:00Z"
     assert node_metadata.before_migration(node) == {
         "nvidia.com/gpu.deploy.device-plugin": "true",
