@@ -64,8 +64,30 @@
                 approvedReboot:
                   type: string
                   maxLength: 256
-                  description: The status.rebootRequest for which the controller has
-                    drained the node.
+                  description: 'The reboot for which the controller has drained the
+                    node: the status.rebootRequest, or for a repair, `repair-` and
+                    the status.bootId.'
+                approvedResets:
+                  type: object
+                  additionalProperties:
+                    type: object
+                    description: The permission to reset one GPU once. Removing it
+                      cancels a reset that has not begun.
+                    properties:
+                      id:
+                        type: string
+                        maxLength: 256
+                        description: Identifies the request. The agent acts once for
+                          each ID.
+                      by:
+                        type: string
+                        description: The user who ran `gpuyard gpu reset`. Absent
+                          if the controller asks.
+                    required:
+                    - id
+                  description: The resets that the controller or `gpuyard gpu reset`
+                    asks for, by GPU UUID. The agent never resets a GPU that a pod
+                    or a process holds.
                 maintenance:
                   type: boolean
                   description: Set this to make the agent stop advertising the node's
@@ -231,6 +253,11 @@
                         maxLength: 256
                         description: The GPU's UUID, which is also its device ID in
                           kubelet. Absent if the driver has never listed the GPU.
+                      serial:
+                        type: string
+                        maxLength: 256
+                        description: The serial number on the GPU's board, if it has
+                          one.
                       product:
                         type: string
                         maxLength: 256
@@ -259,6 +286,103 @@
                         type: boolean
                         description: Whether the active fault lasts until `gpuyard
                           gpu release` clears it.
+                      activeFaults:
+                        type: array
+                        items:
+                          type: object
+                          description: A fault that keeps a GPU, or one of its MIG
+                            devices, out of service.
+                          properties:
+                            reason:
+                              type: string
+                              maxLength: 256
+                              description: The fault, as one CamelCase word, such
+                                as Xid48.
+                            since:
+                              type: integer
+                              format: int64
+                              description: When the fault began, in Unix seconds by
+                                the node's clock.
+                            needs:
+                              type: string
+                              enum:
+                              - reboot
+                              - reset
+                              - retest
+                              - service
+                              description: 'What the device needs now. `retest`: only
+                                the CUDA check, which the agent runs when the signal
+                                has ended and the device is idle. `reset`: a reset
+                                of the GPU. `reboot`: a reboot of the node. `service`:
+                                a person, and then `gpuyard gpu release`.'
+                            endedWork:
+                              type: boolean
+                              description: Whether the fault has ended the CUDA work
+                                that was running on the device.
+                            migDevice:
+                              type: string
+                              maxLength: 256
+                              description: The UUID of the MIG device that the fault
+                                is limited to. Absent for a GPU.
+                          required:
+                          - reason
+                          - since
+                          - needs
+                        maxItems: 16
+                        description: The active faults of the GPU and of each MIG
+                          device, from which repair is planned.
+                      recentFaults:
+                        type: array
+                        items:
+                          type: object
+                          description: A fault that a GPU or one of its MIG devices
+                            has had.
+                          properties:
+                            reason:
+                              type: string
+                              maxLength: 256
+                              description: The fault, as one CamelCase word, such
+                                as Xid48.
+                            time:
+                              type: integer
+                              format: int64
+                              description: When the fault began, in Unix seconds by
+                                the node's clock.
+                          required:
+                          - reason
+                          - time
+                        maxItems: 10
+                        description: The last faults of the GPU and its MIG devices,
+                          active or not, the oldest first.
+                      lastReset:
+                        type: object
+                        description: The progress of the last request to reset a GPU.
+                        properties:
+                          id:
+                            type: string
+                            maxLength: 256
+                            description: The ID of the request in `spec.approvedResets`.
+                          state:
+                            type: string
+                            enum:
+                            - Failed
+                            - Refused
+                            - Running
+                            - Succeeded
+                            - Waiting
+                            description: 'Waiting: a pod or a process has the GPU
+                              open. Succeeded: the driver has reset the GPU, which
+                              still has to pass the CUDA check. Refused: the driver
+                              or the machine does not allow the reset. Failed: the
+                              reset began and did not complete.'
+                          message:
+                            type: string
+                            description: What the reset waits for, or why it did not
+                              succeed.
+                        required:
+                        - id
+                        - state
+                        nullable: true
                       pciId:
                         type: string
                         maxLength: 256
@@ -725,6 +849,14 @@
                   maxLength: 256
                   description: Set while the agent asks for a reboot under mig.reboot,
                     to a new ID each time.
+                bootId:
+                  type: string
+                  maxLength: 256
+                  description: The kernel's ID of the node's current boot.
+                readOnly:
+                  type: boolean
+                  description: Whether the node has the file /etc/gpuyard/read-only,
+                    which forbids repair.
                 injection:
                   type: string
                   description: 'How containers on the node get their GPUs: `cdi` (Container
@@ -1106,6 +1238,22 @@
                       maxItems: 64
                       description: 'The IMEX channels to add, for NVLink between nodes.
                         Usually [0]. Default: none.'
+                  default: {}
+                repair:
+                  type: object
+                  description: What gpuyard may do to return a faulty GPU to service.
+                  properties:
+                    upTo:
+                      type: string
+                      enum:
+                      - none
+                      - reboot
+                      - reset
+                      description: '`reset` evicts the pods whose CUDA work a fault
+                        has ended, and resets the GPU once it is free. `reboot` also
+                        drains and reboots the node, once, if that does not help.
+                        With either, a GpuPool replaces a node that cannot be repaired.
+                        `none` only takes the GPU out of service. Default: reset.'
                   default: {}
               default: {}
             status:

@@ -14,6 +14,14 @@ from gpuyard.api.mig import (
     Name,
     Profile,
 )
+from gpuyard.api.repair import (
+    MAX_ACTIVE_FAULTS,
+    MAX_RECENT_FAULTS,
+    FaultRecord,
+    FaultStatus,
+    ResetRequest,
+    ResetStatus,
+)
 from gpuyard.api.runtime import CdiHookStatus, RuntimeStatus
 from gpuyard.api.schema import bounded
 
@@ -66,6 +74,7 @@ class GpuStatus(Model, frozen=True, kw_only=True):
             "never listed the GPU."
         ),
     ] = ""
+    serial: Annotated[Name, doc("The serial number on the GPU's board, if it has one.")] = ""
     product: Annotated[Name, doc("The GPU's model, such as NVIDIA H200.")] = ""
     memory_mib: Annotated[Amount, doc("The GPU's total memory, in MiB.")] = 0
     numa_node: Annotated[int | None, doc("The NUMA node that the GPU is attached to.")] = None
@@ -80,6 +89,17 @@ class GpuStatus(Model, frozen=True, kw_only=True):
     fault_needs_release: Annotated[
         bool, doc("Whether the active fault lasts until `gpuyard gpu release` clears it.")
     ] = False
+    active_faults: Annotated[
+        tuple[FaultStatus, ...],
+        bounded(maxItems=MAX_ACTIVE_FAULTS),
+        doc("The active faults of the GPU and of each MIG device, from which repair is planned."),
+    ] = ()
+    recent_faults: Annotated[
+        tuple[FaultRecord, ...],
+        bounded(maxItems=MAX_RECENT_FAULTS),
+        doc("The last faults of the GPU and its MIG devices, active or not, the oldest first."),
+    ] = ()
+    last_reset: ResetStatus | None = None
     pci_id: Annotated[Name, doc("The PCI vendor and device IDs, such as 10de:2330.")] = ""
     pci_subsystem_id: Annotated[
         Name, doc("The PCI subsystem vendor and device IDs, such as 10de:16c1.")
@@ -251,6 +271,10 @@ class GpuNodeStatus(Model, frozen=True, kw_only=True):
     reboot_request: Annotated[
         Name, doc("Set while the agent asks for a reboot under mig.reboot, to a new ID each time.")
     ] = ""
+    boot_id: Annotated[Name, doc("The kernel's ID of the node's current boot.")] = ""
+    read_only: Annotated[
+        bool, doc("Whether the node has the file /etc/gpuyard/read-only, which forbids repair.")
+    ] = False
     injection: Annotated[
         str,
         doc(
@@ -288,8 +312,19 @@ class GpuNodeSpec(Model, frozen=True, kw_only=True):
         ),
     ] = False
     approved_reboot: Annotated[
-        Name, doc("The status.rebootRequest for which the controller has drained the node.")
+        Name,
+        doc(
+            "The reboot for which the controller has drained the node: the status.rebootRequest, "
+            "or for a repair, `repair-` and the status.bootId."
+        ),
     ] = ""
+    approved_resets: Annotated[
+        dict[str, ResetRequest],
+        doc(
+            "The resets that the controller or `gpuyard gpu reset` asks for, by GPU UUID. The "
+            "agent never resets a GPU that a pod or a process holds."
+        ),
+    ] = field(default_factory=dict)
     maintenance: Annotated[
         bool,
         doc(

@@ -264,6 +264,20 @@ class DriverSettings(Model, frozen=True, kw_only=True):
     upgrade: Upgrade = Upgrade()
 
 
+class RepairSettings(Model, frozen=True, kw_only=True):
+    """What gpuyard may do to return a faulty GPU to service."""
+
+    up_to: Annotated[
+        Literal["none", "reset", "reboot"],
+        doc(
+            "`reset` evicts the pods whose CUDA work a fault has ended, and resets the GPU once it "
+            "is free. `reboot` also drains and reboots the node, once, if that does not help. With "
+            "either, a GpuPool replaces a node that cannot be repaired. `none` only takes the GPU "
+            "out of service. Default: reset."
+        ),
+    ] = "reset"
+
+
 class PolicySpec(Model, frozen=True, kw_only=True):
     """The desired GPU configuration of the selected nodes.
 
@@ -307,6 +321,7 @@ class PolicySpec(Model, frozen=True, kw_only=True):
         doc("The GPUs that gpuyard never advertises, checks or partitions, by index or UUID."),
     ] = ()
     extra_devices: ExtraDevices = ExtraDevices()
+    repair: RepairSettings = RepairSettings()
 
 
 class PolicyStatus(Model, frozen=True, kw_only=True):
