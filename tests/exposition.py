@@ -4,6 +4,7 @@ import base64
 import http.client
 from concurrent.futures import ThreadPoolExecutor
 
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuyard.api.names import AGENT_PORT, METRICS_SECRET, NAMESPACE
@@ -69,3 +70,8 @@ def scrape_agent(cluster, node):
     """Anonymously, since the API server's proxy carries no token."""
     path = proxy_path(cluster.agent(node), AGENT_PORT)
     return Scrape(cluster.sandbox.kubectl("get", "--raw", path).stdout)
+
+
+def scrape_this_process():
+    """The page that a controller would serve, for tests that run the controller in memory."""
+    return Scrape(generate_latest().decode())

@@ -12,12 +12,14 @@ from gpuyard.controller.mig.eviction import MigEvictionController
 from gpuyard.controller.mig.ondemand import OnDemandMigController
 from gpuyard.controller.mig.reboot import MigRebootController
 from gpuyard.controller.node.agent_rollout import AgentRolloutController
+from gpuyard.controller.node.metrics import cluster_metrics
 from gpuyard.controller.node.missing_agents import MissingAgentController
 from gpuyard.controller.node.no_gpu_label import NoGpuLabelController
 from gpuyard.controller.placeholder.controller import PlaceholderController
 from gpuyard.controller.policy.controller import PolicyStatusController
 from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
+from gpuyard.runtime.collectors import ComputedMetrics
 
 
 class Controller(Protocol):
@@ -58,6 +60,7 @@ async def run_controllers(cluster: Informers) -> None:
             state,
             OnDemandMigController(state),
             Autoscaler(cluster, state, agents, disruptions),
+            ComputedMetrics(lambda: cluster_metrics(agents, state.pending)),
         ]
         for controller in controllers:
             tasks.create_task(controller.run())

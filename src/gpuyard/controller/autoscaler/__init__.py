@@ -6,16 +6,21 @@ opens new nodes to pods.
 """
 
 import asyncio
+from collections.abc import Iterator
+
+from prometheus_client import Metric
 
 from gpuyard.controller.autoscaler.controller import GpuPoolController
 from gpuyard.controller.autoscaler.exclusions import ExcludedGroups
 from gpuyard.controller.autoscaler.initialization import NodeInitialization
+from gpuyard.controller.autoscaler.metrics import pool_metrics
 from gpuyard.controller.autoscaler.scale_down import ScaleDown
 from gpuyard.controller.autoscaler.scale_up import ScaleUp
 from gpuyard.controller.disruption.controller import Disruptions
 from gpuyard.controller.node.missing_agents import MissingAgentController
 from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
+from gpuyard.runtime.collectors import ComputedMetrics
 
 
 class Autoscaler:
@@ -30,11 +35,18 @@ class Autoscaler:
     ) -> None:
         pools = GpuPoolController(cluster)
         excluded = ExcludedGroups(cluster, agents.nodes_without_agent)
+        scale_up = ScaleUp(cluster, state, pools, excluded, agents.broken_image)
+
+        def metrics() -> Iterator[Metric]:
+            broken, now = bool(agents.broken_image()), cluster.clock.time()
+            return pool_metrics(pools.views(), scale_up.waiting_pods, broken, now)
+
         self._loops = (
             pools.run,
             NodeInitialization(cluster, pools).run,
-            ScaleUp(cluster, state, pools, excluded, agents.broken_image).run,
+            scale_up.run,
             ScaleDown(cluster, state, pools, excluded, disruptions).run,
+            ComputedMetrics(metrics).run,
         )
 
     async def run(self) -> None:

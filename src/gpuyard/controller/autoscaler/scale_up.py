@@ -56,6 +56,8 @@ class ScaleUp:
         self._unschedulable: set[str] = set()
         # When the first and the latest pod of the open batch came.
         self._batch: tuple[float, float] | None = None
+        # As of the last plan: how many pods wait for a new node, by (pool, reason).
+        self.waiting_pods: Mapping[tuple[str, str], int] = {}
         cluster.subscribe(kinds.POD, self._pod_changed)
         pools.subscribe(lambda _: self._queue.add(""))
 
@@ -84,6 +86,8 @@ class ScaleUp:
         # A pool that has not been read yet may already be adding the nodes that the pods need.
         if views and all(view.synced for view in views):
             await self._scale_up_for_pods(views)
+        elif not views:
+            self.waiting_pods = {}
         # On a large and busy cluster, this leaves half of the time to everything else.
         await asyncio.sleep(self._clock.monotonic() - began)
         return _RESYNC_SECONDS if views or below_min else None
@@ -118,6 +122,7 @@ class ScaleUp:
             partial(_plan, pods, options=options, now=snapshot.now, eligible=eligible), nodes
         )
         if self._request(plan.orders, views):
+            self.waiting_pods = plan.waiting
             self._record_events(plan)
 
     async def _snapshot(self, views: Iterable[PoolView]) -> ClusterSnapshot:

@@ -71,6 +71,21 @@ class MissingAgentController:
             if ready.reason == own_pods.AGENT_NOT_RUNNING
         }
 
+    def running_by_node(self) -> dict[str, bool]:
+        """Whether the agent runs, for each Ready node that has GPUs or whose agent cannot start."""
+        running = {}
+        for node in self._cluster.nodes.values():
+            name = node.metadata.name
+            agent, gpu_node = self._agent_on(name), self._cluster.gpu_nodes.get(name)
+            expected = (gpu_node and gpu_node.status.gpus) or (agent and own_pods.failure(agent))
+            if expected and node.status.ready:
+                running[name] = not own_pods.absence(agent)
+        return running
+
+    def _agent_on(self, node: str) -> PodDetail | None:
+        keys = self._agents_by_node.members(node)
+        return own_pods.serving(pod for key in keys if (pod := self._pods.get(key)))
+
     def _own_pod_changed(self, key: str) -> None:
         pod = self._pods.get(key)
         is_agent = pod and pod.metadata.labels.get(own_pods.NAME_LABEL) == names.AGENT
@@ -94,8 +109,7 @@ class MissingAgentController:
             self._written.pop(name, None)
             self._to_zero.pop(name, None)
             return
-        keys = self._agents_by_node.members(name)
-        agent = own_pods.serving(pod for key in keys if (pod := self._pods.get(key)))
+        agent = self._agent_on(name)
         ready = _readiness(node, agent)
         restarts = agent.container.restart_count if agent else 0
         resources = self._to_zero.pop(name, set())

@@ -6,7 +6,7 @@ already on its way, and only then a new node.
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from gpuyard.planner.scheduling.types import foreign_resources_of
 
 NO_POOL = "NoPool"
 POOL_FULL = "PoolFull"
+NODE_ARRIVING = "NodeArriving"
 
 _MIG_RESOURCE = re.compile(r"nvidia\.com/mig-(?:[0-9]c\.)?([0-9])g\.")
 _MAX_POOLS_IN_MESSAGE = 3
@@ -67,6 +68,9 @@ class ScaleUpPlan(Struct, frozen=True):
     unschedulable: dict[str, NoScaleUpReason]
     # For a pod in `upcoming`: why the first group that fits the pod is blocked, if it is.
     skipped: dict[str, NoScaleUpReason]
+    # How many pods wait for a new node, by (pool, reason). A pod in `unschedulable` counts for
+    # every pool that it fits.
+    waiting: Counter[tuple[str, str]]
 
 
 def plan_scale_up(
@@ -103,10 +107,13 @@ def plan_scale_up(
             if new:
                 orders[option.pool, option.group] += 1
     unschedulable: dict[str, NoScaleUpReason] = {}
+    waiting = Counter((pool, NODE_ARRIVING) for pool, _ in upcoming.values())
     for example, keys in queue.examples():
-        unschedulable.update(dict.fromkeys(keys, _why_no_scale_up(example, ranked)))
+        why, by_pool = _why_no_scale_up(example, ranked)
+        unschedulable.update(dict.fromkeys(keys, why))
+        waiting.update(dict.fromkeys(by_pool.items(), len(keys)))
     skipped = {key: why for key, why in first_choices.items() if key in upcoming}
-    return ScaleUpPlan(orders, on_existing.expected, upcoming, unschedulable, skipped)
+    return ScaleUpPlan(orders, on_existing.expected, upcoming, unschedulable, skipped, waiting)
 
 
 def plan_min_sizes(
@@ -131,7 +138,7 @@ class _PodQueue:
             groups.setdefault(repr(replace(by_size, key="")), {})[pod.key] = by_size
         self._groups = list(groups.values())
 
-    def examples(self) -> Iterator[tuple[PodInfo, Iterable[str]]]:
+    def examples(self) -> Iterator[tuple[PodInfo, Collection[str]]]:
         """Yields one pod of each group of identical pods, with the keys of the whole group."""
         return ((next(iter(group.values())), group.keys()) for group in self._groups)
 
@@ -196,8 +203,14 @@ def _gpu_sevenths(pod: PodInfo) -> int:
     )
 
 
-def _why_no_scale_up(pod: PodInfo, options: Sequence[NodeGroupOption]) -> NoScaleUpReason:
-    """Says what blocks the pools that fit the pod or, if none fits, why each does not."""
+def _why_no_scale_up(
+    pod: PodInfo, options: Sequence[NodeGroupOption]
+) -> tuple[NoScaleUpReason, dict[str, str]]:
+    """Says what blocks the pools that fit the pod or, if none fits, why each does not.
+
+    The second result has the reason of each pool that fits.
+    """
+    by_pool: dict[str, str] = {}
     blocks: dict[NoScaleUpReason, None] = {}
     misfits: dict[str, str] = {}
     for option in options:
@@ -207,10 +220,13 @@ def _why_no_scale_up(pod: PodInfo, options: Sequence[NodeGroupOption]) -> NoScal
             fix = f"Raise it with `gpuyard pool scale {option.pool} --max N`."
             full = NoScaleUpReason(POOL_FULL, f"Pool {option.pool} is at its max. {fix}")
             blocks[option.blocked or full] = None
+            # One group's backoff does not matter while another group is open.
+            if not option.blocked or option.pool not in by_pool:
+                by_pool[option.pool] = (option.blocked or full).reason
     if shown := list(blocks)[:_MAX_POOLS_IN_MESSAGE]:
-        return NoScaleUpReason(shown[0].reason, " ".join(each.message for each in shown))
+        return NoScaleUpReason(shown[0].reason, " ".join(each.message for each in shown)), by_pool
     message = " ".join(islice(misfits.values(), _MAX_POOLS_IN_MESSAGE))
-    return NoScaleUpReason(NO_POOL, message or "There is no pool.")
+    return NoScaleUpReason(NO_POOL, message or "There is no pool."), by_pool
 
 
 def _why_pod_does_not_fit(pod: PodInfo, option: NodeGroupOption) -> str:
