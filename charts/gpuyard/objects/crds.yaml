@@ -88,6 +88,73 @@
                   description: The resets that the controller or `gpuyard gpu reset`
                     asks for, by GPU UUID. The agent never resets a GPU that a pod
                     or a process holds.
+                repairs:
+                  type: object
+                  additionalProperties:
+                    type: object
+                    description: The controller's progress in repairing one GPU. Times
+                      are in Unix seconds.
+                    properties:
+                      step:
+                        type: string
+                        enum:
+                        - Draining
+                        - Evicting
+                        - Failed
+                        - NotAllowed
+                        - Paused
+                        - Rebooting
+                        - Recovered
+                        - Resetting
+                        - Retesting
+                        - Suspended
+                        - Verifying
+                        - WaitingForPods
+                        description: 'What the repair is doing or waiting for. Failed:
+                          the GPU stays out of service, and a GpuPool replaces the
+                          node. A Recovered record is kept for a day, for its limits.'
+                      since:
+                        type: integer
+                        format: int64
+                        description: When the step began.
+                      faultSince:
+                        type: integer
+                        format: int64
+                        description: When the latest fault began, by the node's clock.
+                      noticedAt:
+                        type: integer
+                        format: int64
+                        description: When the controller first saw that fault.
+                      resetId:
+                        type: string
+                        maxLength: 256
+                        description: The ID of this repair's reset, once it is approved.
+                      bootId:
+                        type: string
+                        maxLength: 256
+                        description: The boot that this repair's reboot ends, once
+                          approved.
+                      failure:
+                        type: string
+                        description: Why this repair's last reset or reboot did not
+                          succeed.
+                      resets:
+                        type: array
+                        items:
+                          type: integer
+                          format: int64
+                        description: When the controller approved the GPU's last resets,
+                          for any fault.
+                      rebootedAt:
+                        type: integer
+                        format: int64
+                        description: When the controller last approved a reboot for
+                          the GPU.
+                    required:
+                    - step
+                    - since
+                  description: Set by the controller before each step of a faulty
+                    GPU's repair, by GPU UUID.
                 maintenance:
                   type: boolean
                   description: Set this to make the agent stop advertising the node's

@@ -24,6 +24,7 @@ CORDONED_ANNOTATION = f"{GROUP}/cordoned"
 _STATUS_TAINT = "status-taint.cluster-autoscaler.kubernetes.io"
 UPGRADE_TAINT = f"{_STATUS_TAINT}/gpuyard-driver-upgrade"
 REBOOT_TAINT = f"{_STATUS_TAINT}/gpuyard-reboot"
+REPAIR_TAINT = f"{_STATUS_TAINT}/gpuyard-repair"
 
 
 class Reason(StrEnum):
@@ -32,7 +33,8 @@ class Reason(StrEnum):
     DRIVER_UPGRADE = "DriverUpgrade"
     MIG_LAYOUT = "MigLayout"
     MIG_REBOOT = "MigReboot"
-    # Also for a new node whose GPUs never became usable.
+    REPAIR_REBOOT = "RepairReboot"
+    # Also for a new node whose GPUs never became usable, and for one whose repair has failed.
     SCALE_DOWN = "ScaleDown"
 
 
@@ -40,6 +42,7 @@ class Reason(StrEnum):
 TAINTS = {
     Reason.DRIVER_UPGRADE: UPGRADE_TAINT,
     Reason.MIG_REBOOT: REBOOT_TAINT,
+    Reason.REPAIR_REBOOT: REPAIR_TAINT,
     Reason.SCALE_DOWN: LEAVING_TAINT,
 }
 

@@ -19,6 +19,7 @@ from gpuyard.api.repair import (
     MAX_RECENT_FAULTS,
     FaultRecord,
     FaultStatus,
+    RepairRecord,
     ResetRequest,
     ResetStatus,
 )
@@ -33,6 +34,8 @@ POLICY_APPLIED = "PolicyApplied"
 OTHER_PLUGIN = "OtherPlugin"
 # The reason of a GPU that was taken out of service with `gpuyard gpu quarantine`.
 QUARANTINED = "Quarantined"
+# The reason of a GPU that is in the GpuPolicy's `exclude`.
+EXCLUDED = "Excluded"
 # The reasons of Ready when the agent cannot patch its Node, and when its reconcile has raised.
 NODE_UPDATE_FAILED = "NodeUpdateFailed"
 RECONCILE_FAILED = "ReconcileFailed"
@@ -324,6 +327,10 @@ class GpuNodeSpec(Model, frozen=True, kw_only=True):
             "The resets that the controller or `gpuyard gpu reset` asks for, by GPU UUID. The "
             "agent never resets a GPU that a pod or a process holds."
         ),
+    ] = field(default_factory=dict)
+    repairs: Annotated[
+        dict[str, RepairRecord],
+        doc("Set by the controller before each step of a faulty GPU's repair, by GPU UUID."),
     ] = field(default_factory=dict)
     maintenance: Annotated[
         bool,

@@ -15,6 +15,26 @@ _REPAIR_REBOOT = "repair-"
 
 Remedy = Literal["retest", "reset", "reboot", "service"]
 ResetState = Literal["Waiting", "Running", "Succeeded", "Refused", "Failed"]
+RepairStep = Literal[
+    # The policy, a quarantine or the read-only marker forbids repair.
+    "NotAllowed",
+    # The node is down, has no agent, or is in maintenance.
+    "Suspended",
+    # The fault alarm holds back an eviction or a reboot.
+    "Paused",
+    "Evicting",
+    # A pod that is not evicted holds the GPU, or something blocks the drain before a reboot.
+    "WaitingForPods",
+    # The agent needs no help: it runs the CUDA check when the signal has ended.
+    "Retesting",
+    "Resetting",
+    "Draining",
+    "Rebooting",
+    # A reset or a reboot is done, and the GPU is not back yet.
+    "Verifying",
+    "Failed",
+    "Recovered",
+]
 
 
 def repair_reboot_id(boot_id: str) -> str:
@@ -80,3 +100,25 @@ class ResetStatus(Model, frozen=True, kw_only=True):
         ),
     ]
     message: Annotated[str, doc("What the reset waits for, or why it did not succeed.")] = ""
+
+
+class RepairRecord(Model, frozen=True, kw_only=True):
+    """The controller's progress in repairing one GPU. Times are in Unix seconds."""
+
+    step: Annotated[
+        RepairStep,
+        doc(
+            "What the repair is doing or waiting for. Failed: the GPU stays out of service, and a "
+            "GpuPool replaces the node. A Recovered record is kept for a day, for its limits."
+        ),
+    ]
+    since: Annotated[int, doc("When the step began.")]
+    fault_since: Annotated[int, doc("When the latest fault began, by the node's clock.")] = 0
+    noticed_at: Annotated[int, doc("When the controller first saw that fault.")] = 0
+    reset_id: Annotated[Name, doc("The ID of this repair's reset, once it is approved.")] = ""
+    boot_id: Annotated[Name, doc("The boot that this repair's reboot ends, once approved.")] = ""
+    failure: Annotated[str, doc("Why this repair's last reset or reboot did not succeed.")] = ""
+    resets: Annotated[
+        tuple[int, ...], doc("When the controller approved the GPU's last resets, for any fault.")
+    ] = ()
+    rebooted_at: Annotated[int, doc("When the controller last approved a reboot for the GPU.")] = 0

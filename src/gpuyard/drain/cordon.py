@@ -23,13 +23,14 @@ from gpuyard.api.disruption import (
 from gpuyard.api.driver import UPGRADE_STATE_ANNOTATION, UpgradeState
 from gpuyard.kube.objects import Node, Taint
 from gpuyard.kube.taints import taint_of
+from gpuyard.snapshot.draining import added_annotations
 
 Annotations = Mapping[str, str | None]
 
 # The value of the leaving taint while a scale-down can still be cancelled.
 _CANCELLABLE = "idle"
 # The node returns to service after these, so no autoscaler may remove it as idle meanwhile.
-_DISABLE_SCALE_DOWN = {Reason.DRIVER_UPGRADE, Reason.MIG_REBOOT}
+_DISABLE_SCALE_DOWN = {Reason.DRIVER_UPGRADE, Reason.MIG_REBOOT, Reason.REPAIR_REBOOT}
 
 
 def holds_of(node: Node) -> dict[Reason, Hold]:
@@ -66,12 +67,6 @@ def is_marked_deleting(node: Node) -> bool:
     """Whether the cloud may have been told to delete the node's machine."""
     taint = taint_of(node, names.LEAVING_TAINT)
     return bool(taint and taint.value == names.LEAVING_TAINT_DELETING)
-
-
-def added_annotations(node: Node) -> list[str]:
-    """Those of SCALE_DOWN_DISABLED_ANNOTATIONS that gpuyard added to the node."""
-    listed = node.metadata.annotations.get(ADDED_ANNOTATIONS, "").split(",")
-    return [key for key in SCALE_DOWN_DISABLED_ANNOTATIONS if key in listed]
 
 
 def hold_patch(

@@ -7,23 +7,20 @@ the same ID. After the reboot it no longer asks, and the node returns to service
 from collections.abc import Sequence
 from functools import partial
 
-from gpuyard.api.disruption import DO_NOT_DISRUPT, Reason
+from gpuyard.api.disruption import Reason
 from gpuyard.api.gpunode import READY
 from gpuyard.api.meta import find
-from gpuyard.api.names import LEAVING_TAINT
+from gpuyard.api.repair import is_repair_reboot
 from gpuyard.controller.disruption.controller import Disruptions
 from gpuyard.controller.disruption.request import Scope, Waiting, WaitingFor
 from gpuyard.controller.state.informers import Informers
-from gpuyard.drain.cordon import added_annotations
 from gpuyard.kube import kinds
 from gpuyard.kube.objects import GpuNode, Node, Pod
-from gpuyard.kube.taints import taint_of
 from gpuyard.model.quantity import amounts
 from gpuyard.model.resources import foreign_resources, gpu_requests
-from gpuyard.planner.disruption import protecting_annotation
 from gpuyard.runtime.workqueue import WorkQueue
+from gpuyard.snapshot.draining import pods_to_drain, reboot_veto
 from gpuyard.snapshot.own_pods import AGENT_NOT_RUNNING
-from gpuyard.snapshot.pods import seconds_of
 
 _EVENT_REASONS = {WaitingFor.VETO: "RebootBlocked", WaitingFor.BUDGET: "RebootQueued"}
 
@@ -63,9 +60,9 @@ class MigRebootController:
         name = node.metadata.name
         advertises_gpus = any(gpu_node.status.resources.values())
         scope = Scope(
-            loses_capacity=advertises_gpus or bool(_to_evict(self._cluster.pods_on(name))),
+            loses_capacity=advertises_gpus or bool(pods_to_drain(self._cluster.pods_on(name))),
             explanation=f"Node {name} is about to reboot to change its MIG mode.",
-            evict=_to_evict,
+            evict=pods_to_drain,
             veto=partial(_veto, node, gpu_node, self._cluster.clock.time()),
         )
         result = await self._disruptions.request(node, Reason.MIG_REBOOT, scope)
@@ -83,7 +80,7 @@ class MigRebootController:
         return result.retry_after
 
     async def _release(self, node: Node | str, gpu_node: GpuNode | None) -> None:
-        if gpu_node:
+        if gpu_node and not is_repair_reboot(gpu_node.spec.approved_reboot):
             await self._disruptions.approve_reboot(gpu_node, "")
         await self._disruptions.release(node, Reason.MIG_REBOOT)
 
@@ -105,36 +102,10 @@ def _can_reboot(node: Node, gpu_node: GpuNode) -> bool:
     return node.status.ready and not (ready and ready.reason == AGENT_NOT_RUNNING)
 
 
-def _to_evict(pods: Sequence[Pod]) -> list[Pod]:
-    """The pods that `kubectl drain` would evict, except gpuyard's own.
-
-    The controller may run on this very node, and has to stay up to approve the reboot.
-    """
-    return [
-        pod
-        for pod in pods
-        if not (pod.finished or pod.is_ours)
-        and not any(owner.kind in ("DaemonSet", "Node") for owner in pod.metadata.owner_references)
-    ]
-
-
 def _veto(node: Node, gpu_node: GpuNode, now: float, pods: Sequence[Pod]) -> str:
     """Why the node must not be drained and rebooted now, or ""."""
-    disabled = node.metadata.annotations.get(DO_NOT_DISRUPT) == "true"
-    if disabled and DO_NOT_DISRUPT not in added_annotations(node):
-        return f"The node has the annotation {DO_NOT_DISRUPT}."
-    if taint_of(node, LEAVING_TAINT):
-        return "The node is being scaled down."
     foreign = foreign_resources(amounts(node.status.allocatable), gpu_node.status.resources)
     for pod in pods:
-        if pod.finished or pod.is_placeholder:
-            continue
-        if gpu_requests(pod.requests(), foreign):
+        if pod.consumes_resources and gpu_requests(pod.requests(), foreign):
             return f"Pod {pod.key} uses a GPU."
-        age = now - seconds_of(pod.status.start_time or pod.metadata.creation_timestamp)
-        if annotation := protecting_annotation(pod.metadata.annotations, age):
-            return f"Pod {pod.key} has the annotation {annotation}."
-    for pod in _to_evict(pods):
-        if not (pod.metadata.owner_references or pod.metadata.deletion_timestamp):
-            return f"Pod {pod.key} has no controller to replace it. Delete it, or let it finish."
-    return ""
+    return reboot_veto(node, pods, now)

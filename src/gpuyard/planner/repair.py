@@ -1,0 +1,417 @@
+"""Decides what happens next to each faulty GPU of a node, and what that step waits for.
+
+The repair controller carries the plans out, and `status`, `doctor` and `why` show them. A repair
+has at most one reset and then one reboot. The times of both outlast the repair, which limits them
+across repeated faults. Times are in Unix seconds.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuyard.api.gpunode import EXCLUDED, GpuNodeSpec, GpuNodeStatus, GpuStatus
+from gpuyard.api.meta import timestamp
+from gpuyard.api.policy import PolicySpec
+from gpuyard.api.repair import FaultStatus, RepairRecord, RepairStep, ResetStatus
+from gpuyard.runtime.text import join_truncated
+
+MAX_RESETS_PER_DAY = 3
+# Evictions and reboots wait this long after a fault, for other GPUs to show the same fault.
+SETTLE_SECONDS = 3
+# How long the agent may take for a reset, including any wait for a process to close the GPU.
+RESET_SECONDS = 600
+# How long a node that stays up may take to begin an approved reboot.
+REBOOT_SECONDS = 900
+# How long an idle device may take to pass the CUDA check,
+RETEST_SECONDS = 300
+# and how long after a reset or a reboot the agent may go on reporting that it needs another.
+STILL_FAULTY_SECONDS = 60
+# The autoscaler counts on a GPU for this long in any one step.
+ARRIVING_SECONDS = 600
+DAY = 86400
+
+_VALIDATION_FAILED = "ValidationFailed"
+_PAUSED = (
+    "Evictions, reboots and replacements are paused, because many GPUs have failed together. "
+    "Look for a common cause."
+)
+
+
+class Holder(Struct, frozen=True, kw_only=True):
+    """A GPU pod of the node. `started` is by the node's clock, and None until kubelet reports."""
+
+    started: float | None
+    terminating: bool = False
+    # Why the pod is never evicted, to follow the pod's name, such as "has no controller".
+    protection: str = ""
+
+
+class RepairInput(Struct, frozen=True, kw_only=True):
+    """What is known about one node. `snapshot.repair.repair_input` builds this."""
+
+    spec: GpuNodeSpec
+    status: GpuNodeStatus
+    policy: PolicySpec
+    now: float
+    # By `namespace/name`. The agent is not trusted, so the other names in its status are ignored.
+    pods: Mapping[str, Holder] = {}
+    policy_invalid: bool = False
+    # Whether the fault alarm is raised.
+    paused: bool = False
+    # Sentences: why the agent cannot act now, and why the node must not be drained.
+    unavailable: str = ""
+    drain_veto: str = ""
+
+
+class RepairPlan(Struct, frozen=True, kw_only=True):
+    """The next step for one GPU. `message` says what happens next, and what that waits for."""
+
+    gpu: GpuStatus
+    step: RepairStep
+    message: str
+    # What to store before anything is done. None if gpuyard has had nothing to do for the GPU.
+    record: RepairRecord | None
+    # The keys of the pods that lose the device, once `evict_at` has come.
+    evict: tuple[str, ...] = ()
+    evict_at: float = 0
+    # The pods whose CUDA work has ended and that are not evicted, each with its `protection`.
+    protected: Mapping[str, str] = {}
+    # The ID of the reset that is approved, if any.
+    reset: str = ""
+    # Whether the GPU should be back soon, so that no node is added in its place.
+    arriving: bool = False
+
+
+def plan_repairs(node: RepairInput) -> dict[str, RepairPlan]:
+    """Returns a plan, by UUID, for each GPU that has a fault or whose repair has not ended."""
+    return {
+        gpu.uuid: _GpuRepair(node, gpu).plan()
+        for gpu in node.status.gpus
+        if gpu.uuid
+        and (gpu.active_faults or gpu.fault or _is_open(node.spec.repairs.get(gpu.uuid)))
+    }
+
+
+def next_records(node: RepairInput, plans: Mapping[str, RepairPlan]) -> dict[str, RepairRecord]:
+    """The next `spec.repairs`. A record with no plan is kept for as long as its limits matter."""
+    kept = {uuid: each for uuid, each in node.spec.repairs.items() if node.now < each.since + DAY}
+    return kept | {uuid: plan.record for uuid, plan in plans.items() if plan.record}
+
+
+def with_reboot(record: RepairRecord, boot_id: str, now: float) -> RepairRecord:
+    """The record of a GPU whose node is drained, to be stored with the approval of the reboot."""
+    at = int(now)
+    return replace(record, step="Rebooting", since=at, boot_id=boot_id, rebooted_at=at, failure="")
+
+
+def reboot_under_way(node: RepairInput, plans: Mapping[str, RepairPlan]) -> bool:
+    """Whether a reboot was approved, and its outcome is not known yet."""
+    return any(
+        record.boot_id
+        and not record.failure
+        and record.step in ("Rebooting", "Verifying", "Suspended")
+        # Early in a boot, the agent may not list the GPU.
+        and (uuid in plans or node.unavailable or node.now < record.since + REBOOT_SECONDS)
+        for uuid, record in next_records(node, plans).items()
+    )
+
+
+def needs_replacement(node: RepairInput, plans: Mapping[str, RepairPlan]) -> bool:
+    """Whether a pool should replace the node: a repair is stored as failed, and still is."""
+    stored = node.spec.repairs
+    return not node.paused and any(
+        plan.step == "Failed" and uuid in stored and stored[uuid].step == "Failed"
+        for uuid, plan in plans.items()
+    )
+
+
+def is_warning(fault: FaultStatus) -> bool:
+    """Whether the fault is one such as heat, which ends no work and passes with no repair."""
+    return fault.needs == "retest" and not fault.ended_work
+
+
+def holders_of(status: GpuNodeStatus, gpu: GpuStatus, mig_device: str = "") -> set[str]:
+    """The pods that the agent reports on one MIG device, or else anywhere on the GPU."""
+    slices = [each.uuid for instance in gpu.instances for each in instance.slices]
+    slices += [fault.mig_device for fault in gpu.active_faults]
+    uuids = [mig_device] if mig_device else [gpu.uuid, *slices]
+    return {key for uuid in uuids for key in status.holders.get(uuid, ())}
+
+
+def service_report(gpu: GpuStatus) -> str:
+    """What a vendor's ticket needs to know about the GPU."""
+    faults = {(each.time, each.reason) for each in gpu.recent_faults}
+    faults |= {(each.since, each.reason) for each in gpu.active_faults}
+    listed = ", ".join(
+        f"{reason} at {_time(time)}" for time, reason in sorted(faults, reverse=True)
+    )
+    return (
+        f"{gpu.product or 'GPU'}, serial {gpu.serial or 'unknown'}, UUID {gpu.uuid}, PCI address "
+        f"{gpu.address}. Faults, the latest first: {listed or gpu.reason}."
+    )
+
+
+def _time(seconds: int) -> str:
+    # The agent can report any number.
+    return timestamp(min(max(seconds, 0), 2**33))
+
+
+def _is_open(record: RepairRecord | None) -> bool:
+    return record is not None and record.step != "Recovered"
+
+
+_Next = tuple[RepairStep, str]
+
+
+class _GpuRepair:
+    """Plans for one GPU. The methods return the next step, and note what they learn in `record`."""
+
+    def __init__(self, node: RepairInput, gpu: GpuStatus) -> None:
+        self.node, self.gpu, self.now = node, gpu, int(node.now)
+        self.stored = stored = node.spec.repairs.get(gpu.uuid)
+        self.record = stored or RepairRecord(step="Recovered", since=self.now)
+        if stored and not _is_open(stored):
+            self.record = replace(stored, reset_id="", boot_id="", failure="", noticed_at=0)
+        self.attempted = bool(self.record.reset_id or self.record.boot_id)
+        self.faults = gpu.active_faults
+        if self.attempted and not self.faults and gpu.reason == _VALIDATION_FAILED:
+            self.faults = (FaultStatus(reason=gpu.reason, since=0, needs="retest"),)
+        self.serious = [
+            each
+            for each in self.faults
+            if not is_warning(each) or each.reason == _VALIDATION_FAILED
+        ]
+        self.holders = sorted(holders_of(node.status, gpu) & node.pods.keys())
+        ended = self._pods_whose_work_ended()
+        self.protected = {key: why for key in ended if (why := node.pods[key].protection)}
+        self.evict = tuple(key for key in ended if key not in self.protected)
+
+    def plan(self) -> RepairPlan:
+        if not (self.faults or self.gpu.fault or self._may_be_returning()):
+            return self._result("Recovered", "The GPU has no fault any more.")
+        if why := self._why_not_allowed():
+            self._cancel()
+            return self._result("NotAllowed", why)
+        if not (self.serious or _is_open(self.stored)):
+            return self._result(*self._await_retest())
+        self._note_faults()
+        before = self.record
+        step, message = self._next()
+        leaving = set(self.holders) <= {*self.evict, *self._terminating()}
+        arriving = bool(self.serious or step != "Retesting") and (
+            step in ("Resetting", "Verifying", "Draining", "Rebooting", "Retesting")
+            or (step == "Evicting" and leaving and not self._is_beyond_repair())
+        )
+        if self.node.unavailable:
+            # Deadlines do not run meanwhile, since each counts from the start of its step.
+            self.record = before
+            rebooting = "The node was drained for a reboot. " if step == "Rebooting" else ""
+            step, message = "Suspended", f"{rebooting}Repair waits. {self.node.unavailable}"
+        plan = self._result(step, message)
+        outstanding = self.record.reset_id and not (self.record.failure or self.record.boot_id)
+        evicting = not (self.node.paused or self.node.unavailable)
+        return replace(
+            plan,
+            evict=self.evict if evicting else (),
+            evict_at=self.record.noticed_at + SETTLE_SECONDS,
+            protected=self.protected,
+            reset=self.record.reset_id if outstanding else "",
+            arriving=arriving and self._seconds_in(step) < ARRIVING_SECONDS,
+        )
+
+    def _result(self, step: RepairStep, message: str) -> RepairPlan:
+        record = self.stored
+        if _is_open(record) or (self.serious and step != "NotAllowed"):
+            record = replace(self.record, step=step, since=self.now - self._seconds_in(step))
+        return RepairPlan(gpu=self.gpu, step=step, message=message, record=record)
+
+    def _seconds_in(self, step: RepairStep) -> int:
+        return self.now - self.stored.since if self.stored and self.stored.step == step else 0
+
+    def _pods_whose_work_ended(self) -> list[str]:
+        return sorted(
+            {
+                key
+                for fault in self.faults
+                if fault.ended_work
+                for key in holders_of(self.node.status, self.gpu, fault.mig_device)
+                if (pod := self.node.pods.get(key)) and not pod.terminating
+                if pod.started is not None and pod.started <= fault.since
+            }
+        )
+
+    def _terminating(self) -> list[str]:
+        return [key for key in self.holders if self.node.pods[key].terminating]
+
+    def _needs(self, remedy: str) -> bool:
+        return any(fault.needs == remedy for fault in self.faults)
+
+    def _is_beyond_repair(self) -> bool:
+        no_reboot = self.node.policy.repair.up_to != "reboot"
+        return self._needs("service") or (no_reboot and self._needs("reboot"))
+
+    def _may_be_returning(self) -> bool:
+        """Whether a GPU with no fault is still on its way back from a reset or a reboot."""
+        waiting = self.attempted and self.gpu.state != "Ready" and not self.record.failure
+        return waiting and self._seconds_in("Verifying") < RETEST_SECONDS
+
+    def _why_not_allowed(self) -> str:
+        node, gpu = self.node, self.gpu
+        excluded = gpu.reason == EXCLUDED or {gpu.index, gpu.uuid} & set(node.policy.exclude)
+        causes = (
+            (gpu.uuid in node.spec.quarantine, "the GPU is quarantined"),
+            (excluded, "the GpuPolicy excludes the GPU"),
+            (node.status.read_only, "the node has the file /etc/gpuyard/read-only"),
+            (node.policy_invalid, "the node's GpuPolicy is invalid"),
+            (node.policy.repair.up_to == "none", "the GpuPolicy has repair.upTo: none"),
+            (gpu.fault and not gpu.active_faults, "the agent does not report what the fault needs"),
+        )
+        return next((f"The GPU is not repaired, because {why}." for has, why in causes if has), "")
+
+    def _cancel(self) -> None:
+        """Gives up a reset or a reboot that has not begun. Both still count towards the limits."""
+        reset = self._reset_status()
+        if not (self.record.failure or (reset and reset.state != "Waiting")):
+            self.record = replace(self.record, reset_id="")
+        if self.record.boot_id and not self.record.failure:
+            self.record = replace(self.record, failure="The repair was stopped during a reboot.")
+
+    def _note_faults(self) -> None:
+        record = self.record
+        latest = max((fault.since for fault in self.faults), default=0)
+        if latest > record.fault_since or not record.noticed_at:
+            self.record = replace(record, fault_since=latest, noticed_at=self.now)
+
+    def _reset_status(self) -> ResetStatus | None:
+        last = self.gpu.last_reset
+        return last if last and last.id == self.record.reset_id else None
+
+    def _next(self) -> _Next:
+        self._adopt_manual_reset()
+        if not self.record.failure and (waiting := self._await_attempt()):
+            return waiting
+        if not self.serious:
+            return self._await_retest()
+        if self._needs("service"):
+            return self._await_evictions() or self._fail("The GPU needs service.")
+        if self.record.failure or self._needs("reboot"):
+            return self._await_evictions() or self._reboot()
+        if waiting := self._await_pods():
+            return waiting
+        if not self._needs("reset") and self._seconds_in("Retesting") < RETEST_SECONDS:
+            return "Retesting", "The GPU returns to service once it passes the CUDA check."
+        return self._reset()
+
+    def _adopt_manual_reset(self) -> None:
+        """Follows a `gpuyard gpu reset` as if it were the repair's own, so there is no second."""
+        request, last = self.node.spec.approved_resets.get(self.gpu.uuid), self.gpu.last_reset
+        if request and request.by and request.id != self.record.reset_id:
+            done = last and last.id == request.id and last.state not in ("Waiting", "Running")
+            rebooting = self.record.boot_id == self.node.status.boot_id and not self.record.failure
+            if not (done or rebooting):
+                self.record = replace(self.record, reset_id=request.id, boot_id="", failure="")
+
+    def _await_attempt(self) -> _Next | None:
+        """Waits for a reset or a reboot. Returns None if there is none, or notes why it failed."""
+        if self.record.boot_id:
+            if self.record.boot_id != self.node.status.boot_id:
+                return self._verify("reboot")
+            if self._seconds_in("Rebooting") < REBOOT_SECONDS:
+                return "Rebooting", "The node is drained, and its agent reboots it."
+            failure = f"The node did not reboot within {REBOOT_SECONDS // 60} minutes."
+        elif not self.record.reset_id:
+            return None
+        elif (reset := self._reset_status()) and reset.state == "Succeeded":
+            return self._verify("reset")
+        elif reset and reset.state in ("Refused", "Failed"):
+            outcome = "was refused" if reset.state == "Refused" else "failed"
+            failure = f"The reset {outcome}. {reset.message[:300]}"
+        elif waiting := self._await_pods():
+            return waiting
+        elif self._seconds_in("Resetting") < RESET_SECONDS:
+            return (
+                "Resetting",
+                f"The agent resets the GPU. {reset.message if reset else ''}".strip(),
+            )
+        else:
+            failure = f"The GPU was not reset within {RESET_SECONDS // 60} minutes."
+            failure += f" {reset.message[:300]}" if reset else ""
+        self.record = replace(self.record, failure=failure.strip())
+        return None
+
+    def _verify(self, attempt: str) -> _Next | None:
+        testable = all(fault.needs == "retest" for fault in self.faults)
+        if self._seconds_in("Verifying") < (RETEST_SECONDS if testable else STILL_FAULTY_SECONDS):
+            return "Verifying", f"After the {attempt}, the GPU has to pass the CUDA check."
+        self.record = replace(self.record, failure=f"A {attempt} did not help.")
+        return None
+
+    def _await_retest(self) -> _Next:
+        message = "No pod is evicted. Once the signal has ended, the idle device is tested again."
+        return "Retesting", message
+
+    def _await_evictions(self) -> _Next | None:
+        if not self.evict:
+            return None
+        if self.node.paused:
+            return "Paused", _PAUSED
+        pods = join_truncated(self.evict)
+        return "Evicting", f"Pod {pods} is evicted as soon as its PodDisruptionBudget allows."
+
+    def _await_pods(self) -> _Next | None:
+        """Waits until no pod holds any part of the GPU."""
+        if waiting := self._await_evictions():
+            return waiting
+        for key, protection in self.protected.items():
+            return "WaitingForPods", f"Repair waits for pod {key}, which {protection}. Delete it."
+        if working := [key for key in self.holders if key not in self._terminating()]:
+            message = (
+                f"Repair waits for pod {join_truncated(working)}, which is not evicted, to end."
+            )
+            return "WaitingForPods", message
+        if self.holders:
+            return "Evicting", f"Repair waits for pod {join_truncated(self.holders)} to terminate."
+        return None
+
+    def _reset(self) -> _Next:
+        recent = tuple(time for time in self.record.resets if self.now - time < DAY)
+        if len(recent) >= MAX_RESETS_PER_DAY:
+            return self._fail(f"The GPU keeps failing, after {len(recent)} resets within a day.")
+        reset_id = f"repair-{self.now}-{len(recent) + 1}"
+        self.record = replace(self.record, reset_id=reset_id, resets=(*recent, self.now))
+        return "Resetting", "The agent resets the GPU."
+
+    def _reboot(self) -> _Next:
+        node, record = self.node, self.record
+        cause = record.failure or "The driver asks for a reboot."
+        if record.boot_id:
+            return self._fail(cause)
+        if node.policy.repair.up_to != "reboot":
+            return self._fail(
+                f"{cause} Reboot the node, or set the GpuPolicy's repair.upTo: reboot."
+            )
+        for other in node.spec.repairs.values():
+            if other.step == "Rebooting" and other.boot_id == node.status.boot_id:
+                self.record = with_reboot(record, other.boot_id, self.now)
+                return "Rebooting", "The node is drained, and its agent reboots it."
+        if any(self.now - each.rebooted_at < DAY for each in node.spec.repairs.values()):
+            return self._fail(f"{cause} The node has been rebooted for a repair within a day.")
+        if not node.status.boot_id:
+            return self._fail(
+                f"{cause} The agent reports no boot ID, so it cannot reboot the node."
+            )
+        if node.paused:
+            return "Paused", _PAUSED
+        # The pods on a GPU's other slices are never harmed for the fault of one slice.
+        if all(fault.mig_device for fault in self.serious) and (waiting := self._await_pods()):
+            return waiting
+        if node.drain_veto:
+            return "WaitingForPods", f"{cause} The reboot is blocked. {node.drain_veto}"
+        return (
+            "Draining",
+            f"{cause} The node is drained and rebooted, within the disruption budget.",
+        )
+
+    def _fail(self, cause: str) -> _Next:
+        return "Failed", f"The GPU stays out of service. {cause}"

@@ -1,0 +1,55 @@
+"""Which of a node's pods a drain evicts, and what forbids the drain."""
+
+from collections.abc import Iterable, Sequence
+
+from gpuyard.api.disruption import (
+    ADDED_ANNOTATIONS,
+    DO_NOT_DISRUPT,
+    SCALE_DOWN_DISABLED_ANNOTATIONS,
+)
+from gpuyard.api.names import LEAVING_TAINT
+from gpuyard.kube.objects import Node, Pod
+from gpuyard.kube.taints import taint_of
+from gpuyard.planner.disruption import protecting_annotation
+from gpuyard.snapshot.pods import seconds_of
+
+
+def added_annotations(node: Node) -> list[str]:
+    """Those of SCALE_DOWN_DISABLED_ANNOTATIONS that gpuyard added to the node."""
+    listed = node.metadata.annotations.get(ADDED_ANNOTATIONS, "").split(",")
+    return [key for key in SCALE_DOWN_DISABLED_ANNOTATIONS if key in listed]
+
+
+def do_not_disrupt_annotation(pod: Pod, now: float) -> str:
+    """The key of the annotation by which the pod asks not to be evicted now, or ""."""
+    age = now - seconds_of(pod.status.start_time or pod.metadata.creation_timestamp)
+    return protecting_annotation(pod.metadata.annotations, age)
+
+
+def pods_to_drain(pods: Iterable[Pod]) -> list[Pod]:
+    """The pods that `kubectl drain` would evict before a reboot, except gpuyard's own.
+
+    The controller may run on this very node, and has to stay up to approve the reboot.
+    """
+    return [
+        pod
+        for pod in pods
+        if not (pod.finished or pod.is_ours)
+        and not any(owner.kind in ("DaemonSet", "Node") for owner in pod.metadata.owner_references)
+    ]
+
+
+def reboot_veto(node: Node, pods: Sequence[Pod], now: float) -> str:
+    """Why the node must not be drained and rebooted now, as a sentence, or ""."""
+    disabled = node.metadata.annotations.get(DO_NOT_DISRUPT) == "true"
+    if disabled and DO_NOT_DISRUPT not in added_annotations(node):
+        return f"The node has the annotation {DO_NOT_DISRUPT}."
+    if taint_of(node, LEAVING_TAINT):
+        return "The node is being scaled down."
+    for pod in pods:
+        if pod.consumes_resources and (annotation := do_not_disrupt_annotation(pod, now)):
+            return f"Pod {pod.key} has the annotation {annotation}."
+    for pod in pods_to_drain(pods):
+        if not (pod.metadata.owner_references or pod.metadata.deletion_timestamp):
+            return f"Pod {pod.key} has no controller to replace it. Delete it, or let it finish."
+    return ""
