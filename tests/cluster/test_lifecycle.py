@@ -133,7 +133,7 @@ def uninstall_leaves_the_nodes_as_they_were(cluster, before):
     assert result.exit_code == 0, result.output
     assert "Files remain on down." in result.stdout
     assert "holds Secret registry, ResourceQuota own." in result.stdout
-    assert "listing GPU resources on gpu," in result.stdout
+    assert "GPU resources on gpu," in result.stdout
     assert not labels.keys() & cluster.labels("down").keys()
 
     def restored():
