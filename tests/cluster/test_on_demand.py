@@ -98,8 +98,8 @@ def test_why_names_the_pod_that_has_the_gpu_and_what_a_running_pod_holds(cluster
     cluster.wait_unschedulable(pending)
     wait_answer(cluster, pending, "AllTaken", f"default/{holder}")
     wait_answer(cluster, holder, "Running", "slice 7g.80gb of GPU 0")
-    status, report = as_json("doctor", sandbox=cluster.sandbox)
-    assert (status, findings(report)["AllTaken"]["where"]) == (1, [f"default/{pending}"])
+    finding = findings(as_json("doctor", sandbox=cluster.sandbox)[1])["AllTaken"]
+    assert (finding["where"], finding["problem"]) == ([f"default/{pending}"], False)
 
 
 def test_pods_aimed_at_a_withdrawal_wait_or_run_and_never_fail(cluster):

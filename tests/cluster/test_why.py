@@ -10,8 +10,6 @@ from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import GPU, Cluster, pod
 from tests.cluster.why import wait_answer
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def shared_cluster(start_sandbox):
