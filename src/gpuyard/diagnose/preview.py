@@ -20,6 +20,7 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.objects import GpuNode, GpuPolicy, GpuPool, MetadataOnly
 from gpuyard.model import pool
+from gpuyard.model.physical_devices import limited_to_one
 from gpuyard.model.policy import Policy, PolicyMatch, layout_name, read_policy, select_policy
 from gpuyard.model.report import hardware_of
 from gpuyard.planner.node.predict import predict_devices
@@ -174,7 +175,15 @@ def _effect(node: GpuNode, labels: Mapping[str, str], old: Policy, choice: Polic
     ):
         outcome = "are evicted" if spec.mig.evict else "keep running, and the layout waits for them"
         notes.append(f"Pods hold GPUs here. Those in the layout's way {outcome}.")
-    if not any(card.gpu for card in hardware_of(node.status).cards):
+    hardware = hardware_of(node.status)
+    if not refusal and (
+        limited := limited_to_one(hardware, spec) - limited_to_one(hardware, old.spec)
+    ):
+        notes.append(
+            "limitOne now refuses a new container that asks for more than one of "
+            f"{', '.join(sorted(limited))}. Running pods go on."
+        )
+    if not any(card.gpu for card in hardware.cards):
         notes.append("No GPU works here yet, so the policy cannot be checked against them.")
     if choice.policy.name or old.spec.driver.source == "host":
         # With no policy, a node keeps the driver that it has.
