@@ -18,7 +18,7 @@ from gpuyard.kube.objects import GpuNode, Node
 from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.report_checks import sanitized_status
 from gpuyard.runtime.suggestions import did_you_mean
-from gpuyard.snapshot.own_pods import ROLL_BACK, absence, failure, serving
+from gpuyard.snapshot.own_pods import ROLL_BACK, absence, failure, serving, stalled_upgrade
 
 SEE_AGENTS = f"See `kubectl -n {names.NAMESPACE} get pods -o wide`, and the agent's log."
 MAINTENANCE = "Maintenance"
@@ -30,6 +30,7 @@ class NodeReport(Struct, frozen=True, kw_only=True):
 
     node: Node
     agent: PodDetail | None = None
+    stalled_upgrade: str = ""
     spec: GpuNodeSpec = GpuNodeSpec()
     status: GpuNodeStatus = GpuNodeStatus()
 
@@ -131,9 +132,15 @@ async def read_all(client: Client, *, cached: bool = False) -> list[NodeReport]:
     reports = []
     for node in sorted(nodes, key=lambda each: each.metadata.name):
         own = gpu_nodes.get(node.metadata.name, GpuNode())
-        agent = serving(agents_on[node.metadata.name])
+        pods = agents_on[node.metadata.name]
         reports.append(
-            NodeReport(node=node, agent=agent, spec=own.spec, status=sanitized_status(own.status))
+            NodeReport(
+                node=node,
+                agent=serving(pods),
+                stalled_upgrade=stalled_upgrade(pods),
+                spec=own.spec,
+                status=sanitized_status(own.status),
+            )
         )
     return reports
 

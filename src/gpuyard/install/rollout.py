@@ -106,6 +106,8 @@ async def _state(client: Client, has_nodes: bool) -> tuple[str, int | None]:
     pods = controller.status
     counts = {pods.replicas, pods.updated_replicas, pods.available_replicas}
     if has_nodes and counts != {controller.spec.replicas}:
+        if pods.available_replicas and pods.replicas > pods.updated_replicas:
+            return f"{state}; the old controller still runs", None
         return f"{state}; the controller is not ready", None
     return state, wanted if min(updated, ready) >= wanted else None
 

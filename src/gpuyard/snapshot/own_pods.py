@@ -38,7 +38,24 @@ def failure(pod: PodDetail) -> str:
     ended = container.last_exit
     cause = ended.message.strip().rpartition("\n")[2] or waiting.message
     message = ": ".join(filter(None, [waiting.reason or "CrashLoopBackOff", cause]))
-    return " ".join(message.split())[:_MAX_CHARACTERS].rstrip(".")
+    message = " ".join(message.split()).rstrip(".")
+    if len(message) <= _MAX_CHARACTERS:
+        return message
+    # A runtime's error is a chain that ends with the root cause, so the middle is left out.
+    half = _MAX_CHARACTERS // 2
+    return f"{message[:half].rsplit(' ', 1)[0]} ... {message[-half:].split(' ', 1)[-1]}"
+
+
+def stalled_upgrade(agents: Sequence[PodDetail]) -> str:
+    """Why the pod that is to replace a node's running agent cannot start. Empty if none fails."""
+    active = serving(agents)
+    if not (active and active.runs):
+        return ""
+    for pod in agents:
+        newer = (pod.metadata.creation_timestamp or "") > (active.metadata.creation_timestamp or "")
+        if newer and not pod.metadata.deletion_timestamp and (cause := failure(pod)):
+            return f"the new agent {pod.metadata.name} cannot start ({cause})"
+    return ""
 
 
 def absence(agent: PodDetail | None) -> str:

@@ -19,10 +19,10 @@ CRASHING = {
 }
 
 
-def add_workloads(api_server, *, agents_ready, controllers_ready=1):
+def add_workloads(api_server, *, agents_ready, controllers=1, controllers_ready=1):
     """Adds the Deployment, and the DaemonSet of a cluster with two nodes."""
     *_, deployment, daemon_set = manifests.objects(InstallOptions(image="a"))
-    deployment["status"] = {"replicas": 1, "updatedReplicas": 1}
+    deployment["status"] = {"replicas": controllers, "updatedReplicas": 1}
     deployment["status"]["availableReplicas"] = controllers_ready
     daemon_set["status"] = {"desiredNumberScheduled": 2, "updatedNumberScheduled": 2}
     daemon_set["status"]["numberReady"] = agents_ready
@@ -68,3 +68,9 @@ async def test_a_complete_rollout_names_the_nodes_that_another_plugin_serves(api
     api_server.add(builders.gpu_node("a"), gpu_node("b", "OtherPlugin"))
     assert await rollout.wait(api_server.client(), 1) == (2, ["b"])
     assert not api_server.calls("list", kinds.POD)
+
+
+async def test_a_stalled_upgrade_does_not_call_the_working_controller_unready(api_server):
+    add_workloads(api_server, agents_ready=2, controllers=2)
+    with pytest.raises(GpuyardError, match="the old controller still runs"):
+        await rollout.wait(api_server.client(), 1)

@@ -64,3 +64,28 @@ def test_an_image_is_broken_if_it_fails_somewhere_and_starts_no_agent(pods, brok
 def test_a_rollout_stops_for_many_crashes_and_not_for_a_few_bad_nodes(crashing, serving, stops):
     peers = [pod("crashing")] * crashing + [pod("serving")] * serving + [pod("creating")]
     assert bool(own_pods.crashing_rollout(peers)) == stops
+
+
+def test_a_long_pull_error_keeps_its_reason_and_its_root_cause():
+    chain = 'failed to pull image "registry.example/team/gpuyard:typo": ' * 8 + "no such host"
+    waiting = {"state": {"waiting": {"reason": "ImagePullBackOff", "message": chain}}}
+    unpulled = msgspec.convert({"status": {"containerStatuses": [waiting]}}, PodDetail)
+    cause = own_pods.failure(unpulled)
+    assert cause.startswith("ImagePullBackOff") and cause.endswith("no such host")
+    assert len(cause) < len(chain)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "stalled"),
+    [
+        ("serving", "unpulled", True),
+        ("serving", "crashing", True),
+        ("serving", "creating", False),
+        ("serving", "serving", False),
+        ("crashing", "serving", False),
+        ("killed", "unpulled", False),
+    ],
+)
+def test_an_upgrade_is_stalled_if_the_newer_agent_fails_beside_a_running_one(old, new, stalled):
+    pods = [pod(new, "new", created="2026-01-02T00:00:00Z"), pod(old, "old")]
+    assert bool(own_pods.stalled_upgrade(pods)) == stalled

@@ -23,6 +23,7 @@ from gpuyard.model.hardware import Gpu
 from gpuyard.model.problems import RELEASED, VALIDATING
 from gpuyard.model.report import hardware_of
 from gpuyard.operate import pools
+from gpuyard.snapshot.own_pods import ROLL_BACK
 
 _BAR_WIDTH = 64
 _INDENT = 5
@@ -114,6 +115,8 @@ def _heading(report: NodeReport) -> Iterator[Text]:
 def _notes(report: NodeReport) -> Iterator[tuple[str, str]]:
     """Yields the node's own problems and changes in progress, each with a text style."""
     layout = report.status.layout
+    if why := report.stalled_upgrade:
+        yield f"An upgrade is stalled: {why}. The old agent still runs. {ROLL_BACK}", "yellow"
     if report.spec.maintenance:
         yield f"{gpunodes.IN_MAINTENANCE} {gpunodes.end_maintenance(report.name)}", "yellow"
     for each in report.status.conditions:
