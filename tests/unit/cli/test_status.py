@@ -14,4 +14,6 @@ async def test_status_names_a_new_agent_that_cannot_start_beside_the_old_one(api
         patch = {"metadata": metadata, "status": {"containerStatuses": [container]}}
         api_server.add(builders.agent_pod("a", patch=patch))
     said = " ".join(line.plain for line in draw(await gpunodes.read(api_server.client())))
-    assert "ImagePullBackOff" in said and "--rollback" in said and "STALE" not in said
+    assert "ImagePullBackOff" in said
+    assert "--rollback" in said
+    assert "STALE" not in said

@@ -71,7 +71,8 @@ def test_a_long_pull_error_keeps_its_reason_and_its_root_cause():
     waiting = {"state": {"waiting": {"reason": "ImagePullBackOff", "message": chain}}}
     unpulled = msgspec.convert({"status": {"containerStatuses": [waiting]}}, PodDetail)
     cause = own_pods.failure(unpulled)
-    assert cause.startswith("ImagePullBackOff") and cause.endswith("no such host")
+    assert cause.startswith("ImagePullBackOff")
+    assert cause.endswith("no such host")
     assert len(cause) < len(chain)
 
 
