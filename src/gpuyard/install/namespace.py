@@ -66,8 +66,8 @@ async def remove(client: Client, ready_nodes: Collection[str], timeout: float) -
     if stuck := sorted({pod.spec.node_name for pod in pods} - {"", *ready_nodes}):
         return [
             f"The namespace {names.NAMESPACE} will be deleted after its pods on "
-            f"{join_truncated(stuck)}: once those nodes are back or deleted, or after `kubectl -n "
-            f"{names.NAMESPACE} delete pods --all --force`."
+            f"{join_truncated(stuck)}: once those nodes are back, about a minute after they are "
+            f"deleted, or after `kubectl -n {names.NAMESPACE} delete pods --all --force`."
         ]
 
     async def gone() -> bool:
