@@ -99,8 +99,8 @@ def _time_slicing(settings: Settings, packed: bool) -> tuple[Sharing, ...]:
             rule = replace(rule, rename=f"{rule.resource}.shared")
         if any(each.resource == rule.resource for each in rules):
             entry.warn("name", why="left out: an earlier entry shares the same resource.")
-        elif mistake := next(policy_errors(PolicySpec(sharing=(rule,))), None):
-            entry.warn("name", why=f"left out: {mistake.message}")
+        elif error := next(policy_errors(PolicySpec(sharing=(rule,))), None):
+            entry.warn("name", why=f"left out: {error.message}")
         else:
             rules += (rule,)
     return rules

@@ -105,8 +105,8 @@ def operator(settings: Settings, *, chart: bool, has_nvidia_drivers: bool) -> In
 def selector(settings: Settings) -> dict[str, str]:
     """Returns the `nodeSelector`, and reports an error if a GpuPolicy cannot have it."""
     found: dict[str, str] = settings.take("nodeSelector", of=dict[str, str], default={})
-    for mistake in policy_errors(PolicySpec(node_selector=found)):
-        settings.error(*mistake.path, why=mistake.message)
+    for error in policy_errors(PolicySpec(node_selector=found)):
+        settings.error(*error.path, why=error.message)
     return found
 
 

@@ -162,8 +162,8 @@ def _gpus(node: NodeReport) -> Iterator[Finding]:
 
 def _policies(view: ClusterView) -> Iterator[Finding]:
     for name, policy in view.policies.items():
-        if mistake := policy.read().error:
-            yield Finding("InvalidPolicy", mistake, "Correct it and apply it again.", (name,))
+        if error := policy.read().error:
+            yield Finding("InvalidPolicy", error, "Correct it and apply it again.", (name,))
         elif any(each.reason == "NoNodes" for each in policy.status.conditions):
             message = "The policy applies to no node."
             yield Finding("NoNodes", message, "Check its selector and priority.", (name,), False)
