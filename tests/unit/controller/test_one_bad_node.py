@@ -94,7 +94,7 @@ def test_no_geometry_keeps_a_pod_from_a_slice_or_status_from_drawing(profile, in
     """The reports are decoded without the API server's schema, as one stored earlier would be."""
     bad = report("GPU-bad", profile, instance)
     good = replace(causes.node(layout_label="on-demand"), status=report())
-    view = causes.scene(good)
+    view = causes.view_of(good)
     nodes = [view.snapshot_of(each).info for each in (replace(good, status=bad), good)]
     assert plan([pod_info(causes.pod(SLICE))], nodes, 0).expected
     assert "GPUs: 1" in causes.drawn(replace(causes.node(), status=sanitized_status(bad)))
@@ -118,7 +118,7 @@ def test_why_answers_from_the_other_nodes_and_names_the_one_left_out():
     good = replace(causes.node(layout_label="on-demand"), status=report())
     renamed = replace(good.node, metadata=replace(good.node.metadata, name="broken"))
     bad = replace(good, node=renamed, status=report("GPU-bad"))
-    answer = pending.explain(causes.pod(SLICE), replace(causes.scene(good), nodes=[bad, good]))
+    answer = pending.explain(causes.pod(SLICE), replace(causes.view_of(good), nodes=[bad, good]))
     assert answer.reason == "Slicing"
     assert "broken" in answer.cause
 

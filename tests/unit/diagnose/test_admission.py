@@ -10,13 +10,13 @@ from gpuyard.diagnose.doctor import admission
 from gpuyard.diagnose.why import pending
 from gpuyard.kube.objects import GpuPolicy, Meta
 from gpuyard.kube.pod_detail import PodDetail
-from tests.unit.diagnose.test_causes import node, pod, scene
+from tests.unit.diagnose.test_causes import node, pod, view_of
 
 UNEXPECTED = "UnexpectedAdmissionError"
 
 
 def examined(*failed, now=0):
-    return list(admission.examine(replace(scene(node()), failed=failed, now=now)))
+    return list(admission.examine(replace(view_of(node()), failed=failed, now=now)))
 
 
 def refused(reason, message="", resource=GPU, **meta):
@@ -50,7 +50,7 @@ def test_an_old_refusal_is_only_a_note():
 def test_an_init_container_with_a_gpu_is_named_and_a_sidecar_is_not(restart, named):
     init = {"resources": {"limits": {GPU: "1"}}, "restartPolicy": restart}
     bound = convert({"spec": {"initContainers": [init]}}, PodDetail)
-    assert len(list(admission.examine(replace(scene(node()), pods={"n": [bound]})))) == named
+    assert len(list(admission.examine(replace(view_of(node()), pods={"n": [bound]})))) == named
 
 
 def test_a_waiting_pod_is_told_that_limit_one_rules_it_out():
@@ -62,4 +62,6 @@ def test_a_waiting_pod_is_told_that_limit_one_rules_it_out():
         spec={"sharing": [{"resource": GPU, "replicas": 4, "limitOne": True}]},
     )
     two = convert({"spec": {"containers": [{"resources": {"limits": {GPU: "2"}}}]}}, PodDetail)
-    assert pending.explain(two, replace(scene(report), policies={"p": policy})).reason == "LimitOne"
+    assert (
+        pending.explain(two, replace(view_of(report), policies={"p": policy})).reason == "LimitOne"
+    )

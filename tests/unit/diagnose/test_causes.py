@@ -13,8 +13,7 @@ from gpuyard.cli.commands import status
 from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor.cluster import examine_view
-from gpuyard.diagnose.why import bound
-from gpuyard.diagnose.why import pending as waiting
+from gpuyard.diagnose.why import bound, pending
 from gpuyard.kube.objects import Node
 from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.problems import RELEASED
@@ -46,10 +45,8 @@ def pod(resource=names.GPU_RESOURCE, on="", state=None, **meta):
     return msgspec.convert({"metadata": meta, "spec": spec, "status": state or {}}, PodDetail)
 
 
-def scene(report, *pending):
-    return ClusterView(
-        nodes=[report], policies={}, pods={"": pending}, controller_ready=True, now=0
-    )
+def view_of(report, *pods):
+    return ClusterView(nodes=[report], policies={}, pods={"": pods}, controller_ready=True, now=0)
 
 
 def drawn(report):
@@ -58,7 +55,7 @@ def drawn(report):
 
 def test_a_gpu_that_is_not_offered_yet_is_a_wait():
     report = node(gpu=("Waiting", "FabricStarting", "The fabric is starting."))
-    answer = waiting.explain(pod(), scene(report))
+    answer = pending.explain(pod(), view_of(report))
     assert answer.reason == "GpuWaiting"
     assert "The fabric is starting." in answer.cause
 
@@ -66,22 +63,22 @@ def test_a_gpu_that_is_not_offered_yet_is_a_wait():
 @pytest.mark.parametrize("layout", ["all-3g.40gb", "on-demand"])
 def test_a_failed_layout_that_would_have_served_the_pod_is_quoted(layout):
     failed = LayoutStatus(name=layout, state="failed", message="NVML refused.")
-    answer = waiting.explain(pod(SLICE), scene(node(layout_label=layout, layout=failed)))
+    answer = pending.explain(pod(SLICE), view_of(node(layout_label=layout, layout=failed)))
     assert (answer.reason, answer.fix) == ("LayoutFailed", "NVML refused.")
 
 
-def test_no_cut_is_promised_on_a_node_whose_policy_is_refused():
+def test_no_slice_is_promised_on_a_node_whose_policy_is_refused():
     refused = condition(gpunode.POLICY_APPLIED, False, "Refused", "Policy p is refused.")
     report = node(layout_label="on-demand", conditions=(refused,))
-    assert waiting.explain(pod(SLICE), scene(report)).reason == "PolicyRefused"
+    assert pending.explain(pod(SLICE), view_of(report)).reason == "PolicyRefused"
 
 
 def test_a_pod_that_is_being_deleted_is_no_rival():
     whole, report = "nvidia.com/mig-7g.80gb", node(layout_label="on-demand")
     rival = pod(whole, name="a")
-    assert waiting.explain(pod(whole), scene(report, rival)).reason == "AllTaken"
+    assert pending.explain(pod(whole), view_of(report, rival)).reason == "AllTaken"
     rival = pod(whole, name="a", deletionTimestamp="2026-01-01T00:00:00Z")
-    assert waiting.explain(pod(whole), scene(report, rival)).reason == "Slicing"
+    assert pending.explain(pod(whole), view_of(report, rival)).reason == "Slicing"
 
 
 def test_a_pod_that_failed_for_a_reason_of_its_own_is_quoted():
@@ -108,8 +105,8 @@ def test_maintenance_is_not_taken_for_a_change_of_driver(layout, resource):
     report = node(layout_label=layout, gpu=("Waiting", *said), conditions=(released,))
     report = replace(report, spec=GpuNodeSpec(maintenance=True))
 
-    assert waiting.explain(pod(resource), scene(report)).reason == "Maintenance"
-    found = [each for check in examine_view(scene(report)) for each in check.findings]
+    assert pending.explain(pod(resource), view_of(report)).reason == "Maintenance"
+    found = [each for check in examine_view(view_of(report)) for each in check.findings]
     assert [(each.reason, each.problem) for each in found] == [("Maintenance", False)]
     assert "spec.maintenance" in drawn(report)
     assert RELEASED.message not in drawn(report)
@@ -143,12 +140,12 @@ def in_mode(mode, **reported):
 )
 def test_a_card_with_no_slices_is_a_problem_only_if_somebody_must_act(mode, state, problems):
     report = in_mode(mode, layout=state and LayoutStatus(name="all-enabled", state=state))
-    found = [each for check in examine_view(scene(report)) for each in check.findings]
+    found = [each for check in examine_view(view_of(report)) for each in check.findings]
     assert [each.reason for each in found if each.problem] == problems
 
 
 def test_a_pod_that_wants_a_whole_gpu_is_told_that_mig_is_on():
-    assert "MIG is on at n: " in waiting.explain(pod(), scene(in_mode("on"))).fix
+    assert "MIG is on at n: " in pending.explain(pod(), view_of(in_mode("on"))).fix
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from gpuyard.api.pool import GroupStatus, PoolSpec, PoolStatus, PoolTaint, Shape
 from gpuyard.cli.commands import status
 from gpuyard.diagnose.cluster_view import ClusterView
 from gpuyard.diagnose.doctor import pools
-from gpuyard.diagnose.why import pending as waiting
+from gpuyard.diagnose.why import pending
 from gpuyard.kube.objects import GpuPool, Meta
 from gpuyard.kube.pod_detail import PodDetail
 from tests.unit.diagnose.test_causes import node
@@ -42,11 +42,11 @@ def pod(name="p", limits=None, **spec):
     return msgspec.convert(manifest, PodDetail)
 
 
-def scene(pool, *pending, nodes=(), controller_ready=True):
+def view_of(pool, *pods, nodes=(), controller_ready=True):
     return ClusterView(
         nodes=nodes,
         policies={},
-        pods={"": pending},
+        pods={"": pods},
         controller_ready=controller_ready,
         now=0,
         pools=[pool],
@@ -54,7 +54,7 @@ def scene(pool, *pending, nodes=(), controller_ready=True):
 
 
 def why(pod, pool, **more):
-    answer = waiting.explain(pod, scene(pool, pod, **more))
+    answer = pending.explain(pod, view_of(pool, pod, **more))
     assert not answer.ok
     return answer.reason, f"{answer.cause} {answer.fix}"
 
@@ -89,7 +89,7 @@ def test_with_no_gpu_node_the_answer_is_the_state_of_the_pool(pool, reason, said
         (pod(limits={GPU: "2"}), OPEN, "add a larger pool"),
     ],
 )
-def test_the_rule_that_a_future_node_fails_comes_with_its_cure(pod, group, said):
+def test_the_rule_that_a_future_node_fails_comes_with_its_fix(pod, group, said):
     reason, text = why(pod, pool(group))
     assert reason == "NoPool"
     assert said in text
@@ -104,16 +104,16 @@ def test_a_misspelt_resource_is_compared_with_what_the_pools_would_offer():
 
 def test_a_node_on_its_way_is_promised_to_one_pod_only():
     pods = [pod(name) for name in "abc"]
-    now = scene(pool(COMING, size=1), *pods)
-    reasons = [waiting.explain(each, now).reason for each in pods]
+    now = view_of(pool(COMING, size=1), *pods)
+    reasons = [pending.explain(each, now).reason for each in pods]
     assert reasons == ["NodeArriving", "Buying", "PoolFull"]
 
 
-def test_nothing_is_bought_with_no_controller():
+def test_no_pool_is_scaled_up_with_no_controller():
     assert why(pod(), pool(OPEN), controller_ready=False)[0] == "ControllerDown"
 
 
-def test_a_node_that_ails_comes_before_a_pool_that_is_full():
+def test_an_unhealthy_node_comes_before_a_pool_that_is_full():
     report = node(gpu=("Waiting", "FabricStarting", "The fabric is starting."))
     reason, text = why(pod(), pool(OPEN, size=2), nodes=[report])
     assert reason == "GpuWaiting"
@@ -122,7 +122,7 @@ def test_a_node_that_ails_comes_before_a_pool_that_is_full():
 
 def test_doctor_minds_a_back_off_only_when_no_group_is_left():
     def found(*groups):
-        return [(each.reason, each.problem) for each in pools.examine(scene(pool(*groups)))]
+        return [(each.reason, each.problem) for each in pools.examine(view_of(pool(*groups)))]
 
     assert found(OPEN) == []
     assert found(SOLD_OUT, OPEN) == [("PoolBackedOff", False)]
@@ -135,7 +135,7 @@ def test_doctor_finds_a_node_whose_gpu_pool_is_gone():
         metadata = replace(report.node.metadata, labels={names.POOL_LABEL: of})
         return replace(report, node=replace(report.node, metadata=metadata))
 
-    (finding,) = pools.examine(scene(pool(OPEN), nodes=[member("l4"), member("old")]))
+    (finding,) = pools.examine(view_of(pool(OPEN), nodes=[member("l4"), member("old")]))
     assert (finding.reason, finding.problem) == ("PoolGone", True)
     assert "pool old" in finding.message
 
