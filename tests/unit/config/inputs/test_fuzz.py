@@ -8,7 +8,6 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tests.unit.agent.test_state import VERSION_1
 
 from gpuyard import sdk
 from gpuyard.agent import checkpoint
@@ -20,6 +19,7 @@ from gpuyard.host.root import Root
 from gpuyard.model.quantity import amount
 from gpuyard.sandbox.cluster import archives
 from gpuyard.sandbox.cluster.spec import parse_node
+from tests.unit.agent.test_checkpoint import VERSION_1
 from tests.unit.config.inputs.formats import ALL, YAML
 from tests.unit.sandbox.test_cluster import DOCKER
 
