@@ -711,9 +711,9 @@
             httpGet:
               path: /readyz
               port: http
-            periodSeconds: 5
+            periodSeconds: 3
             timeoutSeconds: 5
-            failureThreshold: 1
+            failureThreshold: 2
           terminationMessagePolicy: FallbackToLogsOnError
           env:
           - name: POD_NAME
@@ -827,9 +827,9 @@
             httpGet:
               path: /readyz
               port: http
-            periodSeconds: 5
+            periodSeconds: 3
             timeoutSeconds: 5
-            failureThreshold: 1
+            failureThreshold: 2
           terminationMessagePolicy: FallbackToLogsOnError
           args:
           - --injection

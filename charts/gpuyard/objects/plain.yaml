@@ -636,9 +636,9 @@
             httpGet:
               path: /readyz
               port: http
-            periodSeconds: 5
+            periodSeconds: 3
             timeoutSeconds: 5
-            failureThreshold: 1
+            failureThreshold: 2
           terminationMessagePolicy: FallbackToLogsOnError
           env:
           - name: POD_NAME
@@ -753,9 +753,9 @@
             httpGet:
               path: /readyz
               port: http
-            periodSeconds: 5
+            periodSeconds: 3
             timeoutSeconds: 5
-            failureThreshold: 1
+            failureThreshold: 2
           terminationMessagePolicy: FallbackToLogsOnError
           args:
           - --injection

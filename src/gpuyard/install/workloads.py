@@ -169,7 +169,9 @@ def _container(name: str, options: InstallOptions, port: int) -> dict[str, Any]:
         # Kubelet asks for readiness as soon as this passes, without waiting for that probe's turn.
         "startupProbe": _probe("/healthz", period=1, failures=120) | {"initialDelaySeconds": 1},
         "livenessProbe": _probe("/healthz", period=20, failures=3),
-        "readinessProbe": _probe("/readyz", period=5, failures=1),
+        # During a rollout Kubernetes deletes an unready old pod at once, so one slow answer must
+        # not count. Two failures still fit within the DaemonSet's minReadySeconds.
+        "readinessProbe": _probe("/readyz", period=3, failures=2),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
