@@ -48,6 +48,25 @@ class XidFault(Struct, frozen=True):
     # The device's name in messages, such as "GPU 3".
     name: str
     fault: Fault
+    # How many seconds ago the driver logged an Xid that was raised while no agent ran.
+    age: float = 0.0
+
+
+class NewXids(Struct, frozen=True, kw_only=True):
+    """What the driver's Xids have said since the last reconcile."""
+
+    faults: tuple[XidFault, ...] = ()
+    # The UUIDs of the devices whose double-bit error has turned out not to be contained.
+    uncontained: frozenset[str] = frozenset()
+    # The UUIDs of the GPUs on which a memory row was marked for remapping.
+    remapped: frozenset[str] = frozenset()
+
+
+class RetestOutcome(Struct, frozen=True):
+    """Whether a device passed the CUDA check that began while it had `fault`."""
+
+    fault: ActiveFault
+    passed: bool
 
 
 class CheckOutcome(Struct, frozen=True):
@@ -111,10 +130,9 @@ class Observed(Struct, frozen=True, kw_only=True):
     default_injection: str = "auto"
     feature_labels: Mapping[str, str] = field(default_factory=dict)
     backend: BackendState = field(default_factory=BackendState)
-    # The faults that the driver has reported since the last reconcile.
-    new_xids: tuple[XidFault, ...] = ()
-    # By UUID, the fault after which a device has passed its retest.
-    passed_retests: Mapping[str, ActiveFault] = field(default_factory=dict)
+    xids: NewXids = NewXids()
+    # By UUID, the retests that have ended since the last reconcile.
+    retests: Mapping[str, RetestOutcome] = field(default_factory=dict)
     # By UUID, the latest outcome of each CUDA check that was requested.
     checks: Mapping[str, CheckOutcome] = field(default_factory=dict)
     # By PCI address.

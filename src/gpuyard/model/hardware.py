@@ -67,6 +67,12 @@ class Gpu(Struct, frozen=True, kw_only=True):
     virtual: bool = False
     # The multi-node NVLink domain that the GPU has joined, if any.
     clique: str = ""
+    # The serial number on the board, if it has one.
+    serial: str = ""
+
+    @property
+    def slice_uuids(self) -> list[str]:
+        return [each.uuid for instance in self.instances for each in instance.slices]
 
     @property
     def memory_mib(self) -> int:

@@ -47,6 +47,7 @@ def gpu_status(card: Card, state: GpuState, reason: str, message: str) -> GpuSta
         status,
         index=gpu.index,
         uuid=gpu.uuid,
+        serial=gpu.serial,
         product=gpu.name,
         memory_mib=gpu.memory_mib,
         compute_capability=".".join(map(str, gpu.compute_capability)),
@@ -99,6 +100,7 @@ def _card(reported: GpuStatus, status: GpuNodeStatus) -> Card:
         mig_pending=reported.mig in _PENDING.values(),
         profiles=status.profiles.get(reported.product, ()),
         instances=reported.instances,
+        serial=reported.serial,
     )
     problem = Problem(reported.reason, reported.message, transient=reported.state == "Waiting")
     withheld = {uuid: Problem(reason, "") for uuid, reason in reported.withheld.items()}

@@ -1,7 +1,8 @@
 """NVIDIA's Xid error codes, grouped by the first action that NVIDIA's Xid catalogue asks for.
 
 To add or reclassify an Xid, edit `_NAMES`, and `CLEARED_BY_CUDA_CHECK` if the CUDA check can clear
-it. Nothing else has to change: `model.health.xid_fault` turns these tables into faults.
+it. Nothing else has to change: `model.health.xid_fault` turns these tables into faults. Adding a
+code to `ENDS_WORK` makes repair evict the pods on its GPU.
 
 The tables follow the catalogue of October 2025. Codes that the catalogue lists as unused, or gives
 no action for, are left out unless their meaning is plain.
@@ -22,8 +23,8 @@ _NAMES: dict[Kind, dict[str, Iterable[int]]] = {
         "bad memory access": (31,),
         "copy engine error": (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136)),
         "a program was stopped after its own fault": (43,),
-        "a program's work was cleaned up": (45,),
-        "video engine error": (60, 68, 83, 84, 88, 89, 96, 97, 98),
+        "a program's work was cleaned up": (45, 174),
+        "video engine error": (47, 60, 65, 68, 73, 83, 84, 88, 89, 96, 97, 98, 142),
         "graphics class error": (69,),
         "corrupt data was sent to the GPU": (80,),
         "JPEG engine error": (82, *range(99, 106)),
@@ -48,6 +49,7 @@ _NAMES: dict[Kind, dict[str, Iterable[int]]] = {
         "a memory channel was marked for retirement": (160,),
         "power smoothing notice": range(162, 166),
         "details of an Xid 48": (171, 172),
+        "corrected PCIe errors": (176,),
     },
     "reset": {
         "the GPU stopped processing": (46,),
@@ -66,6 +68,7 @@ _NAMES: dict[Kind, dict[str, Iterable[int]]] = {
         "key rotation failed": (151,),
         "a unit was marked for retirement": (156,),
         "fatal timeout": (158,),
+        "error on the link to the CPU": (159,),
         "fatal PCIe timeout": (167,),
     },
     "service": {
@@ -83,7 +86,22 @@ CATALOGUE: dict[int, tuple[str, Kind]] = {
     for code in codes
 }
 
+DOUBLE_BIT_ERROR = 48
+ROW_REMAPPED = 63
+CONTAINED_ERROR = 94
+
 # After these "reset" Xids, passing the CUDA check is enough to return the GPU to service: a GPU
-# that still needs the reset fails the check or shows that in its `HealthSample`. Xids 144 to 150
-# are often not fatal, and NVML leaves out the detail that would tell.
-CLEARED_BY_CUDA_CHECK = frozenset({46, 62, 79, 109, 119, 120, 143, *range(144, 151), 158, 167, 169})
+# that still needs the reset fails the check or shows that in its `HealthSample`.
+CLEARED_BY_CUDA_CHECK = frozenset({46, 62, 79, 109, 119, 120, 143, 158, 159, 167, 169})
+
+# No CUDA work on the device outlives these. Xid 48 joins them unless an Xid 94 says that the error
+# was contained. Work can outlive the others, such as a single timeout (119) or a broken NVLink, so
+# those end it only if the driver asks for an immediate reset.
+ENDS_WORK = frozenset({46, 62, 79, 95, 110, 120, 140, 143, 151, 158, 167, 169})
+
+# A job can cause Xid 109 again and again, and the catalogue ignores 159 unless UVM is affected.
+NOT_COUNTED = frozenset({109, 159})
+
+# NVLink 5 reports harmless notices under the same codes as its failures. Only the line in the
+# kernel log tells them apart.
+WITH_SEVERITY = frozenset(range(144, 151))

@@ -13,11 +13,20 @@ FAULTS = [
     ("ecc", None, "Xid48"),
     ("lost", None, "GpuLost"),
     ("hang", None, "GpuNotResponding"),
-    ("remap-pending", None, "RowRemapPending"),
     ("narrow-link", None, "PcieLinkNarrowed"),
     ("nvlink-down", None, "NvLinkDown"),
     ("overheat", None, "ThermalSlowdown"),
 ]
+# What each of those faults needs, and whether it has ended the work on its GPU.
+REPAIRS = {
+    "Xid79": ("reset", True),
+    "Xid48": ("reset", True),
+    "GpuLost": ("reboot", True),
+    "GpuNotResponding": ("retest", False),
+    "PcieLinkNarrowed": ("reset", False),
+    "NvLinkDown": ("reset", False),
+    "ThermalSlowdown": ("retest", False),
+}
 
 
 @pytest.mark.parametrize(("kind", "code", "reason"), FAULTS, ids=[each[0] for each in FAULTS])
@@ -31,12 +40,17 @@ async def test_a_fault_takes_one_gpu_which_returns_after_a_cuda_check(
     await asyncio.sleep(12)
     assert node.out_of_service() == {0: reason}
     assert node.api.events(reason, about=NAME)
+    gpu = node.status["gpus"][0]
+    (fault,) = gpu["activeFaults"]
+    assert (fault["needs"], fault.get("endedWork", False)) == REPAIRS[reason]
+    assert gpu["serial"]
 
     node.machine.fault(0, "clear")
 
     await node.until_out({})
     assert node.contexts()[0] > 1
-    assert "fault" not in node.status["gpus"][0]
+    assert not {"fault", "activeFaults"} & node.status["gpus"][0].keys()
+    assert {"reason": reason, "time": fault["since"]} in node.status["gpus"][0]["recentFaults"]
 
 
 async def test_a_pod_is_told_of_a_fault_and_its_gpu_is_retested_only_after_it(start_node):
@@ -127,6 +141,7 @@ async def test_a_gpu_that_fails_its_retest_stays_out_and_is_tried_less_often(sta
     await asyncio.sleep(70)
     # The first validation, and retests after 3, 6, 12 and 24 s.
     assert (node.out_of_service(), node.contexts()) == ({0: "Xid119"}, [5])
+    assert node.status["gpus"][0]["activeFaults"][0]["needs"] == "reset"
 
 
 async def test_cancelling_a_retest_leaves_the_shared_nvml_child_running(start_node):

@@ -7,7 +7,15 @@ from msgspec.structs import replace
 
 from gpuyard.agent.backend import BackendState
 from gpuyard.agent.checkpoint import Checkpoint
-from gpuyard.agent.observed import CheckOutcome, ClusterObjects, Observed, Scan, XidFault
+from gpuyard.agent.observed import (
+    CheckOutcome,
+    ClusterObjects,
+    NewXids,
+    Observed,
+    RetestOutcome,
+    Scan,
+    XidFault,
+)
 from gpuyard.agent.reconcile import reconcile
 from gpuyard.api import names
 from gpuyard.api.gpunode import GpuNodeSpec
@@ -34,7 +42,7 @@ def observe(labels=None, spec=None, hardware=HARDWARE, **changes):
 
 
 def test_a_reconcile_changes_no_argument_and_can_be_repeated():
-    observed = observe({names.LAYOUT_LABEL: "all-1g.6gb"}, new_xids=(XID,))
+    observed = observe({names.LAYOUT_LABEL: "all-1g.6gb"}, xids=NewXids(faults=(XID,)))
     saved = Checkpoint(records_lost=True)
     before = copy.deepcopy((observed, saved))
     desired = reconcile(observed, saved)
@@ -65,9 +73,9 @@ def test_a_cuda_check_counts_only_under_its_own_driver(version, healthy):
 
 @pytest.mark.parametrize("new_xids", [(), (XID,)])
 def test_an_xid_right_after_a_passed_retest_is_a_new_fault(new_xids):
-    faulty = reconcile(observe(new_xids=(XID,)), Checkpoint())
-    passed = {UUID: faulty.retests[UUID].fault}
-    desired = reconcile(observe(passed_retests=passed, new_xids=new_xids), faulty.checkpoint)
+    faulty = reconcile(observe(xids=NewXids(faults=(XID,))), Checkpoint())
+    passed = {uuid: RetestOutcome(each.fault, True) for uuid, each in faulty.retests.items()}
+    desired = reconcile(observe(retests=passed, xids=NewXids(faults=new_xids)), faulty.checkpoint)
     assert bool(desired.status.gpus[0].fault) == bool(new_xids)
 
 

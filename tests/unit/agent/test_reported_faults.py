@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from gpuyard.agent.checkpoint import Checkpoint
 from gpuyard.agent.plan.reported_faults import recover
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus, ManualAction
+from gpuyard.api.repair import FaultStatus
 from gpuyard.kube.objects import GpuNode
 from gpuyard.model.faults import FaultHistory
 from gpuyard.model.health import xid_fault
@@ -30,7 +31,12 @@ def test_an_xid_takes_as_much_to_clear_as_before(xid, times):
         record = replace(record, active_fault=None).with_fault(xid_fault(xid), "GPU 0", 60, " ")
     before = record.active_fault
     shown = {"message": before.message, "fault_needs_release": before.recovery == "service"}
-    assert recovered(before.reason, **shown)["GPU-1"].active_fault == before
+    active = FaultStatus(
+        reason=before.reason, since=60, needs="reset", ended_work=before.ended_work
+    )
+    after = recovered(before.reason, active_faults=(active,), **shown)["GPU-1"].active_fault
+    # A recovered fault has been counted, since the faults before it are unknown.
+    assert after == replace(before, counted=True)
 
 
 def test_a_link_that_was_lost_waits_for_a_release():

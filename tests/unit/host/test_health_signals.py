@@ -13,7 +13,6 @@ build = rigs.build
 
 SIGNALS = {
     "ecc": "UncorrectableEcc",
-    "remap-pending": "RowRemapPending",
     "remap-failed": "RowRemapFailed",
     "narrow-link": "PcieLinkNarrowed",
     "nvlink-down": "NvLinkDown",
@@ -50,7 +49,7 @@ async def test_no_model_has_a_fault_when_new(build):
 async def test_what_a_card_cannot_give_is_none(build):
     rig = build("gtx-1080-ti:1")
     assert await telemetry.read_health(rig.nvml, rig.addresses[0]) == HealthSample(
-        pcie_width=16, slowdown="none", reset_needed=False
+        pcie_width=16, slowdown="none", recovery_action="none"
     )
 
 
@@ -78,9 +77,8 @@ async def test_only_a_failed_remap_outlasts_a_boot(build):
 
 async def test_an_older_card_retires_pages(build):
     rig = build("t4:1")
-    reasons = await watch(rig)
     rig.machine.fault(0, "remap-pending")
-    assert await reasons(0) == ["RowRemapPending"]
+    assert (await telemetry.read_health(rig.nvml, rig.addresses[0])).remap_pending
 
 
 async def test_a_lost_card_is_reported_and_does_not_take_its_bridged_neighbour(build):

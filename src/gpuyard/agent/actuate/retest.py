@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from gpuyard.agent.actuate.validation import CudaChecker
 from gpuyard.agent.desired import Retest
 from gpuyard.agent.observe.xids import XidMonitor
-from gpuyard.model.faults import ActiveFault
+from gpuyard.agent.observed import RetestOutcome
+from gpuyard.host.cuda.check import FAILED
 from gpuyard.model.hardware import Hardware, Problem
 from gpuyard.model.physical_devices import all_physical_devices
 from gpuyard.runtime.backoff import Backoff
@@ -25,30 +26,33 @@ class Retester:
         self._xids = xids
         self._on_change = on_change
         self._requests: Mapping[str, Retest] = {}
-        self._passed: dict[str, ActiveFault] = {}
+        self._outcomes: dict[str, RetestOutcome] = {}
         self._wake = Trigger()
 
-    def observe(self) -> dict[str, ActiveFault]:
-        """Returns, by UUID, the fault after which each device has passed."""
-        return dict(self._passed)
+    def observe(self) -> dict[str, RetestOutcome]:
+        """Returns the outcomes since the last `set_desired`, by UUID."""
+        return dict(self._outcomes)
 
     def set_desired(self, requests: Mapping[str, Retest]) -> None:
-        """Replaces the requests, by UUID. The reconcile has used the passes so far."""
-        self._requests, self._passed = requests, {}
+        """Replaces the requests, by UUID. The reconcile has used the outcomes so far."""
+        self._requests, self._outcomes = requests, {}
         self._wake()
 
     async def run(self) -> None:
-        running: dict[tuple[str, ActiveFault], asyncio.Task[None]] = {}
+        # A new fault or a reset starts the backoff again.
+        running: dict[tuple[str, float, bool], asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await self._wake.wait()
-                requested = {(uuid, each.fault) for uuid, each in self._requests.items()}
+                requested = {
+                    (u, r.fault.since, r.fault.was_reset) for u, r in self._requests.items()
+                }
                 for key in [k for k, task in running.items() if k not in requested or task.done()]:
                     running.pop(key).cancel()
                 for key in requested - running.keys():
-                    running[key] = tasks.create_task(self._retest(*key))
+                    running[key] = tasks.create_task(self._retest(key[0]))
 
-    async def _retest(self, uuid: str, fault: ActiveFault) -> None:
+    async def _retest(self, uuid: str) -> None:
         """A partitioned card passes when all its slices pass, at a moment when all are idle."""
         delay = _BACKOFF.initial
         while True:
@@ -63,8 +67,13 @@ class Retester:
             results = [await self._checker.check_if_idle(request.card, each) for each in units]
             passed = all(each in ("Passed", "Simulated") for each in results)
             if passed and xids_before == self._xids.counts.total():
-                self._passed[uuid] = fault
-                self._on_change()
+                self._report(uuid, RetestOutcome(request.fault, passed=True))
                 return
+            if any(isinstance(each, Problem) and each.reason == FAILED for each in results):
+                self._report(uuid, RetestOutcome(request.fault, passed=False))
             if any(isinstance(each, Problem) for each in results):
                 delay = _BACKOFF.after(delay)
+
+    def _report(self, uuid: str, outcome: RetestOutcome) -> None:
+        self._outcomes[uuid] = outcome
+        self._on_change()

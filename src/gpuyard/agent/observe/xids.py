@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from gpuyard.agent.observe.discovery import Discovery
-from gpuyard.agent.observed import XidFault
+from gpuyard.agent.observed import NewXids, XidFault
 from gpuyard.host.nvml.client import Nvml
 from gpuyard.model import health
 from gpuyard.model.hardware import Gpu
@@ -23,8 +23,8 @@ class XidMonitor:
         self._unrecorded: dict[XidFault, None] = {}
         nvml.on_event = self._handle_event
 
-    def unrecorded(self) -> tuple[XidFault, ...]:
-        return tuple(self._unrecorded)
+    def observe(self) -> NewXids:
+        return NewXids(faults=tuple(self._unrecorded))
 
     def mark_recorded(self) -> None:
         self._unrecorded.clear()

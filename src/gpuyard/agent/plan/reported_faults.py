@@ -9,7 +9,7 @@ from gpuyard.agent.checkpoint import Checkpoint
 from gpuyard.api.gpunode import GpuStatus, ManualAction
 from gpuyard.kube.objects import GpuNode
 from gpuyard.model import health
-from gpuyard.model.faults import UNTIL_RELEASED, ActiveFault, FaultHistory, fault_epoch
+from gpuyard.model.faults import UNTIL_RELEASED, ActiveFault, FaultHistory, PastFault, fault_epoch
 from gpuyard.model.health import Recovery
 
 # The first two show only against the link's earlier state, which was lost with the checkpoint.
@@ -23,6 +23,13 @@ def recover(checkpoint: Checkpoint, gpu_node: GpuNode | None) -> Checkpoint:
     status, histories = gpu_node.status, dict(checkpoint.fault_histories)
     # Whether the GPU has been reset since is unknown, so the fault counts as of this boot.
     epoch = fault_epoch(checkpoint.boot_id, status.driver.version if status.driver else "")
+    for gpu in filter(lambda gpu: gpu.uuid, status.gpus):
+        history = histories.get(gpu.uuid, FaultHistory())
+        if gpu.last_reset and gpu.last_reset.state == "Succeeded":
+            history = replace(history, last_reset=gpu.last_reset.id)
+        history = history.with_past_faults(PastFault(f.time, f.reason) for f in gpu.recent_faults)
+        if history != FaultHistory():
+            histories[gpu.uuid] = history
     for gpu in filter(lambda gpu: gpu.fault, status.gpus):
         release = gpu_node.spec.released.get(gpu.uuid)
         if release and not _came_after(release, gpu.fault_since):
@@ -61,7 +68,7 @@ def _reported_faults(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
 
 def _active_fault(gpu: GpuStatus, uuid: str, reason: str, epoch: str) -> ActiveFault:
     code = reason.removeprefix("Xid")
-    xid = health.xid_fault(int(code)) if code.isdecimal() else None
+    xid = health.xid_fault(int(code), fatal=True) if code.isdecimal() else None
     recovery: Recovery = xid.recovery if xid else "reset"
     needed_release = gpu.fault_needs_release and reason == gpu.fault
     if needed_release or reason in _NEED_A_RELEASE:
@@ -74,6 +81,12 @@ def _active_fault(gpu: GpuStatus, uuid: str, reason: str, epoch: str) -> ActiveF
         explained = False
     if recovery == "service" and not explained:
         message += f" {UNTIL_RELEASED}"
+    shown = next((f for f in gpu.active_faults if (f.mig_device or gpu.uuid) == uuid), None)
     return ActiveFault(
-        reason=reason, message=message, recovery=recovery, since=gpu.fault_since, epoch=epoch
+        reason=reason,
+        message=message,
+        recovery=recovery,
+        since=shown.since if shown else gpu.fault_since,
+        epoch=epoch,
+        ended_work=shown is not None and shown.ended_work,
     )

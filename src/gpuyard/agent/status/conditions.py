@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpuyard.agent.checkpoint import ValidationResult
+from gpuyard.agent.plan.health import HealthAssessment
 from gpuyard.agent.plan.node import NodePlan
 from gpuyard.agent.problem_source import source_of
 from gpuyard.api import gpunode
 from gpuyard.api.gpunode import GpuNodeStatus, GpuStatus
 from gpuyard.api.meta import Condition, condition
+from gpuyard.api.repair import FaultRecord
 from gpuyard.model import problems
-from gpuyard.model.faults import ActiveFault
 from gpuyard.model.hardware import Card, Problem
 from gpuyard.model.physical_devices import is_named
 from gpuyard.model.report import gpu_status
@@ -39,7 +40,7 @@ def node_conditions(plan: NodePlan, not_advertised: Problem | None) -> tuple[Con
 def gpu_statuses(plan: NodePlan) -> tuple[GpuStatus, ...]:
     """Returns the status of every card, in PCI order."""
     statuses = (_gpu_status(card, plan) for card in plan.hardware.cards)
-    return tuple(_with_fault(gpu, plan.health.gpu_faults.get(gpu.uuid)) for gpu in statuses)
+    return tuple(_with_faults(gpu, plan.health) for gpu in statuses)
 
 
 def not_validated(cards: Iterable[Card]) -> list[Problem]:
@@ -60,8 +61,14 @@ def _problems_of(cards: Iterable[Card]) -> list[Problem]:
     return sorted(filter(None, found), key=lambda problem: problem.transient)
 
 
-def _with_fault(gpu: GpuStatus, fault: ActiveFault | None) -> GpuStatus:
-    if not fault:
+def _with_faults(gpu: GpuStatus, health: HealthAssessment) -> GpuStatus:
+    recent = health.histories[gpu.uuid].recent if gpu.uuid else ()
+    gpu = replace(
+        gpu,
+        active_faults=tuple(health.fault_statuses.get(gpu.uuid, ())),
+        recent_faults=tuple(FaultRecord(reason=each.reason, time=each.time) for each in recent),
+    )
+    if not (fault := health.gpu_faults.get(gpu.uuid)):
         return gpu
     return replace(
         gpu,

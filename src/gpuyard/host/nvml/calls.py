@@ -52,7 +52,16 @@ def describe(address: str) -> Gpu:
         instances=mig.instances(card, profiles, memory_bytes) if enabled else (),
         virtual=virtualization == nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
         clique=_clique(card),
+        serial=_serial(card),
     )
+
+
+def _serial(card: Any) -> str:
+    """The serial number is in the InfoROM, and a GPU whose InfoROM is corrupt still computes."""
+    try:
+        return str(nvml.nvmlDeviceGetSerial(card))
+    except (nvml.NVMLError, UnicodeDecodeError):
+        return ""
 
 
 def ping(address: str) -> None:

@@ -50,6 +50,12 @@ def uuid(call: Call, device: Target) -> str:
     return device.uuid
 
 
+@export("nvmlDeviceGetSerial", "g")
+def serial(call: Call, device: Target) -> str:
+    require(models.has_ecc(device.card["model"]), status.NOT_SUPPORTED)  # GeForce cards have none.
+    return f"165{int(device.uuid[-8:], 16):010}"
+
+
 @export("nvmlDeviceGetIndex", "d")
 def index(call: Call, device: Target) -> int:
     if device.kind == GPU:
@@ -118,7 +124,7 @@ def ecc_errors(call: Call, device: Target, uncorrected: int, aggregate: int) -> 
 
 @export("nvmlDeviceGetRemappedRows", "g")
 def remapped_rows(call: Call, device: Target) -> tuple[int, int, bool, bool]:
-    """Rows for corrected and for uncorrected errors, whether one is pending, whether one failed."""
+    """Returns the rows for each kind of error, and whether a remapping is pending or has failed."""
     card = device.card
     require(card["capability"] >= models.AMPERE, status.NOT_SUPPORTED)
     pending = card["remap_pending"] or card["volatile_ecc"] > 0
