@@ -97,9 +97,20 @@ async def check(root: Root, nvml: Nvml, card: Card, steps: Sequence[Step]) -> No
             raise change.blocked(step, holders)
 
 
+async def describe_holders(root: Root, gpu: Gpu, working: Iterable[int]) -> list[str]:
+    """Describes the `working` processes, and the others that have the GPU's device node open."""
+    hidden = await asyncio.to_thread(_processes_with_device_open, root, gpu.minor)
+    return _describe_processes(root, {*working, *hidden})
+
+
+def is_read_only(root: Root) -> bool:
+    """Returns whether the machine's administrator has forbidden changes to its GPUs."""
+    return os.path.lexists(root / READ_ONLY) or root.locate(READ_ONLY).exists()
+
+
 def check_writable(root: Root) -> None:
-    """Raises GpuyardError if the machine's administrator has forbidden changes to its GPUs."""
-    if (root / READ_ONLY).exists():
+    """Raises GpuyardError if the machine is read-only."""
+    if is_read_only(root):
         raise GpuyardError(
             f"The file {READ_ONLY} forbids changes to this machine's GPUs.",
             "Remove that file to allow them.",
@@ -179,14 +190,16 @@ class _Change:
         idle = "" if step.enabled else ", and has no slices until then"
         raise NeedsReboot(
             f"GPU {now.index} will {step} only when it is reset{idle}.",
-            f"Reboot the machine, or run `nvidia-smi -r -i {now.index}` where that is allowed.",
+            f"On a node of a cluster, run `gpuyard gpu reset NODE {now.index}`. Elsewhere, stop "
+            f"the GPU's clients and run `nvidia-smi -pm 0 -i {now.index}`, `nvidia-smi --gpu-reset "
+            f"-i {now.index}` and `nvidia-smi -pm 1 -i {now.index}`. If the reset is refused, as "
+            "in many virtual machines, reboot.",
         )
 
     async def holders(self) -> list[str]:
         """Describes the processes and kernel modules that are known to block a change of mode."""
         working = (pid for pids in (await users(self._nvml, self._card)).values() for pid in pids)
-        hidden = await asyncio.to_thread(_processes_with_device_open, self._root, self._gpu.minor)
-        found = _describe_processes(self._root, {*working, *hidden})
+        found = await describe_holders(self._root, self._gpu, working)
         # With modesetting off the module leaves the cards closed.
         drm = (self._root / _DRM).exists() and self._root.read(f"{_DRM}/parameters/modeset") != "N"
         if drm and self._gpu.compute_capability[0] == _AMPERE:

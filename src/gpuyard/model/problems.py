@@ -16,6 +16,7 @@ LOST = "GpuLost"
 HUNG = "GpuNotResponding"
 
 VALIDATING = Problem("Validating", "The CUDA check is running on a device.", transient=True)
+RESETTING = Problem("Resetting", "The GPU is being reset.", transient=True)
 RELEASED = Problem(
     "DriverReleased",
     "The agent has stopped using the driver, as spec.releaseDriver or spec.maintenance asks.",

@@ -11,7 +11,7 @@ from gpuyard.host.child import Finished
 from gpuyard.sandbox.simulator.loader import scratch_machine
 from gpuyard.sandbox.simulator.spec import parse_gpus
 from tests.memory import builders
-from tests.unit.agent.gpus import InProcessNvml, run_cuda_child
+from tests.unit.agent.gpus import InProcessNvml, run_cuda_child, run_nvidia_smi
 from tests.unit.agent.node import NAME, Node
 
 
@@ -41,6 +41,7 @@ async def make_node(api_server, virtual_clock):
                 "host.scan.Nvml": shared_nvml,
                 "agent.observe.discovery.Nvml": lambda env: InProcessNvml(store, env),
                 "host.cuda.check.run_with_deadline": lambda _, __, env: run_cuda_child(store, env),
+                "host.reset.run_with_deadline": lambda *args: run_nvidia_smi(store, *args[:2]),
                 "agent.actuate.reboot.run_with_deadline": reboot,
                 "host.devices.make_nodes": lambda *_: None,
             }.items():

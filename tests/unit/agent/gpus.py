@@ -17,7 +17,7 @@ from gpuyard.host.cuda import vector_add
 from gpuyard.host.nvml import mig
 from gpuyard.host.nvml.client import CALL_SECONDS, Nvml, NvmlClosed, NvmlError, NvmlTimeout
 from gpuyard.model.health import DriverEvent
-from gpuyard.sandbox.simulator import cuda
+from gpuyard.sandbox.simulator import cuda, smi
 from gpuyard.sandbox.simulator.fake_library import FakeLibrary
 from gpuyard.sandbox.simulator.nvml import library
 
@@ -46,6 +46,8 @@ class InProcessNvml(Nvml):
                 if not (start and self.may_start):
                     raise NvmlClosed
                 self._start()
+            if arguments and arguments[0] in self.detached:
+                raise NvmlClosed
             self.last_call = function
             session, cards = self._library, self._store.read()["cards"]
             hung = any(card["hung"] and card["address"] in arguments for card in cards)
@@ -74,7 +76,7 @@ class InProcessNvml(Nvml):
         version = self._store.read()["installed"]["version"]
         self._library = FakeLibrary("libnvidia-ml", library.Nvml(self._store, version).function)
         self._relay = asyncio.create_task(self._relay_events())
-        self._run("calls.start")
+        self._run(self._start_function)
 
     def _run(self, name, *arguments):
         module, function = name.split(".")
@@ -118,3 +120,10 @@ async def run_cuda_child(store, environment):
         except vector_add.CudaError as error:
             return Finished(0, f"error {error}", "")
     return Finished(0, f"wrong {wrong}" if wrong else "simulated", "")
+
+
+async def run_nvidia_smi(store, command, seconds):
+    """Returns what the simulated nvidia-smi would have printed, or raises at the deadline."""
+    async with asyncio.timeout(seconds):
+        await asyncio.sleep(0.1 + smi.duration(store, command[1:]))
+    return Finished(*smi.run(store, command[1:]), "")

@@ -42,7 +42,7 @@ class NvmlTimeout(NvmlError):
 
 
 class NvmlClosed(NvmlError):
-    """A call needed a new NVML child, and was not allowed to start it."""
+    """A call was not allowed to start an NVML child, or to open its GPU."""
 
     def __init__(self) -> None:
         super().__init__("Closed", "the driver is not in use")
@@ -82,6 +82,8 @@ class Nvml:
         self.environment = environment
         # While False, no call starts a child, so the driver stays released.
         self.may_start = True
+        # The addresses of the cards that are being reset. A new child leaves them closed.
+        self.detached: frozenset[str] = frozenset()
         self.on_event: Callable[[DriverEvent], object] = lambda event: None
         # The cards whose events the present child reports: see `telemetry.listen`.
         self.listening: set[str] = set()
@@ -153,6 +155,10 @@ class Nvml:
             raise NvmlError(*reply.error)
         return msgspec.convert(reply.value, into, str_keys=True)
 
+    @property
+    def _start_function(self) -> str:
+        return "handles.start_without_attaching" if self.detached else "calls.start"
+
     async def _ask(
         self, function: str, arguments: Sequence[object], seconds: float, start: bool
     ) -> _Reply:
@@ -164,8 +170,10 @@ class Nvml:
             except OSError as error:
                 self.close()
                 raise NvmlError("NotStarted", f"its process did not start: {error}") from None
-            await self._exchange("calls.start", (), _START_SECONDS, close_on_error=True)
+            await self._exchange(self._start_function, (), _START_SECONDS, close_on_error=True)
         card = str(arguments[0]) if arguments else ""
+        if card in self.detached:
+            raise NvmlClosed
         first = bool(card) and card not in self._contacted
         reply = await self._exchange(
             function, arguments, max(seconds, FIRST_CONTACT_SECONDS) if first else seconds

@@ -6,6 +6,11 @@ from typing import Any
 import pynvml as nvml
 
 
+def start_without_attaching() -> None:
+    """Starts NVML with every GPU closed. `handle` then opens only the GPU that it is asked for."""
+    nvml.nvmlInitWithFlags(nvml.NVML_INIT_FLAG_NO_ATTACH)
+
+
 def handle(address: str) -> Any:
     """Returns the NVML handle of the GPU at a PCI address."""
     return nvml.nvmlDeviceGetHandleByPciBusId(address)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -12,9 +12,9 @@ from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.runtime.suggestions import closest
 
 from . import driver as driver_files
-from . import faults, kernel, mig, models, nodes, partition, spec, topology
+from . import faults, kernel, mig, models, nodes, partition, reset, spec, topology
 from .driver import Driver
-from .store import Holds, Store, call_name
+from .store import Store, call_name
 
 if TYPE_CHECKING:
     from .schema import Card, Installation, Module, Rule, State
@@ -225,14 +225,31 @@ class Machine:
             return partition.apply(card, profiles)
 
     def reset(self, gpu: int) -> None:
-        """Do what `nvidia-smi -r` does: clear faults and instances, and apply a pending mode."""
-        with self._edit(gpu) as card, closing(Holds(self._store)) as holds:
-            if not self._store.read()["resettable"]:
-                raise GpuyardError(f"GPU {gpu} cannot be reset in this machine.", "Reboot it.")
-            if card["processes"] or holds.held_by_others(card["uuid"]):
+        """Reset a card at once, as an administrator would: with persistence mode off meanwhile."""
+        with self._edit(gpu) as card:
+            persistence, card["persistence"] = card["persistence"], False
+            obstacle = reset.obstacle(self._store, self._store.read(), card)
+            if obstacle == "in-use":
                 raise GpuyardError(f"GPU {gpu} is in use.", "End its processes and NVML clients.")
-            faults.clear(card)
-            mig.reset(card)
+            if obstacle:
+                raise GpuyardError(f"GPU {gpu} cannot be reset in this machine.", "Reboot it.")
+            reset.apply(card)
+            card["persistence"] = persistence
+
+    def set_reset(self, gpu: int, *, helps: bool = True, seconds: float = 1.0) -> None:
+        """Say whether a reset clears the card's faults, and how long `nvidia-smi -r` takes."""
+        if seconds < 0:
+            raise UsageError("A reset cannot take a negative time.", "Give 0 or more seconds.")
+        with self._edit(gpu) as card:
+            card["reset_helps"], card["reset_seconds"] = helps, seconds
+
+    def resets(self, gpu: int) -> int:
+        """How many times the card has been reset."""
+        return _card(self._store.read(), gpu)["resets"]
+
+    def persistence_mode(self, gpu: int) -> bool:
+        """Whether persistence mode is on, as it is whenever the driver has just been loaded."""
+        return _card(self._store.read(), gpu)["persistence"]
 
     def set_resettable(self, resettable: bool) -> None:
         """A virtual machine may not reset its cards, so Ampere's MIG mode waits for a reboot."""
@@ -298,7 +315,7 @@ class Machine:
         for card in state["cards"]:
             flavours = models.load(card["model"])["modules"]
             card["driven"] = module is not None and module["flavour"] in flavours
-            card["processes"] = []
+            card["processes"], card["persistence"] = [], True
             card["compute_mode"] = card["volatile_ecc"] = 0
             mig.reset(card)
         # The real module refuses to load when it finds no card that it can drive.

@@ -105,6 +105,10 @@ class Card(TypedDict):
     compute_mode: int
     processes: list[Process]
     contexts: int
+    persistence: bool
+    resets: int
+    reset_helps: bool
+    reset_seconds: float
     mig: bool
     pending_mig: bool
     instances: list[GpuInstance]
