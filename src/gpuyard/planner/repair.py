@@ -126,6 +126,11 @@ def needs_replacement(node: RepairInput, plans: Mapping[str, RepairPlan]) -> boo
     )
 
 
+def needs_service(plan: RepairPlan) -> bool:
+    """Whether the GPU stays out until a person acts, also where no repair is allowed."""
+    return plan.step == "Failed" or any(each.needs == "service" for each in plan.gpu.active_faults)
+
+
 def is_warning(fault: FaultStatus) -> bool:
     """Whether the fault is one such as heat, which ends no work and passes with no repair."""
     return fault.needs == "retest" and not fault.ended_work
