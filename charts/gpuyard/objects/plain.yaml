@@ -693,6 +693,8 @@
           operator: Exists
         - key: status-taint.cluster-autoscaler.kubernetes.io/gpuyard-reboot
           operator: Exists
+        - key: status-taint.cluster-autoscaler.kubernetes.io/gpuyard-repair
+          operator: Exists
 - apiVersion: apps/v1
   kind: DaemonSet
   metadata:

@@ -11,7 +11,8 @@ GPU_HEALTHY = "GpuHealthy"
 MAX_ACTIVE_FAULTS = 16
 MAX_RECENT_FAULTS = 10
 
-_REPAIR_REBOOT = "repair-"
+# The start of the IDs of the resets and reboots that the controller approves for a repair.
+REPAIR_PREFIX = "repair-"
 
 Remedy = Literal["retest", "reset", "reboot", "service"]
 ResetState = Literal["Waiting", "Running", "Succeeded", "Refused", "Failed"]
@@ -42,12 +43,12 @@ def repair_reboot_id(boot_id: str) -> str:
 
     The approval names the boot, so that it cannot cause a second reboot.
     """
-    return f"{_REPAIR_REBOOT}{boot_id}"
+    return f"{REPAIR_PREFIX}{boot_id}"
 
 
 def is_repair_reboot(approved_reboot: str) -> bool:
     """Returns whether a `spec.approvedReboot` is for a repair, and not for a MIG mode."""
-    return approved_reboot.startswith(_REPAIR_REBOOT)
+    return approved_reboot.startswith(REPAIR_PREFIX)
 
 
 class FaultStatus(Model, frozen=True, kw_only=True):

@@ -8,6 +8,8 @@ from gpuyard.controller.autoscaler import Autoscaler
 from gpuyard.controller.disruption.controller import Disruptions
 from gpuyard.controller.drivers.reconciler import DriverController
 from gpuyard.controller.health.fault_alarm import FaultAlarmController
+from gpuyard.controller.health.node_condition import NodeConditionController
+from gpuyard.controller.health.repair import RepairController
 from gpuyard.controller.mig.eviction import MigEvictionController
 from gpuyard.controller.mig.ondemand import OnDemandMigController
 from gpuyard.controller.mig.reboot import MigRebootController
@@ -32,7 +34,7 @@ CONTROLLERS: tuple[Callable[[Informers], Controller], ...] = (
     PlaceholderController,
     PolicyStatusController,
     NoGpuLabelController,
-    FaultAlarmController,
+    NodeConditionController,
     AgentRolloutController,
 )
 # The controllers that take nodes out of service.
@@ -54,12 +56,16 @@ async def run_controllers(cluster: Informers) -> None:
         state = ClusterState(cluster)
         disruptions = Disruptions(cluster)
         tasks.create_task(disruptions.run())
+        # Created first, so that the alarm is current whenever another controller sees a fault.
+        alarm = FaultAlarmController(cluster)
         controllers = [make(cluster) for make in CONTROLLERS]
         controllers += [make(cluster, disruptions) for make in DISRUPTING_CONTROLLERS]
         controllers += [
+            alarm,
+            RepairController(cluster, disruptions, alarm),
             state,
             OnDemandMigController(state),
-            Autoscaler(cluster, state, agents, disruptions),
+            Autoscaler(cluster, state, agents, disruptions, alarm),
             ComputedMetrics(lambda: cluster_metrics(agents, state.pending)),
         ]
         for controller in controllers:

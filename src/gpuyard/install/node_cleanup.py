@@ -6,13 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from gpuyard.api import names
+from gpuyard.api.repair import GPU_HEALTHY
 from gpuyard.errors import GpuyardError
 from gpuyard.host.node_paths import NODE_PATHS
 from gpuyard.install import inventory
 from gpuyard.install.labels import NAME_LABEL, Manifest
 from gpuyard.install.node_metadata import Node
 from gpuyard.kube import kinds
-from gpuyard.kube.client import Client
+from gpuyard.kube.client import Client, retry_on_conflict
 from gpuyard.kube.errors import NotFound
 from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.resources import is_known_gpu
@@ -111,6 +112,20 @@ def _pod(node: str, agent: Mapping[str, Any]) -> Manifest:
         "labels": {NAME_LABEL: _CLEANUP},
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+async def remove_condition(client: Client, node: str) -> None:
+    """Removes the condition GpuHealthy from a Node, and leaves the others exactly as they are."""
+
+    async def attempt() -> None:
+        found = await client.get(kinds.NODE, node, dict[str, Any])
+        conditions = found.get("status", {}).get("conditions", [])
+        if (others := [each for each in conditions if each["type"] != GPU_HEALTHY]) != conditions:
+            version = {"resourceVersion": found["metadata"]["resourceVersion"]}
+            patch = {"metadata": version, "status": {"conditions": others}}
+            await client.patch(kinds.NODE, node, patch, subresource="status")
+
+    await retry_on_conflict(attempt)
 
 
 def leftover_resources(node: Node) -> list[str]:

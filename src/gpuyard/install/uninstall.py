@@ -137,6 +137,7 @@ async def run(
     left = await node_cleanup.remove_files(client, touched_nodes, agent_pod, timeout, force=force)
     for node in touched_nodes:
         with suppress(NotFound):
+            await node_cleanup.remove_condition(client, node.name)
             await nodes.change(client, node.name, node_metadata.removal_patch)
     for item in await inventory.installed(client):
         await item.delete(client)

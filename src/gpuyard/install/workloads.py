@@ -3,13 +3,13 @@
 from typing import Any
 
 from gpuyard.api import names
-from gpuyard.api.disruption import REBOOT_TAINT, UPGRADE_TAINT
+from gpuyard.api.disruption import REBOOT_TAINT, REPAIR_TAINT, UPGRADE_TAINT
 from gpuyard.install.labels import NAME_LABEL, PART_OF, Manifest, labelled, manifest
 from gpuyard.install.options import InstallOptions
 from gpuyard.kube import kinds
 
 # The usual taints of GPU nodes, so that a cluster with only GPU nodes can run the controller. The
-# last three let it return to a node that is drained, or that it is upgrading or rebooting.
+# last four let it return to a node that is drained, or that it is upgrading or rebooting.
 TOLERATED = (
     names.GPU_RESOURCE,
     "sku",
@@ -17,6 +17,7 @@ TOLERATED = (
     "node.kubernetes.io/unschedulable",
     UPGRADE_TAINT,
     REBOOT_TAINT,
+    REPAIR_TAINT,
 )
 _NOBODY = 65534
 

@@ -1,7 +1,7 @@
 """Decides what happens next to each faulty GPU of a node, and what that step waits for.
 
 The repair controller carries the plans out, and `status`, `doctor` and `why` show them. A repair
-has at most one reset and then one reboot. The times of both outlast the repair, which limits them
+has one reset and then at most one reboot. The times of both outlast the repair, which limits them
 across repeated faults. Times are in Unix seconds.
 """
 
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuyard.api.gpunode import EXCLUDED, GpuNodeSpec, GpuNodeStatus, GpuStatus
 from gpuyard.api.meta import timestamp
 from gpuyard.api.policy import PolicySpec
-from gpuyard.api.repair import FaultStatus, RepairRecord, RepairStep, ResetStatus
+from gpuyard.api.repair import REPAIR_PREFIX, FaultStatus, RepairRecord, RepairStep, ResetStatus
 from gpuyard.runtime.text import join_truncated
 
 MAX_RESETS_PER_DAY = 3
@@ -30,8 +30,9 @@ STILL_FAULTY_SECONDS = 60
 # The autoscaler counts on a GPU for this long in any one step.
 ARRIVING_SECONDS = 600
 DAY = 86400
+VALIDATION_FAILED = "ValidationFailed"
 
-_VALIDATION_FAILED = "ValidationFailed"
+_ADVERTISING_SECONDS = 30
 _PAUSED = (
     "Evictions, reboots and replacements are paused, because many GPUs have failed together. "
     "Look for a common cause."
@@ -131,6 +132,20 @@ def needs_service(plan: RepairPlan) -> bool:
     return plan.step == "Failed" or any(each.needs == "service" for each in plan.gpu.active_faults)
 
 
+def arriving_gpus(node: RepairInput, plans: Mapping[str, RepairPlan]) -> set[str]:
+    """The UUIDs of the GPUs that the autoscaler counts on, although they are not allocatable.
+
+    That includes a GPU that has just recovered, which kubelet and the scheduler learn of later.
+    """
+    recovered = {
+        uuid
+        for uuid, record in next_records(node, plans).items()
+        if record.step == "Recovered" and node.now < record.since + _ADVERTISING_SECONDS
+    }
+    healthy = {gpu.uuid for gpu in node.status.gpus if gpu.state == "Ready" and not gpu.fault}
+    return {uuid for uuid, plan in plans.items() if plan.arriving} | (recovered & healthy)
+
+
 def is_warning(fault: FaultStatus) -> bool:
     """Whether the fault is one such as heat, which ends no work and passes with no repair."""
     return fault.needs == "retest" and not fault.ended_work
@@ -167,6 +182,7 @@ def _is_open(record: RepairRecord | None) -> bool:
 
 
 _Next = tuple[RepairStep, str]
+_REBOOTING: _Next = "Rebooting", "The node is drained, and its agent reboots it."
 
 
 class _GpuRepair:
@@ -180,13 +196,10 @@ class _GpuRepair:
             self.record = replace(stored, reset_id="", boot_id="", failure="", noticed_at=0)
         self.attempted = bool(self.record.reset_id or self.record.boot_id)
         self.faults = gpu.active_faults
-        if self.attempted and not self.faults and gpu.reason == _VALIDATION_FAILED:
+        self.serious = [fault for fault in self.faults if not is_warning(fault)]
+        if self.attempted and not self.faults and gpu.reason == VALIDATION_FAILED:
             self.faults = (FaultStatus(reason=gpu.reason, since=0, needs="retest"),)
-        self.serious = [
-            each
-            for each in self.faults
-            if not is_warning(each) or each.reason == _VALIDATION_FAILED
-        ]
+            self.serious = list(self.faults)
         self.holders = sorted(holders_of(node.status, gpu) & node.pods.keys())
         ended = self._pods_whose_work_ended()
         self.protected = {key: why for key in ended if (why := node.pods[key].protection)}
@@ -280,7 +293,7 @@ class _GpuRepair:
         if not (self.record.failure or (reset and reset.state != "Waiting")):
             self.record = replace(self.record, reset_id="")
         if self.record.boot_id and not self.record.failure:
-            self.record = replace(self.record, failure="The repair was stopped during a reboot.")
+            self._note_failure("The repair was stopped during a reboot.")
 
     def _note_faults(self) -> None:
         record = self.record
@@ -294,8 +307,10 @@ class _GpuRepair:
 
     def _next(self) -> _Next:
         self._adopt_manual_reset()
-        if not self.record.failure and (waiting := self._await_attempt()):
-            return waiting
+        if (self.record.boot_id or self.record.reset_id) and not self.record.failure:
+            attempt = self._await_reboot if self.record.boot_id else self._await_reset
+            if waiting := attempt():
+                return waiting
         if not self.serious:
             return self._await_retest()
         if self._needs("service"):
@@ -313,43 +328,66 @@ class _GpuRepair:
         request, last = self.node.spec.approved_resets.get(self.gpu.uuid), self.gpu.last_reset
         if request and request.by and request.id != self.record.reset_id:
             done = last and last.id == request.id and last.state not in ("Waiting", "Running")
-            rebooting = self.record.boot_id == self.node.status.boot_id and not self.record.failure
+            rebooting = self.record.boot_id and not self.record.failure
             if not (done or rebooting):
                 self.record = replace(self.record, reset_id=request.id, boot_id="", failure="")
 
-    def _await_attempt(self) -> _Next | None:
-        """Waits for a reset or a reboot. Returns None if there is none, or notes why it failed."""
-        if self.record.boot_id:
-            if self.record.boot_id != self.node.status.boot_id:
-                return self._verify("reboot")
-            if self._seconds_in("Rebooting") < REBOOT_SECONDS:
-                return "Rebooting", "The node is drained, and its agent reboots it."
-            failure = f"The node did not reboot within {REBOOT_SECONDS // 60} minutes."
-        elif not self.record.reset_id:
-            return None
-        elif (reset := self._reset_status()) and reset.state == "Succeeded":
-            return self._verify("reset")
-        elif reset and reset.state in ("Refused", "Failed"):
-            outcome = "was refused" if reset.state == "Refused" else "failed"
-            failure = f"The reset {outcome}. {reset.message[:300]}"
-        elif waiting := self._await_pods():
-            return waiting
-        elif self._seconds_in("Resetting") < RESET_SECONDS:
-            return (
-                "Resetting",
-                f"The agent resets the GPU. {reset.message if reset else ''}".strip(),
-            )
+    def _await_reboot(self) -> _Next | None:
+        """Waits for an approved reboot. Returns None once `record.failure` has its outcome."""
+        if self.record.boot_id != self.node.status.boot_id:
+            return self._verify("reboot")
+        if self.node.policy.repair.up_to != "reboot":
+            self._note_failure("The GpuPolicy no longer allows the reboot.")
+        elif self._seconds_in("Rebooting") < REBOOT_SECONDS:
+            return _REBOOTING
         else:
-            failure = f"The GPU was not reset within {RESET_SECONDS // 60} minutes."
-            failure += f" {reset.message[:300]}" if reset else ""
-        self.record = replace(self.record, failure=failure.strip())
+            self._note_failure(f"The node did not reboot within {REBOOT_SECONDS // 60} minutes.")
         return None
+
+    def _await_reset(self) -> _Next | None:
+        """Waits for an approved reset. Returns None once that has failed or been given up."""
+        record, reset = self.record, self._reset_status()
+        state, detail = (reset.state, reset.message[:300]) if reset else ("Waiting", "")
+        by_hand = not record.reset_id.startswith(REPAIR_PREFIX)
+        withdrawn = self.gpu.uuid not in self.node.spec.approved_resets
+        waited = min(self._seconds_in("Resetting"), self.now - max(record.resets, default=0))
+        if state == "Succeeded":
+            return self._verify("reset")
+        if by_hand and (state in ("Refused", "Failed") or (withdrawn and state == "Waiting")):
+            self.record = replace(record, reset_id="")
+        elif state == "Waiting" and self.holders:
+            # A pod has taken another slice. A reset that never began does not count.
+            if by_hand:
+                return self._await_pods()
+            self.record = replace(record, reset_id="", resets=record.resets[:-1])
+        elif state == "Failed" and self._may_reset_again():
+            self.record = replace(record, reset_id="")
+        elif state in ("Refused", "Failed"):
+            outcome = "was refused" if state == "Refused" else "failed"
+            self._note_failure(f"The reset {outcome}. {detail}")
+        elif waited < RESET_SECONDS:
+            return "Resetting", detail or "The agent resets the GPU."
+        else:
+            self._note_failure(f"No reset ended within {RESET_SECONDS // 60} minutes. {detail}")
+        return None
+
+    def _may_reset_again(self) -> bool:
+        """Whether a reset that was cut short, as by a restart of the agent, gets its second try."""
+        resets = self._recent_resets()
+        tries = sum(time >= self.record.noticed_at for time in resets)
+        return tries < 2 and len(resets) < MAX_RESETS_PER_DAY
+
+    def _recent_resets(self) -> tuple[int, ...]:
+        return tuple(time for time in self.record.resets if self.now - time < DAY)
+
+    def _note_failure(self, failure: str) -> None:
+        self.record = replace(self.record, failure=failure.strip())
 
     def _verify(self, attempt: str) -> _Next | None:
         testable = all(fault.needs == "retest" for fault in self.faults)
         if self._seconds_in("Verifying") < (RETEST_SECONDS if testable else STILL_FAULTY_SECONDS):
             return "Verifying", f"After the {attempt}, the GPU has to pass the CUDA check."
-        self.record = replace(self.record, failure=f"A {attempt} did not help.")
+        self._note_failure(f"A {attempt} did not help.")
         return None
 
     def _await_retest(self) -> _Next:
@@ -380,10 +418,10 @@ class _GpuRepair:
         return None
 
     def _reset(self) -> _Next:
-        recent = tuple(time for time in self.record.resets if self.now - time < DAY)
+        recent = self._recent_resets()
         if len(recent) >= MAX_RESETS_PER_DAY:
             return self._fail(f"The GPU keeps failing, after {len(recent)} resets within a day.")
-        reset_id = f"repair-{self.now}-{len(recent) + 1}"
+        reset_id = f"{REPAIR_PREFIX}{self.now}-{len(recent) + 1}"
         self.record = replace(self.record, reset_id=reset_id, resets=(*recent, self.now))
         return "Resetting", "The agent resets the GPU."
 
@@ -399,7 +437,7 @@ class _GpuRepair:
         for other in node.spec.repairs.values():
             if other.step == "Rebooting" and other.boot_id == node.status.boot_id:
                 self.record = with_reboot(record, other.boot_id, self.now)
-                return "Rebooting", "The node is drained, and its agent reboots it."
+                return _REBOOTING
         if any(self.now - each.rebooted_at < DAY for each in node.spec.repairs.values()):
             return self._fail(f"{cause} The node has been rebooted for a repair within a day.")
         if not node.status.boot_id:

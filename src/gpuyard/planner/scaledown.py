@@ -47,6 +47,9 @@ class Candidate(Struct, frozen=True, kw_only=True):
     # In Unix seconds: the end of the idle timeout or, if not initialized, of the boot timeout.
     removable_at: float = 0
     progress: Progress = Progress.NOT_STARTED
+    # Whether a GPU's repair has failed. Then only GPU pods and bare pods keep the node, and the
+    # pool's `min` does not.
+    repair_failed: bool = False
     # The key of one of the pods that the node is there for, and whether any of them has a GPU.
     blocking_pod: str = ""
     runs_gpu_pod: bool = False
@@ -111,7 +114,7 @@ def plan_scale_down(
     due = {each.node.name for each in candidates if each.is_due(now)}
     tainted = {each.node.name for each in candidates if each.progress}
     rescheduler = _Rescheduler(ready_nodes, unmodelled, avoid=due, excluded=tainted)
-    staying = Counter(each.pool for each in candidates if _counts_towards_min(each))
+    staying = Counter(each.pool for each in candidates if _counts_towards_min(each, now))
     # Removals that are under way come first, so that the next plan carries on with them.
     for each in sorted(candidates, key=lambda c: (-c.progress, c.removable_at, c.node.name)):
         least = min_sizes.get(each.pool, 0)
@@ -119,7 +122,7 @@ def plan_scale_down(
             why: Keep | None = _why_not_due(each)
         elif each.do_not_disrupt:
             why = Keep(KeepReason.DO_NOT_DISRUPT, each.do_not_disrupt)
-        elif _counts_towards_min(each) and staying[each.pool] <= least:
+        elif _counts_towards_min(each, now) and staying[each.pool] <= least:
             why = Keep(KeepReason.MIN_SIZE, f"The pool's min is {least}.")
         elif _is_wanted(each, pending, now):
             why = Keep(KeepReason.WANTED)
@@ -129,19 +132,23 @@ def plan_scale_down(
             keep[each.node.name] = why
         else:
             remove[each.node.name] = each
-            staying[each.pool] -= _counts_towards_min(each)
+            staying[each.pool] -= _counts_towards_min(each, now)
     waiting = (c for c in candidates if c.node.name not in due and not c.blocking_pod)
     timeouts = (each.removable_at for each in waiting if each.removable_at > now)
     return ScaleDownPlan(remove, keep, min(timeouts, default=math.inf))
 
 
-def _counts_towards_min(candidate: Candidate) -> bool:
+def _counts_towards_min(candidate: Candidate, now: float) -> bool:
+    if candidate.repair_failed and candidate.is_due(now):
+        return False
     return candidate.ready and candidate.initialized and candidate.progress < Progress.DELETING
 
 
 def _why_not_due(candidate: Candidate) -> Keep:
     if pod := candidate.blocking_pod:
         message = "" if candidate.runs_gpu_pod else f"Pod {pod} runs on the node."
+        if candidate.repair_failed:
+            message = f"A GPU's repair has failed. The node is replaced once pod {pod} has ended."
         if not candidate.ready:
             fix = "If it does not, delete the pod with --force."
             message = f"The node is down, and pod {pod} may still run. {fix}"

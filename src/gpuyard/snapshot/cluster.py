@@ -27,6 +27,7 @@ from gpuyard.snapshot import own_pods, pools
 from gpuyard.snapshot.partitions import with_partitions
 from gpuyard.snapshot.pods import node_info
 from gpuyard.snapshot.pools import DaemonSet
+from gpuyard.snapshot.repair import as_repaired
 
 _NO_GPU_NODE = GpuNode()
 
@@ -42,6 +43,8 @@ class NodeSnapshot(Struct, frozen=True, kw_only=True):
     # The policy that selects the node.
     policy: Policy
     info: NodeInfo
+    # The same node once the GPUs that are being repaired are back. None if there is no such GPU.
+    repaired: "NodeSnapshot | None" = None
 
     @property
     def name(self) -> str:
@@ -70,8 +73,11 @@ class NodeSnapshot(Struct, frozen=True, kw_only=True):
         """The node without its passing conditions, for deciding whether another node is needed.
 
         A Node advertises no GPUs while its agent is restarting or gone, but those GPUs are already
-        paid for. So they count as the agent last reported them.
+        paid for. So they count as the agent last reported them. A GPU that is being repaired counts
+        as it will be afterwards.
         """
+        if self.repaired:
+            return self.repaired.for_scale_up()
         info, allocatable = self.info, amounts(self.node.status.allocatable)
         reported = self.gpu_node.status.resources
         hidden = {name: n for name, n in reported.items() if n and not allocatable.get(name)}
@@ -134,8 +140,22 @@ def snapshot_node(
 
     `mig_configs` replaces the GpuNode's `spec.onDemand`, for a decision that is not stored yet.
     """
-    gpu_node, spec = gpu_node or _NO_GPU_NODE, policy.spec
-    status, pods = gpu_node.status, tuple(pod for pod in pods if pod.consumes_resources)
+    gpu_node, pods = gpu_node or _NO_GPU_NODE, tuple(pod for pod in pods if pod.consumes_resources)
+    current = _snapshot(node, gpu_node, pods, policy, now, mig_configs)
+    if repaired := as_repaired(node, gpu_node, pods, policy, now):
+        return replace(current, repaired=_snapshot(*repaired, policy, now, mig_configs))
+    return current
+
+
+def _snapshot(
+    node: Node,
+    gpu_node: GpuNode,
+    pods: Sequence[Pod],
+    policy: Policy,
+    now: float,
+    mig_configs: Mapping[str, MigConfig] | None,
+) -> NodeSnapshot:
+    status, spec = gpu_node.status, policy.spec
     foreign = foreign_resources(amounts(node.status.allocatable), status.resources, spec)
     info = replace(node_info(node, pods), foreign_resources=foreign)
     plain = NodeSnapshot(node=node, gpu_node=gpu_node, pods=pods, policy=policy, info=info)

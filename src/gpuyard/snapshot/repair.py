@@ -2,17 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
+from gpuyard.api.disruption import REPAIR_TAINT
 from gpuyard.api.gpunode import READY
 from gpuyard.api.meta import find
 from gpuyard.kube.objects import GpuNode, Node, Pod
+from gpuyard.model.devices import advertised_devices
 from gpuyard.model.policy import Policy
 from gpuyard.model.quantity import amounts
+from gpuyard.model.report import hardware_of
 from gpuyard.model.resources import foreign_resources, gpu_requests
 from gpuyard.planner.fault_alarm import FaultyGpu, failed_together, faulty_gpus
-from gpuyard.planner.repair import Holder, RepairInput
+from gpuyard.planner.repair import Holder, RepairInput, arriving_gpus, next_records, plan_repairs
 from gpuyard.snapshot.draining import do_not_disrupt_annotation, pods_to_drain, reboot_veto
 from gpuyard.snapshot.own_pods import AGENT_NOT_RUNNING
 from gpuyard.snapshot.pods import seconds_of
+
+_DOWN_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 def fault_alarm(gpu_nodes: Iterable[GpuNode]) -> list[FaultyGpu]:
@@ -44,6 +51,42 @@ def repair_input(
         paused=paused,
         unavailable=_why_unavailable(node, gpu_node),
         drain_veto=repair_reboot_veto(node, gpu_node, now, pods),
+    )
+
+
+def as_repaired(
+    node: Node, gpu_node: GpuNode, pods: Sequence[Pod], policy: Policy, now: float
+) -> tuple[Node, GpuNode, list[Pod]] | None:
+    """The node and its pods once the GPUs under repair are back, or None if none is expected.
+
+    A pod that repair evicts counts until it is terminating, since its PodDisruptionBudget or the
+    fault alarm may keep it there.
+    """
+    if not concerns_repair(gpu_node):
+        return None
+    state = repair_input(node, gpu_node, pods, policy, now, paused=False)
+    plans = plan_repairs(state)
+    if not (arriving := arriving_gpus(state, plans)):
+        return None
+    gpus = tuple(
+        replace(gpu, state="Ready", withheld={}) if gpu.uuid in arriving else gpu
+        for gpu in gpu_node.status.gpus
+    )
+    status = replace(gpu_node.status, gpus=gpus)
+    resources = advertised_devices(hardware_of(status), policy.spec).allocatable
+    allocatable = node.status.allocatable | {name: str(n) for name, n in resources.items()}
+    records = next_records(state, plans)
+    rebooted = any(records[uuid].boot_id for uuid in arriving)
+    passing = (REPAIR_TAINT, *(_DOWN_TAINTS if rebooted else ()))
+    taints = tuple(taint for taint in node.spec.taints if taint.key not in passing)
+    return (
+        replace(
+            node,
+            spec=replace(node.spec, taints=taints),
+            status=replace(node.status, allocatable=allocatable),
+        ),
+        replace(gpu_node, status=replace(status, resources=resources)),
+        [pod for pod in pods if not pod.metadata.deletion_timestamp],
     )
 
 

@@ -83,13 +83,14 @@ def faulty_nodes(*nodes):
     ("nodes", "gpus"),
     [
         pytest.param(([1, 2], [3, 600, None]), 4, id="most GPUs at once"),
-        pytest.param(([1, 2], [3, 601, None]), None, id="spread over time"),
+        pytest.param(([1, 1], [1], [None] * 11), 3, id="just over a fifth"),
+        pytest.param(([1, 2], [602, 603, None]), None, id="spread over time"),
         pytest.param(([1] * 8, [None]), None, id="one machine"),
-        pytest.param(([1, 1], [1]), None, id="too few"),
-        pytest.param(([1, 1], [1, 1], [None] * 4), None, id="only half"),
+        pytest.param(([1], [1]), None, id="too few"),
+        pytest.param(([1, 1], [1], [None] * 12), None, id="only a fifth"),
     ],
 )
-async def test_the_fault_alarm_needs_most_gpus_at_once(api_server, virtual_clock, nodes, gpus):
+async def test_the_fault_alarm_needs_many_gpus_at_once(api_server, virtual_clock, nodes, gpus):
     api_server.add(*faulty_nodes(*nodes))
     async with controller_running(FaultAlarmController, api_server, virtual_clock):
         assert REGISTRY.get_sample_value("gpuyard_fault_alarm", {"reason": "Xid79"}) == gpus

@@ -17,6 +17,7 @@ from gpuyard.controller.autoscaler.metrics import pool_metrics
 from gpuyard.controller.autoscaler.scale_down import ScaleDown
 from gpuyard.controller.autoscaler.scale_up import ScaleUp
 from gpuyard.controller.disruption.controller import Disruptions
+from gpuyard.controller.health.fault_alarm import FaultAlarmController
 from gpuyard.controller.node.missing_agents import MissingAgentController
 from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
@@ -32,6 +33,7 @@ class Autoscaler:
         state: ClusterState,
         agents: MissingAgentController,
         disruptions: Disruptions,
+        alarm: FaultAlarmController,
     ) -> None:
         pools = GpuPoolController(cluster)
         excluded = ExcludedGroups(cluster, agents.nodes_without_agent)
@@ -45,7 +47,7 @@ class Autoscaler:
             pools.run,
             NodeInitialization(cluster, pools).run,
             scale_up.run,
-            ScaleDown(cluster, state, pools, excluded, disruptions).run,
+            ScaleDown(cluster, state, pools, excluded, disruptions, alarm).run,
             ComputedMetrics(metrics).run,
         )
 

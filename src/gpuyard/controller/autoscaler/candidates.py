@@ -11,24 +11,41 @@ from gpuyard.drain.cordon import is_marked_deleting
 from gpuyard.kube.objects import GpuNode, Node, Pod
 from gpuyard.model.resources import gpu_requests
 from gpuyard.planner.disruption import protecting_annotation
+from gpuyard.planner.repair import needs_replacement, plan_repairs
 from gpuyard.planner.scaledown import Candidate, Progress, SystemPod
 from gpuyard.snapshot import pools
 from gpuyard.snapshot.cluster import NodeSnapshot
 from gpuyard.snapshot.pods import pod_info, seconds_of
+from gpuyard.snapshot.repair import repair_input
 
 _SYSTEM_NAMESPACE = re.compile(rf"kube-system|{names.NAMESPACE}|openshift-.*")
 # With these taints, cluster-autoscaler and Karpenter mark a node that they are removing.
 _OTHER_AUTOSCALERS_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
+# A replacement waits this long after the repair has failed, in case the fault alarm is raised.
+_SETTLE_SECONDS = 10
 
 
 def candidate_of(
-    snapshot: NodeSnapshot, view: PoolView, *, idle_since: float, tainted: bool, now: float
+    snapshot: NodeSnapshot,
+    view: PoolView,
+    *,
+    idle_since: float,
+    tainted: bool,
+    paused: bool,
+    now: float,
 ) -> Candidate:
-    """Describes one node of the pool. `idle_since` counts only if the node is idle now."""
+    """Describes one node of the pool. `idle_since` counts only if the node is idle now.
+
+    `paused` says whether the fault alarm is raised, which stops replacements.
+    """
     node, pods = snapshot.node, snapshot.pods
     member, foreign = view.nodes[node.metadata.name], snapshot.info.foreign_resources
-    blocking = blocking_pods(pods, foreign)
+    failed = member.initialized and repair_has_failed(snapshot, now, paused=paused)
+    blocking = blocking_pods(pods, foreign, replacing=failed)
     idle_until = idle_since + seconds(view.pool.spec.idle_timeout)
+    if failed:
+        records = snapshot.gpu_node.spec.repairs.values()
+        idle_until = min(each.since for each in records if each.step == "Failed") + _SETTLE_SECONDS
     progress = Progress.TAINTED if tainted else Progress.NOT_STARTED
     return Candidate(
         node=snapshot.for_scale_up(),
@@ -39,6 +56,7 @@ def candidate_of(
         boot_failed=member.boot_failed,
         removable_at=idle_until if member.initialized else member.boot_deadline,
         progress=Progress.DELETING if is_marked_deleting(node) else progress,
+        repair_failed=failed,
         blocking_pod=min((pod.key for pod in blocking), default=""),
         runs_gpu_pod=any(gpu_requests(pod.requests(), foreign) for pod in blocking),
         do_not_disrupt=do_not_disrupt_reason(node, snapshot.gpu_node, pods, now),
@@ -49,29 +67,46 @@ def candidate_of(
     )
 
 
-def blocking_pods(pods: Iterable[Pod], foreign: Container[str] = ()) -> list[Pod]:
+def repair_has_failed(snapshot: NodeSnapshot, now: float, *, paused: bool) -> bool:
+    """Whether the node has a GPU that repair has given up on, so that its pool replaces it."""
+    if not snapshot.gpu_node.spec.repairs:
+        return False
+    node, gpu_node = snapshot.node, snapshot.gpu_node
+    state = repair_input(node, gpu_node, snapshot.pods, snapshot.policy, now, paused=paused)
+    return needs_replacement(state, plan_repairs(state))
+
+
+def blocking_pods(
+    pods: Iterable[Pod], foreign: Container[str] = (), *, replacing: bool = False
+) -> list[Pod]:
     """The pods that keep their node: GPU pods, and all but DaemonSet, static and system pods.
 
-    `foreign` has the node's `nvidia.com/` resources that are not GPUs.
+    `foreign` has the node's `nvidia.com/` resources that are not GPUs. If the node is being
+    replaced, a pod without a GPU keeps it only if the pod has no controller.
     """
     return [
         pod
         for pod in pods
         if pod.consumes_resources
         and (
-            not (_belongs_to_node(pod) or _is_system_pod(pod))
+            not (_belongs_to_node(pod) or _may_be_evicted(pod, replacing))
             or gpu_requests(pod.requests(), foreign)
         )
     ]
 
 
-def evictable_pods(pods: Iterable[Pod]) -> list[Pod]:
-    """The system pods that only happen to run on a node, and that their owners recreate."""
+def pods_to_evict(pods: Iterable[Pod], *, replacing: bool) -> list[Pod]:
+    """The pods that are evicted before the node's machine is deleted."""
     return [
         pod
         for pod in pods
-        if pod.consumes_resources and _is_system_pod(pod) and not _belongs_to_node(pod)
+        if pod.consumes_resources and _may_be_evicted(pod, replacing) and not _belongs_to_node(pod)
     ]
+
+
+def evictable_pods(pods: Iterable[Pod]) -> list[Pod]:
+    """The system pods that only happen to run on a node, and that their owners recreate."""
+    return pods_to_evict(pods, replacing=False)
 
 
 def do_not_disrupt_reason(
@@ -98,6 +133,10 @@ def do_not_disrupt_reason(
 def _belongs_to_node(pod: Pod) -> bool:
     """Whether the pod is a DaemonSet's or a static pod."""
     return any(owner.kind in ("DaemonSet", "Node") for owner in pod.metadata.owner_references)
+
+
+def _may_be_evicted(pod: Pod, replacing: bool) -> bool:
+    return bool(pod.metadata.owner_references) if replacing else _is_system_pod(pod)
 
 
 def _is_system_pod(pod: Pod) -> bool:

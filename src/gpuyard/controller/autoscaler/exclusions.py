@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.api.disruption import REBOOT_TAINT, UPGRADE_TAINT
+from gpuyard.api.disruption import REBOOT_TAINT, REPAIR_TAINT, UPGRADE_TAINT
 from gpuyard.controller.autoscaler.candidates import blocking_pods
 from gpuyard.controller.autoscaler.readiness import initialized_at, why_gpus_not_ready
 from gpuyard.controller.autoscaler.view import PoolView
@@ -92,6 +92,10 @@ def _empty_nodes(
 
 def _is_in_service(snapshot: NodeSnapshot) -> bool:
     spec = snapshot.node.spec
-    disrupted = any(taint.key in (UPGRADE_TAINT, REBOOT_TAINT) for taint in spec.taints)
+    disrupted = any(
+        taint.key in (UPGRADE_TAINT, REBOOT_TAINT, REPAIR_TAINT) for taint in spec.taints
+    )
     not_ready = why_gpus_not_ready(snapshot.node, snapshot.gpu_node)
-    return not (spec.unschedulable or disrupted or not_ready)
+    # A node that lacks a faulty GPU is no example of what a new node would take.
+    faulty = any(gpu.fault for gpu in snapshot.gpu_node.status.gpus)
+    return not (spec.unschedulable or disrupted or not_ready or faulty)

@@ -1,4 +1,4 @@
-"""Removes the nodes that are idle, or whose GPUs never became ready.
+"""Removes the nodes that are idle, whose GPUs never became ready, or whose repair has failed.
 
 One loop plans for all pools, and another takes each planned node through the disruption component:
 taint, scheduler check, eviction, deletion. A removal is cancelled as soon as a plan drops it, until
@@ -20,6 +20,8 @@ from gpuyard.controller.autoscaler.candidates import (
     candidate_of,
     do_not_disrupt_reason,
     evictable_pods,
+    pods_to_evict,
+    repair_has_failed,
 )
 from gpuyard.controller.autoscaler.constraints import UnmodelledConstraints
 from gpuyard.controller.autoscaler.controller import GpuPoolController
@@ -28,6 +30,7 @@ from gpuyard.controller.autoscaler.readiness import why_gpus_not_ready
 from gpuyard.controller.autoscaler.view import PoolView
 from gpuyard.controller.disruption.controller import Disruptions
 from gpuyard.controller.disruption.request import Scope, Waiting, WaitingFor
+from gpuyard.controller.health.fault_alarm import FaultAlarmController
 from gpuyard.controller.state.cluster import ClusterState
 from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
@@ -60,6 +63,7 @@ class ScaleDown:
         pools: GpuPoolController,
         excluded: ExcludedGroups,
         disruptions: Disruptions,
+        alarm: FaultAlarmController,
     ) -> None:
         self._planning = WorkQueue("departure-plans", self._replan, workers=1)
         self._removals = WorkQueue("departures", self._reconcile_node)
@@ -68,6 +72,7 @@ class ScaleDown:
         self._pools = pools
         self._excluded_groups = excluded
         self._disruptions = disruptions
+        self._alarm = alarm
         self._constraints = UnmodelledConstraints(cluster.client)
         self._plan = ScaleDownPlan()
         # The views that the plan was made from, by pool. None before the first plan.
@@ -79,6 +84,8 @@ class ScaleDown:
         cluster.subscribe(kinds.NODE, self._removals.add)
         cluster.subscribe(kinds.POD, self._pod_changed)
         disruptions.subscribe(Reason.SCALE_DOWN, self._removals.add)
+        alarm.subscribe(self._node_changed)
+        cluster.subscribe_by_node(self._node_changed, kinds.GPU_POLICY)
         pools.subscribe(lambda _: self._planning.add(""))
         self._planning.add("")
 
@@ -152,6 +159,7 @@ class ScaleDown:
                 view,
                 idle_since=self._idle_since.get(name, now),
                 tainted=bool(self._disruptions.hold(name, Reason.SCALE_DOWN)),
+                paused=self._alarm.is_raised,
                 now=now,
             )
             for name, view in view_of.items()
@@ -161,7 +169,7 @@ class ScaleDown:
         self._idle_since = {
             each.node.name: self._idle_since.get(each.node.name, now)
             for each in candidates
-            if each.initialized and not each.blocking_pod
+            if each.initialized and not (each.blocking_pod or each.repair_failed)
         }
         return candidates
 
@@ -200,11 +208,18 @@ class ScaleDown:
 
     async def _remove(self, node: Node, candidate: Candidate) -> float | None:
         name = node.metadata.name
+        replacing = candidate.repair_failed
         cause = "was idle" if candidate.initialized else "got no GPUs"
+        if replacing:
+            cause = "had a GPU that could not be repaired"
+        to_evict = partial(pods_to_evict, replacing=replacing)
+        gpu_node = self._cluster.gpu_nodes.get(name)
+        advertises_gpus = gpu_node is not None and any(gpu_node.status.resources.values())
+        in_use = advertises_gpus or bool(to_evict(self._cluster.pods_on(name)))
         scope = Scope(
-            loses_capacity=False,
-            explanation=f"Node {name} is idle, and pool {candidate.pool} is removing it.",
-            evict=evictable_pods,
+            loses_capacity=replacing and in_use,
+            explanation=f"Node {name} {cause}, and pool {candidate.pool} is removing it.",
+            evict=to_evict,
             veto=partial(self._veto, node),
         )
         result = await self._disruptions.request(node, Reason.SCALE_DOWN, scope)
@@ -223,7 +238,7 @@ class ScaleDown:
         if (planned := _evictions(self._plan, name)) is None:
             return "The node is needed again."
         unplanned = [pod for pod in evictable_pods(pods) if pod.metadata.uid not in planned]
-        for pod in self._blocking_pods(name, pods) + unplanned:
+        for pod in self._pods_that_cancel(name, pods) + unplanned:
             return f"Pod {pod.key} runs on the node."
         gpu_node = self._cluster.gpu_nodes.get(name)
         return do_not_disrupt_reason(node, gpu_node, pods, self._clock.time())
@@ -245,8 +260,17 @@ class ScaleDown:
             or (gpu_node and gpu_node.spec.wants_driver_released)
         ):
             return False
+        if candidate.repair_failed and not self._has_failed(name, gpu_node):
+            return False
         gpus_came = not (candidate.initialized or why_gpus_not_ready(node, gpu_node))
         return not gpus_came and name in self._plan.remove
+
+    def _has_failed(self, name: str, gpu_node: GpuNode | None) -> bool:
+        snapshot, now = self._state.node(name), self._clock.time()
+        if not (snapshot and gpu_node):
+            return False
+        live = replace(snapshot, gpu_node=gpu_node)
+        return repair_has_failed(live, now, paused=self._alarm.is_raised)
 
     async def _read_live(self, kind: kinds.Kind, name: str, into: type[T]) -> T | None:
         # The controller's role may list these kinds, and may not get them.
@@ -255,11 +279,16 @@ class ScaleDown:
 
     async def _is_unused(self, name: str) -> bool:
         pods = await self._disruptions.live_pods(name)
-        return name in self._plan.remove and not self._blocking_pods(name, pods)
+        return name in self._plan.remove and not self._pods_that_cancel(name, pods)
 
-    def _blocking_pods(self, name: str, pods: Sequence[Pod]) -> list[Pod]:
+    def _pods_that_cancel(self, name: str, pods: Sequence[Pod]) -> list[Pod]:
+        """The pods under which the node's planned removal must not go on."""
+        candidate = self._plan.remove.get(name)
+        return self._blocking_pods(name, pods, bool(candidate and candidate.repair_failed))
+
+    def _blocking_pods(self, name: str, pods: Sequence[Pod], replacing: bool = False) -> list[Pod]:
         node = self._state.node(name)
-        return blocking_pods(pods, node.info.foreign_resources if node else ())
+        return blocking_pods(pods, node.info.foreign_resources if node else (), replacing=replacing)
 
     def _set_waiting_for(self, name: str, waiting: Waiting | None) -> None:
         """Shows in the pool's status what holds up a removal, unless it passes in a moment."""
@@ -267,7 +296,9 @@ class ScaleDown:
         overdue = (
             hold and hold.since and self._clock.time() > hold.since.timestamp() + SETTLE_SECONDS
         )
-        shown = (WaitingFor.EVICTION, WaitingFor.SCHEDULER) if overdue else (WaitingFor.EVICTION,)
+        shown = {WaitingFor.BUDGET, WaitingFor.EVICTION}
+        if overdue:
+            shown.add(WaitingFor.SCHEDULER)
         message = waiting.message if waiting and waiting.cause in shown else ""
         if self._waiting_for.get(name, "") != message:
             self._waiting_for[name] = message

@@ -11,7 +11,11 @@ from gpuyard.kube import kinds, placeholder
 from gpuyard.kube.objects import Node
 
 # The reasons after which every pod on the node is lost, with the label value of their probe pods.
-PROBE_PURPOSES = {Reason.SCALE_DOWN: "leaving", Reason.MIG_REBOOT: "rebooting"}
+PROBE_PURPOSES = {
+    Reason.SCALE_DOWN: "leaving",
+    Reason.MIG_REBOOT: "rebooting",
+    Reason.REPAIR_REBOOT: "repairing",
+}
 _POLL_SECONDS = 1
 
 

@@ -1,11 +1,14 @@
 """The one interface through which controllers take a node out of service."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
+
+import msgspec
 
 from gpuyard.api import names
 from gpuyard.api.disruption import TAINTS, Hold, Reason
+from gpuyard.api.repair import RepairRecord, ResetRequest
 from gpuyard.controller.disruption.barriers import PROBE_PURPOSES, SchedulerBarriers
 from gpuyard.controller.disruption.eviction import evict
 from gpuyard.controller.disruption.holds import HoldStore
@@ -118,6 +121,37 @@ class Disruptions:
             }
             await self._cluster.client.patch(kinds.GPU_NODE, meta.name, patch)
 
+    async def store_repairs(
+        self,
+        gpu_node: GpuNode,
+        records: Mapping[str, RepairRecord],
+        resets: Mapping[str, ResetRequest],
+        reboot: str,
+    ) -> GpuNode:
+        """Sets the repairs' records and the approved resets and reboot, all or none of them.
+
+        Returns the updated GpuNode, or raises Conflict if `gpu_node` is out of date. Approve a
+        reboot only for a drained node.
+        """
+        meta, spec = gpu_node.metadata, gpu_node.spec
+        if (records, resets, reboot) == (spec.repairs, spec.approved_resets, spec.approved_reboot):
+            return gpu_node
+        changes = {
+            "repairs": _replacing(spec.repairs, records),
+            "approvedResets": _replacing(spec.approved_resets, resets),
+            "approvedReboot": reboot or None,
+        }
+        patch = {"metadata": {"resourceVersion": meta.resource_version}, "spec": changes}
+        written = await self._cluster.client.patch(kinds.GPU_NODE, meta.name, patch)
+        return msgspec.convert(written, GpuNode)
+
+    async def evict_from_faulty_gpu(self, pod: Pod, explanation: str) -> bool:
+        """Evicts a pod whose CUDA work has ended. No working capacity is lost, so no hold is taken.
+
+        Returns whether the pod is terminating. Its PodDisruptionBudget may refuse.
+        """
+        return await evict(self._cluster, pod, explanation)
+
     async def live_pods(self, node: str) -> list[Pod]:
         """The pods on a node, from the API server itself, since the cache may be behind."""
         return await self._cluster.client.list(kinds.POD, Pod, fields=f"spec.nodeName={node}")
@@ -193,6 +227,15 @@ class Disruptions:
         queued, self._queued = self._queued, {}
         for node, reason in queued:
             self._wake(node, reason)
+
+
+def _replacing(old: object, new: object) -> object:
+    """The merge patch that turns `old` into `new`, with a null for each key that has to go."""
+    before, after = msgspec.to_builtins(old), msgspec.to_builtins(new)
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        return after
+    kept = {key: _replacing(before.get(key), value) for key, value in after.items()}
+    return dict.fromkeys(before) | kept if after else None
 
 
 def _came_despite_taint(pod: Pod, node: Node, reason: Reason, since: float) -> bool:

@@ -1,105 +1,99 @@
-"""The fault alarm: a warning that most of the cluster's GPUs got the same fault at once.
+"""The fault alarm, which pauses repair while many of the cluster's GPUs have failed together.
 
-Such a fault probably has one cause, which no agent can see from its own node. The alarm only
-warns: every faulty GPU stays withdrawn.
+Such faults probably have one cause, which no agent can see from its own node. Every faulty GPU
+stays withdrawn.
 """
 
-from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
+from itertools import chain
 
 from prometheus_client import Gauge
 
 from gpuyard.controller.state.informers import Informers
 from gpuyard.kube import kinds
+from gpuyard.planner.fault_alarm import FaultyGpu, failed_together, faulty_gpus
+from gpuyard.runtime.text import join_truncated
 from gpuyard.runtime.workqueue import WorkQueue
 
-_ALARM = Gauge("gpuyard_fault_alarm", "GPUs with a fault that most of the cluster has.", ["reason"])
+_ALARM = Gauge("gpuyard_fault_alarm", "GPUs that have failed together, by fault.", ["reason"])
+_PAUSED = Gauge("gpuyard_repair_paused", "1 while the fault alarm pauses repair.")
 
-# No alarm below these counts: all GPUs of one machine can fail together, and so can two or three
-# GPUs of a very small cluster.
-_MIN_NODES = 2
-_MIN_GPUS = 4
-# Faults that accumulate over a longer time are taken to have separate causes.
-_WINDOW_SECONDS = 600
 _RETRY_SECONDS = 30
 
 
 class FaultAlarmController:
-    """Keeps the alarm's metric, and adds an Event to each GpuNode that has the fault."""
+    """Keeps the alarm and its metrics current, and adds an Event to each GpuNode behind it."""
 
     def __init__(self, cluster: Informers) -> None:
         self._cluster = cluster
         self._queue = WorkQueue("alarms", self._reconcile)
+        self._subscribers: list[Callable[[str], None]] = []
         self._gpu_counts: dict[str, int] = {}
         self._total = 0
-        # By node, the reason and the time of each GPU's fault.
-        self._faults: dict[str, list[tuple[str, int]]] = {}
-        self._alarms: dict[str, int] = {}
-        # By node, the alarms that already have an Event.
-        self._announced: dict[str, set[str]] = {}
+        self._faults: dict[str, list[FaultyGpu]] = {}
+        self._alarm: list[FaultyGpu] = []
+        # The nodes that have an Event about the present alarm.
+        self._announced: set[str] = set()
+        cluster.subscribe(kinds.GPU_NODE, self._changed)
+
+    @property
+    def is_raised(self) -> bool:
+        """Whether evictions, reboots and replacements are paused."""
+        return bool(self._alarm)
+
+    def subscribe(self, callback: Callable[[str], None]) -> None:
+        """Has `callback` called with the name of each faulty node when the alarm begins or ends."""
+        self._subscribers.append(callback)
 
     async def run(self) -> None:
-        self._cluster.subscribe(kinds.GPU_NODE, self._changed)
         try:
             await self._queue.run()
         finally:
             _ALARM.clear()
+            _PAUSED.set(0)
 
     def _changed(self, name: str) -> None:
         node = self._cluster.gpu_nodes.get(name)
-        gpus = node.status.gpus if node else ()
+        count = len(node.status.gpus) if node else 0
+        faults = faulty_gpus(name, node.spec, node.status) if node else []
         before = self._gpu_counts.pop(name, 0), self._faults.pop(name, [])
-        faults = [(gpu.fault, gpu.fault_since) for gpu in gpus if gpu.fault]
-        self._total += len(gpus) - before[0]
-        if gpus:
-            self._gpu_counts[name] = len(gpus)
+        self._total += count - before[0]
+        if count:
+            self._gpu_counts[name] = count
         if faults:
             self._faults[name] = faults
-        if before != (len(gpus), faults):
-            self._update_alarms()
-        if faults or name in self._announced:
-            self._queue.add(name)
+        if before != (count, faults):
+            self._update_alarm()
 
-    def _update_alarms(self) -> None:
-        by_reason: dict[str, list[tuple[int, str]]] = {}
-        for node, faults in self._faults.items():
-            for reason, since in faults:
-                by_reason.setdefault(reason, []).append((since, node))
-        alarms = {}
-        for reason, occurrences in by_reason.items():
-            nodes = _largest_burst(occurrences)
-            most = 2 * len(nodes) > self._total
-            if most and len(nodes) >= _MIN_GPUS and len(set(nodes)) >= _MIN_NODES:
-                alarms[reason] = len(nodes)
-        if alarms.keys() != self._alarms.keys():
-            for name in self._faults:
-                self._queue.add(name)
-        self._alarms = alarms
+    def _update_alarm(self) -> None:
+        was_raised = self.is_raised
+        self._alarm = failed_together(chain.from_iterable(self._faults.values()), self._total)
+        _PAUSED.set(self.is_raised)
         _ALARM.clear()
-        for reason, count in alarms.items():
+        for reason, count in Counter(each.reason for each in self._alarm).items():
             _ALARM.labels(reason).set(count)
+        nodes = {each.node for each in self._alarm}
+        self._announced &= nodes
+        for name in nodes - self._announced:
+            self._queue.add(name)
+        if was_raised != self.is_raised:
+            for callback in self._subscribers:
+                for name in self._faults:
+                    callback(name)
 
     async def _reconcile(self, name: str) -> float | None:
-        """Records an Event for each alarm that is new on the node, until each has been posted."""
-        announced = self._announced.pop(name, set())
-        raised = self._alarms.keys() & {reason for reason, _ in self._faults.get(name, ())}
-        if not (raised and (node := self._cluster.gpu_nodes.get(name))):
+        """Records the node's Event, until it has been posted."""
+        node = self._cluster.gpu_nodes.get(name)
+        if not node or name in self._announced or all(each.node != name for each in self._alarm):
             return None
-        posted = self._announced[name] = raised & announced
-        for reason in raised - announced:
-            message = (
-                f"{self._alarms.get(reason, 0)} of {self._total} GPUs report {reason}, and are "
-                "withdrawn. Look for a common cause, such as the driver, the cooling or the power."
-            )
-            if await self._cluster.record(node, "FaultAlarm", message, warning=True):
-                posted.add(reason)
-        return None if posted == raised else _RETRY_SECONDS
-
-
-def _largest_burst(faults: list[tuple[int, str]]) -> list[str]:
-    """Finds the window with the most (time, node) faults, and returns the node of each fault."""
-    faults = sorted(faults)
-    spans = (
-        range(first, bisect_left(faults, (since + _WINDOW_SECONDS, "")))
-        for first, (since, _) in enumerate(faults)
-    )
-    return [faults[at][1] for at in max(spans, key=len)]
+        reasons = join_truncated(sorted({each.reason for each in self._alarm}))
+        message = (
+            f"{len(self._alarm)} of {self._total} GPUs have failed together ({reasons}), and stay "
+            "out of service. Evictions, reboots and replacements are paused. Look for a common "
+            "cause, such as the driver, the cooling or the power."
+        )
+        if not await self._cluster.record(node, "FaultAlarm", message, warning=True):
+            return _RETRY_SECONDS
+        self._announced.add(name)
+        return None

@@ -13,6 +13,7 @@ COMPONENT = ("controller/disruption/", "drain/")
 ALLOWED = {
     "evict": (),
     "approve a reboot": (),
+    "approve a reset": ("operate/reset.py",),  # `gpuyard gpu reset` needs no controller.
     # The providers implement the call, and the sandbox is the cloud.
     "delete a machine": ("clouds/", "sandbox/"),
     "taint": (),
@@ -41,6 +42,8 @@ def actions(source):
             keys = {key.value for key in node.keys if isinstance(key, ast.Constant)}
             if "approvedReboot" in keys:
                 yield "approve a reboot"
+            if "approvedResets" in keys:
+                yield "approve a reset"
             if "unschedulable" in keys:
                 yield "cordon"
 
