@@ -49,7 +49,7 @@ def test_the_agent_serves_kubelet_by_the_last_policy_while_the_api_server_is_dow
     node, jobs = cluster.sandbox.node("gpu"), {}
     _, *offered = uuids = node.machine.uuids
     wait_until_kubelet_has(uuids)
-    cluster.set_policy(exclude=[0])
+    cluster.set_policy(exclude=[0], repair={"upTo": "none"})
     wait_until_kubelet_has(offered)
     cluster.wait_allocatable("gpu", 3)
     eventually(lambda: not cluster.placeholders())

@@ -18,6 +18,7 @@ from tests.cluster.helpers import Cluster, eventually, is_ready, pod
 def running(start_sandbox):
     with start_sandbox(NodeSpec("gpu", "h100-80gb:2")) as sandbox, Cluster(sandbox) as cluster:
         cluster.machine = sandbox.node("gpu").machine
+        cluster.set_policy(repair={"upTo": "none"})
         yield cluster
 
 
