@@ -2,9 +2,7 @@
 
 import json
 import re
-import shutil
 import subprocess
-import tempfile
 import urllib.parse
 from contextlib import closing, suppress
 from pathlib import Path
@@ -16,14 +14,14 @@ from click.testing import CliRunner
 from gpuyard.api import names
 from gpuyard.cli.main import main
 from gpuyard.kube import kinds
-from gpuyard.sandbox import cache, programs
+from gpuyard.sandbox import programs
 from gpuyard.sandbox.cluster import NodeSpec, network
-from gpuyard.sandbox.programs import apt
 from tests.chaos import outages
 from tests.cluster.helpers import Cluster, eventually, is_ready, pod
 from tests.exposition import connect, in_network_of, metrics_token
+from tests.promtool import MONITORING, promtool
+from tests.unit.monitoring.rules import ALERTS
 
-MONITORING = Path(__file__).parents[2] / "monitoring"
 MANUAL = Path(__file__).parents[2] / "docs/metrics.md"
 SLICE = "nvidia.com/mig-1g.10gb"
 # One test breaks the spare GPU, so the others leave that GPU out of their queries.
@@ -50,21 +48,6 @@ POLICY = {
         ],
     },
 }
-
-
-@pytest.fixture(scope="module")
-def promtool():
-    """From the distribution, because conda-forge's Prometheus comes without it."""
-
-    def fetch(directory):
-        with tempfile.TemporaryDirectory() as scratch:
-            tree = apt.unpack(["promtool"], Path(scratch), lambda *progress: None)
-            shutil.copy(tree / "usr/bin/promtool", directory)
-
-    path = shutil.which("promtool") or cache.entry("tools", "promtool", fetch) / "promtool"
-    return lambda *arguments, stdin="": subprocess.run(
-        [path, *arguments], input=stdin, capture_output=True, text=True
-    )
 
 
 @pytest.fixture(scope="module")
@@ -181,8 +164,11 @@ def expect(query, expression, label, expected):
 
 
 def every_query_returns_data(query, dashboard, count):
+    """Without the queries about pools and faulty GPUs, which tests/unit/monitoring runs."""
     panels = json.loads(dashboard.read_text())["panels"]
     expressions = [target["expr"] for panel in panels for target in panel["targets"]]
+    elsewhere = re.compile("gpuyard_(pool_|gpu_(repair|needs_service|quarantined))")
+    expressions = [each for each in expressions if not elsewhere.search(each)]
     assert len(expressions) == count
     filled = [re.sub(r"\$\w+", ".*", e.replace("$__rate_interval", "1m")) for e in expressions]
 
@@ -199,7 +185,18 @@ def test_nvidias_dashboard_has_data(shared, query):
 
 
 def test_our_dashboard_has_data(query):
-    every_query_returns_data(query, MONITORING / "dashboard.json", 16)
+    every_query_returns_data(query, MONITORING / "dashboard.json", 20)
+
+
+def test_the_alerts_about_gpuyard_itself_see_its_controller_and_its_agent(query):
+    expect(
+        query,
+        "gpuyard_agent_running and on (Hostname) gpuyard_driver_ready",
+        "Hostname",
+        {"gpu": 1},
+    )
+    for name in ("GpuyardControllerDown", "GpuyardAgentDown", "GpuyardAgentNotScraped"):
+        assert query(ALERTS[name]["expr"]) == []
 
 
 def test_a_device_carries_the_name_of_the_one_pod_that_has_it(query, pods):
@@ -295,9 +292,7 @@ def test_top_names_the_pods_of_a_shared_gpu_or_gives_uids_to_who_may_not_list_po
     eventually(lambda: memory(tmp_path / "config") == by_uid)
 
 
-def test_promtool_objects_only_to_the_names_that_dcgm_exporter_chose(
-    cluster, tenant, query, promtool
-):
+def test_promtool_objects_only_to_the_names_that_dcgm_exporter_chose(cluster, tenant, query):
     address = cluster.agent("gpu")["status"]["podIP"]
     page = get(tenant, address, names.AGENT_PORT, "/metrics", metrics_token(cluster))
     lines = page.splitlines(keepends=True)
@@ -314,13 +309,10 @@ def test_promtool_objects_only_to_the_names_that_dcgm_exporter_chose(
     }
 
 
-def test_the_alert_rules_pass_their_tests(promtool):
-    tested = promtool("test", "rules", MONITORING / "alerts.test.yaml")
-    assert tested.returncode == 0, tested.stdout + tested.stderr
-
-
 def test_a_lost_gpu_shows_as_unhealthy_while_the_others_report(cluster, query):
     cluster.sandbox.node("gpu").machine.fault(SPARE, "lost")
     expect(query, "gpuyard_gpu_healthy", "gpu", {"0": 1, "1": 1, "2": 1, "3": 0})
+    under_repair = "gpuyard_gpu_healthy and on (Hostname, pci_bus_id, UUID) gpuyard_gpu_repair"
+    expect(query, under_repair, "gpu", {"3": 0})
     expect(query, "DCGM_FI_DEV_XID_ERRORS", "gpu", {"0": 31, "1": 0, "2": 0, "3": 79})
     expect(query, "count by (gpu) (DCGM_FI_DEV_POWER_USAGE)", "gpu", {"0": 1, "1": 1, "2": 1})

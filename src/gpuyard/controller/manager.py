@@ -8,6 +8,7 @@ from gpuyard.controller.autoscaler import Autoscaler
 from gpuyard.controller.disruption.controller import Disruptions
 from gpuyard.controller.drivers.reconciler import DriverController
 from gpuyard.controller.health.fault_alarm import FaultAlarmController
+from gpuyard.controller.health.metrics import gpu_metrics
 from gpuyard.controller.health.node_condition import NodeConditionController
 from gpuyard.controller.health.repair import RepairController
 from gpuyard.controller.mig.eviction import MigEvictionController
@@ -67,6 +68,7 @@ async def run_controllers(cluster: Informers) -> None:
             OnDemandMigController(state),
             Autoscaler(cluster, state, agents, disruptions, alarm),
             ComputedMetrics(lambda: cluster_metrics(agents, state.pending)),
+            ComputedMetrics(lambda: gpu_metrics(cluster, paused=alarm.is_raised)),
         ]
         for controller in controllers:
             tasks.create_task(controller.run())
