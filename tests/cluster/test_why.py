@@ -7,8 +7,9 @@ import pytest
 
 from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
-from tests.cluster.helpers import GPU, Cluster, pod
+from tests.cluster.helpers import GPU, Cluster, eventually, pod
 from tests.cluster.why import wait_answer
+from tests.commands import as_json, findings, gpuyard
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +71,25 @@ def test_a_refused_time_slicing_request_is_told_in_the_agents_words(cluster):
         assert "rpc error" not in found["cause"]
     finally:
         cluster.api("delete", kinds.GPU_POLICY, "test")
+
+
+def test_every_command_says_that_a_slice_which_needs_service_stays_out(cluster):
+    resource, sandbox = "nvidia.com/mig-3g.40gb", cluster.sandbox
+    cluster.set_layout("plain", "all-3g.40gb")
+    try:
+        gpu = cluster.report("plain")["gpus"][1]
+        sandbox.node("plain").machine.fault_slice(1, gpu["instances"][0]["slices"][0]["uuid"], 64)
+        cluster.wait_allocatable("plain", 3, resource)
+        eventually(lambda: cluster.events("plain", "RepairFailed"))
+        (node,) = as_json("status", "plain", sandbox=sandbox)[1]["nodes"]
+        repair = node["repairs"][gpu["uuid"]]
+        assert repair["step"] == "Failed"
+        assert "`gpuyard gpu release plain 1`" in repair["nextStep"]
+        found = findings(as_json("doctor", sandbox=sandbox)[1])
+        assert found["Xid64"]["nextStep"] == repair["nextStep"]
+        name = cluster.create(pod("plain", gpus=4, resource=resource))
+        wait_answer(cluster, name, "GpuFault", repair["cause"], repair["nextStep"])
+        cluster.delete(name)
+    finally:
+        assert gpuyard("gpu", "release", "plain", 1, sandbox=sandbox).exit_code == 0
+        cluster.set_layout("plain", "all-disabled")

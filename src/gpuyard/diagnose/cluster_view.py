@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from gpuyard.api import names
 from gpuyard.api.policy import PolicySpec
-from gpuyard.diagnose import gpunodes
+from gpuyard.diagnose import gpunodes, repairs
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
@@ -104,12 +104,19 @@ async def read(client: Client, *, with_failed: bool = False) -> ClusterView:
     failed = []
     if with_failed:
         failed = await client.list(kinds.POD, PodDetail, fields="status.phase=Failed")
-    return ClusterView(
-        nodes=nodes,
-        policies={each.metadata.name: each for each in policies},
-        pods=dict(by_node),
+    context = repairs.RepairContext(
+        pods=by_node,
+        policies=[each.read() for each in policies],
+        pools=pools,
         controller_ready=any(pod.ready for pod in controllers),
         now=time.time(),
+    )
+    return ClusterView(
+        nodes=repairs.with_repairs(nodes, nodes, context),
+        policies={each.metadata.name: each for each in policies},
+        pods=dict(by_node),
+        controller_ready=context.controller_ready,
+        now=context.now,
         pools=pools,
         daemon_sets=daemon_sets,
         broken_image=own_pods.broken_image(own_pods.agent_image(daemon_sets), ours),

@@ -2,19 +2,20 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from gpuyard.api import gpunode, names
 from gpuyard.api.gpunode import GpuNodeSpec, GpuNodeStatus, GpuStatus
 from gpuyard.api.meta import Condition, find
+from gpuyard.api.repair import RepairStep
 from gpuyard.errors import GpuyardError
 from gpuyard.install.labels import NAME_LABEL
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.errors import NotFound
-from gpuyard.kube.objects import GpuNode, Node
+from gpuyard.kube.objects import GpuNode, Meta, Node
 from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.model.report_checks import sanitized_status
 from gpuyard.runtime.suggestions import did_you_mean
@@ -25,6 +26,22 @@ MAINTENANCE = "Maintenance"
 IN_MAINTENANCE = "Its GPUs are withdrawn for maintenance: its GpuNode has spec.maintenance set."
 
 
+class RepairDescription(Struct, frozen=True, kw_only=True, rename="camel"):
+    """What is wrong with a GPU, what happens next, and what the user should do."""
+
+    cause: str
+    step: RepairStep
+    progress: str
+    # Empty if the repair needs nobody, or if `progress` says what to do.
+    next_step: str = ""
+    # The pods that the repair evicts, as `namespace/name`.
+    evicts: tuple[str, ...] = ()
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause} Repair step {self.step}: {self.progress}"
+
+
 class NodeReport(Struct, frozen=True, kw_only=True):
     """A Node together with its agent's pod and the spec and status of its GpuNode."""
 
@@ -33,6 +50,12 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     stalled_upgrade: str = ""
     spec: GpuNodeSpec = GpuNodeSpec()
     status: GpuNodeStatus = GpuNodeStatus()
+    # By GPU UUID. `diagnose.repairs` fills this in.
+    repairs: Mapping[str, RepairDescription] = {}
+
+    @property
+    def gpu_node(self) -> GpuNode:
+        return GpuNode(metadata=Meta(name=self.name), spec=self.spec, status=self.status)
 
     @property
     def name(self) -> str:
@@ -80,11 +103,23 @@ class NodeReport(Struct, frozen=True, kw_only=True):
         found = self.condition(type)
         return found if found and found.status == "False" else None
 
+    def is_under_repair(self, gpu: GpuStatus) -> bool:
+        """Returns whether the controller has stored a repair of the GPU that has not ended."""
+        record = self.spec.repairs.get(gpu.uuid)
+        return record is not None and record.step != "Recovered"
+
     def holders(self, gpu: GpuStatus) -> list[str]:
         """Returns the pods that use a GPU, or any slice of it."""
         return sorted(
             {pod for uuid, _ in devices(gpu) for pod in self.status.holders.get(uuid, ())}
         )
+
+    def holders_of_faulty(self, gpu: GpuStatus) -> set[str]:
+        """Returns the pods on a GPU that is out of service, or else on its faulty slices."""
+        if gpu.state == "Unusable":
+            return set(self.holders(gpu))
+        slices = gpu.withheld if gpu.fault else ()
+        return {pod for uuid in slices for pod in self.status.holders.get(uuid, ())}
 
 
 def devices(gpu: GpuStatus) -> Iterator[tuple[str, str]]:
@@ -107,8 +142,12 @@ def gpu_name(gpu: GpuStatus) -> str:
 async def read(
     client: Client, only: Sequence[str] = (), *, cached: bool = False
 ) -> list[NodeReport]:
-    """Returns the nodes named in `only`, or else all that may have GPUs, sorted by name."""
-    reports = await read_all(client, cached=cached)
+    """Reads the reports that `select` returns."""
+    return select(await read_all(client, cached=cached), only)
+
+
+def select(reports: Sequence[NodeReport], only: Sequence[str]) -> list[NodeReport]:
+    """Returns the nodes named in `only`, or else all that may have GPUs."""
     by_name = {each.name: each for each in reports}
     for name in only:
         if name not in by_name:

@@ -90,10 +90,10 @@ def test_a_pod_that_failed_for_a_reason_of_its_own_is_quoted():
 
 
 def test_a_pod_on_a_node_that_is_down_is_not_said_to_run(monkeypatch):
-    async def read(_client, _names):
+    async def read_all(_client, cached):
         return [node(up=False)]
 
-    monkeypatch.setattr(gpunodes, "read", read)
+    monkeypatch.setattr(gpunodes, "read_all", read_all)
     answer = asyncio.run(bound.explain(None, pod(on="n", state={"phase": "Running"})))
     assert answer.reason == "NodeDown"
 

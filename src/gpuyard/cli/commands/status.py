@@ -15,7 +15,7 @@ from gpuyard.cli.render import pool_report
 from gpuyard.cli.render.bars import bar
 from gpuyard.cli.render.lines import show, wrapped
 from gpuyard.cli.render.output import output_option, print_json
-from gpuyard.diagnose import gpunodes
+from gpuyard.diagnose import gpunodes, repairs
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.kube.client import Client
 from gpuyard.kube.objects import GpuPool
@@ -42,12 +42,8 @@ def command(
     A star marks a GPU or slice that a pod holds, and dots mark unpartitioned space. The pools
     follow, unless nodes are named.
     """
-
-    async def read(client: Client) -> tuple[list[NodeReport], list[GpuPool]]:
-        reports = await gpunodes.read(client, nodes, cached=True)
-        return reports, [] if nodes else await pools.read(client)
-
-    reports, found = cluster.run(cluster.client(kubeconfig, context), read)
+    client = cluster.client(kubeconfig, context)
+    reports, found = cluster.run(client, lambda client: read(client, nodes))
     if output == "json":
         listed = [pool_report.as_json(each) for each in found]
         print_json({"nodes": [_as_json(each) for each in reports], "pools": listed})
@@ -55,8 +51,14 @@ def command(
         show(draw(reports, found))
 
 
+async def read(client: Client, nodes: Sequence[str]) -> tuple[list[NodeReport], list[GpuPool]]:
+    """Reads the named nodes, or else all GPU nodes and the pools."""
+    reports = await repairs.read(client, nodes, cached=True)
+    return reports, [] if nodes else await pools.read(client)
+
+
 def _as_json(report: NodeReport) -> dict[str, object]:
-    fields = ("name", "simulated", "stale", "spec", "status")
+    fields = ("name", "simulated", "stale", "spec", "status", "repairs")
     return {field: getattr(report, field) for field in fields}
 
 
@@ -87,7 +89,10 @@ def _node(report: NodeReport, bars: dict[object, Text]) -> Iterator[Text]:
             yield from wrapped(note, 2, style)
     for gpu, card in zip(report.status.gpus, hardware_of(report.status).cards, strict=True):
         yield _row(report, gpu, card.gpu, bars)
-        if gpu.state != "Ready" and gpu.message not in printed:
+        if repair := report.repairs.get(gpu.uuid):
+            style = "red" if gpu.state == "Unusable" else "yellow"
+            yield from wrapped(f"{repair.message} {repair.next_step}".rstrip(), _INDENT, style)
+        elif gpu.state != "Ready" and gpu.message not in printed:
             yield from wrapped(f"{gpu.reason}: {gpu.message}", _INDENT, _STATES[gpu.state][1])
         yield from _devices(report, gpu)
 

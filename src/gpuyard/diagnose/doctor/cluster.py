@@ -12,6 +12,7 @@ from gpuyard.diagnose.doctor import admission, disruption, findings, pools, runt
 from gpuyard.diagnose.doctor.findings import Check, Finding
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.diagnose.pods import sign_of_unrequested_gpu
+from gpuyard.diagnose.repairs import SEE_CONTROLLER
 from gpuyard.diagnose.why import pending
 from gpuyard.kube.client import Client
 from gpuyard.kube.pod_detail import PodDetail
@@ -66,7 +67,10 @@ def examine_view(
                 )
             ),
             "RuntimeClass": runtime_class.examine(nvidia_class, view),
-            "GPUs": (found for node in reporting for found in _gpus(node)),
+            "GPUs": [
+                *(found for node in nodes for found in _repairs(node)),
+                *(found for node in reporting for found in _gpus(node)),
+            ],
             "Policies and layouts": [
                 *_policies(view),
                 *disruption.examine(view),
@@ -91,8 +95,8 @@ _NO_NODES = Finding(
 )
 _NO_CONTROLLER = Finding(
     "ControllerDown",
-    "No controller is ready, so pools, drivers and layouts in use stay as they are.",
-    f"See `kubectl -n {names.NAMESPACE} describe deployment {names.CONTROLLER}`.",
+    "No controller is ready, so pools, drivers, layouts in use and faulty GPUs stay as they are.",
+    SEE_CONTROLLER,
 )
 
 
@@ -141,21 +145,27 @@ def _plugin(node: NodeReport) -> Iterator[Finding]:
         yield Finding(OTHER_PLUGIN, driver.message, where=(node.name,))
 
 
+def _repairs(node: NodeReport) -> Iterator[Finding]:
+    """Yields a finding for each faulty GPU, also on a node that is down, as for its reboot."""
+    for gpu in node.status.gpus:
+        if repair := node.repairs.get(gpu.uuid):
+            reason = gpu.reason if gpu.state == "Unusable" else gpu.fault or gpu.reason
+            problem = gpu.uuid not in node.spec.quarantine and gpu.reason != gpunode.EXCLUDED
+            yield Finding(reason, repair.message, repair.next_step, (node.name,), problem)
+
+
 def _gpus(node: NodeReport) -> Iterator[Finding]:
     here, driver = (node.name,), node.failing(gpunode.DRIVER_READY)
     # A layout has a check of its own, and may ask for no slices.
     has_no_layout = not node.status.layout
     for gpu in node.status.gpus:
         name = gpunodes.gpu_name(gpu)
-        if gpu.reason == "Excluded":
+        if gpu.reason == gpunode.EXCLUDED or gpu.uuid in node.repairs:
             continue
         if gpu.state == "Unusable" and not (driver and driver.reason == gpu.reason):
             yield Finding(gpu.reason, gpu.message, "", here, gpu.reason != QUARANTINED)
         elif gpu.reason in ("FabricNotReady", "FabricStarting"):
             yield Finding(gpu.reason, gpu.message, "", here, problem=False)
-        elif gpu.fault:
-            message = f"A slice of {name} is withheld after {gpu.fault}."
-            yield Finding(gpu.fault, message, "It is tested again once it is idle.", here)
         elif gpu.mig == "on" and has_no_layout and not any(i.slices for i in gpu.instances):
             yield findings.no_slices(name, node.name)
 

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from gpuyard.api import names
-from gpuyard.diagnose import admission, gpunodes
-from gpuyard.diagnose.gpunodes import NodeReport
+from gpuyard.diagnose import admission, gpunodes, repairs
+from gpuyard.diagnose.gpunodes import NodeReport, RepairDescription
 from gpuyard.diagnose.pods import sign_of_unrequested_gpu
 from gpuyard.diagnose.why.answer import Answer, see_describe, sentence
 from gpuyard.kube import kinds
@@ -13,6 +13,8 @@ from gpuyard.kube.errors import Forbidden
 from gpuyard.kube.objects import KubeStruct
 from gpuyard.kube.pod_detail import PodDetail
 from gpuyard.runtime.text import join_truncated
+
+_DELETE_POD = "Delete the pod when its work allows, so that its successor gets another GPU."
 
 
 class _Event(KubeStruct, frozen=True):
@@ -32,18 +34,18 @@ async def explain(client: Client, pod: PodDetail) -> Answer:
         )
     if pod.status.phase == "Succeeded":
         return Answer("Succeeded", f"The pod ran to its end on {pod.spec.node_name}.")
-    held = ""
+    held = repair = ""
     if pod.asks_for_gpus and not pod.finished:
         # An account that is confined to a namespace still gets what the pod's own status says.
         with suppress(Forbidden):
-            (node,) = await gpunodes.read(client, [pod.spec.node_name])
+            (node,) = await repairs.read(client, [pod.spec.node_name])
             if problem := _device_problem(pod, node):
                 return problem
-            held = _held(pod, node)
+            held, repair = _held(pod, node), _repairs_of(pod, node)
     if problem := await _pod_problem(client, pod):
         return problem
     held = f" with {held}" if held else "" if pod.asks_for_gpus else ", and asks for no GPU"
-    return Answer("Running", f"The pod is running on {pod.spec.node_name}{held}.")
+    return Answer("Running", f"The pod is running on {pod.spec.node_name}{held}.{repair}")
 
 
 async def _not_admitted(client: Client, pod: PodDetail, refusal: admission.Refusal) -> Answer:
@@ -78,21 +80,35 @@ async def _not_admitted(client: Client, pod: PodDetail, refusal: admission.Refus
 def _device_problem(pod: PodDetail, node: NodeReport) -> Answer | None:
     if node.down:
         fix = f"See `kubectl describe node {node.name}`."
-        return Answer("NodeDown", f"The pod's node {node.name} is not Ready.", fix)
+        cause = f"The pod's node {node.name} is not Ready.{_repairs_of(pod, node)}"
+        return Answer("NodeDown", cause, fix)
     for gpu in node.status.gpus:
-        held = [u for u, _ in gpunodes.devices(gpu) if pod.key in node.status.holders.get(u, ())]
-        faulty = gpu.state == "Unusable" or (gpu.fault and any(u in gpu.withheld for u in held))
-        if held and faulty:
-            message = (
-                gpu.message if gpu.state == "Unusable" else f"The pod's slice had {gpu.fault}."
-            )
-            return Answer(
-                "OnWithdrawnGpu",
-                f"The pod holds {gpunodes.gpu_name(gpu)} of {node.name}, which is out of service. "
-                f"{message}",
-                "Delete the pod when its work allows, so that its successor gets another GPU.",
-            )
+        if pod.key in node.holders_of_faulty(gpu):
+            holds = f"The pod holds {_held(pod, node)} of {node.name}."
+            if repair := node.repairs.get(gpu.uuid):
+                return Answer("OnWithdrawnGpu", f"{holds} {repair.message}", _fix(pod, repair))
+            cause = f"{gpunodes.gpu_name(gpu)} is out of service ({gpu.fault or gpu.reason})."
+            message = gpu.message if gpu.state == "Unusable" else ""
+            return Answer("OnWithdrawnGpu", f"{holds} {cause} {message}".rstrip(), _DELETE_POD)
     return None
+
+
+def _fix(pod: PodDetail, repair: RepairDescription) -> str:
+    """What to do about a pod that holds a faulty device."""
+    if pod.metadata.deletion_timestamp:
+        return f"Wait for the pod to terminate. {repair.next_step}".rstrip()
+    if pod.key in repair.evicts:
+        return repair.next_step or "Wait: gpuyard evicts the pod, and its controller replaces it."
+    return f"{_DELETE_POD} {repair.next_step}".rstrip()
+
+
+def _repairs_of(pod: PodDetail, node: NodeReport) -> str:
+    """The repairs of the GPUs of which the pod holds any part, each after a space."""
+    return "".join(
+        f" {repair.message}"
+        for gpu in node.status.gpus
+        if (repair := node.repairs.get(gpu.uuid)) and pod.key in node.holders(gpu)
+    )
 
 
 def _held(pod: PodDetail, node: NodeReport) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gpuyard.api import names
+from gpuyard.diagnose.repairs import SEE_CONTROLLER
 from gpuyard.diagnose.why.answer import Answer
 from gpuyard.model.pods import CORDON, PodInfo, Taint
 from gpuyard.model.quantity import CPU, PODS
@@ -40,7 +41,7 @@ def no_controller(otherwise: str) -> Answer:
     return Answer(
         "ControllerDown",
         f"{otherwise}, but gpuyard's controller is not running.",
-        f"See `kubectl -n {names.NAMESPACE} describe deployment {names.CONTROLLER}`.",
+        SEE_CONTROLLER,
     )
 
 

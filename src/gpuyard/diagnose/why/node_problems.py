@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuyard.api import gpunode, names
-from gpuyard.api.disruption import REBOOT_TAINT, UPGRADE_TAINT
+from gpuyard.api.disruption import REBOOT_TAINT, REPAIR_TAINT, UPGRADE_TAINT
 from gpuyard.api.driver import DRIVER_ROLLOUT
 from gpuyard.api.gpunode import OTHER_PLUGIN, QUARANTINED, GpuNodeStatus, GpuStatus
 from gpuyard.api.policy import PolicySpec
@@ -42,7 +42,7 @@ def assume_healthy(report: NodeReport, node: NodeSnapshot, pod: PodInfo) -> Node
     real, foreign = report.node, node.info.foreign_resources
     devices = Counter(gpu_requests(amounts(real.status.allocatable), foreign))
     devices |= _predicted_devices(report, status, node.policy.spec, pod)
-    transient = (*_DOWN_TAINTS, UPGRADE_TAINT, REBOOT_TAINT)
+    transient = (*_DOWN_TAINTS, UPGRADE_TAINT, REBOOT_TAINT, REPAIR_TAINT)
     ready_node = replace(
         real,
         spec=objects.NodeSpec(
@@ -95,7 +95,11 @@ def blocking_problem(report: NodeReport, node: NodeSnapshot) -> Answer | None:
 
 def worst_problem(node: NodeReport) -> Answer | None:
     """The most serious problem that keeps some of the node's GPUs from pods."""
-    return _of_node(node) or _of_layout(node) or _of_gpus(node) or _of_agent(node)
+    if problem := _of_node(node) or _of_layout(node):
+        # A repair can be the cause of either: it reboots nodes, and a reset undoes a layout.
+        repairs = [each.message for each in node.repairs.values()]
+        return replace(problem, cause=" ".join([problem.cause, *repairs[:1]]))
+    return _of_gpus(node) or _of_agent(node)
 
 
 def policy_refusal(node: NodeReport) -> Answer | None:
@@ -146,10 +150,20 @@ def _of_layout(node: NodeReport) -> Answer | None:
 
 
 def _of_gpus(node: NodeReport) -> Answer | None:
-    unusable = [g for g in node.status.gpus if g.state != "Ready" and g.reason not in _NOT_FOR_PODS]
+    unusable = [
+        gpu
+        for gpu in node.status.gpus
+        if (gpu.state != "Ready" or gpu.uuid in node.repairs) and gpu.reason not in _NOT_FOR_PODS
+    ]
     # A GPU that no pod holds comes first, since it would be of use at once.
     for gpu in sorted(unusable, key=lambda each: bool(node.holders(each))):
         name = f"{gpunodes.gpu_name(gpu)} of {node.name}"
+        if repair := node.repairs.get(gpu.uuid):
+            return Answer(
+                QUARANTINED if gpu.uuid in node.spec.quarantine else "GpuFault",
+                f"{name} would serve the pod. {repair.message}",
+                repair.next_step or f"Follow the repair with `gpuyard status {node.name}`.",
+            )
         if gpu.reason == QUARANTINED and (action := node.spec.quarantine.get(gpu.uuid)):
             why = f": {action.reason.rstrip('.')}" if action.reason else ""
             return Answer(

@@ -89,9 +89,10 @@ def _explain_unschedulable(
     if not error:
         cause = f"The pod asks for no GPU. {quote_scheduler(pod)}"
         return Answer("NotAboutGpus", cause, see_describe(pod))
-    for report, node, if_healthy in zip(view.nodes, real, healthy, strict=True):
+    for report, node, imagined, if_healthy in zip(view.nodes, real, reports, healthy, strict=True):
         problem = node_problems.blocking_problem(report, node)
-        if problem and not check(info, if_healthy) and check(info, node.info):
+        best = _once_repaired(report, imagined, view) if report.repairs else if_healthy
+        if problem and not check(info, best) and check(info, node.info):
             return problem
     error = _plan(info, healthy, view).unschedulable.get(info.key, error)
     closest = [
@@ -100,6 +101,14 @@ def _explain_unschedulable(
         if _fails_with(error.reason, info, node)
     ]
     return _explain_error(info, error, closest, view)
+
+
+def _once_repaired(report: NodeReport, healthy: NodeReport, view: ClusterView) -> NodeInfo:
+    """The healthy node without the pods on its faulty devices, which a repair must see end."""
+    faulty = [gpu for gpu in report.status.gpus if gpu.uuid in report.repairs]
+    ended = {key for gpu in faulty for key in report.holders_of_faulty(gpu)}
+    staying = [pod for pod in view.pods.get(report.name, ()) if pod.key not in ended]
+    return replace(view, pods={report.name: staying}).snapshot_of(healthy).info
 
 
 def _fails_with(reason: Reason, pod: PodInfo, node: NodeInfo) -> bool:
