@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from gpuyard.agent.reset_state import ResetRecord
 from gpuyard.api.gpunode import GpuNodeSpec
 from gpuyard.api.mig import MigConfig
 from gpuyard.host.root import Root
@@ -74,6 +75,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     spec: GpuNodeSpec = GpuNodeSpec()
     # By UUID, for the GPUs that a layout has partitioned.
     saved_layouts: dict[str, SavedLayout] = {}
+    # By UUID, the last request to reset each GPU. They outlive reboots.
+    resets: dict[str, ResetRecord] = {}
     # Whether the file was missing, damaged or outdated, so that the GpuNode's faults are needed.
     records_lost: bool = False
 

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from gpuyard.agent.backend import DeviceList
 from gpuyard.agent.checkpoint import Checkpoint
+from gpuyard.agent.reset_state import ResetAction
 from gpuyard.agent.status.events import NodeEvent
 from gpuyard.api.extra_devices import ExtraDevices
 from gpuyard.api.gpunode import GpuNodeStatus
@@ -80,12 +81,14 @@ class Retest(Struct, frozen=True):
 
 
 class RebootPlan(Struct, frozen=True, kw_only=True):
-    """How far a reboot for a change of MIG mode has come."""
+    """How far a reboot for a change of MIG mode, or for a repair, has come."""
 
     # The ID under which the agent asks the controller for the reboot. Empty if it does not ask.
     request: str = ""
     # Whether the controller has drained the node, which then advertises nothing.
     approved: bool = False
+    # Whether the controller has decided on the reboot, to repair a GPU. The agent does not ask.
+    for_repair: bool = False
     # Whether to reboot now.
     start: bool = False
     # Why a reboot that the policy allows is not made.
@@ -96,6 +99,8 @@ class Desired(Struct, frozen=True, kw_only=True):
     """Everything that one reconcile wants."""
 
     checkpoint: Checkpoint
+    # Whether the checkpoint must be on disk before any step that it records is taken.
+    sync_checkpoint: bool = False
     # Why NVML must stay closed, if it must.
     handover: Problem | None = None
     # Whether the backend leaves the node's resources to another program.
@@ -110,6 +115,8 @@ class Desired(Struct, frozen=True, kw_only=True):
     retests: Mapping[str, Retest] = field(default_factory=dict)
     # The PCI addresses of the cards to stop reporting as lost, if they are no longer on the bus.
     forget_cards: tuple[str, ...] = ()
+    # By UUID, the steps of resets to take now.
+    resets: Mapping[str, ResetAction] = field(default_factory=dict)
     reboot: RebootPlan = RebootPlan()
     # None leaves the Node's labels as they are.
     labels: Mapping[str, str] | None = None

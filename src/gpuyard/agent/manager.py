@@ -15,6 +15,7 @@ from gpuyard.agent import checkpoint
 from gpuyard.agent.actuate.injection import Injection
 from gpuyard.agent.actuate.mig import MigManager
 from gpuyard.agent.actuate.reboot import Rebooter
+from gpuyard.agent.actuate.reset import Resetter
 from gpuyard.agent.actuate.retest import Retester
 from gpuyard.agent.actuate.validation import CudaChecker, Validator
 from gpuyard.agent.backend import DeviceBackend
@@ -28,6 +29,7 @@ from gpuyard.agent.observe.informers import NodeInformers
 from gpuyard.agent.observe.xids import XidMonitor
 from gpuyard.agent.observed import Observed, Scan
 from gpuyard.agent.plan.config import current_spec, handover_reason
+from gpuyard.agent.plan.reset import detached_addresses
 from gpuyard.agent.reconcile import reconcile
 from gpuyard.agent.status.conditions import with_reconcile_error
 from gpuyard.agent.status.writer import StatusWriter
@@ -88,6 +90,7 @@ class Agent:
         self._validator = Validator(checker, clock, trigger)
         self._retester = Retester(checker, self._xids, trigger)
         self._mig = MigManager(root, self._nvml, self._discovery, clock, trigger)
+        self._resetter = Resetter(root, self._nvml, clock, trigger)
         self._rebooter = Rebooter(root, trigger)
         self._writer = StatusWriter(self._cluster, clock)
         self.metrics = Metrics(self._nvml, root, name, self._metrics_view)
@@ -106,6 +109,7 @@ class Agent:
                 self._host,
                 self._injection,
                 self._mig,
+                self._resetter,
                 self._rebooter,
                 self._validator,
                 self._retester,
@@ -148,6 +152,7 @@ class Agent:
         spec = current_spec(self._cluster.observe(), self._checkpoint)
         handover = handover_reason(self._backend.observe().conflict, spec)
         self._discovery.set_handover(handover)
+        self._discovery.set_detached(detached_addresses(self._checkpoint))
         if not handover and self._checkpoint.cards and self._host.status.runtime.cdi == "on":
             self._injection.hook.request()  # After a restart, this saves waiting for the scan.
 
@@ -174,6 +179,7 @@ class Agent:
             scan=scan,
             cluster=self._cluster.observe(),
             host=self._host.status,
+            read_only=self._host.read_only,
             default_injection=self._settings.injection,
             feature_labels=self._host.feature_labels,
             backend=self._backend.observe(),
@@ -181,6 +187,7 @@ class Agent:
             retests=self._retester.observe(),
             checks=self._validator.observe(),
             mig=self._mig.observe(),
+            resets=self._resetter.observe(),
             injection=self._injection.observe(),
             reboot=self._rebooter.observe(),
             checkpoint_error=self._file.error,
@@ -194,7 +201,10 @@ class Agent:
         if desired.status:
             # Saved before kubelet gets the device list. Otherwise a restarted agent could run the
             # CUDA check on a device that a pod is about to use.
-            self._file.save(desired.checkpoint, fsync=desired.reboot.start)
+            self._file.save(desired.checkpoint, fsync=desired.sync_checkpoint)
+        resetting = any(each.step != "done" for each in desired.checkpoint.resets.values())
+        self._resetter.set_desired(desired.resets, resetting, self._file.error)
+        self._discovery.set_detached(detached_addresses(desired.checkpoint))
         self._rebooter.set_desired(desired.reboot, self._file.error)
         self._discovery.set_handover(desired.handover)
         for address in desired.forget_cards:

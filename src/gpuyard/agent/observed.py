@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from gpuyard.agent.backend import BackendState
 from gpuyard.agent.desired import InstalledHook, MigChange, NodeFiles
+from gpuyard.agent.reset_state import StepProgress
 from gpuyard.api.gpunode import HostStatus, LayoutStatus
 from gpuyard.api.mig import MigConfig
 from gpuyard.host.driver import DriverFiles
@@ -28,6 +29,8 @@ class Scan(Struct, frozen=True, kw_only=True):
     links: tuple[Link, ...] = ()
     # By PCI address. These are refreshed between full scans too.
     health_samples: Mapping[str, HealthSample] = field(default_factory=dict)
+    # The PCI addresses of the cards that the NVML child has left closed, for a reset.
+    detached: frozenset[str] = frozenset()
 
 
 class ClusterObjects(Struct, frozen=True, kw_only=True):
@@ -108,11 +111,12 @@ class InjectionState(Struct, frozen=True, kw_only=True):
 
 
 class RebootState(Struct, frozen=True, kw_only=True):
-    """The state of the reboot for a change of MIG mode."""
+    """The state of the reboot for a change of MIG mode, or for a repair."""
 
     # The ID for the current request, or for the next one.
     request_id: str = ""
     started: bool = False
+    for_repair: bool = False
     # Why the last reboot was called off. It is cleared when another may be tried.
     refusal: str = ""
 
@@ -126,6 +130,8 @@ class Observed(Struct, frozen=True, kw_only=True):
     # None until the API server has answered for the first time.
     cluster: ClusterObjects | None = None
     host: HostStatus = HostStatus()
+    # Whether the node has the file that forbids changes to its GPUs.
+    read_only: bool = False
     # The injection mode that `gpuyard install` was given.
     default_injection: str = "auto"
     feature_labels: Mapping[str, str] = field(default_factory=dict)
@@ -137,6 +143,8 @@ class Observed(Struct, frozen=True, kw_only=True):
     checks: Mapping[str, CheckOutcome] = field(default_factory=dict)
     # By PCI address.
     mig: Mapping[str, MigProgress] = field(default_factory=dict)
+    # By UUID, the step of a reset that the actuator was last given.
+    resets: Mapping[str, StepProgress] = field(default_factory=dict)
     injection: InjectionState = InjectionState()
     reboot: RebootState = RebootState()
     # Why the last write of the checkpoint failed, if it did.

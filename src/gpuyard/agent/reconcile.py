@@ -10,12 +10,14 @@ from gpuyard.agent.checkpoint import Checkpoint
 from gpuyard.agent.desired import Desired
 from gpuyard.agent.observed import Observed
 from gpuyard.agent.plan import reported_faults
+from gpuyard.agent.plan.after_reset import completed_resets, restore_mig_configs, with_faults_shown
 from gpuyard.agent.plan.config import current_spec, handover_reason, select_config, with_handover
 from gpuyard.agent.plan.health import assess_health
 from gpuyard.agent.plan.injection import plan_injection
 from gpuyard.agent.plan.mig import plan_mig_changes, uuids_to_withdraw
 from gpuyard.agent.plan.node import NodePlan
 from gpuyard.agent.plan.reboot import plan_reboot, rebooted_for_mig
+from gpuyard.agent.plan.reset import plan_resets
 from gpuyard.agent.plan.saved_layouts import restore_lost_layouts
 from gpuyard.agent.plan.validation import plan_validation
 from gpuyard.agent.status.replica_shortfalls import shortfalls
@@ -38,11 +40,12 @@ def reconcile(observed: Observed, saved: Checkpoint) -> Desired:
         saved = reported_faults.recover(saved, observed.gpu_node)
 
     plan = _plan_node(observed, saved, spec)
-    status = node_status(observed, plan)
+    status = node_status(observed, plan, saved.boot_id)
     paused = backend.conflict is not None
     known = not paused and backend.allocations is not None
     return Desired(
         checkpoint=_next_checkpoint(observed, saved, spec, plan),
+        sync_checkpoint=plan.reboot.start or plan.resets.records != saved.resets,
         handover=handover,
         paused=paused,
         devices=plan.devices if plan.may_publish else None,
@@ -51,6 +54,7 @@ def reconcile(observed: Observed, saved: Checkpoint) -> Desired:
         checks=plan.validation.requests,
         retests=plan.health.retests,
         forget_cards=plan.health.released_cards,
+        resets=plan.resets.actions,
         reboot=plan.reboot,
         labels=None if paused else node_labels(observed, plan, status),
         status=status,
@@ -73,11 +77,13 @@ def _plan_node(observed: Observed, saved: Checkpoint, spec: GpuNodeSpec) -> Node
 
     injection = plan_injection(observed, scanned, policy)
     prepared = scanned.failed(injection.problem) if injection.problem else scanned
-    health = assess_health(observed, saved, spec, prepared)
-    assessed = prepared.with_problems(health.problems)
+    resets = plan_resets(observed, saved, spec, scanned)
+    health = assess_health(observed, saved, spec, prepared, completed_resets(resets.records))
+    assessed = with_faults_shown(prepared, health.problems)
 
     may_publish = injection.ready and not backend.conflict
-    mig_changes = plan_mig_changes(observed, assessed, config.mig_configs, may_publish)
+    mig_configs, records = restore_mig_configs(assessed, config.mig_configs, resets.records)
+    mig_changes = plan_mig_changes(observed, assessed, mig_configs, may_publish, resets.withdrawn)
     leaving = uuids_to_withdraw(observed, mig_changes)
     excluded = {u.uuid for u in all_physical_devices(assessed) if is_named(u.gpu, policy.exclude)}
     validation = plan_validation(observed, saved, assessed, skip=leaving | excluded)
@@ -85,7 +91,8 @@ def _plan_node(observed: Observed, saved: Checkpoint, spec: GpuNodeSpec) -> Node
 
     reboot = plan_reboot(observed, saved, spec, policy, mig_changes, may_publish)
     advertised = advertised_devices(validated, policy, leaving)
-    devices = () if reboot.approved else advertised.devices
+    staying = (device for device in advertised.devices if device.address not in resets.withdrawn)
+    devices = () if reboot.approved else tuple(staying)
     return NodePlan(
         hardware=validated,
         selected=selected,
@@ -95,6 +102,7 @@ def _plan_node(observed: Observed, saved: Checkpoint, spec: GpuNodeSpec) -> Node
         health=health,
         mig_changes=mig_changes,
         validation=validation,
+        resets=replace(resets, records=records),
         reboot=reboot,
         devices=DeviceList(devices, _healthy_uuids(validated), observed.scan.links),
         gpu_labels=advertised.labels,
@@ -118,6 +126,7 @@ def _next_checkpoint(
         validations=plan.validation.results,
         failed_checks=plan.validation.failures,
         rebooted_for_mig=rebooted_for_mig(observed, saved, plan),
+        resets=plan.resets.records,
     )
 
 

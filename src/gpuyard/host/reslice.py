@@ -134,7 +134,9 @@ async def release(nvml: Nvml) -> None:
     """Closes NVML, and waits a limited time for its child, which may be stuck in the kernel."""
     nvml.close()
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(nvml.wait_closed(), _RELEASE_SECONDS)
+        # Python 3.11's `wait_for` loses a cancellation that comes just as the wait ends.
+        async with asyncio.timeout(_RELEASE_SECONDS):
+            await nvml.wait_closed()
 
 
 class _Change:

@@ -43,9 +43,9 @@ async def quarantine(
 
     `gpu` is an index or a UUID.
     """
-    order = await _manual_action(client, reason)
+    order = await manual_action(client, reason)
     (report,) = await gpunodes.read(client, [node])
-    card = _find(report, gpu)
+    card = find_gpu(report, gpu)
     await _write(client, node, card, order, "quarantined", {"quarantine": {card.uuid: order}})
 
     def is_withdrawn(status: GpuStatus) -> bool:
@@ -59,12 +59,12 @@ async def release(
     client: Client, node: str, gpu: str, reason: str = "", *, seconds: float = WAIT_SECONDS
 ) -> Outcome:
     """Ends a quarantine, and clears the faults recorded for the GPU and its slices."""
-    order = await _manual_action(client, reason)
+    order = await manual_action(client, reason)
     (report,) = await gpunodes.read(client, [node])
     gone = gpu in report.spec.quarantine and all(each.uuid != gpu for each in report.status.gpus)
     # The GPU may have been replaced while it was quarantined.
     absent = GpuStatus(address="", uuid=gpu, state="Unusable", reason="Absent")
-    card = absent if gone else _find(report, gpu)
+    card = absent if gone else find_gpu(report, gpu)
     spec = {"quarantine": {card.uuid: None}, "released": {card.uuid: order}}
     await _write(client, node, card, order, "released", spec)
 
@@ -74,7 +74,8 @@ async def release(
     return await _wait_for_agent(client, report, card, order, is_in_service, seconds)
 
 
-async def _manual_action(client: Client, reason: str) -> ManualAction:
+async def manual_action(client: Client, reason: str) -> ManualAction:
+    """Returns the record of who acts now and why, or raises UsageError for a bad reason."""
     reason = " ".join(reason.split())
     if len(reason) > MAX_REASON_LENGTH or not reason.isprintable():
         raise UsageError(
@@ -86,7 +87,8 @@ async def _manual_action(client: Client, reason: str) -> ManualAction:
     return ManualAction(by=await client.user(), time=now, reason=reason)
 
 
-def _find(report: NodeReport, gpu: str) -> GpuStatus:
+def find_gpu(report: NodeReport, gpu: str) -> GpuStatus:
+    """Returns the node's GPU with the index or UUID `gpu`."""
     known = [each for each in report.status.gpus if each.uuid]
     for each in known:
         if gpu in (str(each.index), each.uuid):

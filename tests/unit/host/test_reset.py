@@ -1,5 +1,6 @@
 """Running the driver's nvidia-smi as a real child process, wherever the driver is installed."""
 
+import asyncio
 import os
 import re
 import sys
@@ -74,6 +75,7 @@ async def test_a_hung_nvidia_smi_is_a_failure_and_not_a_refusal(build, monkeypat
     with pytest.raises(GpuyardError, match="did not finish") as caught:
         await smi.reset(uuid)
     assert not isinstance(caught.value, reset.Refused)
+    await asyncio.sleep(0.1)  # Lets the event loop reap the killed child.
 
 
 def test_a_driver_without_nvidia_smi_is_refused(build):

@@ -143,6 +143,6 @@ class MigManager:
 
 def _failure(error: GpuyardError) -> MigFailure:
     if isinstance(error, reslice.NeedsReboot):
-        # Without the error's advice: `nvidia-smi -r` is refused while the agent holds the card.
+        # Without the error's advice: the layout's status says what the policy allows.
         return MigFailure("needs-reboot", error.message)
     return MigFailure("blocked" if isinstance(error, reslice.Blocked) else "failed", str(error))

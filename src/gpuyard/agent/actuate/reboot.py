@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuyard.agent.desired import RebootPlan
 from gpuyard.agent.observed import RebootState
 from gpuyard.host.child import run_with_deadline
+from gpuyard.host.reslice import READ_ONLY, is_read_only
 from gpuyard.host.root import Root
 from gpuyard.runtime.trigger import Trigger
 
@@ -43,29 +44,32 @@ class Rebooter:
             self._state = replace(self._state, request_id=_new_request_id())
         self._requesting = bool(plan.request)
         if plan.start:
-            self._update(started=not checkpoint_error, refusal=checkpoint_error)
+            self._state = replace(self._state, for_repair=plan.for_repair)
+            refusal = f"it could not record the reboot on the node. {checkpoint_error}"
+            self._update(started=not checkpoint_error, refusal=refusal if checkpoint_error else "")
             self._wake()
 
     async def run(self) -> None:
         while True:
             await self._wake.wait()
-            if self._state.refusal:
-                log.warning("Not rebooting the node. %s", self._state.refusal)
+            if refusal := self._state.refusal or await self._reboot():
+                log.warning("The agent does not reboot the node, because %s", refusal)
+                self._update(started=False, refusal=refusal)
                 await asyncio.sleep(_RETRY_SECONDS)
-                self._update(started=False, refusal="")
-            elif failure := await self._reboot():
-                log.warning("/sbin/reboot failed: %s", failure)
                 self._update(started=False, refusal="")
 
     async def _reboot(self) -> str:
-        """Returns why the command failed, or an empty string."""
-        log.warning("Rebooting the node to change the MIG mode")
+        """Returns why the node is not going down, as the end of a sentence, or an empty string."""
+        if is_read_only(self._root):
+            return f"the file {READ_ONLY} forbids it."
+        purpose = "repair a GPU" if self._state.for_repair else "change the MIG mode"
+        log.warning("Rebooting the node to %s", purpose)
         command = ["chroot", str(self._root.path), "/sbin/reboot"]
         try:
             finished = await run_with_deadline(command, _COMMAND_SECONDS)
         except OSError as error:
-            return str(error) or "it did not finish"
-        return finished.error_summary if finished.status else ""
+            return f"/sbin/reboot failed: {str(error) or 'it did not finish'}."
+        return f"/sbin/reboot failed: {finished.error_summary}." if finished.status else ""
 
     def _update(self, *, started: bool, refusal: str) -> None:
         self._state = replace(self._state, started=started, refusal=refusal)

@@ -56,6 +56,7 @@ class Discovery:
         self._linked_addresses: set[str] = set()
         self._hung: dict[str, Problem] = {}
         self._handover: Problem | None = None
+        self._detached: frozenset[str] = frozenset()
         self._lock = asyncio.Lock()
         self._scanned = asyncio.Event()
 
@@ -64,6 +65,12 @@ class Discovery:
         if reason != self._handover:
             self._handover = reason
             self._scanner.nvml.may_start = reason is None
+            self.rescan()
+
+    def set_detached(self, addresses: frozenset[str]) -> None:
+        """Keeps these cards closed for a reset. `Scan.detached` says when that is so."""
+        if addresses != self._detached:
+            self._detached = addresses
             self.rescan()
 
     def forget(self, address: str) -> None:
@@ -102,13 +109,17 @@ class Discovery:
                 self._scanner.nvml.close()
 
     async def _scan(self) -> Scan:
-        if self._handover:
-            await reslice.release(self._scanner.nvml)
+        nvml, detached = self._scanner.nvml, self._detached
+        # NVML cannot close one card, and its handle of a card does not outlast a reset.
+        if self._handover or detached != nvml.detached:
+            nvml.detached = detached
+            await reslice.release(nvml)
         # Read again, because the handover may have ended during the wait.
         if handover := self._handover:
             hardware = Hardware(cards=tuple(map(Card, self._scanner.cards()))).failed(handover)
         else:
-            hardware = await self._scanner.scan(avoid=self._hung)
+            avoid = self._hung | dict.fromkeys(detached, problems.RESETTING)
+            hardware = await self._scanner.scan(avoid)
         if hardware.driver and (problem := await self._make_nodes(hardware, hardware.driver.root)):
             hardware = hardware.failed(problem)
         for card in hardware.cards:
@@ -122,6 +133,7 @@ class Discovery:
             driver_files=self._scanner.files,
             links=self._links,
             health_samples=dict(self._samples),
+            detached=detached,
         )
 
     async def _make_nodes(self, hardware: Hardware, driver_root: str) -> Problem | None:
@@ -185,6 +197,7 @@ class Discovery:
         while not self._handover:
             await asyncio.sleep(_HUNG_CARD_POLL_SECONDS)
             nvml = Nvml(self._scanner.nvml.environment)
+            nvml.detached = self._detached
             try:
                 await nvml.ping(address)
                 break

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from gpuyard.agent.observe.informers import NodeInformers
 from gpuyard.api.gpunode import HostStatus
 from gpuyard.host.features import feature_labels, host_status, with_runtime
+from gpuyard.host.reslice import is_read_only
 from gpuyard.host.root import Root
 from gpuyard.host.runtime.reader import RuntimeReader
 from gpuyard.host.subscription import with_subscription
@@ -19,6 +20,7 @@ class HostObserver:
     def __init__(self, root: Root, cluster: NodeInformers, on_change: Callable[[], None]) -> None:
         self.feature_labels = feature_labels(root)
         self.status = self._system = host_status(root)
+        self.read_only = is_read_only(root)
         self._root = root
         self._reader = RuntimeReader(root)
         self._cluster = cluster
@@ -29,8 +31,9 @@ class HostObserver:
         version = node.status.node_info.container_runtime_version if node else ""
         # In a thread, because a search of /proc is slow on a node with many processes.
         status = await asyncio.to_thread(self._read, version)
-        if status != self.status:
-            self.status = status
+        read_only = is_read_only(self._root)
+        if (status, read_only) != (self.status, self.read_only):
+            self.status, self.read_only = status, read_only
             self._on_change()
 
     async def run(self) -> None:

@@ -1,6 +1,6 @@
 """Decides how to bring each card to its MIG config without disturbing the devices in use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from gpuyard.agent.desired import MigChange
 from gpuyard.agent.observed import MigProgress, Observed
@@ -10,9 +10,16 @@ from gpuyard.planner.mig.changes import plan
 
 
 def plan_mig_changes(
-    observed: Observed, hardware: Hardware, configs: Mapping[str, MigConfig], may_publish: bool
+    observed: Observed,
+    hardware: Hardware,
+    configs: Mapping[str, MigConfig],
+    may_publish: bool,
+    resetting: Set[str],
 ) -> dict[str, MigChange]:
-    """Returns a change for each card that differs from its config, by PCI address."""
+    """Returns a change for each card that differs from its config, by PCI address.
+
+    No change starts on the cards at the addresses in `resetting`.
+    """
     backend = observed.backend
     held = {allocation.uuid for allocation in backend.allocations or ()}
     changes = {at: progress.running for at, progress in observed.mig.items() if progress.running}
@@ -26,6 +33,7 @@ def plan_mig_changes(
             # This reconcile cannot put these devices back in service: see `uuids_to_withdraw`.
             withdrawn = not (steps.to_destroy - steps.blocked_by) & backend.in_service
             may_start = may_publish and backend.allocations is not None and withdrawn
+            may_start &= address not in resetting
             changes[address] = MigChange(card, configs[address], steps, may_start)
     return changes
 

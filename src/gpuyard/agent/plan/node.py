@@ -6,6 +6,7 @@ from gpuyard.agent.backend import DeviceList
 from gpuyard.agent.checkpoint import SavedLayout
 from gpuyard.agent.desired import InjectionPlan, MigChange, RebootPlan
 from gpuyard.agent.plan.health import HealthAssessment
+from gpuyard.agent.plan.reset import ResetPlan
 from gpuyard.agent.plan.validation import ValidationPlan
 from gpuyard.model.hardware import Hardware
 from gpuyard.planner.node.desired import DesiredNodeConfig
@@ -24,6 +25,7 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     health: HealthAssessment
     mig_changes: dict[str, MigChange]
     validation: ValidationPlan
+    resets: ResetPlan
     reboot: RebootPlan
     devices: DeviceList
     gpu_labels: dict[str, str]

@@ -1,7 +1,8 @@
-"""Decides when to reboot the node for a MIG mode that cannot change in any other way.
+"""Decides when to reboot the node: for a MIG mode that cannot change otherwise, or for a repair.
 
-The agent asks in the GpuNode's status. The controller drains the node within its disruption budget
-and approves in the spec. The agent then withdraws every device, saves its checkpoint and reboots.
+For a MIG mode, the agent asks in the GpuNode's status. For a repair, the controller decides alone.
+The controller drains the node within its disruption budget and approves in the spec. The agent then
+withdraws every device, saves its checkpoint and reboots.
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from gpuyard.agent.plan.mig import progress_of
 from gpuyard.agent.plan.node import NodePlan
 from gpuyard.api.gpunode import GpuNodeSpec
 from gpuyard.api.policy import PolicySpec
+from gpuyard.api.repair import repair_reboot_id
+from gpuyard.host.reslice import READ_ONLY
 
 
 def plan_reboot(
@@ -26,13 +29,16 @@ def plan_reboot(
     """Returns whether to ask for a reboot, to prepare for an approved one, or to start it."""
     state = observed.reboot
     if state.started:
-        return RebootPlan(request=state.request_id, approved=True)
+        request = "" if state.for_repair else state.request_id
+        return RebootPlan(request=request, approved=True, for_repair=state.for_repair)
+    if _repair_reboot_is_due(observed, saved, spec, policy):
+        return RebootPlan(approved=True, for_repair=True, start=not observed.backend.in_service)
     progress = [progress_of(observed, change) for change in changes.values()]
     needed = any(each.failure and each.failure.kind == "needs-reboot" for each in progress)
     if not (needed and policy.mig.reboot):
         return RebootPlan()
-    if error := state.refusal or observed.checkpoint_error:
-        return RebootPlan(refusal=f"it could not record the reboot on the node. {error}")
+    if refusal := _refusal(observed):
+        return RebootPlan(refusal=refusal)
     if saved.rebooted_for_mig:
         return RebootPlan(refusal="it has tried that once already for this change.")
     if _gpus_may_be_in_use(observed) or any(each.processes for each in progress):
@@ -46,13 +52,31 @@ def plan_reboot(
 
 def rebooted_for_mig(observed: Observed, saved: Checkpoint, plan: NodePlan) -> bool:
     """Returns whether the node has had its one reboot for the MIG change that is under way."""
-    if plan.reboot.start or observed.reboot.started:
+    if (plan.reboot.start or observed.reboot.started) and not plan.reboot.for_repair:
         return True
     if observed.reboot.refusal:
         return False
     # Early in a boot, a card or the driver can be missing. That does not mean the change is done.
     unknown = plan.config.layout_error or any(c.problem for c in observed.scan.hardware.cards)
     return saved.rebooted_for_mig and bool(plan.mig_changes or unknown)
+
+
+def _repair_reboot_is_due(
+    observed: Observed, saved: Checkpoint, spec: GpuNodeSpec, policy: PolicySpec
+) -> bool:
+    """The approval names this boot, so it is void after the reboot, even with no checkpoint."""
+    approved = bool(saved.boot_id) and spec.approved_reboot == repair_reboot_id(saved.boot_id)
+    allowed = policy.repair.up_to == "reboot" and not _refusal(observed)
+    return approved and allowed and not (observed.backend.conflict or _gpus_may_be_in_use(observed))
+
+
+def _refusal(observed: Observed) -> str:
+    """Returns why the agent reboots for no reason at all now, as the end of a sentence."""
+    if observed.read_only:
+        return f"the file {READ_ONLY} forbids it."
+    if error := observed.checkpoint_error:
+        return f"it could not record the reboot on the node. {error}"
+    return observed.reboot.refusal
 
 
 def _gpus_may_be_in_use(observed: Observed) -> bool:

@@ -25,7 +25,7 @@ def layout_status(observed: Observed, plan: NodePlan, waiting_for: str) -> Layou
     state: Literal["pending", "rebooting", "success", "failed"] = "success"
     if config.layout_error or any(each and each.kind == "failed" for each in failures):
         state = "failed"
-    elif plan.reboot.approved:
+    elif plan.reboot.approved and not plan.reboot.for_repair:
         state = "rebooting"
     elif changes or waiting_for:
         state = "pending"

@@ -14,20 +14,21 @@ from gpuyard.api.gpunode import DRIVER_READY, AppliedPolicy, GpuNodeStatus, Layo
 from gpuyard.api.meta import find
 from gpuyard.api.runtime import CdiHookStatus
 from gpuyard.model.hardware import Problem
-from gpuyard.model.problems import VALIDATING
+from gpuyard.model.problems import RESETTING, VALIDATING
 from gpuyard.model.report import driver_status
 
 _REGISTERING = Problem("Registering", "Kubelet has not confirmed the devices yet.", transient=True)
 
 
-def node_status(observed: Observed, plan: NodePlan) -> GpuNodeStatus:
+def node_status(observed: Observed, plan: NodePlan, boot_id: str) -> GpuNodeStatus:
     """Returns the GpuNode's status."""
     hardware, backend, policy = plan.hardware, observed.backend, plan.config.policy
     backend_problem = _backend_problem(observed, plan)
     blocker = hardware.problem or next(iter(not_validated(hardware.cards)), backend_problem)
     waiting_for = backend.waiting_for or (blocker.message if blocker else "")
     layout = layout_status(observed, plan, waiting_for)
-    gpus = gpu_statuses(plan)
+    resets = plan.resets.statuses
+    gpus = tuple(replace(gpu, last_reset=resets.get(gpu.uuid)) for gpu in gpu_statuses(plan))
     products = Counter(gpu.product or "unknown NVIDIA GPU" for gpu in gpus)
     pods: dict[str, set[str]] = {}
     for allocation in backend.allocations or ():
@@ -48,6 +49,8 @@ def node_status(observed: Observed, plan: NodePlan) -> GpuNodeStatus:
         holders={uuid: tuple(sorted(each)) for uuid, each in pods.items()},
         withdrawals=backend.withdrawals,
         reboot_request=plan.reboot.request,
+        boot_id=boot_id,
+        read_only=observed.read_only,
         injection=plan.injection.mode,
         requested_injection=plan.injection.requested,
         agent_version=__version__,
@@ -80,6 +83,8 @@ def _backend_problem(observed: Observed, plan: NodePlan) -> Problem | None:
 
 
 def _changing(observed: Observed, plan: NodePlan, layout: LayoutStatus | None) -> Problem | None:
+    if plan.resets.withdrawn:
+        return Problem(RESETTING.reason, "A GPU is withdrawn for a reset.", transient=True)
     if not (observed.backend.waiting_for or plan.mig_changes):
         return None
     cause = (layout and layout.message) or observed.backend.waiting_for

@@ -74,6 +74,11 @@ def firmware_version(call: Call, device: Target) -> str:
     return call.session.version
 
 
+@export("nvmlDeviceGetPersistenceMode", "g")
+def persistence_mode(call: Call, device: Target) -> int:
+    return int(device.card["persistence"])
+
+
 @export("nvmlDeviceGetComputeMode", "g")
 def compute_mode(call: Call, device: Target) -> int:
     return device.card["compute_mode"]
