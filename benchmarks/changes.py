@@ -1,4 +1,4 @@
-"""How soon the Node shows a new layout, and a fault. Needs root."""
+"""How soon the Node shows a new layout or a fault, and a repair ends. Needs root."""
 
 import asyncio
 import time
@@ -9,7 +9,10 @@ from gpuyard.api import names
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.sandbox.cluster import NodeSpec
+from tests.cluster.deployments import deploy, ready_pods
 from tests.cluster.helpers import GPU
+
+RESET_SECONDS = 1
 
 
 async def seconds_from(cause, sandbox, resource, count):
@@ -43,6 +46,31 @@ def fault_to_withdrawal(cluster, gpu, kind, code=None):
     return asyncio.run(seconds_from(inject, cluster.sandbox, GPU, 7 - gpu))
 
 
+def fault_to_new_pod(cluster, node):
+    """From an Xid 48 under a Deployment until its new pod is ready, less the card's reset time."""
+    machine = cluster.sandbox.node(node).machine
+    machine.set_reset(0, seconds=RESET_SECONDS)
+    old = ready_pods(cluster, node)
+    time.sleep(2)  # The last repair is over by then.
+    began = boot_clock()
+    machine.fault(0, "xid", 48)
+    while not ready_pods(cluster, node) - old:
+        if boot_clock() > began + 120:
+            raise TimeoutError(f"The GPU of {node} was not repaired.")
+        time.sleep(0.1)
+    return boot_clock() - began - RESET_SECONDS
+
+
+def repairs():
+    # A GPU's third fault in a day would keep it out of service, so each has two.
+    nodes = "a", "b", "c"
+    with cluster_of(*(NodeSpec(name, "h100-80gb:1") for name in nodes)) as cluster:
+        for node in nodes:
+            deploy(cluster, node, 1)
+        times = [fault_to_new_pod(cluster, node) for node in nodes * 2]
+        return median("Xid 48 to a new pod on the repaired GPU", times, "s", 15)
+
+
 def measure():
     with cluster_of(NodeSpec("gpu", "a100-40gb:1")) as cluster:
         layouts = [("1g.5gb", 7), ("3g.20gb", 2), ("2g.10gb", 3)] * 3
@@ -50,8 +78,10 @@ def measure():
         yield median("Layout label to allocatable", times, "s", 1.5)
     for name, fault in (("an Xid", ("xid", 79)), ("a polled signal", ("narrow-link",))):
         with cluster_of(NodeSpec("gpu", "h100-80gb:8")) as cluster:
+            cluster.set_policy(repair={"upTo": "none"})
             times = [fault_to_withdrawal(cluster, gpu, *fault) for gpu in range(7)]
             yield median(f"Fault to withdrawal, {name}", times, "s", 1)
+    yield repairs()
 
 
 if __name__ == "__main__":
