@@ -76,7 +76,8 @@ class RepairController:
 
     def _node_changed(self, name: str) -> None:
         gpu_node = self._cluster.gpu_nodes.get(name)
-        if not gpu_node or concerns_repair(gpu_node) or self._is_held(name):
+        deleted = not self._cluster.nodes.get(name)
+        if deleted or self._is_held(name) or (gpu_node and concerns_repair(gpu_node)):
             self._queue.add(name)
 
     def _is_held(self, name: str) -> bool:

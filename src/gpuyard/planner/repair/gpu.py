@@ -1,19 +1,14 @@
-"""Decides what happens next to each faulty GPU of a node, and what that step waits for.
+"""The steps of one GPU's repair, with their deadlines and limits.
 
-The repair controller carries the plans out, and `status`, `doctor` and `why` show them. A repair
-has one reset and then at most one reboot. The times of both outlast the repair, which limits them
-across repeated faults. Times are in Unix seconds.
+A repair has one reset and then at most one reboot. The times of both outlast the repair, which
+limits them across repeated faults.
 """
 
-from collections.abc import Mapping
-
-from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.api.gpunode import EXCLUDED, GpuNodeSpec, GpuNodeStatus, GpuStatus
-from gpuyard.api.meta import timestamp
-from gpuyard.api.policy import PolicySpec
+from gpuyard.api.gpunode import EXCLUDED, GpuNodeStatus, GpuStatus
 from gpuyard.api.repair import REPAIR_PREFIX, FaultStatus, RepairRecord, RepairStep, ResetStatus
+from gpuyard.planner.repair.types import DAY, RepairInput, RepairPlan
 from gpuyard.runtime.text import join_truncated
 
 MAX_RESETS_PER_DAY = 3
@@ -29,121 +24,18 @@ RETEST_SECONDS = 300
 STILL_FAULTY_SECONDS = 60
 # The autoscaler counts on a GPU for this long in any one step.
 ARRIVING_SECONDS = 600
-DAY = 86400
 VALIDATION_FAILED = "ValidationFailed"
 
-_ADVERTISING_SECONDS = 30
 _PAUSED = (
     "Evictions, reboots and replacements are paused, because many GPUs have failed together. "
     "Look for a common cause."
 )
 
 
-class Holder(Struct, frozen=True, kw_only=True):
-    """A GPU pod of the node. `started` is by the node's clock, and None until kubelet reports."""
-
-    started: float | None
-    terminating: bool = False
-    # Why the pod is never evicted, to follow the pod's name, such as "has no controller".
-    protection: str = ""
-
-
-class RepairInput(Struct, frozen=True, kw_only=True):
-    """What is known about one node. `snapshot.repair.repair_input` builds this."""
-
-    spec: GpuNodeSpec
-    status: GpuNodeStatus
-    policy: PolicySpec
-    now: float
-    # By `namespace/name`. The agent is not trusted, so the other names in its status are ignored.
-    pods: Mapping[str, Holder] = {}
-    policy_invalid: bool = False
-    # Whether the fault alarm is raised.
-    paused: bool = False
-    # Sentences: why the agent cannot act now, and why the node must not be drained.
-    unavailable: str = ""
-    drain_veto: str = ""
-
-
-class RepairPlan(Struct, frozen=True, kw_only=True):
-    """The next step for one GPU. `message` says what happens next, and what that waits for."""
-
-    gpu: GpuStatus
-    step: RepairStep
-    message: str
-    # What to store before anything is done. None if gpuyard has had nothing to do for the GPU.
-    record: RepairRecord | None
-    # The keys of the pods that lose the device, once `evict_at` has come.
-    evict: tuple[str, ...] = ()
-    evict_at: float = 0
-    # The pods whose CUDA work has ended and that are not evicted, each with its `protection`.
-    protected: Mapping[str, str] = {}
-    # The ID of the reset that is approved, if any.
-    reset: str = ""
-    # Whether the GPU should be back soon, so that no node is added in its place.
-    arriving: bool = False
-
-
-def plan_repairs(node: RepairInput) -> dict[str, RepairPlan]:
-    """Returns a plan, by UUID, for each GPU that has a fault or whose repair has not ended."""
-    return {
-        gpu.uuid: _GpuRepair(node, gpu).plan()
-        for gpu in node.status.gpus
-        if gpu.uuid
-        and (gpu.active_faults or gpu.fault or _is_open(node.spec.repairs.get(gpu.uuid)))
-    }
-
-
-def next_records(node: RepairInput, plans: Mapping[str, RepairPlan]) -> dict[str, RepairRecord]:
-    """The next `spec.repairs`. A record with no plan is kept for as long as its limits matter."""
-    kept = {uuid: each for uuid, each in node.spec.repairs.items() if node.now < each.since + DAY}
-    return kept | {uuid: plan.record for uuid, plan in plans.items() if plan.record}
-
-
 def with_reboot(record: RepairRecord, boot_id: str, now: float) -> RepairRecord:
     """The record of a GPU whose node is drained, to be stored with the approval of the reboot."""
     at = int(now)
     return replace(record, step="Rebooting", since=at, boot_id=boot_id, rebooted_at=at, failure="")
-
-
-def reboot_under_way(node: RepairInput, plans: Mapping[str, RepairPlan]) -> bool:
-    """Whether a reboot was approved, and its outcome is not known yet."""
-    return any(
-        record.boot_id
-        and not record.failure
-        and record.step in ("Rebooting", "Verifying", "Suspended")
-        # Early in a boot, the agent may not list the GPU.
-        and (uuid in plans or node.unavailable or node.now < record.since + REBOOT_SECONDS)
-        for uuid, record in next_records(node, plans).items()
-    )
-
-
-def needs_replacement(node: RepairInput, plans: Mapping[str, RepairPlan]) -> bool:
-    """Whether a pool should replace the node: a repair is stored as failed, and still is."""
-    stored = node.spec.repairs
-    return not node.paused and any(
-        plan.step == "Failed" and uuid in stored and stored[uuid].step == "Failed"
-        for uuid, plan in plans.items()
-    )
-
-
-def needs_service(plan: RepairPlan) -> bool:
-    """Whether the GPU stays out until a person acts, also where no repair is allowed."""
-    return plan.step == "Failed" or any(each.needs == "service" for each in plan.gpu.active_faults)
-
-
-def arriving_gpus(node: RepairInput, plans: Mapping[str, RepairPlan]) -> set[str]:
-    """The UUIDs of the GPUs that the autoscaler counts on, although they are not allocatable.
-
-    That includes a GPU that has just recovered, which kubelet and the scheduler learn of later.
-    """
-    recovered = {
-        uuid
-        for uuid, record in next_records(node, plans).items()
-        if record.step == "Recovered" and node.now < record.since + _ADVERTISING_SECONDS
-    }
-    healthy = {gpu.uuid for gpu in node.status.gpus if gpu.state == "Ready" and not gpu.fault}
-    return {uuid for uuid, plan in plans.items() if plan.arriving} | (recovered & healthy)
 
 
 def is_warning(fault: FaultStatus) -> bool:
@@ -159,25 +51,8 @@ def holders_of(status: GpuNodeStatus, gpu: GpuStatus, mig_device: str = "") -> s
     return {key for uuid in uuids for key in status.holders.get(uuid, ())}
 
 
-def service_report(gpu: GpuStatus) -> str:
-    """What a vendor's ticket needs to know about the GPU."""
-    faults = {(each.time, each.reason) for each in gpu.recent_faults}
-    faults |= {(each.since, each.reason) for each in gpu.active_faults}
-    listed = ", ".join(
-        f"{reason} at {_time(time)}" for time, reason in sorted(faults, reverse=True)
-    )
-    return (
-        f"{gpu.product or 'GPU'}, serial {gpu.serial or 'unknown'}, UUID {gpu.uuid}, PCI address "
-        f"{gpu.address}. Faults, the latest first: {listed or gpu.reason}."
-    )
-
-
-def _time(seconds: int) -> str:
-    # The agent can report any number.
-    return timestamp(min(max(seconds, 0), 2**33))
-
-
-def _is_open(record: RepairRecord | None) -> bool:
+def is_open(record: RepairRecord | None) -> bool:
+    """Whether the record is of a repair that has not ended in recovery."""
     return record is not None and record.step != "Recovered"
 
 
@@ -185,14 +60,14 @@ _Next = tuple[RepairStep, str]
 _REBOOTING: _Next = "Rebooting", "The node is drained, and its agent reboots it."
 
 
-class _GpuRepair:
+class GpuRepair:
     """Plans for one GPU. The methods return the next step, and note what they learn in `record`."""
 
     def __init__(self, node: RepairInput, gpu: GpuStatus) -> None:
         self.node, self.gpu, self.now = node, gpu, int(node.now)
         self.stored = stored = node.spec.repairs.get(gpu.uuid)
         self.record = stored or RepairRecord(step="Recovered", since=self.now)
-        if stored and not _is_open(stored):
+        if stored and not is_open(stored):
             self.record = replace(stored, reset_id="", boot_id="", failure="", noticed_at=0)
         self.attempted = bool(self.record.reset_id or self.record.boot_id)
         self.faults = gpu.active_faults
@@ -211,7 +86,7 @@ class _GpuRepair:
         if why := self._why_not_allowed():
             self._cancel()
             return self._result("NotAllowed", why)
-        if not (self.serious or _is_open(self.stored)):
+        if not (self.serious or is_open(self.stored)):
             return self._result(*self._await_retest())
         self._note_faults()
         before = self.record
@@ -240,7 +115,7 @@ class _GpuRepair:
 
     def _result(self, step: RepairStep, message: str) -> RepairPlan:
         record = self.stored
-        if _is_open(record) or (self.serious and step != "NotAllowed"):
+        if is_open(record) or (self.serious and step != "NotAllowed"):
             record = replace(self.record, step=step, since=self.now - self._seconds_in(step))
         return RepairPlan(gpu=self.gpu, step=step, message=message, record=record)
 
