@@ -12,6 +12,7 @@ from gpuyard.kube import kinds
 from gpuyard.sandbox.cluster import NodeSpec
 from gpuyard.sandbox.simulator.machine import Driver
 from tests.cluster.helpers import Cluster, eventually, is_ready, pod
+from tests.commands import as_json, gpuyard
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +73,30 @@ def test_for_maintenance_the_agent_closes_nvml_so_that_a_card_can_be_reset(clust
     cluster.machine.reset(1)
     cluster.api("patch", kinds.GPU_NODE, "gpu", {"spec": {"maintenance": None}})
     wait_out(cluster, {})
+
+
+def test_gpu_reset_mends_a_free_gpu_beside_a_pod_and_refuses_the_gpu_of_that_pod(cluster):
+    # With this socket, nvidia-smi can turn persistence mode off only if it sees the node's /run.
+    socket = cluster.machine.root / "run/nvidia-persistenced/socket"
+    socket.parent.mkdir(exist_ok=True)
+    socket.touch()
+    cluster.machine.fault(1, "xid", 48)
+    wait_out(cluster, {1: "Xid48"})
+    neighbour = cluster.start(pod("gpu"))
+    eventually(lambda: cluster.report("gpu").get("holders"))
+    before = [cluster.machine.resets(gpu) for gpu in range(2)]
+
+    refused = gpuyard("gpu", "reset", "gpu", 0, sandbox=cluster.sandbox)
+    status, outcome = as_json("gpu", "reset", "gpu", 1, "--timeout", 60, sandbox=cluster.sandbox)
+
+    assert (refused.exit_code, neighbour in refused.stderr) == (1, True)
+    assert (status, outcome["done"], outcome["reset"]["state"]) == (0, True, "Succeeded"), outcome
+    assert [cluster.machine.resets(gpu) for gpu in range(2)] == [before[0], before[1] + 1]
+    assert cluster.machine.persistence_mode(1)
+    assert cluster.machine.uuids[1] in cluster.run(pod("gpu", "nvidia-smi -L"))
+    assert cluster.machine.uuids[0] in cluster.shell(neighbour, "nvidia-smi -L")
+    assert not cluster.get(kinds.GPU_NODE, "gpu")["spec"].get("approvedResets")
+    socket.unlink()
 
 
 def test_a_missing_driver_is_waited_for_and_a_new_one_is_used_with_no_restart(cluster):

@@ -107,7 +107,7 @@ class NvidiaSmi:
         for tree in (Root(self._root / self._files.root), self._root):
             if tree.locate("/run/nvidia-persistenced/socket").exists():
                 script = 'mount --bind "$0" /var/run && exec "$@"'
-                return ["unshare", "--mount", "sh", "-c", script, str(tree.locate("/run"))]
+                return ["unshare", "-m", "sh", "-c", script, str(tree.locate("/run"))]
         return []
 
 

@@ -4,7 +4,7 @@ import secrets
 
 from msgspec import Struct
 
-from gpuyard.api.gpunode import READY, GpuNodeStatus, GpuStatus, ManualAction
+from gpuyard.api.gpunode import QUARANTINED, READY, GpuNodeStatus, GpuStatus, ManualAction
 from gpuyard.api.meta import find
 from gpuyard.api.repair import ResetRequest, ResetStatus
 from gpuyard.diagnose import gpunodes
@@ -58,7 +58,7 @@ async def reset(
         status = (await client.get(kinds.GPU_NODE, node, GpuNode)).status
         now = next((each for each in status.gpus if each.uuid == card.uuid), outcome.gpu)
         last = now.last_reset if now.last_reset and now.last_reset.id == request.id else None
-        done = bool(last and last.state == "Succeeded" and _is_back(status, now))
+        done = bool(last and last.state == "Succeeded" and _is_back(status, card, now))
         outcome = ResetOutcome(node=node, gpu=now, order=order, done=done, reset=last)
         if not last or last.state in _UNDER_WAY:
             return False
@@ -104,13 +104,15 @@ def _check_allowed(report: NodeReport, card: GpuStatus) -> None:
         )
 
 
-def _is_back(status: GpuNodeStatus, gpu: GpuStatus) -> bool:
-    if gpu.reason in ("Quarantined", "Excluded"):
+def _is_back(status: GpuNodeStatus, before: GpuStatus, gpu: GpuStatus) -> bool:
+    if gpu.reason in (QUARANTINED, "Excluded"):
         return not _needs_more(gpu)
     ready = find(status.conditions, READY)
     advertised = ready is not None and ready.reason not in _NOT_ADVERTISED_YET
     usable = gpu.state == "Ready" and gpu.reason != "ToBeSliced" and not (gpu.fault or gpu.withheld)
-    return usable and advertised
+    # Another GPU's fault hides from the Ready condition that this GPU is being partitioned.
+    awaits_slices = before.instances and gpu.mig == "on" and not gpu.instances
+    return usable and advertised and not awaits_slices
 
 
 def _stays_out(gpu: GpuStatus) -> bool:

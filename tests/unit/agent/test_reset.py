@@ -218,6 +218,15 @@ async def test_after_a_reset_that_does_not_help_the_gpu_stays_out(start_node):
     assert (node.allocatable(), node.machine.resets(0)) == (1, 1)
 
 
+async def test_a_gpu_that_hangs_is_reset(start_node):
+    node = await start_node("l4:2")
+    node.machine.fault(0, "hang")
+    await node.until_out({0: "GpuNotResponding"})
+    ask(node)
+    await until_reset(node, "Succeeded")
+    await node.until_out({})
+
+
 async def test_a_hung_nvidia_smi_fails_at_its_deadline_and_the_next_gpu_gets_its_turn(start_node):
     node = await start_node("l4:3")
     node.machine.set_reset(0, seconds=10**6)
