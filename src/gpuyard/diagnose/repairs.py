@@ -194,8 +194,6 @@ def _next_step(report: NodeReport, plan: RepairPlan) -> str:
     """What the user should do, or "" if the repair needs nobody or its message already says."""
     gpu = plan.gpu
     target = f"{report.name} {gpu.uuid if gpu.index is None else gpu.index}"
-    if gpu.uuid in report.spec.quarantine:
-        return f"If the GPU may return: `gpuyard gpu release {target}`."
     remedies = {fault.needs for fault in gpu.active_faults}
     if needs_service(plan):
         lead = "Have" if "service" in remedies else "If a reboot does not bring it back, have"
@@ -203,6 +201,8 @@ def _next_step(report: NodeReport, plan: RepairPlan) -> str:
             f"{lead} the GPU serviced, and then run `gpuyard gpu release {target}`. "
             f"For the vendor: {service_report(gpu)}"
         )
+    if gpu.uuid in report.spec.quarantine:
+        return f"If the GPU may return: `gpuyard gpu release {target}`."
     if plan.step != "NotAllowed" or gpu.reason == EXCLUDED:
         return ""
     if remedies == {"retest"}:

@@ -69,6 +69,7 @@ CASES = {
     "paused": Case("Paused", holder=OWNED, also="other faults"),
     "read-only": Case("NotAllowed", advice="reboot", holder=OWNED, also="read-only"),
     "quarantined": Case("NotAllowed", advice="gpu release a 0", holder=OWNED, also="quarantine"),
+    "quarantined, service": Case("NotAllowed", advice="S123", fault=SERVICE, also="quarantine"),
     "a node that is down": Case("Suspended", holder=OWNED, also="node down"),
     "no controller, a pod": Case("Suspended", advice="deployment", holder=OWNED, also="stopped"),
     "no controller, idle": Case("Suspended", advice="deployment", also="stopped"),

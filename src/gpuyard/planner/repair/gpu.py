@@ -332,4 +332,5 @@ class GpuRepair:
         )
 
     def _fail(self, cause: str) -> _Next:
-        return "Failed", f"The GPU stays out of service. {cause}"
+        device = "slice" if all(fault.mig_device for fault in self.faults) else "GPU"
+        return "Failed", f"The {device} stays out of service. {cause}"
