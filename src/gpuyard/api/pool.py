@@ -96,8 +96,12 @@ CheckedSpec = Annotated[
     checked(
         {
             "!has(self.min) || self.min <= self.max": "min is above max",
-            "has(self.eks) == (self.provider == 'eks')": "the provider eks, alone, needs eks",
-            "has(self.aks) == (self.provider == 'aks')": "the provider aks, alone, needs aks",
+            "has(self.eks) == (self.provider == 'eks')": (
+                "spec.eks is required for the provider eks, and forbidden otherwise"
+            ),
+            "has(self.aks) == (self.provider == 'aks')": (
+                "spec.aks is required for the provider aks, and forbidden otherwise"
+            ),
             "self.provider == oldSelf.provider && self.instanceType == oldSelf.instanceType": (
                 "provider and instanceType are fixed; make another pool"
             ),

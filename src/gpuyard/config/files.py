@@ -45,7 +45,10 @@ def _bytes_of(path: Path | str, max_bytes: int, form: str) -> bytes:
 
 
 def read(path: Path | str) -> list[Document]:
-    """Returns the documents of a file, or of standard input for `-`. A List gives its items."""
+    """Returns the documents of a file, or of standard input for `-`.
+
+    A Kubernetes list, such as the output of `kubectl get -o yaml`, is replaced by its items.
+    """
     name = name_of(path)
     found = list(_expand_lists(parse(_bytes_of(path, MAX_BYTES, "YAML or JSON"), name)))
     if not found:

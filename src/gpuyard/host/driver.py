@@ -9,7 +9,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpuyard.host.driver_places import CONTAINER_ROOT, Place, find_places, names_in, resolve_file
+from gpuyard.host.driver_places import (
+    CONTAINER_ROOT,
+    DriverLocation,
+    find_places,
+    names_in,
+    resolve_file,
+)
 from gpuyard.host.root import Root
 from gpuyard.model.cdi import library_directories
 from gpuyard.model.problems import KernelModule
@@ -96,7 +102,7 @@ def find_driver(machine: Path, driver_root: str | None = None) -> DriverFiles | 
     return _files(root, first) if first else None
 
 
-def _files(root: Root, place: Place) -> DriverFiles:
+def _files(root: Root, place: DriverLocation) -> DriverFiles:
     libraries: dict[str, str] = {}
     links = []
     for path, file in _libraries(root, place):
@@ -121,7 +127,7 @@ def _files(root: Root, place: Place) -> DriverFiles:
     )
 
 
-def _libraries(root: Root, place: Place) -> Iterator[tuple[str, str]]:
+def _libraries(root: Root, place: DriverLocation) -> Iterator[tuple[str, str]]:
     """Yields the path and the resolved file of each of the driver's libraries.
 
     Libraries are matched by pattern and not listed, so that a newer driver's libraries are found
@@ -137,7 +143,7 @@ def _libraries(root: Root, place: Place) -> Iterator[tuple[str, str]]:
                 yield place.root.rstrip("/") + posixpath.join(real, name), file
 
 
-def _bases(root: Root, place: Place) -> list[str]:
+def _bases(root: Root, place: DriverLocation) -> list[str]:
     """Returns the directories below which the driver's programs and data may be."""
     if place.root in ("/", CONTAINER_ROOT):
         return [place.root]
@@ -148,7 +154,7 @@ def _bases(root: Root, place: Place) -> list[str]:
     return [base for base in dict.fromkeys(bases) if base != "/" or own.version == place.version]
 
 
-def _other_candidates(root: Root, base: str, place: Place) -> Iterator[tuple[str, str]]:
+def _other_candidates(root: Root, base: str, place: DriverLocation) -> Iterator[tuple[str, str]]:
     """Yields paths below `base` where a file may be, each with its path in a container."""
     for folder in _PROGRAM_FOLDERS:
         for name in _PROGRAMS:

@@ -41,7 +41,7 @@ _LIBRARY_FOLDERS = (
 _ELF_32_BIT = b"\x7fELF\x01"
 
 
-class Place(Struct, frozen=True):
+class DriverLocation(Struct, frozen=True):
     """The location and version of an installed driver.
 
     `root` is a path on the node, and `folders` are the library directories below `root`.
@@ -52,7 +52,7 @@ class Place(Struct, frozen=True):
     version: str
 
 
-def find_places(machine: Root, driver_root: str | None) -> Iterator[Place]:
+def find_places(machine: Root, driver_root: str | None) -> Iterator[DriverLocation]:
     """Yields the drivers on the node, the likeliest first. `driver_root` limits the search."""
     loader_folders = _loader_folders(machine, "/etc/ld.so.conf", set())
     for directory in (driver_root,) if driver_root else itertools.chain(ROOTS, loader_folders):
@@ -85,7 +85,7 @@ def names_in(machine: Root, root: str, folder: str) -> list[str]:
     return machine.names(machine.resolve(root + folder))
 
 
-def _place_under(machine: Root, directory: str) -> Place | None:
+def _place_under(machine: Root, directory: str) -> DriverLocation | None:
     """Returns the driver below `directory`, if any.
 
     The version is that of the library that the loader would pick, since files of older versions are
@@ -99,14 +99,14 @@ def _place_under(machine: Root, directory: str) -> Place | None:
             file = resolve_file(machine, root, f"{folder}/libnvidia-ml.so.1") or ""
             version = re.search(r"/libnvidia-ml\.so\.(\d+\.[\d.]+)$", file)
             if version and not _is_32_bit(machine, file):
-                return _follow_links(machine, Place(root, folders, version[1]), file)
+                return _follow_links(machine, DriverLocation(root, folders, version[1]), file)
     return None
 
 
-def _follow_links(machine: Root, place: Place, library: str) -> Place:
+def _follow_links(machine: Root, place: DriverLocation, library: str) -> DriverLocation:
     """Returns the place that really has `library`, if the system's directories only link to it.
 
-    Such links are often made for a few of the driver's libraries, and not for those that they load.
+    Such links are often made for a few of the driver's libraries, and not for their dependencies.
     """
     folder = posixpath.dirname(library)
     if place.root != "/" or folder in map(machine.resolve, place.folders):

@@ -168,7 +168,7 @@ class GpuPartitions(Struct, frozen=True, gc=False):
         return sum(each.device_type.share for each in self.partitions if each.used)
 
     def options(self) -> dict[str, PartitionOption]:
-        """The cheapest new partition for each resource that fits beside the partitions in use."""
+        """For each resource that fits beside the partitions in use, its least disruptive place."""
         taken, idle, profiles = 0, 0, []
         for partition in self.partitions:
             if partition.used:

@@ -79,7 +79,7 @@ class FilterResult(NamedTuple):
 
 
 class FitError(Struct, frozen=True):
-    """Why a pod was not placed, told of the nodes that came closest to taking it."""
+    """Why a pod was not placed, reported for the nodes that came closest to taking it."""
 
     reason: Reason
     # Completes the sentence "Node X ...". With no `node`, it is a whole sentence without its stop.

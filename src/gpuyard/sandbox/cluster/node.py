@@ -80,7 +80,7 @@ class Node:
             rootfs.populate(root, programs)
             node_config.write(root, spec, network.Link(number), state, programs)
             if gpus.host:
-                passthrough.protect(root)
+                passthrough.mark_read_only(root)
             else:
                 driver = spec.driver if gpus.cards else None
                 Machine.create(root, gpus.cards, seed=spec.name, driver=driver)

@@ -20,8 +20,8 @@ def driver_files() -> list[str]:
     return driver.paths()
 
 
-def protect(root: Path) -> None:
-    """Tells the agent never to change a GPU's settings. The node has no modprobe either."""
+def mark_read_only(root: Path) -> None:
+    """Creates the marker file that tells the agent never to change a GPU's settings."""
     marker = root / "etc/gpuyard/read-only"
     marker.parent.mkdir(parents=True, exist_ok=True)
     marker.touch()

@@ -179,12 +179,12 @@ class Machine:
             card["load"][device or card["uuid"]] = percent
 
     def miscompute(self, gpu: int, on: bool = True) -> None:
-        """Have the card get a sum wrong, and report no error."""
+        """Have the card return wrong CUDA results, and report no error."""
         with self._edit(gpu) as card:
             card["miscomputes"] = on
 
     def set_fabric(self, ready: bool) -> None:
-        """Until the fabric manager is ready, CUDA answers 802."""
+        """Until the fabric manager is ready, CUDA fails with CUDA_ERROR_SYSTEM_NOT_READY."""
         with self._store.edit() as state:
             state["fabric_ready"] = ready
 

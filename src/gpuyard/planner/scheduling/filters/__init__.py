@@ -4,13 +4,16 @@ Each filter corresponds to a Filter plugin of kube-scheduler. On-demand MIG, the
 `gpuyard why` all apply them through `Filters`. To add a rule, such as pod affinity, topology spread
 or volume zones:
 
-1. Decode what it needs in `kube/objects.py`, and copy that to `PodInfo` or `NodeInfo` in
-   `snapshot/pods.py`.
-2. Write a `Filter` in a module here, give it a `Reason`, and list it in `FILTERS`.
-3. Give the reason a fix in `diagnose/why/fixes.py`.
-
-A filter sees the nodes as they were before the simulation. `SimulatedNode` tracks what the pods
-that are placed during the simulation take.
+1. Decode what it needs in `kube/objects.py`, and add it to `PodInfo` (`model/pods.py`) or
+   `NodeInfo` (`scheduling/types.py`). Fill it in `snapshot/pods.py` and, for nodes that do not
+   exist yet, in `planner/scaleup/templates.py`.
+2. Write a `Filter` in a module here, give it a `Reason` (`scheduling/types.py`), and list it in
+   `FILTERS`. Give the reason a fix in `diagnose/why/fixes.py`.
+3. A filter sees the nodes as they were before the simulation. If one placed pod can exclude the
+   next, as with host ports, also track that in `SimulatedNode.add_pod`, check it in
+   `_Simulation._apply`, and do the same in `planner/scaledown.py`.
+4. Remove the rule from `controller/autoscaler/constraints.py`, which lists those that are not
+   modelled, and from the limits in docs/pools.md and docs/on-demand.md.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
