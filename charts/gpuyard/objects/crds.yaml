@@ -1615,9 +1615,11 @@
               - rule: '!has(self.min) || self.min <= self.max'
                 message: min is above max
               - rule: has(self.eks) == (self.provider == 'eks')
-                message: the provider eks, alone, needs eks
+                message: spec.eks is required for the provider eks, and forbidden
+                  otherwise
               - rule: has(self.aks) == (self.provider == 'aks')
-                message: the provider aks, alone, needs aks
+                message: spec.aks is required for the provider aks, and forbidden
+                  otherwise
               - rule: self.provider == oldSelf.provider && self.instanceType == oldSelf.instanceType
                 message: provider and instanceType are fixed; make another pool
             status:
