@@ -79,6 +79,9 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     resets: dict[str, ResetRecord] = {}
     # Whether the file was missing, damaged or outdated, so that the GpuNode's faults are needed.
     records_lost: bool = False
+    # The sequence number of the last error that was taken from the kernel log in the boot
+    # `boot_id`, or -1 for none. None if no agent is known to have read the log.
+    kernel_log_position: int | None = None
 
 
 def load(root: Root, present: Set[str]) -> Checkpoint:
@@ -88,7 +91,7 @@ def load(root: Root, present: Set[str]) -> Checkpoint:
         with path.open("rb") as file:
             saved = msgspec.json.decode(file.read(MAX_BYTES), type=Checkpoint)
         if path.stat().st_mtime == _OUTDATED_MTIME:
-            saved = replace(saved, validations={}, records_lost=True)
+            saved = replace(saved, validations={}, records_lost=True, kernel_log_position=None)
     except FileNotFoundError:
         saved = Checkpoint(records_lost=True)
     except (OSError, ValueError, RecursionError) as error:
@@ -105,19 +108,15 @@ def _after_reboot(saved: Checkpoint, boot_id: str, present: Set[str]) -> Checkpo
         for address, card in saved.cards.items()
         if address in present or _was_lost(card)
     }
-    histories = dict(saved.fault_histories)
-    for uuid, history in histories.items():
-        if history.baseline:
-            # NVLinks come up late in each boot, so only the PCIe width is expected again.
-            baseline = replace(history.baseline, nvlinks_down=None, has_nvswitch=False)
-            histories[uuid] = replace(history, baseline=baseline)
     return replace(
         saved,
         boot_id=boot_id,
         cards=cards,
         validations={},
         failed_checks={},
-        fault_histories=histories,
+        # NVLinks come up late in each boot, so only the PCIe width is expected again.
+        fault_histories={u: h.with_links_forgotten() for u, h in saved.fault_histories.items()},
+        kernel_log_position=None if saved.kernel_log_position is None else -1,
     )
 
 

@@ -81,7 +81,9 @@ class Agent:
         self._cluster = NodeInformers(client, name, self._cluster_changed)
         self._host = HostObserver(root, self._cluster, trigger)
         self._discovery = Discovery(scanner, self._checkpoint.cards, self._timings, clock, trigger)
-        self._xids = XidMonitor(self._nvml, self._discovery, trigger)
+        self._xids = XidMonitor(
+            root, self._checkpoint.kernel_log_position, self._nvml, self._discovery, clock, trigger
+        )
         self._injection = Injection(root, trigger)
         self._backend: DeviceBackend = DevicePluginBackend(
             root, settings.kubelet_root, self._cluster, self._injection, clock, trigger
@@ -106,6 +108,7 @@ class Agent:
             for part in (
                 self._backend,
                 self._discovery,
+                self._xids,
                 self._host,
                 self._injection,
                 self._mig,
@@ -183,7 +186,7 @@ class Agent:
             default_injection=self._settings.injection,
             feature_labels=self._host.feature_labels,
             backend=self._backend.observe(),
-            xids=self._xids.observe(),
+            xids=self._xids.observe(scan),
             retests=self._retester.observe(),
             checks=self._validator.observe(),
             mig=self._mig.observe(),
@@ -247,6 +250,9 @@ class Agent:
             healthy={g.uuid: g.state != "Unusable" and not g.fault for g in gpus if g.uuid},
             xids=self._xids.counts,
             last_xid=self._xids.last_xid,
+            nvlink_notices=self._xids.notice_counts,
+            sxids=self._xids.sxid_counts,
+            reads_kernel_log=self._xids.reads_kernel_log,
             pod_uids={pod.metadata.uid: pod.key for pod in self._cluster.pods.values()},
             timings=self._timings.totals,
         )

@@ -51,7 +51,7 @@ class XidFault(Struct, frozen=True):
     # The device's name in messages, such as "GPU 3".
     name: str
     fault: Fault
-    # How many seconds ago the driver logged an Xid that was raised while no agent ran.
+    # How many seconds ago the driver raised the Xid, which may be from before the agent started.
     age: float = 0.0
 
 
@@ -59,10 +59,12 @@ class NewXids(Struct, frozen=True, kw_only=True):
     """What the driver's Xids have said since the last reconcile."""
 
     faults: tuple[XidFault, ...] = ()
-    # The UUIDs of the devices whose double-bit error has turned out not to be contained.
-    uncontained: frozenset[str] = frozenset()
     # The UUIDs of the GPUs on which a memory row was marked for remapping.
     remapped: frozenset[str] = frozenset()
+    # The NVSwitch's PCI address and the code of each fatal SXid since the agent started.
+    fatal_sxids: tuple[tuple[str, int], ...] = ()
+    # The position in the kernel log up to which all this is complete. None if it cannot be read.
+    log_position: int | None = None
 
 
 class RetestOutcome(Struct, frozen=True):

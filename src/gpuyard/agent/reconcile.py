@@ -20,6 +20,7 @@ from gpuyard.agent.plan.reboot import plan_reboot, rebooted_for_mig
 from gpuyard.agent.plan.reset import plan_resets
 from gpuyard.agent.plan.saved_layouts import restore_lost_layouts
 from gpuyard.agent.plan.validation import plan_validation
+from gpuyard.agent.status.events import NodeEvent
 from gpuyard.agent.status.replica_shortfalls import shortfalls
 from gpuyard.agent.status.report import node_labels, node_status, readiness_problem
 from gpuyard.api import names
@@ -43,6 +44,7 @@ def reconcile(observed: Observed, saved: Checkpoint) -> Desired:
     status = node_status(observed, plan, saved.boot_id)
     paused = backend.conflict is not None
     known = not paused and backend.allocations is not None
+    warnings = (NodeEvent(True, each.reason, each.message) for each in plan.health.warnings)
     return Desired(
         checkpoint=_next_checkpoint(observed, saved, spec, plan),
         sync_checkpoint=plan.reboot.start or plan.resets.records != saved.resets,
@@ -58,7 +60,9 @@ def reconcile(observed: Observed, saved: Checkpoint) -> Desired:
         reboot=plan.reboot,
         labels=None if paused else node_labels(observed, plan, status),
         status=status,
-        events=(*shortfalls(backend.allocations or ()), *backend.events) if known else None,
+        events=(*shortfalls(backend.allocations or ()), *backend.events, *warnings)
+        if known
+        else None,
         not_ready=None if paused else readiness_problem(observed, plan, status),
     )
 
@@ -123,6 +127,7 @@ def _next_checkpoint(
         layout=plan.selected.layout if from_cluster else saved.layout,
         saved_layouts=plan.saved_layouts,
         fault_histories=plan.health.histories,
+        kernel_log_position=observed.xids.log_position,
         validations=plan.validation.results,
         failed_checks=plan.validation.failures,
         rebooted_for_mig=rebooted_for_mig(observed, saved, plan),

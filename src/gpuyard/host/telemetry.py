@@ -1,10 +1,13 @@
 """Gets a GPU's health signals from the NVML child: polled samples, and pushed events."""
 
+import logging
 from collections.abc import Iterable
 from contextlib import suppress
 
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.model.health import HealthSample
+
+log = logging.getLogger(__name__)
 
 
 async def read_health(nvml: Nvml, address: str) -> HealthSample:
@@ -25,12 +28,13 @@ async def listen(nvml: Nvml, addresses: Iterable[str]) -> None:
         # address must not be added to the next child's set.
         listening = nvml.listening
         try:
-            await nvml.call(object, "events.watch", address)
+            types = await nvml.call(list[str], "events.watch", address)
         except NvmlTimeout:
             return  # The child is gone, with all that it watched.
         except NvmlError:
             continue
         listening.add(address)
+        log.info("Listening to %s for NVML events: %s.", address, ", ".join(types) or "none")
     if nvml.listening.intersection(new):
         with suppress(NvmlError):
             await nvml.call(object, "events.start", start=False)

@@ -45,13 +45,6 @@ NVLINK_DOWN = "NvLinkDown"
 
 _RESETS = ("reset", "drain-and-reset")
 
-_NEXT_STEP: dict[Recovery, str] = {
-    "retest": "The GPU is tested again once idle. If that fails, it needs a reset.",
-    "reset": "The GPU needs a reset once it is idle, by repair or with `gpuyard gpu reset`.",
-    "reboot": "Reboot the node. A reset of the GPU does not help.",
-    "service": "Have the GPU serviced, and give the vendor the output of nvidia-bug-report.sh.",
-}
-
 
 class Xid(Struct, frozen=True):
     """An error code of the driver, with its description and its kind from `model/xids.py`."""
@@ -64,7 +57,7 @@ class Xid(Struct, frozen=True):
 class Fault(Struct, frozen=True):
     """A health signal that takes a GPU or MIG device out of service.
 
-    `reason` is one CamelCase word that users see. `message` gives the cause and the next step.
+    `reason` is one CamelCase word that users see. `message` gives the cause.
     """
 
     reason: str
@@ -204,7 +197,9 @@ def next_baseline(baseline: HealthSample, sample: HealthSample) -> HealthSample:
 
 
 def _fault(reason: str, cause: str, recovery: Recovery) -> Fault:
-    return Fault(reason, f"{cause} {_NEXT_STEP[recovery]}", recovery)
+    """Repair decides the next step, so only a fault that needs a person names one."""
+    service = " Have the GPU serviced, and give the vendor the output of nvidia-bug-report.sh."
+    return Fault(reason, cause + service if recovery == "service" else cause, recovery)
 
 
 def _memory(sample: HealthSample) -> Iterator[Fault]:
@@ -234,7 +229,9 @@ def _recovery_action(sample: HealthSample) -> Fault | None:
             return _fault(RESET_NEEDED, cause, "reset")
         case "reboot" | "bus-reset":
             # The driver asks this of every GPU when one has failed, and the others may still work.
-            fault = _fault(REBOOT_NEEDED, "The driver asks for a reboot of the node.", "reboot")
+            fault = _fault(
+                REBOOT_NEEDED, "The driver asks for a reboot of the node, not a reset.", "reboot"
+            )
             return replace(fault, counts=False)
         case "drain-p2p":
             message = (
@@ -276,8 +273,8 @@ def _pcie(sample: HealthSample, baseline: HealthSample) -> Fault | None:
         return None
     return Fault(
         "PcieLinkNarrowed",
-        f"The GPU's PCIe link narrowed from x{before} to x{now}. Reboot the node; if it happens "
-        "again, have the card reseated.",
+        f"The GPU's PCIe link narrowed from x{before} to x{now}. If that happens again, "
+        "have the card reseated.",
         "reset",
     )
 

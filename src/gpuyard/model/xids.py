@@ -88,15 +88,15 @@ CATALOGUE: dict[int, tuple[str, Kind]] = {
 
 DOUBLE_BIT_ERROR = 48
 ROW_REMAPPED = 63
-CONTAINED_ERROR = 94
+RECOVERY_ACTION_CHANGED = 154
 
 # After these "reset" Xids, passing the CUDA check is enough to return the GPU to service: a GPU
 # that still needs the reset fails the check or shows that in its `HealthSample`.
 CLEARED_BY_CUDA_CHECK = frozenset({46, 62, 79, 109, 119, 120, 143, 158, 159, 167, 169})
 
-# No CUDA work on the device outlives these. Xid 48 joins them unless an Xid 94 says that the error
-# was contained. Work can outlive the others, such as a single timeout (119) or a broken NVLink, so
-# those end it only if the driver asks for an immediate reset.
+# No CUDA work on the device outlives these. Xid 48 joins them on a GPU that cannot contain memory
+# errors. Work can outlive the others, such as a single timeout (119) or a broken NVLink, so those
+# end it only if the driver asks for an immediate reset.
 ENDS_WORK = frozenset({46, 62, 79, 95, 110, 120, 140, 143, 151, 158, 167, 169})
 
 # A job can cause Xid 109 again and again, and the catalogue ignores 159 unless UVM is affected.

@@ -84,7 +84,7 @@ class InProcessNvml(Nvml):
             for address in arguments:
                 events = self._store.read()["events"]
                 self._last_event[address] = events[-1]["serial"] if events else 0
-            return None
+            return []
         calls = importlib.import_module(f"gpuyard.host.nvml.{module}")
         pynvml.nvmlLib, pynvml._nvmlGetFunctionPointer_cache = self._library, self._functions
         try:

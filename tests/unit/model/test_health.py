@@ -21,7 +21,7 @@ def reasons(now, first=WELL):
     return [fault.reason for fault in faults(now, first)]
 
 
-@pytest.mark.parametrize("code", [13, 31, 43, 45, 68, 69, 94])
+@pytest.mark.parametrize("code", [13, 31, 43, 45, 47, 65, 68, 69, 73, 94, 142])
 def test_an_applications_own_xid_is_no_fault(code):
     assert classify(code).kind == "application"
     assert xid_fault(code) is None
@@ -35,6 +35,29 @@ def test_a_cards_xid_says_what_recovery_takes(code, recovery):
     fault = xid_fault(code)
     assert fault.recovery == recovery
     assert f"Xid {code}: {classify(code).name}." in fault.message
+
+
+@pytest.mark.parametrize(
+    ("action", "expected"),
+    [
+        ("none", []),
+        ("recover-imex-domain", []),
+        ("reset", [("ResetNeeded", "reset", True)]),
+        ("drain-and-reset", [("ResetNeeded", "reset", False)]),
+        ("reboot", [("RebootNeeded", "reboot", False)]),
+        ("bus-reset", [("RebootNeeded", "reboot", False)]),
+        ("drain-p2p", [("DrainingPeerTraffic", "retest", False)]),
+    ],
+)
+def test_the_drivers_recovery_action_is_obeyed(action, expected):
+    found = faults(replace(WELL, recovery_action=action), WELL)
+    assert [(each.reason, each.recovery, each.ended_work) for each in found] == expected
+
+
+def test_nvlinks_that_were_off_are_not_expected_at_once():
+    baseline = next_baseline(WELL, replace(WELL, nvlinks_down=None))
+    training = replace(WELL, fabric=None, nvlinks_down=(0, 1))
+    assert reasons(training, next_baseline(baseline, training)) == []
 
 
 def test_an_unknown_xid_withdraws_the_card_until_it_is_tested():

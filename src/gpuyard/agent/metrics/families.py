@@ -41,6 +41,8 @@ FAMILIES = {DCGM + name: family for name, family in _DCGM.items()} | {
     "gpuyard_layout_info": ("gauge", "The node's MIG layout and its state, as labels."),
     "gpuyard_mig_slices": ("gauge", "How many slices a GPU with MIG on has."),
     "gpuyard_xid_errors_total": ("counter", "Xids since the agent started, by code."),
+    "gpuyard_sxid_errors_total": ("counter", "Errors of NVSwitches since the agent started."),
+    "gpuyard_kernel_log_readable": ("gauge", "1 if the agent reads Xids from the kernel log."),
     "gpuyard_sample_timestamp_seconds": ("gauge", "When the GPU's measurements were read."),
     "gpuyard_pod_names_known": ("gauge", "0 if kubelet does not report the pods' devices."),
     "gpuyard_scrape_authorized": ("gauge", "0 if pod names are hidden for lack of the token."),

@@ -44,6 +44,12 @@ class Series(Struct, frozen=True):
             page.add("gpuyard_driver_ready", node, hardware.driver is not None)
         page.add("gpuyard_pod_names_known", node, view.holders is not None)
         page.add("gpuyard_scrape_authorized", node, self.authorized)
+        if view.reads_kernel_log is not None:
+            page.add("gpuyard_kernel_log_readable", node, view.reads_kernel_log)
+        for (address, code, fatal), errors in view.sxids.items():
+            severity = "fatal" if fatal else "non-fatal"
+            which = labels(pci_bus_id=address.upper().zfill(16), sxid=code, severity=severity)
+            page.add("gpuyard_sxid_errors_total", node + which, errors)
         pod_labels = PodLabels(view.pod_uids, authorized=self.authorized)
         if view.layout:
             which = labels(layout=view.layout.name, state=view.layout.state)
@@ -118,6 +124,10 @@ class Series(Struct, frozen=True):
         for (card, code), count in self.view.xids.items():
             if card == uuid:
                 which = labels(xid=code, kind=classify(code).kind)
+                page.add("gpuyard_xid_errors_total", gpu_labels + which, count)
+        for (card, code), count in self.view.nvlink_notices.items():
+            if card == uuid:
+                which = labels(xid=code, kind="harmless")
                 page.add("gpuyard_xid_errors_total", gpu_labels + which, count)
         last = self.view.last_xid.get(uuid, 0) if uuid in self.fresh_xids or not healthy else 0
         error = labels(err_code=last, err_msg=classify(last).name if last else "No Error")

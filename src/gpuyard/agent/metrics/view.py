@@ -25,6 +25,11 @@ class MetricsView(Struct, frozen=True):
     healthy: Mapping[str, bool] = field(default_factory=dict)
     xids: Mapping[tuple[str, int], int] = field(default_factory=dict)
     last_xid: Mapping[str, int] = field(default_factory=dict)
+    # The NVLink errors that were not fatal, which `xids` leaves out.
+    nvlink_notices: Mapping[tuple[str, int], int] = field(default_factory=dict)
+    # By the NVSwitch's PCI address, the SXid, and whether it was fatal.
+    sxids: Mapping[tuple[str, int, bool], int] = field(default_factory=dict)
+    reads_kernel_log: bool | None = None
     # From a pod's UID to its `namespace/name`.
     pod_uids: Mapping[str, str] = field(default_factory=dict)
     # For each step, how often it ran and its seconds in all.

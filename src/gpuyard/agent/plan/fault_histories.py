@@ -55,9 +55,6 @@ def with_xids(saved: Histories, observed: Observed, epoch: str) -> Histories:
         histories[xid.uuid] = history.with_fault(
             xid.fault, xid.name, observed.time - xid.age, epoch
         )
-    for uuid in observed.xids.uncontained & histories.keys():
-        if (fault := histories[uuid].active_fault) and not fault.was_reset:
-            histories[uuid] = replace(histories[uuid], active_fault=replace(fault, ended_work=True))
     for uuid in observed.xids.remapped & histories.keys():
         histories[uuid] = replace(histories[uuid], remap_epoch=epoch)
     return histories

@@ -40,7 +40,7 @@ class HealthAssessment(Struct, frozen=True, kw_only=True):
     gpu_faults: dict[str, ActiveFault] = {}
     # For GPUs only: the faults of the GPU and of its slices, from which repair is planned.
     fault_statuses: dict[str, list[FaultStatus]] = {}
-    # The signals that leave their GPU in service. Each message names its GPU.
+    # The signals that leave their GPU in service. Each message names its GPU or NVSwitch.
     warnings: list[Problem] = []
     # The PCI addresses of the cards for which there is a new `gpuyard gpu release`.
     released_cards: tuple[str, ...] = ()
@@ -68,6 +68,9 @@ def assess_health(
         if release and release.time != histories[gpu.uuid].released:
             released_cards.append(card.pci.address)
         _assess_card(found, observed, card, gpu, release, epoch)
+    found.warnings.extend(
+        _switch_error(address, code) for address, code in observed.xids.fatal_sxids
+    )
     quarantined = {uuid: _quarantine(uuid, action) for uuid, action in spec.quarantine.items()}
     # A slice's history ends with the slice. A card's is kept, because the card may be put back.
     existing = {unit.uuid for unit in all_physical_devices(hardware)}
@@ -155,6 +158,15 @@ def _unreachable_status(
         needs=most_severe([needs, recorded.needs]),
         ended_work=recorded.ended_work or lost or (overdue and after_xid),
     )
+
+
+def _switch_error(address: str, code: int) -> Problem:
+    message = (
+        f"The NVSwitch at {address} reported the fatal SXid {code}. A GPU whose NVLink went down "
+        "is withdrawn. If jobs on several GPUs fail, read nvidia-fabricmanager's log and reboot "
+        "the node."
+    )
+    return Problem("NvSwitchError", message)
 
 
 def _quarantine(uuid: str, action: ManualAction) -> Problem:

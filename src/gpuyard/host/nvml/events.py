@@ -14,7 +14,16 @@ import pynvml as nvml
 from gpuyard.host.nvml.handles import handle, optional
 from gpuyard.model.health import DriverEvent
 
-_WANTED = nvml.nvmlEventTypeXidCriticalError | nvml.nvmlEventTypeDoubleBitEccError
+_BASIC_TYPES = {
+    "Xid": nvml.nvmlEventTypeXidCriticalError,
+    "DoubleBitEcc": nvml.nvmlEventTypeDoubleBitEccError,
+}
+# Newer drivers have these too. They carry no Xid, and prompt a look at the GPU.
+_ALL_TYPES = _BASIC_TYPES | {
+    "GpuUnavailable": nvml.nvmlEventTypeGpuUnavailableError,
+    "GpuRecoveryAction": nvml.nvmlEventTypeGpuRecoveryAction,
+    "DramRetirementFailure": nvml.nvmlEventTypeDramRetirementFailure,
+}
 _WHOLE_CARD = 0xFFFFFFFF
 _WAIT_MILLISECONDS = 1000
 
@@ -22,12 +31,22 @@ _addresses: dict[int | None, str] = {}
 
 
 @cache
-def watch(address: str) -> None:
-    """Registers for a GPU's Xid and ECC events, once in each child."""
+def watch(address: str) -> list[str]:
+    """Registers for a GPU's health events, once in each child, and returns the names of those."""
     card = handle(address)
     _addresses[_identity(card)] = address
-    if types := _WANTED & (optional(nvml.nvmlDeviceGetSupportedEventTypes, card) or 0):
-        optional(nvml.nvmlDeviceRegisterEvents, card, types, _event_set())
+    supported = optional(nvml.nvmlDeviceGetSupportedEventTypes, card) or 0
+    # A call that is refused registers none of its types, which must not cost the Xid events.
+    for wanted in (_ALL_TYPES, _BASIC_TYPES):
+        types = {name: bit for name, bit in wanted.items() if bit & supported}
+        if types and optional(_register, card, sum(types.values())):
+            return list(types)
+    return []
+
+
+def _register(card: Any, types: int) -> bool:
+    nvml.nvmlDeviceRegisterEvents(card, types, _event_set())
+    return True
 
 
 @cache

@@ -26,7 +26,6 @@ _DEVICES = {
     "full": (1, 7, 0o666),
     "random": (1, 8, 0o666),
     "urandom": (1, 9, 0o666),
-    "kmsg": (1, 11, 0o644),
     "tty": (5, 0, 0o666),
 }
 _LINKS = {"/dev/ptmx": "pts/ptmx", "/dev/fd": "/proc/self/fd", "/var/run": "../run"}

@@ -253,6 +253,7 @@ class Node:
         binds.append(Bind(str(self._programs.directory.resolve()), rootfs.PROGRAMS))
         if self._record.host:
             passthrough.copy_devices(Path("/dev"), self._path("/dev"))
+            passthrough.share_kernel_log(self._path("/dev"))
             driver, links = passthrough.mirror(passthrough.driver_files())
             return binds + driver, links
         self.machine.boot()

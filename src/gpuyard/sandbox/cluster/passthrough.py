@@ -38,6 +38,11 @@ def copy_devices(source: Path, target: Path) -> None:
             copy.chmod(stat.S_IMODE(found.st_mode))
 
 
+def share_kernel_log(target: Path) -> None:
+    """Makes kmsg in the /dev at `target`, for the driver's Xids. Other nodes simulate their log."""
+    os.mknod(target / "kmsg", stat.S_IFCHR | 0o444, os.makedev(1, 11))
+
+
 def mirror(paths: list[str]) -> tuple[list[Bind], dict[str, str]]:
     """Returns the read-only mounts and symbolic links that show each file at its own path."""
     binds, links = [], {}

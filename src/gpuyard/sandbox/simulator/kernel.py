@@ -186,6 +186,8 @@ def _overwrite(path: str, content: bytes) -> None:
 
 def _prune(directory: str, wanted: set[str]) -> None:
     for entry in list(os.scandir(directory)):
+        if entry.path.endswith("/proc/sys"):
+            continue  # The boot ID is there, which whoever runs the machine provides.
         if entry.is_dir(follow_symlinks=False):
             _prune(entry.path, wanted)
             if entry.path not in wanted:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from . import kernel_log
 from .driver import Driver, library_directory
 from .machine import Machine
 from .store import DIRECTORY
@@ -29,6 +30,8 @@ def scratch_machine(
         ).root
         for name in ("proc", "sys"):
             (root / name).symlink_to(f"{DIRECTORY}/{name}")
+        (root / "dev").mkdir(exist_ok=True)
+        (root / "dev/kmsg").hardlink_to(root / DIRECTORY / kernel_log.NAME)
         first = {
             "PYTHONPATH": HOOK_DIRECTORY,
             "LD_LIBRARY_PATH": library_directory(root, (driver or _USUAL_DRIVER).root),

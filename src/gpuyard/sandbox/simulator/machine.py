@@ -12,7 +12,7 @@ from gpuyard.errors import GpuyardError, UsageError
 from gpuyard.runtime.suggestions import closest
 
 from . import driver as driver_files
-from . import faults, kernel, mig, models, nodes, partition, reset, spec, topology
+from . import faults, kernel, kernel_log, mig, models, nodes, partition, reset, spec, topology
 from .driver import Driver
 from .store import Store, call_name
 
@@ -57,6 +57,7 @@ class Machine:
         if root == Path("/") or store.exists():
             raise GpuyardError(f"{root} already belongs to a machine.", "Use a new directory.")
         os.makedirs(store.directory, exist_ok=True)
+        kernel_log.clear(store.directory)
         built, switches = topology.build(cards, seed)
         store.write(
             {
@@ -85,11 +86,12 @@ class Machine:
         return [card["uuid"] for card in self._store.read()["cards"]]
 
     def mounts(self) -> list[tuple[Path, str]]:
-        """Bind mounts to make over the node's /proc and /sys, as (source, target in the node)."""
+        """Bind mounts to make in the node's /proc, /sys and /dev, as (source, target)."""
         # Nothing can be created in those two, so a kernel without PCI has all its buses covered.
         pci = "/sys/bus/pci" if os.path.isdir("/sys/bus/pci") else "/sys/bus"
         targets = (pci, "/sys/module", "/proc/devices", "/proc/driver")
-        return [(Path(self._store.directory + target), target) for target in targets]
+        mounts = [(Path(self._store.directory + target), target) for target in targets]
+        return [*mounts, (Path(self._store.directory, kernel_log.NAME), "/dev/kmsg")]
 
     def boot(self) -> None:
         """Simulates a boot.
@@ -106,6 +108,7 @@ class Machine:
                 module = None
             elif installed:
                 module = {"version": installed["version"], "flavour": installed["flavour"]}
+            kernel_log.clear(self._store.directory)
             state["booted"] = state["fabric_ready"] = True
             state["rules"], state["other_modules"] = [], {}
             for card in state["cards"]:
@@ -165,13 +168,18 @@ class Machine:
         """Inject one of `faults.KINDS`: `xid` with its code, `lost` and so on, or `clear` them."""
         with self._store.edit() as state:
             _card(state, gpu)
-            faults.inject(state, gpu, kind, code)
+            faults.inject(self._store.directory, state, gpu, kind, code)
 
     def fault_slice(self, gpu: int, device: str, code: int) -> None:
         """Raise an Xid that is confined to the MIG device with the UUID `device`."""
         with self._store.edit() as state:
             _card(state, gpu)
-            faults.raise_xid(state, gpu, code, device)
+            faults.raise_xid(self._store.directory, state, gpu, code, device)
+
+    def log(self, message: str, *, from_process: bool = False) -> None:
+        """Add a line to the kernel log, as the kernel would, or as a process that writes to it."""
+        with self._store.edit():
+            kernel_log.append(self._store.directory, message, from_process=from_process)
 
     def set_load(self, gpu: int, percent: int, *, device: str | None = None) -> None:
         """Say how busy the card is, or the MIG device on it with the UUID `device`."""

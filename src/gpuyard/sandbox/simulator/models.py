@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .schema import Model
+    from .schema import Model, State
 
 AMPERE, HOPPER = 80, 90  # compute capabilities
 
@@ -23,6 +23,8 @@ def _read(path: str) -> Any:
 # Read as a file, because importing `gpuyard.model.catalog` would slow every client's start.
 _CATALOG = _read("../../model/catalog.json")
 NAMES = tuple(_CATALOG)
+
+_FIRST_DRIVER_WITH_ACTIONS = 570
 
 
 @cache
@@ -45,3 +47,9 @@ def load(name: str) -> Model:
 
 def has_ecc(name: str) -> bool:
     return load(name)["answers"]["nvmlDeviceGetEccMode"] is not None
+
+
+def has_recovery_actions(state: State) -> bool:
+    """Returns whether the loaded driver is new enough to say what a card needs."""
+    module = state["module"]
+    return bool(module and int(module["version"].split(".")[0]) >= _FIRST_DRIVER_WITH_ACTIONS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from .. import cvalues, mig
+from .. import cvalues, mig, models
 from . import status
 from .calls import Call, Target, export, require
 from .device import from_table
@@ -47,7 +47,9 @@ def power(call: Call, device: Target) -> int:
 @export("nvmlDeviceGetFieldValues", "gnp")
 def field_values(call: Call, device: Target, count: int, fields: Any) -> None:
     answers = device.model["answers"]
-    known = {_RECOVERY_ACTION: device.card["symptoms"].get("recovery-action", 0)}
+    known = {}
+    if models.has_recovery_actions(call.state):
+        known[_RECOVERY_ACTION] = device.card["symptoms"].get("recovery-action", 0)
     if (answers["nvmlDeviceGetMemoryBusWidth"] or 0) >= _HBM_BUS_WIDTH:
         known[_MEMORY_TEMPERATURE] = answers["nvmlDeviceGetTemperature(0)"] + 6
     if device.card["links"]:

@@ -131,6 +131,6 @@ def ecc_errors(call: Call, device: Target, uncorrected: int, aggregate: int) -> 
 def remapped_rows(call: Call, device: Target) -> tuple[int, int, bool, bool]:
     """Returns the rows for each kind of error, and whether a remapping is pending or has failed."""
     card = device.card
-    require(card["capability"] >= models.AMPERE, status.NOT_SUPPORTED)
+    require(card["capability"] >= models.AMPERE and not card["instances"], status.NOT_SUPPORTED)
     pending = card["remap_pending"] or card["volatile_ecc"] > 0
     return 0, card["aggregate_ecc"], pending, card["remap_failed"]

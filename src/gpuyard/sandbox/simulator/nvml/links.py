@@ -83,5 +83,7 @@ def fabric_info(call: Call, device: Target) -> dict[str, object]:
     if not call.state["fabric_ready"]:
         state = _FABRIC_IN_PROGRESS
     result = status.TIMEOUT if device.card["fabric_failed"] else status.SUCCESS
+    if device.card["symptoms"].get("fabric-degraded"):
+        result = status.NOT_SUPPORTED
     # The cluster's UUID is all zeros unless NVLink spans several machines.
     return {"state": state, "status": result, "cliqueId": 0, "clusterUuid": [0] * 16}
