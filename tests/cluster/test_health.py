@@ -62,6 +62,15 @@ def test_a_fault_takes_one_gpu_which_returns_after_a_cuda_check(cluster, kind, c
     assert cluster.machine.contexts_created(0) > contexts
 
 
+def test_a_simulated_node_has_its_own_kernel_log_and_an_xid_there_takes_a_gpu(cluster):
+    kind = cluster.sandbox.node("gpu").run(["stat", "-c", "%F", "/dev/kmsg"]).stdout
+    assert kind.startswith("regular")
+    first, second = (gpu["address"].removesuffix(".0") for gpu in cluster.report("gpu")["gpus"])
+    cluster.machine.log(f"NVRM: Xid (PCI:{first}): 74, forged", from_process=True)
+    cluster.machine.log(f"NVRM: Xid (PCI:{second}): 74, NVLink: fatal error detected")
+    wait_out(cluster, {1: "Xid74"})
+
+
 def test_for_maintenance_the_agent_closes_nvml_so_that_a_card_can_be_reset(cluster):
     cluster.machine.fault(1, "xid", 48)
     wait_out(cluster, {1: "Xid48"})

@@ -265,9 +265,6 @@ async def test_a_reset_whose_end_the_agent_missed_counts_if_the_fault_is_gone(st
     await until_step(node, "reset")
     await node.kill_agent()
     assert smi.run(node.store, ["--gpu-reset", "-i", "0"])[0] == 0
-    # The simulator has rewritten /proc, and without its ID the boot would look like a new one.
-    (boot_id := node.path / "proc/sys/kernel/random/boot_id").parent.mkdir(parents=True)
-    boot_id.write_text(node.saved["boot_id"])
     await node.start()
     await until_reset(node, "Succeeded")
     await node.until_out({})
