@@ -43,7 +43,7 @@ async def test_the_agent_does_not_rely_on_the_approval_alone(node, obstacle):
     if obstacle == "policy":
         node.set_policy(repair={"upTo": "reset"})
     elif obstacle == "read-only":
-        passthrough.protect(node.path)
+        passthrough.mark_read_only(node.path)
     elif obstacle == "pod":
         await node.start_pod()
     await asyncio.sleep(1)

@@ -189,7 +189,7 @@ async def test_some_resets_are_refused_without_running_nvidia_smi(start_node, ca
         with node.store.edit() as state:
             state["cards"][0]["symptoms"]["recovery-action"] = 2
     elif cause == "read-only":
-        passthrough.protect(node.path)
+        passthrough.mark_read_only(node.path)
     await asyncio.sleep(15)
     assert node.status.get("readOnly", False) == (cause == "read-only")
     with patch.object(smi, "run") as run, patch.object(os, "replace", write):
@@ -203,7 +203,7 @@ async def test_a_node_that_becomes_read_only_halfway_is_not_reset(start_node):
     ask(node)
     await until_step(node, "disable-persistence")
     await asyncio.sleep(0.05)
-    passthrough.protect(node.path)
+    passthrough.mark_read_only(node.path)
     await until_reset(node, "Refused")
     assert (node.machine.resets(0), node.machine.persistence_mode(0)) == (0, True)
 

@@ -53,7 +53,7 @@ async def test_a_gpu_that_does_not_come_back_is_an_error(node, arrange, state, w
 @pytest.mark.parametrize("cause", ["read-only", "pod-"])
 async def test_nothing_is_requested_on_a_read_only_node_or_under_a_pod(node, cause):
     if cause == "read-only":
-        passthrough.protect(node.path)
+        passthrough.mark_read_only(node.path)
     else:
         await node.start_pod(count=2)
     await asyncio.sleep(10)
