@@ -52,3 +52,6 @@ DELETING_ANNOTATION = f"{GROUP}/deleting"
 
 # NVIDIA's GPU Operator runs its device plugin on nodes where this label is "true".
 OPERATOR_PLUGIN_LABEL = "nvidia.com/gpu.deploy.device-plugin"
+
+# A file on a node that forbids every change to its GPUs, and every repair.
+READ_ONLY = "/etc/gpuyard/read-only"

@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 
+from gpuyard.api.names import READ_ONLY
 from gpuyard.errors import GpuyardError
 from gpuyard.host.nvml.client import Nvml, NvmlError, NvmlTimeout
 from gpuyard.host.root import Root
@@ -23,7 +24,6 @@ from gpuyard.planner.mig.steps import (
     Step,
 )
 
-READ_ONLY = "/etc/gpuyard/read-only"
 WRITE_SECONDS = 60.0
 # On Ampere a change of mode resets the card.
 MODE_SECONDS = 180.0

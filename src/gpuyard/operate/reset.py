@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from gpuyard.api.gpunode import QUARANTINED, READY, GpuNodeStatus, GpuStatus, ManualAction
 from gpuyard.api.meta import find
+from gpuyard.api.names import READ_ONLY
 from gpuyard.api.repair import ResetRequest, ResetStatus
 from gpuyard.diagnose import gpunodes
 from gpuyard.diagnose.gpunodes import NodeReport
 from gpuyard.errors import GpuyardError
-from gpuyard.host.reslice import READ_ONLY
 from gpuyard.kube import kinds
 from gpuyard.kube.client import Client
 from gpuyard.kube.events import Recorder

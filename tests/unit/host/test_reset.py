@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from gpuyard.api.names import READ_ONLY
 from gpuyard.errors import GpuyardError
-from gpuyard.host import reset, reslice
+from gpuyard.host import reset
 from gpuyard.host.child import driver_environment
 from gpuyard.host.driver import find_driver
 from gpuyard.host.root import Root
@@ -54,7 +55,7 @@ async def test_the_marker_of_the_sandboxs_host_nodes_stops_every_change(build):
     await smi.disable_persistence(uuid)
     passthrough.protect(machine.root)
     for change in (smi.reset, smi.disable_persistence):
-        with pytest.raises(reset.Refused, match=reslice.READ_ONLY):
+        with pytest.raises(reset.Refused, match=READ_ONLY):
             await change(uuid)
     assert machine.resets(0) == 0
 

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from gpuyard.agent.desired import RebootPlan
 from gpuyard.agent.observed import RebootState
+from gpuyard.api.names import READ_ONLY
 from gpuyard.host.child import run_with_deadline
-from gpuyard.host.reslice import READ_ONLY, is_read_only
+from gpuyard.host.reslice import is_read_only
 from gpuyard.host.root import Root
 from gpuyard.runtime.trigger import Trigger
 

@@ -13,9 +13,9 @@ from gpuyard.agent.observed import Observed
 from gpuyard.agent.plan.mig import progress_of
 from gpuyard.agent.plan.node import NodePlan
 from gpuyard.api.gpunode import GpuNodeSpec
+from gpuyard.api.names import READ_ONLY
 from gpuyard.api.policy import PolicySpec
 from gpuyard.api.repair import repair_reboot_id
-from gpuyard.host.reslice import READ_ONLY
 
 
 def plan_reboot(

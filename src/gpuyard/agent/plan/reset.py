@@ -13,8 +13,8 @@ from gpuyard.agent.observed import Observed
 from gpuyard.agent.reset_state import ResetAction, ResetRecord, ResetStep, StepProgress
 from gpuyard.api.gpunode import GpuNodeSpec
 from gpuyard.api.mig import MigConfig
+from gpuyard.api.names import READ_ONLY
 from gpuyard.api.repair import ResetRequest, ResetStatus
-from gpuyard.host.reslice import READ_ONLY
 from gpuyard.model import health, problems
 from gpuyard.model.hardware import Card, Gpu, Hardware
 from gpuyard.model.health import Fault

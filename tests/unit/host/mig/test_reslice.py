@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from gpuyard.api.mig import MigConfig
+from gpuyard.api.names import READ_ONLY
 from gpuyard.errors import GpuyardError
 from gpuyard.host import reslice
 from gpuyard.host.nvml.client import Nvml
@@ -218,7 +219,7 @@ async def test_nothing_is_changed_without_the_right_to(host):
     with pytest.raises(GpuyardError, match="as root"):
         await machine.change(TWO)
     (machine.root / "/etc/gpuyard").mkdir(parents=True)
-    (machine.root / reslice.READ_ONLY).touch()
+    (machine.root / READ_ONLY).touch()
     with pytest.raises(GpuyardError, match="/etc/gpuyard/read-only"):
         await machine.change(TWO)
     assert_cut(await machine.gpu(), OFF)
