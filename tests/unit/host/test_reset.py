@@ -53,7 +53,7 @@ async def test_a_gpu_is_reset_once_persistence_mode_is_off(build, driver_root):
 async def test_the_marker_of_the_sandboxs_host_nodes_stops_every_change(build):
     machine, uuid, smi = build()
     await smi.disable_persistence(uuid)
-    passthrough.protect(machine.root)
+    passthrough.mark_read_only(machine.root)
     for change in (smi.reset, smi.disable_persistence):
         with pytest.raises(reset.Refused, match=READ_ONLY):
             await change(uuid)
