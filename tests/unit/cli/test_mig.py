@@ -178,5 +178,6 @@ def test_hooks_run_in_order_and_the_last_even_after_a_failure(node, tmp_path):
 def test_a_pending_mode_is_success_only_when_the_reset_is_to_be_skipped(node):
     machine, run = node("a30")
     machine.set_resettable(False)
-    assert "Reboot the machine" in run("apply", "-c", "all-1g.6gb", status=1)
+    advice = run("apply", "-c", "all-1g.6gb", status=1)
+    assert all(each in advice for each in ("gpuyard gpu reset", "nvidia-smi -pm 0", "reboot"))
     assert "successfully" in run("apply", "-c", "all-1g.6gb", "--mode-only", "--skip-reset")
