@@ -1896,6 +1896,14 @@
                   type: string
                   description: What was wrong with the last machine that failed to
                     boot.
+                replacements:
+                  type: object
+                  additionalProperties:
+                    type: integer
+                    format: int64
+                  description: When each node was replaced after a failed repair in
+                    the last day, in Unix seconds, by the Node's UID. After three,
+                    no more are replaced.
                 retry:
                   type: integer
                   format: int64

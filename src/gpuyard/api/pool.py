@@ -19,6 +19,7 @@ CAN_GROW = "CanGrow"
 
 MAX_NODES = 1000
 MAX_FAILED_BOOTS = 3
+MAX_REPLACEMENTS_PER_DAY = 3
 DURATION = r"([0-9]{1,5}[hms]){1,3}"
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 
@@ -172,4 +173,11 @@ class PoolStatus(Model, frozen=True, kw_only=True):
     boot_failure: Annotated[
         str, doc("What was wrong with the last machine that failed to boot.")
     ] = ""
+    replacements: Annotated[
+        dict[str, int],
+        doc(
+            "When each node was replaced after a failed repair in the last day, in Unix seconds, "
+            "by the Node's UID. After three, no more are replaced."
+        ),
+    ] = field(default_factory=dict)
     retry: Annotated[int, doc("The value of spec.retry that the controller last acted on.")] = 0

@@ -50,6 +50,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     # Whether a GPU's repair has failed. Then only GPU pods and bare pods keep the node, and the
     # pool's `min` does not.
     repair_failed: bool = False
+    # A sentence on why a node whose repair has failed is treated like any other node.
+    not_replaced: str = ""
     # The key of one of the pods that the node is there for, and whether any of them has a GPU.
     blocking_pod: str = ""
     runs_gpu_pod: bool = False
@@ -129,7 +131,7 @@ def plan_scale_down(
         else:
             why = rescheduler.vacate(each)
         if why:
-            keep[each.node.name] = why
+            keep[each.node.name] = Keep(why.reason, each.not_replaced or why.message)
         else:
             remove[each.node.name] = each
             staying[each.pool] -= _counts_towards_min(each, now)

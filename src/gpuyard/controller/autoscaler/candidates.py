@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 
 from gpuyard.api import names
 from gpuyard.api.disruption import SCALE_DOWN_DISABLED_ANNOTATIONS
-from gpuyard.api.pool import seconds
+from gpuyard.api.pool import MAX_REPLACEMENTS_PER_DAY, seconds
 from gpuyard.controller.autoscaler.view import PoolView
 from gpuyard.drain.cordon import is_marked_deleting
 from gpuyard.kube.objects import GpuNode, Node, Pod
@@ -41,6 +41,8 @@ def candidate_of(
     node, pods = snapshot.node, snapshot.pods
     member, foreign = view.nodes[node.metadata.name], snapshot.info.foreign_resources
     failed = member.initialized and repair_has_failed(snapshot, now, paused=paused)
+    not_replaced = _why_not_replaced(node, view) if failed else ""
+    failed = failed and not not_replaced
     blocking = blocking_pods(pods, foreign, replacing=failed)
     idle_until = idle_since + seconds(view.pool.spec.idle_timeout)
     if failed:
@@ -57,6 +59,7 @@ def candidate_of(
         removable_at=idle_until if member.initialized else member.boot_deadline,
         progress=Progress.DELETING if is_marked_deleting(node) else progress,
         repair_failed=failed,
+        not_replaced=not_replaced,
         blocking_pod=min((pod.key for pod in blocking), default=""),
         runs_gpu_pod=any(gpu_requests(pod.requests(), foreign) for pod in blocking),
         do_not_disrupt=do_not_disrupt_reason(node, snapshot.gpu_node, pods, now),
@@ -128,6 +131,16 @@ def do_not_disrupt_reason(
         if pod.consumes_resources and (key := protecting_annotation(pod.metadata.annotations, age)):
             return f"Pod {pod.key} has the annotation {key}."
     return ""
+
+
+def _why_not_replaced(node: Node, view: PoolView) -> str:
+    recent = view.pool.status.replacements
+    if node.metadata.uid in recent or len(recent) < MAX_REPLACEMENTS_PER_DAY:
+        return ""
+    return (
+        f"A GPU's repair has failed, but the pool has replaced {len(recent)} nodes within a day. "
+        f"Look for a common cause, then run `gpuyard pool scale {view.name} --retry`."
+    )
 
 
 def _belongs_to_node(pod: Pod) -> bool:

@@ -70,6 +70,11 @@ class GpuPoolController:
         if reconciler := self._reconcilers.get(pool):
             reconciler.request_deletion(node.spec.provider_id, is_unused, message)
 
+    def count_replacement(self, pool: str, node: Node) -> None:
+        """Has the node added to the pool's `status.replacements`, if the limit has room."""
+        if reconciler := self._reconcilers.get(pool):
+            reconciler.count_replacement(node)
+
     def report_kept(self, pool: str, kept: Mapping[str, str]) -> None:
         """Sets the pool's `status.kept`."""
         if reconciler := self._reconcilers.get(pool):

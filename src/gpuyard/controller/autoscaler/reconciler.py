@@ -119,6 +119,11 @@ class PoolReconciler:
             self._deletions[machine.machine.name] = _Deletion(machine, is_unused, message)
             self._sync_soon()
 
+    def count_replacement(self, node: Node) -> None:
+        """Adds the node to `status.replacements`, if the limit has room."""
+        self._state.count_replacement(node.metadata.uid, self._clock.time())
+        self._changed()
+
     def report_kept(self, kept: Mapping[str, str]) -> None:
         """Sets, by node, why scale-down keeps a node that runs no GPU pod."""
         if kept != self._kept:

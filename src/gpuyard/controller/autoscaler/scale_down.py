@@ -226,6 +226,8 @@ class ScaleDown:
         self._set_waiting_for(name, result if isinstance(result, Waiting) else None)
         if isinstance(result, Waiting):
             return result.retry_after
+        if replacing:
+            self._pools.count_replacement(candidate.pool, node)
         if await self._is_confirmed(node):
             await self._disruptions.mark_deleting(node)
             is_unused = partial(self._is_unused, name)
@@ -260,7 +262,9 @@ class ScaleDown:
             or (gpu_node and gpu_node.spec.wants_driver_released)
         ):
             return False
-        if candidate.repair_failed and not self._has_failed(name, gpu_node):
+        # A replacement is stored before it is made, so that no restart loses the count.
+        counted = node.metadata.uid in pool.status.replacements
+        if candidate.repair_failed and not (counted and self._has_failed(name, gpu_node)):
             return False
         gpus_came = not (candidate.initialized or why_gpus_not_ready(node, gpu_node))
         return not gpus_came and name in self._plan.remove

@@ -2,7 +2,7 @@
 
 The cloud's group sizes record what has been requested, and an annotation on each Node records that
 it is initialized. A new controller therefore arrives at the same counts, and restores only the
-backoffs, the boot failures and the shape from the GpuPool's status.
+backoffs, the boot failures, the replacements and the shape from the GpuPool's status.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +13,19 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuyard.api.meta import Condition, condition
-from gpuyard.api.pool import MAX_FAILED_BOOTS, READY, GroupStatus, PoolTaint, Shape, seconds
+from gpuyard.api.pool import (
+    MAX_FAILED_BOOTS,
+    MAX_REPLACEMENTS_PER_DAY,
+    READY,
+    GroupStatus,
+    PoolTaint,
+    Shape,
+    seconds,
+)
 from gpuyard.clouds.provider import Cause, Failure, Machine, NodeGroup
 from gpuyard.controller.autoscaler.readiness import is_initialized
 from gpuyard.kube.objects import GpuPool, Node
+from gpuyard.planner.repair import DAY
 from gpuyard.runtime.backoff import Backoff
 from gpuyard.snapshot.pods import seconds_of
 
@@ -156,6 +165,7 @@ class PoolState:
     def as_gpu_pool(self, now: float) -> GpuPool:
         """The GpuPool with its counts as of now. Ready is its only condition."""
         status = replace(self._status, conditions=(self.ready,) if self.ready else ())
+        status = replace(status, replacements=self._replacements(now))
         if self.groups is None:
             groups = tuple(self._last_reported(record, now) for record in status.groups)
         else:
@@ -169,7 +179,7 @@ class PoolState:
         """Takes a new version of the GpuPool. A changed `spec.retry` ends every backoff."""
         self.pool = pool
         if pool.spec.retry != self._status.retry:
-            self._status = replace(self._status, retry=pool.spec.retry)
+            self._status = replace(self._status, retry=pool.spec.retry, replacements={})
             self._reset_boot_failures()
             for name in self._records:
                 self._reset_backoff(name)
@@ -252,6 +262,12 @@ class PoolState:
             )
         return True
 
+    def count_replacement(self, node_uid: str, now: float) -> None:
+        """Counts the node's replacement once, unless the day's limit has been reached."""
+        recent = self._replacements(now)
+        if len(recent) < MAX_REPLACEMENTS_PER_DAY:
+            self._status = replace(self._status, replacements={node_uid: int(now)} | recent)
+
     def mark_deleting(self, machine: PoolMachine, now: float) -> None:
         """Stops counting a machine. Call this before the cloud, so no request's size has it."""
         self._deleted_at[machine.machine.name] = now
@@ -304,6 +320,9 @@ class PoolState:
     @property
     def _boot_timeout(self) -> int:
         return seconds(self.pool.spec.boot_timeout)
+
+    def _replacements(self, now: float) -> dict[str, int]:
+        return {uid: at for uid, at in self._status.replacements.items() if now < at + DAY}
 
     def _ready_condition(self) -> Condition:
         name, scaler = self.pool.metadata.name, self.pool.spec.scaler

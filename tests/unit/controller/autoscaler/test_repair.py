@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from gpuyard.api.disruption import DO_NOT_DISRUPT
+from gpuyard.api.pool import MAX_REPLACEMENTS_PER_DAY
 from gpuyard.kube import kinds
 from tests.memory import builders
 from tests.memory.tasks import running
@@ -87,6 +88,38 @@ async def test_a_replacement_waits_for_these_pods(sim, agents, blocker):
         assert not sim.api.get(kinds.POD, "blocker")["metadata"].get("deletionTimestamp")
         sim.api.delete(kinds.POD, "blocker")
         await sim.until(lambda: sim.clouds["p"].machines not in ([node], []))
+
+
+async def test_a_pool_replaces_a_limited_number_of_nodes_also_across_restarts(sim, agents):
+    cloud = sim.add_pool("p", min=1)
+
+    async def break_the_node():
+        await sim.until(lambda: cloud.machines and sim.api.get(kinds.GPU_NODE, cloud.machines[0]))
+        (node,) = await sim.ready_nodes("p")
+        agents.fault(node, 0, "Xid64", "service")
+        return node
+
+    for _ in range(MAX_REPLACEMENTS_PER_DAY):
+        async with sim:
+            node = await break_the_node()
+            await sim.until(lambda node=node: node not in cloud.machines)
+    async with sim:
+        node = await break_the_node()
+        await asyncio.sleep(90)
+        assert cloud.machines == [node]
+        assert "--retry" in sim.status("p").kept[node]
+        sim.edit_pool("p", retry=1)
+        await sim.until(lambda: node not in cloud.machines)
+
+
+async def test_a_replacement_that_cannot_be_stored_is_not_made(sim, agents):
+    async with sim:
+        (node,) = await start_pool(sim)
+        with sim.api.fail(500, "apply", kinds.GPU_POOL):
+            agents.fault(node, 0, "Xid64", "service")
+            await asyncio.sleep(90)
+            assert sim.clouds["p"].machines == [node]
+        await sim.until(lambda: node not in sim.clouds["p"].machines)
 
 
 async def test_replacements_that_cost_capacity_take_turns(sim, agents):
