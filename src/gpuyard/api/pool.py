@@ -181,3 +181,7 @@ class PoolStatus(Model, frozen=True, kw_only=True):
         ),
     ] = field(default_factory=dict)
     retry: Annotated[int, doc("The value of spec.retry that the controller last acted on.")] = 0
+
+    def may_replace(self, node_uid: str) -> bool:
+        """Whether the day's limit on replacements has room for this node."""
+        return node_uid in self.replacements or len(self.replacements) < MAX_REPLACEMENTS_PER_DAY

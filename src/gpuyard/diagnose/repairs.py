@@ -186,7 +186,11 @@ def _is_eviction_refused(plan: RepairPlan, now: float) -> bool:
 
 def _replacing_pool(report: NodeReport, context: RepairContext) -> str:
     label = report.node.metadata.labels.get(names.POOL_LABEL, "")
-    scaled = {pool.metadata.name for pool in context.pools if pool.spec.scaler == "gpuyard"}
+    scaled = {
+        pool.metadata.name
+        for pool in context.pools
+        if pool.spec.scaler == "gpuyard" and pool.status.may_replace(report.node.metadata.uid)
+    }
     return label if label in scaled and context.controller_ready else ""
 
 

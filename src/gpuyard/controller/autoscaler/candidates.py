@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 
 from gpuyard.api import names
 from gpuyard.api.disruption import SCALE_DOWN_DISABLED_ANNOTATIONS
-from gpuyard.api.pool import MAX_REPLACEMENTS_PER_DAY, seconds
+from gpuyard.api.pool import seconds
 from gpuyard.controller.autoscaler.view import PoolView
 from gpuyard.drain.cordon import is_marked_deleting
 from gpuyard.kube.objects import GpuNode, Node, Pod
@@ -135,7 +135,7 @@ def do_not_disrupt_reason(
 
 def _why_not_replaced(node: Node, view: PoolView) -> str:
     recent = view.pool.status.replacements
-    if node.metadata.uid in recent or len(recent) < MAX_REPLACEMENTS_PER_DAY:
+    if view.pool.status.may_replace(node.metadata.uid):
         return ""
     return (
         f"A GPU's repair has failed, but the pool has replaced {len(recent)} nodes within a day. "
