@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gpuyard.api.disruption import REPAIR_TAINT
 from gpuyard.api.gpunode import READY
 from gpuyard.api.meta import find
+from gpuyard.errors import GpuyardError
 from gpuyard.kube.objects import GpuNode, Node, Pod
 from gpuyard.model.devices import advertised_devices
 from gpuyard.model.policy import Policy
@@ -14,6 +15,7 @@ from gpuyard.model.quantity import amounts
 from gpuyard.model.report import hardware_of
 from gpuyard.model.resources import foreign_resources, gpu_requests
 from gpuyard.planner.fault_alarm import FaultyGpu, failed_together, faulty_gpus
+from gpuyard.planner.node.predict import predict_devices
 from gpuyard.planner.repair import Holder, RepairInput, arriving_gpus, next_records, plan_repairs
 from gpuyard.snapshot.draining import do_not_disrupt_annotation, pods_to_drain, reboot_veto
 from gpuyard.snapshot.own_pods import AGENT_NOT_RUNNING
@@ -73,7 +75,13 @@ def as_repaired(
         for gpu in gpu_node.status.gpus
     )
     status = replace(gpu_node.status, gpus=gpus)
-    resources = advertised_devices(hardware_of(status), policy.spec).allocatable
+    hardware, labels = hardware_of(status), node.metadata.labels
+    try:
+        # A reset destroys the GPU's slices, and the agent then creates them again from the layout.
+        devices = predict_devices(hardware, policy.spec, labels, gpu_node.spec.on_demand)
+    except GpuyardError:
+        devices = advertised_devices(hardware, policy.spec)
+    resources = devices.allocatable
     allocatable = node.status.allocatable | {name: str(n) for name, n in resources.items()}
     records = next_records(state, plans)
     rebooted = any(records[uuid].boot_id for uuid in arriving)
