@@ -89,7 +89,9 @@ def _draw(checks: Sequence[Check]) -> Iterator[Text]:
         yield Text.assemble((word.ljust(_INDENT), colour), check.name)
         for each in check.findings:
             where = f"{join_truncated(each.where)}: " if each.where else ""
-            yield from wrapped(where + each.message, _INDENT + 2, lead=f"{'-':>{_INDENT + 1}}")
+            note = "" if each.problem or check.ok else "Note: "
+            text = note + where + each.message
+            yield from wrapped(text, _INDENT + 2, lead=f"{'-':>{_INDENT + 1}}")
             if each.next_step:
                 yield from wrapped(each.next_step, _INDENT + 2, "bold")
     problems = sum(each.problem for check in checks for each in check.findings)
