@@ -16,6 +16,10 @@ from tests.cluster.helpers import Cluster, eventually
 
 HERE = {"namespace": names.NAMESPACE}
 MIN_READY_SECONDS = 5
+# How much later the second pod counts as ready. It outlasts any lag of a busy controller manager.
+LATER_SECONDS = 15
+
+pytestmark = pytest.mark.slow
 
 
 def daemon_set(image):
@@ -70,11 +74,11 @@ def test_a_rollout_goes_on_after_kubernetes_has_lost_a_pods_timer(cluster):
     for name in roll_out("old").values():
         set_ready(name, time.time() - 60)
     new, now = roll_out("new"), time.time()
-    # As if b became ready 5 s after a: the only timer that Kubernetes keeps ends before b's time.
+    # As if b became ready after a: the only timer that Kubernetes keeps ends before b's time.
     set_ready(new["a"], now - MIN_READY_SECONDS - 2)
-    set_ready(new["b"], now + 5)
+    set_ready(new["b"], now + LATER_SECONDS)
     eventually(lambda: pods("old").keys() == {"b"})
-    time.sleep(max(0, now + 5 + MIN_READY_SECONDS + 2 - time.time()))
+    time.sleep(max(0, now + LATER_SECONDS + MIN_READY_SECONDS + 2 - time.time()))
     assert pods("old").keys() == {"b"}, "Kubernetes no longer loses the timer"
 
     async def run_controller():

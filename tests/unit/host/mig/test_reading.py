@@ -22,7 +22,9 @@ async def test_the_catalog_is_what_the_simulator_answers_through_nvml(host, mode
     for index, model in enumerate(models):
         seen, listed = await machine.card(index), catalog.card(model, index)
         assert replace(seen.pci, address=listed.pci.address, numa_node=None) == listed.pci
-        assert replace(seen.gpu, uuid=listed.gpu.uuid, minor=index) == listed.gpu
+        # These identify one card, so the catalog of models cannot have them.
+        assert seen.gpu.serial
+        assert replace(seen.gpu, uuid=listed.gpu.uuid, minor=index, serial="") == listed.gpu
 
 
 def test_an_unknown_model_is_refused_with_the_known_ones():
