@@ -23,7 +23,7 @@ async def test_the_catalog_is_what_the_simulator_answers_through_nvml(host, mode
         seen, listed = await machine.card(index), catalog.card(model, index)
         assert replace(seen.pci, address=listed.pci.address, numa_node=None) == listed.pci
         # These identify one card, so the catalog of models cannot have them.
-        assert seen.gpu.serial
+        assert bool(seen.gpu.serial) == ("GeForce" not in seen.gpu.name)
         assert replace(seen.gpu, uuid=listed.gpu.uuid, minor=index, serial="") == listed.gpu
 
 
