@@ -43,7 +43,8 @@ class _Narrator:
         self._started = time.monotonic()
 
     def say(self, text: str) -> None:
-        self.out.print(f"{time.monotonic() - self._started:5.1f} s  {text}", style="bold")
+        elapsed = time.monotonic() - self._started
+        self.out.print(f"{elapsed:5.1f} s  {text}", style="bold", soft_wrap=True)
 
     def show(self, text: str) -> None:
         for line in text.strip().splitlines():
