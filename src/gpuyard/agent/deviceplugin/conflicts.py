@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gpuyard.agent.observe.informers import Pod
 from gpuyard.api.gpunode import OTHER_PLUGIN
+from gpuyard.api.names import OPERATOR_PLUGIN_LABEL
 from gpuyard.kubelet.directories import USUAL_ROOTS
 from gpuyard.kubelet.rpc import listens
 from gpuyard.model.allocations import DeviceAllocation
@@ -23,7 +24,6 @@ REPLACEMENT_SECONDS = 10
 
 # Between looks at the sockets: while another plugin listens, while none does, and at least.
 _CONFLICT_POLL_SECONDS, _POLL_SECONDS, _SPACING_SECONDS = 1, 10, 0.1
-_OPERATOR_LABEL = "nvidia.com/gpu.deploy.device-plugin"
 # The excluded plugins advertise network cards, or GPUs that are passed through to virtual machines.
 _DAEMON_SET = re.compile(r"(nvidia|hami)(?!.*(sandbox|sriov|kata|rdma)).*device-plugin")
 _PLUGIN_MOUNTS = {*USUAL_ROOTS, *(f"{root}/device-plugins" for root in USUAL_ROOTS)}
@@ -71,12 +71,12 @@ class OtherPlugins:
         self, labels: Mapping[str, str], pods: Iterable[Pod], sockets: Sequence[str], now: float
     ) -> Problem | None:
         """Returns the conflict that the Node's labels, its pods or the listening sockets show."""
-        value = labels.get(_OPERATOR_LABEL, "")
+        value = labels.get(OPERATOR_PLUGIN_LABEL, "")
         # `gpuyard migrate` sets the label to false, and then no replacement is coming.
         pod = self._plugin_pod(pods, now, replaceable=value != "false")
         signs = [f"the pod {pod}"] if pod else []
         if value == "true" or value.startswith("paused"):
-            signs.append(f"the label {_OPERATOR_LABEL}={value}")
+            signs.append(f"the label {OPERATOR_PLUGIN_LABEL}={value}")
         signs += [f"the socket {name}" for name in sockets]
         if not signs:
             return None
