@@ -89,3 +89,27 @@ def test_sharing_applies_live_spares_an_exclusive_pod_and_gives_distinct_cards(c
     cluster.delete(alone)
     cluster.wait_allocatable("h100", 6)
     assert cluster.run(pod("h100", "nvidia-smi -L", gpus=2)).count("GPU-") == 2
+
+
+@pytest.mark.slow
+def test_a_slow_change_withdraws_its_gpu_and_hides_no_xid_of_another(cluster):
+    machine = cluster.sandbox.node("h100").machine
+    cluster.set_layout("h100", "all-disabled")
+    cluster.wait_allocatable("h100", 2)
+    layout = [
+        {"devices": [0], "mig-enabled": True, "mig-devices": {"3g.40gb": 2}},
+        {"devices": [1], "mig-enabled": False},
+    ]
+    selector = {"kubernetes.io/hostname": "h100"}
+    cluster.set_policy(nodeSelector=selector, mig={"layouts": {"first": layout}})
+    machine.delay_call("nvmlDeviceCreateGpuInstance", 25, times=1)
+    cluster.set_layout("h100", "first", until="pending")
+
+    def reasons():
+        return [gpu.get("reason") for gpu in cluster.report("h100")["gpus"]]
+
+    eventually(lambda: reasons()[0] == "SlowMigChange")
+    machine.fault(1, "xid", 48)
+    eventually(lambda: reasons() == ["SlowMigChange", "Xid48"])
+    cluster.wait_allocatable("h100", 2, LARGE)
+    machine.fault(1, "clear")

@@ -4,7 +4,10 @@ A pod's CUDA kernel writes to an illegal address, which ends only that pod's own
 Nothing here resets the GPU or changes a setting, and the kernel log is only read.
 """
 
+import asyncio
 import json
+import os
+import re
 import time
 from collections import Counter
 from contextlib import closing
@@ -15,9 +18,12 @@ import pytest
 
 from gpuyard.agent import checkpoint
 from gpuyard.api import names
+from gpuyard.host import reslice
 from gpuyard.host.kernel_log import KernelLog
 from gpuyard.host.root import Root
+from gpuyard.host.scan import Scanner
 from gpuyard.kube import kinds
+from gpuyard.model.problems import RESETTING
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.helpers import Cluster, eventually, pod
 from tests.exposition import scrape_agent
@@ -150,3 +156,29 @@ def test_an_applications_xid_causes_no_fault_eviction_or_repair(cluster, seen):
     (running,) = job_pods(cluster)
     assert running["metadata"]["name"] == seen.pod
     assert "deletionTimestamp" not in running["metadata"]
+
+
+def open_gpus(nvml):
+    files = map(os.path.realpath, Path(f"/proc/{nvml._process.pid}/fd").iterdir())
+    return {each for each in files if re.fullmatch(r"/dev/nvidia\d+", each)}
+
+
+async def test_nvml_closes_the_gpus_for_a_reset_and_a_call_waits_until_they_are_open(tmp_path):
+    scanner = Scanner(Root(Path("/")), tmp_path)
+    nvml = scanner.nvml
+    try:
+        before = await scanner.scan()
+        card = next(card for card in before.cards if card.gpu)
+        assert f"/dev/nvidia{card.gpu.minor}" in open_gpus(nvml)
+
+        nvml.detached = True
+        await reslice.release(nvml)
+        waiting = asyncio.create_task(nvml.describe(card.pci.address))
+        during = await scanner.scan({each.pci.address: RESETTING for each in before.cards})
+        assert (during.driver, open_gpus(nvml), waiting.done()) == (before.driver, set(), False)
+
+        nvml.detached = False
+        await reslice.release(nvml)
+        assert await waiting == card.gpu
+    finally:
+        await reslice.release(nvml)

@@ -15,7 +15,7 @@ import pynvml
 from gpuyard.host.child import Finished
 from gpuyard.host.cuda import vector_add
 from gpuyard.host.nvml import mig
-from gpuyard.host.nvml.client import CALL_SECONDS, Nvml, NvmlClosed, NvmlError, NvmlTimeout
+from gpuyard.host.nvml.client import Nvml, NvmlClosed, NvmlError, NvmlTimeout
 from gpuyard.model.health import DriverEvent
 from gpuyard.sandbox.simulator import cuda, smi
 from gpuyard.sandbox.simulator.fake_library import FakeLibrary
@@ -40,13 +40,13 @@ class InProcessNvml(Nvml):
         self._last_event = {}
         self._lock = asyncio.Lock()
 
-    async def call(self, into, function, *arguments, seconds=CALL_SECONDS, start=True):
+    async def _call(self, function, arguments, seconds, start):
         async with self._lock:
             if not self._library:
                 if not (start and self.may_start):
                     raise NvmlClosed
                 self._start()
-            if arguments and arguments[0] in self.detached:
+            if arguments and self.detached:
                 raise NvmlClosed
             self.last_call = function
             session, cards = self._library, self._store.read()["cards"]
@@ -61,7 +61,7 @@ class InProcessNvml(Nvml):
             if self._library is not session:
                 raise NvmlClosed
             value = self._run(function, *msgspec.json.decode(msgspec.json.encode(arguments)))
-        return msgspec.json.decode(msgspec.json.encode(value), type=into)
+        return msgspec.json.decode(msgspec.json.encode(value))
 
     def close(self):
         if self._library:

@@ -348,3 +348,21 @@ async def test_a_scheduler_that_allocates_at_random_gets_no_hardware_twice(start
         await asyncio.sleep(3)
         wanted = (offered[each]["attributes"].get("profile") for each in running.values())
         assert claims.shapes() == sorted(each["string"] for each in wanted if each)
+
+
+async def test_a_claim_is_prepared_although_its_gpu_is_slow_to_change(start_dra):
+    node, claims = await start_dra()
+    node.nvml.delays["mig.set_mode"] = 17
+    starting = asyncio.create_task(claims.start(SMALL))
+    await node.until(lambda: node.out_of_service() == {0: "SlowMigChange"})
+    await starting
+    await node.until(lambda: claims.shapes() == ["1g.10gb"] and not node.out_of_service())
+
+
+async def test_a_claim_for_a_new_slice_waits_for_the_reset_of_another_gpu(start_dra):
+    node, claims = await start_dra("h100-80gb:2")
+    node.machine.set_reset(1, seconds=10)
+    node.set_spec(approvedResets={node.machine.uuids[1]: {"id": "first"}})
+    await node.until(lambda: node.nvml.detached)
+    await claims.start(SMALL)
+    assert node.machine.resets(1) == 1

@@ -147,3 +147,44 @@ async def test_a_new_node_advertises_nothing_before_its_layout_is_in_place(make_
     await node.start()
     await node.until_allocatable(4, SMALL)
     assert GPU not in node.object["status"]["capacity"]
+
+
+async def start_slow_change(start_node, seconds):
+    """Of two GPUs with two slices each, the first begins to split one of its slices."""
+    node = await start_node("a30:2", "all-2g.12gb")
+    await asyncio.sleep(1)
+    node.nvml.delays["mig.destroy_slice"] = seconds
+    slices = [{"1g.6gb": 2, "2g.12gb": 1}, {"2g.12gb": 2}]
+    layout = [
+        {"devices": [gpu], "mig-enabled": True, "mig-devices": each}
+        for gpu, each in enumerate(slices)
+    ]
+    node.set_policy(mig={"layouts": {"split": layout}})
+    await node.set_layout("split", "pending")
+    await node.until(lambda: node.nvml.last_call == "mig.destroy_slice")
+    await node.until_allocatable(3, MEDIUM)
+    return node
+
+
+async def test_an_xid_withdraws_a_gpu_during_anothers_slow_change(start_node):
+    node = await start_slow_change(start_node, 55)
+    node.machine.fault(1, "xid", 48)
+    await node.until(lambda: node.out_of_service() == {1: "Xid48"}, timeout=3)
+
+
+async def test_a_gpu_whose_change_may_hang_is_withdrawn_until_the_change_ends(start_node):
+    node = await start_slow_change(start_node, 55)
+    await node.until(lambda: node.allocatable(MEDIUM) == 2, timeout=18)
+    assert node.out_of_service() == {0: "SlowMigChange"}
+    await node.set_layout("split")
+    assert (node.allocatable(SMALL), node.allocatable(MEDIUM), node.out_of_service()) == (2, 3, {})
+
+
+async def test_many_short_changes_do_not_add_up_to_a_long_pause(start_node):
+    node = await start_node("a30:8", "all-4g.24gb")
+    node.nvml.delays["mig.destroy_slice"] = 4
+    await node.set_layout("all-2g.12gb", "pending")
+    await node.until(lambda: node.nvml.last_call == "mig.destroy_slice")
+    node.machine.fault(7, "narrow-link")
+    await node.until(lambda: node.out_of_service().get(7) == "PcieLinkNarrowed", timeout=10)
+    await node.until_allocatable(14, MEDIUM)

@@ -99,7 +99,7 @@ async def test_a_driver_that_cannot_say_what_it_needs_is_satisfied_by_the_reset(
     await node.until_out({})
 
 
-async def test_the_neighbours_are_advertised_served_and_monitored_throughout(start_node):
+async def test_the_neighbours_are_advertised_and_served_throughout_and_their_xids_count(start_node):
     node = await faulty(start_node, "h100-80gb:3")
     await node.until_allocatable(2)
     node.machine.set_reset(0, seconds=60)
@@ -124,6 +124,31 @@ async def test_the_neighbours_are_advertised_served_and_monitored_throughout(sta
     node.machine.fault(other, "xid", 48)
     await node.until_out({0: "Resetting", other: "Xid48"})
     assert (last_reset(node)["state"], node.machine.resets(0)) == ("Running", 1)
+
+
+async def test_a_neighbours_mig_change_waits_for_the_reset_and_does_not_fail(start_node):
+    node = await start_node("h100-80gb:2")
+    node.machine.set_reset(0, seconds=60)
+    ask(node)
+    await until_step(node, "reset")
+    await node.set_layout("all-3g.40gb", "pending")
+    while last_reset(node)["state"] == "Running":
+        assert (node.layout["state"], node.slices(1)) == ("pending", [])
+        await asyncio.sleep(0.5)
+    await node.until_allocatable(4, SLICE)
+    assert last_reset(node)["state"] == "Succeeded"
+
+
+async def test_an_agent_that_starts_during_a_reset_gives_the_neighbours_no_fault(start_node):
+    node = await start_node("l4:2")
+    node.machine.set_reset(0, seconds=60)
+    ask(node)
+    await until_step(node, "disable-persistence")
+    await node.restart_agent()
+    await node.until_out({0: "Resetting", 1: "AwaitingReset"})
+    await until_reset(node, "Succeeded")
+    await node.until_out({})
+    assert "recentFaults" not in node.status["gpus"][1]
 
 
 async def test_a_reset_waits_for_the_pod_and_then_for_the_process(start_node):

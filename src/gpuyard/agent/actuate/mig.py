@@ -20,6 +20,8 @@ from gpuyard.runtime.trigger import Trigger
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
+# No card's health is polled during a batch of changes, so no change joins a batch this old.
+_BATCH_SECONDS = 5.0
 _FAILED_BACKOFF = Backoff(1.0, 30.0)
 _BLOCKED_BACKOFF = Backoff(1.0, 8.0)
 
@@ -87,8 +89,11 @@ class MigManager:
             for job in ready:
                 job.progress = replace(job.progress, running=job.change)
             async with self._discovery.paused():
+                deadline = self._clock.monotonic() + _BATCH_SECONDS
                 for job in ready:
                     await self._apply(job)
+                    if self._clock.monotonic() > deadline:
+                        break  # The other jobs follow after a scan.
             for job in ready:
                 job.progress, job.outdated = replace(job.progress, running=None), True
             self._on_change()
@@ -125,7 +130,8 @@ class MigManager:
         card, steps = job.change.card, job.change.plan.steps
         log.info("Partitioning %s: %s", card.pci.address, ", ".join(map(str, steps)))
         try:
-            await reslice.apply(self._root, self._nvml, card, steps)
+            with self._discovery.changing(card.pci.address):
+                await reslice.apply(self._root, self._nvml, card, steps)
         except GpuyardError as error:
             self._back_off(job, _failure(error))
         else:

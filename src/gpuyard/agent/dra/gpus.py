@@ -173,7 +173,8 @@ class GpuChanger:
         failure = None
         async with self._discovery.paused():
             try:
-                await reslice.apply(self._root, self._nvml, Card(card.pci, gpu), steps)
+                with self._discovery.changing(card.pci.address):
+                    await reslice.apply(self._root, self._nvml, Card(card.pci, gpu), steps)
             except GpuyardError as error:
                 failure = error  # Raised after the scan, which shows what the steps have left.
         if failure:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 _HEALTH_POLL_SECONDS = 10.0
 _RESYNC_SECONDS = 60.0
 _HUNG_CARD_POLL_SECONDS = 2.0
+# A card whose MIG change takes this long may hang. The polls would find a hang as soon.
+_SLOW_CHANGE_SECONDS = 15.0
 # Between full scans while a card has a problem.
 _RESCAN_BACKOFF = Backoff(0.75, 5.0, factor=1.5)
 
@@ -68,7 +70,10 @@ class Discovery:
             self.rescan()
 
     def set_detached(self, addresses: frozenset[str]) -> None:
-        """Keeps these cards closed for a reset. `Scan.detached` says when that is so."""
+        """Keeps these cards closed for a reset. `Scan.detached` says when that is so.
+
+        NVML opens all cards or none. So meanwhile the others stay as the last scan found them.
+        """
         if addresses != self._detached:
             self._detached = addresses
             self.rescan()
@@ -82,11 +87,33 @@ class Discovery:
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
         """Suspends scans while the block changes cards, and ends once a scan shows the result."""
-        async with self._lock:
-            yield
-            self._scanned.clear()
+        while True:
+            await self._scanner.nvml.until_attached()
+            async with self._lock:
+                # Only a scan attaches NVML again, so the block must not wait for that.
+                if not self._scanner.nvml.detached:
+                    yield
+                    self._scanned.clear()
+                    break
         self.rescan()
         await self._scanned.wait()
+
+    @contextlib.contextmanager
+    def changing(self, address: str) -> Iterator[None]:
+        """Within `paused`, withdraws this card until the next scan if its change takes long."""
+        timer = asyncio.get_running_loop().call_later(
+            _SLOW_CHANGE_SECONDS, self._mark_slow, address
+        )
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _mark_slow(self, address: str) -> None:
+        if self.scan and (gpu := self.known_cards[address].gpu):
+            hardware = self.scan.hardware.with_problems({gpu.uuid: problems.SLOW_MIG_CHANGE})
+            self.scan = replace(self.scan, hardware=hardware)
+            self._on_change()
 
     async def run(self) -> None:
         failures = 0
@@ -110,16 +137,16 @@ class Discovery:
 
     async def _scan(self) -> Scan:
         nvml, detached = self._scanner.nvml, self._detached
-        # NVML cannot close one card, and its handle of a card does not outlast a reset.
-        if self._handover or detached != nvml.detached:
-            nvml.detached = detached
+        if self._handover or bool(detached) != nvml.detached:
+            nvml.detached = bool(detached)
             await reslice.release(nvml)
         # Read again, because the handover may have ended during the wait.
         if handover := self._handover:
             hardware = Hardware(cards=tuple(map(Card, self._scanner.cards()))).failed(handover)
+        elif detached:
+            hardware = await self._scan_during_reset(detached)
         else:
-            avoid = self._hung | dict.fromkeys(detached, problems.RESETTING)
-            hardware = await self._scanner.scan(avoid)
+            hardware = await self._scanner.scan(self._hung)
         if hardware.driver and (problem := await self._make_nodes(hardware, hardware.driver.root)):
             hardware = hardware.failed(problem)
         for card in hardware.cards:
@@ -136,6 +163,17 @@ class Discovery:
             detached=detached,
         )
 
+    async def _scan_during_reset(self, resetting: frozenset[str]) -> Hardware:
+        """Asks NVML about no card. The checkpoint's cards may be outdated, so they are not used."""
+        avoid = {card.address: problems.AWAITING_RESET for card in self._scanner.cards()}
+        hardware = await self._scanner.scan(avoid | dict.fromkeys(resetting, problems.RESETTING))
+        last = self.known_cards if self.scan else {}
+        cards = (
+            last.get(card.pci.address, card) if card.problem == problems.AWAITING_RESET else card
+            for card in hardware.cards
+        )
+        return replace(hardware, cards=tuple(cards))
+
     async def _make_nodes(self, hardware: Hardware, driver_root: str) -> Problem | None:
         """Loads nvidia-uvm and creates the device nodes. Returns the problem, if that fails."""
         root = self._scanner.root
@@ -151,7 +189,8 @@ class Discovery:
         return None
 
     async def _read_links(self, addresses: list[str]) -> None:
-        if len(addresses) < 2 or self._linked_addresses.issuperset(addresses):
+        known = self._linked_addresses.issuperset(addresses)
+        if len(addresses) < 2 or known or self._scanner.nvml.detached:
             return
         self._linked_addresses = set(addresses)
         try:
@@ -177,6 +216,8 @@ class Discovery:
     async def _sample_health(self, hardware: Hardware) -> Hardware:
         """Samples the healthy cards. Returns `hardware` with a problem on each one that fails."""
         nvml, failed = self._scanner.nvml, {}
+        if nvml.detached:
+            return hardware
         healthy = {c.pci.address: c.gpu.uuid for c in hardware.cards if c.gpu and not c.problem}
         for address, uuid in healthy.items():
             try:
@@ -196,8 +237,9 @@ class Discovery:
         """Polls a hung card from an NVML child of its own, so that no other card waits for it."""
         while not self._handover:
             await asyncio.sleep(_HUNG_CARD_POLL_SECONDS)
+            if self._detached:
+                continue  # The child would open the card that is being reset too.
             nvml = Nvml(self._scanner.nvml.environment)
-            nvml.detached = self._detached
             try:
                 await nvml.ping(address)
                 break

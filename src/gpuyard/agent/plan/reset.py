@@ -25,6 +25,7 @@ WAIT_SECONDS = 300
 # How long the NVML child may take to restart. The actuator has the other steps' deadlines.
 _RESTART_SECONDS = 300
 _DETACHED: tuple[ResetStep, ...] = ("detach", "disable-persistence", "reset", "restore-persistence")
+_UNDER_WAY = (*_DETACHED, "attach")
 _INTERRUPTED = "The agent was stopped during the reset, and does not repeat it."
 
 
@@ -43,14 +44,15 @@ def plan_resets(
 ) -> ResetPlan:
     """Moves each card's reset on by the steps that have ended."""
     plan = ResetPlan({}, {}, {}, set())
+    present = {card.gpu.uuid for card in hardware.cards if card.gpu}
     for card in hardware.cards:
         if not (gpu := card.gpu):
             continue
-        # nvidia-smi may open every card, so only one card at a time gets beyond waiting.
-        others = {**saved.resets, **plan.records}
-        busy = detached_addresses(replace(saved, resets=others)) - {card.pci.address}
+        # NVML and nvidia-smi open every card, so only one card at a time gets beyond waiting.
+        others = saved.resets | plan.records
+        busy = any(others[uuid].step in _UNDER_WAY for uuid in others.keys() & present - {gpu.uuid})
         request, before = spec.approved_resets.get(gpu.uuid), saved.resets.get(gpu.uuid)
-        reset = _CardReset(observed, saved, hardware, card, gpu, request, bool(busy))
+        reset = _CardReset(observed, saved, hardware, card, gpu, request, busy)
         if not (record := reset.next_record(before)):
             continue
         plan.records[gpu.uuid], plan.statuses[gpu.uuid] = record, reset.status(record)

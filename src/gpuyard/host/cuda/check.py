@@ -9,6 +9,8 @@ from gpuyard.model.hardware import Problem
 SECONDS = 60.0
 FAILED = "ValidationFailed"
 
+# One kernel needs one work queue. A context with the usual eight is slower to create and destroy.
+_SETTINGS = {"CUDA_CACHE_DISABLE": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 _OUT_OF_MEMORY = "2"
 _DEVICE_UNAVAILABLE = "46"
 _SYSTEM_NOT_READY = "802"
@@ -22,7 +24,7 @@ async def check(
     Returns "Passed", "Simulated" if the GPU simulator stood in for CUDA, or the device's problem.
     """
     command = python_module("gpuyard.host.cuda.vector_add")
-    variables = {**environment, "CUDA_VISIBLE_DEVICES": uuid, "CUDA_CACHE_DISABLE": "1"}
+    variables = {**environment, **_SETTINGS, "CUDA_VISIBLE_DEVICES": uuid}
     try:
         finished = await run_with_deadline(command, seconds, variables)
     except TimeoutError:

@@ -82,8 +82,6 @@ class Nvml:
         self.environment = environment
         # While False, no call starts a child, so the driver stays released.
         self.may_start = True
-        # The addresses of the cards that are being reset. A new child leaves them closed.
-        self.detached: frozenset[str] = frozenset()
         self.on_event: Callable[[DriverEvent], object] = lambda event: None
         # The cards whose events the present child reports: see `telemetry.listen`.
         self.listening: set[str] = set()
@@ -92,6 +90,23 @@ class Nvml:
         self._killed: asyncio.subprocess.Process | None = None
         self._contacted: set[str] = set()
         self._lock = asyncio.Lock()
+        self._attached = asyncio.Event()
+        self._attached.set()
+
+    @property
+    def detached(self) -> bool:
+        """Whether a new child opens no GPU, as a reset needs. Close the child after a change.
+
+        NVML opens every GPU as it starts. If it is told not to, it can open none afterwards.
+        """
+        return not self._attached.is_set()
+
+    @detached.setter
+    def detached(self, detached: bool) -> None:
+        self._attached.clear() if detached else self._attached.set()
+
+    async def until_attached(self) -> None:
+        await self._attached.wait()
 
     async def versions(self) -> tuple[str, tuple[int, int]]:
         """Returns the driver's version, and the newest CUDA version that it supports."""
@@ -137,10 +152,23 @@ class Nvml:
     ) -> T:
         """Runs `module.function` of this package in the child, and converts the result `into`.
 
-        A GPU's address must be the first argument. If `start` is False and no child is running,
-        raises NvmlClosed. Cancelling a call kills the child, so shield a call that shares its child
-        with others.
+        A GPU's address must be the first argument, and such a call waits while NVML is `detached`.
+        If `start` is False, a call raises NvmlClosed instead of waiting or starting a child.
+        Cancelling a call kills the child, so shield a call that shares its child with others.
         """
+        while True:
+            try:
+                value = await self._call(function, arguments, seconds, start)
+            except NvmlClosed:
+                if not (start and arguments and self.detached):
+                    raise
+                await self.until_attached()
+            else:
+                return msgspec.convert(value, into, str_keys=True)
+
+    async def _call(
+        self, function: str, arguments: Sequence[object], seconds: float, start: bool
+    ) -> object:
         async with self._lock:
             try:
                 reply = await self._ask(function, arguments, seconds, start)
@@ -153,7 +181,7 @@ class Nvml:
                     raise NvmlError("Crashed", "its process crashed") from None
         if reply.error:
             raise NvmlError(*reply.error)
-        return msgspec.convert(reply.value, into, str_keys=True)
+        return reply.value
 
     @property
     def _start_function(self) -> str:
@@ -172,7 +200,7 @@ class Nvml:
                 raise NvmlError("NotStarted", f"its process did not start: {error}") from None
             await self._exchange(self._start_function, (), _START_SECONDS, close_on_error=True)
         card = str(arguments[0]) if arguments else ""
-        if card in self.detached:
+        if card and self.detached:
             raise NvmlClosed
         first = bool(card) and card not in self._contacted
         reply = await self._exchange(

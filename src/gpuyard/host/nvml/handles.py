@@ -7,7 +7,7 @@ import pynvml as nvml
 
 
 def start_without_attaching() -> None:
-    """Starts NVML with every GPU closed. `handle` then opens only the GPU that it is asked for."""
+    """Starts NVML with every GPU closed. It then knows the driver's version, and finds no GPU."""
     nvml.nvmlInitWithFlags(nvml.NVML_INIT_FLAG_NO_ATTACH)
 
 

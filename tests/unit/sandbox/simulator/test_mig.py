@@ -159,17 +159,6 @@ def test_another_client_blocks_a_mode_change_until_it_dies(build):
     assert nvml.nvmlDeviceSetMigMode(gpu, 1) == nvml.NVML_SUCCESS
 
 
-def test_a_client_that_attaches_nothing_holds_only_the_cards_it_asks_for(build):
-    rig = build("h100-80gb:2")
-    other = rig.nvml(init=False)
-    other.nvmlInitWithFlags(other.NVML_INIT_FLAG_NO_ATTACH)
-    other.nvmlDeviceGetHandleByIndex(1)
-    nvml, gpu = first_gpu(rig)
-    assert nvml.nvmlDeviceSetMigMode(gpu, 1) == nvml.NVML_SUCCESS
-    with pytest.raises(nvml.NVMLError_InUse):
-        nvml.nvmlDeviceSetMigMode(nvml.nvmlDeviceGetHandleByIndex(1), 1)
-
-
 def test_a_busy_ampere_card_keeps_the_mode_pending_until_a_reset(build):
     rig = build("a100-40gb:1")
     nvml, gpu = first_gpu(rig)

@@ -48,14 +48,17 @@ def test_a_card_that_anything_has_open_is_in_use(build, holder):
     assert (status, "In use by another client" in output, rig.machine.resets(0)) == (255, True, 0)
 
 
-def test_an_nvml_client_that_did_not_attach_holds_only_the_cards_it_asked_for(build):
+def test_an_nvml_client_that_did_not_attach_finds_no_card_and_holds_none(build):
+    """As driver 580 answered on an H200."""
     rig = build("l4:2")
     nvml = rig.nvml(init=False)
     nvml.nvmlInitWithFlags(nvml.NVML_INIT_FLAG_NO_ATTACH)
-    nvml.nvmlDeviceGetHandleByIndex(1)
+    assert nvml.nvmlDeviceGetCount() == 0
+    with pytest.raises(nvml.NVMLError_NotFound):
+        nvml.nvmlDeviceGetHandleByPciBusId(cards(rig)[1]["address"])
     for gpu in range(2):
         run(rig, gpu, "-pm", "0")
-    assert [run(rig, gpu, "-r")[0] for gpu in range(2)] == [0, 255]
+    assert [run(rig, gpu, "-r")[0] for gpu in range(2)] == [0, 0]
 
 
 def test_other_refusals_have_their_own_exit_statuses(build):

@@ -63,6 +63,8 @@ class Session:
     def __init__(self, store: Store, version: str) -> None:
         self.store, self.version = store, version
         self.users = 0
+        # False under NVML_INIT_FLAG_NO_ATTACH, with which driver 580 finds no GPU.
+        self.attached = False
         self.holds = Holds(store)
         self.event_sets: dict[int, dict[int, tuple[int, int]]] = {}
         # GPM's buffers: when each was filled, and the load then.
@@ -77,7 +79,8 @@ class Call:
 
     def gpus(self) -> list[int]:
         """The cards that NVML knows, in the order of its indices."""
-        return [gpu for gpu, card in enumerate(self.state["cards"]) if card["driven"]]
+        cards = self.state["cards"] if self.session.attached else ()
+        return [gpu for gpu, card in enumerate(cards) if card["driven"]]
 
 
 def handle(kind: int, gpu: int, serial: int = 0) -> int:

@@ -37,9 +37,9 @@ def check_module(state: State, version: str) -> None:
 @export("nvmlInitWithFlags", "n")
 def initialise(call: Call, flags: int = 0) -> None:
     call.session.users += 1
-    if not flags & _NO_ATTACH:
-        for gpu in call.gpus():
-            call.session.holds.take(call.state["cards"][gpu]["uuid"])
+    call.session.attached |= not flags & _NO_ATTACH
+    for gpu in call.gpus():
+        call.session.holds.take(call.state["cards"][gpu]["uuid"])
 
 
 @export("nvmlShutdown")
@@ -47,6 +47,7 @@ def shut_down(call: Call) -> None:
     session = call.session
     session.users -= 1
     if not session.users:
+        session.attached = False
         session.event_sets.clear()
         session.holds.close()
         session.holds = Holds(session.store)
