@@ -1,16 +1,19 @@
 """Real work on this machine's real GPU. Run with `-s` to see what the pods print."""
 
 import importlib.util
+import json
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from gpuyard.api import names
 from gpuyard.hook import forward_compatibility
 from gpuyard.hook.container_root import ContainerRoot
 from gpuyard.host.driver import find_driver
 from gpuyard.host.inspection import inspect
+from gpuyard.model.activity import ACTIVITY_PATH
 from gpuyard.sandbox import images
 from gpuyard.sandbox.cluster import NodeSpec
 from tests.cluster.examples import workload
@@ -27,6 +30,7 @@ from tests.cluster.real import (
     python_pod,
 )
 from tests.cuda_images import COMPAT, LDCONFIG, build_cache
+from tests.exposition import proxy_path
 
 pytestmark = [needs_gpu, pytest.mark.timeout(600)]
 
@@ -45,6 +49,16 @@ x = torch.arange(1024., device="cuda")
 y = torch.zeros_like(x)
 double[(1,)](x, y, 1024)
 print("triton", triton.__version__, torch.cuda.get_device_name(), int(y.sum()))
+"""
+HALF_BUSY = """
+import time, torch
+a = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
+while True:
+    began = time.monotonic()
+    for _ in range(50):
+        a @ a
+    torch.cuda.synchronize()
+    time.sleep(time.monotonic() - began)
 """
 LIBCUDA = """
 import ctypes, ctypes.util
@@ -159,6 +173,27 @@ def test_the_example_job_trains_its_model(cluster):
     pytest.importorskip("torch")
     _, container = workload("pytorch-job")
     assert "loss 0.0000 on " in run(cluster, python_pod(container["args"][0]))
+
+
+def test_a_pod_that_works_half_of_the_time_is_counted_as_half_busy(cluster):
+    pytest.importorskip("torch")
+    if cluster.report("gpu")["injection"] != "cdi":
+        pytest.skip("the injection mode makes no difference")
+    name = cluster.start(python_pod(HALF_BUSY))
+    uid = cluster.pod(name)["metadata"]["uid"]
+    path = proxy_path(cluster.agent("gpu"), names.AGENT_PORT).replace("/metrics", ACTIVITY_PATH)
+
+    def counted(more_than):
+        pods = json.loads(cluster.sandbox.kubectl("get", "--raw", path).stdout)
+        assert pods.get(uid, {}).get("measuredSeconds", 0) > more_than, pods
+        return pods[uid]["measuredSeconds"], pods[uid].get("busySeconds", 0)
+
+    # The first reading includes PyTorch's start.
+    measured, busy = eventually(lambda: counted(8), every=1)
+    then_measured, then_busy = eventually(lambda: counted(measured + 5), every=1)
+    cluster.delete(name)
+    print(f"\nbusy: {(share := (then_busy - busy) / (then_measured - measured)):.1%}")
+    assert share == pytest.approx(0.5, abs=0.05)
 
 
 @needs_compat

@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import re
+import subprocess
 import time
 from collections import Counter
 from contextlib import closing
@@ -20,6 +21,7 @@ from gpuyard.agent import checkpoint
 from gpuyard.api import names
 from gpuyard.host import reslice
 from gpuyard.host.kernel_log import KernelLog
+from gpuyard.host.reset import NvidiaSmi
 from gpuyard.host.root import Root
 from gpuyard.host.scan import Scanner
 from gpuyard.kube import kinds
@@ -176,6 +178,11 @@ async def test_nvml_closes_the_gpus_for_a_reset_and_a_call_waits_until_they_are_
         waiting = asyncio.create_task(nvml.describe(card.pci.address))
         during = await scanner.scan({each.pci.address: RESETTING for each in before.cards})
         assert (during.driver, open_gpus(nvml), waiting.done()) == (before.driver, set(), False)
+
+        smi = NvidiaSmi(scanner.root, scanner.files, nvml.environment)
+        kept_open = await smi.persistence_mode(card.gpu.uuid)
+        listing = subprocess.check_output(["nvidia-smi", "-q", "-i", card.gpu.uuid], text=True)
+        assert kept_open == bool(re.search("Persistence Mode +: Enabled", listing))
 
         nvml.detached = False
         await reslice.release(nvml)
