@@ -6,6 +6,7 @@ from gpuyard.api import names
 from gpuyard.api.driver import DRIVER_ROLLOUT
 from gpuyard.kube import kinds
 from gpuyard.model.fractions import fraction_resource
+from gpuyard.planner.repair import MAX_RESETS_PER_DAY
 from gpuyard.sandbox.simulator import mig
 from gpuyard.sandbox.simulator.store import Store
 from tests.chaos.scene import POLICY_LABEL
@@ -79,14 +80,18 @@ def _as_cut(node):
     return dict(found)
 
 
-def release_struck_out(cluster, nodes):
-    """The third fault in a day keeps a GPU out until an operator releases it, as this one does.
+def release_at_daily_limit(cluster, nodes):
+    """Plays the operator for a GPU that has reached its daily limit of faults or of resets.
 
     A release waives the signals that the GPU shows, so it waits until the hardware is well.
     """
     for node in nodes:
         cards = Store(str(cluster.sandbox.node(node).root)).read()["cards"]
         well = {card["uuid"] for card in cards if not fault_of(card)}
-        for gpu in cluster.report(node).get("gpus", ()):
-            if gpu.get("faultNeedsRelease") and gpu["uuid"] in well:
+        gpu_node = cluster.get(kinds.GPU_NODE, node) or {}
+        for gpu in gpu_node.get("status", {}).get("gpus", ()):
+            repair = gpu_node.get("spec", {}).get("repairs", {}).get(gpu.get("uuid"), {})
+            used_up = len(repair.get("resets", ())) >= MAX_RESETS_PER_DAY
+            given_up = used_up and repair["step"] == "Failed" and gpu.get("fault")
+            if (gpu.get("faultNeedsRelease") or given_up) and gpu["uuid"] in well:
                 gpuyard("gpu", "release", node, gpu["uuid"], sandbox=cluster.sandbox)

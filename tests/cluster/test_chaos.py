@@ -14,7 +14,7 @@ from gpuyard.errors import GpuyardError
 from gpuyard.model.fractions import fraction_resource
 from tests.chaos import scene, summary
 from tests.chaos.churn import Churn
-from tests.chaos.convergence import release_struck_out, unrest
+from tests.chaos.convergence import release_at_daily_limit, unrest
 from tests.chaos.faults import Faults
 from tests.chaos.history import Job, now
 from tests.chaos.invariants import violations
@@ -65,7 +65,7 @@ def converge(cluster):
     began, told = now(), []
 
     def at_rest():
-        release_struck_out(cluster, OFFERS)
+        release_at_daily_limit(cluster, OFFERS)
         if (left := unrest(cluster, OFFERS)) != told:
             told[:] = left
             print(f"{now():.2f} waiting for {left}")
@@ -116,7 +116,7 @@ class Chaos:
                 time.sleep(pauses.uniform(*PAUSE_SECONDS))
                 with self._step(kind):
                     self._faults.inject(kind)
-                    release_struck_out(self._cluster, OFFERS)
+                    release_at_daily_limit(self._cluster, OFFERS)
             self.check()
             if now() > began + SECONDS:
                 break

@@ -366,3 +366,25 @@ async def test_a_claim_for_a_new_slice_waits_for_the_reset_of_another_gpu(start_
     await node.until(lambda: node.nvml.detached)
     await claims.start(SMALL)
     assert node.machine.resets(1) == 1
+
+
+@pytest.mark.parametrize("kubelet_has_it", [False, True])
+async def test_a_claim_that_stayed_on_record_is_released_when_kubelet_has_dropped_it(
+    start_dra, kubelet_has_it
+):
+    node, claims = await start_dra()
+    name = await claims.start("gpu-0")
+    path = Root(node.path).locate(DRA_STATE)
+    recorded = path.read_bytes()
+    await claims.end(name)
+    await node.kill_agent()
+    path.write_bytes(recorded)  # The disk was full.
+    saved = f'{{"ClaimUID":"uid-{name}"}}' if kubelet_has_it else "{}"
+    claims.registry.with_name("dra_manager_state").write_text(saved)
+    await node.start()
+    await until_offered(claims)
+
+    following = claims.allocate("gpu-0")
+    assert ("overlaps" in (await claims.prepare(following)).error) == kubelet_has_it
+    await asyncio.sleep(180)
+    assert (await claims.prepare(following)).error == ""

@@ -89,7 +89,9 @@ class DraBackend:
         )
         self._handler = KubeletHandler(cluster, tracker, preparer, clock, self._wake)
         self._plugin = DraPlugin(registry, self._handler, self._wake)
-        self._janitor = Janitor(cluster, plugins, file, tracker, preparer, changer, nvml, clock)
+        self._janitor = Janitor(
+            cluster, plugins, kubelet_state, file, tracker, preparer, changer, nvml, clock
+        )
 
     async def start(self) -> None:
         await self._other_sockets.refresh()

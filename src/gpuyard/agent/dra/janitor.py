@@ -33,6 +33,7 @@ class Janitor:
         self,
         cluster: NodeInformers,
         plugin_directory: Path,
+        kubelet_state: Path,
         file: StateFile,
         tracker: ClaimTracker,
         preparer: ClaimPreparer,
@@ -42,7 +43,7 @@ class Janitor:
     ) -> None:
         self._cluster, self._plugin_directory, self._file = cluster, plugin_directory, file
         self._tracker, self._preparer, self._changer = tracker, preparer, changer
-        self._nvml, self._clock = nvml, clock
+        self._kubelet_state, self._nvml, self._clock = kubelet_state, nvml, clock
         # By the claim's UID, since when no pod has named it.
         self._orphaned: dict[str, float] = {}
         # These two are by GPU UUID.
@@ -91,9 +92,17 @@ class Janitor:
         orphans = {uid: c for uid, c in self._file.state.claims.items() if uid not in named}
         self._orphaned = {uid: self._orphaned.get(uid, now) for uid in orphans}
         for uid, claim in orphans.items():
-            overdue = now - self._orphaned[uid] >= _ORPHAN_SECONDS
+            overdue = now - self._orphaned[uid] >= _ORPHAN_SECONDS or self._kubelet_has_dropped(uid)
             if claim.boot_id != self._file.boot_id or (overdue and await self._is_idle(claim)):
                 await self._preparer.unprepare(uid)
+
+    def _kubelet_has_dropped(self, uid: str) -> bool:
+        """Whether kubelet has unprepared a claim that stayed on record, as on a full disk."""
+        try:
+            # The file's format is private, but has the UIDs as text.
+            return uid.encode() not in self._kubelet_state.read_bytes()
+        except OSError:
+            return False
 
     async def _is_idle(self, claim: PreparedClaim) -> bool:
         """Returns whether no process uses the devices that the claim has to itself."""
