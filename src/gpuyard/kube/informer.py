@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 # The server ends every watch after some minutes. Opening the next may take this long.
 _RECONNECT_SECONDS = 5
+# How many objects of a list are decoded before other tasks get their turn.
+_OBJECTS_PER_TURN = 25
 
 
 class Informer(Generic[T]):
@@ -124,11 +126,21 @@ class Informer(Generic[T]):
     async def _list(self) -> None:
         """Replaces the whole cache at once, which reveals the deletions that the watch missed."""
         old, new = self._objects, {}
-        async for version, items in self._client.pages(self._selection):  # noqa: B007
-            for raw in items:
-                key, _ = identify(raw)
-                if (value := self._decode(key, raw)) is not None:
-                    new[key] = value
+        pages = self._client.pages(self._selection)
+        following = asyncio.ensure_future(anext(pages, None))
+        try:
+            while page := await following:
+                version, items = page
+                # The server encodes the next page while this one is decoded.
+                following = asyncio.ensure_future(anext(pages, None))
+                for number, raw in enumerate(items):
+                    if number % _OBJECTS_PER_TURN == 0:
+                        await asyncio.sleep(0)
+                    key, _ = identify(raw)
+                    if (value := self._decode(key, raw)) is not None:
+                        new[key] = value
+        finally:
+            following.cancel()
         self._objects, self._version = new, version
         self._note_contact()
         self.synced.set()
