@@ -55,7 +55,7 @@ class Listings:
 
     async def pages(self, selection):
         objects = self._objects.get(selection.kind, iter(()))
-        while page := [self._stored(each) for each in itertools.islice(objects, 500)]:
+        while page := [self._stored(each) for each in itertools.islice(objects, 250)]:
             yield "1", page
         yield "1", ()
 

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -44,8 +43,6 @@ def main() -> None:
             parser.error(f"{name} is not set. This runs in the pod that `gpuyard install` makes.")
     logs.configure(arguments.log_level)
     log.info("gpuyard controller %s", __version__)
-    # At the default of 700, the collector would walk the growing caches again and again.
-    gc.set_threshold(20_000)
     secrets = _listed_in("GPUYARD_IMAGE_PULL_SECRETS")
     pod_name, image = os.environ["POD_NAME"], os.environ["GPUYARD_IMAGE"]
     # Not `asyncio.run`, which would wait for worker threads after the Lease has been released.

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PAGE_SIZE = 500
+_PAGE_SIZE = 250
 _CONFLICT_ATTEMPTS = 10
 # The server ends each watch after a time in this range, so that clients do not reconnect together.
 _WATCH_SECONDS = (180, 300)
