@@ -102,7 +102,7 @@ def test_a_slow_change_withdraws_its_gpu_and_hides_no_xid_of_another(cluster):
     ]
     selector = {"kubernetes.io/hostname": "h100"}
     cluster.set_policy(nodeSelector=selector, mig={"layouts": {"first": layout}})
-    machine.delay_call("nvmlDeviceCreateGpuInstance", 25, times=1)
+    machine.delay_call("nvmlDeviceCreateGpuInstanceWithPlacement", 25, times=1)
     cluster.set_layout("h100", "first", until="pending")
 
     def reasons():

@@ -231,6 +231,26 @@ def test_a_reset_ends_a_server_that_no_pod_uses(cluster):
 
 
 @pytest.mark.slow
+def test_a_deleted_pods_work_is_ended_also_during_another_gpus_reset(start_sandbox):
+    with start_sandbox(NodeSpec(NODE, "l4:2")) as sandbox, Cluster(sandbox) as cluster:
+        mps.set_mode(cluster, "concurrent")
+        first = start_working(cluster, 6, spec={"terminationGracePeriodSeconds": 5})
+        second = start_working(cluster, 2)
+        assert list(mps.servers(cluster).values()) == [{first, second}]
+        gpus = cluster.report(NODE)["gpus"]
+        (free,) = (gpu for gpu in gpus if not gpu.get("fractions"))
+        sandbox.node(NODE).machine.set_reset(free["index"], seconds=120)
+        request = {"spec": {"approvedResets": {free["uuid"]: {"id": "slow"}}}}
+        cluster.api("patch", kinds.GPU_NODE, NODE, request)
+        eventually(lambda: cluster.report(NODE)["gpus"][free["index"]]["reason"] == "Resetting")
+
+        cluster.delete(first)
+
+        eventually(lambda: {second} in mps.servers(cluster).values())
+        assert "terminated" in cluster.shell(second, f"cat {PIPE_DIRECTORY}/control")
+
+
+@pytest.mark.slow
 def test_uninstall_ends_the_servers_only_if_forced(start_sandbox):
     with start_sandbox(NodeSpec(NODE, "l4:1")) as sandbox, Cluster(sandbox) as cluster:
         mps.set_mode(cluster, "isolated")

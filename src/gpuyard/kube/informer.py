@@ -51,6 +51,8 @@ class Informer(Generic[T]):
         on_change: Callable[[str], None] | None = None,
     ) -> None:
         self.synced = asyncio.Event()
+        # When the watch last failed, and when it was open again: infinity if it is not yet.
+        self.last_outage: tuple[float, float] | None = None
         self._client = client
         self._into = into
         self._selection = Selection(kind, into, namespace, labels, fields)
@@ -113,8 +115,12 @@ class Informer(Generic[T]):
     def _watch_opened(self) -> None:
         self._watching = True
         self._note_contact()
+        if self.last_outage and self.last_outage[1] == math.inf:
+            self.last_outage = self.last_outage[0], self._last_contact
 
     def _handle_error(self, error: KubeError) -> None:
+        if not (self.last_outage and self.last_outage[1] == math.inf):
+            self.last_outage = SYSTEM_CLOCK.monotonic(), math.inf
         if not isinstance(error, Unreachable):
             self._refusals += 1
         if not isinstance(error, Unreachable | TooManyRequests):

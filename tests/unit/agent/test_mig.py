@@ -188,3 +188,20 @@ async def test_many_short_changes_do_not_add_up_to_a_long_pause(start_node):
     node.machine.fault(7, "narrow-link")
     await node.until(lambda: node.out_of_service().get(7) == "PcieLinkNarrowed", timeout=10)
     await node.until_allocatable(14, MEDIUM)
+
+
+@pytest.mark.parametrize(("outage", "stays"), [(0, False), (10, True)])
+async def test_a_placeholder_stays_while_the_scheduler_may_lag_after_an_outage(
+    start_node, outage, stays
+):
+    node = await start_node("a30:1", "all-2g.12gb")
+    if outage:
+        with node.api.fail(503):
+            node.api.end_watches()
+            await asyncio.sleep(outage)
+        await asyncio.sleep(3)
+    await node.set_layout("all-1g.6gb", "pending")
+    await node.until_allocatable(4, SMALL)
+    await asyncio.sleep(5)
+    assert bool(node.kubelet.pods) == stays
+    await node.until(lambda: not node.kubelet.pods, timeout=20)

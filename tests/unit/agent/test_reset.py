@@ -151,6 +151,31 @@ async def test_an_agent_that_starts_during_a_reset_gives_the_neighbours_no_fault
     assert "recentFaults" not in node.status["gpus"][1]
 
 
+async def test_a_neighbour_that_missed_a_deadline_needs_no_reset_for_the_wait(start_node):
+    node = await start_node("l4:2")
+    node.machine.set_reset(0, seconds=150)
+    node.machine.fault(1, "hang")
+    await node.until_out({1: "GpuNotResponding"})
+    ask(node)
+    await until_step(node, "reset")
+    await asyncio.sleep(20)
+    node.machine.fault(1, "clear")
+    await asyncio.sleep(100)
+    assert [each["needs"] for each in node.status["gpus"][1]["activeFaults"]] == ["retest"]
+    await node.until_out({})
+
+
+async def test_one_failed_scan_does_not_keep_the_neighbours_out_until_the_reset_ends(start_node):
+    node = await start_node("l4:2")
+    node.machine.set_reset(0, seconds=150)
+    ask(node)
+    await until_step(node, "reset")
+    with patch("gpuyard.host.devices.make_nodes", side_effect=OSError("no room")):
+        node.agent._discovery.rescan()
+        await node.until_allocatable(0)
+    await node.until(lambda: node.out_of_service().get(1) in (None, "Validating"), timeout=10)
+
+
 async def test_a_reset_waits_for_the_pod_and_then_for_the_process(start_node):
     node = await start_node("l4:1")
     pod, _ = await node.start_pod()

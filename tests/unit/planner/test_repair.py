@@ -162,3 +162,21 @@ def test_a_step_names_one_pod_or_several(keys, said):
         status=replace(node.status, holders={"GPU-0": keys}),
     )
     assert f"Repair evicts {said} as soon as" in repr(repair.plan_repairs(node))
+
+
+@pytest.mark.parametrize(("neighbour", "step"), [("Running", "Verifying"), ("Succeeded", "Failed")])
+def test_a_gpus_time_to_pass_its_check_does_not_run_during_anothers_reset(neighbour, step):
+    def advance(node, seconds):
+        node = replace(node, now=node.now + seconds)
+        records = repair.next_records(node, repair.plan_repairs(node))
+        return replace(node, spec=replace(node.spec, repairs=records))
+
+    fault = FaultStatus(reason="Xid", since=START, needs="reset", ended_work=True)
+    node = with_gpu(new_node(), "GPU-0", fault="Xid", active_faults=(fault,), state="Unusable")
+    node = advance(node, 5)
+    done = ResetStatus(id=node.spec.repairs["GPU-0"].reset_id, state="Succeeded")
+    node = with_gpu(node, "GPU-0", last_reset=done, active_faults=(replace(fault, needs="retest"),))
+    node = with_gpu(node, "GPU-1", last_reset=ResetStatus(id="other", state=neighbour))
+    for _ in range(100):
+        node = advance(node, 5)
+    assert node.spec.repairs["GPU-0"].step == step

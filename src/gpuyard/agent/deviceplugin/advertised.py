@@ -117,15 +117,18 @@ class AdvertisedDevices:
         usage: DeviceUsage | None,
         *,
         settled: bool,
+        scheduler_may_lag: bool = False,
     ) -> None:
         """Takes a step towards `target`.
 
         `healthy_uuids` are those that exist and have no problem. `settled` says that kubelet and
         the Node have caught up with the last step. With no `usage`, no healthy device leaves.
+        While the scheduler may lag behind the Node, placeholders stay and no held device leaves.
         """
         desired = {(device.resource, device.id): device for device in target}
         if settled:
             self._unconfirmed.clear()
+        if scheduler_knows := settled and not scheduler_may_lag:
             self._attempts = {
                 name: each for name, each in self._attempts.items() if not each.admitted
             }
@@ -133,7 +136,7 @@ class AdvertisedDevices:
         gone = {key for key, d in leaving.items() if not d.healthy or d.uuid not in healthy_uuids}
         if usage:
             self._by_numa_node |= usage.topology_rejected
-            gone |= self._safe_to_withdraw(leaving.keys() - gone, usage, settled)
+            gone |= self._safe_to_withdraw(leaving.keys() - gone, usage, scheduler_knows)
         self._unconfirmed |= {leaving.pop(key).uuid for key in gone}
         if gone or not self.leaving:
             self._progress_at = self._clock.monotonic()

@@ -124,7 +124,11 @@ class DevicePluginBackend:
         uncounted, usage = advertised.uncounted, self._tracker.usage()
         self._published, self._servers.links = devices, devices.links
         advertised.update(
-            devices.devices, devices.healthy_uuids, usage, settled=self._syncer.settled
+            devices.devices,
+            devices.healthy_uuids,
+            usage,
+            settled=self._syncer.settled,
+            scheduler_may_lag=self._cluster.scheduler_may_lag,
         )
         self._servers.advertise(advertised.listed.values())
         if advertised.uncounted != uncounted:

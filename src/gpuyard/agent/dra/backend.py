@@ -207,7 +207,8 @@ class DraBackend:
             if (inputs := (offer.hardware, offers.published, self._features)) != self._slices_of:
                 self._slices_of = inputs
                 self._publisher.set_desired(resource_slices(self._cluster.name, *inputs))
-        settled = self._publisher.settled and self._tracker.complete
+        current = self._tracker.complete and not self._cluster.scheduler_may_lag
+        settled = self._publisher.settled and current
         lingering = len(offers.lingering)
         offers.expire(self._clock.monotonic(), self._unprepared(), settled=settled)
         if len(offers.lingering) != lingering:

@@ -100,6 +100,7 @@ class GpuChanger:
         scanned = self._discovery.known_cards.get(card.pci.address, card).gpu
         if scanned and not device.shape and uuid_of(device, scanned):
             return scanned.uuid
+        await self._nvml.until_attached()  # Time slices need the lock, and no NVML.
         async with self._lock:
             gpu = await self._describe(card)
             if steps := steps_to_create(gpu, device, self._claimed(gpu.uuid)):
@@ -117,6 +118,7 @@ class GpuChanger:
 
     async def clear(self, card: Card, *, restore_mode: bool) -> None:
         """Removes the MIG devices that no claim has, and then turns MIG off if it was off."""
+        await self._nvml.until_attached()
         async with self._lock:
             gpu, state = await self._describe(card), self._file.state
             claimed = self._claimed(gpu.uuid)

@@ -67,7 +67,9 @@ class Watchdog:
         doomed = self._about_to_be_killed(list(containers.values()))
         async with asyncio.TaskGroup() as tasks:
             for uuid in sorted(limited & setup.gpus.keys() - unreadable):
-                uses = await self._uses(setup.gpus[uuid][0], members)
+                if (uses := await self._uses(setup.gpus[uuid][0], members)) is None:
+                    # As during another GPU's reset. The neighbours of a pod still need protection.
+                    uses = self._processes_of([containers[id][0] for id in doomed])
                 for use in uses:
                     if server := doomed.get(use.container_id):
                         tasks.create_task(self._terminate(setup, server, use.pid))
@@ -109,18 +111,27 @@ class Watchdog:
     async def _terminate(self, setup: MpsSetup, server: Server, pid: int) -> None:
         await mps_servers.terminate_client(self._root, setup.driver_files, server, pid)
 
-    async def _uses(self, address: str, members: list["Member"]) -> list[Use]:
+    async def _uses(self, address: str, members: list["Member"]) -> list[Use] | None:
         try:
             processes = await self._nvml.call(
                 list[Process], "samples.processes", address, start=False
             )
         except NvmlError as error:
             log.debug("The processes of GPU %s are unknown: %s", address, error)
-            return []
+            return None
         return [
             Use(process.pid, (process.memory_bytes or 0) >> 20, member["id"])
             for process in processes
             if (member := mps_servers.container_of(self._root, process.pid, members))
+        ]
+
+    def _processes_of(self, members: list["Member"]) -> list[Use]:
+        """Returns every process of these containers, with no memory."""
+        pids = map(int, filter(str.isdigit, self._root.names("/proc") if members else ()))
+        return [
+            Use(pid, 0, member["id"])
+            for pid in pids
+            if (member := mps_servers.container_of(self._root, pid, members))
         ]
 
     async def _end(

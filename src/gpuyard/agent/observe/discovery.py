@@ -59,6 +59,7 @@ class Discovery:
         self._hung: dict[str, Problem] = {}
         self._handover: Problem | None = None
         self._detached: frozenset[str] = frozenset()
+        self._before_reset: Mapping[str, Card] = {}
         self._lock = asyncio.Lock()
         self._scanned = asyncio.Event()
 
@@ -137,6 +138,8 @@ class Discovery:
 
     async def _scan(self) -> Scan:
         nvml, detached = self._scanner.nvml, self._detached
+        if self.scan and not nvml.detached:
+            self._before_reset = self.known_cards
         if self._handover or bool(detached) != nvml.detached:
             nvml.detached = bool(detached)
             await reslice.release(nvml)
@@ -167,7 +170,7 @@ class Discovery:
         """Asks NVML about no card. The checkpoint's cards may be outdated, so they are not used."""
         avoid = {card.address: problems.AWAITING_RESET for card in self._scanner.cards()}
         hardware = await self._scanner.scan(avoid | dict.fromkeys(resetting, problems.RESETTING))
-        last = self.known_cards if self.scan else {}
+        last = self._before_reset
         cards = (
             last.get(card.pci.address, card) if card.problem == problems.AWAITING_RESET else card
             for card in hardware.cards

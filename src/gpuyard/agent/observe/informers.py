@@ -10,9 +10,12 @@ from gpuyard.kube.client import Client
 from gpuyard.kube.informer import Informer
 from gpuyard.kube.objects import GpuNode, GpuPolicy, Node, Pod
 from gpuyard.model.resources import is_known_gpu
+from gpuyard.runtime.clock import SYSTEM_CLOCK
 
 # After this long without the API server, the agent serves kubelet from its checkpoint.
 _SYNC_TIMEOUT_SECONDS = 5
+# The scheduler's first backoff, and the time that it takes to list the Nodes again.
+_RELIST_SECONDS = 3
 
 
 class NodeInformers:
@@ -41,6 +44,18 @@ class NodeInformers:
     @property
     def gpu_node(self) -> GpuNode | None:
         return self._gpu_nodes.get(self.name)
+
+    @property
+    def scheduler_may_lag(self) -> bool:
+        """Whether the scheduler may have missed changes, after an outage of the API server.
+
+        Each of its watches reconnects by itself. So it may see that a pod has gone, and not yet
+        that the pod's device has. Its backoff can reach twice the outage's length, up to a minute.
+        """
+        if not self._nodes.last_outage:
+            return False
+        began, ended = self._nodes.last_outage
+        return SYSTEM_CLOCK.monotonic() < ended + min(2 * (ended - began), 60) + _RELIST_SECONDS
 
     def live_pods(self) -> list[Pod]:
         return [pod for pod in self.pods.values() if not pod.finished]

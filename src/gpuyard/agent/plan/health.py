@@ -105,7 +105,8 @@ def _assess_card(
             found.warnings.append(Problem(warning.reason, f"GPU {gpu.index}: {warning.message}"))
     slices = [histories[uuid] for uuid in gpu.slice_uuids if uuid in histories]
     history = history.with_past_faults(past for each in slices for past in each.recent)
-    histories[gpu.uuid] = history = with_reachability(history, card, observed.time)
+    history = with_reachability(history, card, observed.time)
+    histories[gpu.uuid] = history = _with_grace_renewed(history, card, observed)
     if wait := next((signal for signal in signals if signal.transient), None):
         # The CUDA check could not pass yet, or would prove nothing.
         problem = Problem(wait.reason, wait.message, transient=True)
@@ -126,6 +127,15 @@ def _assess_card(
             status = _unreachable_status(card, history, status, observed.time) or status
         if status:
             statuses.append(status)
+
+
+def _with_grace_renewed(history: FaultHistory, card: Card, observed: Observed) -> FaultHistory:
+    """A card that missed a deadline cannot answer during another's reset, so it gets more time."""
+    since, hung = history.unreachable_since, card.problem and card.problem.reason == HUNG
+    if not (hung and observed.scan.detached) or since is None:
+        return history
+    running_out = HUNG_GRACE_SECONDS / 2 <= observed.time - since < HUNG_GRACE_SECONDS
+    return replace(history, unreachable_since=observed.time) if running_out else history
 
 
 def _status(fault: ActiveFault, signals: Sequence[Fault], mig_device: str) -> FaultStatus:

@@ -13,7 +13,7 @@ from gpuyard.model.geometry import span, width
 from gpuyard.model.hardware import Gpu, Hardware, Problem
 from gpuyard.model.layouts import LayoutError
 from gpuyard.model.physical_devices import is_named, resource_of, sharing_rules
-from gpuyard.model.problems import VALIDATING
+from gpuyard.model.problems import AWAITING_RESET, SLOW_MIG_CHANGE, VALIDATING
 from gpuyard.model.profiles import UNPLACED
 from gpuyard.planner.mig import changes
 from gpuyard.planner.mig.packing import (
@@ -72,11 +72,12 @@ def partitions_of_node(
 
 
 def _is_unusable(problem: Problem | None) -> bool:
-    """Whether a problem rules a device out. The validation of each new device does not.
+    """Whether a problem rules a device out. One that only delays a new device does not.
 
-    Leaving a device out while it is validated would make the planner create a second one.
+    Leaving such a device out would make the planner create a second one.
     """
-    return problem is not None and problem.reason != VALIDATING.reason
+    delays = VALIDATING.reason, SLOW_MIG_CHANGE.reason, AWAITING_RESET.reason
+    return problem is not None and problem.reason not in delays
 
 
 def partitions_of_gpu(

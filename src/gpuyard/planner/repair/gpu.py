@@ -22,6 +22,8 @@ REBOOT_SECONDS = 900
 RETEST_SECONDS = 300
 # and how long after a reset or a reboot the agent may go on reporting that it needs another.
 STILL_FAULTY_SECONDS = 60
+# A step's time restarts only this often, since each restart is a write.
+_RESTART_CLOCK_SECONDS = 20
 # The autoscaler counts on a GPU for this long in any one step.
 ARRIVING_SECONDS = 600
 VALIDATION_FAILED = "ValidationFailed"
@@ -120,7 +122,13 @@ class GpuRepair:
         return RepairPlan(gpu=self.gpu, step=step, message=message, record=record)
 
     def _seconds_in(self, step: RepairStep) -> int:
-        return self.now - self.stored.since if self.stored and self.stored.step == step else 0
+        seconds = self.now - self.stored.since if self.stored and self.stored.step == step else 0
+        # The agent cannot check a GPU during another's reset, so the time for that starts again.
+        if step in ("Verifying", "Retesting") and seconds >= _RESTART_CLOCK_SECONDS:
+            others = (gpu.last_reset for gpu in self.node.status.gpus if gpu.uuid != self.gpu.uuid)
+            if any(reset and reset.state == "Running" for reset in others):
+                return 0
+        return seconds
 
     def _pods_whose_work_ended(self) -> list[str]:
         return sorted(
