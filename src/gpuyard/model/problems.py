@@ -18,11 +18,13 @@ HUNG = "GpuNotResponding"
 VALIDATING = Problem("Validating", "The CUDA check is running on a device.", transient=True)
 RESETTING = Problem("Resetting", "The GPU is being reset.", transient=True)
 AWAITING_RESET = Problem(
-    "AwaitingReset", "The agent cannot read this GPU until another's reset ends.", transient=True
+    "AwaitingReset",
+    "The agent cannot read this GPU until the reset of another GPU ends.",
+    transient=True,
 )
 SLOW_MIG_CHANGE = Problem(
     "SlowMigChange",
-    "A MIG change on this GPU is taking long. Its devices are withdrawn until that ends.",
+    "A MIG change on this GPU is taking long. Its devices are withdrawn until the change ends.",
     transient=True,
 )
 RELEASED = Problem(

@@ -93,11 +93,14 @@ class Janitor:
         self._orphaned = {uid: self._orphaned.get(uid, now) for uid in orphans}
         for uid, claim in orphans.items():
             overdue = now - self._orphaned[uid] >= _ORPHAN_SECONDS or self._kubelet_has_dropped(uid)
-            if claim.boot_id != self._file.boot_id or (overdue and await self._is_unused(claim)):
+            if claim.boot_id != self._file.boot_id or (overdue and await self._may_release(claim)):
                 await self._preparer.unprepare(uid)
 
-    async def _is_unused(self, claim: PreparedClaim) -> bool:
-        """NVML can take as long as a reset, during which a new pod may have named the claim."""
+    async def _may_release(self, claim: PreparedClaim) -> bool:
+        """Returns whether the claim's devices are idle, and still no pod names the claim.
+
+        The NVML call can wait for a whole reset, during which a new pod may name the claim.
+        """
         if not (await self._is_idle(claim) and self._tracker.complete):
             return False
         return all(each.uid != claim.uid for each in self._tracker.claims())

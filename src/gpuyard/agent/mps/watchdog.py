@@ -126,7 +126,7 @@ class Watchdog:
         ]
 
     def _processes_of(self, members: list["Member"]) -> list[Use]:
-        """Returns every process of these containers, with no memory."""
+        """Returns every process of these containers from /proc, counted as using no GPU memory."""
         pids = map(int, filter(str.isdigit, self._root.names("/proc") if members else ()))
         return [
             Use(pid, 0, member["id"])

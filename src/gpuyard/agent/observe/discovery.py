@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _HEALTH_POLL_SECONDS = 10.0
 _RESYNC_SECONDS = 60.0
 _HUNG_CARD_POLL_SECONDS = 2.0
-# A card whose MIG change takes this long may hang. The polls would find a hang as soon.
+# A card whose MIG change takes this long may hang. Health polls take as long to find a hang.
 _SLOW_CHANGE_SECONDS = 15.0
 # Between full scans while a card has a problem.
 _RESCAN_BACKOFF = Backoff(0.75, 5.0, factor=1.5)

@@ -95,7 +95,7 @@ class Nvml:
 
     @property
     def detached(self) -> bool:
-        """Whether a new child opens no GPU, as a reset needs. Close the child after a change.
+        """Whether a new child opens no GPU, as a reset needs. Close the child after setting this.
 
         NVML opens every GPU as it starts. If it is told not to, it can open none afterwards.
         """

@@ -123,7 +123,7 @@ class GpuRepair:
 
     def _seconds_in(self, step: RepairStep) -> int:
         seconds = self.now - self.stored.since if self.stored and self.stored.step == step else 0
-        # The agent cannot check a GPU during another's reset, so the time for that starts again.
+        # The agent cannot run a CUDA check during another GPU's reset, so the time limit restarts.
         if step in ("Verifying", "Retesting") and seconds >= _RESTART_CLOCK_SECONDS:
             others = (gpu.last_reset for gpu in self.node.status.gpus if gpu.uuid != self.gpu.uuid)
             if any(reset and reset.state == "Running" for reset in others):
